@@ -32,6 +32,6 @@ fn exit_code(reason: Reason) -> ExitCode {
     ExitCode::from(match reason {
         DeviceMemoryTooSmall | HostMemoryTooSmall | DiskTooSmall => 3,
         ModelNotFound | ModelAccessDenied | InvalidModel | UnsupportedModel | InvalidSizing => 2,
-        HubUnavailable | DeviceUnavailable | DeviceOutOfMemory | DeviceFault | EngineError => 1,
+        HubUnavailable | DeviceUnavailable | DeviceOutOfMemory | DeviceFault | WorkerStalled | EngineError => 1,
     })
 }

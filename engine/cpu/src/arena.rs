@@ -67,6 +67,17 @@ impl<T> Region<T> {
         self.buffer.width
     }
 
+    /// Gives its pages back to the kernel. They read as zeros, and are taken again as they are written.
+    pub(crate) fn discard(&mut self) {
+        // Whole huge pages are whole pages on any processor, and hold nothing of the regions beside it.
+        let start = self.buffer.offset.as_usize().next_multiple_of(HUGE_PAGE);
+        let end = (self.buffer.offset + self.buffer.total()).as_usize() / HUGE_PAGE * HUGE_PAGE;
+        if start < end {
+            // SAFETY: the range is within this region, and `self` is borrowed uniquely, so nothing refers to it.
+            _ = unsafe { self.memory.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start) };
+        }
+    }
+
     fn matrix(&self, copy: usize) -> *mut [T] {
         assert!(copy < self.copies());
         let start =

@@ -51,6 +51,11 @@ impl<S: Simd, W: Element, K: Element> Backend for Model<S, W, K> {
         }
         Ok(())
     }
+
+    fn discard_cache(&mut self) {
+        self.keys.discard();
+        self.values.discard();
+    }
 }
 
 impl<S: Simd, W: Element, K: Element> Model<S, W, K> {

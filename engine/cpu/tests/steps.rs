@@ -72,6 +72,7 @@ fn serve(kernels: Kernels, threads: usize, max_sequences: usize, max_step_tokens
             stop_tokens: Vec::new(),
             logprobs: Some(20),
             score_prompt: true,
+            resumed: Vec::new(),
         };
         scheduler.submit(RequestId(id), generation);
     }

@@ -1,14 +1,14 @@
 //! Runs steps, one ahead of the host: in a steady decode, a step is one graph launch and one wait.
 
 use plimsoll_plan::BufferKind::{Alternatives, Drawn, StepInputs};
-use plimsoll_plan::{MAX_TOP_LOGPROBS, ModelShape};
+use plimsoll_plan::{Bytes, MAX_TOP_LOGPROBS, ModelShape};
 use plimsoll_protocol::{DevicePhase, Failure, TokenId};
 use plimsoll_scheduler::{Backend, Reading, Step};
 
 use crate::arena::Arena;
 use crate::batch::Work;
 use crate::decoder::Decoder;
-use crate::driver::{Graph, Pinned, Stream};
+use crate::driver::{Graph, Pinned, Stream, free_memory};
 use crate::error::{Result, during};
 use crate::records::Scored;
 
@@ -127,5 +127,9 @@ impl Backend for CudaBackend {
 
     fn runs_ahead(&self) -> bool {
         true
+    }
+
+    fn free_device_memory(&mut self) -> Result<Option<Bytes>, Failure> {
+        during(DevicePhase::Running, free_memory).map(Some)
     }
 }

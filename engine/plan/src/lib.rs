@@ -18,6 +18,7 @@ mod remedy;
 mod requests;
 mod shape;
 mod sizing;
+mod step_down;
 mod units;
 
 pub use fit::{Limits, Plan, Planned, plan, plan_on};
@@ -29,6 +30,7 @@ pub use remedy::{Memory, Remedy, Setting, Shortfall};
 pub use requests::RequestBudget;
 pub use shape::{Dtype, MAX_HEAD_DIM, ModelShape, ShapeError};
 pub use sizing::{Device, HostLimit, MAX_THREADS, Sizing, SizingError};
+pub use step_down::MAX_STEPS_DOWN;
 pub use units::{BLOCK_TOKENS, Blocks, Bytes, ParseBytesError, Tokens, grouped};
 
 /// The most alternatives that a request may ask for at each position.

@@ -32,6 +32,8 @@ pub enum Reason {
     DeviceOutOfMemory,
     /// The GPU or its driver failed. The process cannot use it again.
     DeviceFault,
+    /// The worker stopped making progress, and was ended.
+    WorkerStalled,
     /// Anything else, and any reason from a later release.
     #[serde(other)]
     EngineError,
@@ -40,7 +42,8 @@ pub enum Reason {
 impl Reason {
     /// Whether trying again, with nothing changed, may well succeed.
     pub fn is_transient(self) -> bool {
-        matches!(self, Self::HubUnavailable | Self::DeviceOutOfMemory | Self::DeviceFault | Self::EngineError)
+        use Reason::*;
+        matches!(self, HubUnavailable | DeviceOutOfMemory | DeviceFault | WorkerStalled | EngineError)
     }
 }
 

@@ -82,6 +82,9 @@ impl Penalties {
 pub struct Generation {
     /// The tokens to continue.
     pub prompt: Vec<TokenId>,
+    /// What an earlier worker generated, if the request is being resumed. It counts towards `max_tokens`, and is not
+    /// reported again.
+    pub resumed: Vec<TokenId>,
     /// The most tokens to generate. It may be 0, to score the prompt.
     pub max_tokens: Tokens,
     /// How to choose them.
@@ -98,6 +101,24 @@ impl Generation {
     /// The most stop tokens in one request.
     pub const MAX_STOP_TOKENS: usize = 64;
 
+    /// A greedy request that stops only at `max_tokens`.
+    pub fn greedy(prompt: Vec<TokenId>, max_tokens: Tokens) -> Self {
+        Self {
+            prompt,
+            resumed: Vec::new(),
+            max_tokens,
+            sampling: Sampling::GREEDY,
+            stop_tokens: Vec::new(),
+            logprobs: None,
+            score_prompt: false,
+        }
+    }
+
+    /// The tokens that it has so far.
+    pub fn size(&self) -> Tokens {
+        Tokens(self.prompt.len() + self.resumed.len())
+    }
+
     /// The most tokens that the request can come to.
     pub fn longest(&self) -> Tokens {
         Tokens(self.prompt.len().saturating_add(self.max_tokens.0))
@@ -112,7 +133,12 @@ impl Generation {
             let (prompt, max_tokens) = (Tokens(self.prompt.len()), self.max_tokens);
             return Err(Refusal::TooLong { prompt, max_tokens, max_context: limits.max_context });
         }
-        for (name, tokens) in [("prompt", &self.prompt), ("stop_token_ids", &self.stop_tokens)] {
+        if !self.resumed.is_empty() && (self.score_prompt || Tokens(self.resumed.len()) >= self.max_tokens) {
+            return Err(Refusal::invalid("resumed", "only unfinished output can be resumed".into()));
+        }
+        for (name, tokens) in
+            [("prompt", &self.prompt), ("resumed", &self.resumed), ("stop_token_ids", &self.stop_tokens)]
+        {
             if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocab) {
                 let message = format!("{name} has the token id {token}, but the model's ids are below {vocab}");
                 return Err(Refusal::invalid(name, message));

@@ -23,5 +23,7 @@ pub use generation::{
 };
 pub use inspection::{Inspected, Inspection};
 pub use messages::{Load, Orders, ToSidecar, ToWorker, VERSION};
-pub use report::{KvUse, Oom, OomKind, Pressure, Progress, Report, RequestCounts, State};
+pub use report::{
+    Demand, KvUse, Oom, OomKind, Pressure, Progress, Report, RequestCounts, Shortage, ShortageReason, State,
+};
 pub use source::{HubModel, ParseHubModelError};

@@ -19,16 +19,30 @@ pub struct Report {
     pub plan: Option<Plan>,
     /// How short of memory it is.
     pub pressure: Pressure,
+    /// What it is short of, unless the pressure is normal.
+    pub shortage: Option<Shortage>,
     /// The worker's process id in its own namespace, or 0 while there is no worker.
     pub worker_pid: u32,
     /// How many workers have followed the first.
     pub restarts: u32,
+    /// How the last worker ended, in words.
+    pub last_exit: Option<String>,
+    /// Names this run of the sidecar. The counts here start again with each.
+    pub instance: String,
     /// The latest times that a worker ran out of memory.
     pub ooms: Vec<Oom>,
+    /// How many steps the plan has been lowered by, for want of memory.
+    pub steps_down: u32,
+    /// Why another worker in this pod is unlikely to help, if so. The operator then replaces the pod.
+    pub beyond_repair: Option<String>,
     /// The KV cache.
     pub kv: KvUse,
     /// The open requests.
     pub requests: RequestCounts,
+    /// How many of the waiting ones are held until there is a worker again. Ending the pod now would fail them.
+    pub held_requests: usize,
+    /// What an autoscaler needs beside the counts.
+    pub demand: Demand,
 }
 
 /// What a replica is doing. Only `Serving` is ready.
@@ -68,16 +82,52 @@ pub enum Pressure {
     /// Nothing waits for memory.
     #[default]
     Normal,
-    /// Requests have been waiting for room in the KV cache. The replica stays ready.
+    /// Requests have been waiting for room in the KV cache. The replica stays ready, unless it was told otherwise.
+    High,
+    /// Memory is past the plan and nearly gone. The replica is unready, and admits nothing.
     /// Any level from a later release reads as this one.
     #[serde(other)]
-    High,
+    Critical,
+}
+
+/// The cause of memory pressure.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shortage {
+    /// Which memory. Its name is fit to be the reason of a condition.
+    pub reason: ShortageReason,
+    /// The figures at the time that it began, in words. It stays the same while the pressure lasts.
+    pub message: String,
+}
+
+/// The memory that a replica is short of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ShortageReason {
+    /// Requests wait for KV blocks, or are pre-empted.
+    KvCacheFull,
+    /// The GPU's margin is gone.
+    DeviceMemoryLow,
+    /// Unreclaimable host memory is past the plan and near the limit. It stands for a later release's reasons too.
+    #[serde(other)]
+    HostMemoryLow,
+}
+
+/// The load that a replica has been offered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Demand {
+    /// The KV tokens that the open requests, waiting ones too, would hold if all ran now.
+    pub wanted_tokens: Tokens,
+    /// How long no request has been open, or the time since the replica first served. It is 0 until then.
+    pub idle_seconds: u64,
 }
 
 /// A time that a worker ran out of memory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Oom {
+    /// Its place among those of [`Report::instance`], from 1, so that a reader can count each once.
+    #[serde(default)]
+    pub number: u32,
     /// When, in RFC 3339.
     pub time: String,
     /// Which memory.
@@ -88,6 +138,9 @@ pub struct Oom {
     pub requested_bytes: Option<Bytes>,
     /// On a device, what was free.
     pub free_bytes: Option<Bytes>,
+    /// What the sidecar did about it, in words.
+    #[serde(default)]
+    pub action: String,
 }
 
 /// The memory that ran out.
@@ -128,7 +181,7 @@ mod tests {
     fn a_report_from_a_later_release_can_be_read() {
         let report: Report =
             serde_json::from_str(r#"{"state": "New", "pressure": "New", "restarts": 2, "new": 1}"#).unwrap();
-        assert_eq!(report, Report { pressure: Pressure::High, restarts: 2, ..Report::default() });
+        assert_eq!(report, Report { pressure: Pressure::Critical, restarts: 2, ..Report::default() });
         let ledger: Ledger =
             serde_json::from_str(r#"{"budgetBytes": 9, "totalBytes": 7, "items": {"new": 7}}"#).unwrap();
         assert_eq!(ledger.item(Item::Other), Bytes(7));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use plimsoll_plan::{BLOCK_TOKENS, Limits, MAX_TOP_LOGPROBS};
+use plimsoll_plan::{BLOCK_TOKENS, Bytes, Limits, MAX_TOP_LOGPROBS};
 use plimsoll_protocol::{Failure, Sampling, TokenId};
 
 /// An index into the KV cache's blocks.
@@ -21,6 +21,14 @@ pub trait Backend {
     fn runs_ahead(&self) -> bool {
         false
     }
+
+    /// What is free on its device, or on the fullest of them. `None` if it has no memory but the host's.
+    fn free_device_memory(&mut self) -> Result<Option<Bytes>, Failure> {
+        Ok(None)
+    }
+
+    /// Nothing in the KV cache will be read before it is written again, so its host memory can be given back.
+    fn discard_cache(&mut self) {}
 }
 
 /// One pass through the model. It is flat, so that it is reused from step to step and is cheap to copy to a device.

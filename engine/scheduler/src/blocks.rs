@@ -117,6 +117,12 @@ impl BlockPool {
         entry.1
     }
 
+    /// Takes every block off offer.
+    pub(crate) fn forget_prefixes(&mut self) {
+        self.index.clear();
+        self.blocks.iter_mut().for_each(|block| block.key = None);
+    }
+
     fn anchor(&self) -> BlockId {
         self.blocks.len() as BlockId - 1
     }

@@ -75,7 +75,7 @@ impl Scheduler {
             Err(refusal) => self.events.push((id, Event::Finished(Finish::Refused(refusal)))),
             Ok(()) => {
                 self.last_id = Some(id);
-                self.open_tokens += generation.prompt.len();
+                self.open_tokens += generation.size().0;
                 self.waiting.insert(id, Sequence::new(id, generation, self.vocab));
             }
         }
@@ -87,7 +87,7 @@ impl Scheduler {
         }
         generation.check(&self.limits, self.vocab)?;
         let has_room = self.running.len() + self.waiting.len() < self.budget.max_open
-            && Tokens(self.open_tokens + generation.prompt.len()) <= self.budget.max_open_tokens();
+            && Tokens(self.open_tokens + generation.size().0) <= self.budget.max_open_tokens();
         if has_room { Ok(()) } else { Err(Refusal::QueueFull) }
     }
 
@@ -106,18 +106,28 @@ impl Scheduler {
         self.running.is_empty() && self.waiting.is_empty() && self.in_flight.owners.is_empty()
     }
 
-    /// Gives `backend` the next step, and takes in the results that it has.
+    /// Prepares a step and runs it, unless there is nothing to do.
+    pub fn step(&mut self, backend: &mut dyn Backend) -> Result<(), Failure> {
+        if self.prepare().is_some() { self.run(backend) } else { Ok(()) }
+    }
+
+    /// Makes the next step, unless it is idle. [`Self::run`] must follow, but events can be taken between the two: a
+    /// request is then known to have started even if its first step never ends.
     ///
     /// A step that is queued behind another counts on every sequence going on. One that stops instead wastes a row.
     /// Its blocks can be reused at once all the same, since whatever writes to them next is queued later still.
-    pub fn step(&mut self, backend: &mut dyn Backend) -> Result<(), Failure> {
+    pub fn prepare(&mut self) -> Option<&Step> {
         if self.is_idle() {
-            return Ok(());
+            return None;
         }
         self.kv_full = false;
         self.continue_running();
         self.admit_waiting();
+        Some(&self.next.step)
+    }
 
+    /// Gives `backend` the step that was prepared, and takes in the results that it has.
+    pub fn run(&mut self, backend: &mut dyn Backend) -> Result<(), Failure> {
         let answered = if backend.runs_ahead() { &self.in_flight } else { &self.next };
         backend.run(&self.next.step, &mut self.readings[..answered.step.readouts.len()])?;
         if backend.runs_ahead() {
@@ -187,6 +197,14 @@ impl Scheduler {
                 self.events.push((id, Event::Finished(finish)));
                 self.cancel(id);
             }
+        }
+    }
+
+    /// Forgets the prefix cache, and lets `backend` give its memory back. It does nothing unless it is idle.
+    pub fn shed_cache(&mut self, backend: &mut dyn Backend) {
+        if self.is_idle() {
+            self.pool.forget_prefixes();
+            backend.discard_cache();
         }
     }
 

@@ -34,9 +34,10 @@ pub(crate) struct Sequence {
 impl Sequence {
     pub(crate) fn new(id: RequestId, generation: Generation, vocab: usize) -> Self {
         let longest = generation.longest();
-        let Generation { prompt: tokens, sampling, stop_tokens, logprobs, score_prompt, .. } = generation;
+        let Generation { prompt: mut tokens, resumed, sampling, stop_tokens, logprobs, score_prompt, .. } = generation;
         let prompt_length = tokens.len();
-        let first_readout = if score_prompt { 1 } else { prompt_length };
+        tokens.extend(resumed);
+        let first_readout = if score_prompt { 1 } else { tokens.len() };
         Self {
             id,
             longest,

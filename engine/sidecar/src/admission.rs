@@ -54,6 +54,7 @@ fn prepare(request: Request, link: &Link) -> Result<(Generation, Allowance, Writ
     let eos = model.eos_tokens.iter().filter(|_| !request.ignore_eos);
     let generation = Generation {
         prompt,
+        resumed: Vec::new(),
         max_tokens: match request.length {
             Length::Given(tokens) => tokens,
             Length::UpTo(tokens) => Tokens(tokens.0.min(room).max(1)),

@@ -165,6 +165,8 @@ impl Replica {
     pub(crate) fn record_oom(&self, kind: OomKind, phase: State, device: Option<DeviceFailure>) {
         let ooms = &mut self.record().report.ooms;
         ooms.push(Oom {
+            number: ooms.last().map_or(1, |last| last.number + 1),
+            action: "Restarted the worker".into(),
             time: format!("{:.0}", jiff::Timestamp::now()),
             kind,
             phase,

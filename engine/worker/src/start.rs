@@ -4,7 +4,7 @@ use plimsoll_checkpoint::{ModelConfig, Weights};
 use plimsoll_cpu::Kernels;
 use plimsoll_cuda::{Gpu, Settings};
 use plimsoll_plan::{Bytes, Card, HostLimit, Limits, ModelShape, Plan, Planned, Sizing, Tokens};
-use plimsoll_protocol::{Event, Failure, Finish, Generation, Orders, Progress, Reason, RequestId, Sampling, ToSidecar};
+use plimsoll_protocol::{Event, Failure, Finish, Generation, Orders, Progress, Reason, RequestId, ToSidecar};
 use plimsoll_scheduler::{Backend, Scheduler};
 
 use crate::connection::Connection;
@@ -72,14 +72,7 @@ impl Engine {
     }
 
     fn warm_up(&mut self, limits: &Limits) -> Result<(), Failure> {
-        let generation = Generation {
-            prompt: vec![0; WARM_UP_PROMPT.min(limits.max_context.0 - 1)],
-            max_tokens: Tokens(1),
-            sampling: Sampling::GREEDY,
-            stop_tokens: Vec::new(),
-            logprobs: None,
-            score_prompt: false,
-        };
+        let generation = Generation::greedy(vec![0; WARM_UP_PROMPT.min(limits.max_context.0 - 1)], Tokens(1));
         self.scheduler.submit(RequestId::WARM_UP, generation);
         while !self.scheduler.is_idle() {
             self.scheduler.step(self.backend.as_mut())?;

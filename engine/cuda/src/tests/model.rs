@@ -18,6 +18,7 @@ pub(super) fn generation(prompt: usize, max_tokens: usize, sampling: Sampling) -
         stop_tokens: Vec::new(),
         logprobs: Some(prompt % 4),
         score_prompt: prompt > 256,
+        resumed: Vec::new(),
     }
 }
 

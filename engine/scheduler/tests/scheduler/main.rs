@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use fake::{FakeBackend, VOCAB};
 use plimsoll_plan::{Bytes, Limits, RequestBudget, Tokens};
-use plimsoll_protocol::{Event, Generation, RequestId, Sampling, TokenId};
+use plimsoll_protocol::{Event, Generation, RequestId, TokenId};
 use plimsoll_scheduler::Scheduler;
 
 const BUDGET: RequestBudget = RequestBudget {
@@ -30,14 +30,7 @@ fn limits(max_context: usize, max_sequences: usize, max_step_tokens: usize, kv_t
 }
 
 fn request(prompt: Vec<TokenId>, max_tokens: usize) -> Generation {
-    Generation {
-        prompt,
-        max_tokens: Tokens(max_tokens),
-        sampling: Sampling::GREEDY,
-        stop_tokens: Vec::new(),
-        logprobs: Some(0),
-        score_prompt: false,
-    }
+    Generation { logprobs: Some(0), ..Generation::greedy(prompt, Tokens(max_tokens)) }
 }
 
 /// A scheduler, its back end, and all that each request has been told.

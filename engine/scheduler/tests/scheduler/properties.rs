@@ -59,6 +59,18 @@ fn checked_step(engine: &mut Engine) {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
+    #[test]
+    fn a_resumed_request_goes_on_as_if_nothing_had_happened(generation in generations(), cut in any::<Index>()) {
+        let run = |generation| Engine::new(limits(CONTEXT, 1, 7, CONTEXT)).run(generation);
+        let generation = Generation { score_prompt: false, ..generation };
+        let whole = run(generation.clone());
+        let output: Vec<u32> =
+            whole.iter().filter_map(|event| if let Event::Output(scored) = event { Some(scored.token) } else { None }).collect();
+        let cut = cut.index(output.len().max(1));
+        let rest = run(Generation { resumed: output[..cut].to_vec(), ..generation });
+        prop_assert_eq!(&rest[1..], &whole[1 + cut..]);
+    }
+
     /// The fake back end itself checks that no step passes the plan.
     #[test]
     fn every_request_ends_as_it_would_alone_and_every_block_comes_back(
