@@ -53,6 +53,24 @@ spec:
           spec:
             description: The model to serve, and how. What is left out is fitted; what is given is kept or refused.
             properties:
+              apiKeySecret:
+                description: The key that requests must carry. Without this the API is open. Only the sidecar reads it, as its pod starts.
+                nullable: true
+                properties:
+                  key:
+                    default: key
+                    description: The Secret's key that holds the API key.
+                    maxLength: 253
+                    pattern: ^[-._a-zA-Z0-9]+$
+                    type: string
+                  name:
+                    description: The Secret's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                type: object
               autoscaling:
                 description: 'Scaling on demand. This release does not act on it, and says so in a warning: `replicas` decides.'
                 nullable: true
@@ -1799,6 +1817,11 @@ spec:
               observedGeneration: -1
             description: What the operator has found and done.
             properties:
+              apiKeyDigests:
+                description: Salted digests of the API keys that the replicas last had. The gateway checks a key by them while none runs.
+                items:
+                  type: string
+                type: array
               conditions:
                 description: Ready, Fits, Scheduled, Reconciling and Stalled.
                 items:
@@ -1828,6 +1851,10 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              desiredReplicas:
+                description: Pods that there should be. At 0 the model sleeps.
+                format: int32
+                type: integer
               failedInspection:
                 description: The last inspection, if it failed.
                 nullable: true
@@ -2140,6 +2167,11 @@ spec:
                 description: The label selector of the pods, for autoscalers.
                 nullable: true
                 type: string
+              servedNames:
+                description: The model's names in the API.
+                items:
+                  type: string
+                type: array
               updatedReplicas:
                 description: Pods that were made from the latest template.
                 format: int32

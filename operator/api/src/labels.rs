@@ -8,6 +8,10 @@ pub const MODEL: &str = "plimsoll.dev/model";
 pub const INSPECTION: &str = "plimsoll.dev/inspection";
 /// An annotation on a model pod: a digest of its template, which tells the new pods of a rollout from the old.
 pub const TEMPLATE: &str = "plimsoll.dev/template";
+/// The label of a gateway's Lease: see [`HeldRequests`](crate::HeldRequests).
+pub const DEMAND: &str = "plimsoll.dev/demand";
+/// The annotation of that Lease which counts the requests.
+pub const HELD: &str = "plimsoll.dev/held";
 /// The label that the operator's watches select on. Its value is [`MANAGER`].
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 /// The operator's name in labels, events and field ownership.

@@ -4,6 +4,7 @@
 //! engine, whose types are free to change. Their comments are the text of `kubectl explain`.
 
 mod definition;
+mod held;
 pub mod labels;
 mod pod;
 mod rules;
@@ -11,10 +12,11 @@ mod spec;
 mod status;
 
 pub use definition::definition;
+pub use held::HeldRequests;
 pub use pod::PodSettings;
 pub use spec::{
-    Autoscaling, Gpu, KvDtype, Limits, MemoryPolicy, ModelDeployment, ModelDeploymentSpec, ModelSource, PressureLevel,
-    Quantization, Resources, TokenSecret,
+    ApiKeySecret, Autoscaling, Gpu, KvDtype, Limits, MemoryPolicy, ModelDeployment, ModelDeploymentSpec, ModelSource,
+    PressureLevel, Quantization, Resources, TokenSecret,
 };
 pub use status::{
     FailedInspection, InspectedModel, MemoryUse, ModelDeploymentStatus, PlanFigures, PlanStatus, ServedLimits, Shape,

@@ -7,6 +7,9 @@ const MAX_NAME: usize = 50;
 /// One part of a hub's id or revision.
 const HUB_PART: &str = "[A-Za-z0-9_][A-Za-z0-9_.-]*";
 
+pub(crate) const OBJECT_NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
+pub(crate) const SECRET_KEY: &str = "^[-._a-zA-Z0-9]+$";
+
 fn rule(rule: &str, message: &str) -> Value {
     json!({"rule": rule, "message": message})
 }

@@ -49,6 +49,8 @@ pub struct ModelDeploymentSpec {
     #[schemars(length(min = 1, max = 32), inner(length(min = 1, max = 256), regex(pattern = r"^[^\x00-\x1f]*$")))]
     #[schemars(extend("x-kubernetes-list-type" = "set"))]
     pub served_names: Option<Vec<String>>,
+    /// The key that requests must carry. Without this the API is open. Only the sidecar reads it, as its pod starts.
+    pub api_key_secret: Option<ApiKeySecret>,
     /// Limits that the engine must keep. Those that are left out are fitted to the memory.
     #[serde(default)]
     #[schemars(extend("default" = {}))]
@@ -83,11 +85,23 @@ pub struct ModelSource {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TokenSecret {
     /// The Secret's name.
-    #[schemars(length(max = 253), regex(pattern = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"))]
+    #[schemars(length(max = 253), regex(pattern = rules::OBJECT_NAME))]
     pub name: String,
     /// The key that holds the token.
     #[serde(default = "token")]
-    #[schemars(length(max = 253), regex(pattern = "^[-._a-zA-Z0-9]+$"))]
+    #[schemars(length(max = 253), regex(pattern = rules::SECRET_KEY))]
+    pub key: String,
+}
+
+/// Where an API key is: in a Secret in the resource's namespace.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ApiKeySecret {
+    /// The Secret's name.
+    #[schemars(length(max = 253), regex(pattern = rules::OBJECT_NAME))]
+    pub name: String,
+    /// The Secret's key that holds the API key.
+    #[serde(default = "key")]
+    #[schemars(length(max = 253), regex(pattern = rules::SECRET_KEY))]
     pub key: String,
 }
 
@@ -206,6 +220,10 @@ pub struct Autoscaling {
 
 fn one() -> i32 {
     1
+}
+
+fn key() -> String {
+    "key".into()
 }
 
 fn token() -> String {

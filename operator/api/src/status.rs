@@ -21,6 +21,8 @@ pub struct ModelDeploymentStatus {
     /// What does not stop the model from serving, but may not be what was meant.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<Warning>,
+    /// Pods that there should be. At 0 the model sleeps.
+    pub desired_replicas: i32,
     /// Pods that exist and are not ending.
     pub replicas: i32,
     /// Pods that take requests.
@@ -33,6 +35,12 @@ pub struct ModelDeploymentStatus {
     /// Where the model answers, inside the cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
+    /// The model's names in the API.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub served_names: Vec<String>,
+    /// Salted digests of the API keys that the replicas last had. The gateway checks a key by them while none runs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub api_key_digests: Vec<String>,
     /// The model that was last found. It stands for as long as `spec.model.uri` is the same.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<InspectedModel>,

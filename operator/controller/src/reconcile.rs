@@ -56,6 +56,7 @@ async fn converge(model: &Model, context: &Context, findings: &mut Findings) -> 
     let deployment = children::deployment(&valid, pod, old_pods_are_down || exclusive_claim.is_some());
     apply::children(context, model, children::service(&valid), deployment).await?;
     findings.template = template;
+    findings.served_names = valid.served_names();
     Ok(())
 }
 

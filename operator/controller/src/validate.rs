@@ -8,7 +8,7 @@ use plimsoll_plan::{Bytes, Device, Dtype, GpuType, Sizing, Tokens};
 use plimsoll_protocol::HubModel;
 
 use crate::cause::{Cause, Reason};
-use crate::children::{CACHE_PATH, CLAIM_PATH, SOCKET_FOLDER, VOLUME_PREFIX};
+use crate::children::{API_KEY, CACHE_PATH, CLAIM_PATH, SOCKET_FOLDER, VOLUME_PREFIX};
 use crate::model::Model;
 
 /// A resource whose spec can be acted on.
@@ -47,6 +47,16 @@ pub(crate) fn validate(model: &Model) -> Result<Valid<'_>, Cause> {
         memory: given(spec, "memory")?,
         disk: given(spec, "ephemeral-storage")?,
     })
+}
+
+impl Valid<'_> {
+    pub fn served_names(&self) -> Vec<String> {
+        match (&self.spec.served_names, &self.source) {
+            (Some(names), _) => names.clone(),
+            (None, Source::Hub(model)) => vec![self.model.name().into(), model.id().into()],
+            (None, Source::Claim { .. }) => vec![self.model.name().into()],
+        }
+    }
 }
 
 fn invalid(message: String) -> Cause {
@@ -128,6 +138,8 @@ fn check_reserved_names(spec: &ModelDeploymentSpec) -> Result<(), Cause> {
         "spec.pod.env sets HF_HOME, but downloads go to a volume that the plan has sized: remove it".into()
     } else if sets("HF_TOKEN") && spec.model.token_secret.is_some() {
         "spec.pod.env sets HF_TOKEN, and so does spec.model.tokenSecret: remove one".into()
+    } else if sets(API_KEY) {
+        format!("spec.pod.env sets {API_KEY}, which the gateway would not know of: use spec.apiKeySecret")
     } else if let Some(volume) = pod.volumes.iter().flatten().find(|volume| volume.name.starts_with(VOLUME_PREFIX)) {
         format!("spec.pod.volumes has {}, but names in {VOLUME_PREFIX} are the operator's: rename it", volume.name)
     } else if let Some(mount) = pod.volume_mounts.iter().flatten().find(|mount| ours.contains(&&*mount.mount_path)) {
@@ -175,6 +187,7 @@ mod tests {
         for (field, spec) in [
             ("spec.resources.limits.memory", json!({"resources": {"limits": {"memory": 512}}})),
             ("spec.pod.env", json!({"pod": {"env": [{"name": "HF_HOME", "value": "/x"}]}})),
+            ("spec.apiKeySecret", json!({"pod": {"env": [{"name": "PLIMSOLL_API_KEY", "value": "k"}]}})),
             ("spec.pod.volumes", json!({"pod": {"volumes": [{"name": "plimsoll-model"}]}})),
             ("spec.pod.volumeMounts", json!({"pod": {"volumeMounts": [{"name": "v", "mountPath": "/models"}]}})),
             ("spec.replicas", json!({"replicas": "two"})),

@@ -11,11 +11,11 @@ use plimsoll_api::labels;
 use plimsoll_plan::Sizing;
 use plimsoll_protocol::Inspected;
 
-use super::pod::{self, GPU, SOCKET_FOLDER};
+use super::pod::{self, API_KEY, GPU, SOCKET_FOLDER};
 use super::{digest, watched};
 use crate::context::Engine;
 use crate::size::Needs;
-use crate::validate::{Source, Valid};
+use crate::validate::Valid;
 
 pub(crate) const SIDECAR: &str = "sidecar";
 pub(crate) const ADMIN_PORT: u16 = 9000;
@@ -68,8 +68,10 @@ fn sidecar(valid: &Valid, engine: &Engine, model: &Inspected, needs: &Needs) -> 
         format!("--port={API_PORT}"),
         format!("--admin-port={ADMIN_PORT}"),
     ];
-    args.extend(served_names(valid).iter().map(|name| format!("--served-name={name}")));
+    args.extend(valid.served_names().iter().map(|name| format!("--served-name={name}")));
     args.extend(sizing_flags(Sizing { host_memory: needs.host_memory, ..valid.sizing }));
+    let mut env = pod::fetching_env(valid);
+    env.extend(valid.spec.api_key_secret.iter().map(|it| pod::from_secret(API_KEY, &it.name, &it.key)));
     let port = |name: &str, number: u16| ContainerPort {
         name: Some(name.into()),
         container_port: number.into(),
@@ -84,15 +86,7 @@ fn sidecar(valid: &Valid, engine: &Engine, model: &Inspected, needs: &Needs) -> 
         liveness_probe: Some(probe("/livez", 10, 3)),
         readiness_probe: Some(probe("/readyz", 1, 2)),
         resources: Some(pod::fixed_resources(SIDECAR_CPU, needs.sidecar_memory)),
-        ..pod::container(valid, engine, SIDECAR, &args, pod::fetching_env(valid))
-    }
-}
-
-fn served_names(valid: &Valid) -> Vec<String> {
-    match (&valid.spec.served_names, &valid.source) {
-        (Some(names), _) => names.clone(),
-        (None, Source::Hub(model)) => vec![valid.model.name().into(), model.id().into()],
-        (None, Source::Claim { .. }) => vec![valid.model.name().into()],
+        ..pod::container(valid, engine, SIDECAR, &args, env)
     }
 }
 

@@ -16,6 +16,7 @@ use crate::context::Engine;
 use crate::validate::{Source, Valid};
 
 pub(crate) const GPU: &str = "nvidia.com/gpu";
+pub(crate) const API_KEY: &str = "PLIMSOLL_API_KEY";
 pub(crate) const CLAIM_PATH: &str = "/models";
 pub(crate) const CACHE_PATH: &str = "/var/cache/plimsoll";
 pub(crate) const SOCKET_FOLDER: &str = "/run/plimsoll";
@@ -123,13 +124,15 @@ pub(super) fn fetching_env(valid: &Valid) -> Vec<EnvVar> {
     let mut env = vec![no_gpus()];
     if let Source::Hub(_) = valid.source {
         env.push(variable("HF_HOME", CACHE_PATH));
-        env.extend(valid.spec.model.token_secret.clone().map(|secret| {
-            let key = SecretKeySelector { name: secret.name, key: secret.key, optional: None };
-            let source = EnvVarSource { secret_key_ref: Some(key), ..EnvVarSource::default() };
-            EnvVar { name: "HF_TOKEN".into(), value: None, value_from: Some(source) }
-        }));
+        env.extend(valid.spec.model.token_secret.iter().map(|it| from_secret("HF_TOKEN", &it.name, &it.key)));
     }
     env
+}
+
+pub(super) fn from_secret(variable: &str, secret: &str, key: &str) -> EnvVar {
+    let key = SecretKeySelector { name: secret.into(), key: key.into(), optional: None };
+    let source = EnvVarSource { secret_key_ref: Some(key), ..EnvVarSource::default() };
+    EnvVar { name: variable.into(), value: None, value_from: Some(source) }
 }
 
 pub(super) fn variable(name: &str, value: &str) -> EnvVar {

@@ -95,6 +95,16 @@ fn the_users_text_is_not_expanded() {
 }
 
 #[test]
+fn only_the_sidecar_gets_the_api_key() {
+    let spec = json!({"apiKeySecret": {"name": "clients"}});
+    let variable = json!({"name": API_KEY, "valueFrom": {"secretKeyRef": {"name": "clients", "key": "key"}}});
+    assert_eq!(field(spec.clone(), "/spec/template/spec/initContainers/0/env/1"), variable);
+    for other in [field(spec.clone(), "/spec/template/spec/containers"), json!(job(spec))] {
+        assert!(!other.to_string().contains("clients"), "{other}");
+    }
+}
+
+#[test]
 fn scaling_leaves_the_pods_alone() {
     assert_eq!(field(json!({"replicas": 1}), "/spec/template"), field(json!({"replicas": 5}), "/spec/template"));
 }

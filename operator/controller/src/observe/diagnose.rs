@@ -65,7 +65,7 @@ fn cannot_start(pod: &Pod, container: &ContainerStatus) -> Option<Cause> {
             (Reason::ImageUnavailable, "Check spec.pod.image or the chart's image, and spec.pod.imagePullSecrets")
         }
         "CreateContainerConfigError" if detail.to_lowercase().contains("secret") => {
-            (Reason::SecretNotFound, "Create it in this namespace, or correct spec.model.tokenSecret or spec.pod.env")
+            (Reason::SecretNotFound, "Create it in this namespace, or correct its name in the spec")
         }
         "CreateContainerConfigError" | "CreateContainerError" => (Reason::ContainerRefused, "Check spec.pod"),
         _ => return None,

@@ -19,6 +19,8 @@ pub(crate) struct Findings {
     pub model: Option<InspectedModel>,
     pub failed_inspection: Option<FailedInspection>,
     pub planned: Option<PlanFigures>,
+    /// Those of the spec that was last applied.
+    pub served_names: Vec<String>,
     /// The digest of the pod template, once the Deployment has it.
     pub template: Option<String>,
 }
@@ -26,8 +28,8 @@ pub(crate) struct Findings {
 impl Findings {
     /// What earlier passes learned that this one cannot work out again.
     pub fn remembered(model: &Model) -> Self {
-        let ModelDeploymentStatus { model, failed_inspection, .. } = &model.status;
-        Self { model: model.clone(), failed_inspection: failed_inspection.clone(), ..Self::default() }
+        let ModelDeploymentStatus { model, failed_inspection, served_names, .. } = model.status.clone();
+        Self { model, failed_inspection, served_names, ..Self::default() }
     }
 }
 
@@ -55,11 +57,14 @@ impl Summary {
             observed_generation: model.generation(),
             conditions,
             warnings: findings.warnings,
+            desired_replicas: count(wanted),
             replicas: count(fleet.total()),
             ready_replicas: count(fleet.ready()),
             updated_replicas: count(fleet.current.len()),
             selector: Some(format!("{}={}", labels::MODEL, model.name())),
             url: fleet.is_deployed.then(|| children::url(model)),
+            served_names: findings.served_names,
+            api_key_digests: model.status.api_key_digests.clone(),
             model: findings.model,
             failed_inspection: findings.failed_inspection,
             plan: (planned.is_some() || measured.is_some()).then_some(PlanStatus { limits, planned, measured }),
