@@ -1837,11 +1837,27 @@ spec:
               observedGeneration: -1
             description: What the operator has found and done.
             properties:
-              apiKeyDigests:
-                description: Salted digests of the API keys that the replicas last had. The gateway checks a key by them while none runs.
-                items:
-                  type: string
-                type: array
+              apiKey:
+                description: How the gateway checks an API key while no replica can.
+                nullable: true
+                properties:
+                  checkTime:
+                    description: When a gateway asked for the check that this answers.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  failure:
+                    description: Why there is no verifier.
+                    nullable: true
+                    type: string
+                  secret:
+                    description: Where the key was read, as `name/key`.
+                    type: string
+                  verifier:
+                    description: A salted, slow hash of the key.
+                    nullable: true
+                    type: string
+                type: object
               conditions:
                 description: Ready, Fits, Scheduled, Reconciling and Stalled.
                 items:

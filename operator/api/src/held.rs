@@ -6,15 +6,22 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, Time};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
+use serde::de::DeserializeOwned;
+use serde_json::json;
 
 use crate::labels;
 
-/// The requests that one gateway holds, by `NAMESPACE/NAME`. Only those with the model's key are counted.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct HeldRequests(pub BTreeMap<String, u32>);
+/// The requests that one gateway holds, by `NAMESPACE/NAME`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HeldRequests {
+    /// How many wait for each model. Only those with the model's key are counted.
+    pub counts: BTreeMap<String, u32>,
+    /// When a request last made the gateway ask for a model's `status.apiKey` to be brought up to date.
+    pub key_checks: BTreeMap<String, Time>,
+}
 
 impl HeldRequests {
     /// How long a Lease counts after it was written, so that a gateway that dies keeps no model awake.
@@ -23,10 +30,11 @@ impl HeldRequests {
     /// The Lease of the gateway pod `holder`.
     pub fn to_lease(&self, holder: &str, now: Timestamp) -> Lease {
         let ours = [(labels::MANAGED_BY, labels::MANAGER), (labels::DEMAND, "true")];
+        let maps = [(labels::HELD, json!(self.counts)), (labels::KEY_CHECKS, json!(self.key_checks))];
         let metadata = ObjectMeta {
             name: Some(holder.into()),
             labels: Some(ours.into_iter().map(|(key, value)| (key.into(), value.into())).collect()),
-            annotations: Some([(labels::HELD.into(), serde_json::json!(self.0).to_string())].into()),
+            annotations: Some(maps.into_iter().map(|(key, map)| (key.into(), map.to_string())).collect()),
             ..ObjectMeta::default()
         };
         let spec = LeaseSpec {
@@ -42,9 +50,15 @@ impl HeldRequests {
     pub fn of_lease(lease: &Lease, now: Timestamp) -> Self {
         let renewed = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
         let is_fresh = renewed.is_some_and(|at| now.duration_since(at.0).as_secs() < Self::LIFETIME_SECONDS.into());
-        let held = lease.annotations().get(labels::HELD).filter(|_| is_fresh);
-        Self(held.and_then(|held| serde_json::from_str(held).ok()).unwrap_or_default())
+        match is_fresh {
+            true => Self { counts: read(lease, labels::HELD), key_checks: read(lease, labels::KEY_CHECKS) },
+            false => Self::default(),
+        }
     }
+}
+
+fn read<T: DeserializeOwned + Default>(lease: &Lease, annotation: &str) -> T {
+    lease.annotations().get(annotation).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -54,7 +68,10 @@ mod tests {
     #[test]
     fn a_lease_counts_until_it_runs_out() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        let held = HeldRequests([("team/chat".into(), 3)].into());
+        let held = HeldRequests {
+            counts: [("team/chat".into(), 3)].into(),
+            key_checks: [("team/code".into(), Time(at(90)))].into(),
+        };
         let lease = held.to_lease("gateway-1", at(100));
         assert_eq!(HeldRequests::of_lease(&lease, at(129)), held);
         assert_eq!(HeldRequests::of_lease(&lease, at(130)), HeldRequests::default());

@@ -12,6 +12,8 @@ pub const TEMPLATE: &str = "plimsoll.dev/template";
 pub const DEMAND: &str = "plimsoll.dev/demand";
 /// The annotation of that Lease which counts the requests.
 pub const HELD: &str = "plimsoll.dev/held";
+/// The annotation of that Lease which asks for API keys to be hashed again.
+pub const KEY_CHECKS: &str = "plimsoll.dev/key-checks";
 /// The label that the operator's watches select on. Its value is [`MANAGER`].
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 /// The operator's name in labels, events and field ownership.

@@ -19,6 +19,6 @@ pub use spec::{
     PressureLevel, Quantization, Resources, TokenSecret,
 };
 pub use status::{
-    FailedInspection, InspectedModel, MemoryUse, ModelDeploymentStatus, PlanFigures, PlanStatus, ServedLimits, Shape,
-    Warning,
+    ApiKeyStatus, FailedInspection, InspectedModel, MemoryUse, ModelDeploymentStatus, PlanFigures, PlanStatus,
+    ServedLimits, Shape, Warning,
 };

@@ -38,9 +38,9 @@ pub struct ModelDeploymentStatus {
     /// The model's names in the API.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub served_names: Vec<String>,
-    /// Salted digests of the API keys that the replicas last had. The gateway checks a key by them while none runs.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub api_key_digests: Vec<String>,
+    /// How the gateway checks an API key while no replica can.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_key: Option<ApiKeyStatus>,
     /// The model that was last found. It stands for as long as `spec.model.uri` is the same.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<InspectedModel>,
@@ -67,6 +67,23 @@ pub struct Warning {
     pub reason: String,
     /// What it is, and what to change.
     pub message: String,
+}
+
+/// What a Job made of the API key, so that neither the operator nor the gateway reads the Secret.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ApiKeyStatus {
+    /// Where the key was read, as `name/key`.
+    pub secret: String,
+    /// A salted, slow hash of the key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verifier: Option<String>,
+    /// Why there is no verifier.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+    /// When a gateway asked for the check that this answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub check_time: Option<Time>,
 }
 
 /// What an inspect Job found.

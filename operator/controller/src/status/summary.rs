@@ -2,7 +2,9 @@
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use plimsoll_api::{FailedInspection, InspectedModel, ModelDeploymentStatus, PlanFigures, PlanStatus, Warning, labels};
+use plimsoll_api::{
+    ApiKeyStatus, FailedInspection, InspectedModel, ModelDeploymentStatus, PlanFigures, PlanStatus, Warning, labels,
+};
 use plimsoll_plan::Bytes;
 
 use super::conditions::{self, Situation};
@@ -18,6 +20,7 @@ pub(crate) struct Findings {
     pub warnings: Vec<Warning>,
     pub model: Option<InspectedModel>,
     pub failed_inspection: Option<FailedInspection>,
+    pub api_key: Option<ApiKeyStatus>,
     pub planned: Option<PlanFigures>,
     /// Those of the spec that was last applied.
     pub served_names: Vec<String>,
@@ -28,8 +31,8 @@ pub(crate) struct Findings {
 impl Findings {
     /// What earlier passes learned that this one cannot work out again.
     pub fn remembered(model: &Model) -> Self {
-        let ModelDeploymentStatus { model, failed_inspection, served_names, .. } = model.status.clone();
-        Self { model, failed_inspection, served_names, ..Self::default() }
+        let ModelDeploymentStatus { model, failed_inspection, served_names, api_key, .. } = model.status.clone();
+        Self { model, failed_inspection, served_names, api_key, ..Self::default() }
     }
 }
 
@@ -64,7 +67,7 @@ impl Summary {
             selector: Some(format!("{}={}", labels::MODEL, model.name())),
             url: fleet.is_deployed.then(|| children::url(model)),
             served_names: findings.served_names,
-            api_key_digests: model.status.api_key_digests.clone(),
+            api_key: findings.api_key,
             model: findings.model,
             failed_inspection: findings.failed_inspection,
             plan: (planned.is_some() || measured.is_some()).then_some(PlanStatus { limits, planned, measured }),
