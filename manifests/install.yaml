@@ -1952,6 +1952,17 @@ spec:
                         description: The longest context that the model supports.
                         format: int64
                         type: integer
+                      qkNorm:
+                        description: Whether each head's query and key are normalised.
+                        type: boolean
+                      qkvBias:
+                        description: Whether the query, key and value projections add a bias.
+                        type: boolean
+                      quantizationGroup:
+                        description: If the layers' matrices are quantised to 4 bits, how many inputs share a scale.
+                        format: int64
+                        nullable: true
+                        type: integer
                       tiedEmbeddings:
                         description: Whether the output head is the embedding table.
                         type: boolean
@@ -2006,6 +2017,17 @@ spec:
                       maxPositions:
                         description: The longest context that the model supports.
                         format: int64
+                        type: integer
+                      qkNorm:
+                        description: Whether each head's query and key are normalised.
+                        type: boolean
+                      qkvBias:
+                        description: Whether the query, key and value projections add a bias.
+                        type: boolean
+                      quantizationGroup:
+                        description: If the layers' matrices are quantised to 4 bits, how many inputs share a scale.
+                        format: int64
+                        nullable: true
                         type: integer
                       tiedEmbeddings:
                         description: Whether the output head is the embedding table.

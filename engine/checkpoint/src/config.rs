@@ -136,6 +136,9 @@ impl Llama {
                 Some("float16") => Dtype::F16,
                 _ => Dtype::F32,
             },
+            qkv_bias: false,
+            qk_norm: false,
+            quantization_group: None,
         }
     }
 }

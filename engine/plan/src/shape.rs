@@ -70,6 +70,15 @@ pub struct ModelShape {
     pub tied_embeddings: bool,
     /// How the checkpoint stores its weights on disk.
     pub dtype: Dtype,
+    /// Whether the query, key and value projections add a bias, as Qwen2's do.
+    #[serde(default)]
+    pub qkv_bias: bool,
+    /// Whether each head's query and key go through an RMSNorm, as Qwen3's do.
+    #[serde(default)]
+    pub qk_norm: bool,
+    /// If the layers' matrices are quantised to 4 bits, how many inputs share a scale and a zero point.
+    #[serde(default)]
+    pub quantization_group: Option<usize>,
 }
 
 /// Why some sizes are not those of a decoder. Fields are named as in `config.json`.

@@ -17,6 +17,9 @@ const SMOLLM2: ModelShape = ModelShape {
     max_positions: Tokens(8192),
     tied_embeddings: true,
     dtype: Dtype::Bf16,
+    qkv_bias: false,
+    qk_norm: false,
+    quantization_group: None,
 };
 const LLAMA_3_8B: ModelShape = ModelShape {
     layers: 32,
@@ -156,7 +159,7 @@ fn shapes() -> impl Strategy<Value = ModelShape> {
             vocab,
             max_positions: Tokens(positions),
             tied_embeddings: vocab % 2 == 0,
-            dtype: Dtype::Bf16,
+            ..SMOLLM2
         })
 }
 

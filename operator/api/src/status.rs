@@ -125,6 +125,15 @@ pub struct Shape {
     pub tied_embeddings: bool,
     /// How the weights are stored.
     pub dtype: String,
+    /// Whether the query, key and value projections add a bias.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub qkv_bias: bool,
+    /// Whether each head's query and key are normalised.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub qk_norm: bool,
+    /// If the layers' matrices are quantised to 4 bits, how many inputs share a scale.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantization_group: Option<i64>,
 }
 
 /// An inspection that failed, and will be tried again.

@@ -59,6 +59,9 @@ pub fn smollm2() -> Inspected {
         max_positions: Tokens(8192),
         tied_embeddings: true,
         dtype: Dtype::Bf16,
+        qkv_bias: false,
+        qk_norm: false,
+        quantization_group: None,
     };
     Inspected { shape, commit: Some("c0".repeat(20)), disk_bytes: Bytes::mib(260), flaw: None }
 }

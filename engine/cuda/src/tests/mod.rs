@@ -32,6 +32,9 @@ const RAGGED: ModelShape = ModelShape {
     max_positions: Tokens(1 << 20),
     tied_embeddings: false,
     dtype: Dtype::Bf16,
+    qkv_bias: false,
+    qk_norm: false,
+    quantization_group: None,
 };
 
 /// Shapes that between them take every path through the kernels, each with the format of its cache.

@@ -40,6 +40,9 @@ pub(super) fn write_shape(shape: &ModelShape) -> Shape {
         max_positions: signed(shape.max_positions.0),
         tied_embeddings: shape.tied_embeddings,
         dtype: shape.dtype.to_string(),
+        qkv_bias: shape.qkv_bias,
+        qk_norm: shape.qk_norm,
+        quantization_group: shape.quantization_group.map(signed),
     }
 }
 
@@ -56,6 +59,9 @@ fn read_shape(stored: &Shape) -> Option<ModelShape> {
         max_positions: Tokens(size(stored.max_positions)?),
         tied_embeddings: stored.tied_embeddings,
         dtype: serde_json::from_value(json!(stored.dtype)).ok()?,
+        qkv_bias: stored.qkv_bias,
+        qk_norm: stored.qk_norm,
+        quantization_group: stored.quantization_group.map(usize::try_from).transpose().ok()?,
     })
 }
 
@@ -77,5 +83,15 @@ mod tests {
         }));
         assert_eq!(write_model("hf://org/name", &smollm2()), stored);
         assert_eq!(read_model(&stored), Some(smollm2()));
+    }
+
+    #[test]
+    fn biases_norms_and_quantisation_are_kept() {
+        for shape in [
+            ModelShape { qkv_bias: true, ..smollm2().shape },
+            ModelShape { qk_norm: true, quantization_group: Some(64), ..smollm2().shape },
+        ] {
+            assert_eq!(read_shape(&object(json!(write_shape(&shape)))), Some(shape));
+        }
     }
 }
