@@ -18,6 +18,14 @@ impl Code {
     }
 }
 
+impl Error {
+    pub fn explain(&self) {
+        if !self.why.is_empty() {
+            eprintln!("simulated GPU: {:?}: {}", self.code, self.why);
+        }
+    }
+}
+
 impl From<Code> for Error {
     fn from(code: Code) -> Self {
         code.because("")

@@ -9,6 +9,7 @@ pub enum Kind {
     OutOfMemory,
     IllegalAddress,
     Hang,
+    BrokenLink,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,20 +23,39 @@ pub struct Fault {
     kind: Kind,
     /// How many chances pass before it strikes.
     delay: u64,
+    cards: Cards,
+}
+
+/// The one card that trouble is aimed at, or all.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Cards(Option<usize>);
+
+impl Cards {
+    /// Takes `:CARD` off the end of `text`, if it is there.
+    fn split(text: &str) -> Option<(&str, Self)> {
+        let Some((rest, card)) = text.split_once(':') else { return Some((text, Self(None))) };
+        Some((rest, Self(Some(card.parse().ok()?))))
+    }
+
+    fn include(self, device: usize) -> bool {
+        self.0.is_none_or(|card| card == device)
+    }
 }
 
 impl Fault {
-    pub const FORM: &str = "out-of-memory, illegal-address or hang, with an optional @N";
+    pub const FORM: &str = "out-of-memory, illegal-address, hang or broken-link, with an optional @N and :CARD";
 
     pub fn parse(text: &str) -> Option<Self> {
+        let (text, cards) = Cards::split(text)?;
         let (kind, delay) = text.split_once('@').unwrap_or((text, "0"));
         let kind = match kind {
             "out-of-memory" => Kind::OutOfMemory,
             "illegal-address" => Kind::IllegalAddress,
             "hang" => Kind::Hang,
+            "broken-link" => Kind::BrokenLink,
             _ => return None,
         };
-        Some(Self { kind, delay: delay.parse().ok()? })
+        Some(Self { kind, delay: delay.parse().ok()?, cards })
     }
 }
 
@@ -46,10 +66,11 @@ struct Countdown {
 }
 
 impl Countdown {
-    fn strikes(&mut self, fault: Option<Fault>, chance: Chance) -> Option<Kind> {
+    fn strikes(&mut self, fault: Option<Fault>, chance: Chance, device: usize) -> Option<Kind> {
         if fault != self.fault {
             *self = Self { fault, passed: 0 };
         }
+        let fault = fault.filter(|fault| fault.cards.include(device));
         let fault = fault.filter(|fault| chance == Chance::Launch || fault.kind == Kind::OutOfMemory)?;
         self.passed += 1;
         (self.passed - 1 == fault.delay).then_some(fault.kind)
@@ -64,9 +85,9 @@ pub struct Faults {
 
 impl Faults {
     /// The fault that takes this chance, if one does.
-    pub fn strike(&mut self, chance: Chance) -> Option<Kind> {
-        self.from_environment.strikes(SETTINGS.fault, chance).or_else(|| {
-            let kind = self.from_file.strikes(read("fault", Fault::FORM, Fault::parse), chance)?;
+    pub fn strike(&mut self, chance: Chance, device: usize) -> Option<Kind> {
+        self.from_environment.strikes(SETTINGS.fault, chance, device).or_else(|| {
+            let kind = self.from_file.strikes(read("fault", Fault::FORM, Fault::parse), chance, device)?;
             self.from_file = Countdown::default();
             // Of several processes that share the folder, the one that removes the file has the fault.
             match fs::remove_file(SETTINGS.state.as_ref()?.join("fault")) {
@@ -77,9 +98,26 @@ impl Faults {
     }
 }
 
-/// The bytes that another process wants on each card just now.
-pub fn neighbour() -> u64 {
-    read("neighbour", "a size such as 1Gi", parse_size).unwrap_or(SETTINGS.neighbour)
+/// Another process, which holds memory.
+#[derive(Clone, Copy)]
+pub struct Neighbour {
+    bytes: u64,
+    cards: Cards,
+}
+
+impl Neighbour {
+    pub const FORM: &str = "a size such as 1Gi, with an optional :CARD";
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let (size, cards) = Cards::split(text)?;
+        Some(Self { bytes: parse_size(size)?, cards })
+    }
+}
+
+/// The bytes that another process wants on a card just now.
+pub fn neighbour(device: usize) -> u64 {
+    let neighbour = read("neighbour", Neighbour::FORM, Neighbour::parse).or(SETTINGS.neighbour);
+    neighbour.filter(|neighbour| neighbour.cards.include(device)).map_or(0, |neighbour| neighbour.bytes)
 }
 
 fn read<T>(name: &str, form: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {

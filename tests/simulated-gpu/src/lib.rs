@@ -1,4 +1,4 @@
-//! A GPU for machines that have none: one library that answers as NVIDIA's driver and as cuBLASLt.
+//! A GPU for machines that have none: one library that answers as NVIDIA's driver, cuBLASLt and NCCL.
 //!
 //! ```text
 //! api ─► driver ─► streams ─► work ─┬─► kernel ◄─ ptx ◄─ image

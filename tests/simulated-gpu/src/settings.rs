@@ -2,7 +2,10 @@
 
 use std::{path::PathBuf, sync::LazyLock};
 
-use crate::{card::Card, faults::Fault};
+use crate::{
+    card::Card,
+    faults::{Fault, Neighbour},
+};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -16,15 +19,18 @@ pub struct Settings {
     /// The major version of the libraries beside the driver.
     pub cuda: u32,
     pub driver_version: u32,
+    pub nccl_version: u32,
     pub skip_arithmetic: bool,
     pub reverse: bool,
     pub state: Option<PathBuf>,
     pub fault: Option<Fault>,
-    pub neighbour: u64,
+    pub neighbour: Option<Neighbour>,
     pub context_charge: u64,
     pub kernel_charge: u64,
     pub blas_charge: u64,
     pub graph_node_charge: u64,
+    pub nccl_charge: u64,
+    pub nccl_connection_charge: u64,
 }
 
 impl Settings {
@@ -39,15 +45,18 @@ impl Settings {
             cuda,
             driver_version: read("DRIVER_VERSION", "a number such as 12040", |text| text.parse().ok())
                 .unwrap_or(if cuda == 12 { 12080 } else { 13000 }),
+            nccl_version: read("NCCL_VERSION", "a number such as 22705", |text| text.parse().ok()).unwrap_or(22705),
             skip_arithmetic: switch("SKIP_ARITHMETIC").unwrap_or(false),
             reverse: switch("REVERSE").unwrap_or(false),
             state: read("STATE", "a folder", |text| Some(PathBuf::from(text)).filter(|path| path.is_dir())),
             fault: read("FAULT", Fault::FORM, Fault::parse),
-            neighbour: size("NEIGHBOUR").unwrap_or(0),
+            neighbour: read("NEIGHBOUR", Neighbour::FORM, Neighbour::parse),
             context_charge: size("CONTEXT_CHARGE").unwrap_or(300 * MIB),
             kernel_charge: size("KERNEL_CHARGE").unwrap_or(256 * KIB),
             blas_charge: size("BLAS_CHARGE").unwrap_or(32 * MIB),
             graph_node_charge: size("GRAPH_NODE_CHARGE").unwrap_or(8 * KIB),
+            nccl_charge: size("NCCL_CHARGE").unwrap_or(96 * MIB),
+            nccl_connection_charge: size("NCCL_CONNECTION_CHARGE").unwrap_or(48 * MIB),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{mem::MaybeUninit, slice};
 
-use super::{Out, Status, block_if_hung, with_driver};
+use super::{Out, Status, blocking};
 use crate::{
     blas::{Algorithm, Element, Layout, Library, Preference, Problem, Product, Transposes},
     driver::{Handle, Work},
@@ -27,7 +27,7 @@ struct Suggestion {
 
 /// As `cublasStatus_t`.
 fn status(body: impl FnOnce() -> Result) -> Status {
-    let outcome = block_if_hung(body());
+    let outcome = body();
     let status = match outcome.as_ref().map_err(|error| error.code) {
         Ok(()) => 0,
         Err(Code::NotInitialized | Code::NoDevice | Code::InvalidContext) => 1,
@@ -71,7 +71,7 @@ extern "C" fn cublasLtCreate(library: Out<Handle>) -> Status {
     status(|| {
         let (cuda, version) = (SETTINGS.cuda, SETTINGS.driver_version);
         ensure!(cuda <= version / 1000, NotInitialized, "cuBLASLt is from CUDA {cuda}, and the driver is {version}");
-        with_driver(|driver| {
+        blocking(|driver| {
             let device = driver.current()?;
             let handle = driver.blas_handles.add(Library { device, has_loaded_kernels: false });
             driver.charge(device, handle, SETTINGS.blas_charge)?;
@@ -82,7 +82,7 @@ extern "C" fn cublasLtCreate(library: Out<Handle>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cublasLtDestroy(library: Handle) -> Status {
-    status(|| with_driver(|driver| driver.blas_handles.remove(library).map(|_| driver.refund(library))))
+    status(|| blocking(|driver| driver.blas_handles.remove(library).map(|_| driver.refund(library))))
 }
 
 #[unsafe(no_mangle)]
@@ -207,7 +207,7 @@ unsafe extern "C" fn cublasLtMatmulAlgoGetHeuristic(
     found: Out<i32>,
 ) -> Status {
     status(|| {
-        with_driver(|driver| driver.blas_handles.get(library).map(drop))?;
+        blocking(|driver| driver.blas_handles.get(library).map(drop))?;
         ensure!(wanted > 0 && !suggestions.is_null(), InvalidValue, "no room for any algorithm");
         let problem = problem(description, [a, b, c, d])?;
         // SAFETY: the caller gives room for `wanted`.
@@ -251,7 +251,7 @@ extern "C" fn cublasLtMatmul(
             algorithm: algorithm.ok_or_else(|| Code::InvalidValue.because("the heuristic gave no such algorithm"))?,
             workspace,
         };
-        with_driver(|driver| {
+        blocking(|driver| {
             let &mut Library { device, has_loaded_kernels } = driver.blas_handles.get(library)?;
             let is_at_home = driver.current()? == device && driver.device_of(stream)? == device;
             ensure!(is_at_home, InvalidValue, "the handle belongs to card {device}");

@@ -68,6 +68,12 @@ unsafe extern "C" fn cuDeviceGetName(name: *mut MaybeUninit<u8>, capacity: i32, 
     })
 }
 
+/// Every byte is the card's number.
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, device: i32) -> Status {
+    call(|driver| uuid.set([driver.device(device)? as u8; 16]))
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceTotalMem_v2(bytes: Out<u64>, device: i32) -> Status {
     call(|driver| driver.device(device).and_then(|_| bytes.set(SETTINGS.memory)))

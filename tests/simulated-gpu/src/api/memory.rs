@@ -1,7 +1,12 @@
 //! Allocating, copying and filling.
 
-use super::{Out, Status, call};
-use crate::{driver::Handle, error::ensure, memory::is_on_device, settings::SETTINGS};
+use super::{Out, Status, blocking, call, status};
+use crate::{
+    driver::{Driver, Handle},
+    error::ensure,
+    memory::is_on_device,
+    settings::SETTINGS,
+};
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) -> Status {
@@ -15,7 +20,7 @@ extern "C" fn cuMemAlloc_v2(address: Out<u64>, bytes: u64) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFree_v2(address: u64) -> Status {
-    call(|driver| driver.free(address))
+    status(blocking(Driver::drain).and_then(|()| blocking(|driver| driver.free(address))))
 }
 
 #[unsafe(no_mangle)]
@@ -38,7 +43,7 @@ extern "C" fn cuMemHostGetDevicePointer_v2(on_device: Out<u64>, address: u64, _f
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFreeHost(address: u64) -> Status {
-    call(|driver| driver.unpin(address))
+    status(blocking(Driver::drain).and_then(|()| blocking(|driver| driver.unpin(address))))
 }
 
 /// Defines the synchronous and the asynchronous copy in one direction.

@@ -5,12 +5,12 @@ mod devices;
 mod graphs;
 mod kernels;
 mod memory;
+mod nccl;
 mod streams;
 
 use std::{
     mem::MaybeUninit,
-    sync::{Mutex, PoisonError},
-    thread,
+    sync::{Condvar, Mutex, PoisonError},
 };
 
 use crate::{
@@ -20,8 +20,10 @@ use crate::{
 
 /// Empty until `cuInit`. One lock serves all, and work is done under it.
 static DRIVER: Mutex<Option<Driver>> = Mutex::new(None);
+/// Wakes the threads that wait for another rank.
+static NEWS: Condvar = Condvar::new();
 
-/// A `CUresult` or a `cublasStatus_t`.
+/// A `CUresult`, a `cublasStatus_t` or an `ncclResult_t`.
 type Status = u32;
 
 /// Where a function leaves a result.
@@ -35,31 +37,37 @@ impl<T> Out<'_, T> {
     }
 }
 
-fn with_driver(body: impl FnOnce(&mut Driver) -> Result) -> Result {
-    body(DRIVER.lock().unwrap_or_else(PoisonError::into_inner).as_mut().ok_or(Code::NotInitialized)?)
+fn tell_news(driver: &mut Option<Driver>, body: impl FnOnce(&mut Driver) -> Result) -> Result {
+    let driver = driver.as_mut().ok_or(Code::NotInitialized)?;
+    let outcome = body(driver);
+    if std::mem::take(&mut driver.has_news) {
+        NEWS.notify_all();
+    }
+    outcome
 }
 
 /// For a function that may answer "not ready".
 fn query(body: impl FnOnce(&mut Driver) -> Result) -> Status {
-    status(with_driver(body))
+    status(tell_news(&mut DRIVER.lock().unwrap_or_else(PoisonError::into_inner), body))
 }
 
 fn call(body: impl FnOnce(&mut Driver) -> Result) -> Status {
-    status(block_if_hung(with_driver(body)))
+    status(blocking(body))
 }
 
-/// Without the lock, so that other threads go on.
-fn block_if_hung(outcome: Result) -> Result {
+/// Sleeps without the lock for as long as `body` is not ready, so that other threads go on.
+fn blocking(body: impl FnOnce(&mut Driver) -> Result) -> Result {
+    let mut driver = DRIVER.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut outcome = tell_news(&mut driver, body);
     while outcome.as_ref().is_err_and(|error| error.code == Code::NotReady) {
-        thread::park();
+        driver = NEWS.wait(driver).unwrap_or_else(PoisonError::into_inner);
+        outcome = tell_news(&mut driver, Driver::resume);
     }
     outcome
 }
 
 fn status(outcome: Result) -> Status {
     let Err(error) = outcome else { return 0 };
-    if !error.why.is_empty() {
-        eprintln!("simulated GPU: {:?}: {}", error.code, error.why);
-    }
+    error.explain();
     error.code as Status
 }

@@ -83,6 +83,7 @@ impl Driver {
     pub fn instantiate(&mut self, graph: Handle) -> Result<Handle> {
         self.current()?;
         let graph = self.graphs.get(graph)?.clone();
+        self.forbid_while_awaited(graph.device, "instantiating a graph")?;
         let handle = Handle::fresh();
         self.charge(graph.device, handle, graph.nodes.len() as u64 * SETTINGS.graph_node_charge)?;
         self.executables.0.insert(handle, Executable(graph));
@@ -100,6 +101,12 @@ impl Driver {
         let graph = self.executables.get(executable)?.0.clone();
         self.check_same_device("the graph", graph.device, device)?;
         Ok(Work::Graph(graph.nodes))
+    }
+
+    /// The nodes of every graph that is alive.
+    pub(super) fn captured_work(&self) -> impl Iterator<Item = &Work> {
+        let graphs = self.graphs.0.values().chain(self.executables.0.values().map(|executable| &executable.0));
+        graphs.flat_map(|graph| graph.nodes.iter())
     }
 
     pub(super) fn is_capturing(&mut self, stream: Handle) -> Result<bool> {

@@ -20,23 +20,21 @@ fn footprint(bytes: u64) -> u64 {
 
 impl Driver {
     pub fn free_bytes(&self, device: usize) -> u64 {
-        SETTINGS.memory.saturating_sub(self.statistics.devices[device].bytes + faults::neighbour())
+        SETTINGS.memory.saturating_sub(self.statistics.devices[device].bytes + faults::neighbour(device))
     }
 
     pub fn allocate(&mut self, bytes: u64) -> Result<u64> {
         let device = self.current()?;
         ensure!(bytes > 0, InvalidValue, "an allocation of no bytes");
-        self.forbid_during_capture("allocating")?;
+        self.forbid_implicit_wait(device, "allocating")?;
         self.take(device, footprint(bytes))?;
         let address = self.memory.allocate(device, bytes, !SETTINGS.skip_arithmetic);
         address.inspect_err(|_| self.give_back(device, footprint(bytes)))
     }
 
-    /// Waits for the card first, as the real call does.
     pub fn free(&mut self, address: u64) -> Result {
         let device = self.current()?;
-        self.forbid_during_capture("freeing")?;
-        self.finish_device(device)?;
+        self.forbid_implicit_wait(device, "freeing")?;
         let allocation = self.memory.free(address);
         let allocation = allocation.ok_or_else(|| Code::InvalidValue.because("freeing what is not an allocation"))?;
         self.give_back(allocation.device, footprint(allocation.bytes));
@@ -44,9 +42,9 @@ impl Driver {
     }
 
     pub fn pin(&mut self, bytes: u64) -> Result<u64> {
-        self.current()?;
+        let device = self.current()?;
         ensure!(bytes > 0, InvalidValue, "a pinned allocation of no bytes");
-        self.forbid_during_capture("pinning memory")?;
+        self.forbid_implicit_wait(device, "pinning memory")?;
         let address = self.memory.pin(bytes)?;
         self.statistics.pinned_bytes += bytes;
         self.publish();
@@ -55,13 +53,17 @@ impl Driver {
 
     pub fn unpin(&mut self, address: u64) -> Result {
         let device = self.current()?;
-        self.forbid_during_capture("freeing pinned memory")?;
-        self.finish_device(device)?;
+        self.forbid_implicit_wait(device, "freeing pinned memory")?;
         let bytes =
             self.memory.unpin(address).ok_or_else(|| Code::InvalidValue.because("freeing what is not pinned"))?;
         self.statistics.pinned_bytes -= bytes;
         self.publish();
         Ok(())
+    }
+
+    fn forbid_implicit_wait(&mut self, device: usize, deed: &str) -> Result {
+        self.forbid_during_capture(deed)?;
+        self.forbid_while_awaited(device, deed)
     }
 
     /// Takes memory until `owner` is refunded.
@@ -84,7 +86,7 @@ impl Driver {
     }
 
     fn take(&mut self, device: usize, bytes: u64) -> Result {
-        ensure!(self.faults.strike(Chance::Allocation).is_none(), OutOfMemory, "injected, at {bytes} bytes");
+        ensure!(self.faults.strike(Chance::Allocation, device).is_none(), OutOfMemory, "injected, at {bytes} bytes");
         let free = self.free_bytes(device);
         ensure!(bytes <= free, OutOfMemory, "{bytes} bytes are wanted, and {free} are free");
         let usage = &mut self.statistics.devices[device];

@@ -1,11 +1,14 @@
 //! The driver's state and rules, after the documentation of its API. Each card has one context: the primary one.
 
 mod capture;
+mod collectives;
+mod communicators;
 mod copies;
 mod events;
 mod ledger;
 mod modules;
 mod streams;
+mod waiting;
 mod work;
 
 use std::{
@@ -14,9 +17,16 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering},
 };
 
-pub use self::{capture::CaptureMode, modules::Function, work::Work};
+pub use self::{
+    capture::CaptureMode,
+    collectives::{Collective, Operation},
+    communicators::Health,
+    modules::Function,
+    work::Work,
+};
 use self::{
     capture::{Capture, Executable},
+    communicators::Communicator,
     events::Event,
     ledger::Charge,
     modules::Module,
@@ -109,6 +119,9 @@ pub struct Driver {
     modules: Table<Module>,
     pub functions: Table<Function>,
     pub blas_handles: Table<crate::blas::Library>,
+    communicators: Table<Communicator>,
+    /// Whether something has happened that may let a waiting thread go on.
+    pub has_news: bool,
 }
 
 impl Driver {

@@ -101,6 +101,7 @@ impl Driver {
         let entry = entry.ok_or_else(|| Code::NotFound.because(format!("the module has no kernel named {name}")))?;
         let (device, kernel) = (*device, Arc::new(Kernel::translate(code, entry, globals)?));
 
+        self.forbid_while_awaited(device, "loading a kernel")?;
         let handle = Handle::fresh();
         self.charge(device, handle, SETTINGS.kernel_charge)?;
         let max_dynamic_shared = DEFAULT_SHARED.saturating_sub(kernel.static_shared);

@@ -4,9 +4,9 @@
 
 use std::collections::VecDeque;
 
-use super::{Driver, Handle, Work, capture::Membership};
+use super::{Driver, Handle, Work, capture::Membership, waiting::Awaited};
 use crate::{
-    error::{Code, Result},
+    error::{Code, Result, ensure},
     faults::{Chance, Kind},
 };
 
@@ -20,18 +20,32 @@ pub struct Stream {
     pub membership: Option<Membership>,
     queue: VecDeque<Work>,
     done: usize,
+    /// How far it is into the graph at the front.
+    piece: usize,
 }
 
 impl Stream {
     pub fn new(device: usize, is_blocking: bool) -> Self {
-        Self { device, is_blocking, membership: None, queue: VecDeque::new(), done: 0 }
+        Self { device, is_blocking, membership: None, queue: VecDeque::new(), done: 0, piece: 0 }
+    }
+
+    pub(super) fn next(&self) -> Option<&Work> {
+        self.queue.front().map(|work| &work.pieces()[self.piece])
+    }
+
+    /// Counts [`Self::next`] as done.
+    pub(super) fn pass(&mut self) {
+        self.piece += 1;
+        if self.queue.pop_front_if(|work| work.pieces().len() == self.piece).is_some() {
+            (self.done, self.piece) = (self.done + 1, 0);
+        }
     }
 }
 
 /// The moment when a stream has done so much work.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Point {
-    stream: Handle,
+    pub(super) stream: Handle,
     done: usize,
 }
 
@@ -43,7 +57,7 @@ impl Driver {
 
     pub fn destroy_stream(&mut self, stream: Handle) -> Result {
         let end = self.end_of(stream)?;
-        let outcome = self.reach(end);
+        let outcome = self.wait_for(Awaited::Point(end));
         self.streams.remove(stream).and(outcome)
     }
 
@@ -75,18 +89,21 @@ impl Driver {
         }
         self.order_with_legacy_stream(stream)?;
         self.count(&work);
-        if matches!(work, Work::Kernel { .. } | Work::Matmul(_) | Work::Graph(_)) {
-            match self.faults.strike(Chance::Launch) {
-                Some(Kind::OutOfMemory) => return Err(Code::OutOfMemory.because("injected, at a launch")),
-                Some(Kind::IllegalAddress) => work = Work::Crash,
-                Some(Kind::Hang) => work = Work::Hang,
-                None => {}
-            }
+        let device = self.streams.get(stream)?.device;
+        let is_launch = matches!(work, Work::Kernel { .. } | Work::Matmul(_) | Work::Collective(_) | Work::Graph(_));
+        let fault = if is_launch { self.faults.strike(Chance::Launch, device) } else { None };
+        ensure!(fault != Some(Kind::OutOfMemory), OutOfMemory, "injected, at a launch");
+        self.launch_collectives(stream, &work)?;
+        match fault {
+            Some(Kind::IllegalAddress) => work = Work::Crash,
+            Some(Kind::Hang) => work = Work::Hang,
+            Some(Kind::BrokenLink) => self.break_links(device),
+            Some(Kind::OutOfMemory) | None => {}
         }
         let state = self.streams.get(stream)?;
         state.queue.push_back(work);
         let next = Point { stream, done: state.done + 1 };
-        if state.queue.len() > QUEUE_LIMIT { self.reach(next) } else { Ok(()) }
+        if state.queue.len() > QUEUE_LIMIT { self.wait_for(Awaited::Point(next)) } else { Ok(()) }
     }
 
     fn order_with_legacy_stream(&mut self, stream: Handle) -> Result {
@@ -127,19 +144,12 @@ impl Driver {
             self.forbid_in_capture(stream, Code::CaptureUnsupported, "waiting for the context")?;
         }
         self.count_wait();
-        self.finish_device(device)
-    }
-
-    pub(super) fn finish_device(&mut self, device: usize) -> Result {
-        self.streams.handles(|stream| stream.device == device).into_iter().try_for_each(|stream| {
-            let end = self.end_of(stream)?;
-            self.reach(end)
-        })
+        self.drain()
     }
 
     pub(super) fn wait(&mut self, point: Point) -> Result {
         self.count_wait();
-        self.reach(point)
+        self.wait_for(Awaited::Point(point))
     }
 
     /// Unfinished work is "not ready" once and then done, so that both a poll and a single hopeful query behave.
@@ -157,30 +167,8 @@ impl Driver {
         device.map_or(Ok(()), |device| self.check_health(device))
     }
 
-    fn has_reached(&mut self, point: Point) -> bool {
+    pub(super) fn has_reached(&mut self, point: Point) -> bool {
         self.streams.get(point.stream).map_or(true, |stream| stream.done >= point.done)
-    }
-
-    /// Gives `NotReady` if a hung kernel is in the way.
-    pub(super) fn reach(&mut self, point: Point) -> Result {
-        while !self.has_reached(point) {
-            let stream = self.streams.get(point.stream)?;
-            let device = stream.device;
-            match stream.queue.front() {
-                Some(Work::Hang) => return Err(Code::NotReady.into()),
-                Some(&Work::Wait(other)) => self.reach(other)?,
-                _ => {}
-            }
-            self.check_health(device)?;
-
-            let stream = self.streams.get(point.stream)?;
-            stream.done += 1;
-            if let Some(work) = stream.queue.pop_front().filter(|work| !matches!(work, Work::Wait(_))) {
-                let outcome = work.perform(&self.memory, device);
-                outcome.inspect_err(|error| self.devices[device].failure = Some(error.code))?;
-            }
-        }
-        Ok(())
     }
 
     fn count_wait(&mut self) {
@@ -193,6 +181,7 @@ impl Driver {
             Work::Kernel { .. } => self.statistics.kernel_launches += 1,
             Work::Matmul(_) => self.statistics.matmuls += 1,
             Work::Graph(_) => self.statistics.graph_launches += 1,
+            Work::Collective(_) => self.statistics.collectives += 1,
             Work::Fill { .. } => self.statistics.memsets += 1,
             _ => {}
         }

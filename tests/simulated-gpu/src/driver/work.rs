@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use super::streams::Point;
+use super::{Collective, streams::Point};
 use crate::{
     blas::Product,
     error::{Code, Result},
@@ -38,6 +38,7 @@ pub enum Work {
         bytes: u64,
         pattern: Vec<u8>,
     },
+    Collective(Collective),
     Graph(Arc<[Work]>),
     Wait(Point),
     Stamp(Arc<OnceLock<Instant>>),
@@ -66,6 +67,18 @@ impl Place {
 }
 
 impl Work {
+    /// A graph's nodes, or else the work itself.
+    pub(super) fn pieces(&self) -> &[Self] {
+        match self {
+            Self::Graph(nodes) if !nodes.is_empty() => nodes,
+            whole => std::slice::from_ref(whole),
+        }
+    }
+
+    pub(super) fn collectives(&self) -> impl Iterator<Item = &Collective> {
+        self.pieces().iter().filter_map(|piece| if let Self::Collective(it) = piece { Some(it) } else { None })
+    }
+
     /// Addresses are checked again here, since a graph can outlive the memory that it names.
     pub fn perform(&self, memory: &Memory, device: usize) -> Result {
         match self {
@@ -92,10 +105,11 @@ impl Work {
                     }
                 }
             }
-            Self::Graph(nodes) => nodes.iter().try_for_each(|node| node.perform(memory, device))?,
+            // Only an empty one is a single piece.
+            Self::Graph(_) => {}
             Self::Stamp(time) => drop(time.set(Instant::now())),
             Self::Crash => return Err(Code::IllegalAddress.because("injected")),
-            Self::Wait(_) | Self::Hang => unreachable!("the stream sees to these"),
+            Self::Collective(_) | Self::Wait(_) | Self::Hang => unreachable!("the stream sees to these"),
         }
         Ok(())
     }

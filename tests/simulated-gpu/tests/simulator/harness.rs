@@ -106,16 +106,20 @@ pub fn kernel(source: &str, name: &str) -> sys::CUfunction {
 
 pub const INCREMENT: &str = r#"extern "C" __global__ void increment(int* values) { values[threadIdx.x] += 1; }"#;
 
-/// A stream in the first card's context.
+/// A stream in a card's context.
 pub struct Gpu {
     pub stream: sys::CUstream,
 }
 
 impl Gpu {
     pub fn open() -> Self {
+        Self::on(0)
+    }
+
+    pub fn on(card: i32) -> Self {
         unsafe {
             ok(sys::cuInit(0));
-            ok(sys::cuCtxSetCurrent(made(|context| sys::cuDevicePrimaryCtxRetain(context, 0))));
+            ok(sys::cuCtxSetCurrent(made(|context| sys::cuDevicePrimaryCtxRetain(context, card))));
             Self { stream: made(|stream| sys::cuStreamCreate(stream, 1)) }
         }
     }

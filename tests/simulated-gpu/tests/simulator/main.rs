@@ -16,4 +16,5 @@ mod instructions;
 mod memory;
 mod mistakes;
 mod modules;
+mod nccl;
 mod streams;
