@@ -12,6 +12,14 @@ use plimsoll_plan::{Bytes, Device, Dtype, GpuType, Sizing, Tokens};
 #[derive(Parser)]
 // A flag may be given again, so that a suggestion can be pasted onto the end of a command.
 #[command(name = "plimsoll", version, args_override_self = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub logging: plimsoll_telemetry::Logging,
+}
+
+#[derive(clap::Subcommand)]
 pub enum Command {
     /// Serve a model over HTTP
     Serve(Serving),
@@ -37,6 +45,16 @@ pub enum Command {
         /// Write the JSON to this file too
         #[arg(long, value_name = "FILE")]
         output: Option<PathBuf>,
+    },
+    /// Write a slow hash of PLIMSOLL_API_KEY, with which the gateway checks keys
+    #[command(hide = true)]
+    KeyVerifier {
+        /// A text that is this model's alone
+        #[arg(long)]
+        salt: String,
+        /// Where to write it
+        #[arg(long, value_name = "FILE")]
+        output: PathBuf,
     },
     /// Run the half of a pod that speaks HTTP
     Sidecar {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use plimsoll_checkpoint::{ModelConfig, ModelSource, Wanted};
 use plimsoll_plan::{Device, HostLimit, ModelShape, Sizing};
-use plimsoll_protocol::{Failure, Inspection, Reason};
+use plimsoll_protocol::{Failure, Inspection, KeyVerifier, Reason};
 use plimsoll_sidecar::{Options, Workers};
 
 use crate::args::{Command, Serving};
@@ -23,6 +23,7 @@ pub fn run(command: Command) -> Result<ExitCode, Failure> {
         Command::Serve(serving) => serve(serving)?,
         Command::Pull(model) => pull(&model.source)?,
         Command::Inspect { model, output } => inspect(&model.source, output.as_deref())?,
+        Command::KeyVerifier { salt, output } => key_verifier(&salt, &output)?,
         Command::Sidecar { socket, serving } => sidecar(serving.sizing.into(), serving, Workers::Socket(socket))?,
         Command::Worker { socket: Some(path) } => return Err(plimsoll_worker::run(plimsoll_worker::connect(&path)?)),
         // Its parent prints the failure, to the same terminal.
@@ -41,6 +42,13 @@ fn print(text: impl Display) -> Result<(), Failure> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(failed(format!("cannot print: {error}"))),
         _ => Ok(()),
     }
+}
+
+fn key_verifier(salt: &str, output: &Path) -> Result<(), Failure> {
+    let key = std::env::var_os("PLIMSOLL_API_KEY").unwrap_or_default();
+    let verifier = KeyVerifier::new(key.as_encoded_bytes(), salt).map_err(failed)?;
+    std::fs::write(output, verifier.to_string())
+        .map_err(|error| failed(format!("cannot write {}: {error}", output.display())))
 }
 
 fn shape(source: &ModelSource) -> Result<ModelShape, Failure> {

@@ -5,21 +5,14 @@ mod commands;
 mod progress;
 mod table;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::Parser;
 use plimsoll_protocol::Reason;
-use tracing_subscriber::EnvFilter;
 
 fn main() -> ExitCode {
-    let command = args::Command::parse();
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into()))
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .init();
+    let args::Cli { command, logging } = args::Cli::parse();
+    logging.start();
     commands::run(command).unwrap_or_else(|failure| {
         eprintln!("error: {failure}");
         exit_code(failure.reason)

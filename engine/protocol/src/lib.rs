@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! inspect Job ── Inspection (JSON, its termination message) ──► operator
+//! key Job ────── KeyVerifier (its termination message) ───────► operator, gateway
 //! sidecar ────── Report (JSON, at /report) ───────────────────► operator
 //! sidecar ◄───── ToSidecar, ToWorker (frames on a socket) ────► worker
 //! ```
@@ -13,6 +14,7 @@ mod failure;
 pub mod frame;
 mod generation;
 mod inspection;
+mod key;
 mod messages;
 mod report;
 mod source;
@@ -22,6 +24,7 @@ pub use generation::{
     Event, Finish, Generation, Penalties, Refusal, RequestId, Sampling, Scored, TokenId, TopLogprobs,
 };
 pub use inspection::{Inspected, Inspection};
+pub use key::{KeyError, KeyVerifier};
 pub use messages::{Load, Orders, ToSidecar, ToWorker, VERSION};
 pub use report::{
     Demand, KvUse, Oom, OomKind, Pressure, Progress, Report, RequestCounts, Shortage, ShortageReason, State,

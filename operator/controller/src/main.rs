@@ -1,16 +1,23 @@
 //! The `plimsoll-operator` command.
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use clap::Parser;
 use plimsoll_operator::Engine;
-use tracing_subscriber::EnvFilter;
 
 /// Serves language models on Kubernetes.
 #[derive(Parser)]
 #[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    logging: plimsoll_telemetry::Logging,
+}
+
+#[derive(clap::Subcommand)]
 enum Command {
     /// Reconcile the ModelDeployments of every namespace
     Run {
@@ -26,10 +33,8 @@ enum Command {
 
 #[tokio::main(worker_threads = 2)]
 async fn main() -> ExitCode {
-    let command = Command::parse();
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into());
-    let in_colour = std::io::stderr().is_terminal();
-    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_ansi(in_colour).init();
+    let Cli { command, logging } = Cli::parse();
+    logging.start();
 
     let outcome: Result<(), Box<dyn std::error::Error>> = match command {
         Command::Run { engine, health_address } => {
