@@ -70,6 +70,9 @@ pub enum Command {
         #[arg(long, value_name = "PATH")]
         socket: Option<PathBuf>,
     },
+    /// Run grammars for either half, on the socket that is standard input
+    #[command(hide = true)]
+    Guide,
 }
 
 #[derive(Args)]

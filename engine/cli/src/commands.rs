@@ -28,6 +28,7 @@ pub fn run(command: Command) -> Result<ExitCode, Failure> {
         Command::Worker { socket: Some(path) } => return Err(plimsoll_worker::run(plimsoll_worker::connect(&path)?)),
         // Its parent prints the failure, to the same terminal.
         Command::Worker { socket: None } => return Ok(crate::exit_code(plimsoll_worker::run(stdin_socket()?).reason)),
+        Command::Guide => plimsoll_grammar::serve(stdin_socket()?).map_err(failed)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -179,7 +179,8 @@ impl<S: Simd, W: Element, K: Element> Model<S, W, K> {
                 unsafe { (logits.part(row(padded(shape.vocab))), scratch.part(row(2 * padded(shape.vocab)))) };
             let (chunk, last) = step.locate(readouts[index].row);
             let history = (0..=last).map(|position| cached_tokens[step.slot(chunk, position)]);
-            reading[0] = sampler::read(simd, &readouts[index], history, shape.vocab, logits, scratch);
+            let steering = step.steering_of(readouts[index].row);
+            reading[0] = sampler::read(simd, &readouts[index], steering, history, shape.vocab, logits, scratch);
         });
     }
 

@@ -66,13 +66,11 @@ fn serve(kernels: Kernels, threads: usize, max_sequences: usize, max_step_tokens
     let penalties = Penalties { repetition: 1.2, frequency: 0.1, presence: 0.1 };
     for (id, length) in [(1, 300), (2, 1), (3, 47)] {
         let generation = Generation {
-            prompt: (0..length).map(|position| position * 7 % 301).collect(),
-            max_tokens: Tokens(20),
             sampling: Sampling { penalties, temperature: 0.8, top_k: 50, top_p: 0.9, min_p: 0.01, seed: id },
-            stop_tokens: Vec::new(),
+            logit_bias: vec![(5, 1.0)],
             logprobs: Some(20),
             score_prompt: true,
-            resumed: Vec::new(),
+            ..Generation::greedy((0..length).map(|position| position * 7 % 301).collect(), Tokens(20))
         };
         scheduler.submit(RequestId(id), generation);
     }

@@ -84,6 +84,20 @@ DEVICE void penalise(const Readout& readout, const Logits& logits, const int* ta
     __syncthreads();
 }
 
+// Fills `scratch`, which `logits` may be in already, with the logits after the mask and the additions.
+DEVICE void steer(const Readout& readout, const Logits& logits, const int* words, float* scratch) {
+    logits.each([&](int token, float logit) {
+        const bool is_allowed = readout.mask == NONE || u32(words[readout.mask + token / 32]) >> token % 32 & 1;
+        scratch[token] = is_allowed ? logit : minus_infinity();
+    });
+    __syncthreads();
+    const Addition* additions = reinterpret_cast<const Addition*>(words + readout.additions);
+    for (int index = threadIdx.x; index < readout.addition_count; index += THREADS) {
+        scratch[additions[index].token] += additions[index].value;
+    }
+    __syncthreads();
+}
+
 // The highest rank such that the tokens at or above it have `wanted_of(total)` of the mass, which is from 1 to all.
 // A radix select: each of three passes settles 11 bits.
 template <class Mass, class Wanted> DEVICE u32 floor_of(const Logits& logits, Mass mass_of, Wanted wanted_of) {
@@ -204,23 +218,27 @@ read_out(const Readout* readouts, const Row* rows, const int* blocks, const int*
 
     int token = readout.given;
     if (token == NONE) {
-        Logits penalised = logits;
-        token = token_of(best);
+        Logits adjusted = logits;
+        u32* own = scratch + u64(blockIdx.x) * width;
         if (readout.repetition != 1 || readout.frequency != 0 || readout.presence != 0) {
             const Row row = rows[readout.row];
-            u32* own = scratch + u64(blockIdx.x) * width;
             penalise(readout, logits, blocks + row.table, row.position, *cached_tokens, own);
-            penalised.values = reinterpret_cast<const float*>(own);
-            token = token_of(block_reduce(best_below(penalised, ABOVE_ALL_KEYS), Max()));
+            adjusted.values = reinterpret_cast<const float*>(own);
         }
-        if (readout.inverse_temperature != 0) token = sample(readout, penalised, token);
+        if (readout.mask != NONE || readout.addition_count != 0) {
+            steer(readout, adjusted, blocks, reinterpret_cast<float*>(own));
+            adjusted.values = reinterpret_cast<const float*>(own);
+        }
+        const bool is_adjusted = adjusted.values != logits.values;
+        token = token_of(is_adjusted ? block_reduce(best_below(adjusted, ABOVE_ALL_KEYS), Max()) : best);
+        if (readout.inverse_temperature != 0) token = sample(readout, adjusted, token);
     }
     if (readout.alternatives == NONE) {
         if (threadIdx.x == 0) drawn[blockIdx.x] = {token, 0};
         return;
     }
 
-    // Log probabilities are the model's own, from before the penalties and the temperature.
+    // Log probabilities are the model's own, from before the penalties, the steering and the temperature.
     const float most = logits.values[token_of(best)];
     float sum = 0;
     logits.each([&](int, float logit) { sum += fast_exp2((logit - most) * LOG2_E); });

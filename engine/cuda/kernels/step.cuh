@@ -43,6 +43,15 @@ struct alignas(16) Readout {
     u32 top_k;                  // 0 keeps all
     float top_p, min_p;
     float repetition, frequency, presence;
+    // Its steering comes after the block tables, and these count words from the start of those.
+    int additions, addition_count;
+    int mask;  // a bit for each token that may be drawn, or NONE for all
+};
+
+// To a token's logit. Minus infinity bans it.
+struct Addition {
+    int token;
+    float value;
 };
 
 struct alignas(8) Scored {

@@ -4,9 +4,9 @@ use std::iter::{repeat, successors};
 
 use bytemuck::Pod;
 use plimsoll_plan::Bytes;
-use plimsoll_scheduler::{Choice, Chunk, Readout, Step};
+use plimsoll_scheduler::{Choice, Chunk, Mask, Readout, Step};
 
-use crate::records::{self, Decode, NONE, Row, Tile};
+use crate::records::{self, Addition, Decode, NONE, Row, Tile};
 
 /// Rounds `rows` up, to at most `most`, so that a few graphs and matrix shapes serve every step.
 /// Padding is nearly free while a product is bound by reading its weights. Past that, it adds at most an eighth.
@@ -68,10 +68,11 @@ impl Work {
         let packed_rows = put(&mut rest, self.rows, rows(step).chain(repeat(idle_row)));
         step.carried.iter().for_each(|carried| packed_rows[carried.row].carried = carried.readout as i32);
         let idle_readout = records::Readout { row: NONE, ..records::Readout::default() };
-        put(&mut rest, self.readouts, step.readouts.iter().map(readout).chain(repeat(idle_readout)));
+        let readouts = put(&mut rest, self.readouts, step.readouts.iter().map(readout).chain(repeat(idle_readout)));
         put(&mut rest, self.tiles, tiles(step, group));
         put(&mut rest, self.decodes, decodes(step).chain(repeat(Decode { row: NONE, ..Decode::default() })));
         put(&mut rest, step.blocks.len(), step.blocks.iter().copied());
+        put_steering(&mut rest, step, readouts);
         let unused = rest.len();
         bytes.len() - unused
     }
@@ -87,6 +88,22 @@ fn put<'a, T: Pod>(rest: &mut &'a mut [u8], count: usize, records: impl Iterator
     let places = bytemuck::cast_slice_mut(bytes);
     places.iter_mut().zip(records).for_each(|(place, record)| *place = record);
     places
+}
+
+/// It follows the block tables, where the sampler finds it with no argument that a graph would freeze.
+fn put_steering(rest: &mut &mut [u8], step: &Step, readouts: &mut [records::Readout]) {
+    let end = step.blocks.len() + rest.len() / size_of::<u32>();
+    let next_word = |rest: &[u8]| (end - rest.len() / size_of::<u32>()) as i32;
+    for steering in &step.steering {
+        let readout = &mut readouts[steering.readout];
+        let additions = steering.additions().map(|(token, value)| Addition { token, value });
+        readout.additions = next_word(rest);
+        readout.addition_count = put(rest, additions.clone().count(), additions).len() as i32;
+        if let Some(Mask(words)) = &steering.mask {
+            readout.mask = next_word(rest);
+            put(rest, words.len(), words.iter().copied());
+        }
+    }
 }
 
 fn rows(step: &Step) -> impl Iterator<Item = Row> {
@@ -127,7 +144,7 @@ fn tiles(step: &Step, group: usize) -> impl Iterator<Item = Tile> {
 
 fn readout(readout: &Readout) -> records::Readout {
     let alternatives = readout.logprobs.map_or(NONE, |count| count as i32);
-    let common = records::Readout { row: readout.row as i32, alternatives, ..records::Readout::default() };
+    let common = records::Readout { row: readout.row as i32, alternatives, mask: NONE, ..records::Readout::default() };
     match readout.choice {
         Choice::Given(token) => records::Readout { given: token as i32, ..common },
         Choice::Sample { sampling, uniform, prompt_length } => records::Readout {

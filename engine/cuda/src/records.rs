@@ -54,7 +54,16 @@ pub(crate) struct Readout {
     pub repetition: f32,
     pub frequency: f32,
     pub presence: f32,
-    pub padding: [i32; 3],
+    pub additions: i32,
+    pub addition_count: i32,
+    pub mask: i32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Addition {
+    pub token: u32,
+    pub value: f32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

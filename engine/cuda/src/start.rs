@@ -129,7 +129,7 @@ fn capture_graphs(runner: &mut Runner, limits: &Limits) -> Result {
     runner.stream.wait()
 }
 
-/// A step of `rows` in sequences of `length`, which all share block 0. Its first readout uses all of the sampler.
+/// A step of `rows` in sequences of `length`, which all share block 0. Its first readout draws with every filter.
 fn blank_step(rows: usize, length: usize, readouts: usize) -> Step {
     let blocks = Tokens(length).blocks().0;
     let chunk = |first: usize| Chunk { rows: first..rows.min(first + length), position: 0, blocks: 0..blocks };
@@ -144,5 +144,6 @@ fn blank_step(rows: usize, length: usize, readouts: usize) -> Step {
         chunks: (0..rows).step_by(length).map(chunk).collect(),
         blocks: vec![0; blocks],
         readouts: [first].into_iter().chain(others).collect(),
+        steering: Vec::new(),
     }
 }

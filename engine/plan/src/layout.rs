@@ -1,6 +1,9 @@
 //! Every buffer that a back end holds, with its size and its place.
 
-use crate::{BLOCK_TOKENS, Bytes, Dtype, Item, Limits, MAX_TOP_LOGPROBS, ModelShape, Tokens};
+use crate::{
+    BLOCK_TOKENS, Bytes, Dtype, GuideBudget, Item, Limits, MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS,
+    ModelShape, Tokens,
+};
 
 /// Rows are padded to a multiple of this many values, so that kernels handle whole vectors only.
 pub const LANES: usize = 16;
@@ -71,7 +74,7 @@ pub enum BufferKind {
     Frequencies,
     /// On a GPU, a projection's output until it is added to the residual stream.
     Projected,
-    /// On a GPU, a step's tokens, positions, readouts and block tables.
+    /// On a GPU, a step's tokens, positions, readouts, block tables, biases and masks.
     StepInputs,
     /// On a GPU, each head's attention to one split of its keys.
     Partials,
@@ -252,11 +255,14 @@ fn gpu_only(shape: &ModelShape, limits: &Limits) -> [Entry; 9] {
     // A row, its readout, and its share of the attention kernels' work lists, which grows with the group.
     let records = Bytes(112 + (shape.heads / shape.kv_heads) as u64) * step;
     let block_tables = WORD * limits.max_sequences.min(step) * limits.max_context.blocks().0;
+    // For each sequence, a mask, its biases and its banned stop tokens.
+    let biases = Bytes(8) * (MAX_LOGIT_BIASES + MAX_STOP_TOKENS);
+    let steering = (GuideBudget::mask(shape.vocab) + biases) * limits.max_sequences.min(step);
     let (address, scored) = (Bytes(8), Bytes(8));
     [
         (Frequencies, 1, 1, shape.head_dim / 2, WORD),
         (Projected, 1, step, padded(shape.hidden), WORD),
-        (StepInputs, 1, 1, (records + block_tables).as_usize(), Bytes(1)),
+        (StepInputs, 1, 1, (records + block_tables + steering).as_usize(), Bytes(1)),
         (Partials, 1, SPLIT_ROWS * shape.heads, shape.head_dim + 4, WORD),
         (Arrivals, 1, SPLIT_ROWS, shape.heads, WORD),
         (GemmWorkspace, 1, 1, GEMM_WORKSPACE.as_usize(), Bytes(1)),

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::sizing::Target;
-use crate::{BufferKind, Bytes, HostLimit, Layout, Limits, ModelShape, RequestBudget};
+use crate::{BufferKind, Bytes, GuideBudget, HostLimit, Layout, Limits, ModelShape, RequestBudget};
 
 /// The buffer that weights pass through on their way from the disk.
 pub const STAGING: Bytes = Bytes::mib(4);
@@ -14,7 +14,7 @@ pub const STAGING: Bytes = Bytes::mib(4);
 /// A process's code, stacks and allocator slack.
 const PROCESS: Bytes = Bytes::mib(16);
 /// The tokenizer's tables at their peak, which is while they load.
-const TOKENIZER_PER_ENTRY: Bytes = Bytes(768);
+pub(crate) const TOKENIZER_PER_ENTRY: Bytes = Bytes(768);
 /// The allowance for a CUDA context. The driver cannot tell it from the memory of other processes.
 pub const CONTEXT_ON_DEVICE: Bytes = Bytes::mib(576);
 /// The kernels, cuBLASLt and the graphs.
@@ -45,7 +45,9 @@ pub enum Item {
     Pinned,
     /// The scheduler's sequences, block tables and prefix index.
     Scheduler,
-    /// The whole sidecar: its process, the tokenizer and the [`RequestBudget`].
+    /// Structured output: the [`GuideBudget`], and the masks.
+    Grammar,
+    /// The whole sidecar: its process, the tokenizer, the trial of a constraint and the [`RequestBudget`].
     Sidecar,
     /// The allowance for the worker's process, or on a GPU for the driver and its libraries.
     Runtime,
@@ -64,6 +66,7 @@ impl fmt::Display for Item {
             Self::Sampler => "sampler",
             Self::Pinned => "pinned",
             Self::Scheduler => "scheduler",
+            Self::Grammar => "grammar",
             Self::Sidecar => "sidecar",
             Self::Runtime => "runtime",
             Self::Other => "other",
@@ -120,7 +123,8 @@ impl Ledger {
         requests: &RequestBudget,
         limit: HostLimit,
     ) -> Self {
-        let sidecar = PROCESS + TOKENIZER_PER_ENTRY * shape.vocab + requests.total();
+        let trial = GuideBudget::TRIAL + GuideBudget::STACK;
+        let sidecar = PROCESS + TOKENIZER_PER_ENTRY * shape.vocab + trial + requests.total();
         let (buffers, runtime) = match *target {
             // Page tables take 8 bytes for each 4 KiB page, and the cgroup is charged for them.
             Target::Cpu => (layout.items().collect(), Bytes(layout.total().0 / 512)),
@@ -128,6 +132,7 @@ impl Ledger {
         };
         let ledger = Self::of(buffers.into_iter().chain([
             (Item::Scheduler, scheduler(limits, requests)),
+            (Item::Grammar, GuideBudget::total(shape.vocab, target.processor(), limits)),
             (Item::Sidecar, sidecar),
             (Item::Runtime, PROCESS + STAGING + runtime),
         ]));

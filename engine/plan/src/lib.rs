@@ -11,6 +11,7 @@
 
 mod fit;
 mod gpu;
+mod guide;
 mod layout;
 mod ledger;
 mod measured;
@@ -23,6 +24,7 @@ mod units;
 
 pub use fit::{Limits, Plan, Planned, plan, plan_on};
 pub use gpu::{Architecture, Card, GpuType};
+pub use guide::GuideBudget;
 pub use layout::{Buffer, BufferKind, LANES, Layout, Processor, SPLIT_ROWS, padded};
 pub use ledger::{CONTEXT_ON_DEVICE, Item, Ledger, STAGING};
 pub use measured::Measured;
@@ -35,3 +37,7 @@ pub use units::{BLOCK_TOKENS, Blocks, Bytes, ParseBytesError, Tokens, grouped};
 
 /// The most alternatives that a request may ask for at each position.
 pub const MAX_TOP_LOGPROBS: usize = 20;
+/// The most tokens that a request may bias.
+pub const MAX_LOGIT_BIASES: usize = 1024;
+/// The most stop tokens in one request.
+pub const MAX_STOP_TOKENS: usize = 64;

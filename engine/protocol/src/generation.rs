@@ -1,7 +1,9 @@
 //! A request in token ids, and what comes of it.
 
-use plimsoll_plan::{Limits, MAX_TOP_LOGPROBS, Tokens};
+use plimsoll_plan::{Bytes, Limits, MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, RequestBudget, Tokens};
 use serde::{Deserialize, Serialize};
+
+use crate::{Constraint, Sampling};
 
 /// An index into the vocabulary.
 pub type TokenId = u32;
@@ -13,68 +15,6 @@ pub struct RequestId(pub u64);
 impl RequestId {
     /// The worker's own first request. The sidecar's ids follow it, each greater than the last.
     pub const WARM_UP: Self = Self(0);
-}
-
-/// How to choose each token. The settings apply in this order: penalties, temperature, top-k, top-p, min-p.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sampling {
-    /// Makes tokens that have come before less likely.
-    pub penalties: Penalties,
-    /// Divides the logits. 0 takes the likeliest token.
-    pub temperature: f32,
-    /// Keeps this many of the likeliest tokens. 0 keeps all.
-    pub top_k: u32,
-    /// Keeps the fewest likeliest tokens that have this share of the probability.
-    pub top_p: f32,
-    /// Keeps the tokens that are at least this share as likely as the likeliest.
-    pub min_p: f32,
-    /// With a token's position, this alone decides the random number that draws it.
-    pub seed: u64,
-}
-
-impl Sampling {
-    /// Always the likeliest token.
-    pub const GREEDY: Self =
-        Self { penalties: Penalties::NONE, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0 };
-
-    /// Whether it always takes the likeliest token. Dividing by a tiny temperature would only lose precision.
-    pub fn is_greedy(&self) -> bool {
-        self.temperature < 1e-5 || self.top_k == 1
-    }
-
-    /// Refuses values that mean nothing.
-    pub fn check(&self) -> Result<(), Refusal> {
-        let Penalties { repetition, frequency, presence } = self.penalties;
-        for (name, given, is_valid, range) in [
-            ("repetition_penalty", repetition, (0.01..=100.0).contains(&repetition), "from 0.01 to 100"),
-            ("frequency_penalty", frequency, (-2.0..=2.0).contains(&frequency), "from -2 to 2"),
-            ("presence_penalty", presence, (-2.0..=2.0).contains(&presence), "from -2 to 2"),
-            ("temperature", self.temperature, (0.0..f32::INFINITY).contains(&self.temperature), "0 or more"),
-            ("top_p", self.top_p, (0.0..=1.0).contains(&self.top_p), "from 0 to 1"),
-            ("min_p", self.min_p, (0.0..=1.0).contains(&self.min_p), "from 0 to 1"),
-        ] {
-            if !is_valid {
-                return Err(Refusal::invalid(name, format!("{name} is {given}, but must be {range}")));
-            }
-        }
-        Ok(())
-    }
-}
-
-/// What is taken from the logits of tokens that have come before, in the order of the fields.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Penalties {
-    /// Divides a positive logit and multiplies a negative one, for each token that is in the prompt or the output.
-    pub repetition: f32,
-    /// Is subtracted once for each time that the token is in the output.
-    pub frequency: f32,
-    /// Is subtracted if the token is in the output.
-    pub presence: f32,
-}
-
-impl Penalties {
-    /// No change.
-    pub const NONE: Self = Self { repetition: 1.0, frequency: 0.0, presence: 0.0 };
 }
 
 /// A request, as the worker sees it.
@@ -95,11 +35,17 @@ pub struct Generation {
     pub logprobs: Option<usize>,
     /// Whether to score each token of the prompt after the first.
     pub score_prompt: bool,
+    /// What to add to the logits of some tokens, after the penalties.
+    pub logit_bias: Vec<(TokenId, f32)>,
+    /// No stop token is drawn until the output has this many tokens, unless the constraint allows nothing else.
+    pub min_tokens: Tokens,
+    /// The form that the output must have. A stop token is drawn only where the output has it.
+    pub constraint: Option<Constraint>,
 }
 
 impl Generation {
     /// The most stop tokens in one request.
-    pub const MAX_STOP_TOKENS: usize = 64;
+    pub const MAX_STOP_TOKENS: usize = MAX_STOP_TOKENS;
 
     /// A greedy request that stops only at `max_tokens`.
     pub fn greedy(prompt: Vec<TokenId>, max_tokens: Tokens) -> Self {
@@ -111,12 +57,26 @@ impl Generation {
             stop_tokens: Vec::new(),
             logprobs: None,
             score_prompt: false,
+            logit_bias: Vec::new(),
+            min_tokens: Tokens(0),
+            constraint: None,
         }
     }
 
     /// The tokens that it has so far.
     pub fn size(&self) -> Tokens {
         Tokens(self.prompt.len() + self.resumed.len())
+    }
+
+    /// Its biases and its constraint, as the number of tokens that would take as much of the worker's memory.
+    pub fn steering_tokens(&self) -> Tokens {
+        let bytes = size_of_val(&self.logit_bias[..]) + self.constraint.as_ref().map_or(0, Constraint::size);
+        Tokens(bytes.div_ceil(2 * size_of::<TokenId>()))
+    }
+
+    /// What its biases and its constraint take from the budget's `output_bytes`.
+    pub fn steering_bytes(&self) -> Bytes {
+        RequestBudget::OUTPUT_PER_TOKEN * self.steering_tokens().0
     }
 
     /// The most tokens that the request can come to.
@@ -136,9 +96,17 @@ impl Generation {
         if !self.resumed.is_empty() && (self.score_prompt || Tokens(self.resumed.len()) >= self.max_tokens) {
             return Err(Refusal::invalid("resumed", "only unfinished output can be resumed".into()));
         }
-        for (name, tokens) in
-            [("prompt", &self.prompt), ("resumed", &self.resumed), ("stop_token_ids", &self.stop_tokens)]
-        {
+        if self.min_tokens > self.max_tokens {
+            let message = format!("min_tokens is {}, but max_tokens is only {}", self.min_tokens.0, self.max_tokens.0);
+            return Err(Refusal::invalid("min_tokens", message));
+        }
+        let biased = self.biased_tokens()?;
+        for (name, tokens) in [
+            ("prompt", &self.prompt),
+            ("resumed", &self.resumed),
+            ("stop_token_ids", &self.stop_tokens),
+            ("logit_bias", &biased),
+        ] {
             if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocab) {
                 let message = format!("{name} has the token id {token}, but the model's ids are below {vocab}");
                 return Err(Refusal::invalid(name, message));
@@ -152,7 +120,25 @@ impl Generation {
                 return Err(Refusal::invalid(name, format!("{given} {name} were asked for, but the limit is {most}")));
             }
         }
+        self.constraint.as_ref().map_or(Ok(()), Constraint::check)?;
         self.sampling.check()
+    }
+
+    /// The tokens of `logit_bias`, if it is within its limits and names each once.
+    fn biased_tokens(&self) -> Result<Vec<TokenId>, Refusal> {
+        let refuse = |problem: String| Err(Refusal::invalid("logit_bias", format!("logit_bias {problem}")));
+        if self.logit_bias.len() > MAX_LOGIT_BIASES {
+            return refuse(format!("has {} tokens, but the limit is {MAX_LOGIT_BIASES}", self.logit_bias.len()));
+        }
+        if let Some((token, bias)) = self.logit_bias.iter().find(|(_, bias)| !(-100.0..=100.0).contains(bias)) {
+            return refuse(format!("is {bias} for the token {token}, but must be from -100 to 100"));
+        }
+        let mut tokens: Vec<TokenId> = self.logit_bias.iter().map(|&(token, _)| token).collect();
+        tokens.sort_unstable();
+        match tokens.windows(2).find(|pair| pair[0] == pair[1]) {
+            Some(pair) => refuse(format!("has the token {} twice", pair[0])),
+            None => Ok(tokens),
+        }
     }
 }
 
@@ -187,7 +173,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    fn invalid(parameter: &str, message: String) -> Self {
+    pub(crate) fn invalid(parameter: &str, message: String) -> Self {
         Self::Invalid { parameter: parameter.into(), message }
     }
 }
@@ -217,6 +203,10 @@ pub enum Finish {
     Refused(Refusal),
     /// The model's logits for it were not finite numbers.
     NotFinite,
+    /// Its constraint allows no more, and it has no stop token to end with.
+    Matched,
+    /// Its constraint could not be followed any further, for this reason.
+    ConstraintFailed(String),
 }
 
 /// News of a request. Unless it is cancelled, each gets exactly one `Finished`, and nothing after that.

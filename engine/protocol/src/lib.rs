@@ -10,6 +10,7 @@
 //! The JSON crosses releases, so it only ever gains fields and names, and readers pass over those that they do not know.
 //! The frames stay within one image: the two halves compare [`VERSION`] and refuse any other.
 
+mod constraint;
 mod failure;
 pub mod frame;
 mod generation;
@@ -17,16 +18,17 @@ mod inspection;
 mod key;
 mod messages;
 mod report;
+mod sampling;
 mod source;
 
+pub use constraint::Constraint;
 pub use failure::{DeviceFailure, DevicePhase, Failure, Reason};
-pub use generation::{
-    Event, Finish, Generation, Penalties, Refusal, RequestId, Sampling, Scored, TokenId, TopLogprobs,
-};
+pub use generation::{Event, Finish, Generation, Refusal, RequestId, Scored, TokenId, TopLogprobs};
 pub use inspection::{Inspected, Inspection};
 pub use key::{KeyError, KeyVerifier};
 pub use messages::{Load, Orders, ToSidecar, ToWorker, VERSION};
 pub use report::{
     Demand, KvUse, Oom, OomKind, Pressure, Progress, Report, RequestCounts, Shortage, ShortageReason, State,
 };
+pub use sampling::{Penalties, Sampling};
 pub use source::{HubModel, ParseHubModelError};

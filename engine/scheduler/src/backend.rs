@@ -5,6 +5,8 @@ use std::ops::Range;
 use plimsoll_plan::{BLOCK_TOKENS, Bytes, Limits, MAX_TOP_LOGPROBS};
 use plimsoll_protocol::{Failure, Sampling, TokenId};
 
+use crate::Steering;
+
 /// An index into the KV cache's blocks.
 pub type BlockId = u32;
 
@@ -44,6 +46,8 @@ pub struct Step {
     pub blocks: Vec<BlockId>,
     /// The rows whose logits are wanted, in order.
     pub readouts: Vec<Readout>,
+    /// For the readouts that have any, in order.
+    pub steering: Vec<Steering>,
 }
 
 /// A row whose input is the token of one of the previous step's readouts, in place of its entry in [`Step::tokens`].
@@ -113,6 +117,7 @@ impl Step {
             chunks: Vec::with_capacity(limits.max_sequences),
             blocks: Vec::with_capacity(limits.max_sequences * limits.max_context.blocks().0),
             readouts: Vec::with_capacity(limits.max_step_tokens.0),
+            steering: Vec::with_capacity(limits.max_sequences),
         }
     }
 
@@ -122,6 +127,13 @@ impl Step {
         self.chunks.clear();
         self.blocks.clear();
         self.readouts.clear();
+        self.steering.clear();
+    }
+
+    /// The steering of the readout of `row`, if it has any.
+    pub fn steering_of(&self, row: usize) -> Option<&Steering> {
+        let place = self.steering.binary_search_by_key(&row, |steering| self.readouts[steering.readout].row);
+        place.ok().map(|place| &self.steering[place])
     }
 
     /// The block table of `chunk`.

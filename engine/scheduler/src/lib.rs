@@ -8,11 +8,18 @@
 //!
 //! Requests keep their order of arrival through both lists, and one request of full length always fits the cache.
 //! So the oldest request is never pre-empted and takes part in every step: nobody starves.
+//! A request with a constraint also needs a mask from the [`Guide`] for each draw, and sits out until it has one.
 
 mod backend;
+mod batch;
 mod blocks;
+mod draw;
+mod guide;
 mod scheduler;
 mod sequence;
+mod steering;
 
 pub use backend::{Backend, BlockId, Carried, Choice, Chunk, Reading, Readout, Step};
+pub use guide::{Allowed, Guide, Mask};
 pub use scheduler::Scheduler;
+pub use steering::Steering;

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use plimsoll_plan::{Limits, RequestBudget, Tokens};
 use plimsoll_protocol::{Event, Failure, Finish, Generation, Load, Refusal, RequestId};
 
+use crate::batch::Batch;
 use crate::blocks::BlockPool;
 use crate::sequence::Sequence;
-use crate::{Backend, Reading, Step};
+use crate::{Backend, Guide, Reading, Step};
 
 /// Continuous batching over a paged KV cache. It holds every request to the plan, whoever sent it.
 pub struct Scheduler {
@@ -15,7 +16,10 @@ pub struct Scheduler {
     budget: RequestBudget,
     vocab: usize,
     pool: BlockPool,
-    /// Oldest first. Only the last can be part of the way through its prompt.
+    guide: Option<Box<dyn Guide + Send>>,
+    /// Whether the last step had nothing to run, and nothing to wait for but the guide.
+    is_stalled: bool,
+    /// Oldest first. Only the last can be more than a row short of the end of its prompt.
     running: Vec<Sequence>,
     /// Ids rise with arrival, so a pre-empted request goes back ahead of all that have never run.
     waiting: BTreeMap<RequestId, Sequence>,
@@ -31,23 +35,6 @@ pub struct Scheduler {
     events: Vec<(RequestId, Event)>,
 }
 
-/// A step, and whose each of its chunks is.
-struct Batch {
-    step: Step,
-    owners: Vec<RequestId>,
-}
-
-impl Batch {
-    fn with_room_for(limits: &Limits) -> Self {
-        Self { step: Step::with_room_for(limits), owners: Vec::with_capacity(limits.max_sequences) }
-    }
-
-    fn add(&mut self, sequence: &mut Sequence, budget: Tokens) {
-        sequence.join(&mut self.step, budget);
-        self.owners.push(sequence.id);
-    }
-}
-
 impl Scheduler {
     /// A scheduler for a model of `vocab` tokens, with all of its cache free.
     pub fn new(limits: Limits, budget: RequestBudget, vocab: usize) -> Self {
@@ -56,6 +43,8 @@ impl Scheduler {
             budget,
             vocab,
             pool: BlockPool::new(limits.kv_tokens.blocks()),
+            guide: None,
+            is_stalled: false,
             running: Vec::with_capacity(limits.max_sequences),
             waiting: BTreeMap::new(),
             last_id: None,
@@ -69,14 +58,20 @@ impl Scheduler {
         }
     }
 
+    /// The same, with a guide. Without one it refuses every constraint.
+    pub fn with_guide(self, guide: impl Guide + Send + 'static) -> Self {
+        Self { guide: Some(Box::new(guide)), ..self }
+    }
+
     /// Queues a request, or ends it with a refusal. Each id must be greater than the one before.
     pub fn submit(&mut self, id: RequestId, generation: Generation) {
         match self.check(id, &generation) {
             Err(refusal) => self.events.push((id, Event::Finished(Finish::Refused(refusal)))),
             Ok(()) => {
                 self.last_id = Some(id);
-                self.open_tokens += generation.size().0;
-                self.waiting.insert(id, Sequence::new(id, generation, self.vocab));
+                let sequence = Sequence::new(id, generation, self.vocab);
+                self.open_tokens += sequence.size();
+                self.waiting.insert(id, sequence);
             }
         }
     }
@@ -86,8 +81,13 @@ impl Scheduler {
             return Err(Refusal::Invalid { parameter: "id".into(), message: format!("{id:?} is out of order") });
         }
         generation.check(&self.limits, self.vocab)?;
+        if generation.constraint.is_some() && self.guide.is_none() {
+            let message = "this worker has no structured output".into();
+            return Err(Refusal::Invalid { parameter: "response_format".into(), message });
+        }
+        let tokens = self.open_tokens + generation.size().0 + generation.steering_tokens().0;
         let has_room = self.running.len() + self.waiting.len() < self.budget.max_open
-            && Tokens(self.open_tokens + generation.size().0) <= self.budget.max_open_tokens();
+            && Tokens(tokens) <= self.budget.max_open_tokens();
         if has_room { Ok(()) } else { Err(Refusal::QueueFull) }
     }
 
@@ -98,12 +98,13 @@ impl Scheduler {
         {
             self.open_tokens -= sequence.size();
             sequence.release(&mut self.pool);
+            self.guide.iter_mut().filter(|_| sequence.steerer.is_open()).for_each(|guide| guide.close(id));
         }
     }
 
     /// Whether no request is open, and no step is in flight.
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty() && self.in_flight.owners.is_empty()
+        self.running.is_empty() && self.waiting.is_empty() && self.in_flight.is_empty()
     }
 
     /// Prepares a step and runs it, unless there is nothing to do.
@@ -116,30 +117,55 @@ impl Scheduler {
     ///
     /// A step that is queued behind another counts on every sequence going on. One that stops instead wastes a row.
     /// Its blocks can be reused at once all the same, since whatever writes to them next is queued later still.
+    ///
+    /// The step is empty if every sequence waits for a mask, or if a mask waits for the step in flight. Running the
+    /// others meanwhile would keep the device busy, but would leave the constrained ones out of every second step.
     pub fn prepare(&mut self) -> Option<&Step> {
         if self.is_idle() {
             return None;
         }
-        self.kv_full = false;
-        self.continue_running();
-        self.admit_waiting();
+        if !self.running.iter().any(|sequence| sequence.steerer.is_drawing()) {
+            self.hear_guide();
+            self.kv_full = false;
+            self.continue_running();
+            self.admit_waiting();
+        }
         Some(&self.next.step)
     }
 
     /// Gives `backend` the step that was prepared, and takes in the results that it has.
     pub fn run(&mut self, backend: &mut dyn Backend) -> Result<(), Failure> {
+        self.is_stalled = self.next.is_empty() && self.in_flight.is_empty();
+        if self.is_stalled {
+            return Ok(());
+        }
         let answered = if backend.runs_ahead() { &self.in_flight } else { &self.next };
         backend.run(&self.next.step, &mut self.readings[..answered.step.readouts.len()])?;
         if backend.runs_ahead() {
             std::mem::swap(&mut self.next, &mut self.in_flight);
         }
         self.settle();
-        self.next.step.clear();
-        self.next.owners.clear();
+        self.next.clear();
         Ok(())
     }
 
-    /// Every running sequence has a place in the step: each was admitted only when its elders had left some.
+    fn hear_guide(&mut self) {
+        let mut is_stalled = self.is_stalled;
+        while let Some((id, answer)) = self.guide.as_mut().and_then(|guide| guide.next(std::mem::take(&mut is_stalled)))
+        {
+            let sequence = find(&mut self.running, &mut self.waiting, id);
+            if let Some(finish) = sequence.and_then(|sequence| sequence.hear(answer)) {
+                self.finish(id, finish);
+            }
+        }
+    }
+
+    fn finish(&mut self, id: RequestId, finish: Finish) {
+        self.events.push((id, Event::Finished(finish)));
+        self.cancel(id);
+    }
+
+    /// Each was admitted only when its elders had left some room, so all have a place unless one was waiting for a mask.
     fn continue_running(&mut self) {
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
@@ -164,12 +190,17 @@ impl Scheduler {
             && Tokens(self.next.step.tokens.len()) < self.limits.max_step_tokens
             && let Some(mut oldest) = self.waiting.first_entry()
         {
+            let mut constraints = self.guide.iter().zip(oldest.get().steerer.unopened());
+            if constraints.any(|(guide, constraint)| !guide.has_room_for(constraint)) {
+                return;
+            }
             if !oldest.get_mut().admit(&mut self.pool) {
                 self.kv_full = true;
                 return;
             }
             let mut sequence = oldest.remove();
             self.events.extend(sequence.announce().map(|started| (sequence.id, started)));
+            self.guide.iter_mut().for_each(|guide| sequence.tell(guide.as_mut()));
             self.next.add(&mut sequence, self.limits.max_step_tokens);
             self.running.push(sequence);
         }
@@ -184,18 +215,14 @@ impl Scheduler {
             let readings = &self.readings[taken..taken + own];
             taken += own;
 
-            let sequence = match self.running.binary_search_by_key(&id, |sequence| sequence.id) {
-                Ok(place) => Some(&mut self.running[place]),
-                Err(_) => self.waiting.get_mut(&id),
-            };
+            let Some(sequence) = find(&mut self.running, &mut self.waiting, id) else { continue };
             let report = |event| {
                 self.open_tokens += usize::from(matches!(event, Event::Output(_)));
                 self.events.push((id, event));
             };
-            if let Some(finish) = sequence.and_then(|sequence| sequence.settle(chunk, readings, &mut self.pool, report))
-            {
-                self.events.push((id, Event::Finished(finish)));
-                self.cancel(id);
+            match sequence.settle(chunk, readings, &mut self.pool, report) {
+                Some(finish) => self.finish(id, finish),
+                None => self.guide.iter_mut().for_each(|guide| sequence.tell(guide.as_mut())),
             }
         }
     }
@@ -222,5 +249,16 @@ impl Scheduler {
             kv_full: self.kv_full && !self.waiting.is_empty(),
             preemptions: self.preemptions,
         }
+    }
+}
+
+fn find<'a>(
+    running: &'a mut [Sequence],
+    waiting: &'a mut BTreeMap<RequestId, Sequence>,
+    id: RequestId,
+) -> Option<&'a mut Sequence> {
+    match running.binary_search_by_key(&id, |sequence| sequence.id) {
+        Ok(place) => Some(&mut running[place]),
+        Err(_) => waiting.get_mut(&id),
     }
 }

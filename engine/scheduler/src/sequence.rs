@@ -4,7 +4,9 @@ use plimsoll_plan::{BLOCK_TOKENS, Blocks, Tokens};
 use plimsoll_protocol::{Event, Finish, Generation, RequestId, Sampling, Scored, TokenId};
 
 use crate::blocks::{BlockPool, Prefix};
-use crate::{BlockId, Carried, Choice, Chunk, Reading, Readout, Step};
+use crate::draw::uniform;
+use crate::steering::Steerer;
+use crate::{Allowed, BlockId, Carried, Choice, Chunk, Guide, Reading, Readout, Step};
 
 pub(crate) struct Sequence {
     pub id: RequestId,
@@ -14,7 +16,9 @@ pub(crate) struct Sequence {
     tokens: Vec<TokenId>,
     prompt_length: usize,
     sampling: Sampling,
-    stop_tokens: Vec<TokenId>,
+    pub steerer: Steerer,
+    /// What its biases and its constraint count for among the open tokens.
+    steering_tokens: Tokens,
     logprobs: Option<usize>,
     /// The position of the next token to read out. A pre-emption does not move it, so nothing is reported twice.
     next_readout: usize,
@@ -33,10 +37,12 @@ pub(crate) struct Sequence {
 
 impl Sequence {
     pub(crate) fn new(id: RequestId, generation: Generation, vocab: usize) -> Self {
-        let longest = generation.longest();
+        let (longest, steering_tokens) = (generation.longest(), generation.steering_tokens());
         let Generation { prompt: mut tokens, resumed, sampling, stop_tokens, logprobs, score_prompt, .. } = generation;
         let prompt_length = tokens.len();
         tokens.extend(resumed);
+        let earliest_stop = prompt_length + generation.min_tokens.0;
+        let constraint = generation.constraint.filter(|_| longest.0 > prompt_length);
         let first_readout = if score_prompt { 1 } else { tokens.len() };
         Self {
             id,
@@ -44,7 +50,8 @@ impl Sequence {
             tokens,
             prompt_length,
             sampling,
-            stop_tokens,
+            steerer: Steerer::new(generation.logit_bias, stop_tokens, earliest_stop, constraint),
+            steering_tokens,
             logprobs: logprobs.map(|alternatives| alternatives.min(vocab)),
             next_readout: first_readout,
             next_report: first_readout,
@@ -57,9 +64,29 @@ impl Sequence {
         }
     }
 
-    /// How many tokens it has so far.
+    /// How many of the open tokens are its own.
     pub(crate) fn size(&self) -> usize {
-        self.tokens.len()
+        self.tokens.len() + self.steering_tokens.0
+    }
+
+    /// Gives `guide` its constraint, or its latest token, if it is yet to hear of either.
+    pub(crate) fn tell(&mut self, guide: &mut dyn Guide) {
+        if let Some(constraint) = self.steerer.open() {
+            guide.open(self.id, constraint, self.tokens[self.prompt_length..].to_vec());
+        } else if self.next_report == self.next_readout && self.steerer.drawn() {
+            guide.advance(self.id, self.tokens[self.tokens.len() - 1]);
+        }
+    }
+
+    /// Takes in what may come next. Returns how it ended, if it has.
+    pub(crate) fn hear(&mut self, answer: Result<Allowed, String>) -> Option<Finish> {
+        self.steerer.hear(answer, self.tokens.len());
+        self.constraint_ending()
+    }
+
+    /// A prompt is scored to its end first.
+    fn constraint_ending(&self) -> Option<Finish> {
+        self.steerer.ending().filter(|_| self.next_report >= self.prompt_length)
     }
 
     /// Takes blocks for all the tokens so far, or for none: a prefill that has begun never waits for room.
@@ -117,10 +144,15 @@ impl Sequence {
             && (self.longest.0 > self.prompt_length || self.computed == self.prompt_length)
     }
 
-    /// Adds as many of its uncomputed tokens as fit in a step of `budget`.
-    pub(crate) fn join(&mut self, step: &mut Step, budget: Tokens) {
+    /// Adds as many of its uncomputed tokens as fit in a step of `budget`. Returns whether there were any.
+    pub(crate) fn join(&mut self, step: &mut Step, budget: Tokens) -> bool {
         let (first_row, first_block, start) = (step.tokens.len(), step.blocks.len(), self.computed);
-        let end = self.length().min(start + budget.0 - first_row);
+        // Its last row draws a token, and so has to wait for the mask.
+        let ready = self.length() - usize::from(!self.steerer.can_draw());
+        let end = ready.min(start + budget.0 - first_row);
+        if end <= start {
+            return false;
+        }
         step.tokens.extend(&self.tokens[start..end.min(self.tokens.len())]);
         if end > self.tokens.len() {
             step.carried.push(Carried { row: step.tokens.len(), readout: self.last_draw });
@@ -138,12 +170,16 @@ impl Sequence {
         for position in self.next_readout..self.longest.0.min(end + 1) {
             let choice = match self.tokens.get(position) {
                 Some(&token) => Choice::Given(token),
-                None => Choice::Sample { sampling, uniform: uniform(sampling.seed, position), prompt_length },
+                None => {
+                    step.steering.extend(self.steerer.steer(step.readouts.len(), position));
+                    Choice::Sample { sampling, uniform: uniform(sampling.seed, position), prompt_length }
+                }
             };
             (self.last_draw, self.next_readout) = (step.readouts.len(), position + 1);
             step.readouts.push(Readout { row: first_row + position - 1 - start, choice, logprobs });
         }
         self.computed = end;
+        true
     }
 
     /// Takes in the results of its chunk. Returns how it ended, if it has.
@@ -173,36 +209,11 @@ impl Sequence {
             }
             self.tokens.push(token);
             report(Event::Output(scored));
-            if self.stop_tokens.contains(&token) {
+            if self.steerer.stops_at(token) {
                 return Some(Finish::StopToken);
             }
         }
-        (self.tokens.len() == self.longest.0 && end >= self.prompt_length).then_some(Finish::Length)
-    }
-}
-
-/// A number in `[0, 1)` that depends on nothing else, so a sequence draws the same tokens however it is scheduled.
-fn uniform(seed: u64, position: usize) -> f64 {
-    // The finaliser of SplitMix64. The seed is mixed first, or nearby seeds would share a stream at an offset.
-    let mix = |mut bits: u64| {
-        bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        bits ^ (bits >> 31)
-    };
-    let bits = mix(mix(seed).wrapping_add((position as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)));
-    (bits >> 11) as f64 / (1u64 << 53) as f64
-}
-
-#[cfg(test)]
-mod tests {
-    use super::uniform;
-
-    #[test]
-    fn draws_are_even_across_seeds_and_across_positions() {
-        for draw in [|index| uniform(index as u64, 5), |index| uniform(0, index)] {
-            let mut tenths = [0; 10];
-            (0..10_000).for_each(|index| tenths[(draw(index) * 10.0) as usize] += 1);
-            assert!(tenths.iter().all(|count| (900..1100).contains(count)), "{tenths:?}");
-        }
+        let is_full = self.tokens.len() == self.longest.0 && end >= self.prompt_length;
+        is_full.then_some(Finish::Length).or_else(|| self.constraint_ending())
     }
 }

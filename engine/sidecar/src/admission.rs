@@ -63,6 +63,9 @@ fn prepare(request: Request, link: &Link) -> Result<(Generation, Allowance, Writ
         stop_tokens: request.stop_tokens.iter().chain(eos).copied().collect(),
         logprobs: request.logprobs,
         score_prompt: request.echo && request.logprobs.is_some(),
+        logit_bias: Vec::new(),
+        min_tokens: Tokens(0),
+        constraint: None,
     };
     generation.check(limits, model.vocab)?;
     let allowance = Allowance::new(&generation, matches!(request.length, Length::UpTo(_)), link.budget.output.size)?;

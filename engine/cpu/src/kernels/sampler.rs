@@ -1,7 +1,7 @@
 //! Turns a row of logits into a token and its log probabilities, with no sort and no memory but a row of scratch.
 
 use plimsoll_protocol::{Penalties, Sampling, TokenId};
-use plimsoll_scheduler::{Choice, Reading, Readout};
+use plimsoll_scheduler::{Choice, Reading, Readout, Steering};
 
 use super::softmax;
 use crate::simd::Simd;
@@ -11,6 +11,7 @@ use crate::simd::Simd;
 pub(crate) fn read(
     simd: impl Simd,
     readout: &Readout,
+    steering: Option<&Steering>,
     history: impl Iterator<Item = TokenId>,
     vocab: usize,
     logits: &mut [f32],
@@ -24,11 +25,12 @@ pub(crate) fn read(
     let (penalised, weights) = scratch.split_at_mut(logits.len());
     let token = match readout.choice {
         Choice::Given(token) => token as usize,
-        Choice::Sample { sampling, uniform, .. } if sampling.penalties == Penalties::NONE => {
+        Choice::Sample { sampling, uniform, .. } if sampling.penalties == Penalties::NONE && steering.is_none() => {
             sample(simd, &sampling, uniform, logits, weights)
         }
         Choice::Sample { sampling, uniform, prompt_length } => {
             penalise(sampling.penalties, history, prompt_length, logits, penalised, weights);
+            steering.into_iter().for_each(|steering| steer(steering, penalised));
             sample(simd, &sampling, uniform, penalised, weights)
         }
     };
@@ -75,6 +77,15 @@ fn penalise(
         *count += f32::from(position >= prompt_length);
         let repeated = if logit > 0.0 { logit / repetition } else { logit * repetition };
         penalised[token as usize] = repeated - frequency * *count - presence * count.min(1.0);
+    }
+}
+
+fn steer(steering: &Steering, logits: &mut [f32]) {
+    steering.additions().for_each(|(token, addition)| logits[token as usize] += addition);
+    for (logits, word) in logits.chunks_mut(32).zip(steering.mask.iter().flat_map(|mask| &mask.0)) {
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+        }
     }
 }
 
@@ -163,112 +174,4 @@ fn likeliest(logits: &[f32], top: &mut [(TokenId, f32)]) {
 }
 
 #[cfg(test)]
-mod tests {
-    use plimsoll_plan::padded;
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-    use crate::kernels::with_each_simd;
-    use crate::simd::Portable;
-
-    /// A prompt of two tokens, and three of output.
-    const HISTORY: [TokenId; 5] = [0, 1, 1, 2, 2];
-
-    fn sample(simd: impl Simd, logits: &[f32], sampling: Sampling, uniform: f64) -> Reading {
-        let readout =
-            Readout { row: 0, choice: Choice::Sample { sampling, uniform, prompt_length: 2 }, logprobs: Some(3) };
-        let mut row = logits.to_vec();
-        row.resize(padded(logits.len()), 99.0);
-        read(simd, &readout, HISTORY.into_iter(), logits.len(), &mut row, &mut vec![f32::NAN; 2 * padded(logits.len())])
-    }
-
-    /// Each token's probability, the usual way: by sorting.
-    fn by_sorting(logits: &[f32], sampling: Sampling) -> Vec<f64> {
-        let mut order: Vec<usize> = (0..logits.len()).collect();
-        order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-        let best = logits[order[0]];
-        let weight = |token: &usize| (f64::from(logits[*token] - best) / f64::from(sampling.temperature)).exp();
-        order.truncate(if sampling.top_k == 0 { usize::MAX } else { sampling.top_k as usize });
-        let wanted = f64::from(sampling.top_p) * order.iter().map(weight).sum::<f64>();
-        let enough = (1..order.len()).find(|&count| order[..count].iter().map(weight).sum::<f64>() >= wanted);
-        order.truncate(enough.unwrap_or(usize::MAX));
-        order.retain(|token| weight(token) >= f64::from(sampling.min_p));
-        let total: f64 = order.iter().map(weight).sum();
-        (0..logits.len()).map(|token| if order.contains(&token) { weight(&token) / total } else { 0.0 }).collect()
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { cases: 60, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
-        #[test]
-        fn the_distribution_is_the_one_that_sorting_gives(
-            logits in proptest::collection::vec(-6f32..6.0, 3..70),
-            temperature in 0.2f32..3.0,
-            top_k in prop_oneof![Just(0), 1..80u32],
-            top_p in prop_oneof![Just(1.0), 0f32..1.0],
-            min_p in prop_oneof![Just(0.0), 0f32..0.5],
-        ) {
-            const DRAWS: usize = 500;
-            let sampling = Sampling { temperature, top_k, top_p, min_p, ..Sampling::GREEDY };
-            with_each_simd!(|simd| {
-                let mut counts = vec![0.0; logits.len()];
-                for uniform in (0..DRAWS).map(|draw| (draw as f64 + 0.5) / DRAWS as f64) {
-                    counts[sample(simd, &logits, sampling, uniform).token.unwrap() as usize] += 1.0;
-                }
-                for (count, probability) in counts.into_iter().zip(by_sorting(&logits, sampling)) {
-                    let slack = if probability > 0.0 { 1.01 } else { 0.0 };
-                    prop_assert!((count - probability * DRAWS as f64).abs() <= slack);
-                }
-            });
-        }
-    }
-
-    #[test]
-    fn log_probabilities_come_before_the_temperature_and_the_best_equals_the_greedy_choice() {
-        let logits = [0.1f32, 0.4, 0.1, 0.4].map(f32::ln);
-        let greedy = sample(Portable, &logits, Sampling::GREEDY, 0.9);
-        assert_eq!((greedy.token, greedy.top.map(|(token, _)| token)[..3].to_vec()), (Some(1), vec![1, 3, 0]));
-        assert_eq!(greedy.logprob, greedy.top[0].1);
-        let hot = sample(Portable, &logits, Sampling { temperature: 50.0, ..Sampling::GREEDY }, 0.0);
-        assert!(hot.token == Some(0) && (hot.logprob - 0.1f32.ln()).abs() < 1e-6);
-    }
-
-    #[test]
-    fn penalties_tell_the_prompt_from_the_output_and_leave_log_probabilities_alone() {
-        let (logits, penalties) =
-            ([4.0, -1.0, 6.0, 2.5], Penalties { repetition: 2.0, frequency: 0.25, presence: 0.5 });
-        let mut penalised = [0.0; 4];
-        penalise(penalties, HISTORY.into_iter(), 2, &logits, &mut penalised, &mut [9.0; 4]);
-        assert_eq!(penalised, [2.0, -2.75, 2.0, 2.5]);
-
-        let reading = sample(Portable, &logits, Sampling { penalties, ..Sampling::GREEDY }, 0.0);
-        assert_eq!((reading.token, reading.top), (Some(3), sample(Portable, &logits, Sampling::GREEDY, 0.0).top));
-    }
-
-    #[test]
-    fn extreme_settings_still_choose_a_token_that_they_allow() {
-        let warm = Sampling { temperature: 1.0, ..Sampling::GREEDY };
-        for sampling in [
-            Sampling { temperature: f32::MIN_POSITIVE, ..warm },
-            Sampling { temperature: f32::MAX, top_k: 2, top_p: 0.4, ..warm },
-            Sampling { top_p: 0.0, top_k: u32::MAX, ..warm },
-            Sampling { min_p: 1.0, ..warm },
-        ] {
-            for uniform in [0.0, 1.0 - f64::EPSILON] {
-                assert_eq!(
-                    sample(Portable, &[-1e30, -0.0, 2.0, 1.0], sampling, uniform).token,
-                    Some(2),
-                    "{sampling:?}"
-                );
-            }
-        }
-    }
-
-    #[test]
-    fn logits_that_are_not_finite_give_no_token() {
-        for bad in [f32::NAN, f32::INFINITY] {
-            assert_eq!(sample(Portable, &[0.0, bad, 1.0], Sampling::GREEDY, 0.0).token, None);
-        }
-    }
-}
+mod tests;

@@ -12,13 +12,10 @@ use crate::Settings;
 pub(super) fn generation(prompt: usize, max_tokens: usize, sampling: Sampling) -> Generation {
     let token = |position: usize| ((position * 7 + position / 40 * prompt) % RAGGED.vocab) as TokenId;
     Generation {
-        prompt: (0..prompt).map(token).collect(),
-        max_tokens: Tokens(max_tokens),
         sampling,
-        stop_tokens: Vec::new(),
         logprobs: Some(prompt % 4),
         score_prompt: prompt > 256,
-        resumed: Vec::new(),
+        ..Generation::greedy((0..prompt).map(token).collect(), Tokens(max_tokens))
     }
 }
 

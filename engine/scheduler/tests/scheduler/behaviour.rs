@@ -6,7 +6,7 @@ use plimsoll_scheduler::{Backend, Reading, Step};
 
 use crate::{BUDGET, Engine, limits, request};
 
-fn outputs(events: &[Event]) -> Vec<u32> {
+pub fn outputs(events: &[Event]) -> Vec<u32> {
     events
         .iter()
         .filter_map(|event| if let Event::Output(scored) = event { Some(scored.token) } else { None })

@@ -8,7 +8,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use plimsoll_plan::{BLOCK_TOKENS, Limits, Tokens};
 use plimsoll_protocol::{Failure, TokenId};
-use plimsoll_scheduler::{Backend, Choice, Reading, Step};
+use plimsoll_scheduler::{Backend, Choice, Reading, Steering, Step};
 
 pub const VOCAB: usize = 50;
 
@@ -24,10 +24,21 @@ pub struct FakeBackend {
     pub blocks_seen: usize,
 }
 
-fn hash(value: impl Hash) -> u64 {
+pub fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
+}
+
+/// One of the tokens that steering leaves highest, all being equal before it.
+fn draw(random: u64, steering: Option<&Steering>) -> TokenId {
+    let mut logits = [0.0; VOCAB];
+    steering.iter().flat_map(|steering| steering.additions()).for_each(|(token, bias)| logits[token as usize] += bias);
+    let mask = steering.and_then(|steering| steering.mask.as_ref());
+    let allowed = (0..).zip(logits).filter(|&(token, _)| mask.is_none_or(|mask| mask.contains(token)));
+    let most = allowed.clone().map(|(_, logit)| logit).fold(f32::MIN, f32::max);
+    let best: Vec<TokenId> = allowed.filter(|&(_, logit)| logit == most).map(|(token, _)| token).collect();
+    best[(random % best.len() as u64) as usize]
 }
 
 impl FakeBackend {
@@ -78,7 +89,9 @@ impl Backend for FakeBackend {
             reading.logprob = -((context % 1000) as f32);
             reading.token = Some(match readout.choice {
                 Choice::Given(token) => token,
-                Choice::Sample { uniform, .. } => (hash((context, uniform.to_bits())) % VOCAB as u64) as TokenId,
+                Choice::Sample { uniform, .. } => {
+                    draw(hash((context, uniform.to_bits())), step.steering_of(readout.row))
+                }
             });
         }
         readings.copy_from_slice(if self.runs_ahead { &earlier } else { &self.latest });

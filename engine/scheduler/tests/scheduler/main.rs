@@ -3,11 +3,14 @@
 
 mod behaviour;
 mod fake;
+mod guide;
 mod properties;
+mod steering;
 
 use std::collections::BTreeMap;
 
 use fake::{FakeBackend, VOCAB};
+use guide::FakeGuide;
 use plimsoll_plan::{Bytes, Limits, RequestBudget, Tokens};
 use plimsoll_protocol::{Event, Generation, RequestId, TokenId};
 use plimsoll_scheduler::Scheduler;
@@ -37,13 +40,16 @@ fn request(prompt: Vec<TokenId>, max_tokens: usize) -> Generation {
 struct Engine {
     scheduler: Scheduler,
     backend: FakeBackend,
+    guide: FakeGuide,
     told: BTreeMap<RequestId, Vec<Event>>,
 }
 
 impl Engine {
     fn new(limits: Limits) -> Self {
+        let guide = FakeGuide::default();
         Self {
-            scheduler: Scheduler::new(limits, BUDGET, VOCAB),
+            scheduler: Scheduler::new(limits, BUDGET, VOCAB).with_guide(guide.clone()),
+            guide,
             backend: FakeBackend::new(limits),
             told: BTreeMap::new(),
         }

@@ -2,11 +2,12 @@
 
 use plimsoll_plan::{Blocks, Tokens};
 use plimsoll_protocol::{Event, Finish, Generation, RequestId};
-use proptest::collection::vec;
+use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
+use crate::guide::{failing_at, up_to};
 use crate::{Engine, limits, request};
 
 const CONTEXT: usize = 96;
@@ -31,9 +32,22 @@ fn generations() -> impl Strategy<Value = Generation> {
     )
 }
 
-fn actions() -> impl Strategy<Value = Vec<Action>> {
+fn steered_generations() -> impl Strategy<Value = Generation> {
+    let constraints =
+        prop_oneof![3 => (0..70usize).prop_map(up_to), 1 => (0..30usize).prop_map(failing_at), 2 => Just(None)];
+    (generations(), constraints, 0..30usize, btree_map(0..50u32, -1f32..0.1, 0..3)).prop_map(
+        |(plain, constraint, min_tokens, biases)| Generation {
+            min_tokens: plain.max_tokens.min(Tokens(min_tokens)),
+            logit_bias: biases.into_iter().collect(),
+            constraint,
+            ..plain
+        },
+    )
+}
+
+fn actions(generations: impl Strategy<Value = Generation> + 'static) -> impl Strategy<Value = Vec<Action>> {
     let action = prop_oneof![
-        5 => generations().prop_map(Action::Submit),
+        5 => generations.prop_map(Action::Submit),
         1 => any::<Index>().prop_map(Action::Cancel),
         3 => (1..20usize).prop_map(Action::Steps),
     ];
@@ -44,8 +58,10 @@ fn checked_step(engine: &mut Engine) {
     let (was_idle, rows_before) = (engine.scheduler.is_idle(), engine.backend.rows_run);
     let ended = |engine: &Engine| engine.told.keys().filter(|&&id| engine.has_ended(id)).count();
     let ended_before = ended(engine);
+    let is_guided = |engine: &Engine| !engine.guide.0.lock().unwrap().open.is_empty();
+    let was_guided = is_guided(engine);
     engine.step();
-    if engine.backend.runs_ahead {
+    if engine.backend.runs_ahead || was_guided || is_guided(engine) {
         return;
     }
     assert_eq!(was_idle, engine.backend.rows_run == rows_before, "open requests must make progress");
@@ -57,10 +73,10 @@ fn checked_step(engine: &mut Engine) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_resumed_request_goes_on_as_if_nothing_had_happened(generation in generations(), cut in any::<Index>()) {
+    fn a_resumed_request_goes_on_as_if_nothing_had_happened(generation in generations().boxed().prop_union(steered_generations().boxed()), cut in any::<Index>()) {
         let run = |generation| Engine::new(limits(CONTEXT, 1, 7, CONTEXT)).run(generation);
         let generation = Generation { score_prompt: false, ..generation };
         let whole = run(generation.clone());
@@ -74,15 +90,18 @@ proptest! {
     /// The fake back end itself checks that no step passes the plan.
     #[test]
     fn every_request_ends_as_it_would_alone_and_every_block_comes_back(
-        actions in actions(),
+        actions in prop_oneof![actions(generations()), actions(steered_generations())],
         sequences in 1..8usize,
         step_tokens in 1..50usize,
         spare_blocks in 0..10usize,
         runs_ahead in any::<bool>(),
+        (guide_delay, guide_room) in (0..3usize, 1..6usize),
     ) {
         let kv_tokens = CONTEXT + Blocks(spare_blocks).tokens().0;
         let mut engine = Engine::new(limits(CONTEXT, sequences, step_tokens, kv_tokens));
         engine.backend.runs_ahead = runs_ahead;
+        engine.guide.0.lock().unwrap().delay = guide_delay;
+        engine.guide.0.lock().unwrap().most_open = Some(guide_room);
         let mut open: Vec<(RequestId, Generation)> = Vec::new();
         for action in actions {
             match action {
@@ -93,13 +112,16 @@ proptest! {
             }
         }
         // The oldest request computes a token in every step, so none takes longer than its length.
-        for _ in 0..=open.len() * CONTEXT {
+        // With a constraint, a token can take a step, one to drain it, and the guide's delay.
+        let is_guided = open.iter().any(|(_, generation)| generation.constraint.is_some());
+        for _ in 0..=open.len() * CONTEXT * if is_guided { 3 + guide_delay } else { 1 } {
             if !engine.scheduler.is_idle() {
                 checked_step(&mut engine);
             }
         }
         prop_assert!(engine.scheduler.is_idle());
         prop_assert_eq!(engine.scheduler.load().kv_used, Tokens(0));
+        prop_assert!(engine.guide.0.lock().unwrap().open.is_empty());
 
         for (id, generation) in open {
             let told = &engine.told[&id];

@@ -116,8 +116,11 @@ impl Answer {
                 return Ok(Some(self.writer.write(tokenizer, scored, self.usage.output == self.max_tokens)));
             }
             // The last token ends an answer, so this is reached only when none was asked for.
-            Event::Finished(Finish::Length | Finish::StopToken) => return Ok(Some(self.writer.end_empty())),
+            Event::Finished(Finish::Length | Finish::StopToken | Finish::Matched) => {
+                return Ok(Some(self.writer.end_empty()));
+            }
             Event::Finished(Finish::Refused(refusal)) => return Err(refusal.into()),
+            Event::Finished(Finish::ConstraintFailed(problem)) => return Err(ApiError::malformed(problem)),
             Event::Finished(Finish::NotFinite) => {
                 return Err(ApiError::Internal("the model's logits for this request are not finite numbers".into()));
             }

@@ -52,7 +52,8 @@ impl Rig {
         let config = ModelConfig { shape, norm_epsilon: 1e-2, rope_frequencies, eos_tokens: Vec::new() };
         let [activation, cached] = [shape.dtype, cached].map(|dtype| gpu.card().architecture.format_for(dtype));
         let (formats, stream, all) = (Formats { activation, cached }, gpu.stream, Blocks(step.blocks.len()).tokens());
-        let limits = Limits { max_context: all, max_sequences: 1, max_step_tokens: Tokens(rows), kv_tokens: all };
+        let max_sequences = step.steering.len().max(1);
+        let limits = Limits { max_context: all, max_sequences, max_step_tokens: Tokens(rows), kv_tokens: all };
         let layout = Layout::new(&shape, &limits, Processor::Gpu, cached);
         let kernels = Kernels::load(gpu, &config, formats, settings().kernel_cache.as_deref()).unwrap();
         let arena = Arena::fixed(stream, &layout, true).unwrap();

@@ -1,8 +1,8 @@
 use fastrand::Rng;
 use plimsoll_plan::BufferKind::{Alternatives, CachedTokens, Drawn, Logits};
-use plimsoll_plan::{BLOCK_TOKENS, Dtype, MAX_TOP_LOGPROBS, ModelShape, padded};
+use plimsoll_plan::{BLOCK_TOKENS, Dtype, MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, ModelShape, padded};
 use plimsoll_protocol::{Penalties, Sampling, TokenId};
-use plimsoll_scheduler::{Choice, Readout};
+use plimsoll_scheduler::{Choice, Mask, Readout, Steering};
 
 use super::{Rig, step_of};
 use crate::Gpu;
@@ -18,10 +18,36 @@ const PENALTIES: Penalties = Penalties { repetition: 1.5, frequency: 0.25, prese
 struct Case {
     logits: Vec<f64>,
     choice: Choice,
+    steering: Option<Steering>,
 }
 
 fn drawing(logits: &[f64], sampling: Sampling, uniform: f64) -> Case {
-    Case { logits: logits.to_vec(), choice: Choice::Sample { sampling, uniform, prompt_length: PROMPT } }
+    Case {
+        logits: logits.to_vec(),
+        choice: Choice::Sample { sampling, uniform, prompt_length: PROMPT },
+        steering: None,
+    }
+}
+
+/// Some of each kind of steering, or none of it. A mask has from one token to all.
+fn steered(rng: &mut Rng, case: Case) -> Case {
+    let mut tokens: Vec<TokenId> = (0..case.logits.len() as TokenId).collect();
+    rng.shuffle(&mut tokens);
+    let (vocab, biased) = (tokens.len(), [0, 3, MAX_LOGIT_BIASES][rng.usize(..3)]);
+    let biases = tokens.iter().take(biased).map(|&token| (token, rng.i32(-40..40) as f32 / 4.0)).collect();
+    let banned = tokens[1..=[0, MAX_STOP_TOKENS][rng.usize(..2)]].into();
+    let mask =
+        [None, Some(1), Some(100), Some(vocab)][rng.usize(..4)].map(|count| Mask::of(vocab, tokens[..count].to_vec()));
+    Case { steering: Some(Steering { readout: 0, biases, banned, mask }), ..case }
+}
+
+fn steer(Steering { biases, banned, mask, .. }: &Steering, logits: &mut [f64]) {
+    biases.iter().for_each(|&(token, bias)| logits[token as usize] += f64::from(bias));
+    for (logit, token) in logits.iter_mut().zip(0..) {
+        if banned.contains(&token) || mask.as_ref().is_some_and(|mask| !mask.contains(token)) {
+            *logit = f64::NEG_INFINITY;
+        }
+    }
 }
 
 /// Logits in steps of `grain`, so that a coarse one makes ties. A few tokens stand well above the rest.
@@ -36,6 +62,8 @@ fn check(gpu: &Gpu, cases: &[Case]) {
     let alternatives = |row| [MAX_TOP_LOGPROBS, 0, 3][row % 3];
     let readout = |(row, case): (usize, &Case)| Readout { row, choice: case.choice, logprobs: Some(alternatives(row)) };
     step.readouts = cases.iter().enumerate().map(readout).collect();
+    let steering = |(readout, case): (usize, &Case)| Some(Steering { readout, ..case.steering.clone()? });
+    step.steering = cases.iter().enumerate().filter_map(steering).collect();
     let rig = Rig::new(gpu, ModelShape { vocab, ..RAGGED }, Dtype::Bf16, &step, cases.len() + 1);
 
     let is_finite = |case: &Case| case.logits.iter().all(|logit| logit.is_finite());
@@ -53,14 +81,16 @@ fn check(gpu: &Gpu, cases: &[Case]) {
 
     rig.send(&step, Work::decoding(cases.len() + 1)).read_out(&(0..cases.len() + 1)).unwrap();
     let (drawn, tops) = (rig.read_as::<Scored>(Drawn, 0), rig.read_as::<[Scored; MAX_TOP_LOGPROBS]>(Alternatives, 0));
-    for (row, case @ Case { logits, choice }) in cases.iter().enumerate() {
+    for (row, case @ Case { logits, choice, steering }) in cases.iter().enumerate() {
         let (token, top) = (drawn[row].token, &tops[row][..alternatives(row)]);
         assert_eq!(token != NONE, is_finite(case), "row {row}");
         match *choice {
             _ if token == NONE => continue,
             Choice::Given(given) => assert_eq!(token, given as i32),
             Choice::Sample { sampling, uniform, .. } => {
-                let penalised = reference::penalise(logits, sampling.penalties, &histories[row], PROMPT);
+                let mut penalised = reference::penalise(logits, sampling.penalties, &histories[row], PROMPT);
+                steering.iter().for_each(|steering| steer(steering, &mut penalised));
+                assert!(penalised[token as usize].is_finite(), "{token} is ruled out");
                 let chances = reference::distribution(&penalised, &sampling);
                 assert!(reference::is_drawn(&chances, uniform, token as usize, 2e-5), "{token} for {choice:?}");
             }
@@ -90,9 +120,10 @@ fn draws_are_those_that_sorting_gives() {
                 min_p: [0.0, 0.0, 0.07][rng.usize(..3)],
                 seed: 0,
             };
-            drawing(&logits(rng, RAGGED.vocab, [0.5, 1.0 / 4096.0][index / 4 % 2]), sampling, rng.f64())
+            let case = drawing(&logits(rng, RAGGED.vocab, [0.5, 1.0 / 4096.0][index / 4 % 2]), sampling, rng.f64());
+            if index % 3 == 1 { steered(rng, case) } else { case }
         };
-        check(gpu, &(0..120).map(&mut case).collect::<Vec<_>>());
+        check(gpu, &(0..160).map(&mut case).collect::<Vec<_>>());
     });
 }
 
@@ -106,7 +137,11 @@ fn a_large_vocabulary_is_drawn_from_end_to_end() {
             drawing(&logits, Sampling { temperature: 4.0, ..nucleus }, 0.031),
             drawing(&logits, Sampling { temperature: 4.0, ..WARM }, 1.0 - f64::EPSILON),
             drawing(&logits, Sampling::GREEDY, 0.0),
-            Case { logits, choice: Choice::Given(151_936) },
+            Case {
+                steering: Some(Steering { mask: Some(Mask::of(151_937, [7, 151_936])), ..Steering::default() }),
+                ..drawing(&logits, Sampling { temperature: 50.0, ..WARM }, 0.99)
+            },
+            Case { logits, choice: Choice::Given(151_936), steering: None },
         ];
         check(gpu, &cases);
     });

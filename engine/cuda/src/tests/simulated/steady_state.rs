@@ -20,7 +20,8 @@ fn a_decode_step_is_one_graph_launch_and_one_wait_and_no_step_allocates() {
         let (mut scheduler, ready) = (Scheduler::new(plan.limits, plan.requests, RAGGED.vocab), statistics());
         for id in 1..=3 {
             let request = generation(20 * id, 50, Sampling { temperature: 1.0, top_p: 0.9, ..Sampling::GREEDY });
-            scheduler.submit(RequestId(id as u64), Generation { logprobs: None, ..request });
+            let logit_bias = (1..id as u32).map(|token| (token, 1.0)).collect();
+            scheduler.submit(RequestId(id as u64), Generation { logprobs: None, logit_bias, ..request });
         }
         let [before, after] = [3, 10].map(|steps| {
             (0..steps).for_each(|_| scheduler.step(backend.as_mut()).unwrap());

@@ -1,0 +1,46 @@
+//! The child's side: `plimsoll guide`.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::parent_id;
+use std::time::Duration;
+use std::{process, thread};
+
+use plimsoll_plan::{Bytes, GuideBudget};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::matchers::Matchers;
+use crate::messages::{Channel, Setup};
+
+/// Answers the process at the other end of `socket`, until it fails or the socket closes.
+pub fn serve(socket: UnixStream) -> io::Result<()> {
+    let mut parent = Channel::new(socket);
+    let setup: Setup = parent.receive()?;
+    exit_with_parent()?;
+    let loaded = setup.vocabulary.load().map_err(|failure| failure.to_string()).and_then(|trie| Matchers::new(&trie));
+    for (resource, most) in
+        [(Resource::Data, setup.heap), (Resource::Stack, GuideBudget::STACK), (Resource::Core, Bytes(0))]
+    {
+        let most = Some(most.0.min(getrlimit(resource).maximum.unwrap_or(u64::MAX)));
+        setrlimit(resource, Rlimit { current: most, maximum: most })?;
+    }
+    parent.send(&loaded.as_ref().map(drop))?;
+    let mut matchers = loaded.map_err(io::Error::other)?;
+    loop {
+        if let Some(answer) = matchers.run(parent.receive()?) {
+            parent.send(&answer)?;
+        }
+    }
+}
+
+/// In the middle of a job that never ends, the closing of the socket would go unseen.
+fn exit_with_parent() -> io::Result<()> {
+    let parent = parent_id();
+    let watch = move || {
+        while parent_id() == parent {
+            thread::sleep(Duration::from_secs(1));
+        }
+        process::exit(0)
+    };
+    thread::Builder::new().stack_size(64 << 10).spawn(watch).map(drop)
+}

@@ -1,0 +1,55 @@
+//! A form that a request's output must have.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Refusal;
+
+/// What the whole text of the output must be. Special tokens are not text, so no constraint allows one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Constraint {
+    /// JSON that this schema, itself JSON, accepts. Properties come in the schema's order.
+    JsonSchema(String),
+    /// Any JSON object.
+    JsonObject,
+    /// A match of this regular expression, from its start to its end.
+    Regex(String),
+    /// One of these.
+    Choice(Vec<String>),
+    /// A sentence of this grammar, in llguidance's variant of Lark.
+    Lark(String),
+}
+
+impl Constraint {
+    /// The limit on [`Self::size`].
+    pub const MAX_BYTES: usize = 128 << 10;
+
+    /// What messages call it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::JsonSchema(_) | Self::JsonObject => "JSON schema",
+            Self::Regex(_) => "regex",
+            Self::Choice(_) => "list of choices",
+            Self::Lark(_) => "grammar",
+        }
+    }
+
+    /// The bytes that it holds.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::JsonSchema(text) | Self::Regex(text) | Self::Lark(text) => text.len(),
+            Self::JsonObject => 0,
+            Self::Choice(choices) => choices.iter().map(|choice| size_of::<String>() + choice.len()).sum(),
+        }
+    }
+
+    /// Refuses one that is empty or too large. Only compiling it shows whether it is valid.
+    pub fn check(&self) -> Result<(), Refusal> {
+        let (name, most) = (self.name(), Self::MAX_BYTES);
+        let problem = match self.size() {
+            0 if *self != Self::JsonObject => format!("the {name} is empty"),
+            size if size > most => format!("the {name} takes {size} bytes, but the limit is {most}"),
+            _ => return Ok(()),
+        };
+        Err(Refusal::invalid("response_format", problem))
+    }
+}

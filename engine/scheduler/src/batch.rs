@@ -1,0 +1,33 @@
+//! A step, and whose each of its chunks is.
+
+use plimsoll_plan::{Limits, Tokens};
+use plimsoll_protocol::RequestId;
+
+use crate::Step;
+use crate::sequence::Sequence;
+
+pub(crate) struct Batch {
+    pub step: Step,
+    pub owners: Vec<RequestId>,
+}
+
+impl Batch {
+    pub(crate) fn with_room_for(limits: &Limits) -> Self {
+        Self { step: Step::with_room_for(limits), owners: Vec::with_capacity(limits.max_sequences) }
+    }
+
+    pub(crate) fn add(&mut self, sequence: &mut Sequence, budget: Tokens) {
+        if sequence.join(&mut self.step, budget) {
+            self.owners.push(sequence.id);
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.owners.is_empty()
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.step.clear();
+        self.owners.clear();
+    }
+}

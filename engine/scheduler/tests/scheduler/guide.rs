@@ -1,0 +1,82 @@
+//! A guide with no grammar, whose answers depend on all of the output and can come late.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex};
+
+use plimsoll_protocol::{Constraint, RequestId, TokenId};
+use plimsoll_scheduler::{Allowed, Guide, Mask};
+
+use crate::fake::{VOCAB, hash};
+
+/// Text of exactly `length` tokens, or of any even length below that.
+pub fn up_to(length: usize) -> Option<Constraint> {
+    Some(Constraint::Regex(length.to_string()))
+}
+
+/// One that is too costly once the output has `length` tokens.
+pub fn failing_at(length: usize) -> Option<Constraint> {
+    Some(Constraint::Lark(length.to_string()))
+}
+
+pub fn allowed(constraint: &Constraint, output: &[TokenId]) -> Result<Allowed, String> {
+    let (Constraint::Regex(length) | Constraint::Lark(length)) = constraint else { panic!("{constraint:?}") };
+    let is_last = output.len() == length.parse().unwrap();
+    if is_last && matches!(constraint, Constraint::Lark(_)) {
+        return Err("too costly".into());
+    }
+    let tokens = (0..VOCAB as TokenId).filter(|&token| !is_last && (u64::from(token) ^ hash(output)).is_multiple_of(8));
+    Ok(Allowed { tokens: Mask::of(VOCAB, tokens), may_end: is_last || output.len().is_multiple_of(2) })
+}
+
+#[derive(Clone, Default)]
+pub struct FakeGuide(pub Arc<Mutex<State>>);
+
+#[derive(Default)]
+pub struct State {
+    pub open: BTreeMap<RequestId, (Constraint, Vec<TokenId>)>,
+    pub most_open: Option<usize>,
+    /// How many times each answer has to be asked for in vain.
+    pub delay: usize,
+    waited: usize,
+    answers: VecDeque<(RequestId, Result<Allowed, String>)>,
+}
+
+impl State {
+    fn answer(&mut self, id: RequestId) {
+        assert!(self.answers.iter().all(|(other, _)| *other != id), "{id:?} asked twice");
+        let (constraint, output) = &self.open[&id];
+        self.answers.push_back((id, allowed(constraint, output)));
+    }
+}
+
+impl Guide for FakeGuide {
+    fn has_room_for(&self, _: &Constraint) -> bool {
+        let state = self.0.lock().unwrap();
+        state.most_open.is_none_or(|most| state.open.len() < most)
+    }
+
+    fn open(&mut self, id: RequestId, constraint: Constraint, output: Vec<TokenId>) {
+        assert!(self.has_room_for(&constraint));
+        let mut state = self.0.lock().unwrap();
+        assert!(state.open.insert(id, (constraint, output)).is_none());
+        state.answer(id);
+    }
+
+    fn advance(&mut self, id: RequestId, token: TokenId) {
+        let mut state = self.0.lock().unwrap();
+        let (constraint, output) = state.open.get_mut(&id).unwrap();
+        assert!(allowed(constraint, output).unwrap().tokens.contains(token), "{id:?} drew a token that is ruled out");
+        output.push(token);
+        state.answer(id);
+    }
+
+    fn close(&mut self, id: RequestId) {
+        self.0.lock().unwrap().open.remove(&id).unwrap();
+    }
+
+    fn next(&mut self, _: bool) -> Option<(RequestId, Result<Allowed, String>)> {
+        let mut state = self.0.lock().unwrap();
+        state.waited = if state.waited < state.delay { state.waited + 1 } else { 0 };
+        if state.waited == 0 { state.answers.pop_front() } else { None }
+    }
+}
