@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use crate::program::wrapped;
+use crate::server::Process;
 use crate::{eventually, skip};
 
 const ROOT: &str = "/sys/fs/cgroup";
@@ -41,6 +42,14 @@ impl Cgroup {
 
     fn set(&self, on_v1: &str, on_v2: &str, value: u64) {
         fs::write(self.0.join(if is_v2() { on_v2 } else { on_v1 }), value.to_string()).unwrap();
+    }
+
+    /// A process in this cgroup that takes `mib`, and holds it until it is dropped.
+    pub fn neighbour(&self, mib: u64) -> Process {
+        let mut dd = Command::new("dd");
+        dd.args(["if=/dev/zero", "iflag=fullblock", "count=1", &format!("bs={mib}M")]);
+        // It blocks on the pipe, which nobody reads.
+        Process::start(self.wrap(&dd).stdout(Stdio::piped()))
     }
 
     /// `command`, to be run in this cgroup.

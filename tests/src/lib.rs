@@ -6,6 +6,7 @@ pub mod cgroup;
 pub mod gpu;
 pub mod hub;
 pub mod models;
+pub mod pod;
 pub mod program;
 pub mod reference;
 pub mod server;

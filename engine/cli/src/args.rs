@@ -66,7 +66,7 @@ pub enum Command {
     },
     /// Run the half of a pod that holds the model
     Worker {
-        /// The sidecar's socket [default: standard input is the socket]
+        /// The sidecar's socket. With it, this keeps a worker running as its child [default: be that child]
         #[arg(long, value_name = "PATH")]
         socket: Option<PathBuf>,
     },
@@ -103,6 +103,8 @@ pub struct Serving {
     pub random_weights: bool,
     #[command(flatten)]
     pub sizing: SizingFlags,
+    #[command(flatten)]
+    pub recovery: crate::recovery::RecoveryFlags,
 }
 
 #[derive(Args, Clone, Copy)]

@@ -4,13 +4,14 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use plimsoll_checkpoint::{ModelConfig, ModelSource, Wanted};
+use plimsoll_keeper::Parting;
 use plimsoll_plan::{Device, HostLimit, ModelShape, Sizing};
-use plimsoll_protocol::{Failure, Inspection, KeyVerifier, Reason};
+use plimsoll_protocol::{Exit, Failure, Inspection, KeyVerifier, Reason};
 use plimsoll_sidecar::{Options, Workers};
 
 use crate::args::{Command, Serving};
@@ -25,8 +26,8 @@ pub fn run(command: Command) -> Result<ExitCode, Failure> {
         Command::Inspect { model, output } => inspect(&model.source, output.as_deref())?,
         Command::KeyVerifier { salt, output } => key_verifier(&salt, &output)?,
         Command::Sidecar { socket, serving } => sidecar(serving.sizing.into(), serving, Workers::Socket(socket))?,
-        Command::Worker { socket: Some(path) } => return Err(plimsoll_worker::run(plimsoll_worker::connect(&path)?)),
-        // Its parent prints the failure, to the same terminal.
+        Command::Worker { socket: Some(path) } => return keep(&path),
+        // The sidecar reports the failure.
         Command::Worker { socket: None } => return Ok(crate::exit_code(plimsoll_worker::run(stdin_socket()?).reason)),
         Command::Guide => plimsoll_grammar::serve(stdin_socket()?).map_err(failed)?,
     }
@@ -83,12 +84,26 @@ fn serve(serving: Serving) -> Result<(), Failure> {
     }
     // Left to itself, the worker would take the cgroup for its own.
     sizing.host_memory = sizing.host_memory.or_else(plimsoll_host::cgroup_limit);
-    let program = std::env::current_exe().map_err(|error| failed(format!("cannot find this program: {error}")))?;
-    sidecar(sizing, serving, Workers::Child(program))
+    sidecar(sizing, serving, Workers::Child(this_program()?))
+}
+
+fn this_program() -> Result<PathBuf, Failure> {
+    std::env::current_exe().map_err(|error| failed(format!("cannot find this program: {error}")))
+}
+
+fn keep(socket: &Path) -> Result<ExitCode, Failure> {
+    Ok(match plimsoll_keeper::run_container(&this_program()?, socket)? {
+        Parting::Dismissed => ExitCode::SUCCESS,
+        // What the kubelet would see if the kernel had killed the whole container.
+        Parting::OomKilled => {
+            eprintln!("error: {}", Exit::OOM_KILLED);
+            ExitCode::from(137)
+        }
+    })
 }
 
 fn sidecar(sizing: Sizing, serving: Serving, workers: Workers) -> Result<(), Failure> {
-    let Serving { model, host, port, admin_port, mut served_names, random_weights, .. } = serving;
+    let Serving { model, host, port, admin_port, mut served_names, random_weights, recovery, .. } = serving;
     if served_names.is_empty() {
         served_names.push(model.source.to_string());
     }
@@ -103,6 +118,7 @@ fn sidecar(sizing: Sizing, serving: Serving, workers: Workers) -> Result<(), Fai
         port,
         admin_port,
         workers,
+        recovery: recovery.into(),
         on_download,
     })
 }

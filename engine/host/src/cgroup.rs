@@ -5,6 +5,9 @@ use std::path::{Path, PathBuf};
 
 use plimsoll_plan::Bytes;
 
+/// Version 1 has no word for it, and gives a figure above this.
+const NO_LIMIT: Bytes = Bytes(1 << 62);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Version {
     V1,
@@ -17,6 +20,15 @@ pub struct MemoryCgroup {
     version: Version,
     mount: PathBuf,
     folder: PathBuf,
+}
+
+/// How near a cgroup is to an OOM kill.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fill {
+    /// The tightest limit.
+    pub limit: Bytes,
+    /// What counts against it and cannot be dropped. The page cache can, so it is left out.
+    pub unreclaimable: Bytes,
 }
 
 impl MemoryCgroup {
@@ -39,17 +51,47 @@ impl MemoryCgroup {
 
     /// The tightest limit of this cgroup and those above it.
     pub fn limit(&self) -> Option<Bytes> {
+        self.tightest().map(|(limit, _)| limit)
+    }
+
+    /// The tightest limit, and the cgroup that has it. Of several, the highest holds the most.
+    fn tightest(&self) -> Option<(Bytes, &Path)> {
         let visible = self.folder.ancestors().take_while(|folder| folder.starts_with(&self.mount));
-        let limits = visible.flat_map(|folder| match self.version {
-            // The second figure includes the cgroups above the mount.
-            Version::V1 => [
-                number(folder, "memory.limit_in_bytes", ""),
-                number(folder, "memory.stat", "hierarchical_memory_limit "),
-            ],
-            // Past `memory.high` the kernel throttles, and with nothing to reclaim that is a hang.
-            Version::V2 => [number(folder, "memory.max", ""), number(folder, "memory.high", "")],
+        let limits = visible.flat_map(|folder| {
+            let limits = match self.version {
+                // The second figure includes the cgroups above the mount.
+                Version::V1 => [
+                    number(folder, "memory.limit_in_bytes", ""),
+                    number(folder, "memory.stat", "hierarchical_memory_limit "),
+                ],
+                // Past `memory.high` the kernel throttles, and with nothing to reclaim that is a hang.
+                Version::V2 => [number(folder, "memory.max", ""), number(folder, "memory.high", "")],
+            };
+            limits.into_iter().flatten().map(move |limit| (Bytes(limit), folder))
         });
-        limits.flatten().min().map(Bytes)
+        limits.min()
+    }
+
+    /// How full it is, if it has a limit.
+    pub fn fill(&self) -> Option<Fill> {
+        let (limit, folder) = self.tightest().filter(|&(limit, _)| limit < NO_LIMIT)?;
+        // Shared memory and tmpfs are on the lists of anonymous pages.
+        let unreclaimable: &[&str] = match self.version {
+            Version::V1 => &["total_active_anon", "total_inactive_anon", "total_unevictable"],
+            Version::V2 => &[
+                "active_anon",
+                "inactive_anon",
+                "unevictable",
+                "slab_unreclaimable",
+                "kernel_stack",
+                "pagetables",
+                "sock",
+            ],
+        };
+        let statistics = fs::read_to_string(folder.join("memory.stat")).ok()?;
+        let lines = statistics.lines().filter_map(|line| line.split_once(' '));
+        let sizes = lines.filter(|(key, _)| unreclaimable.contains(key)).filter_map(|(_, size)| size.parse().ok());
+        Some(Fill { limit, unreclaimable: sizes.map(Bytes).sum() })
     }
 
     /// How many processes of this cgroup the kernel has killed for want of memory.
@@ -108,6 +150,7 @@ mod tests {
     fn on_v2_the_tightest_ancestor_decides() {
         let root = tree(&[
             ("a/memory.max", "1000\n"),
+            ("a/memory.stat", "anon 1\nfile 500\nactive_file 500\ninactive_anon 300\nactive_anon 40\npagetables 2\n"),
             ("a/b/memory.max", "max\n"),
             ("a/b/memory.high", "2000\n"),
             ("a/b/memory.events", "oom 9\noom_kill 2\n"),
@@ -116,6 +159,7 @@ mod tests {
         let mounts = format!("30 23 0:26 / {} rw shared:4 - cgroup2 cgroup2 rw,nsdelegate", root.path().display());
         let cgroup = MemoryCgroup::locate("0::/a/b\n", &mounts).unwrap();
         assert_eq!((cgroup.limit(), cgroup.oom_kills()), (Some(Bytes(1000)), Some(2)));
+        assert_eq!(cgroup.fill(), Some(Fill { limit: Bytes(1000), unreclaimable: Bytes(342) }));
         assert_eq!(MemoryCgroup::locate("0::/free\n", &mounts).unwrap().limit(), None);
     }
 
@@ -123,7 +167,7 @@ mod tests {
     fn on_v1_a_container_finds_its_folder_at_the_mount() {
         let root = tree(&[
             ("memory.limit_in_bytes", "9223372036854771712\n"),
-            ("memory.stat", "cache 1\nhierarchical_memory_limit 4096\n"),
+            ("memory.stat", "hierarchical_memory_limit 4096\ntotal_active_file 900\ntotal_inactive_anon 70\n"),
             ("memory.oom_control", "oom_kill_disable 0\nunder_oom 0\noom_kill 3\n"),
         ]);
         let mounts = format!(
@@ -133,5 +177,6 @@ mod tests {
         );
         let cgroup = MemoryCgroup::locate("5:cpu:/pods/x\n4:memory:/pods/x\n0::/\n", &mounts).unwrap();
         assert_eq!((cgroup.limit(), cgroup.oom_kills()), (Some(Bytes(4096)), Some(3)));
+        assert_eq!(cgroup.fill(), Some(Fill { limit: Bytes(4096), unreclaimable: Bytes(70) }));
     }
 }

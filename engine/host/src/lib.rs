@@ -1,11 +1,13 @@
 //! What the machine and its cgroup allow this process.
 
 mod cgroup;
+mod process;
 
 use std::fs;
 
-pub use cgroup::MemoryCgroup;
+pub use cgroup::{Fill, MemoryCgroup};
 use plimsoll_plan::{Bytes, HostLimit, MAX_THREADS};
+pub use process::{ProcessUsage, process_usage};
 
 /// The bound on host memory. `limit` says whom a cgroup's limit covers: [`HostLimit::Shared`] or [`HostLimit::Worker`].
 pub fn host_limit(limit: fn(Bytes) -> HostLimit) -> HostLimit {
@@ -24,8 +26,7 @@ pub fn cgroup_limit() -> Option<Bytes> {
 /// The machine's memory.
 pub fn machine_memory() -> Option<Bytes> {
     let info = fs::read_to_string("/proc/meminfo").ok()?;
-    let total = info.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
-    total.split_whitespace().next()?.parse().ok().map(Bytes::kib)
+    process::field(&info, "MemTotal:")?.parse().ok().map(Bytes::kib)
 }
 
 /// How many threads can run at once: the standard library reads the affinity mask and the cgroup's CPU quota.

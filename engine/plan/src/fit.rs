@@ -134,9 +134,7 @@ impl Problem {
 
     /// The most generous plan that fits, or else the smallest that is allowed.
     pub(crate) fn solve(&self) -> Planned {
-        let useful = self.cache_for(USEFUL_CONTEXT);
-        let thriftiest = THRIFT[THRIFT.len() - 1];
-        let thrift = THRIFT.into_iter().find(|&thrift| self.sum(useful, thrift).plan.fits).unwrap_or(thriftiest);
+        let thrift = self.thrift();
         if let Some(given) = self.sizing.kv_tokens {
             return self.sum(given, thrift);
         }
@@ -144,6 +142,12 @@ impl Problem {
         let most = self.most_cache(thrift).blocks().0.max(least);
         let blocks = largest(least, most, |blocks| self.sum(Blocks(blocks).tokens(), thrift).plan.fits);
         self.sum(Blocks(blocks.unwrap_or(least)).tokens(), thrift)
+    }
+
+    /// The least thrift that leaves room for a useful context.
+    pub(crate) fn thrift(&self) -> usize {
+        let (useful, thriftiest) = (self.cache_for(USEFUL_CONTEXT), THRIFT[THRIFT.len() - 1]);
+        THRIFT.into_iter().find(|&thrift| self.sum(useful, thrift).plan.fits).unwrap_or(thriftiest)
     }
 
     /// The smallest cache that gives a context of `wanted`, unless the user has settled either.
@@ -179,7 +183,7 @@ impl Problem {
         }
     }
 
-    fn sum(&self, kv_tokens: Tokens, thrift: usize) -> Planned {
+    pub(crate) fn sum(&self, kv_tokens: Tokens, thrift: usize) -> Planned {
         let limits = self.limits(kv_tokens, thrift);
         let processor = self.target.processor();
         let (share, kv_dtype) = match self.target {

@@ -20,7 +20,7 @@ pub const CONTEXT_ON_DEVICE: Bytes = Bytes::mib(576);
 /// The kernels, cuBLASLt and the graphs.
 const LIBRARIES_ON_DEVICE: Bytes = Bytes::mib(192);
 /// Stays free on the device: the driver rounds allocations up, and does not promise that all of the rest can be had.
-pub(crate) const MARGIN: Bytes = Bytes::mib(256);
+pub const MARGIN: Bytes = Bytes::mib(256);
 /// The driver's and the libraries' own memory, for each GPU.
 const CUDA_ON_HOST: Bytes = Bytes::mib(1536);
 const NCCL_ON_DEVICE: Bytes = Bytes::mib(512);

@@ -26,13 +26,13 @@ pub use fit::{Limits, Plan, Planned, plan, plan_on};
 pub use gpu::{Architecture, Card, GpuType};
 pub use guide::GuideBudget;
 pub use layout::{Buffer, BufferKind, LANES, Layout, Processor, SPLIT_ROWS, padded};
-pub use ledger::{CONTEXT_ON_DEVICE, Item, Ledger, STAGING};
+pub use ledger::{CONTEXT_ON_DEVICE, Item, Ledger, MARGIN, STAGING};
 pub use measured::Measured;
 pub use remedy::{Memory, Remedy, Setting, Shortfall};
 pub use requests::RequestBudget;
 pub use shape::{Dtype, MAX_HEAD_DIM, ModelShape, ShapeError};
 pub use sizing::{Device, HostLimit, MAX_THREADS, Sizing, SizingError};
-pub use step_down::MAX_STEPS_DOWN;
+pub use step_down::{MAX_STEPS_DOWN, plan_stepped_down};
 pub use units::{BLOCK_TOKENS, Blocks, Bytes, ParseBytesError, Tokens, grouped};
 
 /// The most alternatives that a request may ask for at each position.

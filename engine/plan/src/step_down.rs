@@ -1,13 +1,31 @@
 //! What a plan gives up once memory has run out in spite of it.
 
-use crate::fit::LEAST_CONTEXT;
-use crate::{Blocks, Limits, Sizing, Tokens};
+use crate::fit::{LEAST_CONTEXT, Problem};
+use crate::{Blocks, Card, HostLimit, Limits, ModelShape, Planned, Sizing, SizingError, Tokens};
 
 /// For each step down: the eighths of the KV cache that are kept, and what divides the step and the sequences.
 const LADDER: [(usize, usize); 4] = [(7, 1), (6, 2), (4, 4), (2, 8)];
 
 /// How many times a plan can step down.
 pub const MAX_STEPS_DOWN: u32 = LADDER.len() as u32;
+
+/// As [`plan_on`](crate::plan_on), and then `steps` lower if it fits. What that frees is spent on nothing else.
+pub fn plan_stepped_down(
+    shape: &ModelShape,
+    sizing: &Sizing,
+    host: HostLimit,
+    card: Option<Card>,
+    steps: u32,
+) -> Result<Planned, SizingError> {
+    let problem = Problem::new(shape, sizing, host, card)?;
+    let fitted = problem.explain(problem.solve());
+    if !fitted.plan.fits {
+        return Ok(fitted);
+    }
+    let lower = sizing.stepped_down(&fitted.plan.limits, steps);
+    let kv_tokens = lower.kv_tokens.unwrap_or(fitted.plan.limits.kv_tokens);
+    Ok(Problem::new(shape, &lower, host, card)?.sum(kv_tokens, problem.thrift()))
+}
 
 impl Sizing {
     /// This sizing, with the limits that it left open fixed `steps` below `fitted`, which is what they came to.

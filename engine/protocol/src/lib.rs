@@ -5,6 +5,7 @@
 //! key Job ────── KeyVerifier (its termination message) ───────► operator, gateway
 //! sidecar ────── Report (JSON, at /report) ───────────────────► operator
 //! sidecar ◄───── ToSidecar, ToWorker (frames on a socket) ────► worker
+//! sidecar ◄───── FromKeeper, ToKeeper (frames on another) ────► keeper
 //! ```
 //!
 //! The JSON crosses releases, so it only ever gains fields and names, and readers pass over those that they do not know.
@@ -15,6 +16,7 @@ mod failure;
 pub mod frame;
 mod generation;
 mod inspection;
+mod keeping;
 mod key;
 mod messages;
 mod report;
@@ -25,8 +27,9 @@ pub use constraint::Constraint;
 pub use failure::{DeviceFailure, DevicePhase, Failure, Reason};
 pub use generation::{Event, Finish, Generation, Refusal, RequestId, Scored, TokenId, TopLogprobs};
 pub use inspection::{Inspected, Inspection};
+pub use keeping::{Exit, FromKeeper, HostMemory, ToKeeper, Vitals};
 pub use key::{KeyError, KeyVerifier};
-pub use messages::{Load, Orders, ToSidecar, ToWorker, VERSION};
+pub use messages::{Load, Orders, ToSidecar, ToWorker, VERSION, Work};
 pub use report::{
     Demand, KvUse, Oom, OomKind, Pressure, Progress, Report, RequestCounts, Shortage, ShortageReason, State,
 };

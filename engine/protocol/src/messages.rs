@@ -1,19 +1,20 @@
 //! The conversation on the socket. The sidecar listens, because it outlives its workers.
 //!
 //! ```text
-//! worker    Hello        Planned  Loading…  (Planned)  Ready          Stepped…     Draining
-//! sidecar          Load                                       Submit, Cancel…               (closes the socket)
+//! worker    Hello        Planned  Loading…  (Planned)  Ready          Stepped, DeviceFree…
+//! sidecar          Load                                       Submit, Cancel, Shed…
 //! ```
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use plimsoll_plan::{Plan, Sizing, Tokens};
+use plimsoll_plan::{Bytes, Plan, Sizing, Tokens};
 use serde::{Deserialize, Serialize};
 
 use crate::{Event, Failure, Generation, Progress, RequestId};
 
 /// Changes whenever a frame's encoding does.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// From the sidecar to the worker. When the socket closes, the worker exits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,6 +25,8 @@ pub enum ToWorker {
     Submit(RequestId, Generation),
     /// Drop a request and free what it holds. It may have ended already.
     Cancel(RequestId),
+    /// Give up the prefix cache and its memory, as soon as no request is open.
+    Shed,
 }
 
 /// What a worker is to serve.
@@ -35,6 +38,10 @@ pub struct Orders {
     pub sizing: Sizing,
     /// Whether to make up the weights, and read only the config.
     pub random_weights: bool,
+    /// How many steps to lower the plan by.
+    pub steps_down: u32,
+    /// What the worker may take of its cgroup, if other processes there leave less than the limit.
+    pub room: Option<Bytes>,
 }
 
 /// From the worker to the sidecar.
@@ -53,19 +60,31 @@ pub enum ToSidecar {
     /// Weights are being read.
     Loading(Progress),
     /// A warm-up has generated a token.
-    Ready,
-    /// What happened since the last such frame. One follows every step.
+    Ready {
+        /// What the warm-up had to do.
+        work: Work,
+        /// How long it took.
+        took: Duration,
+    },
+    /// What happened since the last such frame. It is the heartbeat: one comes before every step, and a few a second
+    /// while there are none.
     Stepped {
         /// News of requests, in order.
         events: Vec<(RequestId, Event)>,
         /// The scheduler's state afterwards.
         load: Load,
+        /// What the step that now begins has to do.
+        next: Option<Work>,
     },
-    /// The worker was told to stop. It serves on until the sidecar closes the socket.
-    Draining,
+    /// What is free on the fullest of its GPUs.
+    DeviceFree(Bytes),
     /// The worker cannot go on, and exits.
     Failed(Failure),
 }
+
+/// A measure of a step, to which its time is roughly in proportion on any one machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Work(pub f64);
 
 /// How busy the scheduler is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

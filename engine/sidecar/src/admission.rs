@@ -28,7 +28,7 @@ pub(crate) async fn admit<Format: Send + 'static>(
         Ok(opened) => opened,
         Err(error) => return Err(body::refuse(body, error).await),
     };
-    let body = body::read(body, link.plan.requests.max_body_bytes, &link.budget.queue).await?;
+    let body = body::read(body, link.plan().requests.max_body_bytes, &link.budget.queue).await?;
 
     let working = link.budget.text.wait_for(prompt::worst_cost(body.bytes.len())).await?;
     let (owner, model) = (Arc::clone(replica), Arc::clone(&link));
@@ -44,12 +44,12 @@ pub(crate) async fn admit<Format: Send + 'static>(
     let queued = link.budget.queue.take(Bytes(size_of_val(&generation.prompt[..]) as u64) + writer.size())?;
     let ticket = ticket.holding(allowance.hold(link.budget.output.wait_for(allowance.deposit + writer.size()).await?));
     drop(queued);
-    Ok((Answer::start(link, generation, allowance, writer, name, ticket).await?, format))
+    Ok((Answer::start(link, generation, allowance, writer, name, ticket)?, format))
 }
 
 fn prepare(request: Request, link: &Link) -> Result<(Generation, Allowance, Writer), ApiError> {
-    let (model, limits) = (&link.model, &link.plan.limits);
-    let prompt = prompt::tokenize(&request.prompt, model, limits, link.budget.text.size)?;
+    let (model, limits) = (&link.model, &link.plan().limits);
+    let prompt = prompt::tokenize(&request.prompt, model, limits, link.budget.text.size())?;
     let room = limits.max_context.0.saturating_sub(prompt.len());
     let eos = model.eos_tokens.iter().filter(|_| !request.ignore_eos);
     let generation = Generation {
@@ -68,7 +68,7 @@ fn prepare(request: Request, link: &Link) -> Result<(Generation, Allowance, Writ
         constraint: None,
     };
     generation.check(limits, model.vocab)?;
-    let allowance = Allowance::new(&generation, matches!(request.length, Length::UpTo(_)), link.budget.output.size)?;
+    let allowance = Allowance::new(&generation, matches!(request.length, Length::UpTo(_)), link.budget.output.size())?;
 
     let text = match &request.prompt {
         Prompt::Text { text, .. } => Some(text.as_str()),

@@ -16,6 +16,7 @@ const INSTALMENT: usize = 256;
 pub(crate) struct Allowance {
     /// What must be reserved before it starts.
     pub deposit: Bytes,
+    is_open_ended: bool,
     per_token: Bytes,
     tokens_paid_for: usize,
     held: Holdings,
@@ -40,7 +41,12 @@ impl Allowance {
             );
             return Err(ApiError::invalid("logprobs", problem));
         }
-        Ok(Self { deposit, per_token, tokens_paid_for, held: Holdings::default() })
+        Ok(Self { deposit, is_open_ended, per_token, tokens_paid_for, held: Holdings::default() })
+    }
+
+    /// Whether the user gave no `max_tokens`.
+    pub(crate) fn is_open_ended(&self) -> bool {
+        self.is_open_ended
     }
 
     /// Keeps `reservation` with the others.
@@ -52,7 +58,7 @@ impl Allowance {
     /// Accounts for one more token of output. The worker cannot wait, so with no room in `growth` the answer ends.
     pub(crate) fn spend_token(&mut self, growth: &Pool) -> Result<(), ApiError> {
         if self.tokens_paid_for == 0 {
-            let full = format!("answers with no max_tokens fill the {} that the plan has for them", growth.size);
+            let full = format!("answers with no max_tokens fill the {} that the plan has for them", growth.size());
             self.hold(growth.take(self.per_token * INSTALMENT).map_err(|_| ApiError::Overloaded(full))?);
             self.tokens_paid_for = INSTALMENT;
         }

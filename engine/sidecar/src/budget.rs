@@ -1,6 +1,7 @@
 //! The plan's request budget, as pools that requests draw on.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use plimsoll_plan::{Bytes, RequestBudget};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -30,14 +31,17 @@ impl Budget {
         }
     }
 
-    /// Fails all who wait, now and later.
-    pub(crate) fn close(&self) {
-        [&self.text, &self.output].iter().for_each(|pool| pool.units.close());
+    /// Follows a new plan. What is held stays held.
+    pub(crate) fn resize(&self, plan: &RequestBudget) {
+        self.queue.resize(plan.queue_bytes);
+        self.text.resize(plan.text_bytes);
+        self.output.resize(plan.output_bytes);
+        self.growth.resize(plan.growth_bytes());
     }
 }
 
 pub(crate) struct Pool {
-    pub size: Bytes,
+    size: AtomicU64,
     units: Arc<Semaphore>,
     /// Each waiter holds a clone, so a waiter that is dropped stops being counted.
     waiters: Arc<()>,
@@ -54,7 +58,21 @@ fn units(size: Bytes) -> u32 {
 
 impl Pool {
     fn new(size: Bytes) -> Self {
-        Self { size, units: Arc::new(Semaphore::new(units(size) as usize)), waiters: Arc::default() }
+        Self { size: size.0.into(), units: Arc::new(Semaphore::new(units(size) as usize)), waiters: Arc::default() }
+    }
+
+    pub(crate) fn size(&self) -> Bytes {
+        Bytes(self.size.load(Ordering::Relaxed))
+    }
+
+    /// To shrink, it queues for the difference. Those ahead of it, who may want all of the old size, can still have it.
+    fn resize(&self, size: Bytes) {
+        let (old, new) = (units(Bytes(self.size.swap(size.0, Ordering::Relaxed))), units(size));
+        self.units.add_permits(new.saturating_sub(old) as usize);
+        if new < old {
+            let taking = Arc::clone(&self.units).acquire_many_owned(old - new);
+            tokio::spawn(async { taking.await.map(OwnedSemaphorePermit::forget) });
+        }
     }
 
     /// How many are in [`Self::wait_for`].
@@ -65,14 +83,14 @@ impl Pool {
     /// Takes `size` if it is free now.
     pub(crate) fn take(&self, size: Bytes) -> Result<Reservation, ApiError> {
         let permit = Arc::clone(&self.units).try_acquire_many_owned(units(size));
-        let full = |_| ApiError::Overloaded(format!("waiting requests fill the queue's {}", self.size));
+        let full = |_| ApiError::Overloaded(format!("waiting requests fill the queue's {}", self.size()));
         permit.map(|permit| Reservation { _units: permit }).map_err(full)
     }
 
     /// Takes `size`, or the whole pool if that is less. First come, first served.
     pub(crate) async fn wait_for(&self, size: Bytes) -> Result<Reservation, ApiError> {
         let _waiting = Arc::clone(&self.waiters);
-        let permit = Arc::clone(&self.units).acquire_many_owned(units(size.min(self.size))).await;
-        permit.map(|permit| Reservation { _units: permit }).map_err(|_| ApiError::WorkerDied)
+        let permit = Arc::clone(&self.units).acquire_many_owned(units(size.min(self.size()))).await;
+        permit.map(|permit| Reservation { _units: permit }).map_err(|closed| ApiError::Internal(closed.to_string()))
     }
 }

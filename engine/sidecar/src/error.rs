@@ -24,8 +24,14 @@ pub(crate) enum ApiError {
     Overloaded(String),
     #[error("the model is not ready: {0}")]
     NotReady(String),
-    #[error("the worker stopped before this request had finished: send it again")]
-    WorkerDied,
+    #[error("the model is short of memory, and takes no new requests for now: {0}")]
+    MemoryPressure(String),
+    #[error("the worker stopped before this request had finished, and there is no other yet: {0}")]
+    WorkerDied(String),
+    #[error("the worker died {times} times on this request, the last time with no other running: {cause}")]
+    KilledWorker { times: u32, cause: String },
+    #[error("the server stopped before this request had finished: send it again")]
+    ShutDown,
     #[error("{0}")]
     Internal(String),
 }
@@ -51,14 +57,17 @@ impl ApiError {
             Self::BodyTimedOut(_) => (StatusCode::REQUEST_TIMEOUT, "body_timed_out"),
             Self::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
             Self::NotReady(_) => (StatusCode::SERVICE_UNAVAILABLE, "not_ready"),
-            Self::WorkerDied => (StatusCode::SERVICE_UNAVAILABLE, "worker_died"),
+            Self::MemoryPressure(_) => (StatusCode::SERVICE_UNAVAILABLE, "memory_pressure"),
+            Self::WorkerDied(_) | Self::ShutDown => (StatusCode::SERVICE_UNAVAILABLE, "worker_died"),
+            // Not a 5xx, which clients and proxies would send again, to kill the next replica.
+            Self::KilledWorker { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "request_killed_worker"),
             Self::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
         }
     }
 
     /// Whether the same request may well succeed soon.
     pub(crate) fn is_worth_retrying(&self) -> bool {
-        matches!(self, Self::Overloaded(_) | Self::NotReady(_) | Self::WorkerDied)
+        matches!(self.class().0, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
     }
 }
 

@@ -18,6 +18,7 @@ mod http;
 mod metrics;
 mod openai;
 mod pressure;
+mod recovery;
 mod replica;
 mod request;
 mod supervisor;
@@ -34,12 +35,14 @@ use plimsoll_plan::Sizing;
 use plimsoll_protocol::{Failure, Progress, Reason};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::error::ApiError;
+pub use crate::recovery::Recovery;
 use crate::replica::Replica;
 
 /// Parsing, templates, tokenizing and large answers run on these, so that probes never wait behind them.
 const TEXT_THREADS: usize = 3;
-/// How long open requests may take to finish after the sidecar's own SIGTERM.
-const DRAIN_FOR: Duration = Duration::from_secs(30);
+/// How often deadlines are looked at.
+const TICK: Duration = Duration::from_millis(250);
 
 /// What to serve, and where.
 pub struct Options {
@@ -59,13 +62,15 @@ pub struct Options {
     pub admin_port: u16,
     /// Where workers come from.
     pub workers: Workers,
+    /// What is done when they die, stall or run short of memory.
+    pub recovery: Recovery,
     /// Called as a download goes on.
     pub on_download: Arc<dyn Fn(Progress) + Send + Sync>,
 }
 
 /// Where workers come from.
 pub enum Workers {
-    /// Something else runs them, and they connect to this socket. A failure is reported, and the sidecar tries again.
+    /// A keeper in another process runs them, and connects to this socket. A failure is reported, and the sidecar tries again.
     Socket(PathBuf),
     /// The sidecar runs `PROGRAM worker`. A failure to start is final, since a person is there to read it.
     Child(PathBuf),
@@ -82,11 +87,17 @@ pub fn run(options: Options) -> Result<(), Failure> {
 }
 
 async fn serve(options: Options) -> Result<(), Failure> {
-    let replica = Arc::new(Replica::new(options.served_names.clone()).map_err(cannot("set up metrics"))?);
+    let shares_cgroup = matches!(options.workers, Workers::Child(_));
+    let replica = Replica::new(options.served_names.clone(), options.recovery.clone(), shares_cgroup);
+    let replica = Arc::new(replica.map_err(cannot("set up metrics"))?);
     let api = http::start(&options, &replica)?;
     tokio::select! {
-        failure = supervisor::supervise(&options, &replica, api) => Err(failure),
+        failure = supervisor::supervise(&options, &replica, api) => {
+            replica.abandon(ApiError::WorkerDied(failure.message.clone())).await;
+            Err(failure)
+        }
         outcome = drain_when_told(&replica) => outcome,
+        never = replica.keep_time() => never,
     }
 }
 
@@ -98,13 +109,9 @@ async fn drain_when_told(replica: &Replica) -> Result<(), Failure> {
     replica.stop_for_good();
     tracing::info!("stopping once the open requests have finished; signal again to stop at once");
     tokio::select! {
-        () = replica.idle() => return Ok(()),
-        () = told() => {}
-        () = tokio::time::sleep(DRAIN_FOR) => {}
+        () = replica.drain() => {}
+        () = told() => replica.abandon(ApiError::ShutDown).await,
     }
-    replica.lose_worker();
-    // Long enough to write each of them its error.
-    _ = tokio::time::timeout(Duration::from_secs(1), replica.idle()).await;
     Ok(())
 }
 

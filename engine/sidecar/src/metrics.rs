@@ -1,6 +1,6 @@
 //! What `/metrics` serves. Gauges are read from the report when they are scraped, so the two cannot disagree.
 
-use plimsoll_protocol::{Report, State};
+use plimsoll_protocol::{OomKind, Pressure, Report, State};
 use prometheus::core::Collector;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result, TextEncoder};
 
@@ -8,6 +8,8 @@ use crate::answer::Usage;
 
 pub(crate) struct Metrics {
     pub preemptions: IntCounter,
+    pub resumes: IntCounter,
+    ooms: IntCounterVec,
     refusals: IntCounterVec,
     generations: IntCounterVec,
     tokens: IntCounterVec,
@@ -20,7 +22,12 @@ fn opts(name: &str, help: &str) -> Opts {
 impl Metrics {
     pub(crate) fn new() -> Result<Self> {
         let by = |label, name, help| IntCounterVec::new(opts(name, help), &[label]);
+        let ooms = by("kind", "ooms_total", "Times that a worker ran out of memory, as far as the sidecar saw.")?;
+        // A series that appears at 1 shows no increase.
+        ["host", "device"].iter().for_each(|kind| ooms.with_label_values(&[kind]).reset());
         Ok(Self {
+            ooms,
+            resumes: IntCounter::with_opts(opts("resumes_total", "Times that a request outlasted its worker."))?,
             preemptions: IntCounter::with_opts(opts(
                 "preemptions_total",
                 "Times that a request gave up its KV blocks.",
@@ -29,6 +36,10 @@ impl Metrics {
             generations: by("outcome", "generations_total", "Requests that reached the worker, by how they ended.")?,
             tokens: by("kind", "tokens_total", "Tokens of the requests that have ended.")?,
         })
+    }
+
+    pub(crate) fn count_oom(&self, kind: OomKind) {
+        self.ooms.with_label_values(&[if kind == OomKind::Host { "host" } else { "device" }]).inc();
     }
 
     pub(crate) fn count_refusal(&self, reason: &str) {
@@ -46,15 +57,20 @@ impl Metrics {
         let registry = Registry::new();
         let add = |collector: Box<dyn Collector>| registry.register(collector);
         add(Box::new(self.preemptions.clone()))?;
-        [&self.refusals, &self.generations, &self.tokens]
+        add(Box::new(self.resumes.clone()))?;
+        [&self.ooms, &self.refusals, &self.generations, &self.tokens]
             .into_iter()
             .try_for_each(|counter| add(Box::new(counter.clone())))?;
 
         let restarts = IntCounter::with_opts(opts("worker_restarts_total", "Workers that have followed the first."))?;
         restarts.inc_by(report.restarts.into());
         add(Box::new(restarts))?;
+        let is_taking_requests = report.state == State::Serving && report.pressure < Pressure::Critical;
         for (name, help, value) in [
-            ("ready", "1 while requests are taken.", usize::from(report.state == State::Serving)),
+            ("ready", "1 while requests are taken.", usize::from(is_taking_requests)),
+            ("pressure", "Memory pressure: 0 is normal, 1 high and 2 critical.", report.pressure as usize),
+            ("plan_steps_down", "How many steps the plan has been lowered by.", report.steps_down as usize),
+            ("requests_held", "Requests that wait for a worker to be restarted.", report.held_requests),
             ("requests_running", "Requests that hold KV blocks.", report.requests.running),
             ("requests_waiting", "Requests that wait for their turn.", report.requests.waiting),
             ("kv_used_tokens", "What open requests hold of the KV cache.", report.kv.used_tokens.0),

@@ -3,10 +3,12 @@
 mod connection;
 mod device;
 mod start;
+mod work;
 
+use std::convert::Infallible;
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
-pub use connection::connect;
 pub use device::{card_to_plan_for, choose_card};
 use plimsoll_protocol::{Failure, Reason, ToSidecar, ToWorker};
 pub use start::{plan_for, plan_within};
@@ -14,8 +16,14 @@ pub use start::{plan_for, plan_within};
 use crate::connection::Connection;
 use crate::start::Engine;
 
+/// How often an idle worker shows that it is alive, and any worker looks at its device's memory.
+const HEARTBEAT: Duration = Duration::from_millis(250);
+
 /// Loads the model that the sidecar names, and serves it. It ends the process when the sidecar closes the socket.
 pub fn run(socket: UnixStream) -> Failure {
+    // A worker that is stopped or stuck would not see the socket close, and would hold its memory for ever.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
     let sidecar = match Connection::open(socket) {
         Ok(sidecar) => sidecar,
         Err(failure) => return failure,
@@ -26,20 +34,34 @@ pub fn run(socket: UnixStream) -> Failure {
     failure
 }
 
-fn serve(sidecar: &Connection) -> Result<std::convert::Infallible, Failure> {
+fn serve(sidecar: &Connection) -> Result<Infallible, Failure> {
     let out_of_turn = || Failure::new(Reason::EngineError, "the sidecar must send Load first, and only once");
-    let Some(ToWorker::Load(orders)) = sidecar.receive(true).next() else { return Err(out_of_turn()) };
-    let Engine { mut scheduler, mut backend } = Engine::start(&orders, sidecar)?;
-    sidecar.announce_ready()?;
+    let Some(ToWorker::Load(orders)) = sidecar.receive(Duration::MAX).next() else { return Err(out_of_turn()) };
+    let Engine { mut scheduler, mut backend, shape } = Engine::start(&orders, sidecar)?;
+    let (mut patience, mut must_shed, mut device_seen) = (Duration::ZERO, false, Instant::now());
     loop {
-        for message in sidecar.receive(scheduler.is_idle()) {
+        for message in sidecar.receive(patience) {
             match message {
                 ToWorker::Submit(id, generation) => scheduler.submit(id, generation),
                 ToWorker::Cancel(id) => scheduler.cancel(id),
+                ToWorker::Shed => must_shed = true,
                 ToWorker::Load(_) => return Err(out_of_turn()),
             }
         }
-        scheduler.step(backend.as_mut())?;
-        sidecar.send(&ToSidecar::Stepped { events: scheduler.take_events(), load: scheduler.load() })?;
+        if scheduler.is_idle() && std::mem::take(&mut must_shed) {
+            scheduler.shed_cache(backend.as_mut());
+        }
+
+        let next = scheduler.prepare().map(|step| work::of(step, &shape));
+        sidecar.send(&ToSidecar::Stepped { events: scheduler.take_events(), load: scheduler.load(), next })?;
+        if next.is_some() {
+            scheduler.run(backend.as_mut())?;
+        }
+        patience = if next.is_some() { Duration::ZERO } else { HEARTBEAT };
+
+        if device_seen.elapsed() >= HEARTBEAT {
+            device_seen = Instant::now();
+            backend.free_device_memory()?.map(|free| sidecar.send(&ToSidecar::DeviceFree(free))).transpose()?;
+        }
     }
 }

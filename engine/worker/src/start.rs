@@ -1,14 +1,17 @@
 //! From a folder to an engine that has generated a token: plan, allocate, load, warm up.
 
+use std::time::Instant;
+
 use plimsoll_checkpoint::{ModelConfig, Weights};
 use plimsoll_cpu::Kernels;
 use plimsoll_cuda::{Gpu, Settings};
 use plimsoll_plan::{Bytes, Card, HostLimit, Limits, ModelShape, Plan, Planned, Sizing, Tokens};
-use plimsoll_protocol::{Event, Failure, Finish, Generation, Orders, Progress, Reason, RequestId, ToSidecar};
+use plimsoll_protocol::{Event, Failure, Finish, Generation, Orders, Progress, Reason, RequestId, ToSidecar, Work};
 use plimsoll_scheduler::{Backend, Scheduler};
 
 use crate::connection::Connection;
 use crate::device::choose_card;
+use crate::work;
 
 /// Less than a block, so that the warm-up leaves nothing in the prefix cache.
 const WARM_UP_PROMPT: usize = 8;
@@ -16,6 +19,7 @@ const WARM_UP_PROMPT: usize = 8;
 pub(crate) struct Engine {
     pub scheduler: Scheduler,
     pub backend: Box<dyn Backend>,
+    pub shape: ModelShape,
 }
 
 /// Plans `shape`, unless it is for a GPU whose kernels cannot run it.
@@ -51,12 +55,24 @@ pub fn plan_within(
     Ok(planned)
 }
 
+/// Plans for the worker's cgroup, or for the room that is left in it, and then steps down as far as it was told to.
+fn plan_as_ordered(shape: &ModelShape, orders: &Orders, card: Option<Card>) -> Result<Planned, Failure> {
+    let (sizing, host) = match orders.room {
+        Some(room) => (Sizing { host_memory: None, ..orders.sizing }, HostLimit::Worker(room)),
+        None => {
+            plan_within(shape, &orders.sizing, HostLimit::Worker, card)?;
+            (orders.sizing, plimsoll_host::host_limit(HostLimit::Worker))
+        }
+    };
+    Ok(plimsoll_plan::plan_stepped_down(shape, &sizing, host, card, orders.steps_down)?)
+}
+
 impl Engine {
     pub(crate) fn start(orders: &Orders, sidecar: &Connection) -> Result<Self, Failure> {
-        let Orders { folder, sizing, random_weights } = orders;
+        let Orders { folder, sizing, random_weights, .. } = orders;
         let gpu = choose_card(sizing)?.map(|_| Gpu::open()).transpose()?;
         let config = ModelConfig::read(folder)?;
-        let planned = plan_within(&config.shape, sizing, HostLimit::Worker, gpu.as_ref().map(Gpu::card))?;
+        let planned = plan_as_ordered(&config.shape, orders, gpu.as_ref().map(Gpu::card))?;
         announce(&planned, sidecar)?;
 
         let weights =
@@ -66,19 +82,23 @@ impl Engine {
             Some(gpu) => start.on_gpu(gpu)?,
             None => start.on_cpu()?,
         };
-        let mut engine = Self { scheduler: Scheduler::new(plan.limits, plan.requests, config.shape.vocab), backend };
-        engine.warm_up(&plan.limits)?;
+        let scheduler = Scheduler::new(plan.limits, plan.requests, config.shape.vocab);
+        let (mut engine, start) = (Self { scheduler, backend, shape: config.shape }, Instant::now());
+        let work = engine.warm_up(&plan.limits)?;
+        sidecar.send(&ToSidecar::Ready { work, took: start.elapsed() })?;
         Ok(engine)
     }
 
-    fn warm_up(&mut self, limits: &Limits) -> Result<(), Failure> {
+    fn warm_up(&mut self, limits: &Limits) -> Result<Work, Failure> {
         let generation = Generation::greedy(vec![0; WARM_UP_PROMPT.min(limits.max_context.0 - 1)], Tokens(1));
         self.scheduler.submit(RequestId::WARM_UP, generation);
-        while !self.scheduler.is_idle() {
-            self.scheduler.step(self.backend.as_mut())?;
+        let mut done = Work::default();
+        while let Some(step) = self.scheduler.prepare() {
+            done.0 += work::of(step, &self.shape).0;
+            self.scheduler.run(self.backend.as_mut())?;
         }
         let problem = match self.scheduler.take_events().pop() {
-            Some((_, Event::Finished(Finish::Length))) => return Ok(()),
+            Some((_, Event::Finished(Finish::Length))) => return Ok(done),
             Some((_, Event::Finished(Finish::NotFinite))) => {
                 "its logits are not finite, so the weights are damaged".into()
             }

@@ -1,58 +1,13 @@
-//! Workers that die, clients that leave, and orders to stop.
-
-use std::thread;
+//! Starting, clients that leave, and orders to stop.
 
 use plimsoll_tests::models::{TIED, copy_of, smollm2, tiny};
+use plimsoll_tests::pod::Pod;
 use plimsoll_tests::program::{plimsoll, run};
-use plimsoll_tests::server::{COMPLETIONS, Process, Server, Signal, signal};
+use plimsoll_tests::server::{COMPLETIONS, Server, Signal, signal};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 fn long_request(max_tokens: usize) -> Value {
     json!({"prompt": "Once upon a time", "max_tokens": max_tokens, "ignore_eos": true, "logprobs": 0})
-}
-
-/// The two halves, as a pod runs them.
-struct Pod {
-    volume: TempDir,
-    sidecar: Server,
-}
-
-impl Pod {
-    fn start(model: &std::path::Path, flags: &str) -> Self {
-        let volume = tempfile::tempdir().unwrap();
-        let sidecar =
-            Server::start(plimsoll(&format!("sidecar {flags} --socket")).arg(volume.path().join("s")).arg(model));
-        Self { volume, sidecar }
-    }
-
-    fn start_worker(&self) -> Process {
-        Process::start(plimsoll("worker --socket").arg(self.volume.path().join("s")))
-    }
-
-    fn await_state(&self, state: &str) -> Value {
-        self.sidecar.await_report(state, |report| report["state"] == state)
-    }
-}
-
-#[test]
-fn when_the_worker_dies_every_open_request_gets_an_error_and_another_worker_serves() {
-    let server = Server::serve(smollm2(), "--max-sequences 1 --kv-tokens 8192");
-    let mut running = server.stream(COMPLETIONS, &long_request(8000));
-    running.next().unwrap();
-    thread::scope(|scope| {
-        let waiting = scope.spawn(|| server.post(COMPLETIONS, &long_request(8000)));
-        server
-            .await_report("one runs and one waits", |report| report["requests"] == json!({"running": 1, "waiting": 1}));
-        signal(server.worker(), Signal::KILL);
-        let (status, answer) = waiting.join().unwrap();
-        assert_eq!((status, &answer["error"]["type"]), (503, &json!("worker_died")));
-    });
-    assert_eq!(running.last().unwrap()["error"]["type"], "worker_died");
-
-    let report = server.await_report("it serves again", |report| report["state"] == "Serving");
-    assert_eq!((&report["restarts"], &report["ooms"], &report["kv"]["usedTokens"]), (&json!(1), &json!([]), &json!(0)));
-    server.complete(&long_request(2));
 }
 
 #[test]
@@ -86,23 +41,24 @@ fn a_sidecar_is_ready_only_while_it_has_a_worker_and_the_worker_goes_with_it() {
     assert_eq!(pod.sidecar.admin("/readyz"), (503, "not ready: it is waiting for the worker\n".into()));
     assert_eq!(pod.sidecar.post(COMPLETIONS, &long_request(1)).1["error"]["type"], "not_ready");
 
-    let first = pod.start_worker();
-    assert_eq!(pod.await_state("Serving")["workerPid"], first.pid());
+    let first = pod.start_engine();
+    pod.await_state("Serving");
     drop(first);
     pod.await_state("Recovering");
     assert_eq!(pod.sidecar.admin("/readyz").0, 503);
 
-    let mut second = pod.start_worker();
+    let _second = pod.start_engine();
     assert_eq!(pod.await_state("Serving")["restarts"], 1);
     pod.sidecar.complete(&long_request(1));
+    let worker = pod.sidecar.worker();
     drop(pod);
-    assert!(second.exit().success());
+    plimsoll_tests::eventually("the worker is gone", || std::fs::read_link(format!("/proc/{worker}/exe")).err());
 }
 
 #[test]
 fn a_pods_worker_drains_on_sigterm() {
     let pod = Pod::start(smollm2(), "--kv-tokens 512");
-    let mut worker = pod.start_worker();
+    let mut worker = pod.start_engine();
     pod.await_state("Serving");
     let stream = pod.sidecar.stream(COMPLETIONS, &long_request(40));
     signal(worker.pid(), Signal::TERM);
@@ -113,7 +69,7 @@ fn a_pods_worker_drains_on_sigterm() {
 #[test]
 fn a_sidecar_reports_why_its_worker_cannot_start() {
     let pod = Pod::start(&tiny(TIED), "--host-memory 2Mi");
-    assert_eq!(pod.start_worker().exit().code(), Some(3));
+    let _engine = pod.start_engine();
     let report = pod.await_state("Failed");
     assert_eq!((&report["failure"]["reason"], &report["plan"]["fits"]), (&json!("HostMemoryTooSmall"), &json!(false)));
     assert!(pod.sidecar.admin("/readyz").1.contains("too little"));

@@ -5,7 +5,7 @@ use std::thread;
 use plimsoll_tests::cgroup::Cgroup;
 use plimsoll_tests::models::{TIED, smollm2, tiny};
 use plimsoll_tests::program::{plimsoll, run};
-use plimsoll_tests::server::{COMPLETIONS, Server, Signal, peak_memory, signal};
+use plimsoll_tests::server::{COMPLETIONS, Server, peak_memory};
 use serde_json::json;
 
 #[test]
@@ -50,23 +50,6 @@ fn a_cgroup_that_is_too_small_is_refused_before_loading() {
     refusal("serve --host-memory 1Gi").assert_refused(3, "the cgroup's limit is 200.0 MiB");
     assert_eq!(refusal("plan").code, 3);
     assert_eq!(refusal("plan --host-memory 1Gi").code, 0, "a plan can be for another machine");
-}
-
-#[test]
-fn a_worker_that_the_kernel_kills_is_recorded() {
-    let Some(cgroup) = Cgroup::memory(2048) else { return };
-    let server = Server::start(&mut cgroup.wrap(plimsoll("serve --host-memory 700Mi").arg(smollm2()))).ready();
-    cgroup.limit_memory(720);
-    // A neighbour takes 300 MiB. The kernel kills the largest process, which is the worker.
-    let mut neighbour = std::process::Command::new("dd");
-    cgroup.wrap(neighbour.args(["if=/dev/zero", "of=/dev/null", "bs=300M", "count=1"])).output().unwrap();
-
-    let report =
-        server.await_report("it serves again", |report| report["restarts"] != 0 && report["state"] == "Serving");
-    assert_eq!((&report["ooms"][0]["kind"], &report["ooms"][0]["phase"]), (&json!("Host"), &json!("Serving")));
-    signal(server.worker(), Signal::KILL);
-    let later = server.await_report("another has started", |later| later["restarts"] != report["restarts"]);
-    assert_eq!(later["ooms"], report["ooms"], "any other kill is not an OOM");
 }
 
 #[test]

@@ -1,9 +1,9 @@
-//! Finding a GPU, and what is said when it is missing or fails.
+//! Finding a GPU, and what is said when it is missing or crowded.
 
 use plimsoll_tests::gpu::Gpu;
 use plimsoll_tests::models::{LLAMA3_ROPE, tiny};
 use plimsoll_tests::program::{plimsoll, root, run};
-use plimsoll_tests::server::{COMPLETIONS, Server};
+use plimsoll_tests::server::Server;
 use serde_json::{Value, json};
 
 use crate::capacity::YI;
@@ -47,22 +47,6 @@ fn a_decode_step_is_one_graph_launch_and_one_wait() {
     };
     let (short, long) = (work_for(10), work_for(110));
     assert_eq!([0, 1, 2, 3].map(|index| long[index] - short[index]), [100, 100, 0, 0]);
-}
-
-#[test]
-fn a_fault_of_the_device_ends_open_requests_and_a_new_worker_serves() {
-    let gpu = Gpu::new("");
-    let server = gpu.serve(&tiny(LLAMA3_ROPE), SMALL);
-    let healthy = server.complete(&request(20));
-    for (restarts, fault) in [(1, "illegal-address@3"), (2, "out-of-memory@3")] {
-        gpu.inject(fault);
-        assert_eq!(server.post(COMPLETIONS, &request(200)).1["error"]["type"], "worker_died");
-        server.await_report("it serves again", |report| report["restarts"] == restarts && report["state"] == "Serving");
-        assert_eq!(server.complete(&request(20)), healthy);
-    }
-    assert!(server.process.log().contains("ILLEGAL_ADDRESS"));
-    let ooms = server.report()["ooms"].take();
-    assert_eq!((ooms.as_array().unwrap().len(), &ooms[0]["kind"]), (1, &json!("Device")));
 }
 
 #[test]

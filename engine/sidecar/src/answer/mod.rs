@@ -62,7 +62,7 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
-    pub(crate) async fn start(
+    pub(crate) fn start(
         link: Arc<Link>,
         generation: Generation,
         allowance: Allowance,
@@ -72,7 +72,7 @@ impl Answer {
     ) -> Result<Self, ApiError> {
         let (prompt, max_tokens) = (generation.prompt.clone(), generation.max_tokens);
         let usage = Usage { prompt: Tokens(prompt.len()), ..Usage::default() };
-        let events = Some(link.submit(generation, allowance).await?);
+        let events = Some(link.submit(generation, allowance)?);
         Ok(Self { model_name, prompt, usage, events, link, writer, max_tokens, ticket })
     }
 

@@ -22,7 +22,7 @@ pub(super) fn routes() -> Router<Arc<Replica>> {
 
 pub(super) async fn readiness(State(replica): State<Arc<Replica>>) -> (StatusCode, String) {
     match replica.readiness() {
-        Ok(_) => (StatusCode::OK, "ok\n".into()),
+        Ok(()) => (StatusCode::OK, "ok\n".into()),
         Err(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {why}\n")),
     }
 }

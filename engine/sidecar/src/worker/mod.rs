@@ -1,9 +1,14 @@
-//! The sidecar's dealings with its worker.
+//! The sidecar's dealings with its workers, and with the keeper that runs them.
 
 mod conversation;
+mod docket;
+mod keeper;
 mod launcher;
 mod link;
+mod socket;
+mod watchdog;
 
-pub(crate) use conversation::Conversation;
+pub(crate) use conversation::{Conversation, End};
+pub(crate) use keeper::Keeper;
 pub(crate) use launcher::Launcher;
-pub(crate) use link::{Link, Subscription};
+pub(crate) use link::{Link, Subscription, Toll};

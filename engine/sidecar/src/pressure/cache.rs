@@ -9,14 +9,14 @@ const CLEAR_AFTER: Duration = Duration::from_secs(5);
 
 /// Follows spells of a full cache. A spell lasts through gaps shorter than [`CLEAR_AFTER`].
 #[derive(Debug, Default)]
-pub(crate) struct PressureGauge {
+pub(super) struct CacheGauge {
     /// When the latest spell began, and when the cache was last known to be full.
     spell: Option<(Instant, Instant)>,
     is_full: bool,
 }
 
-impl PressureGauge {
-    pub(crate) fn observe(&mut self, is_full: bool, now: Instant) {
+impl CacheGauge {
+    pub(super) fn observe(&mut self, is_full: bool, now: Instant) {
         self.spell = match self.spell_at(now) {
             Some((start, _)) if is_full => Some((start, now)),
             None if is_full => Some((now, now)),
@@ -25,7 +25,7 @@ impl PressureGauge {
         self.is_full = is_full;
     }
 
-    pub(crate) fn level(&self, now: Instant) -> Pressure {
+    pub(super) fn level(&self, now: Instant) -> Pressure {
         match self.spell_at(now) {
             Some((start, last)) if last - start >= RAISE_AFTER => Pressure::High,
             _ => Pressure::Normal,
@@ -45,7 +45,7 @@ mod tests {
 
     #[test]
     fn pressure_rises_only_when_the_cache_stays_full_and_falls_only_when_it_stays_clear() {
-        let (start, mut gauge) = (Instant::now(), PressureGauge::default());
+        let (start, mut gauge) = (Instant::now(), CacheGauge::default());
         let mut level_after = |second, is_full| {
             let now = start + Duration::from_secs(second);
             gauge.observe(is_full, now);

@@ -1,0 +1,182 @@
+//! The replica's record: what it is doing, which worker it has, and how many requests are open.
+//!
+//! This file answers the probes and admits requests. `news` is how the record comes to know things.
+
+mod news;
+mod ticket;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use plimsoll_plan::Plan;
+use plimsoll_protocol::{Demand, KvUse, Load, Pressure, Report, RequestCounts, State, Vitals};
+pub(crate) use ticket::Ticket;
+use tokio::sync::watch;
+
+use crate::Recovery;
+use crate::error::ApiError;
+use crate::metrics::Metrics;
+use crate::pressure::Gauges;
+use crate::worker::Link;
+
+pub(crate) struct Replica {
+    pub names: Vec<String>,
+    pub started: jiff::Timestamp,
+    pub metrics: Metrics,
+    recovery: Recovery,
+    /// Whether the sidecar is in the worker's cgroup, as it is outside a pod.
+    shares_cgroup: bool,
+    record: Mutex<Record>,
+    /// Requests from their first byte until their last has been written.
+    open: watch::Sender<usize>,
+}
+
+#[derive(Default)]
+struct Record {
+    /// But for the parts that [`Replica::report`] derives.
+    report: Report,
+    /// From the first worker that served.
+    link: Option<Arc<Link>>,
+    load: Load,
+    vitals: Vitals,
+    gauges: Gauges,
+    workers: u32,
+    is_draining: bool,
+    /// Whether the sidecar itself has been told to stop, so that no later keeper ends the drain.
+    is_stopping: bool,
+    load_time: Duration,
+    /// When the last worker that served was lost, until there is another.
+    holding_since: Option<Instant>,
+    last_busy: Option<Instant>,
+}
+
+impl Replica {
+    pub(crate) fn new(names: Vec<String>, recovery: Recovery, shares_cgroup: bool) -> prometheus::Result<Self> {
+        let report = Report { instance: format!("{:016x}", fastrand::u64(..)), ..Report::default() };
+        Ok(Self {
+            names,
+            started: jiff::Timestamp::now(),
+            metrics: Metrics::new()?,
+            recovery,
+            shares_cgroup,
+            record: Mutex::new(Record { report, ..Record::default() }),
+            open: watch::Sender::new(0),
+        })
+    }
+
+    fn record(&self) -> MutexGuard<'_, Record> {
+        self.record.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        let open = *self.open.borrow();
+        let record = self.record();
+        let total_tokens = record.report.plan.as_ref().map(|plan| plan.limits.kv_tokens).unwrap_or_default();
+        let unfinished = record.link.as_ref().map_or(0, |link| link.unfinished());
+        let running = record.load.running.min(unfinished);
+        let (pressure, shortage) = record.gauges.level(Instant::now());
+        Report {
+            state: record.state(),
+            pressure,
+            shortage,
+            restarts: record.workers.saturating_sub(1),
+            kv: KvUse { used_tokens: record.load.kv_used, total_tokens },
+            requests: RequestCounts { running, waiting: unfinished - running },
+            held_requests: if record.holding_since.is_some() { unfinished } else { 0 },
+            demand: Demand {
+                wanted_tokens: record.link.as_ref().map(|link| link.wanted_tokens()).unwrap_or_default(),
+                idle_seconds: record.last_busy.filter(|_| open == 0).map_or(0, |time| time.elapsed().as_secs()),
+            },
+            ..record.report.clone()
+        }
+    }
+
+    /// In words, why new requests are better sent elsewhere.
+    pub(crate) fn readiness(&self) -> Result<(), String> {
+        let record = self.record();
+        match (record.state(), record.gauges.level(Instant::now())) {
+            (State::Serving, (level, Some(shortage))) if level >= self.recovery.unready_at => {
+                Err(format!("memory pressure is {level:?}: {}", shortage.message))
+            }
+            (State::Serving, _) => Ok(()),
+            _ => Err(record.why_not_serving()),
+        }
+    }
+
+    /// The name to answer by: the one asked for, or else the first.
+    pub(crate) fn resolve_name(&self, asked: Option<&str>) -> Result<String, ApiError> {
+        let known = self.names.iter().find(|name| asked.is_none_or(|asked| asked == *name));
+        let unknown = || ApiError::UnknownModel { asked: asked.unwrap_or_default().into(), served: self.names.clone() };
+        known.cloned().ok_or_else(unknown)
+    }
+
+    /// A replica that is recovering is unready, but it holds the requests that still reach it.
+    pub(crate) fn open_request(self: &Arc<Self>) -> Result<(Arc<Link>, Ticket), ApiError> {
+        let link = self.record().admitting()?;
+        let most = link.plan().requests.max_open;
+        if !self.open.send_if_modified(|open| (*open < most).then(|| *open += 1).is_some()) {
+            return Err(ApiError::Overloaded(format!("{most} requests are open, which is the limit")));
+        }
+        Ok((link, Ticket::new(Arc::clone(self))))
+    }
+
+    /// Returns when no request is open.
+    pub(crate) async fn idle(&self) {
+        _ = self.open.subscribe().wait_for(|open| *open == 0).await;
+    }
+
+    /// How many connections the plan has room for, once there is a plan.
+    pub(crate) fn max_connections(&self) -> Option<usize> {
+        self.record().report.plan.as_ref().map(|plan| plan.requests.max_connections())
+    }
+
+    /// The plan of the last worker that served.
+    pub(crate) fn served_plan(&self) -> Option<Arc<Plan>> {
+        self.record().link.as_ref().map(|link| link.plan())
+    }
+
+    /// Whether a worker has loaded, and is still there.
+    pub(crate) fn has_worker(&self) -> bool {
+        self.record().report.state == State::Serving
+    }
+
+    pub(crate) fn vitals(&self) -> Vitals {
+        self.record().vitals
+    }
+
+    /// The shortage that another worker could mend, if it has lasted for `time`.
+    pub(crate) fn worker_critical_for(&self, time: Duration) -> Option<String> {
+        self.record().gauges.worker_critical_for(time, Instant::now())
+    }
+}
+
+impl Record {
+    fn state(&self) -> State {
+        if self.is_draining { State::Draining } else { self.report.state }
+    }
+
+    fn admitting(&self) -> Result<Arc<Link>, ApiError> {
+        let link = self.link.clone().filter(|link| !self.is_draining && !link.is_closed());
+        match (link, self.gauges.level(Instant::now())) {
+            (None, _) => Err(ApiError::NotReady(self.why_not_serving())),
+            (_, (Pressure::Critical, Some(shortage))) => Err(ApiError::MemoryPressure(shortage.message)),
+            (Some(link), _) => Ok(link),
+        }
+    }
+
+    fn why_not_serving(&self) -> String {
+        let Report { progress, failure, last_exit, .. } = &self.report;
+        let failure = failure.as_ref().map(|failure| &failure.message);
+        let (doing, cause) = match self.state() {
+            State::Downloading => ("it is downloading", failure),
+            State::Loading => ("it is loading", None),
+            State::Recovering => ("the worker stopped, and is being restarted", last_exit.as_ref()),
+            State::Draining => ("it is shutting down", None),
+            State::Failed => ("it failed to start", failure),
+            State::Starting | State::Serving => ("it is waiting for the worker", None),
+        };
+        let progress = progress.map(|progress| format!(" ({} of {})", progress.done_bytes, progress.total_bytes));
+        let cause = cause.map(|cause| format!(": {cause}"));
+        format!("{doing}{}{}", progress.unwrap_or_default(), cause.unwrap_or_default())
+    }
+}

@@ -1,0 +1,45 @@
+//! Gets the model's files, and reads the parts that the sidecar holds.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use plimsoll_checkpoint::Wanted;
+use plimsoll_protocol::{Failure, Reason, State};
+
+use crate::replica::Replica;
+use crate::text::TextModel;
+use crate::{Options, cannot};
+
+pub(super) struct Fetched {
+    pub folder: PathBuf,
+    pub model: Arc<TextModel>,
+}
+
+/// The hub's client retries a transfer that stalls. This says so meanwhile.
+pub(super) async fn fetch(options: &Options, replica: &Arc<Replica>) -> Result<Fetched, Failure> {
+    let (source, told) = (options.source.clone(), Arc::clone(replica));
+    let on_download = Arc::clone(&options.on_download);
+    let (wanted, read): (_, fn(&Path) -> _) = match options.random_weights {
+        true => (Wanted::Config, TextModel::stand_in),
+        false => (Wanted::Everything, TextModel::read),
+    };
+    let mut fetching = tokio::task::spawn_blocking(move || {
+        let snapshot = source.fetch(wanted, &mut |progress| {
+            told.enter(State::Downloading, Some(progress));
+            on_download(progress);
+        })?;
+        Ok(Fetched { model: Arc::new(read(&snapshot.folder)?), folder: snapshot.folder })
+    });
+    let (patience, mut last) = (options.recovery.stall_after, None);
+    loop {
+        if let Ok(fetched) = tokio::time::timeout(patience, &mut fetching).await {
+            return fetched.map_err(cannot("read the model"))?;
+        }
+        let progress = replica.report().progress.filter(|progress| progress.done_bytes < progress.total_bytes);
+        if progress.is_some() && progress == last {
+            let problem = "the download is making no progress, and will be tried again from where it is";
+            replica.note_failure(Failure::new(Reason::HubUnavailable, problem));
+        }
+        last = progress;
+    }
+}

@@ -1,0 +1,195 @@
+//! Fetches the model, and then sees that there is a worker.
+
+mod fetch;
+mod life;
+mod setbacks;
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use plimsoll_plan::{MAX_STEPS_DOWN, Plan};
+use plimsoll_protocol::{Exit, Failure, OomKind, Orders, Reason, State};
+use tokio::time::{sleep, timeout};
+
+use self::fetch::{Fetched, fetch};
+use self::life::Life;
+use self::setbacks::Setbacks;
+use crate::replica::Replica;
+use crate::worker::{Conversation, End, Keeper, Launcher};
+use crate::{Options, Workers};
+
+/// Workers in a row that fail to start before `plimsoll serve` gives up.
+const MAX_FAILED_STARTS: u32 = 5;
+/// Workers in a row that fail for a lasting reason, such as a plan that does not fit, before requests are let go.
+const HOPELESS_AT: u32 = 3;
+
+/// Returns only when there is no point in going on.
+pub(crate) async fn supervise(options: &Options, replica: &Arc<Replica>, api: SocketAddr) -> Failure {
+    let is_in_pod = matches!(options.workers, Workers::Socket(_));
+    let supervisor = Supervisor { options, replica, api, is_in_pod, setbacks: Setbacks::default(), first_plan: None };
+    let Err(failure) = supervisor.run().await;
+    failure
+}
+
+struct Supervisor<'a> {
+    options: &'a Options,
+    replica: &'a Arc<Replica>,
+    api: SocketAddr,
+    is_in_pod: bool,
+    setbacks: Setbacks,
+    /// That of the first worker that served.
+    first_plan: Option<Arc<Plan>>,
+}
+
+impl Supervisor<'_> {
+    async fn run(mut self) -> Result<Infallible, Failure> {
+        let mut launcher = Launcher::new(&self.options.workers)?;
+        let fetched = loop {
+            match fetch(self.options, self.replica).await {
+                Ok(fetched) => break fetched,
+                Err(failure) => sleep(self.fail(failure)?).await,
+            }
+        };
+        self.setbacks.failed_starts = 0;
+        self.replica.enter(State::Starting, None);
+        loop {
+            let mut keeper = match Keeper::meet(&mut launcher, self.replica).await {
+                Ok(keeper) => keeper,
+                Err(failure) => {
+                    sleep(self.fail(failure)?).await;
+                    continue;
+                }
+            };
+            self.replica.meet_keeper();
+            let (replica, told_to_stop) = (self.replica, keeper.told_to_stop());
+            let drain = async {
+                told_to_stop.await;
+                replica.drain().await;
+            };
+            tokio::select! {
+                outcome = self.run_workers(&mut keeper, &mut launcher, &fetched) => outcome?,
+                () = drain => {
+                    replica.lose_worker("it was told to stop", false);
+                    keeper.dismiss().await;
+                }
+            }
+        }
+    }
+
+    /// Runs one worker after another, until their keeper has gone.
+    async fn run_workers(
+        &mut self,
+        keeper: &mut Keeper,
+        launcher: &mut Launcher,
+        from: &Fetched,
+    ) -> Result<(), Failure> {
+        while let Some(socket) = keeper.start(launcher).await? {
+            let (Self { replica, api, .. }, recovery) = (&*self, &self.options.recovery);
+            let (steps_asked, stalls_in_a_row) = (recovery.steps_asked(), self.setbacks.stalls_in_a_row);
+            let (orders, model, api) = (self.orders(from, steps_asked), &from.model, *api);
+            let (steps, start) = (orders.steps_down, Instant::now());
+            let end =
+                Conversation { replica, orders, model, api, recovery, stalls_in_a_row, steps_asked }.hold(socket).await;
+
+            let phase = self.replica.begin_recovery();
+            keeper.end(matches!(end, End::Gone)).await;
+            let exit = self.await_exit(keeper).await?;
+            // The kubelet restarts a container that has ended, after a pause of its own.
+            let is_last = exit.as_ref().is_none_or(|exit| exit.was_oom_killed && self.is_in_pod);
+            let pause = self.take_stock(Life { end, exit, phase, steps, lasted: start.elapsed() })?;
+            if timeout(pause, keeper.gone()).await.is_ok() || is_last {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn orders(&self, from: &Fetched, steps_asked: u32) -> Orders {
+        let Options { sizing, random_weights, .. } = self.options;
+        let memory = self.replica.vitals().memory;
+        Orders {
+            folder: from.folder.clone(),
+            sizing: *sizing,
+            random_weights: *random_weights,
+            steps_down: self.setbacks.steps_down(steps_asked),
+            room: self.first_plan.as_ref().and_then(|first| self.setbacks.room(memory, first, !self.is_in_pod)),
+        }
+    }
+
+    /// A process that is stuck in the kernel keeps its memory, so there can be no other until it goes.
+    async fn await_exit(&self, keeper: &mut Keeper) -> Result<Option<Exit>, Failure> {
+        let within = self.options.recovery.die_within();
+        if let Ok(exit) = timeout(within, keeper.exit()).await {
+            return Ok(exit);
+        }
+        let problem = format!("the worker is still there {} s after SIGKILL", within.as_secs());
+        tracing::error!("{problem}");
+        self.replica.fail(Failure::new(Reason::WorkerStalled, &problem));
+        self.replica.give_up(&problem);
+        self.replica.set_beyond_repair(Some(problem.clone()));
+        if self.is_in_pod { Ok(keeper.exit().await) } else { Err(Failure::new(Reason::WorkerStalled, problem)) }
+    }
+
+    /// Records how a worker ended, and decides what follows. Returns the pause before the next.
+    fn take_stock(&mut self, life: Life) -> Result<Duration, Failure> {
+        let failure = life.failure();
+        let is_sudden = matches!(life.end, End::Gone | End::Failed(_));
+        let toll = self.replica.lose_worker(&failure.message, is_sudden);
+        self.first_plan = self.first_plan.take().or_else(|| self.replica.served_plan());
+        self.setbacks.note_life(life.lasted, failure.reason);
+
+        match (life.oom(), &life.end) {
+            (Some(OomKind::Host), _) if self.is_in_pod => {
+                self.replica.record_oom(OomKind::Host, life.phase, None, "Ended the container".into());
+            }
+            (Some(kind), _) => {
+                let action = self.setbacks.step_down(kind, life.steps);
+                self.replica.record_oom(kind, life.phase, failure.device, action);
+            }
+            (None, End::Critical(_)) => self.setbacks.note_crowding(),
+            (None, _) => {}
+        }
+        if toll.has_culprit {
+            self.setbacks.forgive_device();
+        } else if self.is_the_devices_fault(failure.reason, &life) {
+            self.setbacks.note_device_fault(&failure, Instant::now());
+        }
+        self.replica.set_beyond_repair(self.setbacks.wear(Instant::now()));
+
+        if life.phase != State::Serving && is_sudden {
+            return self.fail(failure);
+        }
+        tracing::warn!(resumed = toll.resumed, "the worker has stopped: {failure}");
+        self.setbacks.failed_starts = 0;
+        Ok(Duration::ZERO)
+    }
+
+    fn is_the_devices_fault(&self, reason: Reason, life: &Life) -> bool {
+        let has_served_on_gpu = self.first_plan.as_ref().is_some_and(|plan| plan.device.is_some());
+        match reason {
+            Reason::DeviceFault => true,
+            Reason::DeviceOutOfMemory => life.steps == MAX_STEPS_DOWN,
+            Reason::WorkerStalled | Reason::DeviceUnavailable => has_served_on_gpu,
+            _ => false,
+        }
+    }
+
+    /// Records a failure to start, and gives the pause before the next try, if there is to be one.
+    fn fail(&mut self, failure: Failure) -> Result<Duration, Failure> {
+        let pause = self.setbacks.pause();
+        let may_pass = matches!(failure.reason, Reason::DeviceOutOfMemory | Reason::WorkerStalled);
+        // A person is there to read it.
+        let is_final = (self.first_plan.is_none() && !may_pass) || self.setbacks.failed_starts == MAX_FAILED_STARTS;
+        if is_final && !self.is_in_pod {
+            return Err(failure);
+        }
+        tracing::error!(reason = %failure.reason, "{failure}; trying again in {pause:?}");
+        if self.setbacks.failed_starts >= HOPELESS_AT && !failure.reason.is_transient() {
+            self.replica.give_up(&failure.message);
+        }
+        self.replica.fail(failure);
+        Ok(pause)
+    }
+}

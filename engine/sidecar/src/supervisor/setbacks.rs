@@ -1,0 +1,120 @@
+//! What has gone wrong with the workers so far, and what the next one does differently for it. It does no I/O.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use plimsoll_plan::{Bytes, MAX_STEPS_DOWN, Plan};
+use plimsoll_protocol::{Failure, HostMemory, OomKind, Reason};
+
+use crate::pressure::clear_level;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// A worker that lasts this long shows that the stalls before it are over.
+const HEALTHY_AFTER: Duration = Duration::from_secs(60);
+/// This many faults of the device within this time, and the card is not to be trusted.
+const WORN_OUT_AT: usize = 5;
+const WEAR_LASTS: Duration = Duration::from_secs(600);
+/// Less than this is the kernel's bookkeeping, or a shell.
+const NOTABLE_NEIGHBOURS: Bytes = Bytes::mib(16);
+
+#[derive(Debug, Default)]
+pub(super) struct Setbacks {
+    /// Workers in a row that did not come to serve.
+    pub failed_starts: u32,
+    pub stalls_in_a_row: u32,
+    /// The steps down that the sidecar has taken by itself.
+    steps_down: u32,
+    /// Whether host memory has run short, so that other processes in the cgroup must be reckoned with.
+    is_crowded: bool,
+    /// The latest faults of the device, and the last one's words.
+    faults: VecDeque<Instant>,
+    last_fault: String,
+}
+
+impl Setbacks {
+    /// The steps down for the next worker, given those that were `asked` for.
+    pub(super) fn steps_down(&self, asked: u32) -> u32 {
+        asked.saturating_add(self.steps_down).min(MAX_STEPS_DOWN)
+    }
+
+    /// Steps down for a worker that ran out of memory at `steps`. Returns the action, in words.
+    pub(super) fn step_down(&mut self, kind: OomKind, steps: u32) -> String {
+        self.is_crowded |= kind == OomKind::Host;
+        let from = if kind == OomKind::Device { " from the memory that is free" } else { "" };
+        if steps >= MAX_STEPS_DOWN {
+            return format!("Planned again{from}; there is no smaller step left");
+        }
+        self.steps_down += 1;
+        format!("Planned again{from}, and stepped down ({} of {MAX_STEPS_DOWN})", steps + 1)
+    }
+
+    pub(super) fn note_crowding(&mut self) {
+        self.is_crowded = true;
+    }
+
+    /// What the next worker may take, if other processes leave less than the `first` plan gave it.
+    pub(super) fn room(&self, memory: Option<HostMemory>, first: &Plan, shares_cgroup: bool) -> Option<Bytes> {
+        let memory = memory.filter(|memory| self.is_crowded && memory.neighbours > NOTABLE_NEIGHBOURS)?;
+        let sidecar = if shares_cgroup { first.sidecar_bytes() } else { Bytes(0) };
+        Some(clear_level(memory.limit) - memory.neighbours - sidecar).filter(|&room| room < first.worker_bytes())
+    }
+
+    pub(super) fn note_life(&mut self, lasted: Duration, reason: Reason) {
+        let earlier = if lasted < HEALTHY_AFTER { self.stalls_in_a_row } else { 0 };
+        self.stalls_in_a_row = if reason == Reason::WorkerStalled { earlier + 1 } else { 0 };
+    }
+
+    pub(super) fn note_device_fault(&mut self, failure: &Failure, now: Instant) {
+        self.faults.push_back(now);
+        self.faults.drain(..self.faults.len().saturating_sub(WORN_OUT_AT));
+        self.last_fault.clone_from(&failure.message);
+    }
+
+    /// The faults were a request's doing, not the device's.
+    pub(super) fn forgive_device(&mut self) {
+        self.faults.clear();
+    }
+
+    /// Why the pod should be replaced, if it should.
+    pub(super) fn wear(&self, now: Instant) -> Option<String> {
+        let recent = self.faults.iter().filter(|&&time| now - time < WEAR_LASTS).count();
+        let minutes = WEAR_LASTS.as_secs() / 60;
+        (recent >= WORN_OUT_AT)
+            .then(|| format!("the GPU has failed {recent} times in {minutes} minutes; last, {}", self.last_fault))
+    }
+
+    /// Counts a failure to start, and gives the pause before the next try.
+    pub(super) fn pause(&mut self) -> Duration {
+        self.failed_starts += 1;
+        FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.failed_starts - 1)).min(LONGEST_PAUSE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_is_worn_out_only_by_faults_that_are_close_together_and_its_own() {
+        let (start, mut setbacks) = (Instant::now(), Setbacks::default());
+        let is_worn_after = |setbacks: &mut Setbacks, minute: u64| {
+            let now = start + Duration::from_secs(60 * minute);
+            setbacks.note_device_fault(&Failure::new(Reason::DeviceFault, "it broke"), now);
+            setbacks.wear(now).is_some()
+        };
+        let worn = [0, 3, 6, 9, 12, 13, 14].map(|minute| is_worn_after(&mut setbacks, minute));
+        assert_eq!(worn, [false, false, false, false, false, false, true]);
+        setbacks.forgive_device();
+        assert!(!is_worn_after(&mut setbacks, 15));
+    }
+
+    #[test]
+    fn stepping_down_adds_to_what_was_asked_and_is_bounded() {
+        let mut setbacks = Setbacks::default();
+        let actions: Vec<String> = (0..5).map(|_| setbacks.step_down(OomKind::Host, setbacks.steps_down(1))).collect();
+        assert_eq!(actions[0], "Planned again, and stepped down (2 of 4)");
+        assert_eq!(actions[3], "Planned again; there is no smaller step left");
+        assert_eq!((setbacks.steps_down(1), setbacks.steps_down(u32::MAX)), (4, 4));
+    }
+}

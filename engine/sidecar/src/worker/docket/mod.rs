@@ -1,0 +1,215 @@
+//! The open requests, as they are remembered from one worker to the next. It does no I/O.
+//!
+//! A worker's death counts against each request that had started in it, and any progress wipes a request's count.
+//! At two it is a suspect: the suspects run alone, in turn, until each has made progress, while the rest wait. A third
+//! death can then be nobody else's doing, and ends that request.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use plimsoll_plan::Tokens;
+use plimsoll_protocol::{Event, Generation, RequestId, ToWorker};
+
+const SUSPECT_AT: u32 = 2;
+pub(crate) const CONDEMNED_AT: u32 = 3;
+
+/// Names a request for as long as it is open, in order of arrival. Each time that it is sent, it gets a new id.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Key(u64);
+
+/// `Route` is what its owner keeps with each request.
+pub(crate) struct Docket<Route> {
+    open: BTreeMap<Key, Entry<Route>>,
+    unsent: BTreeSet<Key>,
+    sent: HashMap<RequestId, Key>,
+    suspects: BTreeSet<Key>,
+    /// They go before any submission, so there are never more than the worker has requests.
+    cancellations: Vec<RequestId>,
+    last_key: Key,
+    last_id: RequestId,
+}
+
+struct Entry<Route> {
+    /// With its output so far as `resumed`.
+    generation: Generation,
+    /// Whether its `max_tokens` is only what the context had left.
+    is_open_ended: bool,
+    has_started: bool,
+    /// How many tokens of its prompt have been scored.
+    scored: usize,
+    deaths: u32,
+    attempt: Option<Attempt>,
+    route: Route,
+}
+
+/// A request's time in one worker.
+struct Attempt {
+    id: RequestId,
+    has_started: bool,
+    scored: usize,
+}
+
+/// What came of a worker's end.
+pub(crate) struct Loss<Route> {
+    /// How many requests were in it, and will go on in the next.
+    pub resumed: usize,
+    /// The request that has now killed too many.
+    pub condemned: Option<Route>,
+}
+
+impl<Route> Docket<Route> {
+    pub(crate) fn new() -> Self {
+        Self {
+            open: BTreeMap::new(),
+            unsent: BTreeSet::new(),
+            sent: HashMap::new(),
+            suspects: BTreeSet::new(),
+            cancellations: Vec::new(),
+            last_key: Key::default(),
+            last_id: RequestId::WARM_UP,
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.open.len()
+    }
+
+    /// The tokens that the requests have so far.
+    pub(crate) fn tokens(&self) -> Tokens {
+        Tokens(self.open.values().map(|entry| entry.generation.size().0).sum())
+    }
+
+    pub(crate) fn add(&mut self, generation: Generation, is_open_ended: bool, route: Route) -> Key {
+        self.last_key.0 += 1;
+        let entry = Entry { generation, is_open_ended, has_started: false, scored: 0, deaths: 0, attempt: None, route };
+        self.open.insert(self.last_key, entry);
+        self.unsent.insert(self.last_key);
+        self.last_key
+    }
+
+    /// Ends a request, if it is open, and cancels it in the worker.
+    pub(crate) fn remove(&mut self, key: Key) -> Option<Route> {
+        self.recall(key);
+        self.unsent.remove(&key);
+        self.suspects.remove(&key);
+        self.open.remove(&key).map(|entry| entry.route)
+    }
+
+    /// Ends every request.
+    pub(crate) fn remove_all(&mut self) -> Vec<Route> {
+        let keys: Vec<Key> = self.open.keys().copied().collect();
+        keys.into_iter().filter_map(|key| self.remove(key)).collect()
+    }
+
+    /// Takes a request back from the worker.
+    fn recall(&mut self, key: Key) {
+        if let Some(Attempt { id, .. }) = self.open.get_mut(&key).and_then(|entry| entry.attempt.take()) {
+            self.sent.remove(&id);
+            self.cancellations.push(id);
+            self.unsent.insert(key);
+        }
+    }
+
+    /// The next thing to tell a worker that serves `max_context`.
+    pub(crate) fn next_order(&mut self, max_context: Tokens) -> Option<ToWorker> {
+        if let Some(id) = self.cancellations.pop() {
+            return Some(ToWorker::Cancel(id));
+        }
+        let key = match self.suspects.first() {
+            Some(&suspect) => self.unsent.take(&suspect)?,
+            None => self.unsent.pop_first()?,
+        };
+        self.last_id.0 += 1;
+        self.sent.insert(self.last_id, key);
+        let entry = self.open.get_mut(&key)?;
+        entry.attempt = Some(Attempt { id: self.last_id, has_started: false, scored: 0 });
+        Some(ToWorker::Submit(self.last_id, entry.what_is_left(max_context)))
+    }
+
+    /// Takes in a step's events. `pass_on` gets those that are news, and says whether the request is still wanted.
+    pub(crate) fn deliver(
+        &mut self,
+        events: Vec<(RequestId, Event)>,
+        mut pass_on: impl FnMut(&mut Route, Event) -> bool,
+    ) {
+        for (id, event) in events {
+            // What was cancelled or recalled meanwhile is not here.
+            let Some(&key) = self.sent.get(&id) else { continue };
+            let Some(entry) = self.open.get_mut(&key) else { continue };
+            let is_last = matches!(event, Event::Finished(_));
+            if is_last {
+                entry.attempt = None;
+                self.sent.remove(&id);
+            }
+            let is_wanted = !entry.note(&event) || pass_on(&mut entry.route, event);
+            if is_last || !is_wanted {
+                self.remove(key);
+            }
+        }
+        // Only now, since a request's last token and its end come together.
+        if let Some(&key) = self.suspects.first().filter(|key| self.open[key].deaths == 0) {
+            self.suspects.remove(&key);
+            if !self.suspects.is_empty() {
+                self.recall(key);
+            }
+        }
+    }
+
+    /// The worker has gone, so all that it had is to be sent again. `was_sudden` unless it was ended in good health.
+    pub(crate) fn lose_worker(&mut self, was_sudden: bool) -> Loss<Route> {
+        self.cancellations.clear();
+        let attempts: Vec<(Key, bool)> = (self.sent.drain())
+            .filter_map(|(_, key)| Some((key, self.open.get_mut(&key)?.attempt.take()?.has_started)))
+            .collect();
+        // If none had started, merely taking one in may have been what killed it.
+        let any_started = attempts.iter().any(|&(_, has_started)| has_started);
+        let mut condemned = None;
+        for &(key, has_started) in &attempts {
+            self.unsent.insert(key);
+            let is_blamed = was_sudden && has_started == any_started;
+            let Some(entry) = self.open.get_mut(&key).filter(|_| is_blamed) else { continue };
+            entry.deaths += 1;
+            match entry.deaths {
+                CONDEMNED_AT.. => condemned = self.remove(key),
+                SUSPECT_AT.. => _ = self.suspects.insert(key),
+                _ => {}
+            }
+        }
+        Loss { resumed: attempts.len() - usize::from(condemned.is_some()), condemned }
+    }
+}
+
+impl<Route> Entry<Route> {
+    /// What a worker is to do. If it no longer fits, the worker refuses it, with the numbers.
+    fn what_is_left(&self, max_context: Tokens) -> Generation {
+        let mut left = self.generation.clone();
+        left.score_prompt &= self.scored + 1 < left.prompt.len();
+        if self.is_open_ended && left.longest() > max_context {
+            left.max_tokens = Tokens(max_context.0.saturating_sub(left.prompt.len()).max(left.resumed.len() + 1));
+        }
+        left
+    }
+
+    /// Remembers `event`, and returns whether it is news. A prompt that was partly scored is scored again.
+    fn note(&mut self, event: &Event) -> bool {
+        match (event, &mut self.attempt) {
+            (Event::Started { .. }, Some(attempt)) => {
+                attempt.has_started = true;
+                return !std::mem::replace(&mut self.has_started, true);
+            }
+            (Event::Prompt(_), Some(attempt)) => {
+                attempt.scored += 1;
+                if attempt.scored <= self.scored {
+                    return false;
+                }
+                self.scored += 1;
+            }
+            (Event::Output(scored), _) => self.generation.resumed.push(scored.token),
+            _ => {}
+        }
+        self.deaths = 0;
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,138 @@
+//! The docket against a worker that dies at random, and of some requests.
+
+use plimsoll_protocol::{Finish, Scored};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+const CONTEXT: Tokens = Tokens(64);
+
+/// A worker that does one position of its first few requests in a step. Each token is its own position.
+#[derive(Default)]
+struct Worker {
+    requests: BTreeMap<RequestId, (Generation, Option<usize>)>,
+}
+
+fn scored(position: usize) -> Scored {
+    Scored { token: position as u32, logprob: None, top: Vec::new() }
+}
+
+impl Worker {
+    const SEQUENCES: usize = 3;
+
+    fn admit(&mut self, docket: &mut Docket<usize>) -> Vec<(RequestId, Event)> {
+        while let Some(order) = docket.next_order(CONTEXT) {
+            match order {
+                ToWorker::Submit(id, generation) => _ = self.requests.insert(id, (generation, None)),
+                ToWorker::Cancel(id) => _ = self.requests.remove(&id),
+                other => panic!("{other:?}"),
+            }
+        }
+        let fresh = self.requests.iter_mut().take(Self::SEQUENCES).filter(|(_, (_, next))| next.is_none());
+        let start = |(&id, (generation, next)): (&RequestId, &mut (Generation, Option<usize>))| {
+            *next = Some(if generation.score_prompt { 1 } else { generation.size().0 });
+            (id, Event::Started { cached: Tokens(0) })
+        };
+        fresh.map(start).collect()
+    }
+
+    /// `None` if a request has reached the position that its seed names, which is fatal.
+    fn step(&mut self) -> Option<Vec<(RequestId, Event)>> {
+        let mut events = Vec::new();
+        for (&id, (generation, next)) in &mut self.requests {
+            let Some(position) = next else { continue };
+            if *position as u64 == generation.sampling.seed {
+                return None;
+            }
+            let kind = if *position < generation.prompt.len() { Event::Prompt } else { Event::Output };
+            events.push((id, kind(scored(*position))));
+            *position += 1;
+            events.extend((*position == generation.longest().0).then_some((id, Event::Finished(Finish::Length))));
+        }
+        self.requests.retain(|_, (generation, next)| *next != Some(generation.longest().0));
+        Some(events)
+    }
+}
+
+fn generations() -> impl Strategy<Value = Generation> {
+    (1..6usize, 1..9usize, any::<bool>(), prop_oneof![4 => Just(0), 1 => 1..9u64]).prop_map(
+        |(prompt, max_tokens, score_prompt, fatal)| {
+            let mut generation = Generation { score_prompt, ..Generation::greedy(vec![0; prompt], Tokens(max_tokens)) };
+            generation.sampling.seed = fatal;
+            generation
+        },
+    )
+}
+
+/// All that a request is told if nothing goes wrong, and how much of that comes before its fatal position.
+fn undisturbed(generation: &Generation) -> (Vec<Event>, Option<usize>) {
+    let prompt = generation.prompt.len();
+    let positions = if generation.score_prompt { 1 } else { prompt }..generation.longest().0;
+    let fatal = positions.clone().position(|position| position as u64 == generation.sampling.seed);
+    let tokens = positions.map(|at| if at < prompt { Event::Prompt(scored(at)) } else { Event::Output(scored(at)) });
+    let events = [Event::Started { cached: Tokens(0) }].into_iter().chain(tokens);
+    (events.chain([Event::Finished(Finish::Length)]).collect(), fatal.map(|index| index + 1))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn nothing_is_lost_or_repeated_and_only_a_request_that_kills_is_ended(
+        requests in vec(generations(), 1..10),
+        restarts in vec(0..40usize, 0..8),
+    ) {
+        let (mut docket, mut worker) = (Docket::new(), Worker::default());
+        requests.iter().enumerate().for_each(|(index, request)| _ = docket.add(request.clone(), false, index));
+        let (mut told, mut condemned) = (vec![Vec::new(); requests.len()], Vec::new());
+        for step in 0..1000 {
+            let mut pass_on = |&mut index: &mut usize, event| {
+                told[index].push(event);
+                true
+            };
+            let started = worker.admit(&mut docket);
+            docket.deliver(started, &mut pass_on);
+            let is_restarted = restarts.contains(&step);
+            match worker.step().filter(|_| !is_restarted) {
+                Some(events) => docket.deliver(events, &mut pass_on),
+                None => {
+                    condemned.extend(docket.lose_worker(!is_restarted).condemned);
+                    worker = Worker::default();
+                }
+            }
+        }
+        prop_assert_eq!((docket.len(), docket.sent.len(), docket.unsent.len(), docket.suspects.len()), (0, 0, 0, 0));
+        for (index, request) in requests.iter().enumerate() {
+            let (events, fatal) = undisturbed(request);
+            prop_assert_eq!(&told[index][..], &events[..fatal.unwrap_or(events.len())]);
+            prop_assert_eq!(condemned.iter().filter(|&&ended| ended == index).count(), usize::from(fatal.is_some()));
+        }
+    }
+}
+
+#[test]
+fn a_request_is_ended_at_the_third_death_with_no_progress_between() {
+    let (mut docket, mut worker) = (Docket::new(), Worker::default());
+    docket.add(Generation::greedy(vec![0], Tokens(9)), false, 0);
+    let mut is_ended_after = |steps| {
+        let mut events = worker.admit(&mut docket);
+        (0..steps).for_each(|_| events.extend(worker.step().unwrap()));
+        docket.deliver(events, |_, _| true);
+        worker = Worker::default();
+        docket.lose_worker(true).condemned.is_some()
+    };
+    assert_eq!([0, 0, 1, 0, 0].map(&mut is_ended_after), [false, false, false, false, true]);
+}
+
+#[test]
+fn only_a_limit_that_the_user_did_not_give_follows_a_smaller_context() {
+    let max_tokens = [true, false].map(|is_open_ended| {
+        let mut docket = Docket::new();
+        docket.add(Generation::greedy(vec![0; 10], Tokens(90)), is_open_ended, ());
+        let Some(ToWorker::Submit(_, generation)) = docket.next_order(CONTEXT) else { panic!() };
+        generation.max_tokens
+    });
+    assert_eq!(max_tokens, [Tokens(54), Tokens(90)]);
+}
