@@ -1,7 +1,7 @@
-.PHONY: help demo demo-down test lint bench gpu-check crds
+.PHONY: help demo demo-down test lint bench bench-gateway gpu-check crds
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
 demo: ## Start a throwaway cluster, deploy a model and print an answer (needs root)
 	@scripts/demo
@@ -17,6 +17,9 @@ lint: ## Check the Rust, the chart, the shell scripts and the Python
 
 bench: ## Measure how fast the engine serves
 	cargo bench --locked --workspace --bench serving
+
+bench-gateway: ## Measure what the gateway adds to a request
+	cargo bench --locked --workspace --bench gateway
 
 gpu-check: ## Check and measure the CUDA back end on this machine's GPU
 	@scripts/gpu-check

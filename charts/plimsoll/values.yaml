@@ -1,31 +1,104 @@
-# One image holds the operator and the engine. None is published: docs/kubernetes.md says how to build and push it.
-# The default is the one that scripts/image loads into the throwaway cluster.
+# docs/install.md describes each value.
+
+# One image holds the operator, the gateway and the engine. The default is the one that scripts/image loads into the
+# throwaway cluster. A chart that scripts/release has packaged names the image that it built.
 image:
   repository: localhost/plimsoll
   tag: dev
   # The Dockerfile's cuda target, for the engine of a model with spec.gpu. Default: REPOSITORY:TAG-cuda.
   cuda: ""
-  # For the operator, the inspect Jobs and the model pods.
+  # For every pod, the models' too.
   pullPolicy: IfNotPresent
 
-# For the operator's pod. A model's pods are in another namespace, and take spec.pod.imagePullSecrets.
+# For the operator and the gateway. A model's pods are in another namespace, and take spec.pod.imagePullSecrets.
 imagePullSecrets: []
+
+# Serve the models of this namespace only, with Roles in place of ClusterRoles. Default: every namespace.
+watchNamespace: ""
+
+# Turn this off where something else owns the CRD, such as another release.
+installCRD: true
+
+# Lets whoever has the built-in view, edit or admin role in a namespace do the same with its ModelDeployments.
+aggregateRoles: true
 
 # A filter in the syntax of RUST_LOG, such as info,plimsoll_operator=debug.
 logLevel: info
+# json or text, for the operator and the gateway.
+logFormat: json
 
+# The operator's pod.
 resources:
   requests:
     cpu: 50m
     memory: 64Mi
   limits:
     memory: 256Mi
-
-# Lets whoever has the built-in view, edit or admin role in a namespace do the same with its ModelDeployments.
-aggregateRoles: true
-
 nodeSelector: {}
 tolerations: []
 affinity: {}
 priorityClassName: ""
 podAnnotations: {}
+
+gateway:
+  # Without it a model is reached only at its own Service, and nothing wakes one from zero.
+  enabled: true
+  replicas: 2
+  # The address in each model's status.url, such as an Ingress's. Default: the gateway's Service.
+  url: ""
+  # The namespace that /v1 serves. Default: watchNamespace, or else default.
+  defaultNamespace: ""
+  # How long a request may wait for its model to have a replica.
+  holdSeconds: 600
+  # How many may wait for one model, and how large their bodies may be together.
+  maxHeld: 1024
+  maxHeldBytes: 32Mi
+  # How large one body may be, and all bodies together.
+  maxBody: 16Mi
+  maxBuffered: 128Mi
+  maxConnections: 4096
+  # How long an answer may still take in a pod that is stopping, after the longest hold.
+  drainSeconds: 120
+  service:
+    type: ClusterIP
+    port: 80
+    annotations: {}
+  resources:
+    requests:
+      cpu: 25m
+      memory: 64Mi
+    # It covers maxBuffered, and maxConnections with their buffers.
+    limits:
+      memory: 640Mi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  podAnnotations: {}
+
+monitoring:
+  # These two need the Prometheus Operator. `labels` are those that your Prometheus selects by.
+  podMonitor:
+    enabled: false
+    labels: {}
+    interval: 15s
+  alerts:
+    enabled: false
+    labels: {}
+  # A ConfigMap, for Grafana's sidecar to find by its labels.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+
+# Each list of peers is in the form of a NetworkPolicy's `from`.
+networkPolicy:
+  enabled: false
+  # Who may use the gateway. Default: anyone.
+  clients: []
+  # Who may read the metrics. Default: nobody.
+  scrapers: []
+  # Where model pods get a policy too. Default: watchNamespace, if that is set.
+  modelNamespaces: []
+  # Who may use those models' own Services. Default: nobody but the gateway.
+  directClients: []

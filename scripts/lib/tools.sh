@@ -4,8 +4,8 @@
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 helm_package=kubernetes-helm=4.2.0
-lint_packages=("$helm_package" shellcheck=0.11.0 ruff=0.16.9 mypy=2.3.0)
-cluster_packages=("$helm_package" kubernetes-{server,node,client}"=1.34.3" etcd=3.4.16)
+lint_packages=("$helm_package" actionlint=1.7.12 shellcheck=0.11.0 ruff=0.16.9 mypy=2.3.0)
+cluster_packages=("$helm_package" kubernetes-{server,node,client}"=1.34.3" etcd=3.4.16 prometheus=2.34.0)
 # By CUDA's major version.
 nvrtc_wheels=([12]=nvidia-cuda-nvrtc-cu12==12.9.86 [13]=nvidia-cuda-nvrtc==13.0.88)
 
@@ -34,5 +34,5 @@ require_cluster_support() {
   obstacle=$(cluster_obstacle)
   [[ -z $obstacle ]] || die "the throwaway cluster cannot run: $obstacle.
 Without Kubernetes:       cargo run --release -p plimsoll -- serve HuggingFaceTB/SmolLM2-135M-Instruct
-On a cluster of your own: follow the Helm steps in docs/kubernetes.md"
+On a cluster of your own: follow the Helm steps in docs/install.md"
 }

@@ -82,7 +82,8 @@ pub struct Server {
     pub process: Process,
     /// The API's address.
     pub api: String,
-    admin: String,
+    /// The admin port's address.
+    pub admin: String,
     client: Client,
 }
 

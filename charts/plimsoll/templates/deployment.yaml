@@ -23,45 +23,15 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "plimsoll.name" . }}
-      enableServiceLinks: false
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile:
-          type: RuntimeDefault
+      {{- include "plimsoll.pod" (list . .Values) | nindent 6 }}
       containers:
         - name: operator
-          image: {{ include "plimsoll.image" . | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: [/usr/local/bin/plimsoll-operator]
           args:
             - run
             - --engine-image={{ include "plimsoll.image" . }}
             - --engine-cuda-image={{ include "plimsoll.cudaImage" . }}
             - --engine-pull-policy={{ .Values.image.pullPolicy }}
             - --health-address=0.0.0.0:8080
-          env:
-            - name: RUST_LOG
-              value: {{ .Values.logLevel | quote }}
           ports:
-            - name: health
-              containerPort: 8080
-          livenessProbe:
-            httpGet: {path: /livez, port: health}
-            timeoutSeconds: 5
-          readinessProbe:
-            httpGet: {path: /readyz, port: health}
-            periodSeconds: 2
-            timeoutSeconds: 5
-          resources:
-            {{- toYaml .Values.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            capabilities:
-              drop: [ALL]
-            readOnlyRootFilesystem: true
-          terminationMessagePolicy: FallbackToLogsOnError
-      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
-      {{- with get $.Values $field }}
-      {{- dict $field . | toYaml | nindent 6 }}
-      {{- end }}
-      {{- end }}
+            - {name: health, containerPort: 8080}
+          {{- include "plimsoll.container" (list . .Values) | nindent 10 }}

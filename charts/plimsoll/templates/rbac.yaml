@@ -1,3 +1,4 @@
+{{- $name := include "plimsoll.name" . -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -6,12 +7,7 @@ metadata:
   labels:
     {{- include "plimsoll.labels" . | nindent 4 }}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ include "plimsoll.name" . }}
-  labels:
-    {{- include "plimsoll.labels" . | nindent 4 }}
+{{ include "plimsoll.grant" (list . $name "plimsoll.labels" $name .Values.watchNamespace) }}
 rules:
   # It reads the spec, and writes only the status.
   - apiGroups: [plimsoll.dev]
@@ -49,17 +45,9 @@ rules:
     resources: [events]
     verbs: [create]
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ include "plimsoll.name" . }}
-  labels:
-    {{- include "plimsoll.labels" . | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "plimsoll.name" . }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ include "plimsoll.name" . }}
-    namespace: {{ .Release.Namespace }}
+{{ include "plimsoll.grant" (list . $name "plimsoll.labels" (print $name "-leases") .Release.Namespace) }}
+rules:
+  # Its own, by which one operator leads, and the gateways', which say what they hold.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, create, update]

@@ -27,6 +27,8 @@ enum Command {
         #[arg(long, default_value = "127.0.0.1:8080")]
         health_address: SocketAddr,
     },
+    /// Serve all models at one address, and hold requests while a model has no replica
+    Gateway(plimsoll_gateway::cluster::Options),
     /// Print the CustomResourceDefinition
     Crd,
 }
@@ -40,6 +42,7 @@ async fn main() -> ExitCode {
         Command::Run { engine, health_address } => {
             plimsoll_operator::run(engine, health_address).await.map_err(Into::into)
         }
+        Command::Gateway(options) => plimsoll_gateway::cluster::run(options).await.map_err(Into::into),
         Command::Crd => write!(std::io::stdout(), "{}", plimsoll_operator::definition_yaml()).map_err(Into::into),
     };
     outcome.inspect_err(|error| eprintln!("error: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)

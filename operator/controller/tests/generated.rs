@@ -9,8 +9,8 @@ fn no_copy_of_the_definition_has_drifted() {
 
     let repository = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let read = |file: &str| std::fs::read_to_string(repository.join(file)).unwrap();
-    for file in ["crds/modeldeployments.plimsoll.dev.yaml", "charts/plimsoll/templates/crd.yaml"] {
-        assert!(read(file) == generated, "{file} is out of date: run make crds");
+    assert!(read("crds/modeldeployments.plimsoll.dev.yaml") == generated, "crds/ is out of date: run make crds");
+    for file in ["charts/plimsoll/templates/crd.yaml", "manifests/install.yaml"] {
+        assert!(read(file).contains(&generated), "{file} is out of date: run make crds");
     }
-    assert!(read("manifests/install.yaml").contains(&generated), "manifests/install.yaml: run make crds");
 }

@@ -1,0 +1,105 @@
+//! What the gateway takes from a ModelDeployment and from a pod.
+
+use std::net::SocketAddr;
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::{Resource, ResourceExt};
+use plimsoll_api::{ApiKeyStatus, ModelDeployment, ModelDeploymentStatus, labels};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{Endpoint, KeyState, Listing, ModelId};
+
+/// Reading one never fails, because a failure would end the watch for every model.
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = ModelDeployment)]
+pub(super) struct Stored {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: Value,
+    #[serde(default)]
+    status: Value,
+}
+
+pub(super) fn listing(model: &Stored) -> Option<(ModelId, Listing)> {
+    let id = ModelId { namespace: model.namespace()?, name: model.name_any() };
+    let status = ModelDeploymentStatus::deserialize(&model.status).unwrap_or_default();
+    let stalled = status.condition("Stalled").filter(|stalled| stalled.status == "True");
+    let state = stalled.or(status.condition("Ready")).map_or("The operator has yet to see it", |it| &it.reason);
+    let secret = model
+        .spec
+        .get("apiKeySecret")
+        .map(|secret| ["name", "key"].map(|field| secret[field].as_str().unwrap_or_default()).join("/"));
+    let listing = Listing {
+        created: model.creation_timestamp().map_or(0, |time| time.0.as_second()),
+        max_context: status.plan.as_ref().and_then(|plan| plan.limits).map(|limits| limits.max_context),
+        is_asleep: model.status["desiredReplicas"] == 0,
+        // Only the reason, since a condition's message is for those who may read the resource.
+        state: format!("Its state: {state}"),
+        key: secret.map(|secret| key_state(status.api_key.filter(|checked| checked.secret == secret))),
+        served_names: Some(status.served_names).filter(|names| !names.is_empty()).unwrap_or(vec![id.name.clone()]),
+    };
+    model.metadata.deletion_timestamp.is_none().then_some((id, listing))
+}
+
+fn key_state(status: Option<ApiKeyStatus>) -> KeyState {
+    let checked = status.and_then(|status| {
+        let verifier = status.verifier.and_then(|verifier| verifier.parse().ok());
+        Some((status.check_time?.0, verifier.ok_or_else(|| "the resource's status.apiKey says why".into())))
+    });
+    KeyState { checked }
+}
+
+/// Nothing, unless the pod is ready and not ending.
+pub(super) fn endpoint(pod: &Pod) -> Option<(ModelId, Endpoint)> {
+    let status = pod.status.as_ref().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
+    status.conditions.as_ref()?.iter().find(|it| it.type_ == "Ready" && it.status == "True")?;
+    let host = status.pod_ip.as_ref()?.parse().ok()?;
+    let sidecar = pod.spec.as_ref()?.init_containers.as_ref()?.iter().find(|it| it.name == "sidecar")?;
+    let port = |name| {
+        let port = sidecar.ports.as_ref()?.iter().find(|port| port.name.as_deref() == Some(name))?;
+        Some(SocketAddr::new(host, port.container_port.try_into().ok()?))
+    };
+    let id = ModelId::new(pod.metadata.namespace.as_ref()?, pod.labels().get(labels::MODEL)?);
+    Some((id, Endpoint { api: port("http")?, admin: port("admin")? }))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn listed(spec: Value, status: Value) -> Listing {
+        let stored = json!({"metadata": {"namespace": "team", "name": "chat"}, "spec": spec, "status": status});
+        listing(&serde_json::from_value(stored).unwrap()).unwrap().1
+    }
+
+    #[test]
+    fn a_key_is_needed_whatever_the_status_says_and_a_check_of_another_secret_does_not_count() {
+        let spec = json!({"apiKeySecret": {"name": "keys", "key": "chat"}});
+        let checked = |secret| json!({"apiKey": {"secret": secret, "checkTime": "2026-01-01T00:00:00Z"}});
+        assert!(listed(spec.clone(), checked("keys/chat")).key.unwrap().checked.is_some());
+        for status in [checked("keys/other"), json!({"replicas": "unreadable"}), json!(null)] {
+            let listing = listed(spec.clone(), status);
+            assert_eq!((listing.key, listing.served_names), (Some(KeyState::default()), vec!["chat".into()]));
+        }
+        assert_eq!(listed(json!({}), checked("keys/chat")).key, None);
+    }
+
+    #[test]
+    fn a_pod_is_sent_to_only_while_it_is_ready_and_not_ending() {
+        let address = |ready: &str, deleted: Option<&str>| {
+            let ports = json!([{"name": "admin", "containerPort": 9000}, {"name": "http", "containerPort": 8000}]);
+            let pod = json!({
+                "metadata": {"namespace": "team", "labels": {labels::MODEL: "chat"}, "deletionTimestamp": deleted},
+                "spec": {"containers": [], "initContainers": [{"name": "sidecar", "ports": ports}]},
+                "status": {"podIP": "2001:db8::7", "conditions": [{"type": "Ready", "status": ready}]},
+            });
+            endpoint(&serde_json::from_value(pod).unwrap()).map(|(_, endpoint)| endpoint.api.to_string())
+        };
+        assert_eq!(address("True", None).unwrap(), "[2001:db8::7]:8000");
+        assert_eq!([address("False", None), address("True", Some("2026-01-01T00:00:00Z"))], [None, None]);
+    }
+}

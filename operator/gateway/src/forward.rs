@@ -1,0 +1,140 @@
+//! Sends a request to a replica, and to another for as long as the client has been sent nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::StatusCode;
+use http::request::Parts;
+use http_body_util::{BodyExt, Full};
+use tokio::time::Instant;
+
+use crate::choose::{Candidate, choose};
+use crate::error::Error;
+use crate::hold::hold;
+use crate::model::Model;
+use crate::prefix::Prefixes;
+use crate::record::Record;
+use crate::relay::Answer;
+use crate::replica::Replica;
+use crate::{Gateway, route};
+
+/// A request that may itself be what makes replicas fail must not go round all of them.
+const MAX_FAILURES: u32 = 3;
+
+/// A request, as any replica of its model would be sent it.
+pub(crate) struct Outgoing {
+    /// Its URI has only a path and a query.
+    pub head: Parts,
+    pub body: Bytes,
+    pub prefixes: Prefixes,
+}
+
+enum Attempt {
+    Answered(Answer),
+    Full(Answer),
+    Unavailable(Answer),
+    BrokenOff(String),
+    Unreachable,
+}
+
+pub(crate) async fn forward(
+    gateway: &Gateway,
+    model: &Model,
+    request: Outgoing,
+    record: &mut Record,
+) -> Result<Answer, Error> {
+    let deadline = Instant::now() + Duration::from_secs(gateway.settings.hold_seconds.into());
+    let (mut full, mut refusal, mut failures) = (Vec::new(), None, 0);
+    loop {
+        model.view.borrow().replicas.iter().for_each(|replica| replica.follow(&gateway.client));
+        let mut replicas = model.usable_replicas();
+        replicas.retain(|replica| !full.contains(&replica.seed));
+        let Some((replica, is_known)) = pick(gateway, replicas, &request.prefixes) else {
+            if let Some(refusal) = refusal {
+                return Ok(refusal);
+            }
+            if !route::may_wait(&request.head.method, request.head.uri.path()) {
+                let state = &model.listing()?.state;
+                return Err(Error::NotReady(format!("{} has no ready replica. {state}", model.id)));
+            }
+            record.holding(hold(gateway, model, &request.head.headers, request.body.len(), deadline)).await?;
+            continue;
+        };
+
+        record.replica = Some(replica.name.clone());
+        let attempt = attempt(gateway, &replica, &request).await;
+        failures += u32::from(matches!(attempt, Attempt::Unavailable(_) | Attempt::BrokenOff(_)));
+        let cause = match attempt {
+            Attempt::Answered(answer) => {
+                if answer.head.status.is_success() {
+                    gateway.prefixes.remember(replica.seed, &request.prefixes);
+                    record.metrics.prefix_hits.inc_by(is_known.into());
+                }
+                return Ok(answer);
+            }
+            Attempt::Full(answer) => {
+                full.push(replica.seed);
+                refusal = Some(answer);
+                record.passed_over("full");
+                continue;
+            }
+            Attempt::Unavailable(answer) if failures == MAX_FAILURES => return Ok(answer),
+            Attempt::BrokenOff(how) if failures == MAX_FAILURES => return Err(Error::BrokenOff(failures, how)),
+            Attempt::Unavailable(_) => "unavailable",
+            Attempt::BrokenOff(_) => "broken_off",
+            Attempt::Unreachable => "unreachable",
+        };
+        replica.rest();
+        record.passed_over(cause);
+        // Replicas that are slow to be found unreachable would otherwise take turns for ever.
+        if cause == "unreachable" && Instant::now() > deadline {
+            return Err(Error::NotReady(format!("the gateway cannot reach the ready replicas of {}", model.id)));
+        }
+    }
+}
+
+/// Also says whether the replica has been sent the prompt's beginning before.
+fn pick(gateway: &Gateway, mut replicas: Vec<Arc<Replica>>, prefixes: &Prefixes) -> Option<(Arc<Replica>, bool)> {
+    // Or equals would always give way to the same one.
+    fastrand::shuffle(&mut replicas);
+    let describe = |replica: &Arc<Replica>| {
+        let ((load, is_under_pressure), seed) = (replica.load(), replica.seed);
+        Candidate {
+            load,
+            is_under_pressure,
+            known_chunks: gateway.prefixes.known(seed, prefixes),
+            rank: prefixes.rank(seed),
+        }
+    };
+    let candidates: Vec<_> = replicas.iter().map(describe).collect();
+    choose(&candidates).map(|best| (replicas.swap_remove(best), candidates[best].known_chunks > 0))
+}
+
+/// Dropping the future or the answer closes the connection, which cancels the request in the replica.
+async fn attempt(gateway: &Gateway, replica: &Arc<Replica>, request: &Outgoing) -> Attempt {
+    let mut uri = request.head.uri.clone().into_parts();
+    (uri.scheme, uri.authority) = (Some(http::uri::Scheme::HTTP), replica.endpoint.api.to_string().parse().ok());
+    let Ok(uri) = uri.try_into() else { return Attempt::Unreachable };
+    let mut copy = http::Request::new(Full::new(request.body.clone()));
+    (*copy.method_mut(), *copy.uri_mut()) = (request.head.method.clone(), uri);
+    copy.headers_mut().clone_from(&request.head.headers);
+
+    let open = replica.open();
+    let (head, mut rest) = match gateway.client.request(copy).await {
+        Ok(response) => response.into_parts(),
+        Err(error) if error.is_connect() => return Attempt::Unreachable,
+        Err(error) => return Attempt::BrokenOff(std::error::Error::source(&error).unwrap_or(&error).to_string()),
+    };
+    // A stream's head comes while the request still queues. Keeping it back costs nothing, and leaves a retry open.
+    let first = match rest.frame().await.transpose() {
+        Ok(first) => first,
+        Err(error) => return Attempt::BrokenOff(error.to_string()),
+    };
+    let answer = Answer { head, first, rest, open };
+    match answer.head.status {
+        StatusCode::TOO_MANY_REQUESTS => Attempt::Full(answer),
+        StatusCode::SERVICE_UNAVAILABLE => Attempt::Unavailable(answer),
+        _ => Attempt::Answered(answer),
+    }
+}

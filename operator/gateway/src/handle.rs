@@ -1,0 +1,137 @@
+//! One request, from its path to its answer.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use http::header::{CONTENT_LENGTH, HOST};
+use http::request::Parts;
+use http::{Method, Request};
+use hyper::body::Incoming;
+use serde_json::{Value, json};
+
+use crate::error::Error;
+use crate::forward::{Outgoing, forward};
+use crate::model::{Listing, Model};
+use crate::peek::{Peek, renamed};
+use crate::prefix::Prefixes;
+use crate::record::Record;
+use crate::relay::{Answer, relay, strip_hop_headers};
+use crate::route::Route;
+use crate::{Gateway, body};
+
+enum Reply {
+    Own(Response),
+    Relayed(Box<Answer>),
+}
+
+pub(crate) async fn handle(gateway: &Gateway, request: Request<Incoming>) -> Response {
+    let (head, body) = request.into_parts();
+    if Route::parse(head.uri.path()) == Ok(Route::Health) {
+        return gateway.stage.borrow().readiness().into_response();
+    }
+    let mut record = Record::new(&head, &gateway.unrouted);
+    let id = record.id.clone();
+    let reply = reply(gateway, head, body, &mut record).await.unwrap_or_else(|error| {
+        record.error = Some(error.class().1);
+        Reply::Own(error.response(record.dialect))
+    });
+    let mut response = match reply {
+        Reply::Relayed(answer) => relay(*answer, record),
+        Reply::Own(response) => {
+            record.status = Some(response.status());
+            response
+        }
+    };
+    id.mark(response.headers_mut());
+    response
+}
+
+async fn reply(gateway: &Gateway, mut head: Parts, body: Incoming, record: &mut Record) -> Result<Reply, Error> {
+    let sent = body::read(gateway, body).await?;
+    let peek = Peek::of(&sent);
+    let seen = peek.as_ref().ok();
+    record.dialect = seen.map(Peek::dialect).unwrap_or_default();
+    let prefixes = Prefixes::of(seen.map_or(&[], Peek::prompt));
+
+    let uri = std::mem::take(&mut head.uri);
+    let (model, rest, body) = match Route::parse(uri.path())? {
+        Route::Health => return Err(Error::UnknownRoute),
+        Route::List { .. } if head.method != Method::GET => return Err(Error::WrongMethod(Method::GET)),
+        Route::List { namespace, name } => return list(gateway, namespace, name).map(Reply::Own),
+        Route::ByName { .. } if head.method != Method::POST => return Err(Error::WrongMethod(Method::POST)),
+        Route::ByName { namespace, rest } => {
+            let (name, place) = peek?.model(&sent)?;
+            let (model, served) = find(gateway, namespace, &name)?;
+            let body = if served == name { sent } else { body::keep(gateway, &renamed(&{ sent }, place, &served))? };
+            (model, rest, body)
+        }
+        Route::ByPath { namespace, name, rest } => (gateway.directory.get(namespace, name)?, rest, sent),
+    };
+    record.is_for(&model);
+    if head.method == Method::GET
+        && model.usable_replicas().is_empty()
+        && let Some(response) = stand_in(&*model.listing()?, &model.id.namespace, rest)
+    {
+        return response.map(Reply::Own);
+    }
+
+    let target = uri.query().map_or_else(|| rest.into(), |query| format!("{rest}?{query}"));
+    head.uri = http::Uri::builder().path_and_query(target).build().map_err(|_| Error::UnknownRoute)?;
+    strip_hop_headers(&mut head.headers);
+    head.headers.remove(HOST);
+    head.headers.remove(CONTENT_LENGTH);
+    record.id.mark(&mut head.headers);
+    Ok(Reply::Relayed(Box::new(forward(gateway, &model, Outgoing { head, body, prefixes }, record).await?)))
+}
+
+/// Only at the root may a name lead to another namespace, and only by saying which.
+fn find(gateway: &Gateway, namespace: Option<&str>, name: &str) -> Result<(Arc<Model>, String), Error> {
+    let qualified = name.split_once('/').filter(|_| namespace.is_none());
+    match qualified.map(|(namespace, name)| gateway.directory.named(namespace, name)) {
+        Some(Ok(found)) => Ok(found),
+        _ => gateway.directory.named(namespace.unwrap_or(&gateway.settings.default_namespace), name),
+    }
+}
+
+fn list(gateway: &Gateway, namespace: Option<&str>, name: Option<&str>) -> Result<Response, Error> {
+    if let Some(name) = name.map(decoded) {
+        return Ok(Json(card(&name, &*find(gateway, namespace, &name)?.0.listing()?)).into_response());
+    }
+    let mut cards = std::collections::BTreeMap::new();
+    for (model, listing) in gateway.directory.within(namespace.unwrap_or(&gateway.settings.default_namespace)) {
+        for name in &listing.served_names {
+            if *name == model.id.name || !cards.contains_key(name) {
+                cards.insert(name.clone(), card(name, &listing));
+            }
+        }
+    }
+    Ok(catalogue(cards.into_values()))
+}
+
+/// Answers for a model with no replica what clients poll it for, so that they neither wait nor wake it.
+fn stand_in(listing: &Listing, namespace: &str, rest: &str) -> Option<Result<Response, Error>> {
+    let names = &listing.served_names;
+    Some(match Route::shared(None, rest) {
+        Some(Route::List { name: None, .. }) => Ok(catalogue(names.iter().map(|name| card(name, listing)))),
+        Some(Route::List { name: Some(name), .. }) => match decoded(name) {
+            name if names.contains(&name) => Ok(Json(card(&name, listing)).into_response()),
+            name => Err(Error::unknown_model(namespace, &name)),
+        },
+        _ if rest == "/health" && listing.is_asleep => Ok("asleep\n".into_response()),
+        _ => return None,
+    })
+}
+
+fn decoded(name: &str) -> String {
+    percent_encoding::percent_decode_str(name).decode_utf8_lossy().into()
+}
+
+fn card(name: &str, listing: &Listing) -> Value {
+    let (created, context) = (listing.created, listing.max_context);
+    json!({"id": name, "object": "model", "created": created, "owned_by": "plimsoll", "max_model_len": context})
+}
+
+fn catalogue(cards: impl Iterator<Item = Value>) -> Response {
+    Json(json!({"object": "list", "data": Value::from_iter(cards)})).into_response()
+}

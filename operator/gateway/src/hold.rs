@@ -1,0 +1,112 @@
+//! Holds a request while its model has no replica to take it, and tells the operator so.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use plimsoll_api::HeldRequests;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::error::Error;
+use crate::key::{self, Verdict};
+use crate::model::Model;
+use crate::{Gateway, lock};
+
+/// A replica's rest ends, or its report changes, with no word from the cluster.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+/// How many requests wait, and the bytes of their bodies.
+#[derive(Default)]
+pub(crate) struct Room(Mutex<(usize, usize)>);
+
+struct Place<'a> {
+    gateway: &'a Gateway,
+    room: &'a Room,
+    bytes: usize,
+}
+
+impl Room {
+    pub fn count(&self) -> usize {
+        lock(&self.0).0
+    }
+
+    fn enter<'a>(&'a self, gateway: &'a Gateway, model: &Model, bytes: usize) -> Result<Place<'a>, Error> {
+        let (most, most_bytes) = (gateway.settings.max_held, gateway.settings.max_held_bytes);
+        let (count, taken) = &mut *lock(&self.0);
+        if *count >= most.get() || *taken + bytes > most_bytes.as_usize() {
+            let full = format!("the gateway holds at most {most} requests or {most_bytes} for it");
+            return Err(Error::Overloaded(format!("{} has no ready replica, and {full}", model.id)));
+        }
+        (*count, *taken) = (*count + 1, *taken + bytes);
+        gateway.held_changed.notify_one();
+        Ok(Place { gateway, room: self, bytes })
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let (count, taken) = &mut *lock(&self.room.0);
+        (*count, *taken) = (*count - 1, *taken - self.bytes);
+        self.gateway.held_changed.notify_one();
+    }
+}
+
+/// Returns once a replica is usable. Only a request with the model's key is counted as demand meanwhile.
+pub(crate) async fn hold(
+    gateway: &Gateway,
+    model: &Model,
+    headers: &http::HeaderMap,
+    bytes: usize,
+    deadline: Instant,
+) -> Result<(), Error> {
+    let wait_in_turn = async {
+        if model.listing()?.key.is_some() {
+            let key = key::bearer(headers).ok_or_else(|| Error::WrongKey(model.id.clone()))?;
+            let _place = model.unchecked.enter(gateway, model, bytes)?;
+            match key::check(gateway, model, key).await? {
+                Verdict::Right => {}
+                Verdict::Wrong => return Err(Error::WrongKey(model.id.clone())),
+                Verdict::Unknown(why) if model.listing()?.is_asleep => {
+                    return Err(Error::KeyUnchecked(model.id.clone(), why));
+                }
+                // A replica is on its way, and will judge.
+                Verdict::Unknown(_) => std::future::pending().await,
+            }
+        }
+        let _place = model.held.enter(gateway, model, bytes)?;
+        std::future::pending().await
+    };
+    tokio::select! {
+        refused = wait_in_turn => refused,
+        outcome = timeout_at(deadline, a_replica_is_usable(model)) => outcome.unwrap_or_else(|_| {
+            let (seconds, state) = (gateway.settings.hold_seconds, &model.listing()?.state);
+            Err(Error::NotReady(format!("{} has had no ready replica for {seconds} s. {state}", model.id)))
+        }),
+    }
+}
+
+async fn a_replica_is_usable(model: &Model) -> Result<(), Error> {
+    let mut view = model.view.subscribe();
+    while model.usable_replicas().is_empty() {
+        model.listing()?;
+        let patience = if view.borrow().replicas.is_empty() { Duration::MAX } else { LOOK_EVERY };
+        _ = timeout(patience, view.changed()).await;
+    }
+    Ok(())
+}
+
+impl Gateway {
+    /// What the operator needs to know: which models are waited for, and which keys it must hash again.
+    pub fn held_requests(&self) -> HeldRequests {
+        let mut held = HeldRequests::default();
+        for model in self.directory.all() {
+            if let count @ 1.. = model.held.count() {
+                held.counts.insert(model.id.to_string(), count.try_into().unwrap_or(u32::MAX));
+            }
+            if let Some(time) = model.keyring.asked().filter(|_| model.unchecked.count() > 0) {
+                held.key_checks.insert(model.id.to_string(), Time(time));
+            }
+        }
+        held
+    }
+}

@@ -1,0 +1,82 @@
+//! The gateway: one address for all models, which holds a request while its model has no replica to take it.
+//!
+//! ```text
+//! server ─► handle ─► route, body, peek ─► forward ─► choose ─► Replica ─► relay ─► the client
+//!                           │                 │ no replica
+//!                           ▼                 ▼
+//! cluster::watch ─────► Directory         hold ─► key ─► HeldRequests ─► cluster::lease ─► the operator
+//! ```
+//!
+//! Only `cluster` knows Kubernetes. A [`Gateway`] is told of models and replicas through its [`Directory`], and says
+//! what it holds through [`Gateway::held_requests`]. Gateways share nothing, so any number can run.
+
+mod body;
+mod choose;
+pub mod cluster;
+mod directory;
+mod error;
+mod forward;
+mod handle;
+mod hold;
+mod key;
+mod metrics;
+mod model;
+mod peek;
+mod prefix;
+mod record;
+mod relay;
+mod replica;
+mod route;
+mod server;
+mod settings;
+
+use std::sync::Arc;
+
+use tokio::sync::{Notify, Semaphore, watch};
+
+pub use crate::directory::Directory;
+pub use crate::key::KeyState;
+pub use crate::model::{Listing, ModelId};
+pub use crate::replica::Endpoint;
+pub use crate::server::{Stage, listen};
+pub use crate::settings::Settings;
+
+/// What all requests share.
+pub struct Gateway {
+    /// The models, and their ready replicas.
+    pub directory: Directory,
+    /// Whether it takes requests yet, or still.
+    pub stage: watch::Sender<Stage>,
+    settings: Settings,
+    client: replica::Client,
+    prefixes: prefix::Table,
+    /// A permit for each byte of request bodies that may be kept.
+    buffer: Arc<Semaphore>,
+    /// Hashing a key is dear on purpose, so one is hashed at a time.
+    hasher: Arc<Semaphore>,
+    held_changed: Notify,
+    /// Of the requests that name no model that exists.
+    unrouted: Arc<metrics::Metrics>,
+}
+
+impl Gateway {
+    /// A gateway that knows of no model yet.
+    pub fn new(settings: Settings) -> Arc<Self> {
+        Arc::new(Self {
+            directory: Directory::default(),
+            stage: watch::Sender::new(Stage::Starting),
+            client: replica::client(),
+            prefixes: prefix::Table::new(),
+            buffer: Arc::new(Semaphore::new(settings.max_buffered.as_usize().min(Semaphore::MAX_PERMITS))),
+            hasher: Arc::new(Semaphore::new(1)),
+            held_changed: Notify::new(),
+            unrouted: Arc::new(metrics::Metrics::new(&ModelId::default())),
+            settings,
+        })
+    }
+}
+
+/// No lock here guards a rule that a panic could leave half kept.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,77 @@
+//! The little that the gateway reads of a body. Judging the rest is the replica's job.
+
+use std::ops::Range;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::error::{Dialect, Error};
+
+#[derive(Default, Deserialize)]
+pub(crate) struct Peek<'a> {
+    #[serde(borrow)]
+    model: Option<&'a RawValue>,
+    messages: Option<&'a RawValue>,
+    prompt: Option<&'a RawValue>,
+    text: Option<&'a RawValue>,
+    input_ids: Option<&'a RawValue>,
+    inputs: Option<&'a RawValue>,
+}
+
+impl<'a> Peek<'a> {
+    pub fn of(body: &'a [u8]) -> Result<Self, Error> {
+        // The parser's own words could quote the prompt.
+        serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)).map_err(|error| {
+            let (line, column) = (error.line(), error.column());
+            Error::Invalid(format!(
+                "the body is not a JSON object with each field once: see line {line}, column {column}"
+            ))
+        })
+    }
+
+    /// The model's name, and where it is written in `body`.
+    pub fn model(&self, body: &[u8]) -> Result<(String, Range<usize>), Error> {
+        let missing = || Error::Invalid("model must be given, as a string: the gateway routes by it".into());
+        let written = self.model.ok_or_else(missing)?.get();
+        let start = written.as_ptr().addr() - body.as_ptr().addr();
+        Ok((serde_json::from_str(written).map_err(|_| missing())?, start..start + written.len()))
+    }
+
+    /// The prompt as it is written. Prompts that begin alike here begin with the same tokens.
+    pub fn prompt(&self) -> &'a [u8] {
+        let given = self.messages.or(self.prompt).or(self.text).or(self.input_ids).or(self.inputs);
+        given.map_or(&[], |prompt| prompt.get().as_bytes())
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        if self.inputs.is_some() { Dialect::Tgi } else { Dialect::OpenAi }
+    }
+}
+
+/// `body` with another name at `place`, and every other byte as it was.
+pub(crate) fn renamed(body: &[u8], place: Range<usize>, name: &str) -> Vec<u8> {
+    [&body[..place.start], serde_json::Value::from(name).to_string().as_bytes(), &body[place.end..]].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_models_name_is_replaced() {
+        let body = "\u{feff}{\"extra\": {\"model\": 1.10}, \"model\" : \"team\\/chat\", \"prompt\": \"model\"}";
+        let peek = Peek::of(body.as_bytes()).unwrap();
+        let (name, place) = peek.model(body.as_bytes()).unwrap();
+        assert_eq!((&*name, peek.prompt()), ("team/chat", &b"\"model\""[..]));
+        assert_eq!(renamed(body.as_bytes(), place, "a\"b"), body.replace("team\\/chat", "a\\\"b").as_bytes());
+    }
+
+    #[test]
+    fn a_body_that_names_no_one_model_is_refused_without_being_quoted() {
+        let deep = format!("{{\"prompt\": {}", "[".repeat(100_000));
+        for body in ["", "\"secret\"", "{}", r#"{"model": ["secret"]}"#, r#"{"model": "a", "model": "b"}"#, &deep] {
+            let error = Peek::of(body.as_bytes()).and_then(|peek| peek.model(body.as_bytes())).unwrap_err();
+            assert!(matches!(&error, Error::Invalid(message) if !message.contains("secret")), "{error}");
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Logs and counts each request once, however it ends. Nothing of its body, its query or its key is kept.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+use plimsoll_telemetry::{CLIENT_LEFT, RequestId};
+
+use crate::error::Dialect;
+use crate::metrics::Metrics;
+use crate::model::{Model, ModelId};
+
+pub(crate) struct Record {
+    pub id: RequestId,
+    pub metrics: Arc<Metrics>,
+    pub dialect: Dialect,
+    /// The last that was tried.
+    pub replica: Option<String>,
+    /// Set once the whole answer has been passed on. Until then, an end means that the client has left.
+    pub status: Option<StatusCode>,
+    pub error: Option<&'static str>,
+    method: http::Method,
+    path: String,
+    model: Option<ModelId>,
+    arrived: Instant,
+    held: Duration,
+    held_since: Option<Instant>,
+    retries: u32,
+}
+
+impl Record {
+    pub fn new(head: &http::request::Parts, unrouted: &Arc<Metrics>) -> Self {
+        let path = head.uri.path();
+        Self {
+            id: RequestId::of(&head.headers),
+            metrics: unrouted.clone(),
+            dialect: Dialect::default(),
+            replica: None,
+            status: None,
+            error: None,
+            method: head.method.clone(),
+            path: path[..path.floor_char_boundary(256)].into(),
+            model: None,
+            arrived: Instant::now(),
+            held: Duration::ZERO,
+            held_since: None,
+            retries: 0,
+        }
+    }
+
+    pub fn is_for(&mut self, model: &Model) {
+        (self.model, self.metrics) = (Some(model.id.clone()), model.metrics().clone());
+    }
+
+    pub async fn holding<T>(&mut self, hold: impl Future<Output = T>) -> T {
+        self.held_since = Some(Instant::now());
+        let outcome = hold.await;
+        self.end_hold();
+        outcome
+    }
+
+    fn end_hold(&mut self) {
+        self.held += self.held_since.take().map_or(Duration::ZERO, |since| since.elapsed());
+    }
+
+    /// A replica did not take it.
+    pub fn passed_over(&mut self, cause: &'static str) {
+        self.retries += 1;
+        self.metrics.retries.with_label_values(&[cause]).inc();
+        tracing::debug!(request_id = self.id.as_str(), replica = self.replica, cause, "a replica was passed over");
+    }
+
+    /// A replica's answer has begun.
+    pub fn begin(&self) {
+        self.metrics.first_byte.observe(self.arrived.elapsed().as_secs_f64());
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        self.end_hold();
+        let status = self.status.map_or(CLIENT_LEFT, |status| status.as_u16());
+        self.metrics.requests.with_label_values(&[status.to_string()]).inc();
+        if !self.held.is_zero() {
+            self.metrics.hold.observe(self.held.as_secs_f64());
+        }
+        tracing::info!(
+            request_id = self.id.as_str(),
+            method = self.method.as_str(),
+            path = self.path,
+            model = self.model.as_ref().map(tracing::field::display),
+            replica = self.replica,
+            status,
+            error = self.error,
+            retries = self.retries,
+            held_seconds = self.held.as_secs_f64(),
+            seconds = self.arrived.elapsed().as_secs_f64(),
+            "request"
+        );
+    }
+}

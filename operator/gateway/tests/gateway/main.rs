@@ -1,0 +1,9 @@
+//! The gateway with no cluster: in front of real servers, and of scripted ones where a fault must come at a set point.
+#![allow(clippy::unwrap_used)]
+
+mod forwarding;
+mod front;
+mod holding;
+mod keys;
+mod routing;
+mod scripted;

@@ -1,0 +1,90 @@
+//! Which model, and which of its replicas, a request reaches.
+
+use plimsoll_tests::eventually;
+use plimsoll_tests::models::merged;
+use serde_json::{Value, json};
+
+use crate::front::{COMPLETIONS, Front, answerer, assert_refused, id, listing, question, real};
+use crate::scripted::Scripted;
+
+#[test]
+fn a_model_is_reached_by_its_path_or_its_name_and_never_from_another_namespace() {
+    let front = Front::start("--default-namespace team");
+    let (server, endpoint) = real("--served-name chat --served-name org/id");
+    for (model, names) in [("team/chat", &["chat", "org/id"][..]), ("other/chat", &["chat"]), ("other/mine", &["mine"])]
+    {
+        front.gateway.directory.set_model(&id(model), Some(listing(names)));
+        front.gateway.directory.set_replica(&id(model), &model.replace('/', "-"), Some(endpoint));
+    }
+    let ask = |path: &str, model: &str| front.post(path, &merged(question(), &json!({"model": model})));
+    for (path, model, replica) in [
+        (COMPLETIONS, "chat", "team-chat"),
+        ("/team/v1/completions", "org/id", "team-chat"),
+        ("/other/v1/completions", "chat", "other-chat"),
+        ("/v1/completions", "chat", "team-chat"),
+        ("/v1/completions", "org/id", "team-chat"),
+        ("/v1/completions", "team/org/id", "team-chat"),
+        ("/v1/completions", "other/chat", "other-chat"),
+    ] {
+        assert_eq!(answerer(ask(path, model)), replica, "{path} {model}");
+    }
+    let relayed: Value = ask("/v1/completions", "team/chat").json().unwrap();
+    assert_eq!(relayed["choices"][0], server.complete(&question()));
+
+    for (path, model) in
+        [("/team/v1/completions", "mine"), ("/team/v1/completions", "other/chat"), ("/v1/completions", "mine")]
+    {
+        assert_refused(ask(path, model), 404, "in the namespace \"team\"");
+    }
+    assert_refused(ask("/team/mine/v1/completions", "mine"), 404, "no model \"mine\"");
+    assert_refused(front.post("/team/v1/completions", &question()), 400, "model must be given");
+    assert_refused(front.get("/team/v1/completions"), 405, "POST");
+    assert_refused(front.get("/team"), 404, "/NAMESPACE/NAME");
+    let tgi: Value = front.post("/team/none/generate", &json!({"inputs": "a"})).json().unwrap();
+    assert_eq!((tgi["error"].is_string(), &tgi["error_type"]), (true, &json!("model_not_found")));
+
+    let names = |path| {
+        let list: Value = front.get(path).json().unwrap();
+        Value::from_iter(list["data"].as_array().unwrap().iter().map(|card| card["id"].clone()))
+    };
+    assert_eq!([names("/v1/models"), names("/other/v1/models")], [json!(["chat", "org/id"]), json!(["chat", "mine"])]);
+    assert_eq!(front.get("/team/v1/models/org%2Fid").json::<Value>().unwrap()["id"], "org/id");
+}
+
+fn opening(number: usize, rest: &str) -> Value {
+    merged(question(), &json!({"prompt": format!("{number} {}{rest}", "the tide is in ".repeat(9))}))
+}
+
+#[test]
+fn two_gateways_send_a_conversation_to_the_replica_that_has_it_cached() {
+    let (fronts, replicas) = ([(); 2].map(|()| Front::start("")), [(); 2].map(|()| real("")));
+    for front in &fronts {
+        front.add("one", replicas[0].1);
+        front.add("other", replicas[1].1);
+    }
+    let mut used = std::collections::BTreeSet::new();
+    for number in 0..12 {
+        used.insert(answerer(fronts[0].post(COMPLETIONS, &opening(number, ""))));
+        for front in &fronts {
+            let usage = front.post(COMPLETIONS, &opening(number, "and out")).json::<Value>().unwrap()["usage"].take();
+            assert!(usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() >= 16, "{usage}");
+        }
+    }
+    assert_eq!(used.len(), 2);
+    fronts[0].await_metric("prefix_hits_total 12");
+}
+
+#[test]
+fn a_replica_under_pressure_loses_its_conversations_to_another() {
+    let (front, first) = (Front::start(""), Scripted::start());
+    let report = first.report.clone();
+    front.add("first", first.always(200));
+    let ask = || answerer(front.post(COMPLETIONS, &opening(0, "")));
+    ask();
+    front.add("second", Scripted::start().always(200));
+    assert_eq!([(); 8].map(|()| ask()), ["first"; 8]);
+
+    *report.lock().unwrap() = json!({"state": "Serving", "pressure": "High"});
+    eventually("the other is chosen", || (ask() == "second").then_some(()));
+    assert_eq!([(); 8].map(|()| ask()), ["second"; 8]);
+}
