@@ -28,6 +28,30 @@ impl Cgroup {
         Self::new("cpu").inspect(|cgroup| cgroup.set("cpu.cfs_quota_us", "cpu.max", 100_000))
     }
 
+    /// A freezer of cgroup v1, in which a process outlasts SIGKILL as one that is stuck in a driver does.
+    pub fn freezer() -> Option<Self> {
+        if is_v2() {
+            crate::announce_skip("on cgroup v2, SIGKILL ends a frozen process");
+            return None;
+        }
+        Self::new("freezer")
+    }
+
+    /// Freezes a process that the test started, until the result is dropped.
+    pub fn freeze(&self, pid: u32) -> impl Drop {
+        struct Frozen(PathBuf);
+        impl Drop for Frozen {
+            fn drop(&mut self) {
+                fs::write(&self.0, "THAWED").unwrap();
+            }
+        }
+        let state = self.0.join("freezer.state");
+        fs::write(self.0.join("cgroup.procs"), pid.to_string()).unwrap();
+        fs::write(&state, "FROZEN").unwrap();
+        eventually("it is frozen", || (fs::read_to_string(&state).unwrap().trim() == "FROZEN").then_some(()));
+        Frozen(state)
+    }
+
     fn new(controller: &str) -> Option<Self> {
         let parent = Path::new(ROOT).join(if is_v2() { "" } else { controller });
         let folder = parent.join(format!("plimsoll-test-{:x}", fastrand::u64(..)));

@@ -33,6 +33,10 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
 /// Says that a test cannot run here, past the test runner's capture. In CI, everything must run.
 pub fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "this test cannot run: {why}");
+    announce_skip(why);
+}
+
+fn announce_skip(why: &str) {
     let notice = format!("\nSKIPPED {}: {why}\n", std::thread::current().name().unwrap_or_default());
     std::io::stderr().write_all(notice.as_bytes()).unwrap();
 }

@@ -69,11 +69,25 @@ pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid.try_into().unwrap()).unwrap(), signal).unwrap();
 }
 
+/// The same, for one that may have just gone.
+pub fn try_signal(pid: u32, signal: Signal) {
+    _ = kill_process(Pid::from_raw(pid.try_into().unwrap()).unwrap(), signal);
+}
+
+fn memory(pid: u32, key: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+    line.split_whitespace().next().unwrap().parse::<u64>().unwrap() << 10
+}
+
 /// The most memory that a process has had resident, in bytes.
 pub fn peak_memory(pid: u32) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    line.split_whitespace().next().unwrap().parse::<u64>().unwrap() << 10
+    memory(pid, "VmHWM:")
+}
+
+/// The memory of a process that no file backs, in bytes.
+pub fn anonymous_memory(pid: u32) -> u64 {
+    memory(pid, "RssAnon:")
 }
 
 /// `plimsoll serve` or `plimsoll sidecar`, on free ports.
@@ -199,7 +213,11 @@ impl Server {
 
     /// The events of a streamed answer, as they come. It panics if they end without `[DONE]`.
     pub fn stream(&self, route: &str, body: &Value) -> impl Iterator<Item = Value> + use<> {
-        let response = self.post_raw(route, merged(body.clone(), &json!({"stream": true})).to_string());
+        Self::events(self.post_raw(route, merged(body.clone(), &json!({"stream": true})).to_string()))
+    }
+
+    /// The same, for a response that has begun.
+    pub fn events(response: Response) -> impl Iterator<Item = Value> {
         assert_eq!(response.headers()["content-type"], "text/event-stream", "{}", response.status());
         let lines = BufReader::new(response).lines().map(Result::unwrap);
         let mut data = lines.filter_map(|line| line.strip_prefix("data: ").map(str::to_owned));

@@ -23,7 +23,7 @@ fn a_client_that_leaves_frees_its_work() {
 
 #[test]
 fn sigterm_lets_open_requests_finish_and_leaves_no_worker() {
-    let mut server = Server::serve(smollm2(), "--kv-tokens 512");
+    let mut server = Server::serve(smollm2(), "--kv-tokens 512 --stall-after 600");
     let (worker, stream) = (server.worker(), server.stream(COMPLETIONS, &long_request(20)));
     signal(worker, Signal::STOP);
     signal(server.process.pid(), Signal::TERM);
