@@ -35,9 +35,19 @@ spec:
     - jsonPath: .status.plan.limits.maxContext
       name: Context
       type: integer
+    - jsonPath: .status.conditions[?(@.type=='MemoryPressure')].status
+      name: Pressure
+      type: string
+    - jsonPath: .status.oom.count
+      name: OOMs
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=='OutOfMemory')].reason
+      name: Last OOM
+      priority: 1
+      type: string
     - jsonPath: .spec.model.uri
       name: Model
       priority: 1
@@ -189,11 +199,11 @@ spec:
                 - message: 'kvTokens must hold one request of maxContext tokens: raise one or lower the other'
                   rule: '!has(self.kvTokens) || !has(self.maxContext) || self.kvTokens >= self.maxContext'
               memory:
-                description: What to do when memory runs short. This release does not act on it, and says so in a warning.
+                description: What to do when memory runs short.
                 nullable: true
                 properties:
                   growTo:
-                    description: How far OOM kills may raise a memory limit that the operator chose. The default is twice the plan.
+                    description: How far OOM kills may raise the engine's memory limit, if the operator chose it. The default is twice the plan.
                     maxLength: 32
                     nullable: true
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
@@ -1840,7 +1850,7 @@ spec:
                     type: string
                 type: object
               conditions:
-                description: Ready, Fits, Scheduled, Reconciling and Stalled.
+                description: Ready, Fits, Scheduled, Reconciling, Stalled, MemoryPressure and OutOfMemory.
                 items:
                   properties:
                     lastTransitionTime:
@@ -1868,6 +1878,35 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              counted:
+                description: The operator's own record of which incidents it has counted, for the pods that still exist.
+                items:
+                  description: Which of one pod's incidents have been counted.
+                  properties:
+                    containers:
+                      description: The ids of its last few containers that have ended.
+                      items:
+                        type: string
+                      type: array
+                    engineExits:
+                      description: How many times its engine container has ended.
+                      format: int32
+                      type: integer
+                    evicted:
+                      description: Whether its eviction has been counted.
+                      type: boolean
+                    instance:
+                      description: The run of its sidecar that last reported a device OOM.
+                      type: string
+                    number:
+                      description: That OOM's number.
+                      format: int64
+                      type: integer
+                    uid:
+                      description: The pod's uid.
+                      type: string
+                  type: object
+                type: array
               desiredReplicas:
                 description: Pods that there should be. At 0 the model sleeps.
                 format: int32
@@ -1953,6 +1992,56 @@ spec:
                         type: integer
                     type: object
                 type: object
+              kills:
+                description: Evictions, and containers that were killed for no known reason.
+                properties:
+                  count:
+                    description: How many there have been, each counted once.
+                    format: int64
+                    type: integer
+                  recent:
+                    description: The last ten, oldest first.
+                    items:
+                      description: A time that a replica ran out of memory, or was killed.
+                      properties:
+                        action:
+                          description: What was done about it.
+                          type: string
+                        container:
+                          description: '`engine` or `sidecar`, unless it befell the whole pod.'
+                          nullable: true
+                          type: string
+                        freeBytes:
+                          description: On a device, what was free.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        kind:
+                          description: In `oom`, Host or Device. In `kills`, Eviction or Unknown.
+                          type: string
+                        message:
+                          description: What happened, in words.
+                          type: string
+                        phase:
+                          description: What the replica was doing, such as Loading or Serving, if that is known.
+                          nullable: true
+                          type: string
+                        pod:
+                          description: The pod's name.
+                          type: string
+                        requestedBytes:
+                          description: On a device, the allocation that was refused.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        time:
+                          description: When it happened.
+                          format: date-time
+                          nullable: true
+                          type: string
+                      type: object
+                    type: array
+                type: object
               model:
                 description: The model that was last found. It stands for as long as `spec.model.uri` is the same.
                 nullable: true
@@ -2026,6 +2115,56 @@ spec:
                 description: The generation of the spec that this describes, or -1 until the operator has seen one.
                 format: int64
                 type: integer
+              oom:
+                description: The times that a replica ran out of host or device memory.
+                properties:
+                  count:
+                    description: How many there have been, each counted once.
+                    format: int64
+                    type: integer
+                  recent:
+                    description: The last ten, oldest first.
+                    items:
+                      description: A time that a replica ran out of memory, or was killed.
+                      properties:
+                        action:
+                          description: What was done about it.
+                          type: string
+                        container:
+                          description: '`engine` or `sidecar`, unless it befell the whole pod.'
+                          nullable: true
+                          type: string
+                        freeBytes:
+                          description: On a device, what was free.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        kind:
+                          description: In `oom`, Host or Device. In `kills`, Eviction or Unknown.
+                          type: string
+                        message:
+                          description: What happened, in words.
+                          type: string
+                        phase:
+                          description: What the replica was doing, such as Loading or Serving, if that is known.
+                          nullable: true
+                          type: string
+                        pod:
+                          description: The pod's name.
+                          type: string
+                        requestedBytes:
+                          description: On a device, the allocation that was refused.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        time:
+                          description: When it happened.
+                          format: date-time
+                          nullable: true
+                          type: string
+                      type: object
+                    type: array
+                type: object
               plan:
                 description: The memory plan.
                 nullable: true
@@ -2198,6 +2337,95 @@ spec:
                 description: Pods that take requests.
                 format: int32
                 type: integer
+              recovery:
+                description: What has been done about OOM kills and device faults.
+                properties:
+                  engineMemoryBytes:
+                    description: The engine container's memory limit, if it has been raised.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  exhausted:
+                    description: The last OOM kill for which there was no remedy left.
+                    nullable: true
+                    properties:
+                      action:
+                        description: What was done about it.
+                        type: string
+                      container:
+                        description: '`engine` or `sidecar`, unless it befell the whole pod.'
+                        nullable: true
+                        type: string
+                      freeBytes:
+                        description: On a device, what was free.
+                        format: int64
+                        nullable: true
+                        type: integer
+                      kind:
+                        description: In `oom`, Host or Device. In `kills`, Eviction or Unknown.
+                        type: string
+                      message:
+                        description: What happened, in words.
+                        type: string
+                      phase:
+                        description: What the replica was doing, such as Loading or Serving, if that is known.
+                        nullable: true
+                        type: string
+                      pod:
+                        description: The pod's name.
+                        type: string
+                      requestedBytes:
+                        description: On a device, the allocation that was refused.
+                        format: int64
+                        nullable: true
+                        type: integer
+                      time:
+                        description: When it happened.
+                        format: date-time
+                        nullable: true
+                        type: string
+                    type: object
+                  inTemplate:
+                    description: Whether raised limits go into the pod template, because the pods could not be resized in place.
+                    type: boolean
+                  lastActionTime:
+                    description: When a limit was last raised, or the plan lowered.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  replaced:
+                    description: The pods that were given up on.
+                    items:
+                      description: A pod that was deleted, because another worker in it was unlikely to help.
+                      properties:
+                        message:
+                          description: What its sidecar said.
+                          type: string
+                        pod:
+                          description: Its name.
+                          type: string
+                        uid:
+                          description: Its uid.
+                          type: string
+                      type: object
+                    type: array
+                  resets:
+                    description: How many edits have taken remedies back. Each replaces the pods.
+                    format: int32
+                    type: integer
+                  sidecarMemoryBytes:
+                    description: The sidecar's memory limit, if it has been raised.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  specDigest:
+                    description: A digest of the spec that they are for.
+                    type: string
+                  stepsDown:
+                    description: How many steps the plan has been lowered by.
+                    format: int32
+                    type: integer
+                type: object
               replicas:
                 description: Pods that exist and are not ending.
                 format: int32

@@ -30,9 +30,13 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, watch, create, delete]
+  # After an OOM kill it raises a pod's limit or lowers its plan, and it deletes a pod whose GPU keeps failing.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
+    verbs: [list, watch, patch, delete]
+  - apiGroups: [""]
+    resources: [pods/resize]
+    verbs: [patch]
   # For a claim's access modes.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]

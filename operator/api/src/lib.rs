@@ -7,6 +7,7 @@ mod definition;
 mod held;
 pub mod labels;
 mod pod;
+mod recovery;
 mod rules;
 mod spec;
 mod status;
@@ -14,6 +15,7 @@ mod status;
 pub use definition::definition;
 pub use held::HeldRequests;
 pub use pod::PodSettings;
+pub use recovery::{CountedPod, Incident, Incidents, Recovery, ReplacedPod};
 pub use spec::{
     ApiKeySecret, Autoscaling, Gpu, KvDtype, Limits, MemoryPolicy, ModelDeployment, ModelDeploymentSpec, ModelSource,
     PressureLevel, Quantization, Resources, TokenSecret,

@@ -30,7 +30,19 @@ use crate::{ModelDeploymentStatus, PodSettings, rules};
     printcolumn(name = "Replicas", type_ = "integer", json_path = ".spec.replicas"),
     printcolumn(name = "Serving", type_ = "integer", json_path = ".status.readyReplicas"),
     printcolumn(name = "Context", type_ = "integer", json_path = ".status.plan.limits.maxContext"),
+    printcolumn(
+        name = "Pressure",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='MemoryPressure')].status"
+    ),
+    printcolumn(name = "OOMs", type_ = "integer", json_path = ".status.oom.count"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(
+        name = "Last OOM",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='OutOfMemory')].reason",
+        priority = 1
+    ),
     printcolumn(name = "Model", type_ = "string", json_path = ".spec.model.uri", priority = 1),
     printcolumn(name = "URL", type_ = "string", json_path = ".status.url", priority = 1)
 )]
@@ -59,7 +71,7 @@ pub struct ModelDeploymentSpec {
     #[serde(default)]
     #[schemars(extend("default" = {}))]
     pub resources: Resources,
-    /// What to do when memory runs short. This release does not act on it, and says so in a warning.
+    /// What to do when memory runs short.
     pub memory: Option<MemoryPolicy>,
     /// Scaling on demand. This release does not act on it, and says so in a warning: `replicas` decides.
     pub autoscaling: Option<Autoscaling>,
@@ -186,7 +198,7 @@ pub struct MemoryPolicy {
     /// The pressure at which a replica leaves the Service.
     #[serde(default)]
     pub unready_at: PressureLevel,
-    /// How far OOM kills may raise a memory limit that the operator chose. The default is twice the plan.
+    /// How far OOM kills may raise the engine's memory limit, if the operator chose it. The default is twice the plan.
     #[schemars(extend("x-kubernetes-validations" = rules::size()))]
     pub grow_to: Option<Quantity>,
 }

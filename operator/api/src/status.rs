@@ -8,13 +8,15 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::{CountedPod, Incidents, Recovery};
+
 /// What the operator has found and done.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct ModelDeploymentStatus {
     /// The generation of the spec that this describes, or -1 until the operator has seen one.
     pub observed_generation: i64,
-    /// Ready, Fits, Scheduled, Reconciling and Stalled.
+    /// Ready, Fits, Scheduled, Reconciling, Stalled, MemoryPressure and OutOfMemory.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -50,6 +52,15 @@ pub struct ModelDeploymentStatus {
     /// The memory plan.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<PlanStatus>,
+    /// The times that a replica ran out of host or device memory.
+    pub oom: Incidents,
+    /// Evictions, and containers that were killed for no known reason.
+    pub kills: Incidents,
+    /// What has been done about OOM kills and device faults.
+    pub recovery: Recovery,
+    /// The operator's own record of which incidents it has counted, for the pods that still exist.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub counted: Vec<CountedPod>,
 }
 
 impl ModelDeploymentStatus {

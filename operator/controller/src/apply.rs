@@ -16,9 +16,10 @@ use serde_json::json;
 
 use crate::cache::child;
 use crate::cause::{Cause, Halt, Reason};
-use crate::children::digest;
+use crate::children::{Rollout, deployed_template, digest};
 use crate::context::Context;
 use crate::model::{Model, owns};
+use crate::observe::{Sighting, rollout};
 
 trait Child:
     Resource<DynamicType = (), Scope = NamespaceResourceScope>
@@ -46,12 +47,15 @@ pub(crate) async fn children(
     apply(context, model, deployment, existing_deployment).await
 }
 
-/// Follows `spec.replicas` on a Deployment whose template cannot be brought up to date.
-pub(crate) async fn replicas_only(context: &Context, model: &Model) -> Result<(), Halt> {
+/// Follows `spec.replicas` on a Deployment whose template cannot be brought up to date, and sees its last rollout through.
+pub(crate) async fn replicas_only(context: &Context, model: &Model, pods: &[Sighting]) -> Result<(), Halt> {
     let (Ok(spec), Some(deployment)) = (&model.spec, child(&context.cache.deployments, model)) else { return Ok(()) };
-    if deployment.spec.as_ref().and_then(|deployed| deployed.replicas) != Some(spec.replicas) {
+    let paused = deployed_template(&deployment).is_some_and(|it| rollout(pods, it, false) == Rollout::Paused);
+    let deployed = deployment.spec.as_ref().map(|it| (it.replicas, it.paused.unwrap_or_default()));
+    if deployed != Some((Some(spec.replicas), paused)) {
         // Not an apply, which would give up every field that it leaves out.
-        let patch = Patch::Merge(json!({"metadata": {"uid": deployment.uid()}, "spec": {"replicas": spec.replicas}}));
+        let changes = json!({"replicas": spec.replicas, "paused": paused});
+        let patch = Patch::Merge(json!({"metadata": {"uid": deployment.uid()}, "spec": changes}));
         let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
         api::<Deployment>(context, model)
             .patch(model.name(), &params, &patch)

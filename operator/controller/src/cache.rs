@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::stream::{self, BoxStream, Stream, StreamExt};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{Pod, Service};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceRequirements, Service};
 use kube::runtime::WatchStreamExt;
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::reflector::{ObjectRef, Store};
@@ -15,7 +15,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use plimsoll_api::labels;
 use serde::de::DeserializeOwned;
 
-use crate::model::{Model, is_ending, owns};
+use crate::model::{Model, owns};
 
 /// Each kind is kept without the parts that no step reads, so that a thousand models take little memory.
 #[derive(Clone)]
@@ -50,7 +50,7 @@ pub(crate) fn watch(client: &Client) -> (Cache, impl Stream<Item = ObjectRef<Mod
     let (deployments, deployment_changes) = reflect(client, &ours, drop_pod_spec, by_label);
     let (services, service_changes) = reflect(client, &ours, |service: &mut Service| service.spec = None, by_label);
     let (jobs, job_changes) = reflect(client, &ours, |job: &mut Job| job.spec = None, by_label);
-    let (pods, pod_changes) = reflect(client, &ours, |pod: &mut Pod| pod.spec = None, by_label);
+    let (pods, pod_changes) = reflect(client, &ours, keep_only_limits, by_label);
 
     let cache = Cache { models: models.clone(), deployments, services, jobs, pods };
     let changes = stream::select_all([model_changes, deployment_changes, service_changes, job_changes, pod_changes]);
@@ -76,11 +76,31 @@ fn drop_pod_spec(deployment: &mut Deployment) {
     }
 }
 
+fn keep_only_limits(pod: &mut Pod) {
+    let slim = |containers: Vec<Container>| {
+        let slimmed = containers.into_iter().map(|Container { name, resources, .. }| {
+            let resources = resources.map(|all| ResourceRequirements { requests: None, ..all });
+            Container { name, resources, ..Container::default() }
+        });
+        slimmed.collect()
+    };
+    pod.spec = pod.spec.take().map(|spec| PodSpec {
+        containers: slim(spec.containers),
+        init_containers: spec.init_containers.map(slim),
+        ..PodSpec::default()
+    });
+}
+
+/// The resource that a child, or a pod of one, is for.
+pub(crate) fn model_of(object: &impl Resource) -> Option<ObjectRef<Model>> {
+    Some(ObjectRef::new(object.labels().get(labels::MODEL)?).within(&object.namespace()?))
+}
+
 fn by_label(object: &impl Resource) -> Option<Concern> {
     if object.labels().contains_key(labels::INSPECTION) {
         return Some(Concern::Inspection(object.namespace()));
     }
-    Some(Concern::Model(ObjectRef::new(object.labels().get(labels::MODEL)?).within(&object.namespace()?)))
+    model_of(object).map(Concern::Model)
 }
 
 fn reflect<K>(
@@ -126,14 +146,10 @@ impl Cache {
         );
     }
 
-    /// The pods of `model` that are neither ending nor ended, oldest first.
-    pub fn live_pods(&self, model: &Model) -> Vec<Arc<Pod>> {
+    /// The pods of `model`, oldest first.
+    pub fn pods_of(&self, model: &Model) -> Vec<Arc<Pod>> {
         let mut pods = self.pods.state_filter(|pod| {
-            let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-            model.is_beside(pod)
-                && pod.labels().get(labels::MODEL) == model.metadata.name.as_ref()
-                && !is_ending(pod)
-                && !matches!(phase, Some("Failed" | "Succeeded"))
+            model.is_beside(pod) && pod.labels().get(labels::MODEL) == model.metadata.name.as_ref()
         });
         pods.sort_by_key(|pod| (pod.creation_timestamp(), pod.name_any()));
         pods

@@ -4,7 +4,7 @@ use std::fmt;
 
 use plimsoll_protocol as protocol;
 
-/// The reason of a condition or an event. docs/kubernetes.md says what to do about each.
+/// The reason of a condition or an event. docs/troubleshooting.md says what to do about each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reason {
     Inspecting,
@@ -14,6 +14,7 @@ pub(crate) enum Reason {
     RollingOut,
 
     Recovering,
+    UnderPressure,
     CrashLooping,
     InsufficientGpu,
     Unschedulable,
@@ -32,6 +33,7 @@ pub(crate) enum Reason {
     QuotaExceeded,
     PodSecurityViolation,
     ApiRefused,
+    RecoveryExhausted,
 
     /// As an inspect Job or a sidecar gave it.
     Engine(protocol::Reason),
@@ -53,13 +55,12 @@ impl Reason {
         use Reason::*;
         match self {
             Inspecting | Starting | Downloading | Loading | RollingOut => Outlook::Progress,
-            Recovering | CrashLooping | InsufficientGpu | Unschedulable | VolumeUnavailable | ApiError => {
-                Outlook::Trouble
-            }
+            Recovering | UnderPressure | CrashLooping | InsufficientGpu | Unschedulable | VolumeUnavailable
+            | ApiError => Outlook::Trouble,
             Engine(reason) if reason.is_transient() => Outlook::Trouble,
             Engine(_) | InvalidSpec | UnsupportedSetting | DoesNotFit(_) | NameTaken | ClaimNotFound
             | SecretNotFound | ImageUnavailable | ContainerRefused | QuotaExceeded | PodSecurityViolation
-            | ApiRefused => Outlook::Stalled,
+            | ApiRefused | RecoveryExhausted => Outlook::Stalled,
         }
     }
 

@@ -88,7 +88,8 @@ async fn control(
     let models = context.cache.models.clone();
     tracing::info!(resources = models.len(), engine = context.engine.image, "watching");
 
-    let queue = stream::iter(cache::named(models.state())).chain(changes).map(Ok::<_, Infallible>);
+    let news = stream::select(changes, context.reports.changes(context.cache.pods.clone()));
+    let queue = stream::iter(cache::named(models.state())).chain(news).map(Ok::<_, Infallible>);
     let config = Config::default().concurrency(CONCURRENCY).debounce(DEBOUNCE);
     // Failures are logged by `retry`. The applier's other errors are about resources that have since been deleted.
     applier(|model, context| pass(model, context).boxed(), retry, context.clone(), models, queue, config).count().await;

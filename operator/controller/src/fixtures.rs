@@ -3,12 +3,13 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use plimsoll_plan::{Bytes, Dtype, ModelShape, Tokens};
-use plimsoll_protocol::Inspected;
+use plimsoll_protocol::{Inspected, Report};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::context::Engine;
 use crate::model::Model;
+use crate::observe::Sighting;
 
 pub fn object<T: DeserializeOwned>(value: Value) -> T {
     serde_json::from_value(value).unwrap()
@@ -29,6 +30,14 @@ pub fn pod(name: &str, template: &str, status: Value) -> Pod {
     let annotations = json!({"plimsoll.dev/template": template});
     let metadata = json!({"name": name, "annotations": annotations, "creationTimestamp": at(0)});
     object(json!({"metadata": metadata, "status": status}))
+}
+
+/// The pod `p` of the template `t`, with limits of 800Mi and 200Mi. It gives `report`, unless that is null.
+pub fn sighting(status: Value, report: Value) -> Sighting {
+    let container = |name, memory| json!([{"name": name, "resources": {"limits": {"memory": memory}}}]);
+    let spec = json!({"containers": container("engine", "800Mi"), "initContainers": container("sidecar", "200Mi")});
+    let pod = Pod { spec: object(spec), ..pod("p", "t", status) };
+    Sighting { pod: pod.into(), heard: object::<Option<Report>>(report).map(|report| Ok(report.into())) }
 }
 
 pub fn ready() -> Value {

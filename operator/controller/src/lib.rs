@@ -1,14 +1,14 @@
 //! The operator: it turns a `ModelDeployment` into pods that fit, and says how they fare.
 //!
 //! ```text
-//! Model ─► validate ─► inspect ─► size ─► children ─► apply
-//!              │          │         │                   │     a step that cannot go on gives a Cause
-//!              └──────────┴────┬────┴───────────────────┘
+//! Model ─► validate ─► inspect ─► size ─► children ─► apply ─► recover
+//!              │          │         │                   │         │     a step that cannot go on gives a Cause
+//!              └──────────┴────┬────┴───────────────────┴─────────┘
 //! pods, /report ─► observe ─► status ─► conditions, events
 //! ```
 //!
-//! `reconcile` drives the steps. What they decide and build is pure; only `inspect`, `apply`, `observe` and `status`
-//! call the API, each from its top module.
+//! `reconcile` drives the steps. What they decide and build is pure; only `inspect`, `apply`, `recover`, `observe`
+//! and `status` call the API, each from its top module.
 
 mod apply;
 mod cache;
@@ -25,6 +25,7 @@ mod memo;
 mod model;
 mod observe;
 mod reconcile;
+mod recover;
 mod size;
 mod status;
 mod validate;

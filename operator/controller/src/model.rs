@@ -4,7 +4,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{Resource, ResourceExt};
 use plimsoll_api::{ModelDeployment, ModelDeploymentSpec, ModelDeploymentStatus};
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde_json::{Value, json};
+
+use crate::children::digest;
 
 /// Reading one never fails, because a failure would end the watch for every resource in the cluster.
 /// The spec and the status are read apart, so that a bad spec does not lose the pinned commit.
@@ -35,10 +37,26 @@ impl Model {
         object.meta().namespace == self.metadata.namespace
     }
 
+    /// A digest of the spec but for the fields `left_out`. A release that adds a field arrives at the same.
+    pub fn spec_digest(&self, left_out: &[&str]) -> Option<String> {
+        let mut spec = json!(self.spec.as_ref().ok()?);
+        spec.as_object_mut()?.retain(|field, _| !left_out.contains(&field.as_str()));
+        drop_nulls(&mut spec);
+        spec.sort_all_objects();
+        Some(digest(&spec))
+    }
+
     /// Whether the model that the spec names has yet to be found.
     pub fn awaits_inspection(&self) -> bool {
         let found = self.status.model.as_ref().map(|found| &found.uri);
         self.spec.as_ref().is_ok_and(|spec| found != Some(&spec.model.uri))
+    }
+}
+
+fn drop_nulls(value: &mut Value) {
+    if let Value::Object(fields) = value {
+        fields.retain(|_, field| !field.is_null());
+        fields.values_mut().for_each(drop_nulls);
     }
 }
 
@@ -64,8 +82,6 @@ fn status_or_default<'de, D: Deserializer<'de>>(input: D) -> Result<ModelDeploym
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

@@ -9,9 +9,11 @@ use crate::cause::{Halt, Outlook, namespace_is_ending};
 use crate::claim::ExclusiveClaim;
 use crate::context::Context;
 use crate::model::{Model, is_ending};
+use crate::observe::Sighting;
+use crate::recover::{InPlace, Room};
 use crate::status::{Findings, Summary};
 use crate::validate::validate;
-use crate::{apply, children, inspect, observe, size, status, warnings, wording};
+use crate::{apply, children, inspect, observe, recover, size, status, warnings, wording};
 
 /// Goes as far towards the spec as it can, and then, however far that was, says how things stand.
 pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action, kube::Error> {
@@ -19,15 +21,18 @@ pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action
     if is_ending(model) {
         return Ok(Action::await_change());
     }
+    let pods = observe::pods(context, model).await;
     let mut findings = Findings::remembered(model);
-    let halt = match converge(model, context, &mut findings).await {
+    (findings.news, findings.counted) = recover::count(&model.status, &pods, Timestamp::now());
+    let halt = match converge(model, context, &pods, &mut findings).await {
         Ok(()) => None,
         Err(Halt::Api { error, .. }) if namespace_is_ending(&error) => return Ok(Action::await_change()),
+        Err(halt) if findings.template.is_some() => Some(halt),
         // The pods that are serving stay as they are, but can still be scaled.
-        Err(halt) => Some(apply::replicas_only(context, model).await.err().unwrap_or(halt)),
+        Err(halt) => Some(apply::replicas_only(context, model, &pods).await.err().unwrap_or(halt)),
     };
-    let fleet = observe::fleet(context, model, findings.template.as_deref()).await;
-    let summary = Summary::new(model, findings, halt.as_ref().map(Halt::cause), &fleet, Timestamp::now());
+    let fleet = observe::fleet(context, model, &pods, findings.template.as_deref()).await;
+    let summary = Summary::new(model, findings, halt.as_ref().map(Halt::cause), &fleet, &pods, Timestamp::now());
     status::publish(&context.client, model, &summary).await?;
 
     match halt {
@@ -36,7 +41,7 @@ pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action
     }
 }
 
-async fn converge(model: &Model, context: &Context, findings: &mut Findings) -> Result<(), Halt> {
+async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings: &mut Findings) -> Result<(), Halt> {
     let valid = validate(model)?;
     let exclusive_claim = ExclusiveClaim::of(&context.client, &valid).await;
     findings.warnings = warnings::warnings(valid.spec, exclusive_claim.as_ref());
@@ -50,17 +55,22 @@ async fn converge(model: &Model, context: &Context, findings: &mut Findings) -> 
         return Err(wording::failure(flaw).into());
     }
 
-    let pod = children::model_pod(&valid, &context.engine, &inspected, &needs);
-    let template = pod.metadata.as_ref().and_then(children::template_digest).map(String::from);
-    let old_pods_are_down = observe::old_pods_are_down(&context.cache.live_pods(model), template.as_deref());
-    let deployment = children::deployment(&valid, pod, old_pods_are_down || exclusive_claim.is_some());
+    let recorded = findings.recovery.clone();
+    let pod = children::model_pod(&valid, &context.engine, &inspected, &needs, &recorded);
+    let template = pod.metadata.as_ref().and_then(children::template_digest).unwrap_or_default().to_owned();
+    let deployment = children::deployment(&valid, pod, observe::rollout(pods, &template, exclusive_claim.is_some()));
     apply::children(context, model, children::service(&valid), deployment).await?;
-    findings.template = template;
+    findings.template = Some(template.clone());
     findings.served_names = valid.served_names();
-    Ok(())
+
+    let current: Vec<_> = pods.iter().filter(|seen| seen.is_live() && seen.is_of(&template)).collect();
+    let room = || Room::new(&valid, &inspected, &estimate, &needs);
+    recover::respond(&mut findings.recovery, &mut findings.news, &current, room, Timestamp::now());
+    findings.recovery.in_template |= recover::tend(context, &valid, &recorded, &current).await? == InPlace::Fails;
+    recover::exhausted(&findings.recovery, &current, Timestamp::now()).map_or(Ok(()), |cause| Err(cause.into()))
 }
 
-/// Watches bring most news at once. A sidecar's report, an event and a retry's time have to be looked for.
+/// Watches and the poll of the sidecars bring most news. An event and a retry's time have to be looked for.
 fn next_look(outlook: Option<Outlook>) -> Duration {
     Duration::from_secs(match outlook {
         Some(Outlook::Progress) => 2,

@@ -1,7 +1,7 @@
 //! Plans the model's memory, and turns the plan into what its pod asks for.
 
 use plimsoll_api::PlanFigures;
-use plimsoll_plan::{Bytes, GpuType, HostLimit, Memory, Planned, Sizing, SizingError};
+use plimsoll_plan::{Bytes, GpuType, HostLimit, Memory, Plan, Planned, Sizing, SizingError};
 use plimsoll_protocol::{Inspected, Reason as Kind};
 
 use crate::cause::{Cause, Reason};
@@ -33,12 +33,16 @@ pub(crate) struct Needs {
 }
 
 pub(crate) fn estimate(valid: &Valid, model: &Inspected) -> Result<Estimate, Cause> {
+    estimate_for(valid.sizing, valid, model)
+}
+
+fn estimate_for(sizing: Sizing, valid: &Valid, model: &Inspected) -> Result<Estimate, Cause> {
     let host = valid.memory.limit.map_or(HostLimit::Unknown, HostLimit::Worker);
     let plan = |sizing: Sizing| plimsoll_plan::plan(&model.shape, &sizing, host);
 
-    let described = plan(valid.sizing);
+    let described = plan(sizing);
     let gpu_is_assumed = described == Err(SizingError::GpuNotDescribed);
-    let planned = if gpu_is_assumed { on_an_ample_gpu(valid.sizing, plan) } else { described };
+    let planned = if gpu_is_assumed { on_an_ample_gpu(sizing, plan) } else { described };
     let planned = planned.map_err(|error| wording::failure(&error.into()))?;
     let disk = match valid.source {
         Source::Hub(_) => planned.plan.disk_bytes.max(model.disk_bytes),
@@ -62,6 +66,16 @@ fn on_an_ample_gpu(
 }
 
 impl Estimate {
+    pub fn plan(&self) -> &Plan {
+        &self.planned.plan
+    }
+
+    /// The host memory that the worker plans for, `steps` below this plan.
+    pub fn worker_at_step(&self, valid: &Valid, model: &Inspected, steps: u32) -> Bytes {
+        let lower = estimate_for(valid.sizing.stepped_down(&self.plan().limits, steps), valid, model);
+        lower.as_ref().unwrap_or(self).plan().worker_bytes()
+    }
+
     pub fn figures(&self) -> PlanFigures {
         let all = figures::of(&self.planned.plan, self.disk);
         if self.gpu_is_assumed { PlanFigures { limits: None, device: None, ..all } } else { all }

@@ -8,7 +8,7 @@ use plimsoll_plan::{Bytes, Device, Dtype, GpuType, Sizing, Tokens};
 use plimsoll_protocol::HubModel;
 
 use crate::cause::{Cause, Reason};
-use crate::children::{API_KEY, CACHE_PATH, CLAIM_PATH, SOCKET_FOLDER, VOLUME_PREFIX};
+use crate::children::{API_KEY, CACHE_PATH, CLAIM_PATH, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX};
 use crate::model::Model;
 
 /// A resource whose spec can be acted on.
@@ -21,6 +21,7 @@ pub(crate) struct Valid<'a> {
     pub sizing: Sizing,
     pub memory: Given,
     pub disk: Given,
+    pub grow_to: Option<Bytes>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -46,6 +47,7 @@ pub(crate) fn validate(model: &Model) -> Result<Valid<'_>, Cause> {
         sizing: sizing(spec)?,
         memory: given(spec, "memory")?,
         disk: given(spec, "ephemeral-storage")?,
+        grow_to: size("spec.memory.growTo", spec.memory.as_ref().and_then(|memory| memory.grow_to.as_ref()))?,
     })
 }
 
@@ -132,7 +134,7 @@ fn size(field: &str, quantity: Option<&Quantity>) -> Result<Option<Bytes>, Cause
 fn check_reserved_names(spec: &ModelDeploymentSpec) -> Result<(), Cause> {
     let pod = &spec.pod;
     let sets = |name: &str| pod.env.iter().flatten().any(|variable| variable.name == name);
-    let ours = [CACHE_PATH, CLAIM_PATH, SOCKET_FOLDER];
+    let ours = [CACHE_PATH, CLAIM_PATH, SOCKET_FOLDER, STEPS_FOLDER];
 
     let problem = if sets("HF_HOME") {
         "spec.pod.env sets HF_HOME, but downloads go to a volume that the plan has sized: remove it".into()

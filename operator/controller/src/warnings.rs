@@ -12,10 +12,15 @@ pub(crate) fn warnings(spec: &ModelDeploymentSpec, claim: Option<&ExclusiveClaim
     let reserved_labels = spec.pod.labels.iter().flatten().filter(|(key, _)| is_reserved_label(key)).map(|(key, _)| {
         warning("ReservedLabel", format!("{key} in spec.pod.labels is left out, because the operator sets it"))
     });
+    let grows = spec.memory.as_ref().is_some_and(|memory| memory.grow_to.is_some());
+    let is_limited = spec.resources.limits.as_ref().is_some_and(|limits| limits.contains_key("memory"));
     [
         claim.filter(|_| spec.replicas > 1).map(|claim| unshareable(claim, spec.replicas)),
         spec.autoscaling.as_ref().map(|_| not_implemented("autoscaling", "spec.replicas decides")),
-        spec.memory.as_ref().map(|_| not_implemented("memory", "limits never grow, and pressure is not watched")),
+        (grows && is_limited).then(|| {
+            let message = "spec.memory.growTo has no effect: the limit in spec.resources is never raised";
+            warning("GrowToIgnored", message.into())
+        }),
     ]
     .into_iter()
     .flatten()
@@ -60,7 +65,12 @@ mod tests {
 
     #[test]
     fn nothing_is_ignored_in_silence() {
-        let spec = json!({"memory": {}, "autoscaling": {}, "pod": {"labels": {"plimsoll.dev/model": "x", "a": "b"}}});
-        assert_eq!(reasons(spec, &[]), ["NotImplemented", "NotImplemented", "ReservedLabel"]);
+        let spec = json!({
+            "memory": {"growTo": "2Gi"},
+            "resources": {"limits": {"memory": "1Gi"}},
+            "autoscaling": {},
+            "pod": {"labels": {"plimsoll.dev/model": "x", "a": "b"}},
+        });
+        assert_eq!(reasons(spec, &[]), ["NotImplemented", "GrowToIgnored", "ReservedLabel"]);
     }
 }

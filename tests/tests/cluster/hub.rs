@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use plimsoll_tests::hub::StandInHub;
 use serde_json::json;
 
-use crate::harness::{Namespace, OPERATOR_NAMESPACE, assert_says, kubectl, model_folder, text};
+use crate::harness::{Namespace, assert_says, model_folder, restart_operator, text};
 
 const NODE_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 99, 0, 1));
 
@@ -34,7 +34,7 @@ fn a_gated_model_answers_once_it_has_its_token_and_its_commit_stays_pinned() {
 
     // With no Job to read and no hub to ask, a new operator has only the status to go by.
     namespace.kubectl(&["delete", "jobs", "--all"]);
-    kubectl(&["delete", "pods", "--all", "--namespace", OPERATOR_NAMESPACE]);
+    restart_operator();
     model.edit(json!({"replicas": 0, "pod": {"env": [{"name": "HF_ENDPOINT", "value": "http://127.0.0.1:1"}]}}));
     model.reaches("Ready=True ScaledToZero");
     let deployment = namespace.get("deployment", "chat");

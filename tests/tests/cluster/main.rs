@@ -8,6 +8,8 @@ mod hub;
 mod inspection;
 mod install;
 mod obstacles;
+mod oom;
 mod planning;
+mod pressure;
 mod schema;
 mod serving;

@@ -23,8 +23,8 @@ fn a_model_on_a_claim_answers_and_its_deletion_leaves_nothing_behind() {
     }
     let table = namespace.kubectl(&["get", "md", "--no-headers"]);
     assert_eq!(
-        table.split_whitespace().take(7).collect::<Vec<_>>(),
-        ["chat", "True", "Serving", "True", "1", "1", "8192"]
+        table.split_whitespace().take(9).collect::<Vec<_>>(),
+        ["chat", "True", "Serving", "True", "1", "1", "8192", "False", "0"]
     );
     let pod = model.pods().remove(0);
     assert!(list(&pod["spec"]["volumes"]).iter().all(|volume| volume["projected"].is_null()), "it has an API token");

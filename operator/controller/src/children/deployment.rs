@@ -5,15 +5,25 @@ use k8s_openapi::api::core::v1::PodTemplateSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use super::{child_of, selector};
+use super::{child_of, selector, template_digest};
 use crate::validate::Valid;
 
 /// A new GPU node and a large download take longer than the usual ten minutes.
 const PROGRESS_DEADLINE_SECONDS: i32 = 3600;
 
-/// `old_pods_go_first` is for pods of an earlier template that do not serve, or that hold a claim for one node.
-pub(crate) fn deployment(valid: &Valid, template: PodTemplateSpec, old_pods_go_first: bool) -> Deployment {
-    let max_unavailable = if old_pods_go_first {
+/// How the pods of an earlier template make way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rollout {
+    /// As new ones become ready.
+    Gradual,
+    /// At once: they do not serve, or they have a claim for one node.
+    OldPodsFirst,
+    /// Not yet: one of them holds requests for a worker that is restarting.
+    Paused,
+}
+
+pub(crate) fn deployment(valid: &Valid, template: PodTemplateSpec, rollout: Rollout) -> Deployment {
+    let max_unavailable = if rollout == Rollout::OldPodsFirst {
         // Kubernetes would keep them until the new ones are ready, which may need the GPU, memory or claim that they hold.
         IntOrString::String("100%".into())
     } else {
@@ -28,8 +38,14 @@ pub(crate) fn deployment(valid: &Valid, template: PodTemplateSpec, old_pods_go_f
         strategy: Some(DeploymentStrategy { type_: Some("RollingUpdate".into()), rolling_update: Some(rolling) }),
         progress_deadline_seconds: Some(PROGRESS_DEADLINE_SECONDS),
         revision_history_limit: Some(2),
+        paused: Some(rollout == Rollout::Paused),
         template,
         ..DeploymentSpec::default()
     };
     Deployment { metadata: child_of(valid.model), spec: Some(spec), status: None }
+}
+
+/// The digest of the template that a Deployment has.
+pub(crate) fn deployed_template(deployment: &Deployment) -> Option<&str> {
+    template_digest(deployment.spec.as_ref()?.template.metadata.as_ref()?)
 }

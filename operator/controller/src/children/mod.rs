@@ -13,10 +13,12 @@ use kube::Resource;
 use plimsoll_api::labels;
 use sha2::{Digest, Sha256};
 
-pub(crate) use deployment::deployment;
+pub(crate) use deployment::{Rollout, deployed_template, deployment};
 pub(crate) use job::inspect_job;
-pub(crate) use model_pod::{ADMIN_PORT, SIDECAR, model_pod, template_digest};
-pub(crate) use pod::{API_KEY, CACHE_PATH, CLAIM_PATH, GPU, SOCKET_FOLDER, VOLUME_PREFIX, is_reserved_label};
+pub(crate) use model_pod::{ADMIN_PORT, ENGINE, SIDECAR, model_pod, template_digest};
+pub(crate) use pod::{
+    API_KEY, CACHE_PATH, CLAIM_PATH, GPU, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX, is_reserved_label,
+};
 pub(crate) use service::{service, url};
 
 use crate::model::Model;

@@ -1,49 +1,68 @@
 //! A replica: the sidecar, which speaks HTTP, and the engine, which holds the weights.
 
 use k8s_openapi::api::core::v1::{
-    Container, ContainerPort, EmptyDirVolumeSource, HTTPGetAction, Lifecycle, LifecycleHandler, PodSpec,
-    PodTemplateSpec, Probe, ResourceRequirements, SleepAction, Volume,
+    Container, ContainerPort, DownwardAPIVolumeFile, DownwardAPIVolumeSource, EmptyDirVolumeSource, EnvVar,
+    HTTPGetAction, Lifecycle, LifecycleHandler, ObjectFieldSelector, PodSpec, PodTemplateSpec, Probe,
+    ResourceRequirements, SleepAction, Volume,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use plimsoll_api::labels;
-use plimsoll_plan::Sizing;
+use plimsoll_api::{PressureLevel, Recovery, labels};
+use plimsoll_plan::{Bytes, Sizing};
 use plimsoll_protocol::Inspected;
 
-use super::pod::{self, API_KEY, GPU, SOCKET_FOLDER};
+use super::pod::{self, API_KEY, GPU, SOCKET_FOLDER, STEPS_FOLDER};
 use super::{digest, watched};
 use crate::context::Engine;
 use crate::size::Needs;
 use crate::validate::Valid;
 
 pub(crate) const SIDECAR: &str = "sidecar";
+pub(crate) const ENGINE: &str = "engine";
 pub(crate) const ADMIN_PORT: u16 = 9000;
 pub(super) const API_PORT: u16 = 8000;
 const SOCKET_VOLUME: &str = "plimsoll-socket";
+const STEPS_VOLUME: &str = "plimsoll-steps";
+const STEPS_FILE: &str = "step-down";
 const SIDECAR_CPU: &str = "100m";
 const ENGINE_CPU: &str = "300m";
 const GRACE_SECONDS: i64 = 120;
 /// How long an ending pod still takes requests, while the news of its ending reaches every node's proxy.
 const LINGER_SECONDS: i64 = 3;
+/// What is left of the grace period, after the drain, to give the requests that remain their error.
+const FAREWELL_SECONDS: i64 = 2;
 
-pub(crate) fn model_pod(valid: &Valid, engine: &Engine, model: &Inspected, needs: &Needs) -> PodTemplateSpec {
+pub(crate) fn model_pod(
+    valid: &Valid,
+    engine: &Engine,
+    model: &Inspected,
+    needs: &Needs,
+    recovery: &Recovery,
+) -> PodTemplateSpec {
     let pod = &valid.spec.pod;
+    let raised = |limit: Option<i64>| limit.filter(|_| recovery.in_template).map(|bytes| Bytes(bytes.unsigned_abs()));
+    let needs = &Needs {
+        engine_memory: raised(recovery.engine_memory_bytes).unwrap_or(needs.engine_memory),
+        sidecar_memory: raised(recovery.sidecar_memory_bytes).unwrap_or(needs.sidecar_memory),
+        ..*needs
+    };
     let grace = pod.termination_grace_period_seconds.unwrap_or(GRACE_SECONDS);
     // Compiled kernels are kept beside the socket, for a worker that is restarted.
     let size = Quantity(if valid.spec.gpu.is_some() { "32Mi" } else { "1Mi" }.into());
     let in_memory = EmptyDirVolumeSource { medium: Some("Memory".into()), size_limit: Some(size) };
     let socket = Volume { name: SOCKET_VOLUME.into(), empty_dir: Some(in_memory), ..Volume::default() };
     let spec = PodSpec {
-        init_containers: Some(vec![with_socket(sidecar(valid, engine, model, needs))]),
+        init_containers: Some(vec![with_socket(sidecar(valid, engine, model, needs, grace))]),
         containers: vec![with_socket(worker(valid, engine, needs, grace))],
         affinity: pod.affinity.clone(),
         topology_spread_constraints: pod.topology_spread_constraints.clone(),
         termination_grace_period_seconds: Some(grace),
-        ..pod::pod_spec(valid, [socket].into_iter().chain(pod.volumes.iter().flatten().cloned()))
+        ..pod::pod_spec(valid, [socket, steps_volume()].into_iter().chain(pod.volumes.iter().flatten().cloned()))
     };
     let labels = pod::pod_labels(valid, watched(labels::MODEL, valid.model.name()));
     let mut annotations = pod.annotations.clone().unwrap_or_default();
+    annotations.extend((recovery.resets > 0).then(|| (labels::RESETS.into(), recovery.resets.to_string())));
     annotations.insert(labels::TEMPLATE.into(), digest(&(&labels, &annotations, &spec)));
     let metadata = ObjectMeta { labels: Some(labels), annotations: Some(annotations), ..ObjectMeta::default() };
     PodTemplateSpec { metadata: Some(metadata), spec: Some(spec) }
@@ -54,13 +73,37 @@ pub(crate) fn template_digest(metadata: &ObjectMeta) -> Option<&str> {
     metadata.annotations.as_ref()?.get(labels::TEMPLATE).map(String::as_str)
 }
 
+/// Shows the sidecar an annotation of its pod, which the operator can change while it runs.
+fn steps_volume() -> Volume {
+    let annotation = ObjectFieldSelector {
+        field_path: format!("metadata.annotations['{}']", labels::STEP_DOWN),
+        api_version: Some("v1".into()),
+    };
+    let file = DownwardAPIVolumeFile {
+        path: STEPS_FILE.into(),
+        field_ref: Some(annotation),
+        ..DownwardAPIVolumeFile::default()
+    };
+    let source = DownwardAPIVolumeSource { items: Some(vec![file]), default_mode: None };
+    Volume { name: STEPS_VOLUME.into(), downward_api: Some(source), ..Volume::default() }
+}
+
+fn linger_seconds(grace_seconds: i64) -> i64 {
+    LINGER_SECONDS.min(grace_seconds / 2)
+}
+
 fn with_socket(mut container: Container) -> Container {
     container.args.get_or_insert_default().push(format!("--socket={SOCKET_FOLDER}/worker.sock"));
     container.volume_mounts.get_or_insert_default().push(pod::mount(SOCKET_VOLUME, SOCKET_FOLDER));
     container
 }
 
-fn sidecar(valid: &Valid, engine: &Engine, model: &Inspected, needs: &Needs) -> Container {
+fn sidecar(valid: &Valid, engine: &Engine, model: &Inspected, needs: &Needs, grace_seconds: i64) -> Container {
+    let drain_seconds = (grace_seconds - linger_seconds(grace_seconds) - FAREWELL_SECONDS).max(1);
+    let unready_at = match valid.spec.memory.as_ref().map(|memory| memory.unready_at).unwrap_or_default() {
+        PressureLevel::High => "high",
+        PressureLevel::Critical => "critical",
+    };
     let mut args = vec![
         "sidecar".into(),
         pod::model_argument(&valid.source, model.commit.as_deref()),
@@ -70,7 +113,13 @@ fn sidecar(valid: &Valid, engine: &Engine, model: &Inspected, needs: &Needs) -> 
     ];
     args.extend(valid.served_names().iter().map(|name| format!("--served-name={name}")));
     args.extend(sizing_flags(Sizing { host_memory: needs.host_memory, ..valid.sizing }));
+    args.extend([
+        format!("--unready-at={unready_at}"),
+        format!("--drain-for={drain_seconds}"),
+        format!("--step-down-file={STEPS_FOLDER}/{STEPS_FILE}"),
+    ]);
     let mut env = pod::fetching_env(valid);
+    env.extend(json_logs(valid));
     env.extend(valid.spec.api_key_secret.iter().map(|it| pod::from_secret(API_KEY, &it.name, &it.key)));
     let port = |name: &str, number: u16| ContainerPort {
         name: Some(name.into()),
@@ -78,6 +127,8 @@ fn sidecar(valid: &Valid, engine: &Engine, model: &Inspected, needs: &Needs) -> 
         protocol: Some("TCP".into()),
         ..ContainerPort::default()
     };
+    let mut container = pod::container(valid, engine, SIDECAR, &args, env);
+    container.volume_mounts.get_or_insert_default().push(pod::mount(STEPS_VOLUME, STEPS_FOLDER));
     Container {
         restart_policy: Some("Always".into()),
         ports: Some(vec![port("http", API_PORT), port("admin", ADMIN_PORT)]),
@@ -86,8 +137,14 @@ fn sidecar(valid: &Valid, engine: &Engine, model: &Inspected, needs: &Needs) -> 
         liveness_probe: Some(probe("/livez", 10, 3)),
         readiness_probe: Some(probe("/readyz", 1, 2)),
         resources: Some(pod::fixed_resources(SIDECAR_CPU, needs.sidecar_memory)),
-        ..pod::container(valid, engine, SIDECAR, &args, env)
+        ..container
     }
+}
+
+/// Unless the user has chosen a format.
+fn json_logs(valid: &Valid) -> Option<EnvVar> {
+    let variable = pod::variable("PLIMSOLL_LOG_FORMAT", "json");
+    valid.spec.pod.env.iter().flatten().all(|given| given.name != variable.name).then_some(variable)
 }
 
 fn sizing_flags(sizing: Sizing) -> impl Iterator<Item = String> {
@@ -128,13 +185,13 @@ fn worker(valid: &Valid, engine: &Engine, needs: &Needs, grace_seconds: i64) -> 
         Some(_) => (&engine.cuda_image, pod::variable("PLIMSOLL_KERNEL_CACHE", &format!("{SOCKET_FOLDER}/kernels"))),
         None => (&engine.image, pod::no_gpus()),
     };
-    let seconds = LINGER_SECONDS.min(grace_seconds / 2);
+    let seconds = linger_seconds(grace_seconds);
     let linger = LifecycleHandler { sleep: Some(SleepAction { seconds }), ..LifecycleHandler::default() };
     Container {
         image: Some(valid.spec.pod.image.as_ref().unwrap_or(image).clone()),
         resources: Some(worker_resources(valid, needs)),
         lifecycle: (seconds > 0).then(|| Lifecycle { pre_stop: Some(linger), ..Lifecycle::default() }),
-        ..pod::container(valid, engine, "engine", &["worker".into()], vec![env])
+        ..pod::container(valid, engine, ENGINE, &["worker".into()], [env].into_iter().chain(json_logs(valid)).collect())
     }
 }
 

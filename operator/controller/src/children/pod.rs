@@ -20,6 +20,7 @@ pub(crate) const API_KEY: &str = "PLIMSOLL_API_KEY";
 pub(crate) const CLAIM_PATH: &str = "/models";
 pub(crate) const CACHE_PATH: &str = "/var/cache/plimsoll";
 pub(crate) const SOCKET_FOLDER: &str = "/run/plimsoll";
+pub(crate) const STEPS_FOLDER: &str = "/run/plimsoll-steps";
 pub(crate) const VOLUME_PREFIX: &str = "plimsoll-";
 const MODEL_VOLUME: &str = "plimsoll-model";
 

@@ -1,6 +1,7 @@
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::batch::v1::Job;
 use kube::ResourceExt;
+use plimsoll_api::Recovery;
 use plimsoll_plan::Bytes;
 use serde_json::{Value, json};
 
@@ -18,14 +19,14 @@ const NEEDS: Needs = Needs {
     disk: None,
 };
 
-fn deployed(spec: Value, needs: &Needs, old_pods_are_down: bool) -> Deployment {
+fn deployed(spec: Value, needs: &Needs, rollout: Rollout) -> Deployment {
     let model = model(spec);
     let valid = validate(&model).unwrap();
-    deployment(&valid, model_pod(&valid, &engine(), &smollm2(), needs), old_pods_are_down)
+    deployment(&valid, model_pod(&valid, &engine(), &smollm2(), needs, &Recovery::default()), rollout)
 }
 
 fn field(spec: Value, pointer: &str) -> Value {
-    json!(deployed(spec, &NEEDS, false)).pointer(pointer).cloned().unwrap_or_default()
+    json!(deployed(spec, &NEEDS, Rollout::Gradual)).pointer(pointer).cloned().unwrap_or_default()
 }
 
 fn job(spec: Value) -> Job {
@@ -36,6 +37,7 @@ fn with_everything() -> Value {
     json!({
         "model": {"uri": "hf://org/name", "tokenSecret": {"name": "hf"}},
         "replicas": 2,
+        "memory": {"unreadyAt": "High"},
         "gpu": {"count": 2, "type": "l4"},
         "limits": {"maxContext": 4096, "maxSequences": 8, "maxStepTokens": 512, "kvTokens": 8192, "kvDtype": "f16"},
         "resources": {"limits": {"memory": "8Gi", "cpu": 4}},
@@ -68,13 +70,13 @@ fn with_everything() -> Value {
 
 #[test]
 fn a_cpu_model_on_a_claim() {
-    insta::assert_snapshot!(to_yaml(&deployed(json!({}), &NEEDS, false)));
+    insta::assert_snapshot!(to_yaml(&deployed(json!({}), &NEEDS, Rollout::Gradual)));
 }
 
 #[test]
 fn a_gpu_model_from_the_hub_with_every_setting() {
     let needs = Needs { host_memory: None, disk: Some(Bytes::mib(300)), ..NEEDS };
-    insta::assert_snapshot!(to_yaml(&deployed(with_everything(), &needs, false)));
+    insta::assert_snapshot!(to_yaml(&deployed(with_everything(), &needs, Rollout::Gradual)));
 }
 
 #[test]
@@ -98,7 +100,7 @@ fn the_users_text_is_not_expanded() {
 fn only_the_sidecar_gets_the_api_key() {
     let spec = json!({"apiKeySecret": {"name": "clients"}});
     let variable = json!({"name": API_KEY, "valueFrom": {"secretKeyRef": {"name": "clients", "key": "key"}}});
-    assert_eq!(field(spec.clone(), "/spec/template/spec/initContainers/0/env/1"), variable);
+    assert_eq!(field(spec.clone(), "/spec/template/spec/initContainers/0/env/2"), variable);
     for other in [field(spec.clone(), "/spec/template/spec/containers"), json!(job(spec))] {
         assert!(!other.to_string().contains("clients"), "{other}");
     }
@@ -107,6 +109,21 @@ fn only_the_sidecar_gets_the_api_key() {
 #[test]
 fn scaling_leaves_the_pods_alone() {
     assert_eq!(field(json!({"replicas": 1}), "/spec/template"), field(json!({"replicas": 5}), "/spec/template"));
+}
+
+#[test]
+fn remedies_change_the_template_only_if_they_must() {
+    let model = model(json!({}));
+    let pod =
+        |recovery: &Recovery| json!(model_pod(&validate(&model).unwrap(), &engine(), &smollm2(), &NEEDS, recovery));
+    let plain = pod(&Recovery::default());
+    let in_place = Recovery { engine_memory_bytes: Some(1200 << 20), steps_down: 1, ..Recovery::default() };
+    assert_eq!(pod(&in_place), plain);
+    assert_ne!(pod(&Recovery { resets: 1, ..Recovery::default() }), plain);
+
+    let raised = pod(&Recovery { in_template: true, ..in_place });
+    assert_eq!(raised["spec"]["containers"][0]["resources"]["limits"]["memory"], "1200Mi");
+    assert_eq!(raised["spec"]["initContainers"], plain["spec"]["initContainers"], "the worker would spend the raise");
 }
 
 #[test]
@@ -120,10 +137,11 @@ fn a_short_grace_period_shortens_the_linger() {
 
 #[test]
 fn a_rollout_gives_up_a_pod_only_if_another_serves_or_it_is_down() {
-    let unavailable = |spec, down| json!(deployed(spec, &NEEDS, down))["spec"]["strategy"]["rollingUpdate"].take();
-    assert_eq!(unavailable(json!({"gpu": {}}), false)["maxUnavailable"], 0);
-    assert_eq!(unavailable(json!({"gpu": {}, "replicas": 2}), false)["maxUnavailable"], 1);
-    assert_eq!(unavailable(json!({"gpu": {}}), true)["maxUnavailable"], "100%");
+    let unavailable =
+        |spec, rollout| json!(deployed(spec, &NEEDS, rollout))["spec"]["strategy"]["rollingUpdate"].take();
+    assert_eq!(unavailable(json!({"gpu": {}}), Rollout::Gradual)["maxUnavailable"], 0);
+    assert_eq!(unavailable(json!({"gpu": {}, "replicas": 2}), Rollout::Gradual)["maxUnavailable"], 1);
+    assert_eq!(unavailable(json!({"gpu": {}}), Rollout::OldPodsFirst)["maxUnavailable"], "100%");
 }
 
 #[test]

@@ -3,18 +3,18 @@
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodCondition};
 use kube::ResourceExt;
-use plimsoll_protocol::{Progress, Report, State};
+use plimsoll_protocol::{Progress, State};
 
-use super::reports::Unreachable;
+use super::Sighting;
 use crate::cause::{Cause, Reason};
 use crate::children::{ADMIN_PORT, GPU};
 use crate::wording;
 
-fn condition<'a>(pod: &'a Pod, type_: &str) -> Option<&'a PodCondition> {
+pub(crate) fn condition<'a>(pod: &'a Pod, type_: &str) -> Option<&'a PodCondition> {
     pod.status.as_ref()?.conditions.iter().flatten().find(|condition| condition.type_ == type_)
 }
 
-fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+pub(crate) fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     pod.status
         .iter()
         .flat_map(|status| [&status.init_container_statuses, &status.container_statuses])
@@ -86,28 +86,35 @@ pub(super) fn refused_replica(deployment: &Deployment) -> Option<Cause> {
 }
 
 /// What a pod is doing that nothing keeps from starting, but that is not ready.
-pub(super) fn from_report(pod: &Pod, report: Option<&Result<Report, Unreachable>>) -> Cause {
+pub(super) fn from_report(seen: &Sighting) -> Cause {
+    let pod = &*seen.pod;
     let says = |reason, what: &str| Cause::new(reason, format!("The pod {} {what}", pod.name_any()));
     let crash = containers(pod).find_map(|container| {
         let state = container.state.as_ref()?;
         let exit = state.terminated.as_ref().or(container.last_state.as_ref()?.terminated.as_ref())?;
         Some((container, format!("its {} container {}", container.name, describe_exit(exit))))
     });
-    let known = report.and_then(|report| report.as_ref().ok());
+    let known = seen.report();
     // The sidecar keeps its failure while it retries, so the conditions do not flap.
     if let Some(failure) = known.and_then(|report| report.failure.as_ref()) {
         return wording::failure(failure);
     }
+    if let Some(shortage) = known.filter(|report| report.state == State::Serving).and_then(|it| it.shortage.as_ref()) {
+        return says(Reason::UnderPressure, &format!("is out of the Service for now: {}", shortage.message));
+    }
     match (known.map(|report| (report.state, report.progress)), crash) {
         (Some((State::Downloading, done)), _) => says(Reason::Downloading, &format!("is downloading{}", share(done))),
-        (Some((State::Recovering, _)), None) => says(Reason::Recovering, "is restarting its worker"),
+        (Some((State::Recovering, _)), None) => {
+            let how = known.and_then(|report| report.last_exit.as_ref()).map(|how| format!(": {how}"));
+            says(Reason::Recovering, &format!("is restarting its worker{}", how.unwrap_or_default()))
+        }
         (Some((State::Recovering, _)), Some((_, how))) => says(Reason::Recovering, &format!("is recovering: {how}")),
         (Some((State::Loading, done)), _) => says(Reason::Loading, &format!("is loading the model{}", share(done))),
         (Some((State::Serving, _)), _) => says(Reason::Loading, "has loaded the model, and awaits its readiness probe"),
         (_, Some((container, how))) if container.restart_count > 1 => {
             says(Reason::CrashLooping, &format!("keeps failing: {how}"))
         }
-        (None, _) if report.is_some() => {
+        (None, _) if seen.heard.is_some() => {
             says(Reason::Starting, &format!("gives no report: the operator must be let through to port {ADMIN_PORT}"))
         }
         _ => says(Reason::Starting, "is starting"),
@@ -138,7 +145,7 @@ mod tests {
 
     use super::*;
     use crate::cause::Outlook;
-    use crate::fixtures::{self, object, pod};
+    use crate::fixtures::{self, pod, sighting};
 
     fn waiting(reason: &str, message: &str) -> Value {
         let state = json!({"waiting": {"reason": reason, "message": message}});
@@ -146,7 +153,7 @@ mod tests {
     }
 
     fn reported(report: Value) -> Cause {
-        from_report(&pod("p", "t", json!({})), Some(&Ok(object(report))))
+        from_report(&sighting(json!({}), report))
     }
 
     #[test]
@@ -187,7 +194,7 @@ mod tests {
     fn a_container_that_keeps_failing_is_quoted() {
         let exit = json!({"terminated": {"exitCode": 2, "message": "first\nerror: bad flag\n"}});
         let sidecar = json!({"name": "sidecar", "restartCount": 3, "state": {"waiting": {}}, "lastState": exit});
-        let cause = from_report(&pod("p", "t", json!({"initContainerStatuses": [sidecar]})), None);
+        let cause = from_report(&sighting(json!({"initContainerStatuses": [sidecar]}), Value::Null));
         assert_eq!(cause.reason, Reason::CrashLooping);
         assert!(cause.message.ends_with("sidecar container exited with code 2 (Error): error: bad flag"));
     }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 use plimsoll_plan::Plan;
 
+use super::Sighting;
 use super::diagnose::{has_node, is_ready};
 use crate::cause::{Cause, Outlook, Reason};
-use crate::children::template_digest;
+use crate::children::Rollout;
 
 #[derive(Debug, Default)]
 pub(crate) struct Fleet {
@@ -86,10 +87,16 @@ impl Fleet {
     }
 }
 
-/// Whether there are pods of another template than `template`, and none of them serves.
-pub(crate) fn old_pods_are_down(pods: &[Arc<Pod>], template: Option<&str>) -> bool {
-    let mut old = pods.iter().filter(|pod| template_digest(&pod.metadata) != template).peekable();
-    old.peek().is_some() && !old.any(|pod| is_ready(pod))
+/// How the pods of other templates than `template` are to make way.
+pub(crate) fn rollout(pods: &[Sighting], template: &str, has_exclusive_claim: bool) -> Rollout {
+    let old: Vec<_> = pods.iter().filter(|seen| seen.is_live() && !seen.is_of(template)).collect();
+    if old.iter().any(|seen| seen.holds_requests()) {
+        Rollout::Paused
+    } else if has_exclusive_claim || (!old.is_empty() && !old.iter().any(|seen| seen.is_ready())) {
+        Rollout::OldPodsFirst
+    } else {
+        Rollout::Gradual
+    }
 }
 
 #[cfg(test)]
@@ -97,7 +104,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::fixtures::{pod, ready};
+    use crate::fixtures::{pod, ready, sighting};
 
     fn fleet(current: &[Option<Reason>], old: usize) -> Fleet {
         let serving = || Arc::new(pod("p", "t", ready()));
@@ -130,10 +137,12 @@ mod tests {
     }
 
     #[test]
-    fn old_pods_are_down_only_if_there_are_some_and_none_serves() {
-        let (up, down) = (Arc::new(pod("a", "old", ready())), Arc::new(pod("b", "old", json!({}))));
-        assert!(old_pods_are_down(std::slice::from_ref(&down), Some("new")));
-        assert!(!old_pods_are_down(std::slice::from_ref(&down), Some("old")));
-        assert!(!old_pods_are_down(&[up, down], Some("new")));
+    fn old_pods_go_first_if_none_serves_but_never_while_one_holds_requests() {
+        let (up, down) =
+            (|| sighting(ready(), json!({})), |held: u32| sighting(json!({}), json!({"heldRequests": held})));
+        assert_eq!(rollout(&[down(0)], "new", false), Rollout::OldPodsFirst);
+        assert_eq!(rollout(&[down(1)], "t", false), Rollout::Gradual);
+        assert_eq!(rollout(&[up(), down(0)], "new", false), Rollout::Gradual);
+        assert_eq!(rollout(&[up(), down(1)], "new", true), Rollout::Paused);
     }
 }

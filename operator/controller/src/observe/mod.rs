@@ -3,8 +3,7 @@
 mod diagnose;
 mod fleet;
 mod reports;
-
-use std::sync::Arc;
+mod sighting;
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
@@ -13,41 +12,48 @@ use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::api::ListParams;
 use kube::{Api, Resource, ResourceExt};
 
-pub(crate) use self::diagnose::describe_exit;
-pub(crate) use self::fleet::{Fleet, Replica, old_pods_are_down};
+pub(crate) use self::diagnose::{condition, containers, describe_exit};
+pub(crate) use self::fleet::{Fleet, Replica, rollout};
 pub(crate) use self::reports::Reports;
+pub(crate) use self::sighting::Sighting;
 use crate::cache::child;
 use crate::cause::Cause;
-use crate::children::template_digest;
+use crate::children::deployed_template;
 use crate::context::Context;
 use crate::model::Model;
 
 const PODS_AT_ONCE: usize = 16;
 
+/// The model's pods, oldest first, with those that are ending or have ended.
+pub(crate) async fn pods(context: &Context, model: &Model) -> Vec<Sighting> {
+    let sight = async |pod: std::sync::Arc<Pod>| Sighting { heard: context.reports.fetch(&pod).await, pod };
+    let sightings: Vec<_> = context.cache.pods_of(model).into_iter().map(sight).collect();
+    stream::iter(sightings).buffered(PODS_AT_ONCE).collect().await
+}
+
 /// The model's replicas. `applied` is the template that this pass applied, which the cache may not show yet.
-pub(crate) async fn fleet(context: &Context, model: &Model, applied: Option<&str>) -> Fleet {
+pub(crate) async fn fleet(context: &Context, model: &Model, pods: &[Sighting], applied: Option<&str>) -> Fleet {
     let deployment = child(&context.cache.deployments, model);
-    let deployed = deployment.as_ref().and_then(|it| template_digest(it.spec.as_ref()?.template.metadata.as_ref()?));
+    let deployed = deployment.as_deref().and_then(deployed_template);
     let Some(template) = applied.or(deployed) else { return Fleet::default() };
 
     let (current, old): (Vec<_>, Vec<_>) =
-        context.cache.live_pods(model).into_iter().partition(|pod| template_digest(&pod.metadata) == Some(template));
-    let replicas: Vec<_> = current.into_iter().map(|pod| replica(context, pod)).collect();
+        pods.iter().filter(|seen| seen.is_live()).partition(|seen| seen.is_of(template));
+    let replicas: Vec<_> = current.into_iter().map(|seen| replica(context, seen)).collect();
     Fleet {
         is_deployed: true,
         current: stream::iter(replicas).buffered(PODS_AT_ONCE).collect().await,
-        old,
+        old: old.iter().map(|seen| seen.pod.clone()).collect(),
         refusal: deployment.as_deref().filter(|_| deployed == Some(template)).and_then(diagnose::refused_replica),
     }
 }
 
-async fn replica(context: &Context, pod: Arc<Pod>) -> Replica {
-    let report = context.reports.fetch(&pod).await;
-    let cause = match diagnose::is_ready(&pod) {
+async fn replica(context: &Context, seen: &Sighting) -> Replica {
+    let cause = match seen.is_ready() {
         true => None,
-        false => Some(obstacle(context, &pod).await.unwrap_or_else(|| diagnose::from_report(&pod, report.as_ref()))),
+        false => Some(obstacle(context, &seen.pod).await.unwrap_or_else(|| diagnose::from_report(seen))),
     };
-    Replica { plan: report.and_then(|report| report.ok()?.plan), pod, cause }
+    Replica { plan: seen.report().and_then(|report| report.plan.clone()), pod: seen.pod.clone(), cause }
 }
 
 /// Fails with what keeps an inspect Job from running, if anything does.

@@ -1,20 +1,22 @@
-//! The five conditions.
+//! The conditions.
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
-use plimsoll_api::PlanFigures;
+use plimsoll_api::{Incidents, PlanFigures};
 use plimsoll_protocol::Reason as Kind;
 
-use super::{figures, shortened, whole_seconds};
+use super::{figures, memory, shortened, whole_seconds};
 use crate::cause::{Cause, Outlook, Reason};
 use crate::model::Model;
-use crate::observe::Fleet;
+use crate::observe::{Fleet, Sighting};
 
 pub(super) const READY: &str = "Ready";
 pub(super) const FITS: &str = "Fits";
 pub(super) const SCHEDULED: &str = "Scheduled";
 pub(super) const RECONCILING: &str = "Reconciling";
 pub(super) const STALLED: &str = "Stalled";
+pub(super) const MEMORY_PRESSURE: &str = "MemoryPressure";
+const OUT_OF_MEMORY: &str = "OutOfMemory";
 
 /// Messages quote pods, which may say anything at any length.
 const MAX_MESSAGE_BYTES: usize = 2048;
@@ -24,18 +26,20 @@ pub(super) struct Situation<'a> {
     pub cause: Option<&'a Cause>,
     pub wanted: usize,
     pub fleet: &'a Fleet,
+    pub pods: &'a [Sighting],
+    pub oom: &'a Incidents,
     pub planned: Option<&'a PlanFigures>,
     pub measured: Option<&'a PlanFigures>,
 }
 
 /// A condition without its type and times.
-struct Verdict {
+pub(super) struct Verdict {
     holds: Option<bool>,
     reason: String,
     message: String,
 }
 
-fn verdict(holds: Option<bool>, reason: impl ToString, message: impl Into<String>) -> Verdict {
+pub(super) fn verdict(holds: Option<bool>, reason: impl ToString, message: impl Into<String>) -> Verdict {
     Verdict { holds, reason: reason.to_string(), message: message.into() }
 }
 
@@ -46,6 +50,8 @@ pub(super) fn all(situation: &Situation, model: &Model, now: Timestamp) -> Vec<C
         (SCHEDULED, situation.scheduled()),
         (RECONCILING, situation.abnormal(|outlook| outlook != Outlook::Stalled, "Waiting for a change: see Stalled")),
         (STALLED, situation.abnormal(|outlook| outlook == Outlook::Stalled, "Still going: see Reconciling")),
+        (MEMORY_PRESSURE, memory::pressure(situation.pods)),
+        (OUT_OF_MEMORY, memory::out_of_memory(situation.oom, now)),
     ];
     let stamped = verdicts.map(|(type_, Verdict { holds, reason, message })| {
         let status = holds.map_or("Unknown", |holds| if holds { "True" } else { "False" });

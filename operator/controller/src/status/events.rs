@@ -4,9 +4,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::runtime::events::{Event, EventType};
 use plimsoll_api::ModelDeploymentStatus;
 
-use super::conditions::{FITS, READY, RECONCILING, STALLED};
+use super::conditions::{FITS, MEMORY_PRESSURE, READY, RECONCILING, STALLED};
+use super::memory::describe;
 use super::{Summary, shortened};
 use crate::cause::Outlook;
+use crate::recover::{Kind, News};
 
 /// The API server refuses a longer note.
 const MAX_NOTE_BYTES: usize = 1024;
@@ -16,6 +18,21 @@ pub(super) fn between(old: &ModelDeploymentStatus, summary: &Summary) -> Vec<Eve
     let warnings = new.warnings.iter().filter(|warning| !old.warnings.contains(warning));
     let mut events: Vec<_> = warnings.map(|it| event(EventType::Warning, &it.reason, &it.message)).collect();
 
+    for News { incident, .. } in &summary.news {
+        events.push(event(EventType::Warning, Kind::reason(&incident.kind), &describe(incident)));
+    }
+    for it in new.recovery.replaced.iter().filter(|pod| !old.recovery.replaced.contains(pod)) {
+        events.push(event(
+            EventType::Warning,
+            "ReplacingPod",
+            &format!("The pod {} is beyond repair: {}", it.pod, it.message),
+        ));
+    }
+    if new.recovery.in_template && !old.recovery.in_template {
+        let message = "The pods cannot be resized in place, so new ones get the raised limit";
+        events.push(event(EventType::Normal, "CannotResize", message));
+    }
+    events.extend(pressure(old, new));
     if let Some(fits) = holding(new, FITS)
         && holding(old, FITS).is_none_or(|last| last.message != fits.message)
     {
@@ -23,11 +40,23 @@ pub(super) fn between(old: &ModelDeploymentStatus, summary: &Summary) -> Vec<Eve
     }
     if let Some(now) = headline(new)
         && headline(old).is_none_or(|last| is_news(last, now))
+        // Each of those has its own event.
+        && now.reason != Kind::reason("Device")
     {
         let is_wrong = summary.outlook > Some(Outlook::Progress);
         events.push(event(if is_wrong { EventType::Warning } else { EventType::Normal }, &now.reason, &now.message));
     }
     events
+}
+
+fn pressure(old: &ModelDeploymentStatus, new: &ModelDeploymentStatus) -> Option<Event> {
+    let now = new.condition(MEMORY_PRESSURE)?;
+    match (holding(old, MEMORY_PRESSURE), now.status.as_str()) {
+        (Some(last), _) if last.reason == now.reason => None,
+        (_, "True") => Some(event(EventType::Warning, &now.reason, &now.message)),
+        (Some(_), "False") => Some(event(EventType::Normal, "PressureCleared", &now.message)),
+        _ => None,
+    }
 }
 
 fn holding<'a>(status: &'a ModelDeploymentStatus, type_: &str) -> Option<&'a Condition> {

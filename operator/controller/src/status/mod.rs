@@ -3,6 +3,7 @@
 mod conditions;
 mod events;
 pub(crate) mod figures;
+mod memory;
 mod summary;
 
 use jiff::Timestamp;
@@ -53,7 +54,7 @@ pub(crate) fn whole_seconds(time: Timestamp) -> Timestamp {
 }
 
 /// At most `most` bytes of `text`.
-fn shortened(text: &str, most: usize) -> String {
+pub(crate) fn shortened(text: &str, most: usize) -> String {
     match text.len() <= most {
         true => text.into(),
         false => format!("{}...", &text[..text.floor_char_boundary(most - 3)]),

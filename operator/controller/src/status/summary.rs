@@ -3,7 +3,8 @@
 use jiff::Timestamp;
 use kube::ResourceExt;
 use plimsoll_api::{
-    ApiKeyStatus, FailedInspection, InspectedModel, ModelDeploymentStatus, PlanFigures, PlanStatus, Warning, labels,
+    ApiKeyStatus, CountedPod, FailedInspection, InspectedModel, ModelDeploymentStatus, PlanFigures, PlanStatus,
+    Recovery, Warning, labels,
 };
 use plimsoll_plan::Bytes;
 
@@ -12,7 +13,8 @@ use super::figures;
 use crate::cause::{Cause, Outlook};
 use crate::children;
 use crate::model::Model;
-use crate::observe::{Fleet, Replica};
+use crate::observe::{Fleet, Replica, Sighting};
+use crate::recover::{self, Kind, News};
 
 /// What the steps have learned, as far as they came.
 #[derive(Debug, Default)]
@@ -24,6 +26,9 @@ pub(crate) struct Findings {
     pub planned: Option<PlanFigures>,
     /// Those of the spec that was last applied.
     pub served_names: Vec<String>,
+    pub news: Vec<News>,
+    pub counted: Vec<CountedPod>,
+    pub recovery: Recovery,
     /// The digest of the pod template, once the Deployment has it.
     pub template: Option<String>,
 }
@@ -31,8 +36,9 @@ pub(crate) struct Findings {
 impl Findings {
     /// What earlier passes learned that this one cannot work out again.
     pub fn remembered(model: &Model) -> Self {
+        let recovery = recover::in_force(model);
         let ModelDeploymentStatus { model, failed_inspection, served_names, api_key, .. } = model.status.clone();
-        Self { model, failed_inspection, served_names, api_key, ..Self::default() }
+        Self { model, failed_inspection, served_names, api_key, recovery, ..Self::default() }
     }
 }
 
@@ -41,16 +47,33 @@ pub(crate) struct Summary {
     pub status: ModelDeploymentStatus,
     /// Nothing, once the resource is as its spec asks.
     pub outlook: Option<Outlook>,
+    /// The incidents that this status is the first to have.
+    pub news: Vec<News>,
 }
 
 impl Summary {
     /// `halt` is what stopped the steps short of applying the spec.
-    pub fn new(model: &Model, findings: Findings, halt: Option<Cause>, fleet: &Fleet, now: Timestamp) -> Self {
+    pub fn new(
+        model: &Model,
+        findings: Findings,
+        halt: Option<Cause>,
+        fleet: &Fleet,
+        pods: &[Sighting],
+        now: Timestamp,
+    ) -> Self {
         let wanted = model.spec.as_ref().map_or(fleet.total(), |spec| spec.replicas.try_into().unwrap_or(0));
         let cause = halt.or_else(|| fleet.cause(wanted));
         let (planned, measured) = (findings.planned, measured(model, fleet));
-        let situation =
-            Situation { cause: cause.as_ref(), wanted, fleet, planned: planned.as_ref(), measured: measured.as_ref() };
+        let oom = recover::record(&model.status.oom, &findings.news, [Kind::Host, Kind::Device]);
+        let situation = Situation {
+            cause: cause.as_ref(),
+            wanted,
+            fleet,
+            pods,
+            oom: &oom,
+            planned: planned.as_ref(),
+            measured: measured.as_ref(),
+        };
         let conditions = conditions::all(&situation, model, now);
 
         let fitting = planned.as_ref().filter(|_| situation.misfit().is_none());
@@ -71,8 +94,12 @@ impl Summary {
             model: findings.model,
             failed_inspection: findings.failed_inspection,
             plan: (planned.is_some() || measured.is_some()).then_some(PlanStatus { limits, planned, measured }),
+            oom,
+            kills: recover::record(&model.status.kills, &findings.news, [Kind::Eviction, Kind::Unknown]),
+            recovery: findings.recovery,
+            counted: findings.counted,
         };
-        Self { status, outlook: cause.map(|cause| cause.reason.outlook()) }
+        Self { status, outlook: cause.map(|cause| cause.reason.outlook()), news: findings.news }
     }
 }
 

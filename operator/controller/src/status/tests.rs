@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::*;
 use crate::cause::{Cause, Reason};
-use crate::fixtures::{at, model, object, pod, ready, smollm2};
-use crate::observe::{Fleet, Replica};
+use crate::fixtures::{at, model, object, pod, ready, sighting, smollm2};
+use crate::observe::{Fleet, Replica, Sighting};
 
 fn plan() -> Plan {
     plimsoll_plan::plan(&smollm2().shape, &Sizing::default(), HostLimit::Unknown).unwrap().plan
@@ -31,13 +31,18 @@ fn because(reason: Reason) -> Option<Cause> {
 
 /// Ready, Fits, Scheduled, Reconciling and Stalled.
 fn conditions(findings: Findings, halt: Option<Cause>, fleet: &Fleet) -> Vec<String> {
-    let status = Summary::new(&model(json!({})), findings, halt, fleet, at(0)).status;
-    status.conditions.iter().map(|condition| format!("{} {}", condition.status, condition.reason)).collect()
+    let status = Summary::new(&model(json!({})), findings, halt, fleet, &[], at(0)).status;
+    status.conditions[..5].iter().map(|condition| format!("{} {}", condition.status, condition.reason)).collect()
 }
 
 /// Makes a pass as far as the status, stores it, and returns the reasons of its events.
 fn pass(model: &mut Model, findings: Findings, fleet: &Fleet, second: i64) -> Vec<String> {
-    let summary = Summary::new(model, findings, None, fleet, at(second) + std::time::Duration::from_millis(500));
+    pass_over(model, findings, fleet, &[], second)
+}
+
+fn pass_over(model: &mut Model, mut findings: Findings, fleet: &Fleet, pods: &[Sighting], second: i64) -> Vec<String> {
+    (findings.news, findings.counted) = crate::recover::count(&model.status, pods, at(second));
+    let summary = Summary::new(model, findings, None, fleet, pods, at(second) + std::time::Duration::from_millis(500));
     let events = events::between(&model.status, &summary);
     assert_eq!(summary.status, object(json!(summary.status)), "it must equal its stored self");
     model.status = summary.status;
@@ -86,7 +91,7 @@ fn on_an_undescribed_gpu_the_pod_decides_whether_it_fits() {
 
 #[test]
 fn a_model_at_zero_is_ready() {
-    let summary = Summary::new(&model(json!({"replicas": 0})), planned(), None, &Fleet::default(), at(0));
+    let summary = Summary::new(&model(json!({"replicas": 0})), planned(), None, &Fleet::default(), &[], at(0));
     let ready = summary.status.condition("Ready").unwrap();
     assert_eq!((&*ready.status, &*ready.reason, summary.outlook), ("True", "ScaledToZero", None));
 }
@@ -111,6 +116,30 @@ fn each_change_gives_one_event_and_progress_gives_none() {
 
     let since = |type_| model.status.condition(type_).unwrap().last_transition_time.0;
     assert_eq!((since("Fits"), since("Ready")), (at(0), at(2)));
+}
+
+#[test]
+fn pressure_and_an_oom_each_come_with_one_event_and_go_again() {
+    let mut model = model(json!({}));
+    let mut look = |report: &serde_json::Value, second| {
+        let events = pass_over(&mut model, planned(), &fleet(None, None), &[sighting(ready(), report.clone())], second);
+        let holding = model.status.conditions[5..].iter().filter(|condition| condition.status == "True");
+        (events.join(" "), holding.map(|condition| condition.reason.clone()).collect::<String>())
+    };
+    look(&json!({}), 0);
+    let pressed = json!({"pressure": "High", "shortage": {"reason": "KvCacheFull", "message": "m"}});
+    let oom = json!({"instance": "a", "ooms": [{"number": 1, "kind": "Device", "time": at(4), "phase": "Serving"}]});
+    for (report, second, events, holding) in [
+        (&pressed, 1, "KvCacheFull", "KvCacheFull"),
+        (&pressed, 2, "", "KvCacheFull"),
+        (&json!({}), 3, "PressureCleared", ""),
+        (&oom, 4, "DeviceOutOfMemory", "DeviceOutOfMemory"),
+        (&oom, 603, "", "DeviceOutOfMemory"),
+        (&oom, 604, "", ""),
+    ] {
+        assert_eq!(look(report, second), (events.into(), holding.into()), "at second {second}");
+    }
+    assert_eq!(model.status.oom.count, 1);
 }
 
 #[test]

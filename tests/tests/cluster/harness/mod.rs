@@ -1,21 +1,27 @@
 //! What the cluster tests are written in.
 
+mod api;
+mod gpus;
 mod model;
 mod namespace;
+mod pod;
 
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+pub use api::{Api, client};
+pub use gpus::{GKE_LIBRARIES, NodesGpus, SimulatedGpu};
 pub use model::Model;
-pub use namespace::{Namespace, SMOLLM2};
+pub use namespace::{Namespace, SMOLLM2, TINY};
 pub use plimsoll_tests::program::root as repository;
+pub use pod::Pod;
 use serde_json::Value;
 
 pub const NODE: &str = "node-1";
 pub const OPERATOR_NAMESPACE: &str = "plimsoll-system";
-const PATIENCE: Duration = Duration::from_secs(90);
+const PATIENCE: Duration = Duration::from_secs(180);
 
 /// A copy of SmolLM2 that pods can read.
 pub fn model_folder() -> PathBuf {
@@ -41,6 +47,13 @@ pub fn run(program: &str, args: &[&str], input: &str) -> Result<String, String> 
 #[track_caller]
 pub fn kubectl(args: &[&str]) -> String {
     run("kubectl", args, "").unwrap_or_else(|complaint| panic!("kubectl {}: {complaint}", args.join(" ")))
+}
+
+/// Returns once the operator's pods have gone. The next operator has only what is stored to go by.
+pub fn restart_operator() {
+    let operator = "--selector=app.kubernetes.io/name=plimsoll-operator";
+    let deleted = kubectl(&["delete", "pods", operator, "--namespace", OPERATOR_NAMESPACE, "--ignore-not-found"]);
+    assert!(deleted.contains("deleted"), "no operator was found");
 }
 
 /// Polls until `check` passes. If it never does, its last error is the test's.

@@ -1,17 +1,15 @@
 //! A ModelDeployment that a test has applied.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 
-use super::{Namespace, eventually, list, text, until};
+use super::{Api, Namespace, Pod, client, eventually, list, text, until};
 
 pub struct Model<'a> {
     pub namespace: &'a Namespace,
     pub name: String,
 }
 
-impl Model<'_> {
+impl<'a> Model<'a> {
     pub fn manifest(name: &str, spec: Value) -> Value {
         let metadata = json!({"name": name});
         json!({"apiVersion": "plimsoll.dev/v1alpha1", "kind": "ModelDeployment", "metadata": metadata, "spec": spec})
@@ -70,6 +68,28 @@ impl Model<'_> {
         self.pods().iter().map(|pod| text(&pod["metadata"]["name"]).into()).collect()
     }
 
+    /// Its only pod, once it has just one.
+    #[track_caller]
+    pub fn pod(&self) -> Pod<'a> {
+        Pod { namespace: self.namespace, name: until(|| self.pod_names(), |names| names.len() == 1).remove(0) }
+    }
+
+    /// The URL of its Service, once that answers. The node's proxy learns of a ready pod a moment after the operator.
+    #[track_caller]
+    fn url(&self) -> String {
+        // The cluster has no DNS.
+        let url = format!("http://{}", text(&self.namespace.get("service", &self.name)["spec"]["clusterIP"]));
+        let health = || client().get(format!("{url}/health")).send()?.error_for_status();
+        eventually(|| health().map_err(|error| format!("{error:?}")));
+        url
+    }
+
+    /// Its API, through the Service.
+    #[track_caller]
+    pub fn api(&self) -> Api {
+        Api::new(self.url(), &self.name)
+    }
+
     /// Waits for an event, written as `Warning DoesNotFit`, and returns the message of each such.
     #[track_caller]
     pub fn events(&self, wanted: &str) -> Vec<String> {
@@ -83,22 +103,11 @@ impl Model<'_> {
     /// Asks a question through the Service, under `served_name`, and checks the answer.
     #[track_caller]
     pub fn answers_as(&self, served_name: &str) {
-        // The cluster has no DNS.
-        let address = self.namespace.get("service", &self.name)["spec"]["clusterIP"].take();
-        let url = format!("http://{}/v1/chat/completions", text(&address));
+        let url = format!("{}/v1/chat/completions", self.url());
         let question = json!({"role": "user", "content": "What is the capital of France?"});
         let request = json!({"model": served_name, "messages": [question], "max_tokens": 16, "temperature": 0});
-        // The node's proxy learns of a ready pod a moment after the operator does.
         let response = eventually(|| client().post(&url).json(&request).send().map_err(|error| format!("{error:?}")));
         let reply: Value = response.json().expect("the reply is JSON");
         assert!(text(&reply["choices"][0]["message"]["content"]).contains("Paris"), "{reply}");
     }
-}
-
-fn client() -> reqwest::blocking::Client {
-    // This fails only if there is a provider already.
-    #[allow(deprecated, reason = "the client needs a provider, though it speaks no TLS")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let client = reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]);
-    client.connect_timeout(Duration::from_secs(2)).build().expect("a plain HTTP client")
 }

@@ -3,7 +3,9 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Once;
 
+use plimsoll_tests::models::{LLAMA3_ROPE, tiny};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -11,6 +13,9 @@ use super::{Model, kubectl, list, model_folder, repository, run, text, until};
 
 /// The uri of the real model, once [`Namespace::with_smollm2`] has made its claim.
 pub const SMOLLM2: &str = "pvc://models/smollm2";
+
+/// The uri of a tiny random model, once [`Namespace::with_tiny`] has made its claim. Its context is 512 tokens.
+pub const TINY: &str = "pvc://models/tiny";
 
 /// A namespace that enforces the `restricted` level. It is deleted unless the test fails.
 pub struct Namespace {
@@ -31,6 +36,19 @@ impl Namespace {
         let namespace = Self::new(purpose);
         namespace.claim_smollm2("ReadOnlyMany");
         namespace
+    }
+
+    pub fn with_tiny(purpose: &str) -> Self {
+        static COPIED: Once = Once::new();
+        COPIED.call_once(|| {
+            let (from, to) = (tiny(LLAMA3_ROPE).join("."), model_folder().with_file_name("tiny"));
+            let (from, to) = (from.to_string_lossy(), to.to_string_lossy());
+            run("cp", &["--recursive", &from, &to], "")
+                .and_then(|_| run("chmod", &["-R", "a+rX", &to], ""))
+                .expect("it is copied");
+        });
+        // The two models share a folder, and so a claim.
+        Self::with_smollm2(purpose)
     }
 
     pub fn claim_smollm2(&self, mode: &str) {

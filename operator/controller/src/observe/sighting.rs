@@ -1,0 +1,62 @@
+//! One pod as a pass finds it: its status, and its sidecar's report.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use plimsoll_api::labels;
+use plimsoll_plan::Bytes;
+use plimsoll_protocol::Report;
+
+use super::diagnose;
+use super::reports::Unreachable;
+use crate::children::template_digest;
+use crate::model::is_ending;
+
+#[derive(Debug)]
+pub(crate) struct Sighting {
+    pub pod: Arc<Pod>,
+    /// Nothing, unless the pod is live and its sidecar has started.
+    pub heard: Option<Result<Arc<Report>, Unreachable>>,
+}
+
+/// Whether the pod is neither ending nor ended.
+pub(super) fn is_live(pod: &Pod) -> bool {
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    !is_ending(pod) && !matches!(phase, Some("Failed" | "Succeeded"))
+}
+
+impl Sighting {
+    pub fn report(&self) -> Option<&Report> {
+        self.heard.as_ref()?.as_deref().ok()
+    }
+
+    pub fn is_live(&self) -> bool {
+        is_live(&self.pod)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        diagnose::is_ready(&self.pod)
+    }
+
+    pub fn is_of(&self, template: &str) -> bool {
+        template_digest(&self.pod.metadata) == Some(template)
+    }
+
+    /// Whether requests wait in it for a worker. The kubelet restarts nothing in an ending pod, so they would fail.
+    pub fn holds_requests(&self) -> bool {
+        self.report().is_some_and(|report| report.held_requests > 0)
+    }
+
+    /// The steps down that the operator has told it to take.
+    pub fn steps_given(&self) -> i32 {
+        self.pod.annotations().get(labels::STEP_DOWN).and_then(|steps| steps.parse().ok()).unwrap_or(0)
+    }
+
+    pub fn memory_limit(&self, container: &str) -> Option<Bytes> {
+        let spec = self.pod.spec.as_ref()?;
+        let container =
+            spec.containers.iter().chain(spec.init_containers.iter().flatten()).find(|it| it.name == container)?;
+        container.resources.as_ref()?.limits.as_ref()?.get("memory")?.0.parse().ok()
+    }
+}

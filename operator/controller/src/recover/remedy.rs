@@ -1,0 +1,138 @@
+//! Decides what to do about an OOM kill, and about a pod that is beyond repair.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
+use plimsoll_api::{Incident, Recovery, ReplacedPod};
+use plimsoll_plan::{Bytes, MAX_STEPS_DOWN};
+
+use super::{Kind, News, Room, is_recent};
+use crate::cause::{Cause, Reason};
+use crate::children::SIDECAR;
+use crate::model::Model;
+use crate::observe::Sighting;
+use crate::status::figures::signed;
+use crate::status::{shortened, whole_seconds};
+
+const MAX_REPLACEMENTS: usize = 3;
+
+/// The remedies that the status records, unless the spec has been edited since.
+pub(crate) fn in_force(model: &Model) -> Recovery {
+    let stored = &model.status.recovery;
+    match model.spec_digest(&["replicas"]).filter(|digest| *digest != stored.spec_digest) {
+        None => stored.clone(),
+        Some(spec_digest) => {
+            let pods_were_changed = raises_a_limit(stored) || stored.steps_down > 0;
+            Recovery { spec_digest, resets: stored.resets + i32::from(pods_were_changed), ..Recovery::default() }
+        }
+    }
+}
+
+pub(super) fn raises_a_limit(recovery: &Recovery) -> bool {
+    recovery.engine_memory_bytes.or(recovery.sidecar_memory_bytes).is_some()
+}
+
+pub(super) fn bytes(stored: Option<i64>) -> Option<Bytes> {
+    stored.map(|bytes| Bytes(bytes.unsigned_abs()))
+}
+
+/// Adds remedies to `recovery`, and says so in the news. `pods` are those of the latest template: what befalls an older
+/// one says nothing about this spec.
+pub(crate) fn respond(
+    recovery: &mut Recovery,
+    news: &mut [News],
+    pods: &[&Sighting],
+    room: impl Fn() -> Room,
+    now: Timestamp,
+) {
+    for News { incident, .. } in news.iter_mut().filter(|news| news.kind == Kind::Host) {
+        let Some(seen) = pods.iter().find(|seen| seen.pod.name_any() == incident.pod) else { continue };
+        let room = room();
+        if let Some(action) = already_remedied(recovery, incident, seen) {
+            incident.action = action;
+        } else if let Some(action) = next_remedy(recovery, incident, seen, &room) {
+            incident.action = action;
+            recovery.last_action_time = Some(Time(whole_seconds(now)));
+        } else {
+            incident.action = format!("Nothing is left to try. {}", advice(incident, seen, &room));
+            recovery.exhausted = Some(incident.clone());
+        }
+    }
+    for (seen, why) in unreplaced(recovery, pods.iter().copied()) {
+        if recovery.replaced.len() < MAX_REPLACEMENTS && !seen.holds_requests() {
+            let (pod, uid) = (seen.pod.name_any(), seen.pod.uid().unwrap_or_default());
+            recovery.replaced.push(ReplacedPod { pod, uid, message: shortened(why, 480) });
+        }
+    }
+}
+
+fn is_of_sidecar(kill: &Incident) -> bool {
+    kill.container.as_deref() == Some(SIDECAR)
+}
+
+/// Replicas that die of one cause take one step between them, not one each.
+fn already_remedied(recovery: &Recovery, kill: &Incident, seen: &Sighting) -> Option<String> {
+    let came_before = kill.time <= recovery.last_action_time;
+    let container = kill.container.as_deref()?;
+    if !is_of_sidecar(kill) && recovery.steps_down > 0 {
+        let steps = recovery.steps_down;
+        return (came_before || seen.steps_given() < steps).then(|| format!("The plan is at step {steps} already"));
+    }
+    let raised = bytes(if is_of_sidecar(kill) { recovery.sidecar_memory_bytes } else { recovery.engine_memory_bytes })?;
+    (came_before || seen.memory_limit(container) < Some(raised))
+        .then(|| format!("Its memory limit has been raised to {} already", raised.quantity()))
+}
+
+fn next_remedy(recovery: &mut Recovery, kill: &Incident, seen: &Sighting, room: &Room) -> Option<String> {
+    let (growth, raised) = match is_of_sidecar(kill) {
+        true => (Some(room.sidecar), &mut recovery.sidecar_memory_bytes),
+        false => (room.engine, &mut recovery.engine_memory_bytes),
+    };
+    if let Some(growth) = growth
+        && let Some(next) = growth.after(bytes(*raised))
+    {
+        let last = bytes(raised.replace(signed(next.0))).unwrap_or(growth.first);
+        return Some(format!("Raised its memory limit from {} to {}", last.quantity(), next.quantity()));
+    }
+    // The sidecar adds the steps that it took by itself, after device OOMs, to those that it is given.
+    let taken =
+        seen.report().and_then(|report| report.steps_down.try_into().ok()).unwrap_or(0).max(recovery.steps_down);
+    let (step, freed) = room.step_after(taken).filter(|_| !is_of_sidecar(kill))?;
+    recovery.steps_down += step - taken;
+    Some(format!("Lowered the plan to step {step} of {MAX_STEPS_DOWN}, which frees {freed}"))
+}
+
+fn advice(kill: &Incident, seen: &Sighting, room: &Room) -> String {
+    let limit = kill.container.as_deref().and_then(|name| seen.memory_limit(name)).unwrap_or_default().quantity();
+    match (is_of_sidecar(kill), room.engine) {
+        (true, _) => format!("Its limit is {limit}, twice its plan: lower spec.limits.maxContext, or add replicas"),
+        (false, Some(_)) => format!("Raise spec.memory.growTo above {limit}, or lower what spec.limits sets"),
+        (false, None) => format!("Raise spec.resources.limits.memory above {limit}, or lower what spec.limits sets"),
+    }
+}
+
+/// The pods that ask to be replaced and have not been marked for it, each with its reason.
+fn unreplaced<'a>(recovery: &Recovery, pods: impl Iterator<Item = &'a Sighting>) -> Vec<(&'a Sighting, &'a str)> {
+    let unmarked =
+        pods.filter(|seen| recovery.replaced.iter().all(|it| Some(&it.uid) != seen.pod.metadata.uid.as_ref()));
+    unmarked.filter_map(|seen| Some((seen, seen.report()?.beyond_repair.as_deref()?))).collect()
+}
+
+/// Why the user must step in, if the remedies have run out and the trouble has not.
+pub(crate) fn exhausted(recovery: &Recovery, pods: &[&Sighting], now: Timestamp) -> Option<Cause> {
+    let of_memory = recovery.exhausted.as_ref().filter(|kill| is_recent(kill, now));
+    let message = of_memory.map(|kill| format!("{}. {}", kill.message, kill.action)).or_else(|| {
+        let broken = unreplaced(recovery, pods.iter().copied());
+        let (seen, why) = broken.first().filter(|_| recovery.replaced.len() >= MAX_REPLACEMENTS)?;
+        Some(format!(
+            "The pod {} is beyond repair: {}. {MAX_REPLACEMENTS} pods have been replaced already. Check the node and \
+             its GPU, then delete the pod, or steer it to another node with spec.pod",
+            seen.pod.name_any(),
+            why.trim_end_matches('.'),
+        ))
+    });
+    message.map(|message| Cause::new(Reason::RecoveryExhausted, message))
+}
+
+#[cfg(test)]
+mod tests;
