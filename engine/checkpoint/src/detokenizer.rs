@@ -13,7 +13,7 @@ const CONTEXT: RangeInclusive<usize> = 4..=8;
 
 /// Gives each token's text once it is certain. A token's text can depend on the one before, and a character can
 /// span several, so it decodes a short window that ends in the newest token.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Detokenizer {
     window: Vec<TokenId>,
     /// How many of the window's tokens have been given out already, and their text.

@@ -12,8 +12,10 @@
 mod config;
 mod detokenizer;
 mod files;
+mod generation_defaults;
 mod hub;
 mod inspect;
+mod jinja;
 mod noise;
 mod rope;
 mod source;
@@ -26,9 +28,10 @@ mod weights;
 
 pub use config::ModelConfig;
 pub use detokenizer::Detokenizer;
+pub use generation_defaults::GenerationDefaults;
 pub use inspect::inspect;
 pub use source::{ModelSource, Snapshot, Wanted};
-pub use template::{ChatTemplate, Message};
+pub use template::{ChatOptions, ChatTemplate, Message, Turn};
 pub use tensors::{Place, Tensor};
 pub use tokenizer::Tokenizer;
 pub use weights::Weights;

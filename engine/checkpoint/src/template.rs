@@ -3,20 +3,19 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::{Environment, Value};
 use plimsoll_protocol::Failure;
 use serde::{Deserialize, Serialize};
 
-use crate::files::{CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG, read_json, read_text};
+use crate::files::{CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG, TOOL_TEMPLATE, read_json, read_text};
+use crate::jinja;
 
-const NAME: &str = "chat template";
-/// The most instructions in one rendering: enough for many thousands of messages, and an end to any loop.
-const FUEL: u64 = 5_000_000;
+/// Marks where a message that is to be continued ends, whatever the template makes of it.
+const END_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 /// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Message {
     /// Who speaks.
     pub role: String,
@@ -25,13 +24,52 @@ pub struct Message {
     /// Their name, which some templates show.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// The tools that the assistant called, with their arguments as objects.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<serde_json::Value>,
+    /// The call that a tool answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool_call_id: Option<String>,
+    /// What the assistant thought first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning_content: Option<String>,
+}
+
+/// How a prompt ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Turn {
+    /// At the start of the assistant's next turn.
+    #[default]
+    New,
+    /// After the last message.
+    Unopened,
+    /// Inside the last message.
+    Continued,
+}
+
+/// What a template is given besides the messages.
+#[derive(Default)]
+pub struct ChatOptions<'a> {
+    /// How the prompt ends.
+    pub turn: Turn,
+    /// The tools on offer, as OpenAI describes them.
+    pub tools: &'a [serde_json::Value],
+    /// Any other variables, such as `enable_thinking`.
+    pub variables: serde_json::Map<String, serde_json::Value>,
 }
 
 /// Turns a conversation into a prompt.
 pub struct ChatTemplate {
+    default: Option<Compiled>,
+    /// Some models have another for conversations with tools.
+    tool_use: Option<Compiled>,
+    special_tokens: BTreeMap<&'static str, String>,
+}
+
+struct Compiled {
+    source: String,
     /// A model with no usable template still serves completions, so this is an error only when it is used.
     environment: Result<Environment<'static>, String>,
-    special_tokens: BTreeMap<&'static str, String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -63,21 +101,12 @@ enum SpecialToken {
     Added { content: String },
 }
 
-#[derive(Serialize)]
-struct Context<'a> {
-    messages: &'a [Message],
-    add_generation_prompt: bool,
-    tools: (),
-    documents: (),
-    #[serde(flatten)]
-    special_tokens: &'a BTreeMap<&'static str, String>,
-}
-
 impl ChatTemplate {
     /// Reads the template of the checkpoint in `folder`.
     pub fn read(folder: &Path) -> Result<Self, Failure> {
         let mut special_tokens = BTreeMap::new();
-        let mut source = read_text(&folder.join(CHAT_TEMPLATE))?;
+        let (mut default, mut tool_use) =
+            (read_text(&folder.join(CHAT_TEMPLATE))?, read_text(&folder.join(TOOL_TEMPLATE))?);
         for file in [SPECIAL_TOKENS, TOKENIZER_CONFIG] {
             let config: TemplateConfig = read_json(&folder.join(file))?.unwrap_or_default();
             for (name, token) in [
@@ -90,19 +119,27 @@ impl ChatTemplate {
                     special_tokens.insert(name, text);
                 }
             }
-            source = source.or(config.chat_template.and_then(Templates::into_default));
+            // Files of their own replace all that the config has.
+            if let (Some(templates), None) = (config.chat_template, &default) {
+                (default, tool_use) = (templates.named("default"), tool_use.or(templates.named("tool_use")));
+            }
         }
-        let environment = match source {
-            Some(source) => compile(&source).map_err(|error| format!("the model's chat template is broken: {error}")),
-            None => Err("the model has no chat template: use /v1/completions".into()),
-        };
-        Ok(Self { environment, special_tokens })
+        Ok(Self { default: default.map(Compiled::new), tool_use: tool_use.map(Compiled::new), special_tokens })
+    }
+
+    /// The template `source`, with no special tokens.
+    pub fn new(source: &str) -> Self {
+        Self { default: Some(Compiled::new(source.into())), tool_use: None, special_tokens: BTreeMap::new() }
     }
 
     /// For a model with none of its own: a line for each message.
     pub fn stand_in() -> Self {
-        let source = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:";
-        Self { environment: compile(source).map_err(|error| error.to_string()), special_tokens: BTreeMap::new() }
+        Self::new("{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:")
+    }
+
+    /// The token that the tokenizer's config names as the start of a text.
+    pub fn bos_token(&self) -> Option<&str> {
+        self.special_tokens.get("bos_token").map(String::as_str)
     }
 
     /// The token that the tokenizer's config names as the end of a text.
@@ -110,41 +147,62 @@ impl ChatTemplate {
         self.special_tokens.get("eos_token").map(String::as_str)
     }
 
+    /// The text of the template that a conversation with tools gets. It shows what markup the model writes.
+    pub fn source_for_tools(&self) -> Option<&str> {
+        self.choose(true).map(|compiled| &*compiled.source)
+    }
+
+    fn choose(&self, has_tools: bool) -> Option<&Compiled> {
+        self.tool_use.as_ref().filter(|_| has_tools).or(self.default.as_ref())
+    }
+
     /// The prompt that asks for the next turn of `messages`.
     pub fn render(&self, messages: &[Message]) -> Result<String, String> {
-        let special_tokens = &self.special_tokens;
-        let context = Context { messages, add_generation_prompt: true, tools: (), documents: (), special_tokens };
-        let template = self.environment.as_ref()?.get_template(NAME);
+        self.render_with(messages, &ChatOptions::default())
+    }
+
+    /// The prompt for `messages`.
+    pub fn render_with(&self, messages: &[Message], options: &ChatOptions) -> Result<String, String> {
+        let tools = Some(options.tools).filter(|tools| !tools.is_empty());
+        let compiled = self.choose(tools.is_some()).ok_or("the model has no chat template: use /v1/completions")?;
+        let continued = messages.last().filter(|_| options.turn == Turn::Continued);
+        let marked = continued.map(|last| Message { content: last.content.clone() + END_MARK, ..last.clone() });
+        let messages: Vec<_> = messages[..messages.len() - marked.iter().len()].iter().chain(&marked).collect();
+
+        let mut context = BTreeMap::from([
+            ("add_generation_prompt", Value::from(options.turn == Turn::New)),
+            ("tools", Serde(tools).into()),
+            ("documents", Value::from(())),
+        ]);
+        context.extend(self.special_tokens.iter().map(|(name, token)| (*name, token.as_str().into())));
+        context.extend(options.variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into())));
+        context.insert("messages", Serde(messages).into());
+
+        let template = compiled.environment.as_ref()?.get_template(jinja::NAME);
         let prompt = template.and_then(|template| template.render(Serde(&context)));
-        prompt.map_err(|error| format!("the model's chat template refused these messages: {error}"))
+        let prompt = prompt.map_err(|error| format!("the model's chat template refused these messages: {error}"))?;
+        if marked.is_none() {
+            return Ok(prompt);
+        }
+        let lost = "the model's chat template leaves out the last message, so it cannot be continued";
+        let (before, after) = prompt.rsplit_once(END_MARK.trim_end()).ok_or(lost)?;
+        // A template that trims the mark would have trimmed the message.
+        Ok(if after.starts_with(' ') { before } else { before.trim_end() }.into())
+    }
+}
+
+impl Compiled {
+    fn new(source: String) -> Self {
+        let broken = |error| format!("the model's chat template is broken: {error}");
+        Self { environment: jinja::compile(&source).map_err(broken), source }
     }
 }
 
 impl Templates {
-    fn into_default(self) -> Option<String> {
+    fn named(&self, name: &str) -> Option<String> {
         match self {
-            Self::One(template) => Some(template),
-            Self::Named(all) => all.into_iter().find(|named| named.name == "default").map(|named| named.template),
+            Self::One(template) => (name == "default").then(|| template.clone()),
+            Self::Named(all) => all.iter().find(|named| named.name == name).map(|named| named.template.clone()),
         }
     }
-}
-
-fn compile(source: &str) -> Result<Environment<'static>, Error> {
-    let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_fuel(Some(FUEL));
-    // Debug output would copy the user's messages into errors.
-    environment.set_debug(false);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_filter("tojson", crate::tojson::tojson);
-    environment.add_function("raise_exception", |message: String| {
-        Err::<Value, _>(Error::new(ErrorKind::InvalidOperation, message))
-    });
-    environment.add_function("strftime_now", |format: &str| {
-        jiff::fmt::strtime::format(format, jiff::Timestamp::now())
-            .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
-    });
-    // Jinja reads every kind of line ending as "\n".
-    environment.add_template_owned(NAME, source.replace("\r\n", "\n").replace('\r', "\n"))?;
-    Ok(environment)
 }

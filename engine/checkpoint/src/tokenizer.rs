@@ -1,5 +1,6 @@
 //! The model's own tokenizer.
 
+use std::ops::Range;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -56,6 +57,12 @@ impl Tokenizer {
         Ok(encoding.get_ids().to_vec())
     }
 
+    /// The ids of `text`, with its BOS, and the characters of it that each stands for.
+    pub fn encode_with_spans(&self, text: &str) -> Result<Vec<(TokenId, Range<usize>)>, String> {
+        let encoding = self.0.encode_char_offsets(text, true).map_err(|error| error.to_string())?;
+        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(start, end))| (id, start..end)).collect())
+    }
+
     /// The text of `tokens`, special ones too. An id that only pads the vocabulary has none.
     pub fn decode(&self, tokens: &[TokenId]) -> String {
         self.0.decode(tokens, false).unwrap_or_default()
@@ -66,6 +73,16 @@ impl Tokenizer {
         self.0.token_to_id(token)
     }
 
+    /// How the vocabulary writes `token`.
+    pub fn spelling(&self, token: TokenId) -> String {
+        self.0.id_to_token(token).unwrap_or_default()
+    }
+
+    /// The text of `token` in the middle of others, with U+FFFD for a part of a character.
+    pub fn text_of(&self, token: TokenId) -> String {
+        String::from_utf8_lossy(&self.bytes_of(token)).into()
+    }
+
     /// Whether `token` is markup, such as the end of a turn, and not text.
     pub fn is_special(&self, token: TokenId) -> bool {
         self.0.get_added_vocabulary().get_added_tokens_decoder().get(&token).is_some_and(|added| added.special)
@@ -73,7 +90,7 @@ impl Tokenizer {
 
     /// The bytes that `token` stands for. They may be only a part of a character.
     pub fn bytes_of(&self, token: TokenId) -> Vec<u8> {
-        let (text, spelling) = (self.decode(&[token]), self.0.id_to_token(token).unwrap_or_default());
+        let (text, spelling) = (self.decode(&[token]), self.spelling(token));
         if text.contains(char::REPLACEMENT_CHARACTER) && !spelling.contains(char::REPLACEMENT_CHARACTER) {
             let hex = spelling.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
             let fallback = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()).map(|byte| vec![byte]);

@@ -95,6 +95,9 @@ pub struct Serving {
     /// The port of /livez, /readyz, /metrics and /report
     #[arg(long, value_name = "PORT", default_value_t = 9000)]
     pub admin_port: u16,
+    /// The key that clients must send, as `Authorization: Bearer KEY`
+    #[arg(long, value_name = "KEY", env = "PLIMSOLL_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
+    pub api_key: Option<String>,
     /// The model's name in the API; repeat it for more [default: MODEL]
     #[arg(long = "served-name", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub served_names: Vec<String>,

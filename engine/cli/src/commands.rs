@@ -103,7 +103,7 @@ fn keep(socket: &Path) -> Result<ExitCode, Failure> {
 }
 
 fn sidecar(sizing: Sizing, serving: Serving, workers: Workers) -> Result<(), Failure> {
-    let Serving { model, host, port, admin_port, mut served_names, random_weights, recovery, .. } = serving;
+    let Serving { model, host, port, admin_port, api_key, mut served_names, random_weights, recovery, .. } = serving;
     if served_names.is_empty() {
         served_names.push(model.source.to_string());
     }
@@ -117,6 +117,7 @@ fn sidecar(sizing: Sizing, serving: Serving, workers: Workers) -> Result<(), Fai
         host,
         port,
         admin_port,
+        api_key,
         workers,
         recovery: recovery.into(),
         on_download,

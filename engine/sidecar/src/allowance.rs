@@ -33,7 +33,8 @@ impl Allowance {
         let per_prompt_token = if generation.score_prompt { per_token } else { RequestBudget::OUTPUT_PER_TOKEN };
         let Tokens(most) = generation.max_tokens;
         let tokens_paid_for = if is_open_ended { most.min(INSTALMENT) } else { most };
-        let deposit = per_prompt_token * generation.prompt.len() + per_token * tokens_paid_for;
+        let deposit =
+            per_prompt_token * generation.prompt.len() + per_token * tokens_paid_for + generation.steering_bytes();
         if deposit > budget {
             let problem = format!(
                 "with {logprobs} log probabilities a token, this answer can take {deposit}, but the plan has {budget} \
@@ -49,10 +50,13 @@ impl Allowance {
         self.is_open_ended
     }
 
-    /// Keeps `reservation` with the others.
-    pub(crate) fn hold(&self, reservation: Reservation) -> Holdings {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner).push(reservation);
+    /// What it takes as it grows.
+    pub(crate) fn holdings(&self) -> Holdings {
         Arc::clone(&self.held)
+    }
+
+    fn hold(&self, reservation: Reservation) {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner).push(reservation);
     }
 
     /// Accounts for one more token of output. The worker cannot wait, so with no room in `growth` the answer ends.

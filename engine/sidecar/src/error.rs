@@ -10,6 +10,10 @@ pub(crate) enum ApiError {
     Invalid { parameter: Option<String>, message: String },
     #[error("{0}")]
     TooLong(String),
+    #[error("{0}")]
+    ConstraintFailed(String),
+    #[error("this API needs a key: send it as `Authorization: Bearer KEY`")]
+    Unauthorized,
     #[error("the model {asked:?} is not served here: use {}", served.join(" or "))]
     UnknownModel { asked: String, served: Vec<String> },
     #[error("there is no route {0}")]
@@ -50,6 +54,8 @@ impl ApiError {
         match self {
             Self::Invalid { .. } => (StatusCode::BAD_REQUEST, "invalid_request_error"),
             Self::TooLong(_) => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            Self::ConstraintFailed(_) => (StatusCode::BAD_REQUEST, "constraint_failed"),
+            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "authentication_error"),
             Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, "model_not_found"),
             Self::UnknownRoute(_) => (StatusCode::NOT_FOUND, "route_not_found"),
             Self::WrongMethod(_) => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),

@@ -1,9 +1,9 @@
 //! The half of a model pod that speaks HTTP and text.
 //!
 //! ```text
-//! http ─► openai ─► Request ─► text::prompt ─► Generation ─► worker::Link ─► the worker
-//!            ▲                                                    │ events
-//!            └──────────────── Piece ◄─ Answer ◄──────────────────┘
+//! http ─► openai, sglang, tgi ─► Request ─► Order ─► a Generation for each choice ─► worker::Link ─► the worker
+//!                  ▲                                                                      │ events
+//!                  └───────────────── Piece ◄─ markup ◄─ Answer ◄─────────────────────────┘
 //! ```
 //!
 //! A dialect turns a body into a [`request::Request`], and pieces into its own JSON. All between is shared.
@@ -13,16 +13,21 @@ mod admission;
 mod allowance;
 mod answer;
 mod budget;
+mod dialect;
 mod error;
 mod http;
+mod markup;
 mod metrics;
 mod openai;
 mod pressure;
 mod recovery;
 mod replica;
 mod request;
+mod sglang;
 mod supervisor;
 mod text;
+mod tgi;
+mod tokens;
 mod worker;
 
 use std::net::IpAddr;
@@ -60,6 +65,8 @@ pub struct Options {
     pub port: u16,
     /// The port of the probes, the metrics and the report, or 0 for any.
     pub admin_port: u16,
+    /// What every request to the API's port must bear, but for `/health`.
+    pub api_key: Option<String>,
     /// Where workers come from.
     pub workers: Workers,
     /// What is done when they die, stall or run short of memory.

@@ -33,7 +33,7 @@ fn each_bad_parameter_is_named() {
         (COMPLETIONS, json!({"prompt": [301]}), "token id 301"),
         (COMPLETIONS, json!({"prompt": [-1]}), "prompt: invalid value"),
         (COMPLETIONS, json!({"prompt": 5}), "a string or a list of token ids"),
-        (COMPLETIONS, json!({"prompt": ["a", "b"]}), "2 prompts"),
+        (COMPLETIONS, json!({"prompt": vec!["a"; 1025]}), "1025 items, but must have from 1 to 1024"),
         (COMPLETIONS, json!({"temperature": -0.5}), "temperature is -0.5"),
         (COMPLETIONS, json!({"top_p": 1.5}), "top_p is 1.5"),
         (COMPLETIONS, json!({"top_k": -2}), "top_k is -2"),
@@ -42,9 +42,23 @@ fn each_bad_parameter_is_named() {
         (COMPLETIONS, json!({"logprobs": 21}), "the limit is 20"),
         (COMPLETIONS, json!({"stop": "a".repeat(257)}), "a stop string has 257 bytes"),
         (COMPLETIONS, json!({"stop": vec!["a"; 33]}), "the limit is 32"),
-        (COMPLETIONS, json!({"n": 2}), "n is not supported"),
-        (CHAT, json!({"response_format": {"type": "json_object"}}), "response_format is not supported"),
-        (CHAT, json!({"messages": []}), "there are 0 messages"),
+        (COMPLETIONS, json!({"n": 0}), "n is 0"),
+        (COMPLETIONS, json!({"n": 1e30}), "the limit is 16384"),
+        (COMPLETIONS, json!({"n": 16_000, "max_tokens": 90}), "stream them"),
+        (COMPLETIONS, json!({"best_of": 2}), "best_of is not supported"),
+        (COMPLETIONS, json!({"use_beam_search": true}), "use_beam_search is not supported"),
+        (COMPLETIONS, json!({"logit_bias": {"the": 1}}), "logit_bias"),
+        (COMPLETIONS, json!({"prompt_logprobs": 1, "stream": true}), "cannot be streamed"),
+        (COMPLETIONS, json!({"guided_regex": "("}), "guided_regex: "),
+        (COMPLETIONS, json!({"guided_regex": "a", "guided_choice": ["a"]}), "give only one"),
+        (COMPLETIONS, json!({"guided_json": {"title": "a".repeat(1 << 17)}}), "the limit is 131072"),
+        (CHAT, json!({"tools": [{"function": {"name": "f"}}]}), "template has no tools"),
+        (CHAT, json!({"tools": [{"function": {"name": "f", "x": vec![0; 20_000]}}]}), "20000 JSON values"),
+        (CHAT, json!({"tools": [{"type": "web_search"}]}), "tools[0] must have a function"),
+        (CHAT, json!({"tool_choice": "required"}), "tool_choice must be"),
+        (CHAT, json!({"continue_final_message": true, "add_generation_prompt": true}), "cannot both be true"),
+        (CHAT, json!({"response_format": {"type": "json_schema"}}), "response_format has no schema"),
+        (CHAT, json!({"messages": []}), "messages has 0 items"),
         (CHAT, json!({"messages": [{"role": "user"}]}), "messages[0] has no content"),
         (CHAT, json!({"messages": [{"role": "captain", "content": ""}]}), "the role of messages[0]"),
         (CHAT, json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}), "not text"),
@@ -72,7 +86,11 @@ fn a_bad_body_gets_an_answer_that_the_client_can_read() {
     for body in [b"".as_slice(), b"[]", b"{\"prompt\": ", b"{\"prompt\": \"\xff\"}"] {
         assert_refused(post(body.into()), 400, "not a JSON object");
     }
-    assert_refused(post(format!("{{\"stop\": {}{}}}", "[".repeat(9999), "]".repeat(9999)).into()), 400, "stop");
+    assert_refused(
+        post(format!("{{\"stop\": {}{}}}", "[".repeat(9999), "]".repeat(9999)).into()),
+        400,
+        "the limit is 64",
+    );
     assert_refused(post(vec![b' '; 9 << 20].into()), 413, "limit of 2097152 bytes");
     assert_refused(post(Body::new(Cursor::new(vec![b' '; 9 << 20]))), 413, "limit of 2097152 bytes");
     assert_eq!(post("\u{feff}{\"prompt\": \"a\"}\r\n".into()).0, 200);
@@ -93,7 +111,7 @@ fn a_model_with_no_chat_template_still_completes() {
 
 #[test]
 fn past_the_queue_comes_429_and_clients_that_leave_give_their_places_back() {
-    let server = Server::serve(&tiny(RAGGED), "--host-memory 84Mi --max-sequences 2");
+    let server = Server::serve(&tiny(RAGGED), "--host-memory 110Mi --max-sequences 2");
     let most = server.report()["plan"]["requests"]["maxOpen"].as_u64().unwrap();
     signal(server.worker(), Signal::STOP);
     let request = json!({"prompt": [1], "max_tokens": 500, "ignore_eos": true});

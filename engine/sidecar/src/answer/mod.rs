@@ -1,130 +1,169 @@
-//! Turns the worker's events for one request into pieces of text. A whole answer is its pieces joined, so streaming
-//! cannot change it.
+//! Runs a request's choices, and gives their text in pieces. A whole answer is its pieces joined, so streaming cannot
+//! change it.
 
 mod echo;
+mod job;
+mod order;
+mod piece;
 mod writer;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-pub(crate) use echo::Echo;
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+pub(crate) use order::Order;
+pub(crate) use piece::{Ending, Piece, Placed, Usage};
 use plimsoll_checkpoint::Tokenizer;
 use plimsoll_plan::Tokens;
-use plimsoll_protocol::{Event, Finish, Generation, Scored, TokenId};
-pub(crate) use writer::Writer;
 
-use crate::allowance::Allowance;
+use self::writer::Writer;
+use crate::allowance::Holdings;
 use crate::error::ApiError;
 use crate::replica::Ticket;
+use crate::request::Delivery;
 use crate::worker::{Link, Subscription};
 
-/// Why the output ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ending {
-    /// At a stop token or a stop string.
-    Stop,
-    /// At `max_tokens`.
-    Length,
-}
-
-/// A token, and where its text starts in the answer, in characters.
-pub(crate) struct Placed {
-    pub scored: Scored,
-    pub offset: usize,
-}
-
-/// A part of an answer. Its text can lag behind its tokens, by part of a character or of a stop string.
-#[derive(Default)]
-pub(crate) struct Piece {
-    pub text: String,
-    pub tokens: Vec<Placed>,
-    pub ending: Option<Ending>,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Usage {
-    pub prompt: Tokens,
-    pub cached: Tokens,
-    pub output: Tokens,
-}
-
-/// A request that the worker has. Dropping it cancels what is left.
+/// A valid request. It starts when it is first asked for a piece, and dropping it cancels what is left.
 pub(crate) struct Answer {
     /// The name that the model goes by in this answer.
     pub model_name: String,
-    pub prompt: Vec<TokenId>,
+    /// Of all its choices so far. A prompt counts once, however many choices it has.
     pub usage: Usage,
     /// Ahead of the ticket, so that the worker hears of a cancellation before its room is given to another.
-    events: Option<Subscription>,
+    running: FuturesUnordered<BoxFuture<'static, Advanced>>,
+    order: Order,
+    next: Cursor,
+    /// What the ended choices of a whole answer took as they grew.
+    grown: Vec<Holdings>,
+    is_over: bool,
     link: Arc<Link>,
-    writer: Writer,
-    max_tokens: Tokens,
-    pub ticket: Ticket,
+    ticket: Ticket,
 }
 
+/// The next choice to start.
+#[derive(Default)]
+struct Cursor {
+    choice: usize,
+    job: usize,
+    sample: usize,
+}
+
+/// A choice that the worker has.
+struct Choice {
+    events: Subscription,
+    writer: Writer,
+    is_first_sample: bool,
+    holdings: Holdings,
+}
+
+/// A choice, and its next piece.
+type Advanced = (Box<Choice>, Result<Piece, ApiError>);
+
 impl Answer {
-    pub(crate) fn start(
-        link: Arc<Link>,
-        generation: Generation,
-        allowance: Allowance,
-        writer: Writer,
-        model_name: String,
-        ticket: Ticket,
-    ) -> Result<Self, ApiError> {
-        let (prompt, max_tokens) = (generation.prompt.clone(), generation.max_tokens);
-        let usage = Usage { prompt: Tokens(prompt.len()), ..Usage::default() };
-        let events = Some(link.submit(generation, allowance)?);
-        Ok(Self { model_name, prompt, usage, events, link, writer, max_tokens, ticket })
+    pub(crate) fn new(order: Order, model_name: String, link: Arc<Link>, ticket: Ticket) -> Self {
+        Self {
+            model_name,
+            usage: Usage { prompt: Tokens(order.jobs.iter().map(|job| job.prompt.len()).sum()), ..Usage::default() },
+            running: FuturesUnordered::new(),
+            order,
+            next: Cursor::default(),
+            grown: Vec::new(),
+            is_over: false,
+            link,
+            ticket,
+        }
     }
 
     pub(crate) fn tokenizer(&self) -> &Tokenizer {
         &self.link.model.tokenizer
     }
 
-    /// The next piece. The last has an ending or is an error, and then there is none.
+    pub(crate) fn delivery(&self) -> Delivery {
+        self.order.delivery
+    }
+
+    /// The next piece of any choice. There is none after each choice's ending, or after an error.
     pub(crate) async fn next(&mut self) -> Option<Result<Piece, ApiError>> {
-        let piece = loop {
-            let event = self.events.as_mut()?.next().await;
-            if let Some(piece) = event.and_then(|event| self.absorb(event)).transpose() {
-                break piece;
-            }
-        };
-        if !matches!(piece, Ok(Piece { ending: None, .. })) {
-            self.events = None;
+        if self.is_over {
+            return None;
+        }
+        let piece = self.advance().await;
+        if piece.is_err() || self.running.is_empty() {
+            self.running.clear();
+            self.is_over = true;
             self.ticket.record(self.usage, piece.as_ref().err());
         }
         Some(piece)
     }
 
-    /// All the pieces that are left, as one.
-    pub(crate) async fn whole(&mut self) -> Result<Piece, ApiError> {
-        let mut whole = Piece::default();
-        while let Some(Piece { text, tokens, ending }) = self.next().await.transpose()? {
-            whole.text += &text;
-            whole.tokens.extend(tokens);
-            whole.ending = ending;
+    /// Each choice as one piece, in order.
+    pub(crate) async fn whole(&mut self) -> Result<Vec<Piece>, ApiError> {
+        let mut choices = Vec::new();
+        while let Some(piece) = self.next().await.transpose()? {
+            choices.resize_with(self.next.choice, Piece::default);
+            choices[piece.choice].append(piece);
         }
-        Ok(whole)
+        Ok(choices)
     }
 
-    fn absorb(&mut self, event: Event) -> Result<Option<Piece>, ApiError> {
-        let tokenizer = &self.link.model.tokenizer;
-        match event {
-            Event::Started { cached } => self.usage.cached = cached,
-            Event::Prompt(scored) => self.writer.score_prompt(scored),
-            Event::Output(scored) => {
-                self.usage.output.0 += 1;
-                return Ok(Some(self.writer.write(tokenizer, scored, self.usage.output == self.max_tokens)));
-            }
-            // The last token ends an answer, so this is reached only when none was asked for.
-            Event::Finished(Finish::Length | Finish::StopToken | Finish::Matched) => {
-                return Ok(Some(self.writer.end_empty()));
-            }
-            Event::Finished(Finish::Refused(refusal)) => return Err(refusal.into()),
-            Event::Finished(Finish::ConstraintFailed(problem)) => return Err(ApiError::malformed(problem)),
-            Event::Finished(Finish::NotFinite) => {
-                return Err(ApiError::Internal("the model's logits for this request are not finite numbers".into()));
+    async fn advance(&mut self) -> Result<Piece, ApiError> {
+        if self.next.choice == 0 {
+            let room = self.link.budget.output.wait_for(self.order.room.size).await?;
+            self.ticket.hold(Arc::new(Mutex::new(vec![room])));
+            self.order.queued = Vec::new();
+            for _ in 0..self.order.room.lanes {
+                self.start_next()?;
             }
         }
-        Ok(None)
+        let (choice, piece) = self.running.next().await.expect("an answer that is not over has a choice running");
+        let piece = piece?;
+        self.usage.output.0 += piece.tokens.len();
+        if piece.is_first && choice.is_first_sample {
+            self.usage.cached.0 += piece.usage.cached.0;
+        }
+        if piece.ending.is_none() {
+            self.running.push(choice.advance().boxed());
+            return Ok(piece);
+        }
+        if self.order.delivery == Delivery::Whole {
+            self.grown.push(Arc::clone(&choice.holdings));
+        }
+        // The worker must hear that it is over before it hears of the next.
+        drop(choice);
+        self.start_next().map(|()| piece)
+    }
+
+    fn start_next(&mut self) -> Result<(), ApiError> {
+        let Cursor { choice, job: index, sample } = self.next;
+        let Some(job) = self.order.jobs.get(index) else { return Ok(()) };
+        let is_last_sample = sample + 1 == job.settings.samples;
+        self.next = Cursor {
+            choice: choice + 1,
+            job: index + usize::from(is_last_sample),
+            sample: if is_last_sample { 0 } else { sample + 1 },
+        };
+
+        let generation = job.generation(sample, &self.link.model);
+        let allowance = job.allowance(&generation, self.link.budget.output.size())?;
+        let choice = Choice {
+            holdings: allowance.holdings(),
+            writer: Writer::new(choice, Arc::clone(job), Arc::clone(&self.link.model)),
+            is_first_sample: sample == 0,
+            events: self.link.submit(generation, allowance)?,
+        };
+        self.running.push(Box::new(choice).advance().boxed());
+        Ok(())
+    }
+}
+
+impl Choice {
+    async fn advance(mut self: Box<Self>) -> Advanced {
+        loop {
+            let event = self.events.next().await;
+            if let Some(piece) = event.and_then(|event| self.writer.absorb(event)).transpose() {
+                return (self, piece);
+            }
+        }
     }
 }

@@ -1,74 +1,120 @@
-//! Decides what text each token adds, and whether the answer ends with it.
+//! Turns the events of one choice into its pieces: what text each token adds, and whether the choice ends with it.
 
-use plimsoll_checkpoint::{Detokenizer, Tokenizer};
-use plimsoll_plan::Bytes;
-use plimsoll_protocol::{Generation, Scored, TokenId};
+use std::sync::Arc;
 
-use super::{Echo, Ending, Piece, Placed};
-use crate::request::{Prompt, Request};
-use crate::text::StopStrings;
+use plimsoll_checkpoint::Detokenizer;
+use plimsoll_plan::Tokens;
+use plimsoll_protocol::{Event, Finish, Scored, TokenId};
 
-pub(crate) struct Writer {
-    /// Goes out with the first piece.
-    echo: Option<Echo>,
+use super::job::Job;
+use super::{Ending, Piece, Placed, Usage};
+use crate::error::ApiError;
+use crate::markup::Splitter;
+use crate::text::{StopStrings, TextModel};
+
+pub(super) struct Writer {
+    job: Arc<Job>,
+    model: Arc<TextModel>,
+    /// The next piece, as far as it is known.
+    piece: Piece,
+    next_to_score: usize,
     detokenizer: Detokenizer,
     stop_strings: StopStrings,
-    stop_tokens: Vec<TokenId>,
-    skip_special_tokens: bool,
+    splitter: Splitter,
     /// Characters so far, held back or not.
     offset: usize,
 }
 
 impl Writer {
-    pub(crate) fn new(tokenizer: &Tokenizer, request: Request, generation: &Generation, echo: Option<Echo>) -> Self {
+    pub(super) fn new(choice: usize, job: Arc<Job>, model: Arc<TextModel>) -> Self {
+        let offsets = job.echo.offsets.iter().map(|&offset| offset as usize).chain(std::iter::repeat(0));
+        let place = |(&token, offset)| Placed { scored: Scored { token, logprob: None, top: Vec::new() }, offset };
+        let listed = if job.settings.opens_with_prompt() { &job.prompt[..] } else { &[] };
+        let piece = Piece {
+            choice,
+            is_first: true,
+            echo: job.echo.text.clone(),
+            prompt: listed.iter().zip(offsets).map(place).collect(),
+            usage: Usage { prompt: Tokens(job.prompt.len()), ..Usage::default() },
+            ..Piece::default()
+        };
         Self {
-            offset: echo.as_ref().map_or(0, |echo| echo.piece.text.chars().count()),
-            echo,
-            detokenizer: match request.prompt {
-                Prompt::Chat(_) => Detokenizer::default(),
-                _ => Detokenizer::after(tokenizer, &generation.prompt),
-            },
-            stop_strings: request.stop_strings,
-            stop_tokens: generation.stop_tokens.clone(),
-            skip_special_tokens: request.skip_special_tokens,
+            offset: piece.echo.chars().count(),
+            piece,
+            next_to_score: 1,
+            detokenizer: job.detokenizer.clone(),
+            stop_strings: job.settings.stop_strings.clone(),
+            splitter: job.settings.splitter.clone(),
+            job,
+            model,
         }
     }
 
-    /// The memory that it holds of the user's request.
-    pub(crate) fn size(&self) -> Bytes {
-        let echo = self.echo.as_ref().map_or(0, |echo| echo.piece.text.len() + size_of_val(&echo.piece.tokens[..]));
-        Bytes((echo + self.stop_strings.size()) as u64)
+    /// The piece that `event` completes, if any.
+    pub(super) fn absorb(&mut self, event: Event) -> Result<Option<Piece>, ApiError> {
+        match event {
+            Event::Started { cached } => self.piece.usage.cached = cached,
+            Event::Prompt(mut scored) => {
+                scored.top.truncate(self.job.settings.prompt_logprobs.unwrap_or(0));
+                if let Some(placed) = self.piece.prompt.get_mut(self.next_to_score) {
+                    placed.scored = scored;
+                }
+                self.next_to_score += 1;
+            }
+            Event::Output(scored) => return Ok(Some(self.write(scored))),
+            // The last token ends a choice, so either none was asked for, or a smaller plan has cut it short.
+            Event::Finished(Finish::Length | Finish::StopToken) => {
+                return Ok(Some(self.give(String::new(), Some(Ending::Length))));
+            }
+            Event::Finished(Finish::Matched) => return Ok(Some(self.give(String::new(), Some(Ending::Matched)))),
+            Event::Finished(Finish::ConstraintFailed(problem)) => return Err(ApiError::ConstraintFailed(problem)),
+            Event::Finished(Finish::Refused(refusal)) => return Err(refusal.into()),
+            Event::Finished(Finish::NotFinite) => {
+                return Err(ApiError::Internal("the model's logits for this request are not finite numbers".into()));
+            }
+        }
+        Ok(None)
     }
 
-    pub(super) fn score_prompt(&mut self, scored: Scored) {
-        if let Some(echo) = &mut self.echo {
-            echo.score(scored);
-        }
+    /// A stop token is counted and scored, but has no text unless the request keeps it.
+    fn write(&mut self, mut scored: Scored) -> Piece {
+        let (settings, tokenizer, token) = (&self.job.settings, &self.model.tokenizer, scored.token);
+        let stop = self.stop_at(token);
+        let is_marker = || self.splitter.markers().any(|marker| tokenizer.id_of(marker) == Some(token));
+        let is_skipped = settings.skip_special_tokens && tokenizer.is_special(token) && !is_marker();
+        let is_hidden = is_skipped || (stop.is_some() && !settings.keep_stop);
+        let text = if is_hidden { String::new() } else { self.detokenizer.push(tokenizer, token) };
+
+        scored.top.truncate(settings.logprobs.unwrap_or(0));
+        self.piece.tokens = vec![Placed { scored, offset: self.offset }];
+        self.piece.usage.output.0 += 1;
+        self.give(text, stop.or((self.piece.usage.output == self.job.max_tokens).then_some(Ending::Length)))
     }
 
-    /// The piece for one output token. A stop token is counted and scored, but has no text.
-    pub(super) fn write(&mut self, tokenizer: &Tokenizer, scored: Scored, is_last: bool) -> Piece {
-        let is_stop = self.stop_tokens.contains(&scored.token);
-        let is_hidden = is_stop || (self.skip_special_tokens && tokenizer.is_special(scored.token));
-        let mut text = if is_hidden { String::new() } else { self.detokenizer.push(tokenizer, scored.token) };
-        if is_stop || is_last {
-            text += &self.detokenizer.finish(tokenizer);
-        }
+    fn stop_at(&self, token: TokenId) -> Option<Ending> {
+        let settings = &self.job.settings;
+        let is_eos = !settings.ignore_eos && self.model.eos_tokens.contains(&token);
+        is_eos
+            .then_some(Ending::Eos(token))
+            .or(settings.stop_tokens.contains(&token).then_some(Ending::StopToken(token)))
+    }
 
-        let mut piece = self.opening();
-        piece.tokens.push(Placed { scored, offset: self.offset });
+    /// Completes the piece. With an `ending`, all that was held back goes into it.
+    fn give(&mut self, mut text: String, ending: Option<Ending>) -> Piece {
+        if ending.is_some() {
+            text += &self.detokenizer.finish(&self.model.tokenizer);
+        }
         self.offset += text.chars().count();
-        let has_matched = self.stop_strings.pass(&text, is_stop || is_last, &mut piece.text);
-        piece.ending = if is_stop || has_matched { Some(Ending::Stop) } else { is_last.then_some(Ending::Length) };
+        let next = Piece { choice: self.piece.choice, usage: self.piece.usage, ..Piece::default() };
+        let mut piece = std::mem::replace(&mut self.piece, next);
+        let matched = if piece.usage.output > self.job.settings.min_tokens {
+            self.stop_strings.pass(&text, ending.is_some(), self.job.settings.keep_stop, &mut piece.text)
+        } else {
+            piece.text = text;
+            None
+        };
+        piece.ending = matched.map(Ending::StopString).or(ending);
+        self.splitter.split(&mut piece);
         piece
-    }
-
-    /// The only piece of an answer with no output.
-    pub(super) fn end_empty(&mut self) -> Piece {
-        Piece { ending: Some(Ending::Length), ..self.opening() }
-    }
-
-    fn opening(&mut self) -> Piece {
-        self.echo.take().map(|echo| echo.piece).unwrap_or_default()
     }
 }

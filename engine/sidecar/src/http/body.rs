@@ -14,64 +14,80 @@ const READ_WITHIN: Duration = Duration::from_secs(60);
 /// Most clients send all of a body before they read, and would see a reset in place of the refusal.
 const DRAIN_AT_MOST: Bytes = Bytes::mib(64);
 const DRAIN_WITHIN: Duration = Duration::from_secs(5);
+/// Enough of a body to tell its dialect by.
+const OPENING: usize = 512;
 
 pub(crate) struct HeldBody {
     pub bytes: Vec<u8>,
     reservations: Vec<Reservation>,
 }
 
-pub(crate) async fn read(body: Body, limit: Bytes, queue: &Pool) -> Result<HeldBody, ApiError> {
-    let declared = body.size_hint().exact().map(Bytes);
-    let mut chunks = body.into_data_stream();
-    match timeout(READ_WITHIN, collect(&mut chunks, declared, limit, queue)).await {
-        Ok(Ok(held)) => Ok(held),
-        Ok(Err(error)) => Err(drain(chunks, error).await),
-        Err(_) => Err(ApiError::BodyTimedOut(READ_WITHIN.as_secs())),
-    }
-}
-
-/// Throws the body away, so that the client gets to see `error`.
-pub(crate) async fn refuse(body: Body, error: ApiError) -> ApiError {
-    drain(body.into_data_stream(), error).await
-}
-
-/// Room is taken as bytes come, so a client cannot hold any by promising a body that it does not send.
-async fn collect(
-    chunks: &mut BodyDataStream,
+/// A body that has yet to be read.
+pub(crate) struct Incoming {
+    chunks: BodyDataStream,
     declared: Option<Bytes>,
-    limit: Bytes,
-    queue: &Pool,
-) -> Result<HeldBody, ApiError> {
-    let most = declared.unwrap_or(limit);
-    if most > limit {
-        return Err(ApiError::BodyTooLarge(limit));
+    opening: Vec<u8>,
+}
+
+impl From<Body> for Incoming {
+    fn from(body: Body) -> Self {
+        Self { declared: body.size_hint().exact().map(Bytes), chunks: body.into_data_stream(), opening: Vec::new() }
     }
-    let mut held = HeldBody { bytes: Vec::new(), reservations: Vec::new() };
-    while let Some(chunk) = chunks.next().await {
-        let chunk = chunk.map_err(|error| ApiError::malformed(format!("the request body broke off: {error}")))?;
-        let length = held.bytes.len() + chunk.len();
-        if length > most.as_usize() {
+}
+
+impl Incoming {
+    /// Its first bytes, once it has been read or refused.
+    pub(crate) fn opening(&self) -> &[u8] {
+        &self.opening
+    }
+
+    pub(crate) async fn read(&mut self, limit: Bytes, queue: &Pool) -> Result<HeldBody, ApiError> {
+        match timeout(READ_WITHIN, self.collect(limit, queue)).await {
+            Ok(Ok(held)) => Ok(held),
+            Ok(Err(error)) => Err(self.refuse(error).await),
+            Err(_) => Err(ApiError::BodyTimedOut(READ_WITHIN.as_secs())),
+        }
+    }
+
+    /// Throws the body away, so that the client gets to see `error`.
+    pub(crate) async fn refuse(&mut self, error: ApiError) -> ApiError {
+        let mut drained = 0;
+        let draining = async {
+            while drained < DRAIN_AT_MOST.as_usize()
+                && let Some(Ok(chunk)) = self.next_chunk().await
+            {
+                drained += chunk.len();
+            }
+        };
+        _ = timeout(DRAIN_WITHIN, draining).await;
+        error
+    }
+
+    async fn next_chunk(&mut self) -> Option<Result<bytes::Bytes, axum::Error>> {
+        let chunk = self.chunks.next().await?;
+        Some(chunk.inspect(|chunk| self.opening.extend(chunk.iter().take(OPENING - self.opening.len()))))
+    }
+
+    /// Room is taken as bytes come, so a client cannot hold any by promising a body that it does not send.
+    async fn collect(&mut self, limit: Bytes, queue: &Pool) -> Result<HeldBody, ApiError> {
+        let most = self.declared.unwrap_or(limit);
+        if most > limit {
             return Err(ApiError::BodyTooLarge(limit));
         }
-        if length > held.bytes.capacity() {
-            let capacity = (2 * length).min(most.as_usize());
-            held.reservations.push(queue.take(Bytes((capacity - held.bytes.capacity()) as u64))?);
-            held.bytes.reserve_exact(capacity - held.bytes.len());
+        let mut held = HeldBody { bytes: Vec::new(), reservations: Vec::new() };
+        while let Some(chunk) = self.next_chunk().await {
+            let chunk = chunk.map_err(|error| ApiError::malformed(format!("the request body broke off: {error}")))?;
+            let length = held.bytes.len() + chunk.len();
+            if length > most.as_usize() {
+                return Err(ApiError::BodyTooLarge(limit));
+            }
+            if length > held.bytes.capacity() {
+                let capacity = (2 * length).min(most.as_usize());
+                held.reservations.push(queue.take(Bytes((capacity - held.bytes.capacity()) as u64))?);
+                held.bytes.reserve_exact(capacity - held.bytes.len());
+            }
+            held.bytes.extend_from_slice(&chunk);
         }
-        held.bytes.extend_from_slice(&chunk);
+        Ok(held)
     }
-    Ok(held)
-}
-
-async fn drain(mut chunks: BodyDataStream, error: ApiError) -> ApiError {
-    let mut drained = 0;
-    let draining = async {
-        while drained < DRAIN_AT_MOST.as_usize()
-            && let Some(Ok(chunk)) = chunks.next().await
-        {
-            drained += chunk.len();
-        }
-    };
-    _ = timeout(DRAIN_WITHIN, draining).await;
-    error
 }

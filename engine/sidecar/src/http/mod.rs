@@ -1,23 +1,25 @@
 //! The two ports and their routes.
 
 mod admin;
+mod api;
 pub(crate) mod body;
+mod key;
 mod listener;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::routing::get;
 use plimsoll_protocol::Failure;
 
 use crate::replica::Replica;
-use crate::{Options, cannot, openai};
+use crate::{Options, cannot};
 
 /// The admin port's limit, and the API's until there is a plan.
 const FEW_CONNECTIONS: usize = 128;
 
 /// Starts both ports, and returns the API's address.
 pub(crate) fn start(options: &Options, replica: &Arc<Replica>) -> Result<SocketAddr, Failure> {
+    let routes = api::routes(options)?.with_state(Arc::clone(replica));
     let bind = |port, flag: &str| {
         let address = SocketAddr::new(options.host, port);
         listener::bind(address).map_err(cannot(format!("listen on {address} (see --host and {flag})")))
@@ -26,7 +28,6 @@ pub(crate) fn start(options: &Options, replica: &Arc<Replica>) -> Result<SocketA
         (bind(options.port, "--port")?, bind(options.admin_port, "--admin-port")?);
     tracing::info!(api = %api_address, admin = %admin_address, "listening");
 
-    let routes = openai::routes().route("/health", get(admin::readiness)).with_state(Arc::clone(replica));
     let planned = Arc::clone(replica);
     tokio::spawn(listener::serve(api, routes, move || planned.max_connections().unwrap_or(FEW_CONNECTIONS)));
     tokio::spawn(listener::serve(admin, admin::routes().with_state(Arc::clone(replica)), || FEW_CONNECTIONS));

@@ -1,112 +1,162 @@
 //! `/v1/chat/completions`.
 
-use plimsoll_checkpoint::{Message, Tokenizer};
-use plimsoll_plan::Tokens;
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
-use serde_json::{Value, json};
+use std::sync::Arc;
 
-use super::fields::{Fields, decode};
-use super::logprobs;
-use super::parameters::refuse_unless;
-use super::reply::Endpoint;
-use crate::answer::Placed;
+use plimsoll_checkpoint::{ChatOptions, Tokenizer, Turn};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use super::reply::{Endpoint, Envelopes};
+use super::tools::Tools;
+use super::{logprobs, messages, parameters};
+use crate::answer::Piece;
+use crate::dialect::json::TreeBudget;
+use crate::dialect::{Fields, Parsed, Unsupported, at_most_one};
 use crate::error::ApiError;
-use crate::request::{Length, Prompt};
+use crate::markup::{Call, CallFormat, Splitter, Thinking};
+use crate::request::{Length, Prompt, Request, Settings};
+use crate::text::TextModel;
 
-const MAX_MESSAGES: usize = 4096;
-const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+const UNSUPPORTED: &Unsupported = &[
+    ("echo", &["false"]),
+    ("functions", &["[]"]),
+    ("function_call", &["\"none\""]),
+    ("chat_template", &[]),
+    ("tool_prompt", &["\"\""]),
+    ("modalities", &["[\"text\"]"]),
+    ("audio", &[]),
+    ("web_search_options", &[]),
+];
 
-pub(super) struct Chat;
-
-#[derive(Deserialize)]
-#[serde(expecting = "a message with a role and content")]
-struct GivenMessage<'a> {
-    role: String,
-    name: Option<String>,
-    #[serde(borrow)]
-    content: Option<&'a RawValue>,
-    tool_calls: Option<Vec<IgnoredAny>>,
+struct Chat {
+    call_format: Option<CallFormat>,
+    /// TGI puts the role in every delta, and its own client cannot do without.
+    is_for_tgi: bool,
+    include_reasoning: bool,
 }
 
-#[derive(Deserialize)]
-#[serde(expecting = "a content part with a type and text")]
-struct Part {
-    r#type: String,
-    text: Option<String>,
+/// A conversation as a prompt.
+pub(crate) struct Rendered {
+    pub prompt: Prompt,
+    tools: Tools,
+    thinking: Thinking,
 }
 
-fn invalid(problem: impl ToString) -> ApiError {
-    ApiError::invalid("messages", problem)
+pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
+    fields.refuse(UNSUPPORTED)?;
+    let mut shared = parameters::settings(fields, model)?;
+    let Rendered { prompt, tools, thinking } = render(fields, model, shared.structure.is_some())?;
+    let calls = tools.calls(model.call_format, shared.structure.is_some())?;
+    let default_length = model.defaults.max_tokens.unwrap_or(Length::REST_OF_CONTEXT).max(shared.min_tokens);
+    let settings = Settings {
+        length: Length::given_or(
+            fields.count("max_completion_tokens")?.or(fields.count("max_tokens")?),
+            default_length,
+        ),
+        logprobs: match (fields.flag("logprobs", false)?, fields.count("top_logprobs")?.unwrap_or(0)) {
+            (true, alternatives) => Some(alternatives),
+            (false, 0) => None,
+            (false, _) => return Err(ApiError::invalid("top_logprobs", "top_logprobs needs logprobs to be true")),
+        },
+        structure: at_most_one([shared.structure.take(), tools.structure()])?,
+        splitter: Splitter::new(
+            if fields.flag("separate_reasoning", true)? { thinking } else { Thinking::Never },
+            calls,
+        ),
+        ..shared
+    };
+    let name: Option<String> = fields.get("model")?;
+    let chat = Chat {
+        call_format: model.call_format,
+        is_for_tgi: name.as_deref() == Some("tgi"),
+        include_reasoning: fields.flag("include_reasoning", true)?,
+    };
+    let reply = Envelopes::new(chat, fields, &settings)?;
+    let prompts = vec![(prompt, Arc::new(settings))];
+    Ok((Request { model: name, prompts, delivery: parameters::delivery(fields)? }, Box::new(reply)))
 }
 
-impl GivenMessage<'_> {
-    fn check(self, index: usize) -> Result<Message, ApiError> {
-        if !ROLES.contains(&self.role.as_str()) {
-            return Err(invalid(format!("the role of messages[{index}] must be one of {}", ROLES.join(", "))));
-        }
-        if self.tool_calls.is_some_and(|calls| !calls.is_empty()) {
-            return Err(invalid(format!("messages[{index}] has tool_calls, which are not supported")));
-        }
-        let json = self.content.ok_or_else(|| invalid(format!("messages[{index}] has no content")))?.get();
-        let content = if json.starts_with('[') {
-            let parts = decode::<Vec<Part>>("messages", json)?.into_iter();
-            let texts: Option<Vec<_>> = parts.map(|part| part.text.filter(|_| part.r#type == "text")).collect();
-            texts.ok_or_else(|| invalid(format!("messages[{index}] has a part that is not text")))?.join("\n")
-        } else {
-            decode("messages", json)?
-        };
-        // OpenAI's newer name for it, which open models' templates do not know.
-        let role = if self.role == "developer" { "system".into() } else { self.role };
-        Ok(Message { role, content, name: self.name })
+/// A constraint holds from the first token, so a model that has one is told not to think.
+pub(crate) fn render(fields: &Fields, model: &TextModel, has_structure: bool) -> Result<Rendered, ApiError> {
+    let mut trees = TreeBudget::default();
+    let messages = messages::read(fields, model.call_format, &mut trees)?;
+    let tools = Tools::read(fields, &mut trees)?;
+    let is_constrained = has_structure || tools.is_forced();
+
+    let mut variables: Map<String, Value> = fields.get("chat_template_kwargs")?.unwrap_or_default();
+    if let Some(documents) = fields.raw("documents") {
+        variables.insert("documents".into(), trees.decode::<Vec<Value>>("documents", documents)?.into());
     }
+    let effort: Option<String> = fields.get("reasoning_effort")?;
+    if is_constrained || effort.as_deref() == Some("none") {
+        variables.entry("enable_thinking").or_insert(false.into());
+    }
+    variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+
+    let turn = match (fields.flag("continue_final_message", false)?, fields.get("add_generation_prompt")?) {
+        (true, Some(true)) => {
+            let problem = "continue_final_message and add_generation_prompt cannot both be true";
+            return Err(ApiError::invalid("continue_final_message", problem));
+        }
+        (true, _) => Turn::Continued,
+        (false, Some(false)) => Turn::Unopened,
+        (false, _) => Turn::New,
+    };
+    let text = model.template.render_with(&messages, &ChatOptions { turn, tools: &tools.offered, variables });
+    let text = text.map_err(|problem| ApiError::invalid("messages", problem))?;
+    Ok(Rendered {
+        thinking: if is_constrained { Thinking::Never } else { Thinking::after(&text, &model.template) },
+        prompt: Prompt::Turn {
+            text,
+            add_special_tokens: fields.flag("add_special_tokens", false)?,
+            is_continued: turn == Turn::Continued,
+        },
+        tools,
+    })
 }
 
 impl Endpoint for Chat {
     const ID_PREFIX: &str = "chatcmpl";
+    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+    const HAS_ONE_PROMPT: bool = true;
 
-    fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
-        refuse_unless(fields, "add_special_tokens", &["false"])?;
-        let json = fields.required("messages")?;
-        let count = decode::<Vec<IgnoredAny>>("messages", json)?.len();
-        if !(1..=MAX_MESSAGES).contains(&count) {
-            return Err(invalid(format!("there are {count} messages, but there must be from 1 to {MAX_MESSAGES}")));
+    fn content(&self, piece: &Piece, is_streamed: bool) -> Value {
+        let mut message = json!({});
+        if piece.is_first || self.is_for_tgi {
+            message["role"] = "assistant".into();
         }
-        let messages = decode::<Vec<GivenMessage>>("messages", json)?.into_iter().enumerate();
-        Ok(Prompt::Chat(messages.map(|(index, message)| message.check(index)).collect::<Result<_, _>>()?))
-    }
-
-    fn length(fields: &Fields) -> Result<Length, ApiError> {
-        let given = fields.count("max_completion_tokens")?.or(fields.count("max_tokens")?);
-        Ok(given.map_or(Length::UpTo(Tokens(usize::MAX)), |given| Length::Given(Tokens(given))))
-    }
-
-    fn echo(fields: &Fields) -> Result<bool, ApiError> {
-        refuse_unless(fields, "echo", &["false"]).map(|()| false)
-    }
-
-    fn logprobs(fields: &Fields) -> Result<Option<usize>, ApiError> {
-        match (fields.flag("logprobs", false)?, fields.count("top_logprobs")?.unwrap_or(0)) {
-            (true, alternatives) => Ok(Some(alternatives)),
-            (false, 0) => Ok(None),
-            (false, _) => Err(ApiError::invalid("top_logprobs", "top_logprobs needs logprobs to be true")),
+        let is_absent = piece.text.is_empty() && !piece.calls.is_empty();
+        message["content"] = if is_absent { Value::Null } else { piece.text.as_str().into() };
+        if self.include_reasoning && !piece.reasoning.is_empty() {
+            // SGLang's name, and vLLM's.
+            message["reasoning_content"] = piece.reasoning.as_str().into();
+            message["reasoning"] = piece.reasoning.as_str().into();
         }
-    }
-
-    fn object(is_streamed: bool) -> &'static str {
-        if is_streamed { "chat.completion.chunk" } else { "chat.completion" }
-    }
-
-    fn content(text: &str, is_streamed: bool, is_first: bool) -> Value {
-        match (is_streamed, is_first) {
-            (false, _) => json!({"message": {"role": "assistant", "content": text}}),
-            (true, true) => json!({"delta": {"role": "assistant", "content": text}}),
-            (true, false) => json!({"delta": {"content": text}}),
+        if !piece.calls.is_empty() {
+            message["tool_calls"] = piece.calls.iter().map(|call| self.call_json(call, is_streamed)).collect();
+        } else if self.is_for_tgi {
+            message["tool_calls"] = Value::Null;
         }
+        json!({if is_streamed { "delta" } else { "message" }: message})
     }
 
-    fn write_logprobs<'a>(tokenizer: &'a Tokenizer, tokens: &'a [Placed]) -> impl Serialize + 'a {
-        logprobs::entries(tokenizer, tokens)
+    fn logprobs<'a>(&self, tokenizer: &'a Tokenizer, piece: &'a Piece) -> impl Serialize + use<'a> {
+        logprobs::entries(tokenizer, &piece.tokens)
+    }
+}
+
+impl Chat {
+    fn call_json(&self, Call { index, name, arguments }: &Call, is_streamed: bool) -> Value {
+        let mut call = match name {
+            Some(name) => {
+                let id = CallFormat::new_id(self.call_format);
+                json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+            }
+            None => json!({"function": {"arguments": arguments}}),
+        };
+        if is_streamed {
+            call["index"] = json!(index);
+        }
+        call
     }
 }

@@ -1,69 +1,53 @@
 //! `/v1/completions`.
 
+use std::sync::Arc;
+
 use plimsoll_checkpoint::Tokenizer;
 use plimsoll_plan::Tokens;
 use serde::Serialize;
-use serde::de::IgnoredAny;
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::fields::{Fields, decode};
-use super::logprobs;
-use super::reply::Endpoint;
-use crate::answer::Placed;
-use crate::error::ApiError;
-use crate::request::{Length, Prompt};
+use super::reply::{Endpoint, Envelopes};
+use super::{logprobs, parameters};
+use crate::answer::Piece;
+use crate::dialect::{Fields, Parsed};
+use crate::request::{Length, Request, Settings};
+use crate::text::TextModel;
 
 const DEFAULT_MAX_TOKENS: Tokens = Tokens(16);
 
-pub(super) struct Completions;
+struct Completions {
+    echo: bool,
+}
+
+pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
+    fields.refuse(&[("suffix", &["\"\""])])?;
+    let (echo, logprobs) = (fields.flag("echo", false)?, fields.count("logprobs")?);
+    let shared = parameters::settings(fields, model)?;
+    let settings = Arc::new(Settings {
+        length: Length::given_or(fields.count("max_tokens")?, DEFAULT_MAX_TOKENS.max(shared.min_tokens)),
+        echo,
+        logprobs,
+        prompt_logprobs: shared.prompt_logprobs.or(logprobs.filter(|_| echo)),
+        ..shared
+    });
+    let reply = Envelopes::new(Completions { echo }, fields, &settings)?;
+    let (prompts, _) = fields.prompts("prompt", fields.flag("add_special_tokens", true)?)?;
+    let prompts = prompts.into_iter().map(|prompt| (prompt, Arc::clone(&settings))).collect();
+    Ok((Request { model: fields.get("model")?, prompts, delivery: parameters::delivery(fields)? }, Box::new(reply)))
+}
 
 impl Endpoint for Completions {
     const ID_PREFIX: &str = "cmpl";
+    const OBJECTS: [&str; 2] = ["text_completion"; 2];
+    const HAS_ONE_PROMPT: bool = false;
 
-    fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
-        let mut json = fields.required("prompt")?;
-        if json.strip_prefix('[').is_some_and(|items| items.trim_start().starts_with(['[', '"'])) {
-            let count = decode::<Vec<IgnoredAny>>("prompt", json)?.len();
-            if count > 1 {
-                return Err(ApiError::invalid(
-                    "prompt",
-                    format!("a list of {count} prompts is not supported: send one"),
-                ));
-            }
-            json = decode::<[&RawValue; 1]>("prompt", json)?[0].get();
-        }
-        match json.as_bytes() {
-            [b'[', ..] => Ok(Prompt::Tokens(decode("prompt", json)?)),
-            [b'"', ..] => Ok(Prompt::Text {
-                text: decode("prompt", json)?,
-                add_special_tokens: fields.flag("add_special_tokens", true)?,
-            }),
-            _ => Err(ApiError::invalid("prompt", "prompt must be a string or a list of token ids")),
-        }
+    fn content(&self, piece: &Piece, _: bool) -> Value {
+        json!({"text": piece.echoed_text()})
     }
 
-    fn length(fields: &Fields) -> Result<Length, ApiError> {
-        Ok(fields.count("max_tokens")?.map_or(Length::UpTo(DEFAULT_MAX_TOKENS), |given| Length::Given(Tokens(given))))
-    }
-
-    fn echo(fields: &Fields) -> Result<bool, ApiError> {
-        fields.flag("echo", false)
-    }
-
-    fn logprobs(fields: &Fields) -> Result<Option<usize>, ApiError> {
-        fields.count("logprobs")
-    }
-
-    fn object(_: bool) -> &'static str {
-        "text_completion"
-    }
-
-    fn content(text: &str, _: bool, _: bool) -> Value {
-        json!({"text": text})
-    }
-
-    fn write_logprobs<'a>(tokenizer: &'a Tokenizer, tokens: &'a [Placed]) -> impl Serialize + 'a {
-        logprobs::columns(tokenizer, tokens)
+    fn logprobs<'a>(&self, tokenizer: &'a Tokenizer, piece: &'a Piece) -> impl Serialize + use<'a> {
+        let echoed = if self.echo { &piece.prompt[..] } else { &[] };
+        logprobs::columns(tokenizer, echoed.iter().chain(&piece.tokens))
     }
 }

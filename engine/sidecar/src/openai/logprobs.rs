@@ -1,20 +1,14 @@
-//! Log probabilities in their two shapes. There can be a hundred thousand in one answer, so each is turned into text
+//! Log probabilities in their three shapes. There can be a hundred thousand in one answer, so each is turned into text
 //! only as it is written.
+
+use std::collections::BTreeMap;
 
 use plimsoll_checkpoint::Tokenizer;
 use plimsoll_protocol::{Scored, TokenId};
 use serde::{Serialize, Serializer};
 
 use crate::answer::Placed;
-
-/// A JSON array of an iterator's items.
-struct Array<I>(I);
-
-impl<I: Iterator<Item: Serialize> + Clone> Serialize for Array<I> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0.clone())
-    }
-}
+use crate::dialect::json::Array;
 
 /// A token's text. One that is only part of a character is spelled out, so that no two look alike.
 fn spell(bytes: &[u8]) -> String {
@@ -43,7 +37,10 @@ impl Serialize for Alternatives<'_> {
 }
 
 /// Parallel arrays, for completions.
-pub(super) fn columns<'a>(tokenizer: &'a Tokenizer, tokens: &'a [Placed]) -> impl Serialize + 'a {
+pub(super) fn columns<'a>(
+    tokenizer: &'a Tokenizer,
+    tokens: impl Iterator<Item = &'a Placed> + Clone,
+) -> impl Serialize {
     #[derive(Serialize)]
     struct Columns<A, B, C, D> {
         tokens: A,
@@ -51,12 +48,12 @@ pub(super) fn columns<'a>(tokenizer: &'a Tokenizer, tokens: &'a [Placed]) -> imp
         top_logprobs: C,
         text_offset: D,
     }
-    let scores = tokens.iter().map(|placed| &placed.scored);
+    let scores = tokens.clone().map(|placed| &placed.scored);
     Columns {
         tokens: Array(scores.clone().map(|scored| spell(&tokenizer.bytes_of(scored.token)))),
         token_logprobs: Array(scores.clone().map(|scored| scored.logprob)),
         top_logprobs: Array(scores.map(|scored| scored.logprob.map(|_| Alternatives(tokenizer, scored)))),
-        text_offset: Array(tokens.iter().map(|placed| placed.offset)),
+        text_offset: Array(tokens.map(|placed| placed.offset)),
     }
 }
 
@@ -84,4 +81,21 @@ pub(super) fn entries<'a>(tokenizer: &'a Tokenizer, tokens: &'a [Placed]) -> imp
         entry(scored.token, scored.logprob, Some(top))
     });
     Entries { content: Array(content) }
+}
+
+/// vLLM's `prompt_logprobs`: for each token, an object by id. The rank of a token is known only among the alternatives.
+pub(super) fn ranked<'a>(tokenizer: &'a Tokenizer, tokens: &'a [Placed]) -> impl Serialize + 'a {
+    #[derive(Serialize)]
+    struct Ranked {
+        logprob: f32,
+        rank: Option<usize>,
+        decoded_token: String,
+    }
+    let entry =
+        |token, logprob, rank| (token, Ranked { logprob, rank, decoded_token: spell(&tokenizer.bytes_of(token)) });
+    Array(tokens.iter().map(move |Placed { scored, .. }| {
+        let mut entries = BTreeMap::from([entry(scored.token, scored.logprob?, None)]);
+        entries.extend(scored.top.iter().zip(1..).map(|(&(token, logprob), rank)| entry(token, logprob, Some(rank))));
+        Some(entries)
+    }))
 }

@@ -20,9 +20,8 @@ impl Ticket {
         Self { replica, is_recorded: false, output: None }
     }
 
-    pub(crate) fn holding(mut self, output: Holdings) -> Self {
+    pub(crate) fn hold(&mut self, output: Holdings) {
         self.output = Some(output);
-        self
     }
 
     /// Counts the end of a request that reached the worker.

@@ -1,18 +1,24 @@
 //! Between text and tokens.
 
+mod nesting;
 pub(crate) mod prompt;
 mod stop;
 
 use std::path::Path;
 
-use plimsoll_checkpoint::{ChatTemplate, ModelConfig, Tokenizer};
+pub(crate) use nesting::Nesting;
+use plimsoll_checkpoint::{ChatTemplate, GenerationDefaults, ModelConfig, Tokenizer};
 use plimsoll_protocol::{Failure, TokenId};
 pub(crate) use stop::StopStrings;
+
+use crate::markup::CallFormat;
 
 /// The parts of a checkpoint that the sidecar holds.
 pub(crate) struct TextModel {
     pub tokenizer: Tokenizer,
     pub template: ChatTemplate,
+    pub call_format: Option<CallFormat>,
+    pub defaults: GenerationDefaults,
     pub eos_tokens: Vec<TokenId>,
     pub vocab: usize,
 }
@@ -24,6 +30,8 @@ impl TextModel {
         Ok(Self {
             tokenizer: Tokenizer::stand_in(shape.vocab)?,
             template: ChatTemplate::stand_in(),
+            call_format: None,
+            defaults: GenerationDefaults::default(),
             eos_tokens,
             vocab: shape.vocab,
         })
@@ -35,6 +43,7 @@ impl TextModel {
         // Fine-tunes often change the end of a turn in the tokenizer's config alone.
         let named = template.eos_token().and_then(|token| tokenizer.id_of(token));
         eos_tokens.extend(named.filter(|&id| (id as usize) < shape.vocab && !eos_tokens.contains(&id)));
-        Ok(Self { tokenizer, template, eos_tokens, vocab: shape.vocab })
+        let (call_format, defaults) = (CallFormat::of(&template), GenerationDefaults::read(folder)?);
+        Ok(Self { tokenizer, template, call_format, defaults, eos_tokens, vocab: shape.vocab })
     }
 }

@@ -10,6 +10,8 @@ use crate::request::Prompt;
 
 /// A longer text is first counted in parts of this size.
 const PART: usize = 8 << 10;
+/// A cut in a text changes the tokens near it, so it is made at least this many before those that are kept.
+const CUT_MARGIN: usize = 256;
 /// What a chat template may add to a short body.
 const TEMPLATE_ALLOWANCE: usize = 2 << 10;
 
@@ -23,39 +25,51 @@ pub(crate) fn worst_cost(body: usize) -> Bytes {
     Bytes(body as u64) * RequestBudget::PARSE_FACTOR + cost(text, text)
 }
 
+/// The prompt's tokens, or the last `keep` of them.
 pub(crate) fn tokenize(
     prompt: &Prompt,
+    keep: Option<usize>,
     model: &TextModel,
     limits: &Limits,
     budget: Bytes,
 ) -> Result<Vec<TokenId>, ApiError> {
+    let last = |tokens: &[TokenId]| tokens[tokens.len().saturating_sub(keep.unwrap_or(usize::MAX))..].to_vec();
     let encode = |text: &str, add_special_tokens| {
-        check_cost(text, &model.tokenizer, limits, budget)?;
+        let text = affordable(text, keep, &model.tokenizer, limits, budget)?;
         model.tokenizer.encode(text, add_special_tokens).map_err(untokenizable)
     };
     match prompt {
-        Prompt::Tokens(tokens) => Ok(tokens.clone()),
-        Prompt::Text { text, add_special_tokens } => encode(text, *add_special_tokens),
-        Prompt::Chat(messages) => {
-            encode(&model.template.render(messages).map_err(|problem| ApiError::invalid("messages", problem))?, false)
+        Prompt::Tokens(tokens) => Ok(last(tokens)),
+        Prompt::Text { text, add_special_tokens } => Ok(last(&encode(text, *add_special_tokens)?)),
+        Prompt::Turn { text, add_special_tokens, .. } => {
+            let has_bos = model.template.bos_token().is_some_and(|bos| text.starts_with(bos));
+            Ok(last(&encode(text, *add_special_tokens && !has_bos)?))
         }
     }
 }
 
-fn untokenizable(problem: String) -> ApiError {
+pub(crate) fn untokenizable(problem: String) -> ApiError {
     ApiError::invalid("prompt", format!("the prompt cannot be tokenized: {problem}"))
 }
 
-/// Refuses a text that would pass the budget if it were tokenized whole. The budget is well above a full context.
-fn check_cost(text: &str, tokenizer: &Tokenizer, limits: &Limits, budget: Bytes) -> Result<(), ApiError> {
+/// As much of the end of `text` as must be tokenized for its last `keep` tokens. It is refused if that would pass the
+/// budget, which is well above a full context.
+pub(crate) fn affordable<'a>(
+    text: &'a str,
+    keep: Option<usize>,
+    tokenizer: &Tokenizer,
+    limits: &Limits,
+    budget: Bytes,
+) -> Result<&'a str, ApiError> {
     if cost(text.len(), text.len()) <= budget {
-        return Ok(());
+        return Ok(text);
     }
-    let (mut counted, mut tokens) = (0, 0);
-    while counted < text.len() {
-        let end = text.floor_char_boundary(counted + PART);
-        tokens += tokenizer.encode(&text[counted..end], false).map_err(untokenizable)?.len();
-        counted = end;
+    let (mut start, mut tokens) = (text.len(), 0);
+    while start > 0 && keep.is_none_or(|keep| tokens < keep.saturating_add(CUT_MARGIN)) {
+        let end = start;
+        start = text.floor_char_boundary(end.saturating_sub(PART));
+        tokens += tokenizer.encode(&text[start..end], false).map_err(untokenizable)?.len();
+        let counted = text.len() - start;
         if cost(counted, tokens) > budget {
             return Err(ApiError::TooLong(format!(
                 "the prompt is too long to tokenize: {counted} of its {} bytes make about {tokens} tokens, \
@@ -65,5 +79,5 @@ fn check_cost(text: &str, tokenizer: &Tokenizer, limits: &Limits, budget: Bytes)
             )));
         }
     }
-    Ok(())
+    Ok(&text[start..])
 }

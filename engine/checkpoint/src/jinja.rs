@@ -1,0 +1,68 @@
+//! Jinja as transformers sets it up.
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::from_args;
+use minijinja::{Environment, Error, ErrorKind, State, Value};
+
+pub(crate) const NAME: &str = "chat template";
+/// The most instructions in one rendering: enough for many thousands of messages, and an end to any loop.
+const FUEL: u64 = 5_000_000;
+
+/// An environment whose one template is [`NAME`].
+pub(crate) fn compile(source: &str) -> Result<Environment<'static>, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_fuel(Some(FUEL));
+    // Debug output would copy the user's messages into errors.
+    environment.set_debug(false);
+    environment.set_unknown_method_callback(python_method);
+    environment.add_filter("tojson", crate::tojson::tojson);
+    environment.add_function("raise_exception", |message: String| {
+        Err::<Value, _>(Error::new(ErrorKind::InvalidOperation, message))
+    });
+    environment.add_function("strftime_now", |format: &str| {
+        jiff::fmt::strtime::format(format, &jiff::Timestamp::now().to_zoned(jiff::tz::TimeZone::UTC))
+            .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+    });
+    // Jinja reads every kind of line ending as "\n".
+    environment.add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n")))?;
+    Ok(environment)
+}
+
+/// `{% generation %}` marks the assistant's words for training. An `if true` has the same effect on white space.
+fn without_generation_tags(source: &str) -> String {
+    let blocks = source.split("{%").enumerate().map(|(index, block)| {
+        let tag = block.split_once("%}").filter(|_| index > 0).map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        match tag {
+            Some(tag @ "generation") => block.replacen(tag, "if true", 1),
+            Some(tag @ "endgeneration") => block.replacen(tag, "endif", 1),
+            _ => block.into(),
+        }
+    });
+    blocks.collect::<Vec<_>>().join("{%")
+}
+
+/// The string methods that templates use and the library lacks, and then the library's.
+fn python_method(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
+    let part = || from_args::<(&str,)>(arguments).map(|(part,)| part);
+    let list = |parts: &[&str]| parts.iter().copied().map(Value::from).collect::<Value>();
+    Ok(match (value.as_str(), method) {
+        (Some(text), "removeprefix") => text.strip_prefix(part()?).unwrap_or(text).into(),
+        (Some(text), "removesuffix") => text.strip_suffix(part()?).unwrap_or(text).into(),
+        (Some(text), "partition") => {
+            let part = part()?;
+            list(&text.split_once(part).map_or([text, "", ""], |(before, after)| [before, part, after]))
+        }
+        (Some(text), "rpartition") => {
+            let part = part()?;
+            list(&text.rsplit_once(part).map_or(["", "", text], |(before, after)| [before, part, after]))
+        }
+        (Some(text), "rsplit") => {
+            let (separator, most): (&str, Option<usize>) = from_args(arguments)?;
+            let parts: Vec<_> =
+                text.rsplitn(most.map_or(usize::MAX, |most| most.saturating_add(1)), separator).collect();
+            parts.into_iter().rev().map(Value::from).collect()
+        }
+        _ => return minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments),
+    })
+}

@@ -1,0 +1,88 @@
+//! One prompt of a request, tokenized and checked. Its choices are made from it only as they start.
+
+use std::sync::Arc;
+
+use plimsoll_checkpoint::Detokenizer;
+use plimsoll_plan::{Bytes, Limits, Tokens};
+use plimsoll_protocol::{Generation, Sampling, TokenId};
+
+use super::echo::Echo;
+use crate::allowance::Allowance;
+use crate::error::ApiError;
+use crate::request::{Length, Prompt, Settings, Truncation};
+use crate::text::{TextModel, prompt};
+
+pub(super) struct Job {
+    pub settings: Arc<Settings>,
+    pub prompt: Vec<TokenId>,
+    pub max_tokens: Tokens,
+    pub echo: Echo,
+    /// As it stands at the start of the output.
+    pub detokenizer: Detokenizer,
+    seed: u64,
+}
+
+impl Job {
+    /// `budget` is for tokenizing.
+    pub(super) fn new(
+        given: &Prompt,
+        settings: Arc<Settings>,
+        model: &TextModel,
+        limits: &Limits,
+        budget: Bytes,
+    ) -> Result<Self, ApiError> {
+        let context = limits.max_context.0;
+        let keep = settings.truncation.map(|truncation| match (truncation, settings.length) {
+            (Truncation::To(tokens), _) => tokens.0,
+            (Truncation::ToFit, Length::Given(output)) => context.saturating_sub(output.0).max(1),
+            (Truncation::ToFit, Length::UpTo(_)) => context - 1,
+        });
+        let prompt = prompt::tokenize(given, keep, model, limits, budget)?;
+        let mut job = Self {
+            max_tokens: match settings.length {
+                Length::Given(tokens) => tokens,
+                Length::UpTo(tokens) => Tokens(tokens.0.min(context.saturating_sub(prompt.len())).max(1)),
+            },
+            echo: Echo::default(),
+            detokenizer: Detokenizer::default(),
+            seed: settings.seed.unwrap_or_else(|| fastrand::u64(..)),
+            prompt,
+            settings,
+        };
+        job.generation(0, model).check(limits, model.vocab)?;
+
+        if !matches!(given, Prompt::Turn { is_continued: false, .. }) {
+            job.detokenizer = Detokenizer::after(&model.tokenizer, &job.prompt);
+        }
+        if job.settings.echo {
+            let is_whole = keep.is_none_or(|keep| job.prompt.len() < keep);
+            let text = if let (Prompt::Text { text, .. }, true) = (given, is_whole) { Some(&**text) } else { None };
+            job.echo = Echo::new(&model.tokenizer, &job.prompt, text);
+        }
+        Ok(job)
+    }
+
+    pub(super) fn generation(&self, sample: usize, model: &TextModel) -> Generation {
+        let settings = &*self.settings;
+        let eos = model.eos_tokens.iter().filter(|_| !settings.ignore_eos);
+        Generation {
+            sampling: Sampling { seed: self.seed.wrapping_add(sample as u64), ..settings.sampling },
+            stop_tokens: settings.stop_tokens.iter().chain(eos).copied().collect(),
+            logprobs: settings.logprobs.max(settings.prompt_logprobs),
+            score_prompt: settings.prompt_logprobs.is_some(),
+            logit_bias: settings.logit_bias.clone(),
+            min_tokens: settings.min_tokens,
+            constraint: settings.structure.as_ref().map(|structure| structure.constraint.clone()),
+            ..Generation::greedy(self.prompt.clone(), self.max_tokens)
+        }
+    }
+
+    pub(super) fn allowance(&self, generation: &Generation, budget: Bytes) -> Result<Allowance, ApiError> {
+        Allowance::new(generation, matches!(self.settings.length, Length::UpTo(_)), budget)
+    }
+
+    /// The memory that it holds, but for its settings, which it may share.
+    pub(super) fn size(&self) -> Bytes {
+        Bytes((size_of::<Self>() + size_of_val(&self.prompt[..]) + self.echo.size()) as u64)
+    }
+}

@@ -1,0 +1,82 @@
+//! The routes of the API's port.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{Method, Uri};
+use axum::middleware::from_fn_with_state;
+use axum::response::Response;
+use axum::routing::{MethodRouter, get, post};
+use axum::{Extension, Json, Router};
+use plimsoll_protocol::Failure;
+use serde_json::json;
+
+use super::admin;
+use super::body::Incoming;
+use super::key::{self, ApiKey};
+use crate::dialect::{Dialect, Fields, ModelPath, Parsed, Parser, convert, generate};
+use crate::error::ApiError;
+use crate::replica::Replica;
+use crate::text::TextModel;
+use crate::tokens::{self, Converter};
+use crate::{Options, openai, sglang, tgi};
+
+type Route = MethodRouter<Arc<Replica>>;
+
+pub(super) fn routes(options: &Options) -> Result<Router<Arc<Replica>>, Failure> {
+    let router = table().into_iter().fold(Router::new(), |router, (path, route)| router.route(path, route));
+    let router = router
+        .fallback(async |uri: Uri, body| refuse(&uri, body, ApiError::UnknownRoute(uri.path().into())).await)
+        .method_not_allowed_fallback(async |method: Method, uri: Uri, body| {
+            refuse(&uri, body, ApiError::WrongMethod(method.to_string())).await
+        })
+        .layer(Extension(ModelPath(options.source.to_string())));
+    Ok(match &options.api_key {
+        Some(key) => router.layer(from_fn_with_state(ApiKey::new(key)?, key::require)),
+        None => router,
+    })
+}
+
+fn table() -> Vec<(&'static str, Route)> {
+    vec![
+        ("/health", get(admin::readiness)),
+        ("/v1/completions", generating(openai::completions::parse)),
+        ("/v1/chat/completions", generating(openai::chat::parse)),
+        ("/v1/models", get(openai::models)),
+        ("/v1/models/{*name}", get(openai::model)),
+        ("/tokenize", converting(tokens::tokenize)),
+        ("/detokenize", converting(tokens::detokenize)),
+        ("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")})))),
+        ("/generate", generating(sglang_or_tgi)),
+        ("/", generating(|fields, _| tgi::parse(fields, tgi::Route::Root)).get(admin::readiness)),
+        ("/generate_stream", generating(|fields, _| tgi::parse(fields, tgi::Route::Stream))),
+        ("/info", get(tgi::info)),
+        ("/model_info", get(sglang::model_info)),
+        ("/get_model_info", get(sglang::model_info)),
+        ("/server_info", get(sglang::server_info)),
+        ("/get_server_info", get(sglang::server_info)),
+        ("/health_generate", get(admin::readiness)),
+        ("/flush_cache", get(sglang::flush_cache).post(sglang::flush_cache)),
+    ]
+}
+
+fn generating(parse: Parser) -> Route {
+    post(async move |State(replica), uri: Uri, body| generate(replica, uri.path(), body, parse).await)
+}
+
+fn converting(converter: Converter) -> Route {
+    post(async move |State(replica), uri: Uri, body| convert(replica, uri.path(), body, converter).await)
+}
+
+pub(crate) fn sglang_or_tgi(fields: &Fields, _: &TextModel) -> Parsed {
+    let is_tgi = fields.raw("inputs").or(fields.raw("parameters")).is_some();
+    if is_tgi { tgi::parse(fields, tgi::Route::Whole) } else { sglang::parse(fields) }
+}
+
+/// Refuses a request whose body has not been read.
+pub(super) async fn refuse(uri: &Uri, body: Body, error: ApiError) -> Response {
+    let mut body = Incoming::from(body);
+    let error = body.refuse(error).await;
+    Dialect::of(uri.path(), body.opening()).refuse(&error)
+}

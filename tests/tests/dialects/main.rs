@@ -1,0 +1,23 @@
+//! The HTTP API in each of its dialects, from outside. `tests/clients` has the real clients' view.
+#![allow(clippy::unwrap_used)]
+
+mod choices;
+mod extras;
+mod key;
+mod sglang;
+mod tgi;
+
+use serde_json::Value;
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))
+}
+
+fn items(value: &Value) -> &[Value] {
+    value.as_array().unwrap_or_else(|| panic!("{value} is not a list"))
+}
+
+/// What is at `pointer` in each item.
+fn column(items: &[Value], pointer: &str) -> Vec<Value> {
+    items.iter().map(|item| item.pointer(pointer).cloned().unwrap_or_default()).collect()
+}
