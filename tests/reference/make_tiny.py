@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Make the tiny random checkpoints in tiny/, and record what transformers computes for each.
 
-usage: make_tiny.py     (needs the packages torch and transformers)
+usage: make_tiny.py     (needs the packages torch, transformers and compressed-tensors)
 
 Their sizes are awkward on purpose, and their weights are large, so that a wrong detail shows.
 """
@@ -16,6 +16,7 @@ from typing import Any
 import tokenizers
 import torch
 import transformers
+from quantized import Tensors, quantize
 from record import Case, record
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
@@ -45,6 +46,8 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1000.0, "factor": 4.0}
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 4.0, "original_max_position_embeddings": 256}
+TUNED_YARN_ROPE = YARN_ROPE | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}
 
 
 def sentencepiece_style() -> tokenizers.Tokenizer:
@@ -74,10 +77,12 @@ def byte_level() -> tokenizers.Tokenizer:
 
 def make(name: str, tokenizer: tokenizers.Tokenizer, dtype: torch.dtype, shard: str, **sizes: Any) -> None:
     torch.manual_seed(1)
-    config = transformers.LlamaConfig(num_hidden_layers=2, max_position_embeddings=512, **sizes)
-    model = transformers.LlamaForCausalLM(config)
-    for weight in model.parameters():
-        if weight.dim() == 1:
+    settings = {"model_type": "llama", "num_hidden_layers": 2, "max_position_embeddings": 512} | sizes
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
+    for weight_name, weight in model.named_parameters():
+        if weight_name.endswith("bias"):
+            torch.nn.init.normal_(weight, std=0.7)
+        elif weight.dim() == 1:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
         else:
             torch.nn.init.normal_(weight, std=1.5 / weight.shape[1] ** 0.5)
@@ -99,6 +104,57 @@ def sizes(hidden: int, intermediate: int, heads: int, kv_heads: int, head_dim: i
     }
 
 
+def edit(file: str, **changes: Any) -> None:
+    """Sets keys of a JSON file, and removes those that are given as an ellipsis."""
+    edited = json.loads(Path(file).read_text()) | changes
+    Path(file).write_text(json.dumps({key: it for key, it in edited.items() if it is not ...}, indent=2) + "\n")
+
+
+def make_shared(name: str, dtype: torch.dtype, hidden: int, intermediate: int, **settings: Any) -> None:
+    """With heads that divide among 2, 4 and 8 GPUs."""
+    shape = sizes(hidden, intermediate, 8, 2, 32, 272) | {"eos_token_id": 2}
+    make(name, byte_level(), dtype, "1GB", **shape, **settings)
+
+
+def make_families() -> None:
+    make_shared("mistral-window", torch.bfloat16, 32, 40, model_type="mistral", sliding_window=21)
+
+    windows = {"use_sliding_window": True, "sliding_window": 75, "max_window_layers": 1}
+    tied = {"tie_word_embeddings": True, "rope_parameters": YARN_ROPE, "max_position_embeddings": 256}
+    make_shared("qwen2-yarn", torch.bfloat16, 32, 40, model_type="qwen2", **windows, **tied)
+    # As Qwen2.5 comes, with the scaling that its instructions add.
+    older = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    edit("qwen2-yarn/config.json", rope_parameters=..., layer_types=..., rope_scaling=older, rope_theta=300.0)
+
+    settings = {"rope_parameters": TUNED_YARN_ROPE, "rms_norm_eps": 0.1, "max_position_embeddings": 1024}
+    make_shared("qwen3-own-head", torch.bfloat16, 32, 40, model_type="qwen3", **settings)
+    # As some fine-tunes come: said to be tied, but with a head of its own.
+    edit("qwen3-own-head/config.json", tie_word_embeddings=True)
+
+
+def compressed_tensors(**weights: Any) -> dict[str, Any]:
+    group = {"targets": ["Linear"], "input_activations": None, "weights": {"num_bits": 4, "type": "int"} | weights}
+    common = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"]}
+    return common | {"config_groups": {"group_0": group}}
+
+
+def make_quantized() -> dict[str, Tensors]:
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "GEMM"}
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": False, "sym": False}
+    by_group = compressed_tensors(strategy="group", group_size=32, symmetric=False)
+    by_channel = compressed_tensors(strategy="channel", group_size=None, symmetric=True)
+    dequantized = {}
+    for name, model_type, dtype, hidden, intermediate, settings in [
+        ("awq", "llama", torch.float16, 64, 160, awq),
+        ("gptq", "qwen2", torch.float16, 64, 64, gptq),
+        ("compressed-by-group", "qwen3", torch.bfloat16, 64, 32, by_group),
+        ("compressed-by-channel", "llama", torch.bfloat16, 32, 96, by_channel),
+    ]:
+        make_shared(name, dtype, hidden, intermediate, model_type=model_type, tie_word_embeddings=name != "awq")
+        dequantized[name] = quantize(Path(name), settings)
+    return dequantized
+
+
 def main() -> None:
     folder = Path(__file__).parent / "tiny"
     folder.mkdir(exist_ok=True)
@@ -111,13 +167,14 @@ def main() -> None:
     make("wide-heads-f16", sentencepiece_style(), torch.float16, "1GB", **sizes(48, 72, 2, 2, 128, 296))
 
     # As Llama 2's fine-tunes come: the config overrides the tokenizer's own file, and adds to it.
-    config = Path("wide-heads-f16/tokenizer_config.json")
     added = {"294": {"content": "<tool>", "special": True, "normalized": False}}
     overrides = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "added_tokens_decoder": added}
-    config.write_text(json.dumps(json.loads(config.read_text()) | overrides, indent=2) + "\n")
+    edit("wide-heads-f16/tokenizer_config.json", **overrides)
+    make_families()
+    dequantized = make_quantized()
 
     for checkpoint in sorted(path for path in Path().iterdir() if path.is_dir()):
-        record(checkpoint.name, CASES, checkpoint.with_suffix(".json"))
+        record(checkpoint.name, CASES, checkpoint.with_suffix(".json"), dequantized.get(checkpoint.name))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 
 usage: record.py MODEL CASES.json OUT.json     (needs the packages torch and transformers)
 
+MODEL may be a folder in the AWQ format: transformers then runs the weights that it stands for.
 A case has "prompt" or "messages", and optionally "repeat" (copies of the prompt) and "new_tokens".
 "margin" is the gap in log probability between the best token and the second best at each step:
 where it is small, a correct engine of lower precision may choose the other one.
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 import transformers
+from quantized import Tensors, dequantize_awq, model_with
 
 Case = dict[str, Any]
 
@@ -46,9 +48,14 @@ def record_case(
     }
 
 
-def record(name: str, cases: list[Case], out: Path) -> None:
+def record(name: str, cases: list[Case], out: Path, dequantized: Tensors | None = None) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    if dequantized is None and hasattr(transformers.AutoConfig.from_pretrained(name), "quantization_config"):
+        dequantized = dequantize_awq(Path(name))
+    if dequantized is None:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    else:
+        model = model_with(Path(name), dequantized)
     with torch.no_grad():
         rows = [json.dumps(record_case(model, tokenizer, case), ensure_ascii=False) for case in cases]
     head = json.dumps({"model": name, "transformers": transformers.__version__})[:-1]

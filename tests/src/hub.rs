@@ -131,6 +131,10 @@ fn header<'a>(request: &'a Request, name: &str) -> Option<&'a str> {
 async fn resolve(State(repository): State<Arc<Repository>>, request: Request) -> Response {
     let mut record = repository.record();
     record.requests += 1;
+    if request.uri().path() == format!("/api/models/{}/revision/main", repository.id) {
+        let files: Vec<_> = repository.digests.keys().map(|name| serde_json::json!({"rfilename": name})).collect();
+        return serde_json::json!({"siblings": files}).to_string().into_response();
+    }
     let rest = request.uri().path().strip_prefix(&format!("/{}/resolve/", repository.id));
     let Some((revision, name)) = rest.and_then(|rest| rest.split_once('/')) else {
         return refusal(StatusCode::UNAUTHORIZED, "RepoNotFound");

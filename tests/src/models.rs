@@ -19,11 +19,32 @@ pub const TIED: &str = "one-kv-head-f16-tied";
 pub const LLAMA3_ROPE: &str = "llama3-rope-bf16";
 /// A tiny one in f16, with heads of 128.
 pub const WIDE_HEADS: &str = "wide-heads-f16";
+/// A tiny Mistral with a window. It and those below have 8 heads of 32 and 2 KV heads, which 2, 4 or 8 GPUs can share.
+pub const MISTRAL: &str = "mistral-window";
+/// A tiny Qwen2, with biases, YaRN, and a window in its second layer.
+pub const QWEN2: &str = "qwen2-yarn";
+/// A tiny Qwen3, with norms on its heads. Its config says that it is tied, but it has an output head of its own.
+pub const QWEN3: &str = "qwen3-own-head";
+/// A tiny Llama in AWQ, in groups of 32.
+pub const AWQ: &str = "awq";
+/// A tiny Qwen2 in GPTQ, in groups of 64.
+pub const GPTQ: &str = "gptq";
+/// A tiny Qwen3 in compressed-tensors, with zero points.
+pub const COMPRESSED_BY_GROUP: &str = "compressed-by-group";
+/// A tiny Llama in compressed-tensors, with one scale for each output and no zero points.
+pub const COMPRESSED_BY_CHANNEL: &str = "compressed-by-channel";
 
 /// The real model's folder, downloaded if need be.
 pub fn smollm2() -> &'static Path {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| run(plimsoll("pull").arg(SMOLLM2)).success().trim().into());
     &FOLDER
+}
+
+/// The real model, quantised into the AWQ format.
+pub fn smollm2_in_awq() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    plimsoll_quantize::to_awq(smollm2(), folder.path()).unwrap();
+    folder
 }
 
 /// The folder of a tiny random checkpoint.

@@ -7,8 +7,11 @@ use plimsoll_protocol::{Failure, Reason, TokenId};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::files::{CONFIG, GENERATION_CONFIG, invalid, read_json, unsupported};
+use crate::family::{Family, Features, Kind, Sliding};
+use crate::files::{CONFIG, GENERATION_CONFIG, invalid, parse, read_json, unsupported};
+use crate::quantization::Quantization;
 use crate::rope::Rope;
+use crate::shards::other_format;
 
 /// What the engine needs to know of a model, other than its weights and its text.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,26 +22,17 @@ pub struct ModelConfig {
     pub norm_epsilon: f32,
     /// The radians that each pair of a head's values turns by, for each position.
     pub rope_frequencies: Vec<f32>,
+    /// What the cosines and sines are multiplied by: 1, but for YaRN.
+    pub rope_gain: f32,
+    /// For each layer, how many positions a query sees, its own included.
+    pub windows: Vec<Tokens>,
     /// The tokens that end an answer.
     pub eos_tokens: Vec<TokenId>,
 }
 
-/// Read first, since another architecture names its sizes differently.
+/// Where a family has no default of its own, it is that of transformers' `LlamaConfig`.
 #[derive(Deserialize)]
-struct Kind {
-    model_type: Option<String>,
-    architectures: Option<Vec<String>>,
-    hidden_act: Option<String>,
-    attention_bias: Option<bool>,
-    mlp_bias: Option<bool>,
-    rope_interleaved: Option<bool>,
-    partial_rotary_factor: Option<f64>,
-    quantization_config: Option<Value>,
-}
-
-/// The defaults are those of transformers' `LlamaConfig`.
-#[derive(Deserialize)]
-struct Llama {
+struct Sizes {
     num_hidden_layers: usize,
     hidden_size: usize,
     intermediate_size: usize,
@@ -51,9 +45,6 @@ struct Llama {
     rms_norm_eps: Option<f32>,
     dtype: Option<String>,
     torch_dtype: Option<String>,
-    rope_theta: Option<f32>,
-    rope_scaling: Option<Rope>,
-    rope_parameters: Option<Rope>,
 }
 
 #[derive(Deserialize)]
@@ -69,58 +60,48 @@ enum OneOrMany {
 }
 
 impl ModelConfig {
+    /// The window of a layer that has none: no context is longer.
+    pub const NO_WINDOW: Tokens = Tokens(1 << 30);
+
     /// Reads the config of the checkpoint in `folder`.
     pub fn read(folder: &Path) -> Result<Self, Failure> {
-        let path = folder.join(CONFIG);
-        let absent = || Failure::new(Reason::ModelNotFound, format!("{} has no {CONFIG}", folder.display()));
-        read_json::<Kind>(&path)?.ok_or_else(absent)?.check().map_err(|problem| unsupported(&path, problem))?;
+        let path = &folder.join(CONFIG);
+        let mut json: Value = read_json(path)?.ok_or_else(|| no_config(folder))?;
+        let family = parse::<Kind>(&json, path)?.family().map_err(|problem| unsupported(path, problem))?;
+        if let (Value::Object(given), Value::Object(defaults)) = (&mut json, (family.defaults)()) {
+            given.retain(|key, _| !family.ignored.contains(&key.as_str()));
+            defaults.into_iter().for_each(|(key, default)| _ = given.entry(key).or_insert(default));
+        }
+        parse::<Features>(&json, path)?.check().map_err(|problem| unsupported(path, problem))?;
+        let quantization = Quantization::of(&json, path)?;
 
-        let llama: Llama = read_json(&path)?.ok_or_else(absent)?;
-        let shape = llama.shape();
-        shape.check().map_err(|error| invalid(&path, error))?;
-        let norm_epsilon = llama.rms_norm_eps.unwrap_or(1e-6);
+        let sizes: Sizes = parse(&json, path)?;
+        let mut shape = sizes.shape(&family);
+        shape.quantization_group = quantization.map(|quantization| quantization.group_for(&shape));
+        shape.check().map_err(|error| invalid(path, error))?;
+        let norm_epsilon = sizes.rms_norm_eps.unwrap_or(1e-6);
         if !(0.0..=1.0).contains(&norm_epsilon) {
-            return Err(invalid(&path, format!("rms_norm_eps is {norm_epsilon}, but must be from 0 to 1")));
+            return Err(invalid(path, format!("rms_norm_eps is {norm_epsilon}, but must be from 0 to 1")));
         }
-        let rope = llama.rope_scaling.or(llama.rope_parameters).unwrap_or_default();
-        let rope_frequencies = rope.frequencies(llama.rope_theta, shape.head_dim, &path)?;
-        Ok(Self { shape, norm_epsilon, rope_frequencies, eos_tokens: eos_tokens(folder, shape.vocab)? })
+        let rope = Rope::of(&json, &shape, path)?;
+        Ok(Self {
+            shape: ModelShape { max_positions: rope.max_positions.min(Self::NO_WINDOW), ..shape },
+            norm_epsilon,
+            rope_frequencies: rope.frequencies,
+            rope_gain: rope.gain,
+            windows: parse::<Sliding>(&json, path)?.windows(shape.layers).map_err(|problem| invalid(path, problem))?,
+            eos_tokens: eos_tokens(folder, shape.vocab)?,
+        })
     }
 }
 
-impl Kind {
-    fn check(&self) -> Result<(), String> {
-        let architecture = self.architectures.iter().flatten().next().map(String::as_str);
-        match (self.model_type.as_deref(), architecture) {
-            (Some("llama") | None, Some("LlamaForCausalLM")) | (Some("llama"), None) => {}
-            (None, None) => return Err("it has neither model_type nor architectures".into()),
-            (kind, architecture) => {
-                let name = [architecture, kind].into_iter().flatten().collect::<Vec<_>>().join(", ");
-                return Err(format!("this architecture ({name}) is not supported: only LlamaForCausalLM is"));
-            }
-        }
-        if let Some(quantization) = &self.quantization_config {
-            let method = &quantization["quant_method"];
-            return Err(format!("quantization {method} is not supported: use weights in bf16, f16 or f32"));
-        }
-        if let Some(activation) = self.hidden_act.as_deref().filter(|name| !matches!(*name, "silu" | "swish")) {
-            return Err(format!("hidden_act {activation:?} is not supported: only \"silu\" is"));
-        }
-        let features = [
-            ("attention_bias", self.attention_bias),
-            ("mlp_bias", self.mlp_bias),
-            ("rope_interleaved", self.rope_interleaved),
-            ("partial_rotary_factor", self.partial_rotary_factor.map(|factor| factor != 1.0)),
-        ];
-        match features.into_iter().find(|(_, is_on)| *is_on == Some(true)) {
-            Some((name, _)) => Err(format!("{name} is not supported")),
-            None => Ok(()),
-        }
-    }
+fn no_config(folder: &Path) -> Failure {
+    other_format(folder)
+        .unwrap_or_else(|| Failure::new(Reason::ModelNotFound, format!("{} has no {CONFIG}", folder.display())))
 }
 
-impl Llama {
-    fn shape(&self) -> ModelShape {
+impl Sizes {
+    fn shape(&self, family: &Family) -> ModelShape {
         ModelShape {
             layers: self.num_hidden_layers,
             hidden: self.hidden_size,
@@ -136,8 +117,8 @@ impl Llama {
                 Some("float16") => Dtype::F16,
                 _ => Dtype::F32,
             },
-            qkv_bias: false,
-            qk_norm: false,
+            qkv_bias: family.qkv_bias,
+            qk_norm: family.qk_norm,
             quantization_group: None,
         }
     }

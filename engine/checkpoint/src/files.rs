@@ -31,7 +31,11 @@ pub(crate) fn unsupported(path: &Path, problem: impl Display) -> Failure {
 }
 
 pub(crate) fn missing(path: &Path) -> Failure {
-    invalid(path, "the file is missing")
+    match path.read_link() {
+        // As when a snapshot is copied or mounted without the rest of the hub's cache.
+        Ok(target) => invalid(path, format!("this is a symbolic link to {}, which is missing", target.display())),
+        Err(_) => invalid(path, "the file is missing"),
+    }
 }
 
 /// Refuses the stub that `git clone` leaves in place of a large file.
@@ -46,6 +50,7 @@ pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<(), Failur
 pub(crate) fn read_text(path: &Path) -> Result<Option<String>, Failure> {
     let mut bytes = Vec::new();
     match File::open(path).and_then(|file| file.take(MAX_TEXT.0 + 1).read_to_end(&mut bytes)) {
+        Err(error) if error.kind() == ErrorKind::NotFound && path.is_symlink() => return Err(missing(path)),
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         Err(error) => return Err(invalid(path, error)),
         Ok(length) if length > MAX_TEXT.as_usize() => return Err(invalid(path, format!("it is over {MAX_TEXT}"))),
@@ -70,4 +75,9 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, F
     let value: serde_json::Value =
         serde_json::from_str(&text).map_err(|error| invalid(path, format!("it is not valid JSON: {error}")))?;
     serde_path_to_error::deserialize(value).map(Some).map_err(|error| invalid(path, error))
+}
+
+/// Some of the contents of the JSON file at `path`.
+pub(crate) fn parse<T: DeserializeOwned>(contents: &serde_json::Value, path: &Path) -> Result<T, Failure> {
+    serde_path_to_error::deserialize(contents).map_err(|error| invalid(path, error))
 }

@@ -2,7 +2,7 @@
 
 use plimsoll_protocol::{Failure, Inspected};
 
-use crate::{ChatTemplate, ModelConfig, ModelSource, Wanted, Weights, files};
+use crate::{ChatTemplate, ModelConfig, ModelSource, Wanted, files};
 
 /// Finds the model's shape, commit and size. No weights are downloaded.
 pub fn inspect(source: &ModelSource) -> Result<Inspected, Failure> {
@@ -12,11 +12,12 @@ pub fn inspect(source: &ModelSource) -> Result<Inspected, Failure> {
         Err(flaw) => (source.fetch(Wanted::Config, &mut |_| {})?, Err(flaw)),
     };
     let folder = &snapshot.folder;
-    let shape = ModelConfig::read(folder)?.shape;
+    let mut shape = ModelConfig::read(folder)?.shape;
     let size = listing.and_then(|()| match source {
         ModelSource::Hub(_) => Ok(snapshot.hub_bytes),
         ModelSource::Folder(_) => {
-            let weights = Weights::open(folder, &shape)?;
+            let (config, weights) = crate::open(folder)?;
+            shape = config.shape;
             ChatTemplate::read(folder)?;
             // Loading a large tokenizer would take more memory than an inspect Job has.
             let tokenizer = folder.join(files::TOKENIZER);

@@ -11,13 +11,17 @@
 
 mod config;
 mod detokenizer;
+mod family;
 mod files;
 mod generation_defaults;
 mod hub;
 mod inspect;
 mod jinja;
+mod locate;
 mod noise;
+mod quantization;
 mod rope;
+mod shards;
 mod source;
 mod template;
 mod tensors;
@@ -34,4 +38,4 @@ pub use source::{ModelSource, Snapshot, Wanted};
 pub use template::{ChatOptions, ChatTemplate, Message, Turn};
 pub use tensors::{Place, Tensor};
 pub use tokenizer::Tokenizer;
-pub use weights::Weights;
+pub use weights::{Weights, open};

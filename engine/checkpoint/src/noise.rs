@@ -1,20 +1,25 @@
 //! Random weights, for measuring a model that has not been downloaded.
 
+use std::array::from_fn;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use half::{bf16, f16};
+use plimsoll_packed::{PANEL, Tile, Vector, Window, header, vectors};
 use plimsoll_plan::{BufferKind, Dtype};
 
 use crate::Tensor;
 
 /// Rows are cut from a ring of this many values, so that gigabytes of weights cost only their copying.
 const RING: usize = 1 << 16;
+/// The same for panels of 4-bit weights, in groups.
+const RING_GROUPS: usize = 256;
 /// About the spread of trained weights.
 const AMPLITUDE: f32 = 0.035;
 
 pub(crate) struct Noise {
     ring: Vec<u8>,
     ones: Vec<u8>,
+    groups: Vec<Vector>,
 }
 
 fn hash(value: impl Hash) -> u64 {
@@ -23,26 +28,47 @@ fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
+/// Fills `buffer` from `ring`, going round from `start`.
+fn cut<T: Copy>(ring: &[T], start: usize, mut buffer: &mut [T]) {
+    let mut rest = &ring[start % ring.len()..];
+    while let Some(part) = buffer.split_off_mut(..rest.len().min(buffer.len())).filter(|part| !part.is_empty()) {
+        part.copy_from_slice(&rest[..part.len()]);
+        rest = ring;
+    }
+}
+
 impl Noise {
-    /// Values in bf16 if that is `dtype`, and otherwise in f16.
-    pub(crate) fn new(dtype: Dtype) -> Self {
+    /// Values in bf16 if that is `dtype`, and otherwise in f16. Those in 4 bits are in groups of `group`.
+    pub(crate) fn new(dtype: Dtype, group: Option<usize>) -> Self {
         let encode = |value| match dtype {
             Dtype::Bf16 => bf16::from_f32(value).to_le_bytes(),
-            Dtype::F16 | Dtype::F32 => f16::from_f32(value).to_le_bytes(),
+            _ => f16::from_f32(value).to_le_bytes(),
         };
         let values = (0..RING).map(|index| (hash(index) as f32 / u64::MAX as f32 * 2.0 - 1.0) * AMPLITUDE);
-        Self { ring: values.flat_map(encode).collect(), ones: encode(1.0).repeat(RING) }
+        let in_group = group.map_or(0, |group| vectors(group, group));
+        let word = |vector: usize, lane: usize| match (vector % in_group, hash((vector, lane)) as u32) {
+            (0, random) => header(AMPLITUDE / 8.0, 7 + random % 2),
+            (_, random) => random,
+        };
+        let groups = (0..RING_GROUPS * in_group).map(|vector| from_fn(|lane| word(vector, lane))).collect();
+        Self { ring: values.flat_map(encode).collect(), ones: encode(1.0).repeat(RING), groups }
     }
 
-    /// Fills `buffer` with the rows of `tensor` from `first_row` on. The same row is always the same.
-    pub(crate) fn fill(&self, tensor: &Tensor, first_row: usize, buffer: &mut [u8]) {
-        let ring = if tensor.place.kind == BufferKind::Norm { &self.ones } else { &self.ring };
+    /// Fills `buffer` with `window` of the whole of `tensor`. The same value is always the same.
+    pub(crate) fn fill(&self, tensor: &Tensor, [rows, columns]: &Window, buffer: &mut [u8]) {
+        let is_norm = matches!(tensor.place.kind, BufferKind::Norm | BufferKind::HeadNorm);
+        let (ring, seed) = (if is_norm { &self.ones } else { &self.ring }, hash(&tensor.name));
+        for (row, bytes) in rows.clone().zip(buffer.chunks_mut(2 * columns.len().max(1))) {
+            cut(ring, 2 * (hash((seed, row)) as usize % RING + columns.start), bytes);
+        }
+    }
+
+    /// The same for a tile of a tensor that is in 4 bits.
+    pub(crate) fn fill_panels(&self, tensor: &Tensor, tile: &Tile, group: usize, panels: &mut [Vector], stride: usize) {
         let seed = hash(&tensor.name);
-        for (row, bytes) in (first_row..).zip(buffer.chunks_mut(2 * tensor.width)) {
-            for (index, part) in bytes.chunks_mut(RING).enumerate() {
-                let start = 2 * (hash((seed, row, index)) as usize % (RING / 2));
-                part.copy_from_slice(&ring[start..][..part.len()]);
-            }
+        for (output, panel) in tile.outputs.clone().step_by(PANEL).zip(panels.chunks_mut(stride)) {
+            let input = hash((seed, output)) as usize % RING_GROUPS * group + tile.inputs.start;
+            cut(&self.groups, vectors(input, group), &mut panel[..vectors(tile.inputs.len(), group)]);
         }
     }
 }

@@ -1,6 +1,16 @@
-//! The tensors of a Llama checkpoint, and where each belongs in the layout.
+//! The tensors of a decoder, and where each belongs in the layout.
 
+use std::ops::Range;
+
+use plimsoll_packed::{LEVELS, PANEL, Scheme, Tile};
 use plimsoll_plan::{BufferKind, Bytes, Dtype, ModelShape, padded};
+
+use crate::shards::Extent;
+
+/// The weights in a tile. With their scales and zeros they fit the staging buffer, whether as stored or as packed.
+const TILE_WEIGHTS: usize = 4 << 20;
+/// A tile is about square in bytes, so that neither its reads nor its copies are short.
+const TILE_SIDE: usize = 4096;
 
 /// Where a tensor goes: several share one matrix where projections are merged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,62 +23,117 @@ pub struct Place {
     pub first_row: usize,
 }
 
-/// A tensor that was found in the checkpoint, with the shape that the config implies.
+/// A tensor that was found in the checkpoint, with the shape that the config implies, or a part of one.
 #[derive(Clone, Debug)]
 pub struct Tensor {
     /// Its name in the checkpoint.
     pub name: String,
     /// Where it goes.
     pub place: Place,
-    /// Its rows: one for each output, or 1 for a vector.
+    /// Its rows: one for each output, or 1 for a norm.
     pub rows: usize,
     /// Values in one row.
     pub width: usize,
-    /// How it is stored.
+    /// How it is stored. If it is in 4 bits, this is the format of its scales.
     pub dtype: Dtype,
-    pub(crate) shard: usize,
-    pub(crate) offset: u64,
+    /// If it is in 4 bits, the inputs that share a header in memory. It is then read by its [`Self::tiles`].
+    pub group: Option<usize>,
+    /// Where it starts in the whole tensor.
+    pub(crate) origin: (usize, usize),
+    pub(crate) source: Source,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Source {
+    Noise,
+    Plain(Extent),
+    Packed { scheme: Scheme, stored_group: usize, levels: Extent, scales: Extent, zeros: Option<Extent> },
 }
 
 impl Tensor {
-    /// A tensor at the start of the first shard.
-    pub(crate) fn new(name: String, dimensions: &[usize], place: Place, dtype: Dtype) -> Self {
-        let width = dimensions[dimensions.len() - 1];
-        Self { name, place, rows: dimensions.iter().product::<usize>() / width, width, dtype, shard: 0, offset: 0 }
-    }
-
     /// Its size on disk.
     pub fn size(&self) -> Bytes {
-        self.dtype.size() * self.rows * self.width
+        let whole = Tile { outputs: 0..self.rows, inputs: 0..self.width };
+        match (self.source, self.group) {
+            (Source::Packed { scheme, stored_group, levels, scales, zeros }, _) => {
+                let parts = [Some(levels), Some(scales), zeros].into_iter().zip(scheme.windows(&whole, stored_group));
+                parts.filter_map(|(extent, window)| Some(Bytes(extent?.size(&window) as u64))).sum()
+            }
+            (_, Some(_)) => Bytes(size_of::<u32>() as u64) * (self.rows * self.width / LEVELS),
+            (_, None) => self.dtype.size() * self.rows * self.width,
+        }
+    }
+
+    /// Some of its rows and columns, with the same place. In 4 bits, they must be whole panels and whole groups.
+    pub fn part(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        let is_whole = |range: &Range<usize>, unit| range.start.is_multiple_of(unit) && range.end.is_multiple_of(unit);
+        assert!(rows.end <= self.rows && columns.end <= self.width, "{} has no such part", self.name);
+        assert!(self.group.is_none_or(|group| is_whole(&rows, PANEL) && is_whole(&columns, group)));
+        let origin = (self.origin.0 + rows.start, self.origin.1 + columns.start);
+        Self { rows: rows.len(), width: columns.len(), origin, ..self.clone() }
+    }
+
+    /// The pieces in which to read a tensor that is in 4 bits.
+    pub fn tiles(&self) -> impl Iterator<Item = Tile> + use<> {
+        let (rows, width) = (self.rows, self.width);
+        let (outputs, inputs) = match self.source {
+            // Its rows on disk are inputs.
+            Source::Packed { scheme: Scheme::Awq | Scheme::Gptq { .. }, .. } => (TILE_SIDE, TILE_WEIGHTS / TILE_SIDE),
+            _ => {
+                let inputs = width.clamp(1, TILE_WEIGHTS / PANEL);
+                (TILE_WEIGHTS / inputs / PANEL * PANEL, inputs)
+            }
+        };
+        let cut = |all: usize, size: usize| (0..all).step_by(size).map(move |first| first..all.min(first + size));
+        cut(width, inputs)
+            .flat_map(move |inputs| cut(rows, outputs).map(move |outputs| Tile { outputs, inputs: inputs.clone() }))
     }
 }
 
-/// The name, dimensions and place of each tensor that `shape` needs, the embedding table first.
-pub(crate) fn expected(shape: &ModelShape) -> Vec<(String, Vec<usize>, Place)> {
+/// Each tensor that `shape` needs, in `dtype` and with no file yet. The embedding table comes first.
+pub(crate) fn expected(shape: &ModelShape, dtype: Dtype) -> Vec<Tensor> {
     use BufferKind::*;
-    let &ModelShape { layers, hidden, intermediate, vocab, .. } = shape;
+    let &ModelShape { layers, hidden, intermediate, head_dim, vocab, .. } = shape;
     let (query, kv) = (shape.query_width(), shape.kv_width());
     let mut tensors = Vec::new();
-    let mut add = |name: &str, dimensions: &[usize], kind, copy, first_row| {
-        tensors.push((format!("{name}.weight"), dimensions.to_vec(), Place { kind, copy, first_row }));
+    let mut add = |name: &str, [rows, width]: [usize; 2], kind: BufferKind, copy, first_row| {
+        tensors.push(Tensor {
+            name: format!("{name}.{}", if kind == QkvBias { "bias" } else { "weight" }),
+            place: Place { kind, copy, first_row },
+            rows,
+            width,
+            dtype,
+            group: shape.quantization_group.filter(|_| kind.is_projection()),
+            origin: (0, 0),
+            source: Source::Noise,
+        });
     };
 
-    add("model.embed_tokens", &[vocab, hidden], Embedding, 0, 0);
+    add("model.embed_tokens", [vocab, hidden], Embedding, 0, 0);
     for layer in 0..layers {
         let name = |part| format!("model.layers.{layer}.{part}");
-        add(&name("input_layernorm"), &[hidden], Norm, 2 * layer, 0);
-        add(&name("self_attn.q_proj"), &[query, hidden], QkvWeights, layer, 0);
-        add(&name("self_attn.k_proj"), &[kv, hidden], QkvWeights, layer, query);
-        add(&name("self_attn.v_proj"), &[kv, hidden], QkvWeights, layer, query + kv);
-        add(&name("self_attn.o_proj"), &[hidden, query], OutWeights, layer, 0);
-        add(&name("post_attention_layernorm"), &[hidden], Norm, 2 * layer + 1, 0);
-        add(&name("mlp.gate_proj"), &[intermediate, hidden], GateUpWeights, layer, 0);
-        add(&name("mlp.up_proj"), &[intermediate, hidden], GateUpWeights, layer, padded(intermediate));
-        add(&name("mlp.down_proj"), &[hidden, intermediate], DownWeights, layer, 0);
+        add(&name("input_layernorm"), [1, hidden], Norm, 2 * layer, 0);
+        for (part, outputs, first_row) in
+            [("self_attn.q_proj", query, 0), ("self_attn.k_proj", kv, query), ("self_attn.v_proj", kv, query + kv)]
+        {
+            add(&name(part), [outputs, hidden], QkvWeights, layer, first_row);
+            if shape.qkv_bias {
+                add(&name(part), [outputs, 1], QkvBias, layer, first_row);
+            }
+        }
+        if shape.qk_norm {
+            add(&name("self_attn.q_norm"), [1, head_dim], HeadNorm, layer, 0);
+            add(&name("self_attn.k_norm"), [1, head_dim], HeadNorm, layer, 1);
+        }
+        add(&name("self_attn.o_proj"), [hidden, query], OutWeights, layer, 0);
+        add(&name("post_attention_layernorm"), [1, hidden], Norm, 2 * layer + 1, 0);
+        add(&name("mlp.gate_proj"), [intermediate, hidden], GateUpWeights, layer, 0);
+        add(&name("mlp.up_proj"), [intermediate, hidden], GateUpWeights, layer, padded(intermediate));
+        add(&name("mlp.down_proj"), [hidden, intermediate], DownWeights, layer, 0);
     }
-    add("model.norm", &[hidden], Norm, 2 * layers, 0);
+    add("model.norm", [1, hidden], Norm, 2 * layers, 0);
     if !shape.tied_embeddings {
-        add("lm_head", &[vocab, hidden], Head, 0, 0);
+        add("lm_head", [vocab, hidden], Head, 0, 0);
     }
     tensors
 }

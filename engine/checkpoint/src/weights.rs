@@ -1,103 +1,61 @@
-//! Reads safetensors files, single or sharded, through a buffer of the caller's.
+//! Reads a checkpoint's tensors into buffers of the caller's.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::Read;
-use std::os::unix::fs::FileExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 
-use plimsoll_plan::{BufferKind, Bytes, Dtype, ModelShape};
+use half::{bf16, f16};
+use plimsoll_packed::{Stored, Tile, Vector, Window};
+use plimsoll_plan::{Bytes, Dtype, ModelShape};
 use plimsoll_protocol::Failure;
-use safetensors::tensor::Metadata;
-use serde::Deserialize;
 
-use crate::files::{CONFIG, WEIGHTS, WEIGHTS_INDEX, invalid, missing, read_json, refuse_lfs_pointer, unsupported};
 use crate::noise::Noise;
-use crate::tensors::{self, Place, Tensor};
-
-const HEAD: &str = "lm_head.weight";
-/// Far more than the names and shapes of any decoder take.
-const MAX_HEADER: Bytes = Bytes::mib(4);
+use crate::shards::{Extent, Shards};
+use crate::tensors::{self, Source, Tensor};
+use crate::{ModelConfig, locate};
 
 /// A checkpoint's tensors, all found and all of the right shape.
 pub struct Weights {
-    store: Store,
+    store: Arc<Store>,
     tensors: Vec<Tensor>,
 }
 
 enum Store {
-    Files(Vec<(PathBuf, File)>),
+    Files(Shards),
     Noise(Noise),
+}
+
+/// Reads the config in `folder`, and finds its weights.
+/// As in transformers, a head that differs from the embedding table is used even if the config ties the two.
+pub fn open(folder: &Path) -> Result<(ModelConfig, Weights), Failure> {
+    let (mut config, shards) = (ModelConfig::read(folder)?, Shards::open(folder)?);
+    if config.shape.tied_embeddings && locate::has_own_head(&shards, &config.shape)? {
+        tracing::warn!("tie_word_embeddings is true, but lm_head.weight is not the embedding table: using both");
+        config.shape.tied_embeddings = false;
+    }
+    let weights = Weights::among(shards, folder, &config.shape)?;
+    Ok((config, weights))
 }
 
 impl Weights {
     /// Reads the headers in `folder`, and checks them against `shape`.
     pub fn open(folder: &Path, shape: &ModelShape) -> Result<Self, Failure> {
-        let shards = shard_names(folder)?.ok_or_else(|| no_weights(folder))?;
-        let shards = shards.iter().map(|name| Shard::open(folder.join(name))).collect::<Result<Vec<_>, _>>()?;
-        let find = |name: &str| {
-            // A model saved without its head has no prefix.
-            let names = [name, name.strip_prefix("model.").unwrap_or(name)];
-            let mut places = shards.iter().enumerate().flat_map(|shard| names.map(|name| (shard, name)));
-            places.find_map(|((index, shard), name)| Some((index, shard.header.info(name)?)))
-        };
-        let locate = |(name, dimensions, place): (String, Vec<usize>, Place)| {
-            // A tied pair is saved under either name.
-            let is_tied = shape.tied_embeddings && place.kind == BufferKind::Embedding;
-            let found = find(&name).or_else(|| find(HEAD).filter(|_| is_tied));
-            let (index, info) = found.ok_or_else(|| invalid(folder, format!("the tensor {name} is missing")))?;
-            let Shard { path, data_start, .. } = &shards[index];
-            if info.shape != dimensions {
-                let problem = format!("{name} has the shape {:?}, but config.json implies {dimensions:?}", info.shape);
-                return Err(invalid(path, problem));
-            }
-            let dtype = match info.dtype {
-                safetensors::Dtype::BF16 => Dtype::Bf16,
-                safetensors::Dtype::F16 => Dtype::F16,
-                safetensors::Dtype::F32 => Dtype::F32,
-                other => return Err(unsupported(path, format!("{name} is {other}, but must be BF16, F16 or F32"))),
-            };
-            let offset = data_start + info.data_offsets.0 as u64;
-            Ok(Tensor { shard: index, offset, ..Tensor::new(name, &dimensions, place, dtype) })
-        };
-        let tensors: Vec<Tensor> = tensors::expected(shape).into_iter().map(locate).collect::<Result<_, _>>()?;
-        let head = (HEAD.into(), vec![shape.vocab, shape.hidden], tensors[0].place);
-        let tied_head = find(HEAD).filter(|_| shape.tied_embeddings).map(|_| locate(head)).transpose()?;
-
-        let store = Store::Files(shards.into_iter().map(|shard| (shard.path, shard.file)).collect());
-        let weights = Self { store, tensors };
-        match tied_head {
-            Some(head) if weights.differ(&weights.tensors[0], &head)? => {
-                let problem =
-                    "tie_word_embeddings is true, but lm_head.weight is not the embedding table: set it to false";
-                Err(invalid(&folder.join(CONFIG), problem))
-            }
-            _ => Ok(weights),
-        }
+        Self::among(Shards::open(folder)?, folder, shape)
     }
 
-    /// Whether two tensors of one shape have different values. In different formats, rounding would hide the answer.
-    fn differ(&self, first: &Tensor, second: &Tensor) -> Result<bool, Failure> {
-        let [mut one, mut other] =
-            [first, second].map(|tensor| vec![0; (tensor.dtype.size() * tensor.width).as_usize()]);
-        for row in (0..first.rows).take_while(|_| first.dtype == second.dtype) {
-            self.read(first, row, &mut one)?;
-            self.read(second, row, &mut other)?;
-            if one != other {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+    fn among(shards: Shards, folder: &Path, shape: &ModelShape) -> Result<Self, Failure> {
+        Ok(Self { tensors: locate::tensors(&shards, folder, shape)?, store: Store::Files(shards).into() })
     }
 
     /// Random weights for `shape`, the same every time. No file is read.
     pub fn random(shape: &ModelShape) -> Self {
         let dtype = if shape.dtype == Dtype::Bf16 { Dtype::Bf16 } else { Dtype::F16 };
-        let tensor = |(name, dimensions, place): (_, Vec<usize>, _)| Tensor::new(name, &dimensions, place, dtype);
-        Self {
-            store: Store::Noise(Noise::new(dtype)),
-            tensors: tensors::expected(shape).into_iter().map(tensor).collect(),
-        }
+        let noise = Noise::new(dtype, shape.quantization_group);
+        Self { store: Store::Noise(noise).into(), tensors: tensors::expected(shape, dtype) }
+    }
+
+    /// The same files, with `parts` of their tensors in place of the tensors.
+    pub fn with_tensors(&self, parts: Vec<Tensor>) -> Self {
+        Self { store: Arc::clone(&self.store), tensors: parts }
     }
 
     /// Every tensor that the model needs.
@@ -112,98 +70,57 @@ impl Weights {
 
     /// The 16-bit format to keep the matrices in: their own, or else f16, which rounds the least.
     pub fn matrix_dtype(&self) -> Dtype {
-        let mut matrices = self.tensors.iter().filter(|tensor| tensor.place.kind != BufferKind::Norm);
+        let mut matrices =
+            self.tensors.iter().filter(|tensor| !tensor.place.kind.is_vector() && tensor.group.is_none());
         if matrices.all(|tensor| tensor.dtype == Dtype::Bf16) { Dtype::Bf16 } else { Dtype::F16 }
     }
 
-    /// Fills `buffer` with the bytes of `tensor` from the start of `row`.
+    /// Fills `buffer` with whole rows of `tensor`, from `row` on. It must not be in 4 bits.
     pub fn read(&self, tensor: &Tensor, row: usize, buffer: &mut [u8]) -> Result<(), Failure> {
-        let (path, file) = match &self.store {
-            Store::Files(files) => &files[tensor.shard],
-            Store::Noise(noise) => {
-                noise.fill(tensor, row, buffer);
-                return Ok(());
+        let ((first_row, column), row_size) = (tensor.origin, tensor.dtype.size() * tensor.width);
+        let rows = buffer.len() / row_size.as_usize().max(1);
+        let window = [first_row + row..first_row + row + rows, column..column + tensor.width];
+        match (&*self.store, &tensor.source) {
+            (Store::Files(shards), Source::Plain(extent)) => shards.read(extent, &window, buffer)?,
+            (Store::Noise(noise), _) => noise.fill(tensor, &window, buffer),
+            _ => unreachable!("{} is read by its tiles", tensor.name),
+        }
+        Ok(())
+    }
+
+    /// Packs one of the tiles of `tensor` into `panels`, `stride` vectors apart.
+    /// What it reads takes less memory than [`plimsoll_plan::STAGING`], and is freed again.
+    pub fn read_tile(&self, tensor: &Tensor, tile: &Tile, panels: &mut [Vector], stride: usize) -> Result<(), Failure> {
+        let ((row, column), Tile { outputs, inputs }) = (tensor.origin, tile);
+        let tile = &Tile {
+            outputs: row + outputs.start..row + outputs.end,
+            inputs: column + inputs.start..column + inputs.end,
+        };
+        match (&*self.store, tensor.source, tensor.group) {
+            (Store::Files(shards), Source::Packed { scheme, stored_group, levels, scales, zeros }, Some(group)) => {
+                let windows = scheme.windows(tile, stored_group);
+                let (levels, scales) = (&read(shards, &levels, &windows[0])?, &floats(shards, &scales, &windows[1])?);
+                let zeros = &zeros.map(|zeros| read(shards, &zeros, &windows[2])).transpose()?.unwrap_or_default();
+                Stored { scheme, tile, group: stored_group, levels, scales, zeros }.pack(group, panels, stride);
             }
-        };
-        let offset = tensor.offset + (tensor.dtype.size() * row * tensor.width).0;
-        file.read_exact_at(buffer, offset).map_err(|error| invalid(path, format!("reading {}: {error}", tensor.name)))
-    }
-}
-
-struct Shard {
-    path: PathBuf,
-    file: File,
-    header: Metadata,
-    data_start: u64,
-}
-
-impl Shard {
-    fn open(path: PathBuf) -> Result<Self, Failure> {
-        if !path.exists() {
-            return Err(missing(&path));
+            (Store::Noise(noise), _, Some(group)) => noise.fill_panels(tensor, tile, group, panels, stride),
+            _ => unreachable!("{} is read by its rows", tensor.name),
         }
-        let unreadable = |error| invalid(&path, error);
-        let file = File::open(&path).map_err(unreadable)?;
-        let length = file.metadata().map_err(unreadable)?.len();
-        let cut_off = |wanted: u64| {
-            invalid(&path, format!("the file is cut off at {length} of {wanted} bytes or more: download it again"))
-        };
-
-        let mut start = Vec::new();
-        (&file).take(32).read_to_end(&mut start).map_err(unreadable)?;
-        refuse_lfs_pointer(&path, &start)?;
-        let header_length = u64::from_le_bytes(*start.first_chunk().ok_or_else(|| cut_off(8))?);
-        if header_length > MAX_HEADER.0 {
-            return Err(invalid(&path, "this is not a safetensors file"));
-        }
-        let data_start = 8 + header_length;
-        if length < data_start {
-            return Err(cut_off(data_start));
-        }
-
-        let mut json = vec![0; header_length as usize];
-        file.read_exact_at(&mut json, 8).map_err(unreadable)?;
-        let header: Metadata = serde_json::from_slice(&json)
-            .map_err(|error| invalid(&path, format!("its safetensors header is malformed: {error}")))?;
-        let end = data_start.saturating_add(header.data_len() as u64);
-        if length < end {
-            return Err(cut_off(end));
-        }
-        Ok(Self { path, file, header, data_start })
+        Ok(())
     }
 }
 
-#[derive(Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
+fn read<T: bytemuck::Pod>(shards: &Shards, extent: &Extent, window: &Window) -> Result<Vec<T>, Failure> {
+    let mut values = vec![T::zeroed(); extent.size(window) / size_of::<T>()];
+    shards.read(extent, window, bytemuck::cast_slice_mut(&mut values))?;
+    Ok(values)
 }
 
-/// The files in `folder` that hold the weights, if it names any.
-pub(crate) fn shard_names(folder: &Path) -> Result<Option<BTreeSet<String>>, Failure> {
-    if folder.join(WEIGHTS).exists() {
-        return Ok(Some([WEIGHTS.into()].into()));
-    }
-    let path = folder.join(WEIGHTS_INDEX);
-    let Some(index) = read_json::<Index>(&path)? else { return Ok(None) };
-    let names: BTreeSet<String> = index.weight_map.into_values().collect();
-    let is_plain = |name: &str| matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(_)]);
-    match names.iter().find(|name| !is_plain(name)) {
-        Some(name) => Err(invalid(&path, format!("the shard {name:?} is not a file in the same folder"))),
-        None => Ok(Some(names)),
-    }
-}
-
-/// Says what the folder has in place of safetensors.
-pub(crate) fn no_weights(folder: &Path) -> Failure {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let other = entries.map(|entry| entry.path()).find_map(|path| match path.extension()?.to_str()? {
-        "gguf" => Some("GGUF"),
-        "bin" | "pt" | "pth" => Some("pickle"),
-        _ => None,
-    });
-    let problem = format!("there is no {WEIGHTS} or {WEIGHTS_INDEX}");
-    match other {
-        Some(format) => unsupported(folder, format!("{problem}, and weights in {format} files are not supported")),
-        None => invalid(folder, problem),
-    }
+fn floats(shards: &Shards, extent: &Extent, window: &Window) -> Result<Vec<f32>, Failure> {
+    use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+    Ok(match extent.dtype {
+        safetensors::Dtype::BF16 => read::<u16>(shards, extent, window)?.reinterpret_cast::<bf16>().to_f32_vec(),
+        safetensors::Dtype::F16 => read::<u16>(shards, extent, window)?.reinterpret_cast::<f16>().to_f32_vec(),
+        _ => read(shards, extent, window)?,
+    })
 }

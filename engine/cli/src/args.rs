@@ -161,6 +161,7 @@ enum KvDtypeFlag {
     F16,
     Bf16,
     F32,
+    Fp8,
 }
 
 impl From<SizingFlags> for Sizing {
@@ -185,6 +186,7 @@ impl From<SizingFlags> for Sizing {
                 KvDtypeFlag::F16 => Some(Dtype::F16),
                 KvDtypeFlag::Bf16 => Some(Dtype::Bf16),
                 KvDtypeFlag::F32 => Some(Dtype::F32),
+                KvDtypeFlag::Fp8 => Some(Dtype::Fp8),
             },
         }
     }

@@ -4,6 +4,7 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 use plimsoll_plan::{Dtype, LANES};
 
+use crate::fp8::Fp8;
 use crate::simd::Simd;
 
 pub(crate) trait Element: Pod + Send + Sync {
@@ -83,5 +84,23 @@ impl Element for bf16 {
     #[inline(always)]
     fn slot(lane: usize) -> usize {
         lane % 8 * 2 + lane / 8
+    }
+}
+
+impl Element for Fp8 {
+    const DTYPE: Dtype = Dtype::Fp8;
+    const LARGEST: f32 = Fp8::LARGEST;
+
+    fn from_f32(value: f32) -> Self {
+        Fp8::from_f32(value)
+    }
+
+    fn to_f32(self) -> f32 {
+        Fp8::to_f32(self)
+    }
+
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, stored: &[Self; LANES]) -> S::Vector {
+        simd.load_fp8(stored)
     }
 }

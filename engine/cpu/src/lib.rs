@@ -4,10 +4,12 @@
 //! kernel multiplies a few rows of `f32` by panels, widening them in registers, and every projection and both halves of
 //! attention are made of it. Each sum is taken in one fixed order, so a sequence's results do not depend on the batch
 //! that it is in, on how its prompt was cut into chunks, or on the number of threads.
+//! Weights in 4 bits stay so, and are widened a little at a time within the first-level cache.
 #![allow(unsafe_code, reason = "vector instructions, the arena, and threads that write to one matrix")]
 
 mod arena;
 mod element;
+mod fp8;
 mod kernels;
 mod load;
 mod matrix;
@@ -22,6 +24,7 @@ use plimsoll_protocol::{Failure, Progress};
 use plimsoll_scheduler::Backend;
 
 use crate::element::Element;
+use crate::fp8::Fp8;
 use crate::model::Model;
 use crate::simd::{Portable, Simd};
 
@@ -88,7 +91,7 @@ impl Loader<'_> {
     fn with_simd<S: Simd>(self, simd: S) -> Result<Box<dyn Backend>, Failure> {
         match self.weights.matrix_dtype() {
             Dtype::Bf16 => self.with_weights::<S, bf16>(simd),
-            Dtype::F16 | Dtype::F32 => self.with_weights::<S, f16>(simd),
+            _ => self.with_weights::<S, f16>(simd),
         }
     }
 
@@ -97,6 +100,7 @@ impl Loader<'_> {
             Dtype::F16 => Box::new(Model::<S, W, f16>::new(simd, self)?),
             Dtype::Bf16 => Box::new(Model::<S, W, bf16>::new(simd, self)?),
             Dtype::F32 => Box::new(Model::<S, W, f32>::new(simd, self)?),
+            Dtype::Fp8 => Box::new(Model::<S, W, Fp8>::new(simd, self)?),
         })
     }
 }

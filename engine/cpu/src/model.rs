@@ -1,4 +1,4 @@
-//! The Llama decoder: one step, from token ids to readings.
+//! The decoder: one step, from token ids to readings.
 
 use plimsoll_checkpoint::ModelConfig;
 use plimsoll_plan::{BufferKind, padded};
@@ -9,7 +9,6 @@ use crate::Loader;
 use crate::arena::{Arena, Region};
 use crate::element::Element;
 use crate::kernels::attention::Cache;
-use crate::kernels::matmul::matmul;
 use crate::kernels::{Output, pointwise, sampler};
 use crate::load::Parameters;
 use crate::matrix::{Rows, Shared};
@@ -69,7 +68,7 @@ impl<S: Simd, W: Element, K: Element> Model<S, W, K> {
             simd,
             pool,
             config: loader.config.clone(),
-            parameters: Parameters::load(&mut arena, loader.weights, loader.on_progress)?,
+            parameters: Parameters::load(&mut arena, &loader.config.shape, loader.weights, loader.on_progress)?,
             keys: arena.take(Keys),
             values: arena.take(Values),
             cached_tokens: arena.take(CachedTokens),
@@ -89,7 +88,7 @@ impl<S: Simd, W: Element, K: Element> Model<S, W, K> {
             let (chunk, position) = step.locate(row);
             self.cached_tokens[0][step.slot(chunk, position)] = token;
         }
-        let (rows, table) = (step.tokens.len(), self.parameters.panels(BufferKind::Embedding, 0));
+        let (rows, table) = (step.tokens.len(), self.parameters.embedding());
         for_rows(&mut self.pool, &mut self.residual, rows, |row, residual| {
             // The padding too, or a NaN from one step would stay in it.
             residual.fill(0.0);
@@ -98,77 +97,58 @@ impl<S: Simd, W: Element, K: Element> Model<S, W, K> {
                 .zip(table.output(step.tokens[row] as usize))
                 .for_each(|(value, stored)| *value = stored.to_f32());
         });
-        let frequencies = &self.config.rope_frequencies;
+        let (frequencies, gain) = (&self.config.rope_frequencies, self.config.rope_gain);
         for_rows(&mut self.pool, &mut self.rotation, rows, |row, rotation| {
-            pointwise::rotation(frequencies, step.locate(row).1, rotation);
+            pointwise::rotation(frequencies, gain, step.locate(row).1, rotation);
         });
     }
 
     fn attention(&mut self, layer: usize, step: &Step) {
-        let (shape, rows) = (self.config.shape, step.tokens.len());
+        let (simd, shape, rows) = (self.simd, self.config.shape, step.tokens.len());
         self.normalize(2 * layer, rows, |row| row);
-        let projection = self.parameters.panels(BufferKind::QkvWeights, layer);
-        matmul(
-            self.simd,
-            &mut self.pool,
-            input(&self.normed, rows, shape.hidden),
-            projection,
-            &mut self.qkv[0],
-            Output::Replace,
-        );
+        let (pool, parameters) = (&mut self.pool, &self.parameters);
+        let normed = input(&self.normed, rows, shape.hidden);
+        parameters.multiply(simd, pool, normed, (BufferKind::QkvWeights, layer), &mut self.qkv[0], Output::Replace);
 
-        let rotation = &self.rotation[0];
-        for_rows(&mut self.pool, &mut self.qkv, rows, |row, qkv| {
+        let (rotation, epsilon) = (&self.rotation[0], self.config.norm_epsilon);
+        let biases = if shape.qkv_bias { &parameters.biases[layer] } else { &[][..] };
+        let head_norms = shape.qk_norm.then(|| parameters.head_norms[layer].split_at(shape.head_dim));
+        for_rows(pool, &mut self.qkv, rows, |row, qkv| {
+            qkv.iter_mut().zip(biases).for_each(|(value, bias)| *value += bias);
             let queries_and_keys = &mut qkv[..shape.query_width() + shape.kv_width()];
+            if let Some((of_queries, of_keys)) = head_norms {
+                let (queries, keys) = queries_and_keys.split_at_mut(shape.query_width());
+                pointwise::normalize_heads(of_queries, epsilon, queries);
+                pointwise::normalize_heads(of_keys, epsilon, keys);
+            }
             pointwise::rotate(&rotation[row * shape.head_dim..][..shape.head_dim], queries_and_keys);
         });
-        let qkv = &self.qkv[0][..rows * self.qkv.width()];
-        let mut cache = Cache { shape: &shape, keys: &mut self.keys[layer], values: &mut self.values[layer] };
+        let (qkv, window) = (&self.qkv[0][..rows * self.qkv.width()], self.config.windows[layer].0);
+        let mut cache = Cache { shape: &shape, window, keys: &mut self.keys[layer], values: &mut self.values[layer] };
         cache.write(step, qkv);
-        cache.attend(self.simd, &mut self.pool, step, qkv, &mut self.attended[0]);
+        cache.attend(simd, pool, step, qkv, &mut self.attended[0]);
 
-        let (attended, out) =
-            (input(&self.attended, rows, shape.query_width()), self.parameters.panels(BufferKind::OutWeights, layer));
-        matmul(self.simd, &mut self.pool, attended, out, &mut self.residual[0], Output::Add);
+        let attended = input(&self.attended, rows, shape.query_width());
+        parameters.multiply(simd, pool, attended, (BufferKind::OutWeights, layer), &mut self.residual[0], Output::Add);
     }
 
     fn mlp(&mut self, layer: usize, rows: usize) {
         let (simd, shape) = (self.simd, self.config.shape);
         self.normalize(2 * layer + 1, rows, |row| row);
-        let gate_up = self.parameters.panels(BufferKind::GateUpWeights, layer);
-        matmul(
-            simd,
-            &mut self.pool,
-            input(&self.normed, rows, shape.hidden),
-            gate_up,
-            &mut self.gate_up[0],
-            Output::Replace,
-        );
-        for_rows(&mut self.pool, &mut self.gate_up, rows, |_, row| pointwise::swiglu(simd, row));
-        let down = self.parameters.panels(BufferKind::DownWeights, layer);
-        matmul(
-            simd,
-            &mut self.pool,
-            input(&self.gate_up, rows, shape.intermediate),
-            down,
-            &mut self.residual[0],
-            Output::Add,
-        );
+        let (pool, parameters, gate_up) = (&mut self.pool, &self.parameters, &mut self.gate_up);
+        let normed = input(&self.normed, rows, shape.hidden);
+        parameters.multiply(simd, pool, normed, (BufferKind::GateUpWeights, layer), &mut gate_up[0], Output::Replace);
+        for_rows(pool, gate_up, rows, |_, row| pointwise::swiglu(simd, row));
+        let gated = input(gate_up, rows, shape.intermediate);
+        parameters.multiply(simd, pool, gated, (BufferKind::DownWeights, layer), &mut self.residual[0], Output::Add);
     }
 
     /// Passes one tile of readouts through the head and the sampler.
     fn read(&mut self, step: &Step, readouts: &[Readout], readings: &mut [Reading]) {
         let (simd, shape, rows) = (self.simd, self.config.shape, readouts.len());
         self.normalize(2 * shape.layers, rows, |index| readouts[index].row);
-        let head = self.parameters.panels(BufferKind::Head, 0);
-        matmul(
-            simd,
-            &mut self.pool,
-            input(&self.normed, rows, shape.hidden),
-            head,
-            &mut self.logits[0],
-            Output::Replace,
-        );
+        let (normed, head) = (input(&self.normed, rows, shape.hidden), (BufferKind::Head, 0));
+        self.parameters.multiply(simd, &mut self.pool, normed, head, &mut self.logits[0], Output::Replace);
 
         let (logits, scratch) = (Shared::new(&mut self.logits[0]), Shared::new(&mut self.sampler[0]));
         let cached_tokens = &self.cached_tokens[0];

@@ -2,13 +2,12 @@
 //
 // The heads of a group are the rows of one mma, so each KV head is read once for all of them. The blocks of a sequence
 // are dealt out to the warps of several thread blocks. A warp uses each key and value once, so they go straight from
-// memory into its fragments, 16 bytes at a time. That permutes the dimensions, which does no harm: the queries are
+// memory into its fragments, 8 values at a time. That permutes the dimensions, which does no harm: the queries are
 // loaded in the same order, and the output is put right as it is stored.
 //
-// Defined by the host: ACTIVATION and CACHED, which are formats, HEAD_DIM and GROUP.
+// Defined by the host: ACTIVATION, what cache.cuh needs, HEAD_DIM and GROUP.
 
 #include "softmax.cuh"
-#include "step.cuh"
 
 constexpr int WARPS = 4;
 // A group of more than 16 heads is taken in slices.
@@ -43,30 +42,26 @@ DEVICE Merged merge(const Partial* partials, int count, int stride, int dim) {
 }
 
 DEVICE void finish(const Merged& all, u16* to) {
-    const float factor = fast_reciprocal(all.sum);
+    const float factor = CACHE_GAIN * fast_reciprocal(all.sum);
     *reinterpret_cast<uint2*>(to) = {ACTIVATION::pack(all.output.x * factor, all.output.y * factor),
                                      ACTIVATION::pack(all.output.z * factor, all.output.w * factor)};
 }
 
 // Past the end of a head it repeats the last vector, for which the queries are zero and the output is dropped.
-DEVICE void load_words(u32 (&to)[4], const u16* head, int dim) {
-    asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "l"(__cvta_generic_to_global(head + min(dim, HEAD_DIM - VECTOR))));
-}
+DEVICE void load_vector(Cached& to, const Slot* head, int dim) { to.load(head + min(dim, HEAD_DIM - VECTOR)); }
 
 using Softmax = RunningSoftmax<8 * VALUE_LOADS>;
 
 // A block's keys and values. Its slots past `last` may hold NaN, so that one stands in for them.
 struct Keys {
-    u32 words[2][KEY_LOADS][4];
+    Cached vectors[2][KEY_LOADS];
 
-    DEVICE void load(const u16* page, int last) {
+    DEVICE void load(const Slot* page, int last) {
         const int g = threadIdx.x % WARP / QUAD, t = threadIdx.x % QUAD;
 #pragma unroll
         for (int i = 0; i < 2 * KEY_LOADS; ++i) {
             const int tile = i / KEY_LOADS, part = i % KEY_LOADS;
-            load_words(words[tile][part], page + min(8 * tile + g, last) * HEAD_DIM, 32 * part + VECTOR * t);
+            load_vector(vectors[tile][part], page + min(8 * tile + g, last) * HEAD_DIM, 32 * part + VECTOR * t);
         }
     }
 
@@ -76,21 +71,21 @@ struct Keys {
             const int part = i / 2, word = i % 2 * 2;
             const u32 query[4] = {queries[0][part][word], queries[1][part][word], queries[0][part][word + 1],
                                   queries[1][part][word + 1]};
-            CACHED::mma(scores[0], query, words[0][part][word], words[0][part][word + 1]);
-            CACHED::mma(scores[1], query, words[1][part][word], words[1][part][word + 1]);
+            CACHED::mma(scores[0], query, vectors[0][part].pair(word), vectors[0][part].pair(word + 1));
+            CACHED::mma(scores[1], query, vectors[1][part].pair(word), vectors[1][part].pair(word + 1));
         }
     }
 };
 
 struct Values {
-    u32 words[4][VALUE_LOADS][4];
+    Cached vectors[4][VALUE_LOADS];
 
-    DEVICE void load(const u16* page, int last) {
+    DEVICE void load(const Slot* page, int last) {
         const int g = threadIdx.x % WARP / QUAD, t = threadIdx.x % QUAD;
 #pragma unroll
         for (int i = 0; i < 4 * VALUE_LOADS; ++i) {
             const int token = i / VALUE_LOADS, part = i % VALUE_LOADS, slot = token / 2 * 8 + 2 * t + token % 2;
-            load_words(words[token][part], page + min(slot, last) * HEAD_DIM, 64 * part + VECTOR * g);
+            load_vector(vectors[token][part], page + min(slot, last) * HEAD_DIM, 64 * part + VECTOR * g);
         }
     }
 
@@ -100,7 +95,8 @@ struct Values {
         for (int tile = 0; tile < 8 * VALUE_LOADS; ++tile) {
             const int part = tile / 8, word = tile % 8 / 2;
             const auto pair = [&](int token) {
-                return __byte_perm(words[token][part][word], words[token + 1][part][word], tile % 2 ? 0x7632 : 0x5410);
+                const u32 first = vectors[token][part].pair(word), second = vectors[token + 1][part].pair(word);
+                return __byte_perm(first, second, tile % 2 ? 0x7632 : 0x5410);
             };
             CACHED::mma(softmax.output[tile], weights, pair(0), pair(2));
         }
@@ -142,13 +138,14 @@ DEVICE bool arrives_last(u32* arrivals, int splits) {
 
 // The grid is sequences, by KV heads and their slices, by splits.
 KERNEL(WARPS * WARP)
-attend_decode(const Decode* decodes, const int* blocks, const LayerCache* cache, const u16* qkv, Partial* partials,
-              u32* arrivals, u16* attended) {
+attend_decode(const Decode* decodes, const int* blocks, const LayerCache* cache, int window, const u16* qkv,
+              Partial* partials, u32* arrivals, u16* attended) {
     __shared__ Partial of_warp[WARPS][SLICE_HEADS];
     const Decode decode = decodes[blockIdx.x];
     const LayerCache layer = *cache;
     if (decode.row == NONE) return;
-    const int split = blockIdx.z, splits = min(int(gridDim.z), decode.position / (WARPS * BLOCK_TOKENS) + 1);
+    const int oldest = first_seen(decode.position, window);
+    const int split = blockIdx.z, splits = min(int(gridDim.z), (decode.position - oldest) / (WARPS * BLOCK_TOKENS) + 1);
     if (split >= splits) return;
 
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
@@ -161,7 +158,10 @@ attend_decode(const Decode* decodes, const int* blocks, const LayerCache* cache,
         const int half = i / KEY_LOADS, part = i % KEY_LOADS;
         const int head = lane / QUAD + 8 * half, dim = 32 * part + VECTOR * (lane % QUAD);
         const u16* own = qkv + (u64(decode.row) * (GROUP + 2) * kv_heads + first_head + head) * HEAD_DIM;
-        if (head < heads && dim < HEAD_DIM) load_words(queries[half][part], own, dim);
+        if (head >= heads || dim >= HEAD_DIM) continue;
+        const uint4 words = __ldg(reinterpret_cast<const uint4*>(own + dim));
+        u32(&query)[4] = queries[half][part];
+        query[0] = words.x, query[1] = words.y, query[2] = words.z, query[3] = words.w;
     }
 
     // Each half of the next block is asked for as soon as its registers are free, so loads are always in flight.
@@ -170,7 +170,7 @@ attend_decode(const Decode* decodes, const int* blocks, const LayerCache* cache,
         return page_of(blocks[decode.table + min(first, decode.position) / BLOCK_TOKENS], kv_head, kv_heads);
     };
     const int stride = splits * WARPS * BLOCK_TOKENS;
-    int first = (split * WARPS + warp) * BLOCK_TOKENS;
+    int first = oldest + (split * WARPS + warp) * BLOCK_TOKENS;
     Softmax softmax;
     Keys keys;
     Values values;
@@ -185,7 +185,7 @@ attend_decode(const Decode* decodes, const int* blocks, const LayerCache* cache,
         float scores[2][4] = {};
         keys.score(queries, scores);
         if (next_last >= 0) keys.load(layer.keys + page, next_last);
-        mask(scores, 0, last, last);
+        mask(scores, 0, last, last, window);
         u32 weights[1][4];
         softmax.weigh(scores, weights);
         values.add_to(softmax, weights[0]);

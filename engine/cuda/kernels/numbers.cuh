@@ -1,6 +1,7 @@
 // The 16-bit formats and the fast functions. With these in inline PTX, NVRTC needs no CUDA header.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -33,6 +34,15 @@ DEVICE float fast_reciprocal(float x) {
 //   of b:    column g, at rows 2t and 2t + 1; then at rows 2t + 8 and 2t + 9
 //   of sum:  row g, then row g + 8, at columns 2t and 2t + 1
 struct F16 {
+    // Pairs of 1, and of the number whose last bit is worth 1.
+    static constexpr u32 ONES = 0x3c003c00, WHOLE = 0x64006400;
+
+    static DEVICE u32 fma(u32 a, u32 b, u32 c) {
+        u32 pair;
+        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+        return pair;
+    }
+
     static DEVICE u32 pack(float low, float high) {
         u16 first, second;
         asm("cvt.rn.f16.f32 %0, %1;" : "=h"(first) : "f"(low));
@@ -67,6 +77,14 @@ struct F16 {
 
 #if __CUDA_ARCH__ >= 800
 struct Bf16 {
+    static constexpr u32 ONES = 0x3f803f80, WHOLE = 0x43004300;
+
+    static DEVICE u32 fma(u32 a, u32 b, u32 c) {
+        u32 pair;
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+        return pair;
+    }
+
     static DEVICE u32 pack(float low, float high) {
         u32 pair;
         asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -1,9 +1,9 @@
 // The kernels between the matrix products. blockIdx.x is the row, and rows are padded with zeros to whole vectors.
 //
-// Defined by the host: ACTIVATION and CACHED, which are formats, and HEAD_DIM.
+// Defined by the host: ACTIVATION, which is a format, what cache.cuh needs, and HEAD_DIM.
 
+#include "cache.cuh"
 #include "reduce.cuh"
-#include "step.cuh"
 
 constexpr int MAX_NORM_THREADS = 1024;
 // A row stays in registers between the two halves of a norm.
@@ -36,29 +36,29 @@ DEVICE void normalize(Input input, const float* scales, int width, float inverse
     }
 }
 
-// The cosines for `position`, and then the sines.
-DEVICE void fill_rotation(const float* frequencies, int position, float* rotation) {
+// The cosines for `position`, and then the sines, times `gain`.
+DEVICE void fill_rotation(const float* frequencies, float gain, int position, float* rotation) {
     constexpr double TURNS_A_RADIAN = 0.15915494309189535;
     for (int pair = threadIdx.x; pair < HEAD_DIM / 2; pair += blockDim.x) {
         // The angle is rounded to f32, as in training. The fast sine is accurate only within half a turn of zero.
         const double turns = double(float(position) * frequencies[pair]) * TURNS_A_RADIAN;
         const float angle = float(turns - rint(turns)) * 6.28318531f;
-        rotation[pair] = __cosf(angle);
-        rotation[HEAD_DIM / 2 + pair] = __sinf(angle);
+        rotation[pair] = gain * __cosf(angle);
+        rotation[HEAD_DIM / 2 + pair] = gain * __sinf(angle);
     }
 }
 
 // Starts a step: settles each row's token and caches it, looks it up, and applies the first norm.
 KERNEL(MAX_NORM_THREADS)
 embed(const Row* rows, const int* blocks, const Scored* drawn, int* const* cached_tokens, const u16* embedding,
-      const float* frequencies, const float* scales, int width, float inverse_hidden, float epsilon, float* rotation,
-      float* residual, u16* normed) {
+      const float* frequencies, float gain, const float* scales, int width, float inverse_hidden, float epsilon,
+      float* rotation, float* residual, u16* normed) {
     const Row row = rows[blockIdx.x];
     // A sequence that drew no token has ended, and nobody reads what comes of its row.
     const int token = row.carried == NONE ? row.token : max(drawn[row.carried].token, 0);
     if (row.position != NONE) {
         if (threadIdx.x == 0) (*cached_tokens)[slot_of(blocks + row.table, row.position)] = token;
-        fill_rotation(frequencies, row.position, rotation + u64(blockIdx.x) * HEAD_DIM);
+        fill_rotation(frequencies, gain, row.position, rotation + u64(blockIdx.x) * HEAD_DIM);
     }
     const u64 start = u64(blockIdx.x) * width;
     const auto look_up = [&](int column) {
@@ -87,21 +87,42 @@ add_norm(const Readout* readouts, const float* __restrict__ projected, const flo
     normalize(add, scales, width, inverse_hidden, epsilon, normed + u64(blockIdx.x) * width);
 }
 
-// Turns the queries and keys, and caches the keys and values. The queries stay in place, in the cache's format.
-// A thread takes a vector from a head's first half, and its partner in the second.
+// The lanes that share a head: a power of two, so that they can sum among themselves.
+constexpr int HEAD_LANES = HEAD_DIM > 64 ? 8 : HEAD_DIM > 32 ? 4 : HEAD_DIM / 16;
+
+// Adds the biases and applies the heads' norms, if there are any. Then turns the queries and keys, and caches the keys
+// and values. The queries stay in place, in CACHED. A thread takes a vector of a head's first half, and its partner.
 KERNEL(128)
-rotate_and_cache(const Row* rows, const int* blocks, const LayerCache* cache, const float* rotation, int heads,
-                 int kv_heads, u16* qkv) {
-    constexpr int HALF = HEAD_DIM / 2, THREADS_A_HEAD = HALF / VECTOR;
+rotate_and_cache(const Row* rows, const int* blocks, const LayerCache* cache, const float* rotation,
+                 const float* biases, const float* head_norms, float epsilon, int heads, int kv_heads, u16* qkv) {
+    constexpr int HALF = HEAD_DIM / 2;
     const int index = blockIdx.y * blockDim.x + threadIdx.x, all_heads = heads + 2 * kv_heads;
-    const int head = index / THREADS_A_HEAD, dim = index % THREADS_A_HEAD * VECTOR;
-    if (head >= all_heads) return;
+    const int head = index / HEAD_LANES, dim = index % HEAD_LANES * VECTOR;
+    const bool is_idle = head >= all_heads || dim >= HALF, is_value = head >= heads + kv_heads;
 
     const Row row = rows[blockIdx.x];
     const LayerCache layer = *cache;
     u16* place = qkv + (u64(blockIdx.x) * all_heads + head) * HEAD_DIM + dim;
-    Vector x = load<ACTIVATION>(place), y = load<ACTIVATION>(place + HALF);
-    const bool is_value = head >= heads + kv_heads;
+    Vector x = {}, y = {};
+    if (!is_idle) x = load<ACTIVATION>(place), y = load<ACTIVATION>(place + HALF);
+    if (biases && !is_idle) {
+        const Vector a = load(biases + head * HEAD_DIM + dim), b = load(biases + head * HEAD_DIM + dim + HALF);
+#pragma unroll
+        for (int j = 0; j < VECTOR; ++j) x.at[j] += a.at[j], y.at[j] += b.at[j];
+    }
+    if (head_norms) {
+        float squares = 0;
+#pragma unroll
+        for (int j = 0; j < VECTOR; ++j) squares += x.at[j] * x.at[j] + y.at[j] * y.at[j];
+        const float factor = rsqrtf(warp_reduce<HEAD_LANES>(squares, Sum()) * (1.f / HEAD_DIM) + epsilon);
+        if (!is_idle && !is_value) {
+            const float* scales = head_norms + (head < heads ? 0 : HEAD_DIM) + dim;
+            const Vector a = load(scales), b = load(scales + HALF);
+#pragma unroll
+            for (int j = 0; j < VECTOR; ++j) x.at[j] *= factor * a.at[j], y.at[j] *= factor * b.at[j];
+        }
+    }
+    if (is_idle) return;
     if (!is_value) {
         const float* own = rotation + u64(blockIdx.x) * HEAD_DIM + dim;
         const Vector cosine = load(own), sine = load(own + HALF);
@@ -113,13 +134,16 @@ rotate_and_cache(const Row* rows, const int* blocks, const LayerCache* cache, co
         }
     }
     if (row.position == NONE) return;
-    if (head >= heads) {
-        const int block = blocks[row.table + row.position / BLOCK_TOKENS];
-        const u64 page = page_of(block, head - heads - (is_value ? kv_heads : 0), kv_heads);
-        place = (is_value ? layer.values : layer.keys) + page + row.position % BLOCK_TOKENS * HEAD_DIM + dim;
+    if (head < heads) {
+        store<CACHED>(place, x);
+        store<CACHED>(place + HALF, y);
+        return;
     }
-    store<CACHED>(place, x);
-    store<CACHED>(place + HALF, y);
+    const int block = blocks[row.table + row.position / BLOCK_TOKENS];
+    const u64 page = page_of(block, head - heads - (is_value ? kv_heads : 0), kv_heads);
+    Slot* slot = (is_value ? layer.values : layer.keys) + page + row.position % BLOCK_TOKENS * HEAD_DIM + dim;
+    store_cached(slot, x);
+    store_cached(slot + HALF, y);
 }
 
 // Replaces the first half of each row, the gate, by silu(gate) * up.

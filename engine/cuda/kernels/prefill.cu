@@ -3,10 +3,9 @@
 // A thread block takes 64 queries of one KV head, 16 for each warp. The heads of a group count as queries side by side,
 // so they share each tile of keys. While one of the two shared tiles is multiplied, the other is on its way.
 //
-// Defined by the host: ACTIVATION and CACHED, which are formats, HEAD_DIM and GROUP.
+// Defined by the host: ACTIVATION, what cache.cuh needs, HEAD_DIM and GROUP.
 
 #include "softmax.cuh"
-#include "step.cuh"
 
 constexpr int WARPS = 4;
 // Each warp fetches one block of the cache.
@@ -16,19 +15,21 @@ constexpr int PITCH = HEAD_DIM + VECTOR;
 
 DEVICE u32 shared_address(const u16* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-DEVICE void start_copy(u16* to, const u16* from) {
-#if __CUDA_ARCH__ >= 800
+DEVICE void start_copy(u16* to, const Slot* from) {
+#if __CUDA_ARCH__ >= 800 && !FP8
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)),
                  "l"(__cvta_generic_to_global(from))
                  : "memory");
 #else
-    *reinterpret_cast<uint4*>(to) = __ldg(reinterpret_cast<const uint4*>(from));
+    Cached vector;
+    vector.load(from);
+    *reinterpret_cast<uint4*>(to) = {vector.pair(0), vector.pair(1), vector.pair(2), vector.pair(3)};
 #endif
 }
 
 // After this, the tile that was being fetched is whole, and no warp is still reading the other.
 DEVICE void finish_copies() {
-#if __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 800 && !FP8
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
     __syncthreads();
@@ -51,7 +52,7 @@ DEVICE void load_transposed(u32 (&to)[4], const u16* row) {
 
 // Starts to fetch the warp's block, whose first token is at `position`, into its rows of `tile`.
 // Slots past `last` may hold NaN, which a weight of zero would not hide, so the token at `last` stands in for them.
-DEVICE void fetch(u16* tile, const u16* page, int position, int last) {
+DEVICE void fetch(u16* tile, const Slot* page, int position, int last) {
     constexpr int VECTORS = HEAD_DIM / VECTOR;
     u16* rows = tile + threadIdx.x / WARP * BLOCK_TOKENS * PITCH;
 #pragma unroll
@@ -64,7 +65,7 @@ DEVICE void fetch(u16* tile, const u16* page, int position, int last) {
 
 // The grid is tiles by KV heads.
 KERNEL(WARPS * WARP)
-attend_prefill(const Tile* tiles, const int* blocks, const LayerCache* cache, const u16* qkv, u16* attended) {
+attend_prefill(const Tile* tiles, const int* blocks, const LayerCache* cache, int window, const u16* qkv, u16* attended) {
     __shared__ alignas(16) u16 keys[KEYS * PITCH];
     __shared__ alignas(16) u16 values[KEYS * PITCH];
     const Tile tile = tiles[blockIdx.x];
@@ -78,12 +79,12 @@ attend_prefill(const Tile* tiles, const int* blocks, const LayerCache* cache, co
         const u64 row = tile.first_row + query / GROUP;
         return (row * row_heads + kv_head * GROUP + query % GROUP) * HEAD_DIM + 2 * (lane % QUAD);
     };
-    const int last = position_of(tile.last_query);
+    const int oldest = first_seen(position_of(tile.first_query), window), last = position_of(tile.last_query);
     const auto page_at = [&](int position) {
         return page_of(blocks[tile.table + min(position, last) / BLOCK_TOKENS], kv_head, kv_heads);
     };
-    u64 page = page_at(warp * BLOCK_TOKENS);
-    fetch(keys, layer.keys + page, warp * BLOCK_TOKENS, last);
+    u64 page = page_at(oldest + warp * BLOCK_TOKENS);
+    fetch(keys, layer.keys + page, oldest + warp * BLOCK_TOKENS, last);
 
     const int warp_query = tile.first_query + 16 * warp, query = warp_query + lane / QUAD;
     const int warp_last = warp_query <= tile.last_query ? position_of(warp_query + 15) : NONE;
@@ -98,7 +99,7 @@ attend_prefill(const Tile* tiles, const int* blocks, const LayerCache* cache, co
     }
 
     RunningSoftmax<HEAD_DIM / 8> softmax;
-    for (int start = 0; start <= last; start += KEYS) {
+    for (int start = oldest; start <= last; start += KEYS) {
         const int fetched = start + warp * BLOCK_TOKENS;
         finish_copies();
         fetch(values, layer.values + page, fetched, last);
@@ -123,8 +124,8 @@ attend_prefill(const Tile* tiles, const int* blocks, const LayerCache* cache, co
         if (start + KEYS <= last) fetch(keys, layer.keys + page, fetched + KEYS, last);
 
         if (start <= warp_last) {
-            if (start + KEYS - 1 > position_of(warp_query)) {
-                mask(scores, start, position_of(query), position_of(query + 8));
+            if (start + KEYS - 1 > position_of(warp_query) || warp_last - start >= window) {
+                mask(scores, start, position_of(query), position_of(query + 8), window);
             }
             u32 weights[KEYS / 16][4];
             softmax.weigh(scores, weights);
@@ -144,7 +145,7 @@ attend_prefill(const Tile* tiles, const int* blocks, const LayerCache* cache, co
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        const float factor = fast_reciprocal(softmax.total(half));
+        const float factor = CACHE_GAIN * fast_reciprocal(softmax.total(half));
         if (query + 8 * half > tile.last_query) continue;
         u16* own = attended + place_of(query + 8 * half, GROUP * kv_heads);
 #pragma unroll

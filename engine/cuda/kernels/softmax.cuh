@@ -1,6 +1,7 @@
 // One warp's running softmax for 16 queries, which both attention kernels feed with keys.
 #pragma once
 
+#include "cache.cuh"
 #include "reduce.cuh"
 
 // The lanes that share a row of an mma fragment.
@@ -16,7 +17,7 @@ template <int OUTPUT_TILES> struct RunningSoftmax {
 
     // Takes in the scores of 8 * TILES keys, and gives their weights as the left operand for the values.
     template <int TILES> DEVICE void weigh(const float (&scores)[TILES][4], u32 (&weights)[TILES / 2][4]) {
-        const float scale = LOG2_E * rsqrtf(HEAD_DIM);
+        const float scale = LOG2_E * CACHE_GAIN * rsqrtf(HEAD_DIM);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             float best = minus_infinity();
@@ -46,14 +47,15 @@ template <int OUTPUT_TILES> struct RunningSoftmax {
     DEVICE float total(int half) const { return warp_reduce<QUAD>(sum[half], Sum()); }
 };
 
-// Hides the keys, counted from `first_key`, that come after each of the lane's two queries.
-template <int TILES> DEVICE void mask(float (&scores)[TILES][4], int first_key, int position, int second_position) {
+// Hides the keys, counted from `first_key`, that come after each of the lane's two queries, or before its window.
+template <int TILES>
+DEVICE void mask(float (&scores)[TILES][4], int first_key, int position, int second_position, int window) {
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const int key = first_key + 8 * tile + 2 * (threadIdx.x % QUAD) + i % 2;
-            if (key > (i < 2 ? position : second_position)) scores[tile][i] = minus_infinity();
+            if (u32((i < 2 ? position : second_position) - key) >= u32(window)) scores[tile][i] = minus_infinity();
         }
     }
 }

@@ -59,20 +59,6 @@ struct alignas(8) Scored {
     float logprob;
 };
 
-// The KV cache is sized after the graphs are captured, so kernels look its addresses up.
-// Both halves are indexed by block, KV head, token and dimension.
-struct alignas(16) LayerCache {
-    u16* keys;
-    u16* values;
-};
-
 DEVICE u64 slot_of(const int* table, int position) {
     return u64(table[position / BLOCK_TOKENS]) * BLOCK_TOKENS + position % BLOCK_TOKENS;
 }
-
-#ifdef HEAD_DIM
-// Where a KV head's part of a block starts.
-DEVICE u64 page_of(int block, int kv_head, int kv_heads) {
-    return (u64(block) * kv_heads + kv_head) * (BLOCK_TOKENS * HEAD_DIM);
-}
-#endif

@@ -30,6 +30,8 @@ pub(crate) struct Product {
     pub outputs: usize,
     /// From one row of the input to the next, in values.
     pub input_pitch: usize,
+    /// The same for the output.
+    pub output_pitch: usize,
     /// Whether the output is in `f32`, and not in the format of the other two.
     pub is_wide: bool,
 }
@@ -98,10 +100,10 @@ impl Blas {
     /// Chooses the algorithm for `product`, and returns it.
     pub(crate) fn prepare(&mut self, product: Product) -> Result<cublasLtMatmulAlgo_t> {
         // cuBLASLt stores by columns, so to it this is `output = transposed(weights) x input`.
-        let Product { rows, inputs, outputs, input_pitch, is_wide } = product;
+        let Product { rows, inputs, outputs, input_pitch, output_pitch, is_wide } = product;
         let weights = layout(self.format, inputs, outputs, inputs)?;
         let input = layout(self.format, inputs, rows, input_pitch)?;
-        let output = layout(if is_wide { CUDA_R_32F } else { self.format }, outputs, rows, outputs)?;
+        let output = layout(if is_wide { CUDA_R_32F } else { self.format }, outputs, rows, output_pitch)?;
         let mut found = 0;
         // SAFETY: the handles are alive, there is room for the one result that is asked for, and zeros are a valid one.
         let algorithm = unsafe {

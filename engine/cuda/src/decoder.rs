@@ -1,15 +1,16 @@
-//! The Llama decoder: the work of one step, from the step's records to its tokens.
+//! The decoder: the work of one step, from the step's records to its tokens.
 
 use std::collections::HashSet;
 
 use plimsoll_plan::BufferKind::{self, *};
-use plimsoll_plan::Dtype;
+use plimsoll_plan::{Dtype, FUSED_ROWS, UNPACKED_ROWS};
 
 use crate::arena::Arena;
 use crate::batch::{Work, bucket, buckets};
 use crate::blas::{Blas, Product};
 use crate::error::Result;
 use crate::launch::Kernels;
+use crate::packed::Packed;
 
 /// The weights, the input and the output of a product.
 type Projection = [BufferKind; 3];
@@ -55,10 +56,12 @@ impl Decoder {
 
     /// Chooses the algorithm of every product that a step can have. Each runs once, for only then is its code loaded.
     pub(crate) fn prepare_products(&mut self) -> Result {
-        for projection @ [_, _, output] in [QKV, OUT, GATE_UP, DOWN, HEAD] {
-            let mut loaded = HashSet::new();
-            for rows in buckets(self.arena.buffer(output).rows) {
-                if loaded.insert(self.blas.prepare(self.product(projection, rows))?) {
+        for projection @ [weights, _, output] in [QKV, OUT, GATE_UP, DOWN, HEAD] {
+            let (mut loaded, fused) = (HashSet::new(), self.packed(weights).map_or(0, |_| FUSED_ROWS));
+            for rows in buckets(self.arena.buffer(output).rows).filter(|&rows| rows > fused) {
+                let (mut parts, mut is_new) = (self.parts(projection, rows).map(|(_, part)| part), false);
+                parts.try_for_each(|part| self.blas.prepare(part).map(|chosen| is_new |= loaded.insert(chosen)))?;
+                if is_new {
                     self.project(projection, 0, rows)?;
                 }
             }
@@ -66,16 +69,45 @@ impl Decoder {
         Ok(())
     }
 
-    /// The rows that fill up the bucket hold whatever was there before. They affect no other row.
-    fn project(&self, projection @ [weights, input, output]: Projection, layer: usize, rows: usize) -> Result {
-        let arena = &self.arena;
-        let product = self.product(projection, bucket(rows, arena.buffer(output).rows));
-        self.blas.multiply(product, arena.copy(weights, layer), arena.address(input), arena.address(output))
+    /// The rows that fill up a bucket hold whatever was there before. They affect no other row.
+    pub(crate) fn project(
+        &self,
+        projection @ [weights, input, output]: Projection,
+        layer: usize,
+        rows: usize,
+    ) -> Result {
+        let (arena, padded_rows) = (&self.arena, bucket(rows, self.arena.buffer(output).rows));
+        let (matrix, input, whole) = (arena.copy(weights, layer), arena.address(input), arena.address(output));
+        match self.packed(weights) {
+            None => self.blas.multiply(self.product(projection, padded_rows), matrix, input, whole),
+            Some(packed) if rows <= FUSED_ROWS => packed.multiply(self.product(projection, rows), matrix, input, whole),
+            Some(packed) => self.parts(projection, padded_rows).try_for_each(|(first, part)| {
+                let (unpacked, skipped) = (arena.address(Unpacked), arena.buffer(output).value_size * first);
+                packed.unpack(part, arena.row(weights, layer, first), unpacked)?;
+                self.blas.multiply(part, unpacked, input, whole + skipped)
+            }),
+        }
+    }
+
+    fn packed(&self, weights: BufferKind) -> Option<&Packed> {
+        self.kernels.packed.as_ref().filter(|_| weights.is_projection())
     }
 
     fn product(&self, projection: Projection, rows: usize) -> Product {
         let [weights, input, output] = projection.map(|kind| self.arena.buffer(kind));
-        let is_wide = output.value_size == Dtype::F32.size();
-        Product { rows, inputs: weights.width, outputs: weights.rows, input_pitch: input.width, is_wide }
+        let inputs = self.packed(weights.kind).map_or(weights.width, |packed| packed.inputs(weights.width));
+        let (outputs, is_wide) = (weights.rows, output.value_size == Dtype::F32.size());
+        Product { rows, inputs, outputs, input_pitch: input.width, output_pitch: outputs, is_wide }
+    }
+
+    /// What cuBLASLt does of a product, each with its first output: all at once, or what the tile holds unpacked.
+    fn parts(&self, projection: Projection, rows: usize) -> impl Iterator<Item = (usize, Product)> + use<> {
+        let whole = self.product(projection, rows);
+        let at_once = match self.packed(projection[0]) {
+            Some(_) => self.arena.buffer(Unpacked).width / whole.inputs / UNPACKED_ROWS * UNPACKED_ROWS,
+            None => whole.outputs,
+        };
+        let part = move |first| (first, Product { outputs: at_once.min(whole.outputs - first), ..whole });
+        (0..whole.outputs).step_by(at_once).map(part)
     }
 }

@@ -5,13 +5,14 @@ use std::path::Path;
 
 use plimsoll_checkpoint::ModelConfig;
 use plimsoll_plan::BufferKind::*;
-use plimsoll_plan::{ModelShape, SPLIT_ROWS, padded};
+use plimsoll_plan::{ModelShape, SPLIT_ROWS, Tokens, padded};
 
 use crate::arena::Arena;
 use crate::batch::{Offsets, Work, size};
 use crate::compile::{self, Formats, Program};
 use crate::driver::{Address, Argument, Function, Gpu, Stream};
 use crate::error::Result;
+use crate::packed::Packed;
 use crate::records::Readout;
 
 /// The 16-bit values in one 16-byte access.
@@ -33,9 +34,12 @@ pub(crate) struct Kernels {
     attend_prefill: Function,
     attend_decode: Function,
     read_out: Function,
+    pub packed: Option<Packed>,
     stream: Stream,
     shape: ModelShape,
     epsilon: f32,
+    rope_gain: f32,
+    windows: Vec<Tokens>,
     multiprocessors: usize,
 }
 
@@ -44,6 +48,8 @@ impl Kernels {
         let load = |program| compile::load(gpu, &program, cache);
         let [pointwise, prefill, decode, sampler] = Program::all(&config.shape, formats, gpu.card().architecture);
         let pointwise = load(pointwise)?;
+        let packed =
+            Program::packed(&config.shape, formats, gpu.card().architecture).zip(config.shape.quantization_group);
         Ok(Self {
             embed: pointwise.function(c"embed")?,
             add_norm: pointwise.function(c"add_norm")?,
@@ -52,9 +58,12 @@ impl Kernels {
             attend_prefill: load(prefill)?.function(c"attend_prefill")?,
             attend_decode: load(decode)?.function(c"attend_decode")?,
             read_out: load(sampler)?.function(c"read_out")?,
+            packed: packed.map(|(program, group)| Packed::new(&load(program)?, gpu.stream, group)).transpose()?,
             stream: gpu.stream,
             shape: config.shape,
             epsilon: config.norm_epsilon,
+            rope_gain: config.rope_gain,
+            windows: config.windows.clone(),
             multiprocessors: gpu.multiprocessors(),
         })
     }
@@ -77,7 +86,7 @@ pub(crate) struct Launcher<'a> {
 impl Launcher<'_> {
     /// Fills the residual stream and the rotation, and applies the first norm.
     pub(crate) fn embed(&self) -> Result {
-        let (Kernels { embed, stream, shape, epsilon, .. }, arena) = (self.kernels, self.arena);
+        let (Kernels { embed, stream, shape, epsilon, rope_gain, .. }, arena) = (self.kernels, self.arena);
         let arguments: [&dyn Argument; _] = [
             &self.rows,
             &self.blocks(),
@@ -85,6 +94,7 @@ impl Launcher<'_> {
             &self.cached_tokens(),
             &arena.address(Embedding),
             &arena.address(Frequencies),
+            rope_gain,
             &arena.copy(Norm, 0),
             &padded(shape.hidden),
             &(shape.hidden as f32).recip(),
@@ -122,13 +132,18 @@ impl Launcher<'_> {
     }
 
     pub(crate) fn rotate_and_cache(&self, layer: usize) -> Result {
-        let (Kernels { rotate_and_cache, stream, shape, .. }, arena) = (self.kernels, self.arena);
-        let grid = [self.work.rows, (shape.qkv_width() / (2 * VECTOR)).div_ceil(SMALL_BLOCK), 1];
+        let (Kernels { rotate_and_cache, stream, shape, epsilon, .. }, arena) = (self.kernels, self.arena);
+        let threads = (shape.heads + 2 * shape.kv_heads) * (shape.head_dim / (2 * VECTOR)).next_power_of_two();
+        let grid = [self.work.rows, threads.div_ceil(SMALL_BLOCK), 1];
+        let optional = |kind, is_there| if is_there { arena.copy(kind, layer) } else { Address::NULL };
         let arguments: [&dyn Argument; _] = [
             &self.rows,
             &self.blocks(),
             &self.cache(layer),
             &arena.address(Rotation),
+            &optional(QkvBias, shape.qkv_bias),
+            &optional(HeadNorm, shape.qk_norm),
+            epsilon,
             &shape.heads,
             &shape.kv_heads,
             &arena.address(Qkv),
@@ -140,9 +155,10 @@ impl Launcher<'_> {
         let (Kernels { attend_prefill, attend_decode, stream, shape, .. }, arena) = (self.kernels, self.arena);
         let (blocks, cache, qkv, attended) =
             (self.blocks(), self.cache(layer), arena.address(Qkv), arena.address(Attended));
-        let Work { tiles, decodes, .. } = self.work;
+        let (Work { tiles, decodes, .. }, Tokens(window)) = (self.work, self.kernels.windows[layer]);
         if tiles > 0 {
-            let arguments: [&dyn Argument; _] = [&(self.rows + self.offsets.tiles), &blocks, &cache, &qkv, &attended];
+            let arguments: [&dyn Argument; _] =
+                [&(self.rows + self.offsets.tiles), &blocks, &cache, &window, &qkv, &attended];
             attend_prefill.launch(*stream, [tiles, shape.kv_heads, 1], SMALL_BLOCK, &arguments)?;
         }
         if decodes > 0 {
@@ -152,7 +168,7 @@ impl Launcher<'_> {
             let splits = wanted.min(SPLIT_ROWS / decodes).clamp(1, MAX_SPLITS);
             let (partials, arrivals) = (arena.address(Partials), arena.address(Arrivals));
             let arguments: [&dyn Argument; _] =
-                [&(self.rows + self.offsets.decodes), &blocks, &cache, &qkv, &partials, &arrivals, &attended];
+                [&(self.rows + self.offsets.decodes), &blocks, &cache, &window, &qkv, &partials, &arrivals, &attended];
             attend_decode.launch(*stream, [decodes, slices, splits], SMALL_BLOCK, &arguments)?;
         }
         Ok(())

@@ -23,6 +23,7 @@ mod error;
 mod launch;
 mod library;
 mod load;
+mod packed;
 mod records;
 mod settings;
 mod speed;

@@ -40,7 +40,14 @@ impl Speed {
             stream.copy(input, weights, MATRIX)?;
 
             let mut blas = Blas::new(stream, gpu.card().architecture.format_for(Dtype::Bf16), (workspace, MATRIX))?;
-            let product = Product { rows: SIDE, inputs: SIDE, outputs: SIDE, input_pitch: SIDE, is_wide: false };
+            let product = Product {
+                rows: SIDE,
+                inputs: SIDE,
+                outputs: SIDE,
+                input_pitch: SIDE,
+                output_pitch: SIDE,
+                is_wide: false,
+            };
             blas.prepare(product)?;
             Ok(Self {
                 flops: 2.0 * (SIDE as f64).powi(3)

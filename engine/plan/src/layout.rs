@@ -11,6 +11,15 @@ pub const LANES: usize = 16;
 /// A GPU splits the keys of a small batch of sequences, into at most this many parts in all.
 pub const SPLIT_ROWS: usize = 256;
 
+/// A GPU multiplies up to this many rows by 4-bit weights as they are. For more, it pays to unpack them first.
+pub const FUSED_ROWS: usize = 128;
+
+/// They are unpacked a multiple of this many outputs at a time, which keeps the parts of the result aligned.
+pub const UNPACKED_ROWS: usize = 128;
+
+/// Enough outputs of the widest models that a product keeps every multiprocessor busy.
+const UNPACKED_TILE: Bytes = Bytes::mib(64);
+
 /// What NVIDIA recommends for Hopper, and more than older cards need.
 const GEMM_WORKSPACE: Bytes = Bytes::mib(32);
 
@@ -40,6 +49,10 @@ pub enum BufferKind {
     Head,
     /// RMSNorm scales: two copies a layer, and a last one before the head.
     Norm,
+    /// The RMSNorm scales of a layer's query heads, and of its key heads, if the model has them.
+    HeadNorm,
+    /// What a layer adds to its queries, keys and values, if the model has it: a column, with a row for each output.
+    QkvBias,
     /// The merged query, key and value projection of a layer.
     QkvWeights,
     /// The attention output projection of a layer.
@@ -82,6 +95,8 @@ pub enum BufferKind {
     Arrivals,
     /// On a GPU, the scratch of cuBLASLt.
     GemmWorkspace,
+    /// On a GPU, some outputs of a 4-bit matrix in 16 bits, for a step of more than [`FUSED_ROWS`].
+    Unpacked,
     /// On a GPU, where the cache is: the keys and values of each layer, and then the tokens.
     CacheAddresses,
     /// On a GPU, the token and log probability of each readout.
@@ -94,15 +109,24 @@ impl BufferKind {
     fn item(self) -> Item {
         use BufferKind::*;
         match self {
-            Embedding | Head | Norm | QkvWeights | OutWeights | GateUpWeights | DownWeights | Frequencies => {
-                Item::Weights
-            }
+            Embedding | Head | Norm | HeadNorm | QkvBias | Frequencies => Item::Weights,
+            QkvWeights | OutWeights | GateUpWeights | DownWeights => Item::Weights,
             Keys | Values | CachedTokens => Item::KvCache,
             Residual | Normed | Qkv | Attended | GateUp | Rotation | Projected => Item::Activations,
-            StepInputs | Partials | Arrivals | GemmWorkspace | CacheAddresses => Item::Activations,
+            StepInputs | Partials | Arrivals | GemmWorkspace | Unpacked | CacheAddresses => Item::Activations,
             Logits => Item::Logits,
             Sampler | Drawn | Alternatives => Item::Sampler,
         }
+    }
+
+    /// Whether it holds norms or biases: weights so few that they are kept in `f32`.
+    pub fn is_vector(self) -> bool {
+        matches!(self, Self::Norm | Self::HeadNorm | Self::QkvBias)
+    }
+
+    /// Whether it is one of a layer's matrices, which a quantised model keeps in 4 bits.
+    pub fn is_projection(self) -> bool {
+        matches!(self, Self::QkvWeights | Self::OutWeights | Self::GateUpWeights | Self::DownWeights)
     }
 
     /// Whether it is part of the KV cache, which a GPU allocates last and by itself.
@@ -168,6 +192,7 @@ impl Layout {
         layout.extend(scratch(shape, limits, processor));
         if processor == Processor::Gpu {
             layout.extend(gpu_only(shape, limits));
+            layout.extend(unpacked(shape, limits));
         }
         layout.with_cache(limits.kv_tokens)
     }
@@ -213,20 +238,35 @@ impl Layout {
     }
 }
 
-fn weights(shape: &ModelShape, processor: Processor) -> [Entry; 7] {
+fn weights(shape: &ModelShape, processor: Processor) -> [Entry; 9] {
     use BufferKind::*;
     let &ModelShape { layers, hidden, intermediate, .. } = shape;
     // The CPU's panels run across the outputs. A GPU loads whole vectors of inputs.
     let inputs = |width| if processor == Processor::Gpu { padded(width) } else { width };
+    let projection = |kind, outputs, width: usize| match shape.quantization_group {
+        // A word holds the levels of 8 inputs, or a group's scale and zero point.
+        Some(group) => (kind, layers, outputs, width / 8 + width / group, WORD),
+        None => (kind, layers, outputs, inputs(width), HALF),
+    };
     [
         (Embedding, 1, padded(shape.vocab), inputs(hidden), HALF),
         (Head, usize::from(!shape.tied_embeddings), padded(shape.vocab), inputs(hidden), HALF),
         (Norm, 2 * layers + 1, 1, padded(hidden), WORD),
-        (QkvWeights, layers, padded(shape.qkv_width()), inputs(hidden), HALF),
-        (OutWeights, layers, padded(hidden), inputs(shape.query_width()), HALF),
-        (GateUpWeights, layers, 2 * padded(intermediate), inputs(hidden), HALF),
-        (DownWeights, layers, padded(hidden), inputs(intermediate), HALF),
+        (HeadNorm, if shape.qk_norm { layers } else { 0 }, 2, shape.head_dim, WORD),
+        (QkvBias, if shape.qkv_bias { layers } else { 0 }, shape.qkv_width(), 1, WORD),
+        projection(QkvWeights, padded(shape.qkv_width()), hidden),
+        projection(OutWeights, padded(hidden), shape.query_width()),
+        projection(GateUpWeights, 2 * padded(intermediate), hidden),
+        projection(DownWeights, padded(hidden), intermediate),
     ]
+}
+
+/// A small model's tile is no larger than its down projection.
+fn unpacked(shape: &ModelShape, limits: &Limits) -> Option<Entry> {
+    shape.quantization_group.filter(|_| limits.max_step_tokens.0 > FUSED_ROWS)?;
+    let least = UNPACKED_ROWS * shape.hidden.max(shape.intermediate).max(shape.query_width());
+    let values = (UNPACKED_TILE.as_usize() / HALF.as_usize()).min(shape.hidden * shape.intermediate).max(least);
+    Some((BufferKind::Unpacked, 1, 1, values, HALF))
 }
 
 fn scratch(shape: &ModelShape, limits: &Limits, processor: Processor) -> [Entry; 8] {

@@ -163,5 +163,5 @@ fn scheduler(limits: &Limits, requests: &RequestBudget) -> Bytes {
 }
 
 pub(crate) fn disk(shape: &ModelShape) -> Bytes {
-    shape.dtype.size() * shape.parameters() + SMALL_FILES
+    shape.stored_size() + SMALL_FILES
 }

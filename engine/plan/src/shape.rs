@@ -4,10 +4,12 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Tokens};
+use crate::{Bytes, LANES, Tokens};
 
 /// The widest attention head that the kernels keep in their fixed accumulators.
 pub const MAX_HEAD_DIM: usize = 512;
+/// How many inputs may share a scale in 4-bit weights, as they are kept in memory. The largest comes first.
+pub const QUANTIZATION_GROUPS: [usize; 3] = [128, 64, 32];
 const MAX_LAYERS: usize = 1 << 10;
 const MAX_WIDTH: usize = 1 << 20;
 /// One token of prompt and one of output.
@@ -24,12 +26,15 @@ pub enum Dtype {
     Bf16,
     /// IEEE single precision.
     F32,
+    /// E4M3: 4 bits of exponent and 3 of fraction, up to 448. Only a KV cache is kept in it.
+    Fp8,
 }
 
 impl Dtype {
     /// The size of one value.
     pub const fn size(self) -> Bytes {
         match self {
+            Self::Fp8 => Bytes(1),
             Self::F16 | Self::Bf16 => Bytes(2),
             Self::F32 => Bytes(4),
         }
@@ -42,6 +47,7 @@ impl fmt::Display for Dtype {
             Self::F16 => "f16",
             Self::Bf16 => "bf16",
             Self::F32 => "f32",
+            Self::Fp8 => "fp8",
         })
     }
 }
@@ -112,7 +118,21 @@ impl ModelShape {
         if !self.head_dim.is_multiple_of(2) {
             return Err(ShapeError(format!("head_dim is {}, but rotary embeddings need an even one", self.head_dim)));
         }
-        Ok(())
+        match self.quantization_group {
+            Some(group) if !self.packs_in(group) => Err(ShapeError(format!(
+                "4-bit weights in groups of {group} need hidden_size, intermediate_size and the query heads' width to \
+                 be whole groups of one of {QUANTIZATION_GROUPS:?}, and the KV heads' width a multiple of {LANES}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether every matrix of a layer is whole panels of outputs, and whole groups of inputs.
+    pub fn packs_in(&self, group: usize) -> bool {
+        let inputs = [self.hidden, self.intermediate, self.heads.saturating_mul(self.head_dim)];
+        QUANTIZATION_GROUPS.contains(&group)
+            && inputs.iter().all(|inputs| inputs.is_multiple_of(group))
+            && self.kv_heads.saturating_mul(self.head_dim).is_multiple_of(LANES)
     }
 
     /// Width of all the query heads together.
@@ -132,9 +152,23 @@ impl ModelShape {
 
     /// How many weights the model has.
     pub fn parameters(&self) -> usize {
-        let layer = self.hidden * (self.qkv_width() + self.query_width() + 3 * self.intermediate + 2);
+        let biases = usize::from(self.qkv_bias) * self.qkv_width();
+        let norms = 2 * self.hidden + usize::from(self.qk_norm) * 2 * self.head_dim;
         let tables = if self.tied_embeddings { 1 } else { 2 };
-        self.layers * layer + (tables * self.vocab + 1) * self.hidden
+        self.projection_weights() + self.layers * (biases + norms) + (tables * self.vocab + 1) * self.hidden
+    }
+
+    /// The weights of the layers' matrices, which are the ones that may be quantised.
+    fn projection_weights(&self) -> usize {
+        self.layers * self.hidden * (self.qkv_width() + self.query_width() + 3 * self.intermediate)
+    }
+
+    /// The size of the weights on disk.
+    pub(crate) fn stored_size(&self) -> Bytes {
+        let Some(group) = self.quantization_group else { return self.dtype.size() * self.parameters() };
+        let (packed, groups) = (self.projection_weights(), self.projection_weights() / group);
+        // Each group has a scale, and a zero point of 4 bits.
+        Bytes((packed + groups) as u64 / 2) + self.dtype.size() * (self.parameters() - packed + groups)
     }
 
     /// One GPU's part when `gpus` of them share the model, if the heads divide.

@@ -108,7 +108,7 @@ pub enum SizingError {
     #[error("device is cpu, so gpus, gpu-type and device-memory do not apply")]
     GpuSettingsOnCpu,
     /// A GPU's attention runs on tensor cores, in the format of the cache.
-    #[error("kv-dtype is f32, but a GPU keeps its KV cache in 16 bits: use f16, bf16 or auto")]
+    #[error("kv-dtype is f32, but a GPU keeps its KV cache in 16 bits or 8: use f16, bf16, fp8 or auto")]
     WideCacheOnGpu,
     /// The card cannot multiply bf16.
     #[error("kv-dtype is bf16, which needs sm_80 or later, but the card is {0}: use f16 or auto")]

@@ -71,12 +71,13 @@ impl Engine {
     pub(crate) fn start(orders: &Orders, sidecar: &Connection) -> Result<Self, Failure> {
         let Orders { folder, sizing, random_weights, .. } = orders;
         let gpu = choose_card(sizing)?.map(|_| Gpu::open()).transpose()?;
-        let config = ModelConfig::read(folder)?;
+        let (config, weights) = match random_weights {
+            true => ModelConfig::read(folder).map(|config| (config.clone(), Weights::random(&config.shape)))?,
+            false => plimsoll_checkpoint::open(folder)?,
+        };
         let planned = plan_as_ordered(&config.shape, orders, gpu.as_ref().map(Gpu::card))?;
         announce(&planned, sidecar)?;
 
-        let weights =
-            if *random_weights { Weights::random(&config.shape) } else { Weights::open(folder, &config.shape)? };
         let start = Start { config: &config, weights: &weights, sizing, planned, sidecar };
         let (plan, backend) = match &gpu {
             Some(gpu) => start.on_gpu(gpu)?,

@@ -1,6 +1,6 @@
 //! The engine computes what transformers does.
 
-use plimsoll_tests::models::{LLAMA3_ROPE, RAGGED, TIED, WIDE_HEADS, smollm2, tiny};
+use plimsoll_tests::models::*;
 use plimsoll_tests::program::root;
 use plimsoll_tests::reference::{Tolerance, assert_agrees, cases};
 use plimsoll_tests::server::Server;
@@ -27,4 +27,30 @@ fn checkpoints_of_other_sizes_and_formats_agree_too() {
             Tolerance { mean: 0.06, ..Tolerance::CPU },
         );
     }
+}
+
+#[test]
+fn each_family_and_each_scheme_of_4_bits_agrees() {
+    for name in [MISTRAL, QWEN2, QWEN3, AWQ, GPTQ, COMPRESSED_BY_GROUP, COMPRESSED_BY_CHANNEL] {
+        print!("{name}: ");
+        // With nothing rounded to 16 bits, there is nothing to hide a wrong detail in.
+        let server = Server::serve(&tiny(name), "--max-step-tokens 70 --threads 2 --kv-dtype f32");
+        let exact = Tolerance { mean: 1e-4, worst: 1e-3, margin: 1e-3 };
+        assert_agrees(&server, &cases(&tiny(name).with_extension("json")), exact);
+    }
+}
+
+#[test]
+fn smollm2_in_awq_agrees_with_transformers_on_the_dequantised_weights() {
+    let (model, cases) = (smollm2_in_awq(), cases(&root().join("tests/reference/smollm2-135m-instruct-awq.json")));
+    let server = Server::serve(model.path(), "");
+    assert_agrees(&server, &cases, Tolerance::CPU);
+    // The embedding table takes 54 MiB, and in 16 bits the layers would take 203 more.
+    assert!(server.report()["plan"]["host"]["items"]["weights"].as_u64().unwrap() < 112 << 20);
+}
+
+#[test]
+fn an_8_bit_cache_costs_smollm2_little() {
+    let cases = cases(&root().join("tests/reference/smollm2-135m-instruct.json"));
+    assert_agrees(&Server::serve(smollm2(), "--kv-dtype fp8"), &cases, Tolerance::FP8);
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use plimsoll_tests::models::{LLAMA3_ROPE, RAGGED, TIED, copy_of, patch, tiny};
+use plimsoll_tests::models::*;
 use plimsoll_tests::program::{plimsoll, run};
 use plimsoll_tests::reference::{Tolerance, assert_agrees, cases};
 use plimsoll_tests::server::Server;
@@ -23,6 +23,10 @@ fn assert_refused(name: &str, spoil: impl FnOnce(&Path), words: &str) {
     let inspection = run(plimsoll("inspect").arg(model.path())).stdout.parse::<Value>().unwrap();
     let failure = inspection.get("failed").unwrap_or(&inspection["found"]["flaw"]);
     assert!(failure["message"].as_str().unwrap().contains(words), "{inspection}");
+}
+
+fn shape_of(folder: &Path) -> Value {
+    run(plimsoll("inspect").arg(folder)).success().parse::<Value>().unwrap()["found"]["shape"].take()
 }
 
 #[test]
@@ -72,23 +76,25 @@ fn edit_header(file: &Path, edit: impl FnOnce(String) -> String) {
 }
 
 #[test]
-fn a_tied_table_may_have_either_name_but_only_one_value() {
+fn a_tied_table_may_have_either_name_or_both() {
     for (name, other) in [("model.embed_tokens.", "lm_head."), ("\"model.", "\"")] {
         assert_still_agrees(TIED, |folder| {
             edit_header(&folder.join("model.safetensors"), |header| header.replace(name, other))
         });
     }
     let tie = |folder: &Path| patch(&folder.join("config.json"), &json!({"tie_word_embeddings": true}));
-    assert_refused(LLAMA3_ROPE, tie, "lm_head.weight is not the embedding table");
+    assert_still_agrees(LLAMA3_ROPE, tie);
 
     let model = copy_of(LLAMA3_ROPE);
     tie(model.path());
+    assert_eq!(shape_of(model.path())["tiedEmbeddings"], false);
     // The two tables come first in the file.
     let (file, table) = (model.path().join("model.safetensors"), 270 * 64 * 2);
     let mut bytes = fs::read(&file).unwrap();
     let start = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
     bytes.copy_within(start..start + table, start + table);
     fs::write(file, bytes).unwrap();
+    assert_eq!(shape_of(model.path())["tiedEmbeddings"], true);
     Server::serve(model.path(), "").complete(&json!({"prompt": "a"}));
 }
 
@@ -105,6 +111,18 @@ fn damaged_files_are_named() {
         assert_refused(TIED, cut, &format!("cut off at {length}"));
     }
     assert_refused(TIED, |folder| fs::rename(weights(folder), folder.join("model.gguf")).unwrap(), "GGUF");
+    let only_gguf = |folder: &Path| {
+        fs::rename(weights(folder), folder.join("model.Q4_K_M.gguf")).unwrap();
+        fs::remove_file(folder.join("config.json")).unwrap();
+    };
+    assert_refused(TIED, only_gguf, "GGUF");
+    for file in ["config.json", "generation_config.json", "model.safetensors"] {
+        let dangle = |folder: &Path| {
+            fs::remove_file(folder.join(file)).unwrap();
+            std::os::unix::fs::symlink("../../blobs/0", folder.join(file)).unwrap();
+        };
+        assert_refused(TIED, dangle, &format!("{file}: this is a symbolic link to ../../blobs/0, which is missing"));
+    }
     assert_refused(TIED, |folder| fs::rename(weights(folder), folder.join("pytorch_model.bin")).unwrap(), "pickle");
     assert_refused(TIED, |folder| fs::write(folder.join("config.json"), "{\"a\": }").unwrap(), "line 1 column 7");
     for file in ["config.json", "tokenizer.json", "model-00002-of-00003.safetensors"] {
@@ -128,11 +146,63 @@ fn a_config_that_is_wrong_or_unsupported_is_refused_by_name() {
         (json!({"hidden_size": "70"}), "hidden_size: invalid type"),
         (json!({"num_hidden_layers": 1u64 << 40}), "num_hidden_layers is"),
         (json!({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}), "GPT2LMHeadModel"),
-        (json!({"rope_parameters": {"rope_type": "yarn"}}), "rope type \"yarn\""),
+        (json!({"model_type": "qwen2", "architectures": ["Qwen2ForSequenceClassification"]}), "Qwen2ForSequence"),
+        (json!({"model_type": "qwen2", "architectures": null}), "layers.0.self_attn.q_proj.bias is missing"),
+        (json!({"model_type": "mistral", "architectures": null, "sliding_window": 0}), "sliding_window is 0"),
+        (json!({"model_type": "qwen3", "architectures": null, "layer_types": ["full_attention"]}), "has 1 entries"),
+        (
+            json!({"model_type": "qwen3", "architectures": null, "layer_types": ["linear_attention"]}),
+            "linear_attention",
+        ),
+        (json!({"rope_parameters": {"rope_type": "longrope"}}), "rope type \"longrope\""),
+        (json!({"rope_scaling": {"type": "dynamic", "factor": 2.0}}), "rope type \"dynamic\""),
+        (json!({"rope_parameters": {"rope_type": "yarn", "factor": -1}}), "needs factor"),
+        (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor"),
+        (json!({"rope_parameters": {"full_attention": {"rope_theta": 5}}}), "for each type of layer"),
         (json!({"attention_bias": true}), "attention_bias"),
         (json!({"hidden_act": "gelu"}), "gelu"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+        (json!({"quantization_config": {"quant_method": "awq"}}), "to be whole groups"),
     ] {
         assert_refused(TIED, |folder| patch(&folder.join("config.json"), &changes), words);
     }
+}
+
+#[test]
+fn any_other_quantisation_is_refused_by_name() {
+    for (name, pointer, value, words) in [
+        (AWQ, "/quant_method", json!("bitsandbytes"), "quantization \"bitsandbytes\" is not supported"),
+        (AWQ, "/quant_method", json!("fp8"), "quantization \"fp8\" is not supported"),
+        (AWQ, "/quant_method", json!("gptq"), "qweight has the shape [64, 32], but config.json implies [8, 256]"),
+        (AWQ, "/bits", json!(8), "AWQ with bits 8 is not supported: only 4 is"),
+        (AWQ, "/version", json!("gemv"), "AWQ with version \"gemv\""),
+        (AWQ, "/zero_point", json!(false), "zero_point false"),
+        (AWQ, "/group_size", json!(16), "group_size 16"),
+        (AWQ, "/group_size", json!(0), "group_size 0"),
+        (AWQ, "/group_size", json!(64), "scales has the shape [2, 256], but config.json implies [1, 256]"),
+        (GPTQ, "/desc_act", json!(true), "GPTQ with desc_act true"),
+        (GPTQ, "/bits", json!(3), "GPTQ with bits 3"),
+        (COMPRESSED_BY_GROUP, "/format", json!("float-quantized"), "float-quantized"),
+        (COMPRESSED_BY_GROUP, "/ignore/0", json!("model.layers.0.mlp.up_proj"), "with ignore"),
+        (COMPRESSED_BY_GROUP, "/config_groups/group_0/weights/num_bits", json!(8), "num_bits 8"),
+        (COMPRESSED_BY_GROUP, "/config_groups/group_0/input_activations", json!({"num_bits": 8}), "input_activations"),
+        (COMPRESSED_BY_CHANNEL, "/config_groups/group_0/weights/symmetric", json!(false), "zero_point is missing"),
+    ] {
+        let spoil = |folder: &Path| {
+            let mut config: Value = fs::read_to_string(folder.join("config.json")).unwrap().parse().unwrap();
+            *config["quantization_config"].pointer_mut(pointer).unwrap() = value;
+            patch(&folder.join("config.json"), &config);
+        };
+        assert_refused(name, spoil, words);
+    }
+
+    // The config denies an activation order that the weights have.
+    let reorder = |folder: &Path| {
+        let file = folder.join("model.safetensors");
+        let mut bytes = fs::read(&file).unwrap();
+        let in_order: Vec<u8> = (0..256u32).flat_map(|input| (input / 64).to_le_bytes()).collect();
+        let start = bytes.windows(in_order.len()).position(|window| window == in_order).unwrap();
+        bytes.swap(start, start + 4 * 255);
+        fs::write(file, bytes).unwrap();
+    };
+    assert_refused(GPTQ, reorder, "o_proj.g_idx reorders the inputs");
 }

@@ -153,6 +153,8 @@ fn a_gated_model_needs_its_token_which_goes_to_the_hub_alone() {
     let setting = Setting::new(&tiny(TIED));
     setting.hub.require_token("right");
     run(&mut setting.pull()).assert_refused(2, "is gated: accept its terms, and set HF_TOKEN");
+    let failed = &setting.run("inspect org/tiny").stdout.parse::<Value>().unwrap()["failed"];
+    assert!(failed["reason"] == "ModelAccessDenied" && failed["message"].as_str().unwrap().contains("is gated"));
     run(setting.pull().env("HF_TOKEN", "wrong")).assert_refused(2, "check that HF_TOKEN has access");
     // As `kubectl create secret --from-file` stores it.
     setting.assert_pulls(setting.pull().env("HF_TOKEN", "right\n"));
@@ -165,7 +167,14 @@ fn what_is_not_there_is_named() {
     let setting = Setting::new(model.path());
     setting.run("pull org/other").assert_refused(2, "hf://org/other@main was not found");
     setting.run("pull hf://org/tiny@v9").assert_refused(2, "no such revision");
-    setting.run("pull org/tiny").assert_refused(2, "has no safetensors weights");
+    setting.run("pull org/tiny").assert_refused(2, "has no safetensors weights: its weights are in pickle files");
     setting.run("pull ./org/tiny").assert_refused(2, "cannot open the model's folder");
     setting.run("pull hf://tiny").assert_refused(2, "write hf://org/name");
+
+    let only_gguf = tempfile::tempdir().unwrap();
+    fs::write(only_gguf.path().join("tiny.Q4_K_M.gguf"), "GGUF").unwrap();
+    for command in ["pull", "plan", "inspect"] {
+        let refused = Setting::new(only_gguf.path()).run(&format!("{command} org/tiny"));
+        refused.assert_refused(2, "has no config.json: its weights are in GGUF files");
+    }
 }

@@ -4,6 +4,7 @@ use plimsoll_tests::program::{plimsoll, run};
 use serde_json::Value;
 
 const LLAMA: &str = "plan tests/models/llama-3-8b-instruct";
+const LLAMA_70B: &str = "plan tests/models/llama-3.1-70b-instruct-awq";
 const YI: &str = "plan tests/models/yi-6b-200k";
 
 #[test]
@@ -23,6 +24,14 @@ fn the_table_shows_what_does_not_fit_and_what_would() {
 #[test]
 fn the_json_has_the_contracts_fields() {
     insta::assert_snapshot!(run(&mut plimsoll(&format!("{LLAMA} --json --device cpu --host-memory 20Gi"))).success());
+}
+
+#[test]
+fn a_70b_model_in_awq_on_four_l4s_has_more_cache_than_tgi_advertised() {
+    let flags = "--json --gpus 4 --device-memory 22.06Gi --host-memory 16Gi --max-context 17500";
+    let plan: Value = run(&mut plimsoll(&format!("{LLAMA_70B} {flags}"))).success().parse().unwrap();
+    assert!(plan["limits"]["kvTokens"].as_u64().unwrap() > 134_902, "{plan:#}");
+    assert_eq!(plan["diskBytes"].as_u64().unwrap() >> 30, 37);
 }
 
 #[test]
@@ -53,5 +62,4 @@ fn bad_input_exits_with_2_and_names_the_flag() {
         run(&mut plimsoll(&format!("{LLAMA} {flags}"))).assert_refused(2, words);
     }
     run(&mut plimsoll(&format!("{LLAMA}/config.json"))).assert_refused(2, "give the folder");
-    run(&mut plimsoll("plan tests/models/llama-3.1-70b-instruct-awq")).assert_refused(2, "\"awq\" is not supported");
 }

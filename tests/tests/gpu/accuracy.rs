@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use plimsoll_tests::gpu::{Gpu, is_real};
-use plimsoll_tests::models::{LLAMA3_ROPE, WIDE_HEADS, smollm2, tiny};
+use plimsoll_tests::models::*;
 use plimsoll_tests::program::root;
 use plimsoll_tests::reference::{Case, Tolerance, assert_agrees, cases};
 use plimsoll_tests::server::Server;
@@ -36,5 +36,35 @@ fn tiny_checkpoints_agree_with_transformers() {
     for name in [LLAMA3_ROPE, WIDE_HEADS] {
         let flags = "--max-sequences 4 --max-step-tokens 100";
         assert_agrees_everywhere(&tiny(name), flags, &cases(&tiny(name).with_extension("json")));
+    }
+}
+
+/// On one simulated card, or on the real one.
+fn assert_agrees_on(architecture: &str, model: &Path, flags: &str, cases: &[Case], tolerance: Tolerance) {
+    print!("{}, {flags}: ", model.display());
+    assert_agrees(&Gpu::new(&format!("--arch {architecture}")).serve(model, flags), cases, tolerance);
+}
+
+/// Its larger steps are too large for the fused kernel of 4-bit weights.
+const TINY: &str = "--max-sequences 4 --max-step-tokens 136";
+
+#[test]
+fn each_family_and_each_scheme_of_4_bits_agrees() {
+    // In f16, where rounding hides the least. The kernels' own tests run both formats.
+    let close = Tolerance { mean: 0.01, worst: 0.1, margin: 0.1 };
+    for name in [MISTRAL, QWEN2, QWEN3, AWQ, GPTQ, COMPRESSED_BY_GROUP, COMPRESSED_BY_CHANNEL] {
+        let (cases, tolerance) =
+            (cases(&tiny(name).with_extension("json")), if is_real() { Tolerance::CUDA } else { close });
+        assert_agrees_on("sm_75", &tiny(name), TINY, &cases, tolerance);
+    }
+    let cases = cases(&tiny(COMPRESSED_BY_GROUP).with_extension("json"));
+    assert_agrees_on("sm_80", &tiny(COMPRESSED_BY_GROUP), TINY, &cases, Tolerance::CUDA);
+}
+
+#[test]
+fn an_8_bit_cache_agrees_within_its_rounding() {
+    let (flags, cases) = (format!("{TINY} --kv-dtype fp8"), cases(&tiny(QWEN3).with_extension("json")));
+    for architecture in ["sm_75", "sm_80"] {
+        assert_agrees_on(architecture, &tiny(QWEN3), &flags, &cases, Tolerance::FP8);
     }
 }

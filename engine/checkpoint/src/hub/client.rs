@@ -4,6 +4,7 @@
 //! certificates, or gives up on a connection that has stalled.
 
 use std::error::Error;
+use std::io::{BufReader, Read};
 use std::time::Duration;
 
 use plimsoll_plan::Bytes;
@@ -21,6 +22,7 @@ use crate::files::CONFIG;
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 5;
+const MAX_LISTING: Bytes = Bytes::mib(1);
 
 pub(super) struct Client {
     http: reqwest::blocking::Client,
@@ -84,6 +86,28 @@ impl Client {
         Ok(Some(RemoteFile { name: name.into(), etag, size: Bytes(size), sha256 }))
     }
 
+    /// The names of the revision's files, to explain a failure with. A mirror may have no such route, and give none.
+    pub(super) fn file_names(&self) -> Vec<String> {
+        let route = ["api", "models"].into_iter().chain(self.model.id().split('/'));
+        let mut request = self.http.get(self.url(route.chain(["revision", self.model.revision()])));
+        if let Some(token) = &self.token {
+            request = request.bearer_auth(token);
+        }
+        let read = |answer: Response| serde_json::from_reader(BufReader::new(answer.take(MAX_LISTING.0))).ok();
+        let listing: serde_json::Value =
+            request.timeout(CONNECT_TIMEOUT).send().ok().and_then(read).unwrap_or_default();
+        let files = listing["siblings"].as_array().into_iter().flatten();
+        files.filter_map(|file| Some(file["rfilename"].as_str()?.to_owned())).collect()
+    }
+
+    fn url<'a>(&self, segments: impl Iterator<Item = &'a str>) -> Url {
+        let mut url = self.endpoint.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(segments);
+        }
+        url
+    }
+
     /// The file from byte `start` on, or all of it (status 200) from a server that ignores ranges.
     pub(super) fn open(&self, commit: &str, name: &str, start: u64) -> Result<Response, Failure> {
         let range = |request: RequestBuilder| match start {
@@ -106,10 +130,7 @@ impl Client {
         name: &str,
         adjust: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Vec<Response>, Failure> {
-        let mut url = self.endpoint.clone();
-        if let Ok(mut path) = url.path_segments_mut() {
-            path.pop_if_empty().extend(self.model.id().split('/')).extend(["resolve", revision, name]);
-        }
+        let mut url = self.url(self.model.id().split('/').chain(["resolve", revision, name]));
         let mut answers = Vec::new();
         while answers.len() <= MAX_REDIRECTS {
             let mut request =

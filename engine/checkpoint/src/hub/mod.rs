@@ -16,7 +16,7 @@ use plimsoll_protocol::{Failure, HubModel, Progress, Reason};
 use self::cache::RepoCache;
 use self::client::{Client, RemoteFile};
 use crate::files::*;
-use crate::weights::shard_names;
+use crate::shards::{other_format_among, shard_names};
 use crate::{Snapshot, Wanted};
 
 /// With a copy in the cache, a hub that does not answer must not hold up the start.
@@ -53,16 +53,24 @@ fn refresh(
     on_progress: &mut dyn FnMut(Progress),
 ) -> Result<Snapshot, Failure> {
     let client = Client::from_env(model, cache)?;
+    // A repository that lacks a file may well have its weights in another format.
+    let explain = |failure: Failure| {
+        let is_lacking = failure.reason == Reason::InvalidModel && !is_cached;
+        match is_lacking.then(|| other_format_among(&client.file_names())).flatten() {
+            Some(problem) => Failure::new(Reason::UnsupportedModel, format!("{failure}: {problem}")),
+            None => failure,
+        }
+    };
     let commit = match model.commit() {
         Some(pinned) if is_cached => pinned.into(),
-        _ => client.commit(is_cached.then_some(CHECK_TIMEOUT))?,
+        _ => client.commit(is_cached.then_some(CHECK_TIMEOUT)).map_err(explain)?,
     };
     let snapshot = Repository { model, cache, client: Some(&client) }.at(Some(commit.clone()), wanted, on_progress);
     // Moving the name to a commit whose weights are not here would spoil a cache that works offline.
     if (snapshot.is_ok() && wanted == Wanted::Everything) || cache.commit().is_none() {
         cache.remember(&commit);
     }
-    snapshot
+    snapshot.map_err(explain)
 }
 
 fn is_offline() -> bool {

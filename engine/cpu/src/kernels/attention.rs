@@ -23,6 +23,8 @@ const SPAN: usize = 16 * BLOCK_TOKENS;
 /// One layer's part of the KV cache.
 pub(crate) struct Cache<'a, E> {
     pub shape: &'a ModelShape,
+    /// How many positions a query sees, its own included.
+    pub window: usize,
     pub keys: &'a mut [E],
     pub values: &'a mut [E],
 }
@@ -94,9 +96,10 @@ struct Running {
 }
 
 impl<E: Element> Tile<'_, E> {
-    /// How many positions `query` can see.
-    fn visible(&self, query: usize) -> usize {
-        self.chunk.position + query / self.group - self.chunk.rows.start + 1
+    /// The positions that `query` can see.
+    fn visible(&self, query: usize) -> Range<usize> {
+        let end = self.chunk.position + query / self.group - self.chunk.rows.start + 1;
+        end.saturating_sub(self.cache.window)..end
     }
 
     /// Where a matrix of `stride` has the head of `query`.
@@ -107,18 +110,19 @@ impl<E: Element> Tile<'_, E> {
     }
 
     fn attend(&self, simd: impl Simd, qkv: &[f32], output: &Shared<f32>) {
-        let Cache { shape, keys, values } = self.cache;
+        let Cache { shape, keys, values, .. } = self.cache;
         let (count, dim, wide) = (self.queries.len(), shape.head_dim, padded(shape.head_dim));
         let (mut queries, mut sums) = ([0.0; TILE_ROWS * MAX_HEAD_DIM], [0.0; TILE_ROWS * MAX_HEAD_DIM]);
         let (queries, sums) = (&mut queries[..count * dim], &mut sums[..count * wide]);
         let scores = &mut [0.0; TILE_ROWS * SPAN][..count * SPAN];
-        let mut running = [Running { max: f32::NEG_INFINITY, sum: 0.0 }; TILE_ROWS];
+        // Finite, so that a span that lies outside a query's window makes no NaN.
+        let mut running = [Running { max: f32::MIN, sum: 0.0 }; TILE_ROWS];
         for (query, copy) in self.queries.clone().zip(queries.chunks_exact_mut(dim)) {
             copy.copy_from_slice(&qkv[self.head(query, padded(shape.qkv_width()))]);
         }
 
-        let (length, scale) = (self.visible(self.queries.end - 1), (dim as f32).sqrt().recip());
-        for start in (0..length).step_by(SPAN) {
+        let (length, scale) = (self.visible(self.queries.end - 1).end, (dim as f32).sqrt().recip());
+        for start in (self.visible(self.queries.start).start / SPAN * SPAN..length).step_by(SPAN) {
             let span = SPAN.min(length - start);
             let blocks = &self.step.table(self.chunk)[start / BLOCK_TOKENS..][..span.div_ceil(BLOCK_TOKENS)];
             let blocks = || blocks.iter().zip((0..span).step_by(BLOCK_TOKENS));
@@ -130,8 +134,9 @@ impl<E: Element> Tile<'_, E> {
             }
             let rows = scores.chunks_exact_mut(SPAN).zip(sums.chunks_exact_mut(wide)).zip(&mut running);
             for (query, ((scores, sums), running)) in self.queries.clone().zip(rows) {
-                let visible = self.visible(query).saturating_sub(start).min(span);
-                scores[visible..padded(span)].fill(f32::NEG_INFINITY);
+                let (visible, within) = (self.visible(query), |at: usize| at.saturating_sub(start).min(span));
+                scores[..within(visible.start)].fill(f32::NEG_INFINITY);
+                scores[within(visible.end)..padded(span)].fill(f32::NEG_INFINITY);
                 running.absorb(simd, &mut scores[..padded(span)], scale, sums);
             }
             for (&block, column) in blocks() {

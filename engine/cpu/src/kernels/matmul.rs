@@ -1,5 +1,7 @@
 //! A projection, cut into tasks that each stay within a core's own cache.
 
+use std::ops::Range;
+
 use plimsoll_plan::LANES;
 
 use super::tile::{Output, TILE_ROWS, multiply};
@@ -11,35 +13,49 @@ use crate::simd::Simd;
 /// These two make a block of the input at most 264 KiB, which fits L2 while the weights stream past it.
 const BLOCK_ROWS: usize = 11 * TILE_ROWS;
 const BLOCK_DEPTH: usize = 1024;
-const TASK_PANELS: usize = 4;
+pub(super) const TASK_PANELS: usize = 4;
+
+/// A matrix of weights, in panels.
+pub(crate) trait Multiplier: Copy + Sync {
+    fn panels(self) -> usize;
+
+    /// Multiplies `input` by some of the panels, on this thread.
+    fn multiply(self, simd: impl Simd, input: Rows, panels: Range<usize>, output: RowsMut, mode: Output);
+}
+
+impl<E: Element> Multiplier for Panels<'_, E> {
+    fn panels(self) -> usize {
+        self.count
+    }
+
+    fn multiply(self, simd: impl Simd, input: Rows, panels: Range<usize>, mut output: RowsMut, mode: Output) {
+        for start in (0..input.width).step_by(BLOCK_DEPTH) {
+            let part = input.window(0..input.count, start..input.width.min(start + BLOCK_DEPTH));
+            let sums = output.window(0..input.count, 0..panels.len() * LANES);
+            multiply(simd, part, self.window(panels.clone(), start), sums, mode.after(start));
+        }
+    }
+}
 
 /// Multiplies `input` by `weights`. The rows of `output` are as wide as the panels.
-pub(crate) fn matmul<S: Simd, E: Element>(
-    simd: S,
+pub(crate) fn matmul(
+    simd: impl Simd,
     pool: &mut Pool,
     input: Rows,
-    weights: Panels<E>,
+    weights: impl Multiplier,
     output: &mut [f32],
     mode: Output,
 ) {
-    let output = RowsMut::new(output, weights.count * LANES);
-    let (row_blocks, groups) = (input.count.div_ceil(BLOCK_ROWS), weights.count.div_ceil(TASK_PANELS));
+    let count = weights.panels();
+    let output = RowsMut::new(output, count * LANES);
+    let (row_blocks, groups) = (input.count.div_ceil(BLOCK_ROWS), count.div_ceil(TASK_PANELS));
     pool.run(row_blocks * groups, &|task| {
         let (block, group) = (task / groups, task % groups);
         let rows = input.count * block / row_blocks..input.count * (block + 1) / row_blocks;
-        let panels = group * TASK_PANELS..weights.count.min((group + 1) * TASK_PANELS);
-        for start in (0..input.width).step_by(BLOCK_DEPTH) {
-            let part = input.window(rows.clone(), start..input.width.min(start + BLOCK_DEPTH));
-            // SAFETY: no other task has both these rows and these panels.
-            let sums = unsafe { output.alias(rows.clone(), panels.start * LANES..panels.end * LANES) };
-            multiply(
-                simd,
-                part,
-                weights.window(panels.clone(), start),
-                sums,
-                if start == 0 { mode } else { Output::Add },
-            );
-        }
+        let panels = group * TASK_PANELS..count.min((group + 1) * TASK_PANELS);
+        // SAFETY: no other task has both these rows and these panels.
+        let sums = unsafe { output.alias(rows.clone(), panels.start * LANES..panels.end * LANES) };
+        weights.multiply(simd, input.window(rows, 0..input.width), panels, sums, mode);
     });
 }
 

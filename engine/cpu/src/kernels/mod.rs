@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod matmul;
+pub(crate) mod packed;
 pub(crate) mod pointwise;
 pub(crate) mod sampler;
 mod softmax;

@@ -37,11 +37,21 @@ pub(crate) fn swiglu(simd: impl Simd, row: &mut [f32]) {
     );
 }
 
-/// Fills `rotation` with the cosines for `position`, and then the sines.
-pub(crate) fn rotation(frequencies: &[f32], position: usize, rotation: &mut [f32]) {
+/// RMSNorm of each of `heads` by itself.
+pub(crate) fn normalize_heads(scales: &[f32], epsilon: f32, heads: &mut [f32]) {
+    for head in heads.chunks_exact_mut(scales.len()) {
+        let mean_square = head.iter().map(|value| value * value).sum::<f32>() / head.len() as f32;
+        let factor = (mean_square + epsilon).sqrt().recip();
+        head.iter_mut().zip(scales).for_each(|(value, scale)| *value *= factor * scale);
+    }
+}
+
+/// Fills `rotation` with the cosines for `position`, and then the sines, times `gain`.
+pub(crate) fn rotation(frequencies: &[f32], gain: f32, position: usize, rotation: &mut [f32]) {
     let (cosines, sines) = rotation.split_at_mut(frequencies.len());
     for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
-        (*sine, *cosine) = (position as f32 * frequency).sin_cos();
+        let turned = (position as f32 * frequency).sin_cos();
+        (*sine, *cosine) = (gain * turned.0, gain * turned.1);
     }
 }
 

@@ -18,6 +18,13 @@ pub(crate) enum Output {
     Add,
 }
 
+impl Output {
+    /// For the part of a product that starts at input `start`.
+    pub(super) fn after(self, start: usize) -> Self {
+        if start == 0 { self } else { Self::Add }
+    }
+}
+
 /// Multiplies `input` by `panels`, on this thread.
 pub(super) fn multiply<S: Simd, E: Element>(
     simd: S,

@@ -7,6 +7,7 @@ use half::{bf16, f16};
 use plimsoll_plan::LANES;
 
 use super::Simd;
+use crate::fp8::Fp8;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -52,6 +53,28 @@ impl Simd for Avx2 {
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Vector {
         let words: __m256i = cast(*values);
         cast(unsafe { [_mm256_slli_epi32::<16>(words), _mm256_and_si256(words, _mm256_set1_epi32(!0xffff))] })
+    }
+
+    #[inline(always)]
+    fn load_fp8(self, values: &[Fp8; LANES]) -> Self::Vector {
+        unsafe {
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(*values)));
+            let [low, high] = self.load_f16(&cast(_mm256_and_si256(shifted, _mm256_set1_epi16(0xbf80u16 as i16))));
+            let gain = _mm256_set1_ps(Fp8::F16_GAIN);
+            [_mm256_mul_ps(low, gain), _mm256_mul_ps(high, gain)]
+        }
+    }
+
+    #[inline(always)]
+    fn load_nibbles(self, words: &[u32; LANES], nibble: u32) -> Self::Vector {
+        let [low, high]: [__m256i; 2] = cast(*words);
+        unsafe {
+            let (shift, mask) = (_mm256_set1_epi32(4 * nibble as i32), _mm256_set1_epi32(15));
+            [
+                _mm256_cvtepi32_ps(_mm256_and_si256(_mm256_srlv_epi32(low, shift), mask)),
+                _mm256_cvtepi32_ps(_mm256_and_si256(_mm256_srlv_epi32(high, shift), mask)),
+            ]
+        }
     }
 
     #[inline(always)]

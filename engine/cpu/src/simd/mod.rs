@@ -10,6 +10,8 @@ use half::{bf16, f16};
 use plimsoll_plan::LANES;
 pub(crate) use portable::Portable;
 
+use crate::fp8::Fp8;
+
 /// An instruction set. A value of the type is proof that the processor has it.
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// 16 `f32`s in registers.
@@ -23,6 +25,9 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn load_f16(self, values: &[f16; LANES]) -> Self::Vector;
     /// The values are in the order of `Element::slot`.
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Vector;
+    fn load_fp8(self, values: &[Fp8; LANES]) -> Self::Vector;
+    /// One nibble of each word, as a number from 0 to 15.
+    fn load_nibbles(self, words: &[u32; LANES], nibble: u32) -> Self::Vector;
     fn store(self, vector: Self::Vector) -> [f32; LANES];
     /// `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;

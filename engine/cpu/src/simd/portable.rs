@@ -7,6 +7,7 @@ use plimsoll_plan::LANES;
 
 use super::Simd;
 use crate::element::Element;
+use crate::fp8::Fp8;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
@@ -38,6 +39,16 @@ impl Simd for Portable {
     #[inline(always)]
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Vector {
         from_fn(|lane| Element::to_f32(values[bf16::slot(lane)]))
+    }
+
+    #[inline(always)]
+    fn load_fp8(self, values: &[Fp8; LANES]) -> Self::Vector {
+        values.map(Fp8::to_f32)
+    }
+
+    #[inline(always)]
+    fn load_nibbles(self, words: &[u32; LANES], nibble: u32) -> Self::Vector {
+        from_fn(|lane| (words[lane] >> (4 * nibble) & 15) as i32 as f32)
     }
 
     #[inline(always)]

@@ -20,8 +20,8 @@ pub fn precompile(folder: &Path, shape: &ModelShape, architectures: &[Architectu
     check_shape(shape)?;
     for &architecture in architectures {
         let format = architecture.format_for(shape.dtype);
-        let programs = Program::all(shape, Formats { activation: format, cached: format }, architecture);
-        programs.iter().try_for_each(|program| keep(folder, program))?;
+        let mut programs = Program::needed(shape, Formats { activation: format, cached: format }, architecture);
+        programs.try_for_each(|program| keep(folder, &program))?;
     }
     Ok(())
 }

@@ -21,8 +21,8 @@ macro_rules! source {
     };
 }
 
-pub(crate) const HEADERS: [Source; 4] =
-    [source!("numbers.cuh"), source!("reduce.cuh"), source!("softmax.cuh"), source!("step.cuh")];
+pub(crate) const HEADERS: [Source; 5] =
+    [source!("cache.cuh"), source!("numbers.cuh"), source!("reduce.cuh"), source!("softmax.cuh"), source!("step.cuh")];
 
 /// Refuses a model that the kernels cannot run.
 pub fn check_shape(shape: &ModelShape) -> Result<(), Failure> {
@@ -37,12 +37,12 @@ pub fn check_shape(shape: &ModelShape) -> Result<(), Failure> {
     Err(Failure::new(Reason::UnsupportedModel, format!("{problem}: this model runs only on the CPU")))
 }
 
-/// The two 16-bit formats that the kernels work in.
+/// The two formats that the kernels work in.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Formats {
     /// Of the weights, and so of what they multiply.
     pub activation: Dtype,
-    /// Of the keys and values, and so of the queries.
+    /// Of the keys and values, and so of the queries. With fp8, they are multiplied in f16.
     pub cached: Dtype,
 }
 
@@ -57,24 +57,45 @@ pub(crate) struct Program {
 impl Program {
     /// The pointwise kernels, prefill attention, decode attention and the sampler.
     pub(crate) fn all(shape: &ModelShape, formats: Formats, architecture: Architecture) -> [Self; 4] {
-        let name = |format| if format == Dtype::Bf16 { "Bf16" } else { "F16" };
         let definitions = [
             format!("-DACTIVATION={}", name(formats.activation)),
             format!("-DCACHED={}", name(formats.cached)),
+            format!("-DFP8={}", u8::from(formats.cached == Dtype::Fp8)),
             format!("-DHEAD_DIM={}", shape.head_dim),
             format!("-DGROUP={}", shape.heads / shape.kv_heads),
         ];
-        // Line information costs no speed. It gives profilers the source, and keeps the PTX in the cubin.
-        let common = ["-std=c++17", "-lineinfo", "--ptxas-options=-v"].map(String::from);
         // Each takes only the definitions that it uses, so that models share what they can.
         [
-            (source!("pointwise.cu"), 3),
-            (source!("prefill.cu"), 4),
-            (source!("decode.cu"), 4),
+            (source!("pointwise.cu"), 4),
+            (source!("prefill.cu"), 5),
+            (source!("decode.cu"), 5),
             (source!("sampler.cu"), 0),
         ]
-        .map(|(source, used)| Self { source, architecture, options: [&common, &definitions[..used]].concat() })
+        .map(|(source, used)| Self::new(source, architecture, &definitions[..used]))
     }
+
+    /// The products with 4-bit weights, if the model has any.
+    pub(crate) fn packed(shape: &ModelShape, formats: Formats, architecture: Architecture) -> Option<Self> {
+        let group = shape.quantization_group?;
+        let definitions = [format!("-DACTIVATION={}", name(formats.activation)), format!("-DPACKED_GROUP={group}")];
+        Some(Self::new(source!("packed.cu"), architecture, &definitions))
+    }
+
+    /// Both of those.
+    pub(crate) fn needed(shape: &ModelShape, formats: Formats, on: Architecture) -> impl Iterator<Item = Self> + use<> {
+        Self::all(shape, formats, on).into_iter().chain(Self::packed(shape, formats, on))
+    }
+
+    fn new(source: Source, architecture: Architecture, definitions: &[String]) -> Self {
+        // Line information costs no speed. It gives profilers the source, and keeps the PTX in the cubin.
+        let common = ["-std=c++17", "-lineinfo", "--ptxas-options=-v"].map(String::from);
+        Self { source, architecture, options: [&common, definitions].concat() }
+    }
+}
+
+/// What the kernels call the format that values of `dtype` are multiplied in.
+fn name(dtype: Dtype) -> &'static str {
+    if dtype == Dtype::Bf16 { "Bf16" } else { "F16" }
 }
 
 impl fmt::Display for Program {

@@ -13,8 +13,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, thread};
 
-use plimsoll_plan::{Dtype, ModelShape, Tokens};
+use plimsoll_plan::{Architecture, Dtype, ModelShape, Tokens};
 
+use crate::compile::Formats;
 use crate::{Gpu, Settings, Speed};
 
 /// `real`, or within a run on the simulated GPU, its flags.
@@ -37,12 +38,28 @@ const RAGGED: ModelShape = ModelShape {
     quantization_group: None,
 };
 
+const BIASED: ModelShape = ModelShape { qkv_bias: true, ..RAGGED };
+
+/// Shapes in 4 bits. The first has more groups than a thread block has warps, and more outputs than its tile holds.
+const PACKED_SHAPES: [ModelShape; 2] = [
+    ModelShape { hidden: 128, intermediate: 1280, quantization_group: Some(128), ..RAGGED },
+    ModelShape { hidden: 96, intermediate: 288, dtype: Dtype::F16, quantization_group: Some(32), ..RAGGED },
+];
+
+/// The formats that a card runs `shape` in, if its cache is wanted in `cached`.
+fn formats(shape: &ModelShape, cached: Dtype, on: Architecture) -> Formats {
+    let cached = if cached == Dtype::Fp8 { cached } else { on.format_for(cached) };
+    Formats { activation: on.format_for(shape.dtype), cached }
+}
+
 /// Shapes that between them take every path through the kernels, each with the format of its cache.
-/// The first compiles to the kernels of SmolLM2-135M, and the second to those of Llama-3-8B.
-const SHAPES: [(ModelShape, Dtype); 3] = [
+/// The first compiles to the kernels of SmolLM2-135M, the second to those of Llama-3-8B, and the last to those of the
+/// tiny Qwen checkpoints with an 8-bit cache.
+const SHAPES: [(ModelShape, Dtype); 4] = [
     (RAGGED, Dtype::Bf16),
-    (ModelShape { hidden: 8203, intermediate: 1030, heads: 8, head_dim: 128, ..RAGGED }, Dtype::Bf16),
-    (ModelShape { heads: 20, kv_heads: 1, head_dim: 48, dtype: Dtype::F16, ..RAGGED }, Dtype::Bf16),
+    (ModelShape { hidden: 8203, intermediate: 1030, heads: 8, head_dim: 128, qk_norm: true, ..RAGGED }, Dtype::Bf16),
+    (ModelShape { heads: 20, kv_heads: 1, head_dim: 48, dtype: Dtype::F16, qk_norm: true, ..BIASED }, Dtype::Bf16),
+    (ModelShape { heads: 8, head_dim: 32, ..BIASED }, Dtype::Fp8),
 ];
 
 fn is_real() -> bool {

@@ -1,15 +1,18 @@
 //! Each kernel alone, against the reference, with a guarded allocation for each matrix.
 
 mod attention;
+mod packed;
 mod pointwise;
 mod sampler;
+
+use std::sync::LazyLock;
 
 use half::{bf16, f16};
 use plimsoll_checkpoint::ModelConfig;
 use plimsoll_plan::{Blocks, BufferKind, Dtype, Layout, Limits, ModelShape, Processor, Tokens};
 use plimsoll_scheduler::{Chunk, Step};
 
-use super::{SHAPES, on_every_gpu, settings};
+use super::{SHAPES, formats, on_every_gpu, settings};
 use crate::Gpu;
 use crate::arena::Arena;
 use crate::batch::Work;
@@ -17,6 +20,9 @@ use crate::compile::Formats;
 use crate::driver::Stream;
 use crate::launch::{Kernels, Launcher};
 use crate::library::call;
+
+/// That of the first layer: more than a tile of keys, and not whole blocks. The second has none.
+const WINDOW: usize = 83;
 
 /// A step whose chunks have these first positions and lengths, in blocks that are scattered over the cache.
 fn step_of(chunks: &[(usize, usize)]) -> Step {
@@ -49,12 +55,13 @@ impl Rig {
     fn new(gpu: &Gpu, shape: ModelShape, cached: Dtype, step: &Step, rows: usize) -> Self {
         let frequency = |pair| 10_000f32.powf(-2.0 * pair as f32 / shape.head_dim as f32);
         let rope_frequencies = (0..shape.head_dim / 2).map(frequency).collect();
-        let config = ModelConfig { shape, norm_epsilon: 1e-2, rope_frequencies, eos_tokens: Vec::new() };
-        let [activation, cached] = [shape.dtype, cached].map(|dtype| gpu.card().architecture.format_for(dtype));
-        let (formats, stream, all) = (Formats { activation, cached }, gpu.stream, Blocks(step.blocks.len()).tokens());
+        let (windows, eos_tokens) = (vec![Tokens(WINDOW), ModelConfig::NO_WINDOW], Vec::new());
+        let config = ModelConfig { shape, norm_epsilon: 1e-2, rope_frequencies, rope_gain: 1.25, windows, eos_tokens };
+        let formats = formats(&shape, cached, gpu.card().architecture);
+        let (stream, all) = (gpu.stream, Blocks(step.blocks.len()).tokens());
         let max_sequences = step.steering.len().max(1);
         let limits = Limits { max_context: all, max_sequences, max_step_tokens: Tokens(rows), kv_tokens: all };
-        let layout = Layout::new(&shape, &limits, Processor::Gpu, cached);
+        let layout = Layout::new(&shape, &limits, Processor::Gpu, formats.cached);
         let kernels = Kernels::load(gpu, &config, formats, settings().kernel_cache.as_deref()).unwrap();
         let arena = Arena::fixed(stream, &layout, true).unwrap();
         let cache = arena.attach_cache(stream, &layout, true).unwrap();
@@ -86,6 +93,7 @@ impl Rig {
             Dtype::F16 => values.flat_map(|value| f16::from_f64(value).to_ne_bytes()).collect(),
             Dtype::Bf16 => values.flat_map(|value| bf16::from_f64(value).to_ne_bytes()).collect(),
             Dtype::F32 => values.flat_map(|value| (value as f32).to_ne_bytes()).collect(),
+            Dtype::Fp8 => values.map(to_fp8).collect(),
         };
         self.stream.write(self.home(kind).copy(kind, copy), &bytes).unwrap();
     }
@@ -95,6 +103,7 @@ impl Rig {
             Dtype::F16 => self.read_as(kind, copy).into_iter().map(f16::to_f64).collect(),
             Dtype::Bf16 => self.read_as(kind, copy).into_iter().map(bf16::to_f64).collect(),
             Dtype::F32 => self.read_as::<f32>(kind, copy).into_iter().map(f64::from).collect(),
+            Dtype::Fp8 => self.read_as(kind, copy).into_iter().map(from_fp8).collect(),
         };
         values.chunks(self.home(kind).buffer(kind).width).map(<[f64]>::to_vec).collect()
     }
@@ -110,12 +119,40 @@ impl Rig {
     }
 }
 
+/// E4M3 by its definition, in which the code with every bit set is NaN.
+fn from_fp8(code: u8) -> f64 {
+    let magnitude = match (i32::from(code >> 3 & 15), f64::from(code & 7) / 8.0) {
+        _ if code & 0x7f == 0x7f => f64::NAN,
+        (0, fraction) => fraction / 64.0,
+        (exponent, fraction) => (1.0 + fraction) * 2f64.powi(exponent - 7),
+    };
+    if code < 0x80 { magnitude } else { -magnitude }
+}
+
+/// The nearest code, or of two the even one.
+fn to_fp8(value: f64) -> u8 {
+    static MIDPOINTS: LazyLock<Vec<f64>> =
+        LazyLock::new(|| (0..126).map(|code| from_fp8(code).midpoint(from_fp8(code + 1))).collect());
+    let code = match MIDPOINTS.binary_search_by(|midpoint| midpoint.total_cmp(&value.abs())) {
+        _ if value.is_nan() => 0x7f,
+        Ok(tie) => tie.next_multiple_of(2),
+        Err(nearest) => nearest,
+    };
+    code as u8 | u8::from(value < 0.0) << 7
+}
+
+/// What attention multiplies in, and so keeps its queries in, if the cache is in `cached`.
+fn multiplied_in(cached: Dtype) -> Dtype {
+    if cached == Dtype::Fp8 { Dtype::F16 } else { cached }
+}
+
 /// The most that rounding to `format` changes a value, as a share of it.
 fn rounding(format: Dtype) -> f64 {
     match format {
         Dtype::Bf16 => 2f64.powi(-8),
         Dtype::F16 => 2f64.powi(-11),
         Dtype::F32 => 2f64.powi(-24),
+        Dtype::Fp8 => 2f64.powi(-4),
     }
 }
 

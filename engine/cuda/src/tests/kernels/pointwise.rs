@@ -1,13 +1,14 @@
 use fastrand::Rng;
 use plimsoll_plan::BufferKind::*;
-use plimsoll_plan::Dtype::F32;
+use plimsoll_plan::Dtype::{F32, Fp8};
 use plimsoll_plan::{BLOCK_TOKENS, ModelShape, padded};
 use plimsoll_scheduler::{Carried, Choice, Readout};
 
-use super::{Rig, assert_close, for_every_shape, step_of};
+use super::{Rig, assert_close, for_every_shape, from_fp8, multiplied_in, step_of, to_fp8};
 use crate::batch::Work;
 use crate::records::{NONE, Scored};
 use crate::tests::reference::{self, random};
+use crate::tests::{SHAPES, on_every_gpu};
 
 /// For sums in `f32`, and for the fast functions.
 const SLACK: f64 = 2e-5;
@@ -25,7 +26,8 @@ fn embedding_takes_carried_tokens_and_turns_far_positions_accurately() {
         // One KV head of one layer keeps so long a cache small.
         let shape = ModelShape { layers: 1, kv_heads: 1, heads: shape.heads / shape.kv_heads, ..shape };
         let rig = Rig::new(gpu, shape, cached, &step, 6);
-        let (format, frequencies) = (rig.formats.activation, &rig.config.rope_frequencies);
+        let (format, frequencies, gain) =
+            (rig.formats.activation, &rig.config.rope_frequencies, f64::from(rig.config.rope_gain));
         let (table, scales) = (matrix(rng, shape.vocab, shape.hidden, 0.5), matrix(rng, 1, shape.hidden, 2.0));
         rig.write(Embedding, 0, format, &table);
         rig.write(Norm, 0, F32, &scales);
@@ -36,14 +38,14 @@ fn embedding_takes_carried_tokens_and_turns_far_positions_accurately() {
         rig.send(&step, Work { rows: 6, ..Work::of(&step, rig.group()) }).embed().unwrap();
         let (residual, normed) = (rig.read(Residual, 0, F32), rig.read(Normed, 0, format));
         let (rotation, tokens) = (rig.read(Rotation, 0, F32), rig.read_as::<i32>(CachedTokens, 0));
-        let unit: Vec<f64> = (0..shape.head_dim).map(|dim| f64::from(dim < shape.head_dim / 2)).collect();
+        let unit: Vec<f64> = (0..shape.head_dim).map(|dim| f64::from(dim < shape.head_dim / 2) * gain).collect();
         for (row, token) in [300, 0, 17, 299, 0].into_iter().enumerate() {
             let (chunk, position) = step.locate(row);
             assert_eq!(tokens[step.slot(chunk, position)], token as i32);
             assert_close(&residual[row], &table[token], F32, 0.0);
             let expected = reference::rms_norm(&table[token], &scales[0], rig.config.norm_epsilon);
             assert_close(&normed[row], &expected, format, SLACK);
-            assert_close(&rotation[row], &reference::rotate(&unit, position, frequencies), F32, 2e-6);
+            assert_close(&rotation[row], &reference::rotate(&unit, position, frequencies), F32, 3e-6);
         }
         assert_eq!(tokens.iter().filter(|&&token| token != NONE).count(), 5, "the idle row must cache nothing");
     });
@@ -79,7 +81,7 @@ fn norms_add_to_the_residual_stream_or_gather_from_it() {
 }
 
 #[test]
-fn queries_and_keys_are_turned_and_only_their_own_slots_are_written() {
+fn queries_and_keys_are_biased_normed_and_turned_and_only_their_own_slots_are_written() {
     for_every_shape(|gpu, shape, cached| {
         let (rng, step) = (&mut Rng::with_seed(4), step_of(&[(13, 5), (47, 1)]));
         let rig = Rig::new(gpu, shape, cached, &step, 7);
@@ -88,13 +90,16 @@ fn queries_and_keys_are_turned_and_only_their_own_slots_are_written() {
         let rotation: Vec<_> = (0..6).map(|row| reference::rotate(&unit, step.locate(row).1, frequencies)).collect();
         let qkv = matrix(rng, 7, shape.qkv_width(), 4.0);
         let unwritten = vec![vec![f64::NAN; BLOCK_TOKENS * dim]; step.blocks.len() * shape.kv_heads];
+        let (biases, norms) = (matrix(rng, shape.qkv_width(), 1, f64::from(shape.qkv_bias)), matrix(rng, 2, dim, 2.0));
+        shape.qkv_bias.then(|| rig.write(QkvBias, 1, F32, &biases));
+        shape.qk_norm.then(|| rig.write(HeadNorm, 1, F32, &norms));
         rig.write(Rotation, 0, F32, &rotation);
         rig.write(Qkv, 0, rig.formats.activation, &qkv);
         [Keys, Values].into_iter().for_each(|kind| rig.write(kind, 1, cached, &unwritten));
 
         rig.send(&step, Work { rows: 7, ..Work::of(&step, rig.group()) }).rotate_and_cache(1).unwrap();
-        let [queries, keys, values] =
-            [(Qkv, 0), (Keys, 1), (Values, 1)].map(|(kind, copy)| rig.read(kind, copy, cached));
+        let [keys, values] = [Keys, Values].map(|kind| rig.read(kind, 1, cached));
+        let queries = rig.read(Qkv, 0, multiplied_in(cached));
         for (row, qkv) in qkv[..6].iter().enumerate() {
             let (chunk, position) = step.locate(row);
             let (block, slot) = (step.slot(chunk, position) / BLOCK_TOKENS, position % BLOCK_TOKENS);
@@ -102,13 +107,42 @@ fn queries_and_keys_are_turned_and_only_their_own_slots_are_written() {
                 let pages = &cache[block * shape.kv_heads..][..shape.kv_heads];
                 pages.iter().flat_map(|page| &page[slot * dim..][..dim]).copied().collect()
             };
-            let (turned, kept) = qkv.split_at(shape.query_width() + shape.kv_width());
-            let got = [&queries[row][..shape.query_width()], &heads_of(&keys)].concat();
-            assert_close(&got, &reference::rotate(turned, position, frequencies), cached, SLACK);
-            assert_close(&heads_of(&values), kept, cached, 0.0);
+            let (qkv, query_width) = (reference::add(qkv, &biases.concat()), shape.query_width());
+            let turned = |heads: &[f64], scales: &[f64]| {
+                let normed =
+                    heads.chunks(dim).flat_map(|head| reference::rms_norm(head, scales, rig.config.norm_epsilon));
+                reference::rotate(&if shape.qk_norm { normed.collect() } else { heads.to_vec() }, position, frequencies)
+            };
+            let (key, value) = qkv[query_width..].split_at(shape.kv_width());
+            let slack = if cached == Fp8 { from_fp8(1) / 2.0 } else { SLACK };
+            let query = turned(&qkv[..query_width], &norms[0]);
+            assert_close(&queries[row][..query_width], &query, multiplied_in(cached), SLACK);
+            assert_close(&heads_of(&keys), &turned(key, &norms[1]), cached, slack);
+            assert_close(&heads_of(&values), value, cached, slack);
         }
         let written = keys.iter().chain(&values).flatten().filter(|value| !value.is_nan()).count();
         assert_eq!(written, 6 * 2 * shape.kv_width());
+    });
+}
+
+#[test]
+fn an_8_bit_cache_takes_the_nearest_value_or_the_even_one_and_saturates() {
+    on_every_gpu(|gpu| {
+        let (shape, step) = (ModelShape { qkv_bias: false, kv_heads: 1, heads: 4, ..SHAPES[3].0 }, step_of(&[(0, 16)]));
+        let rig = Rig::new(gpu, shape, Fp8, &step, 16);
+        // Each code, and each quarter of the way to the next.
+        let between = |index: usize| {
+            let (code, part) = ((index / 4).min(125) as u8, (index % 4) as f64 / 4.0);
+            (1.0 - part) * from_fp8(code) + part * from_fp8(code + 1)
+        };
+        let mut values: Vec<f64> = (0..512).map(|index| between(index) * [1.0, 1.0, -1.0][index % 3]).collect();
+        values[508..].copy_from_slice(&[448.0, 480.0, -60_000.0, f64::INFINITY]);
+        let before = vec![0.0; shape.qkv_width() - shape.head_dim];
+        let rows: Vec<_> = values.chunks(shape.head_dim).map(|value| [&before, value].concat()).collect();
+        rig.write(Qkv, 0, rig.formats.activation, &rows);
+
+        rig.send(&step, Work::of(&step, rig.group())).rotate_and_cache(0).unwrap();
+        assert_eq!(rig.read_as::<u8>(Values, 0), values.into_iter().map(to_fp8).collect::<Vec<_>>());
     });
 }
 

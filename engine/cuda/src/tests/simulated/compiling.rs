@@ -2,9 +2,9 @@ use std::fs;
 
 use plimsoll_plan::{Architecture, Dtype, ModelShape};
 
-use crate::compile::{self, Formats, Program, nvrtc};
+use crate::compile::{self, Program, nvrtc};
 use crate::tests::checkpoint::Checkpoint;
-use crate::tests::{RAGGED, SHAPES, settings, simulate};
+use crate::tests::{PACKED_SHAPES, RAGGED, SHAPES, formats, settings, simulate};
 use crate::{Gpu, Settings, check_shape, precompile};
 
 const ARCHITECTURES: [Architecture; 5] =
@@ -14,15 +14,17 @@ const LLAMA: ModelShape = ModelShape { heads: 32, kv_heads: 8, head_dim: 128, ..
 const WIDEST: ModelShape = ModelShape { kv_heads: 2, ..LLAMA };
 
 fn programs(shape: &ModelShape, cached: Dtype, architecture: Architecture) -> [Program; 4] {
-    let [activation, cached] = [shape.dtype, cached].map(|dtype| architecture.format_for(dtype));
-    Program::all(shape, Formats { activation, cached }, architecture)
+    Program::all(shape, formats(shape, cached, architecture), architecture)
 }
 
-fn assert_lean(shapes: &[ModelShape], architectures: &[Architecture]) {
+fn needed(shapes: &[(ModelShape, Dtype)], architectures: &[Architecture]) -> Vec<Program> {
+    let pairs = architectures.iter().flat_map(|&on| shapes.iter().map(move |shape| (on, shape)));
+    pairs.flat_map(|(on, (shape, cached))| Program::needed(shape, formats(shape, *cached, on), on)).collect()
+}
+
+fn assert_lean(shapes: &[(ModelShape, Dtype)], architectures: &[Architecture]) {
     let mut seen = Vec::new();
-    let all =
-        architectures.iter().flat_map(|&on| shapes.iter().flat_map(move |shape| programs(shape, shape.dtype, on)));
-    for program in all {
+    for program in needed(shapes, architectures) {
         let key = (program.to_string(), program.options.clone());
         if !seen.contains(&key) {
             seen.push(key);
@@ -42,14 +44,20 @@ fn assert_lean(shapes: &[ModelShape], architectures: &[Architecture]) {
 
 #[test]
 fn every_kernel_compiles_for_every_architecture_with_no_spills_and_no_local_memory() {
-    simulate("--cuda 12", || assert_lean(&[RAGGED, LLAMA, WIDEST], &ARCHITECTURES));
+    simulate("--cuda 12", || assert_lean(&[RAGGED, LLAMA, WIDEST].map(|shape| (shape, Dtype::Bf16)), &ARCHITECTURES));
+}
+
+#[test]
+fn so_do_those_for_4_bit_weights_and_an_8_bit_cache() {
+    let shape = ModelShape { quantization_group: Some(128), ..WIDEST };
+    simulate("--cuda 12", || assert_lean(&[(shape, Dtype::Fp8)], &[75, 89].map(Architecture)));
 }
 
 #[test]
 fn cuda_13_compiles_the_kernels_and_serves() {
     simulate("--cuda 13 --arch sm_120", || {
         assert_eq!(nvrtc::version().unwrap().major, 13);
-        assert_lean(&[WIDEST], &[75, 90, 100].map(Architecture));
+        assert_lean(&[(WIDEST, Dtype::Bf16)], &[75, 90, 100].map(Architecture));
         Checkpoint::new().load(&Gpu::open().unwrap(), &Settings { kernel_cache: None, ..settings() }).unwrap();
     });
 }
@@ -105,9 +113,7 @@ fn shapes_that_the_kernels_cannot_run_are_refused_by_name() {
 fn precompile_for_a_real_card() {
     simulate("--cuda 12", || {
         let folder = settings().kernel_cache.unwrap();
-        let architectures = Architecture::PRECOMPILED.into_iter();
-        for (architecture, (shape, cached)) in architectures.flat_map(|on| SHAPES.map(|shape| (on, shape))) {
-            programs(&shape, cached, architecture).iter().for_each(|program| compile::keep(&folder, program).unwrap());
-        }
+        let shapes = [&SHAPES[..], &PACKED_SHAPES.map(|shape| (shape, shape.dtype))].concat();
+        needed(&shapes, &Architecture::PRECOMPILED).iter().for_each(|program| compile::keep(&folder, program).unwrap());
     });
 }

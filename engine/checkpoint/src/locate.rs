@@ -1,0 +1,94 @@
+//! Finds the tensors that a config implies in a checkpoint's files.
+
+use std::path::Path;
+
+use plimsoll_packed::{Scheme, Tile, Window};
+use plimsoll_plan::{BufferKind, Dtype, ModelShape};
+use plimsoll_protocol::Failure;
+use safetensors::Dtype::{BF16, F16, F32, I32};
+
+use crate::files::{CONFIG, read_json, unsupported};
+use crate::quantization::Quantization;
+use crate::shards::{Extent, Shards};
+use crate::tensors::{Source, Tensor, expected};
+
+const FLOATS: &[safetensors::Dtype] = &[BF16, F16, F32];
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+/// Rows of the two tables that are compared at a time: at most 1 MiB of each, for the widest real models.
+const COMPARED_ROWS: usize = 16;
+
+/// Every tensor of `shape`.
+pub(crate) fn tensors(shards: &Shards, folder: &Path, shape: &ModelShape) -> Result<Vec<Tensor>, Failure> {
+    let path = &folder.join(CONFIG);
+    let quantization = Quantization::of(&read_json(path)?.unwrap_or_default(), path)?;
+    let locate = |tensor: Tensor| match quantization.filter(|_| tensor.group.is_some()) {
+        Some(quantization) => packed(shards, folder, quantization, tensor),
+        None => plain(shards, shape, tensor),
+    };
+    expected(shape, shape.dtype).into_iter().map(locate).collect()
+}
+
+fn plain(shards: &Shards, shape: &ModelShape, tensor: Tensor) -> Result<Tensor, Failure> {
+    let (kind, matrix, vector) = (tensor.place.kind, [tensor.rows, tensor.width], [tensor.rows * tensor.width]);
+    let dimensions = if kind.is_vector() { &vector[..] } else { &matrix };
+    let mut found = shards.find(&tensor.name, dimensions, FLOATS)?;
+    // A tied pair is saved under either name.
+    if found.is_none() && shape.tied_embeddings && kind == BufferKind::Embedding {
+        found = shards.find(HEAD, dimensions, FLOATS)?;
+    }
+    let mut extent = found.map_or_else(|| shards.require(&tensor.name, dimensions, FLOATS), Ok)?;
+    extent.width = tensor.width;
+    Ok(Tensor { dtype: float(&extent), source: Source::Plain(extent), ..tensor })
+}
+
+fn packed(shards: &Shards, folder: &Path, quantization: Quantization, tensor: Tensor) -> Result<Tensor, Failure> {
+    let (scheme, stored_group) = (quantization.scheme, quantization.group.unwrap_or(tensor.width));
+    let name = |suffix: &str| format!("{}{suffix}", tensor.name.trim_end_matches("weight"));
+    let require =
+        |suffix, window: &Window, dtypes| shards.require(&name(suffix), &window.clone().map(|all| all.end), dtypes);
+    let windows = scheme.windows(&Tile { outputs: 0..tensor.rows, inputs: 0..tensor.width }, stored_group);
+    let (levels, scales, zeros) = scheme.suffixes();
+    let (levels, scales) = (require(levels, &windows[0], &[I32])?, require(scales, &windows[1], FLOATS)?);
+    let zeros = zeros.map(|zeros| require(zeros, &windows[2], &[I32])).transpose()?;
+
+    // Some configs say `desc_act: false` of weights that have an order of their own.
+    if let (Scheme::Gptq { .. }, Some(order)) = (scheme, shards.find(&name("g_idx"), &[tensor.width], &[I32])?) {
+        let mut groups = vec![0u32; tensor.width];
+        shards.read(&order, &[0..1, 0..tensor.width], bytemuck::cast_slice_mut(&mut groups))?;
+        if groups.iter().enumerate().any(|(input, &group)| group as usize != input / stored_group) {
+            let problem = format!("{} reorders the inputs: GPTQ with desc_act is not supported", name("g_idx"));
+            return Err(unsupported(folder, problem));
+        }
+    }
+    Ok(Tensor {
+        dtype: float(&scales),
+        source: Source::Packed { scheme, stored_group, levels, scales, zeros },
+        ..tensor
+    })
+}
+
+fn float(extent: &Extent) -> Dtype {
+    match extent.dtype {
+        BF16 => Dtype::Bf16,
+        F16 => Dtype::F16,
+        _ => Dtype::F32,
+    }
+}
+
+/// Whether the files have a head and an embedding table, and they are not the same.
+pub(crate) fn has_own_head(shards: &Shards, shape: &ModelShape) -> Result<bool, Failure> {
+    let find = |name| shards.find(name, &[shape.vocab, shape.hidden], FLOATS);
+    let (Some(table), Some(head)) = (find(EMBEDDING)?, find(HEAD)?) else { return Ok(false) };
+    for first in (0..shape.vocab).step_by(COMPARED_ROWS) {
+        let window = [first..shape.vocab.min(first + COMPARED_ROWS), 0..shape.hidden];
+        let read = |extent: &Extent| {
+            let mut bytes = vec![0; extent.size(&window)];
+            shards.read(extent, &window, &mut bytes).map(|()| (extent.dtype, bytes))
+        };
+        if read(&table)? != read(&head)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}

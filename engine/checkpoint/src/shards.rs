@@ -1,0 +1,171 @@
+//! A checkpoint's safetensors files, single or sharded.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+
+use plimsoll_packed::Window;
+use plimsoll_plan::Bytes;
+use plimsoll_protocol::Failure;
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use serde::Deserialize;
+
+use crate::files::{WEIGHTS, WEIGHTS_INDEX, invalid, missing, read_json, refuse_lfs_pointer, unsupported};
+
+/// Far more than the names and shapes of any decoder take.
+const MAX_HEADER: Bytes = Bytes::mib(4);
+
+/// The files, open, and each as long as its header says.
+pub(crate) struct Shards {
+    folder: PathBuf,
+    shards: Vec<Shard>,
+}
+
+/// Where a file has a tensor, a row after a row.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Extent {
+    pub dtype: Dtype,
+    pub width: usize,
+    shard: usize,
+    offset: u64,
+}
+
+impl Extent {
+    /// The bytes of `window`.
+    pub(crate) fn size(&self, [rows, columns]: &Window) -> usize {
+        rows.len() * columns.len() * self.dtype.bitsize() / 8
+    }
+}
+
+impl Shards {
+    pub(crate) fn open(folder: &Path) -> Result<Self, Failure> {
+        let absent =
+            || other_format(folder).unwrap_or(invalid(folder, format!("there is no {WEIGHTS} or {WEIGHTS_INDEX}")));
+        let names = shard_names(folder)?.ok_or_else(absent)?;
+        let shards = names.iter().map(|name| Shard::open(folder.join(name))).collect::<Result<_, _>>()?;
+        Ok(Self { folder: folder.into(), shards })
+    }
+
+    /// The tensor `name`, if there is one. It must have `dimensions`, and one of `dtypes`.
+    pub(crate) fn find(&self, name: &str, dimensions: &[usize], dtypes: &[Dtype]) -> Result<Option<Extent>, Failure> {
+        // A model saved without its head has no prefix.
+        let names = [name, name.strip_prefix("model.").unwrap_or(name)];
+        let mut places = self.shards.iter().enumerate().flat_map(|shard| names.map(|name| (shard, name)));
+        let found = places.find_map(|((index, shard), name)| Some((index, shard, shard.header.info(name)?)));
+        let Some((shard, Shard { path, data_start, .. }, info)) = found else { return Ok(None) };
+        if info.shape != dimensions {
+            let problem = format!("{name} has the shape {:?}, but config.json implies {dimensions:?}", info.shape);
+            return Err(invalid(path, problem));
+        }
+        if !dtypes.contains(&info.dtype) {
+            let allowed: Vec<String> = dtypes.iter().map(Dtype::to_string).collect();
+            return Err(unsupported(path, format!("{name} is {}, but must be {}", info.dtype, allowed.join(" or "))));
+        }
+        let (width, offset) = (dimensions[dimensions.len() - 1], data_start + info.data_offsets.0 as u64);
+        Ok(Some(Extent { dtype: info.dtype, width, shard, offset }))
+    }
+
+    /// The same, for a tensor that must be there.
+    pub(crate) fn require(&self, name: &str, dimensions: &[usize], dtypes: &[Dtype]) -> Result<Extent, Failure> {
+        let found = self.find(name, dimensions, dtypes)?;
+        found.ok_or_else(|| invalid(&self.folder, format!("the tensor {name} is missing")))
+    }
+
+    /// Fills `buffer` with `window` of a tensor, and reads nothing else.
+    pub(crate) fn read(&self, extent: &Extent, window: &Window, buffer: &mut [u8]) -> Result<(), Failure> {
+        let (Shard { path, file, .. }, [rows, columns]) = (&self.shards[extent.shard], window);
+        let run = if columns.len() == extent.width { buffer.len() } else { extent.size(&[0..1, columns.clone()]) };
+        for (row, part) in rows.clone().zip(buffer.chunks_mut(run.max(1))) {
+            let offset = extent.offset + extent.size(&[0..1, 0..row * extent.width + columns.start]) as u64;
+            file.read_exact_at(part, offset).map_err(|error| invalid(path, format!("at byte {offset}: {error}")))?;
+        }
+        Ok(())
+    }
+}
+
+struct Shard {
+    path: PathBuf,
+    file: File,
+    header: Metadata,
+    data_start: u64,
+}
+
+impl Shard {
+    fn open(path: PathBuf) -> Result<Self, Failure> {
+        if !path.exists() {
+            return Err(missing(&path));
+        }
+        let unreadable = |error| invalid(&path, error);
+        let file = File::open(&path).map_err(unreadable)?;
+        let length = file.metadata().map_err(unreadable)?.len();
+        let cut_off = |wanted: u64| {
+            invalid(&path, format!("the file is cut off at {length} of {wanted} bytes or more: download it again"))
+        };
+
+        let mut start = Vec::new();
+        (&file).take(32).read_to_end(&mut start).map_err(unreadable)?;
+        refuse_lfs_pointer(&path, &start)?;
+        let header_length = u64::from_le_bytes(*start.first_chunk().ok_or_else(|| cut_off(8))?);
+        if header_length > MAX_HEADER.0 {
+            return Err(invalid(&path, "this is not a safetensors file"));
+        }
+        let data_start = 8 + header_length;
+        if length < data_start {
+            return Err(cut_off(data_start));
+        }
+
+        let mut json = vec![0; header_length as usize];
+        file.read_exact_at(&mut json, 8).map_err(unreadable)?;
+        let header: Metadata = serde_json::from_slice(&json)
+            .map_err(|error| invalid(&path, format!("its safetensors header is malformed: {error}")))?;
+        let end = data_start.saturating_add(header.data_len() as u64);
+        if length < end {
+            return Err(cut_off(end));
+        }
+        Ok(Self { path, file, header, data_start })
+    }
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+/// The files in `folder` that hold the weights, if it names any.
+pub(crate) fn shard_names(folder: &Path) -> Result<Option<BTreeSet<String>>, Failure> {
+    if folder.join(WEIGHTS).symlink_metadata().is_ok() {
+        return Ok(Some([WEIGHTS.into()].into()));
+    }
+    let path = folder.join(WEIGHTS_INDEX);
+    let Some(index) = read_json::<Index>(&path)? else { return Ok(None) };
+    let names: BTreeSet<String> = index.weight_map.into_values().collect();
+    let is_plain = |name: &str| matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(_)]);
+    match names.iter().find(|name| !is_plain(name)) {
+        Some(name) => Err(invalid(&path, format!("the shard {name:?} is not a file in the same folder"))),
+        None => Ok(Some(names)),
+    }
+}
+
+/// Why the files with these names are of no use, if they hold weights but none in safetensors.
+pub(crate) fn other_format_among(names: &[String]) -> Option<&'static str> {
+    let has = |endings: &[&str]| names.iter().any(|name| endings.iter().any(|ending| name.ends_with(ending)));
+    if has(&[".safetensors"]) {
+        None
+    } else if has(&[".gguf"]) {
+        Some("its weights are in GGUF files, which are not supported: use the model that they were made from")
+    } else if has(&[".bin", ".bin.index.json", ".pt", ".pth"]) {
+        Some("its weights are in pickle files, which are not supported: convert them to safetensors")
+    } else {
+        None
+    }
+}
+
+/// The same for a folder.
+pub(crate) fn other_format(folder: &Path) -> Option<Failure> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    other_format_among(&names).map(|problem| unsupported(folder, problem))
+}

@@ -1,0 +1,107 @@
+//! Configs as the families' own repositories have them, and parts of tensors.
+#![allow(clippy::unwrap_used)]
+
+use std::fs;
+use std::path::Path;
+
+use plimsoll_checkpoint::{ModelConfig, Tensor, Weights};
+use plimsoll_packed::{PANEL, vectors, weight};
+use plimsoll_plan::{Dtype, Tokens};
+use serde_json::{Value, json};
+
+const NONE: usize = ModelConfig::NO_WINDOW.0;
+
+fn read(model_type: &str, more: Value) -> ModelConfig {
+    let mut config = json!({
+        "model_type": model_type, "num_hidden_layers": 3, "hidden_size": 2048, "intermediate_size": 576,
+        "num_attention_heads": 32, "vocab_size": 100,
+    });
+    config.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    fs::write(folder.path().join("generation_config.json"), r#"{"eos_token_id": [9, 2]}"#).unwrap();
+    ModelConfig::read(folder.path()).unwrap()
+}
+
+#[test]
+fn each_family_has_its_own_defaults() {
+    let shape = |model_type, more| read(model_type, more).shape;
+    let heads = ["llama", "mistral", "qwen2", "qwen3"].map(|name| shape(name, json!({})));
+    assert_eq!(heads.map(|shape| (shape.kv_heads, shape.head_dim)), [(32, 64), (8, 64), (32, 64), (32, 128)]);
+    assert_eq!(shape("mistral", json!({"head_dim": null, "torch_dtype": "float16"})).dtype, Dtype::F16);
+    assert_eq!(shape("qwen2", json!({"dtype": "bfloat16", "torch_dtype": "float16"})).dtype, Dtype::Bf16);
+    assert_eq!(read("llama", json!({"eos_token_id": [2, 7, 100]})).eos_tokens, [2, 7, 9]);
+}
+
+#[test]
+fn a_window_applies_where_transformers_applies_it() {
+    let types = json!(["sliding_attention", "full_attention", "sliding_attention"]);
+    for (model_type, more, windows) in [
+        ("llama", json!({"sliding_window": 8}), [NONE; 3]),
+        ("mistral", json!({}), [4096; 3]),
+        ("mistral", json!({"sliding_window": null}), [NONE; 3]),
+        ("mistral", json!({"sliding_window": 8, "use_sliding_window": false}), [8; 3]),
+        ("qwen2", json!({"sliding_window": 8, "max_window_layers": 1}), [NONE; 3]),
+        ("qwen2", json!({"sliding_window": 8, "max_window_layers": 0, "use_sliding_window": null}), [NONE; 3]),
+        ("qwen2", json!({"sliding_window": 8, "max_window_layers": 1, "use_sliding_window": true}), [NONE, 8, 8]),
+        ("qwen3", json!({"sliding_window": 8, "layer_types": types, "use_sliding_window": true}), [8, NONE, 8]),
+    ] {
+        assert_eq!(read(model_type, more.clone()).windows, windows.map(Tokens), "{model_type} {more}");
+    }
+}
+
+#[test]
+fn yarn_lengthens_the_context_once() {
+    let scaling = json!({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768});
+    for given in [32_768, 40_960, 131_072] {
+        let config = read("qwen3", json!({"rope_scaling": scaling, "max_position_embeddings": given}));
+        assert_eq!((config.shape.max_positions, config.rope_gain), (Tokens(131_072), 1.138_629_4));
+    }
+}
+
+#[test]
+fn the_group_in_memory_divides_the_stored_one_and_every_width() {
+    for (stored, intermediate, kept) in [(128, 512, 128), (128, 576, 64), (1024, 512, 128), (-1, 96, 32), (96, 384, 32)]
+    {
+        let quantization = json!({"quant_method": "gptq", "bits": 4, "group_size": stored});
+        let config = read("llama", json!({"quantization_config": quantization, "intermediate_size": intermediate}));
+        assert_eq!(config.shape.quantization_group, Some(kept));
+    }
+}
+
+/// The bits of each value, with a row for each output.
+fn contents(weights: &Weights, tensor: &Tensor) -> Vec<Vec<[u8; 4]>> {
+    let Some(group) = tensor.group else {
+        let size = tensor.dtype.size().as_usize();
+        let mut bytes = vec![0; tensor.rows * tensor.width * size];
+        weights.read(tensor, 0, &mut bytes).unwrap();
+        let value = |bytes: &[u8]| std::array::from_fn(|index| bytes[index % size]);
+        return bytes.chunks(tensor.width * size).map(|row| row.chunks(size).map(value).collect()).collect();
+    };
+    let stride = vectors(tensor.width, group);
+    let mut panels = vec![[0; PANEL]; tensor.rows / PANEL * stride];
+    for tile in tensor.tiles() {
+        let start = tile.outputs.start / PANEL * stride + vectors(tile.inputs.start, group);
+        weights.read_tile(tensor, &tile, &mut panels[start..], stride).unwrap();
+    }
+    let value = |row: usize, input| weight(&panels[row / PANEL * stride..], group, row % PANEL, input).to_le_bytes();
+    (0..tensor.rows).map(|row| (0..tensor.width).map(|input| value(row, input)).collect()).collect()
+}
+
+#[test]
+fn a_part_of_a_tensor_has_the_values_of_the_whole_there() {
+    for name in ["qwen2-yarn", "awq", "gptq", "compressed-by-group", "compressed-by-channel"] {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(name);
+        let (config, stored) = plimsoll_checkpoint::open(&folder).unwrap();
+        for weights in [stored, Weights::random(&config.shape)] {
+            for tensor in weights.tensors() {
+                let last_half = |all: usize, unit: usize| all / unit / 2 * unit..all;
+                let rows = last_half(tensor.rows, tensor.group.map_or(1, |_| PANEL));
+                let columns = last_half(tensor.width, tensor.group.unwrap_or(1));
+                let whole = contents(&weights, tensor);
+                let expected: Vec<_> = whole[rows.clone()].iter().map(|row| &row[columns.clone()]).collect();
+                assert!(contents(&weights, &tensor.part(rows, columns)) == expected, "{name}: {}", tensor.name);
+            }
+        }
+    }
+}

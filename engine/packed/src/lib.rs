@@ -1,0 +1,53 @@
+//! The one form that both back ends keep 4-bit weights in. This crate is arithmetic: it does no I/O.
+//!
+//! A weight is `(level - zero) * scale`. A matrix is cut into *panels* of 16 outputs, and a panel is a run of *vectors*
+//! of 16 words, a word for each output:
+//!
+//! ```text
+//! panel  = group, group, ...
+//! group  = header, levels, levels, ...    as many vectors of levels as the group has eights of inputs
+//! header = the scale as an f32, with the zero point in its low 4 bits
+//! levels = 8 inputs; from the lowest nibble up, 0 2 4 6 1 3 5 7
+//! ```
+//!
+//! So a kernel reads one stream from end to end. The order of the nibbles lets one mask take two neighbouring inputs
+//! as the halves of a word, which is how tensor cores want them. Memory that is all zeros holds weights of zero.
+
+mod scheme;
+
+pub use scheme::{Scheme, Stored, Tile, Window};
+
+/// The outputs of a panel.
+pub const PANEL: usize = 16;
+/// The levels in a word.
+pub const LEVELS: usize = 8;
+/// The nibble that holds each input of a word.
+pub const NIBBLE: [u32; LEVELS] = [0, 4, 1, 5, 2, 6, 3, 7];
+
+/// A word for each output of a panel.
+pub type Vector = [u32; PANEL];
+
+/// The vectors that `inputs` take in a panel, when they are whole groups.
+#[inline]
+pub const fn vectors(inputs: usize, group: usize) -> usize {
+    inputs / LEVELS + inputs / group
+}
+
+/// An output's word in a header. No bit of an `f16` or `bf16` scale is lost.
+#[inline]
+pub fn header(scale: f32, zero: u32) -> u32 {
+    scale.to_bits() & !15 | zero
+}
+
+/// The scale in a header's word.
+#[inline]
+pub fn scale(header: u32) -> f32 {
+    f32::from_bits(header & !15)
+}
+
+/// One weight of a panel, the slow way.
+pub fn weight(panel: &[Vector], group: usize, output: usize, input: usize) -> f32 {
+    let own = &panel[vectors(input / group * group, group)..];
+    let level = own[1 + input % group / LEVELS][output] >> (4 * NIBBLE[input % LEVELS]) & 15;
+    (level as f32 - (own[0][output] & 15) as f32) * scale(own[0][output])
+}
