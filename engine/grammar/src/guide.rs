@@ -1,19 +1,17 @@
 //! The scheduler's [`Guide`]: a thread that talks to the child, so that the steps never wait for it.
 
 use std::collections::HashMap;
-use std::io;
-use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use plimsoll_plan::{Bytes, GuideBudget};
-use plimsoll_protocol::{Constraint, RequestId, TokenId};
+use plimsoll_plan::{Bytes, GuideBudget, Plan, Processor};
+use plimsoll_protocol::{Constraint, Failure, Orders, Reason, RequestId, TokenId};
 use plimsoll_scheduler::{Allowed, Guide};
 
-use crate::Vocabulary;
 use crate::messages::{Job, Setup};
-use crate::process::{Process, THIS_PROGRAM};
+use crate::process::Process;
+use crate::vocabulary::Vocabulary;
 
 /// For a mask, or for compiling and then replaying a resumed request's output.
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
@@ -41,16 +39,18 @@ pub struct ProcessGuide {
 }
 
 impl ProcessGuide {
-    /// One whose child is this program, which must be `plimsoll`.
-    pub fn new(vocabulary: Vocabulary, budget: GuideBudget) -> io::Result<Self> {
-        Self::with_program(THIS_PROGRAM.into(), vocabulary, budget)
-    }
-
-    /// One whose child is `PROGRAM guide`.
-    pub fn with_program(program: PathBuf, vocabulary: Vocabulary, budget: GuideBudget) -> io::Result<Self> {
-        let process = Process::new(program, Setup { vocabulary, heap: budget.heap }, ANSWER_WITHIN);
+    /// The guide of a worker that serves `orders` by `plan`. This program must be `plimsoll`.
+    pub fn start(orders: &Orders, plan: &Plan, vocab: usize) -> Result<Self, Failure> {
+        let budget = GuideBudget::new(vocab, if plan.device.is_some() { Processor::Gpu } else { Processor::Cpu });
+        let vocabulary = if orders.random_weights {
+            Vocabulary::StandIn(vocab)
+        } else {
+            Vocabulary::Checkpoint(orders.folder.clone(), vocab)
+        };
+        let process = Process::new(Setup { vocabulary, heap: budget.heap }, ANSWER_WITHIN);
         let ((jobs, inbox), (outbox, replies)) = (channel(), channel());
-        thread::Builder::new().name("guide".into()).spawn(move || follow(process, &inbox, &outbox))?;
+        let spawned = thread::Builder::new().name("guide".into()).spawn(move || follow(process, &inbox, &outbox));
+        spawned.map_err(|error| Failure::new(Reason::EngineError, format!("cannot start a thread: {error}")))?;
         Ok(Self {
             jobs,
             replies,

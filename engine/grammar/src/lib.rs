@@ -18,10 +18,9 @@ mod messages;
 mod process;
 mod vocabulary;
 
-pub use check::{Checker, check};
+pub use check::check;
 pub use child::serve;
 pub use guide::ProcessGuide;
-pub use vocabulary::Vocabulary;
 
 /// Why a constraint cannot be followed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

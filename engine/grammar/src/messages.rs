@@ -8,7 +8,7 @@ use plimsoll_protocol::{Constraint, RequestId, TokenId, frame};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Vocabulary;
+use crate::vocabulary::Vocabulary;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Setup {

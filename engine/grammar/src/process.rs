@@ -5,7 +5,6 @@ use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -15,13 +14,10 @@ use plimsoll_scheduler::{Allowed, Mask};
 use crate::Rejection;
 use crate::messages::{Answer, Channel, Job, Setup};
 
-/// The running program, even if its file has been replaced since.
-pub(crate) const THIS_PROGRAM: &str = "/proc/self/exe";
 /// For starting and reading the tokenizer.
 const START_WITHIN: Duration = Duration::from_secs(60);
 
 pub(crate) struct Process {
-    program: PathBuf,
     setup: Setup,
     /// For one job.
     deadline: Duration,
@@ -36,8 +32,8 @@ struct Running {
 }
 
 impl Process {
-    pub(crate) fn new(program: PathBuf, setup: Setup, deadline: Duration) -> Self {
-        Self { program, setup, deadline, running: None }
+    pub(crate) const fn new(setup: Setup, deadline: Duration) -> Self {
+        Self { setup, deadline, running: None }
     }
 
     /// What may follow `output`. If the request has been asked about before, only the last token is new.
@@ -83,7 +79,7 @@ impl Process {
     }
 
     fn start(&self) -> Result<Running, Rejection> {
-        let started = Running::spawn(&self.program).and_then(|mut running| {
+        let started = Running::spawn().and_then(|mut running| {
             running.channel.socket().set_read_timeout(Some(START_WITHIN))?;
             running.channel.send(&self.setup)?;
             running.channel.receive::<Result<(), String>>()?.map_err(io::Error::other)?;
@@ -97,8 +93,10 @@ impl Process {
 
 impl Running {
     /// Its own process group keeps a terminal's Ctrl-C from it while requests drain. Its output could quote a request.
-    fn spawn(program: &Path) -> io::Result<Self> {
+    fn spawn() -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
+        // The link leads to the running program even if its file has been replaced since.
+        let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
         let mut command = Command::new(program);
         command.arg0("plimsoll").arg("guide").env("RUST_BACKTRACE", "0").process_group(0);
         let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;

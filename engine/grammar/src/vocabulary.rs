@@ -13,7 +13,7 @@ const MAX_TOKEN_BYTES: usize = 1024;
 
 /// Where the text of the tokens comes from. A size is the model's, and so may go past the tokenizer's last id.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Vocabulary {
+pub(crate) enum Vocabulary {
     /// The tokenizer in this folder, and the size.
     Checkpoint(PathBuf, usize),
     /// The tokenizer that stands in with random weights, of this size.

@@ -83,7 +83,8 @@ impl Engine {
             Some(gpu) => start.on_gpu(gpu)?,
             None => start.on_cpu()?,
         };
-        let scheduler = Scheduler::new(plan.limits, plan.requests, config.shape.vocab);
+        let guide = plimsoll_grammar::ProcessGuide::start(orders, &plan, config.shape.vocab)?;
+        let scheduler = Scheduler::new(plan.limits, plan.requests, config.shape.vocab).with_guide(guide);
         let (mut engine, start) = (Self { scheduler, backend, shape: config.shape }, Instant::now());
         let work = engine.warm_up(&plan.limits)?;
         sidecar.send(&ToSidecar::Ready { work, took: start.elapsed() })?;

@@ -4,7 +4,7 @@ use plimsoll_checkpoint::{ModelConfig, Tokenizer};
 use plimsoll_scheduler::Mask;
 
 use super::*;
-use crate::Vocabulary;
+use crate::vocabulary::Vocabulary;
 
 const ID: RequestId = RequestId(1);
 
