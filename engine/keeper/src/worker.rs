@@ -35,6 +35,7 @@ impl Worker {
             .arg("worker")
             // Drivers before CUDA 12.2 would otherwise load all of cuBLASLt's kernels, which the plan has no room for.
             .env("CUDA_MODULE_LOADING", std::env::var_os("CUDA_MODULE_LOADING").unwrap_or("LAZY".into()))
+            .envs(plimsoll_telemetry::Logging::inherited())
             .stdin(OwnedFd::from(socket))
             // In a group of its own, Ctrl-C reaches only its parent, which drains first.
             .process_group(0)

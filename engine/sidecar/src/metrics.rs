@@ -1,14 +1,22 @@
 //! What `/metrics` serves. Gauges are read from the report when they are scraped, so the two cannot disagree.
 
+use plimsoll_plan::BLOCK_TOKENS;
 use plimsoll_protocol::{OomKind, Pressure, Report, State};
+use plimsoll_telemetry::LATENCY_BUCKETS;
 use prometheus::core::Collector;
-use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result, TextEncoder};
+use prometheus::{
+    Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result,
+    TextEncoder,
+};
 
 use crate::answer::Usage;
 
 pub(crate) struct Metrics {
     pub preemptions: IntCounter,
     pub resumes: IntCounter,
+    pub first_token: Histogram,
+    pub between_tokens: Histogram,
+    pub whole_request: Histogram,
     ooms: IntCounterVec,
     refusals: IntCounterVec,
     generations: IntCounterVec,
@@ -25,8 +33,13 @@ impl Metrics {
         let ooms = by("kind", "ooms_total", "Times that a worker ran out of memory, as far as the sidecar saw.")?;
         // A series that appears at 1 shows no increase.
         ["host", "device"].iter().for_each(|kind| ooms.with_label_values(&[kind]).reset());
+        let latency =
+            |name, help| Histogram::with_opts(HistogramOpts::from(opts(name, help)).buckets(LATENCY_BUCKETS.into()));
         Ok(Self {
             ooms,
+            first_token: latency("time_to_first_token_seconds", "From a request's arrival to its first token.")?,
+            between_tokens: latency("time_between_tokens_seconds", "Between the tokens of one choice.")?,
+            whole_request: latency("request_seconds", "From arrival to the last token, of the requests that succeed.")?,
             resumes: IntCounter::with_opts(opts("resumes_total", "Times that a request outlasted its worker."))?,
             preemptions: IntCounter::with_opts(opts(
                 "preemptions_total",
@@ -61,6 +74,12 @@ impl Metrics {
         [&self.ooms, &self.refusals, &self.generations, &self.tokens]
             .into_iter()
             .try_for_each(|counter| add(Box::new(counter.clone())))?;
+        [&self.first_token, &self.between_tokens, &self.whole_request]
+            .into_iter()
+            .try_for_each(|histogram| add(Box::new(histogram.clone())))?;
+        for gauge in for_the_inference_extension(report)? {
+            add(Box::new(gauge))?;
+        }
 
         let restarts = IntCounter::with_opts(opts("worker_restarts_total", "Workers that have followed the first."))?;
         restarts.inc_by(report.restarts.into());
@@ -92,5 +111,39 @@ impl Metrics {
         }
         add(Box::new(planned))?;
         TextEncoder::new().encode_to_string(&registry.gather())
+    }
+}
+
+/// The Gateway API Inference Extension looks for vLLM's names unless it is told others.
+fn for_the_inference_extension(report: &Report) -> Result<Vec<Gauge>> {
+    let (kv, requests) = (report.kv, report.requests);
+    let cache = Opts::new("vllm:cache_config_info", "The KV cache's blocks.")
+        .const_label("block_size", BLOCK_TOKENS.to_string())
+        .const_label("num_gpu_blocks", kv.total_tokens.blocks().0.to_string());
+    let used = kv.used_tokens.0 as f64 / kv.total_tokens.0.max(1) as f64;
+    [
+        (Opts::new("vllm:num_requests_running", "Requests that hold KV blocks."), requests.running as f64),
+        (Opts::new("vllm:num_requests_waiting", "Requests that wait for their turn."), requests.waiting as f64),
+        (Opts::new("vllm:kv_cache_usage_perc", "The used part of the KV cache, from 0 to 1."), used),
+        (cache, 1.0),
+    ]
+    .into_iter()
+    .map(|(opts, value)| Gauge::with_opts(opts).inspect(|gauge| gauge.set(value)))
+    .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_inference_extension_gets_the_load_under_vllms_names() {
+        let report = json!({"kv": {"usedTokens": 128, "totalTokens": 512}, "requests": {"running": 2, "waiting": 3}});
+        let text = Metrics::new().unwrap().render(&serde_json::from_value(report).unwrap()).unwrap();
+        let lines: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("vllm:")).collect();
+        let cache = r#"cache_config_info{block_size="16",num_gpu_blocks="32"} 1"#;
+        assert_eq!(lines, [cache, "kv_cache_usage_perc 0.25", "num_requests_running 2", "num_requests_waiting 3"]);
     }
 }

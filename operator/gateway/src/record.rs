@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
-use plimsoll_telemetry::{CLIENT_LEFT, RequestId};
+use plimsoll_telemetry::{CLIENT_LEFT, RequestId, logged_path};
 
 use crate::error::Dialect;
 use crate::metrics::Metrics;
@@ -30,7 +30,6 @@ pub(crate) struct Record {
 
 impl Record {
     pub fn new(head: &http::request::Parts, unrouted: &Arc<Metrics>) -> Self {
-        let path = head.uri.path();
         Self {
             id: RequestId::of(&head.headers),
             metrics: unrouted.clone(),
@@ -39,7 +38,7 @@ impl Record {
             status: None,
             error: None,
             method: head.method.clone(),
-            path: path[..path.floor_char_boundary(256)].into(),
+            path: logged_path(&head.uri),
             model: None,
             arrived: Instant::now(),
             held: Duration::ZERO,

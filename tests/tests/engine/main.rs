@@ -9,3 +9,4 @@ mod lifecycle;
 mod memory;
 mod plan;
 mod refusals;
+mod telemetry;

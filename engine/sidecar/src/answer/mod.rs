@@ -8,6 +8,7 @@ mod piece;
 mod writer;
 
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
@@ -55,6 +56,7 @@ struct Choice {
     writer: Writer,
     is_first_sample: bool,
     holdings: Holdings,
+    last_token: Option<Instant>,
 }
 
 /// A choice, and its next piece.
@@ -116,8 +118,11 @@ impl Answer {
                 self.start_next()?;
             }
         }
-        let (choice, piece) = self.running.next().await.expect("an answer that is not over has a choice running");
+        let (mut choice, piece) = self.running.next().await.expect("an answer that is not over has a choice running");
         let piece = piece?;
+        if !piece.tokens.is_empty() {
+            self.ticket.time_token(choice.last_token.replace(Instant::now()));
+        }
         self.usage.output.0 += piece.tokens.len();
         if piece.is_first && choice.is_first_sample {
             self.usage.cached.0 += piece.usage.cached.0;
@@ -149,6 +154,7 @@ impl Answer {
         let choice = Choice {
             holdings: allowance.holdings(),
             writer: Writer::new(choice, Arc::clone(job), Arc::clone(&self.link.model)),
+            last_token: None,
             is_first_sample: sample == 0,
             events: self.link.submit(generation, allowance)?,
         };

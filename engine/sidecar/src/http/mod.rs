@@ -5,10 +5,12 @@ mod api;
 pub(crate) mod body;
 mod key;
 mod listener;
+pub(crate) mod log;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use axum::middleware::from_fn;
 use plimsoll_protocol::Failure;
 
 use crate::replica::Replica;
@@ -19,7 +21,7 @@ const FEW_CONNECTIONS: usize = 128;
 
 /// Starts both ports, and returns the API's address.
 pub(crate) fn start(options: &Options, replica: &Arc<Replica>) -> Result<SocketAddr, Failure> {
-    let routes = api::routes(options)?.with_state(Arc::clone(replica));
+    let routes = api::routes(options)?.layer(from_fn(log::log)).with_state(Arc::clone(replica));
     let bind = |port, flag: &str| {
         let address = SocketAddr::new(options.host, port);
         listener::bind(address).map_err(cannot(format!("listen on {address} (see --host and {flag})")))

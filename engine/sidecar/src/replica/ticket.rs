@@ -7,34 +7,58 @@ use super::Replica;
 use crate::allowance::Holdings;
 use crate::answer::Usage;
 use crate::error::ApiError;
+use crate::http::log::Entry;
 
 /// One open request's place, and its share of the output budget once it has one.
 pub(crate) struct Ticket {
     replica: Arc<Replica>,
     is_recorded: bool,
     output: Option<Holdings>,
+    log: Option<Arc<Entry>>,
 }
 
 impl Ticket {
     pub(super) fn new(replica: Arc<Replica>) -> Self {
-        Self { replica, is_recorded: false, output: None }
+        Self { replica, is_recorded: false, output: None, log: Entry::current() }
     }
 
     pub(crate) fn hold(&mut self, output: Holdings) {
         self.output = Some(output);
     }
 
+    /// Times a token. `before` is when the same choice had its last.
+    pub(crate) fn time_token(&self, before: Option<Instant>) {
+        let metrics = &self.replica.metrics;
+        if let Some(before) = before {
+            metrics.between_tokens.observe(before.elapsed().as_secs_f64());
+        } else if let Some(log) = &self.log
+            && log.first_token.set(log.arrived.elapsed()).is_ok()
+        {
+            metrics.first_token.observe(log.arrived.elapsed().as_secs_f64());
+        }
+    }
+
     /// Counts the end of a request that reached the worker.
     pub(crate) fn record(&mut self, usage: Usage, error: Option<&ApiError>) {
+        if let (Some(log), None) = (&self.log, error) {
+            self.replica.metrics.whole_request.observe(log.arrived.elapsed().as_secs_f64());
+        }
+        self.end(usage, error.map_or("ok", |error| error.class().1));
+    }
+
+    fn end(&mut self, usage: Usage, outcome: &'static str) {
         self.is_recorded = true;
-        self.replica.metrics.count_generation(usage, error.map_or("ok", |error| error.class().1));
+        self.replica.metrics.count_generation(usage, outcome);
+        if let Some(log) = &self.log {
+            _ = log.outcome.set((outcome, usage));
+        }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
         if self.output.is_some() && !self.is_recorded {
-            self.replica.metrics.count_generation(Usage::default(), "cancelled");
+            self.end(Usage::default(), "cancelled");
         }
         self.replica.record().last_busy = Some(Instant::now());
         self.replica.open.send_modify(|open| *open -= 1);
