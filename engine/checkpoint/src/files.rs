@@ -72,9 +72,23 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>, Failure> {
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Failure> {
     let Some(text) = read_text(path)? else { return Ok(None) };
     // By way of a value, so that a repeated key means its last value, as it does to Python.
-    let value: serde_json::Value =
+    let mut value: serde_json::Value =
         serde_json::from_str(&text).map_err(|error| invalid(path, format!("it is not valid JSON: {error}")))?;
+    make_integers(&mut value);
     serde_path_to_error::deserialize(value).map(Some).map_err(|error| invalid(path, error))
+}
+
+/// A script that has multiplied a size by a factor writes `131072.0`, which is `131072` to Python.
+fn make_integers(value: &mut serde_json::Value) {
+    match value {
+        serde_json::Value::Array(items) => items.iter_mut().for_each(make_integers),
+        serde_json::Value::Object(fields) => fields.values_mut().for_each(make_integers),
+        other => {
+            if let Some(whole) = other.as_f64().filter(|&number| other.is_f64() && f64::from(number as i32) == number) {
+                *other = (whole as i32).into();
+            }
+        }
+    }
 }
 
 /// Some of the contents of the JSON file at `path`.

@@ -34,6 +34,14 @@ fn each_family_has_its_own_defaults() {
 }
 
 #[test]
+fn a_whole_number_may_have_a_point() {
+    let [plain, pointed] = [json!(64), json!(64.0)].map(|number| {
+        read("mistral", json!({"max_position_embeddings": number, "sliding_window": number, "eos_token_id": [number]}))
+    });
+    assert_eq!((plain.shape.max_positions, &plain), (Tokens(64), &pointed));
+}
+
+#[test]
 fn a_window_applies_where_transformers_applies_it() {
     let types = json!(["sliding_attention", "full_attention", "sliding_attention"]);
     for (model_type, more, windows) in [
