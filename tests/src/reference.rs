@@ -47,16 +47,27 @@ impl Tolerance {
     /// For the CUDA back end, whose activations are in 16 bits.
     pub const CUDA: Self = Self { mean: 0.06, worst: 0.6, margin: 0.6 };
     /// For a KV cache in 8 bits, on either.
-    pub const FP8: Self = Self { mean: 0.2, worst: 2.0, margin: 1.0 };
+    pub const FP8: Self = Self { mean: 0.15, worst: 1.5, margin: 1.0 };
 }
 
 /// Asserts that `server` tokenizes, scores and continues each case as transformers does. Prints the errors.
 pub fn assert_agrees(server: &Server, cases: &[Case], tolerance: Tolerance) {
+    compare(server, cases, tolerance, true);
+}
+
+/// The same for the scores alone, which take a step for each case and not one for each token.
+pub fn assert_scores_agree(server: &Server, cases: &[Case], tolerance: Tolerance) {
+    compare(server, cases, tolerance, false);
+}
+
+fn compare(server: &Server, cases: &[Case], tolerance: Tolerance, generates: bool) {
     let check = |case: &Case| {
         let mut errors = case.teacher_forced_errors(server, tolerance.margin);
         let (mean, worst) = mean_and_worst(&errors);
         assert!(mean <= tolerance.mean && worst <= tolerance.worst, "{}: {mean} and {worst}", case.output_text);
-        errors.extend(case.continuation_errors(server, tolerance.margin));
+        if generates {
+            errors.extend(case.continuation_errors(server, tolerance.margin));
+        }
         errors
     };
     // All at once, so that steps mix prompts and decoding.

@@ -5,7 +5,7 @@ use std::path::Path;
 use plimsoll_tests::gpu::{Gpu, is_real};
 use plimsoll_tests::models::*;
 use plimsoll_tests::program::root;
-use plimsoll_tests::reference::{Case, Tolerance, assert_agrees, cases};
+use plimsoll_tests::reference::{Case, Tolerance, assert_agrees, assert_scores_agree, cases};
 use plimsoll_tests::server::Server;
 
 /// On the tensor cores of Ampere and of Turing, with graphs and without.
@@ -67,4 +67,17 @@ fn an_8_bit_cache_agrees_within_its_rounding() {
     for architecture in ["sm_75", "sm_80"] {
         assert_agrees_on(architecture, &tiny(QWEN3), &flags, &cases, Tolerance::FP8);
     }
+}
+
+#[test]
+fn smollm2_in_awq_agrees_with_transformers_on_the_dequantised_weights() {
+    let (model, cases) = (smollm2_in_awq(), cases(&root().join("tests/reference/smollm2-135m-instruct-awq.json")));
+    if is_real() {
+        return assert_agrees_everywhere(model.path(), "", &cases);
+    }
+    // The simulator takes seconds to widen the weights once, so it scores one case and captures no graph.
+    let gpu = Gpu::new("--arch sm_80");
+    let mut command = gpu.command(model.path(), "--max-sequences 1 --max-step-tokens 32 --kv-tokens 256");
+    let server = Server::start(command.env("PLIMSOLL_CUDA_GRAPHS", "0")).ready();
+    assert_scores_agree(&server, &cases[1..2], Tolerance::CUDA);
 }

@@ -113,7 +113,10 @@ fn shapes_that_the_kernels_cannot_run_are_refused_by_name() {
 fn precompile_for_a_real_card() {
     simulate("--cuda 12", || {
         let folder = settings().kernel_cache.unwrap();
-        let shapes = [&SHAPES[..], &PACKED_SHAPES.map(|shape| (shape, shape.dtype))].concat();
+        // The tests over HTTP make SmolLM2 in AWQ for themselves, so there is no folder to compile its kernels from.
+        let smollm2_in_awq = ModelShape { dtype: Dtype::F16, quantization_group: Some(64), ..RAGGED };
+        let others = PACKED_SHAPES.into_iter().chain([smollm2_in_awq]).map(|shape| (shape, shape.dtype));
+        let shapes: Vec<_> = SHAPES.into_iter().chain(others).collect();
         needed(&shapes, &Architecture::PRECOMPILED).iter().for_each(|program| compile::keep(&folder, program).unwrap());
     });
 }
