@@ -190,7 +190,7 @@ spec:
                 description: Limits that the engine must keep. Those that are left out are fitted to the memory.
                 properties:
                   kvDtype:
-                    description: 'The format of the KV cache. This release has no fp8: a resource that asks for it is Stalled.'
+                    description: The format of the KV cache. fp8 halves it, at a small cost in accuracy.
                     enum:
                     - auto
                     - f16

@@ -33,6 +33,9 @@ pub enum Command {
         /// Print the plan as JSON
         #[arg(long)]
         json: bool,
+        /// Show the model on each known type of GPU, with the fewest of them that it fits
+        #[arg(long, conflicts_with_all = ["gpu_type", "device_memory"])]
+        compare: bool,
         #[command(flatten)]
         sizing: SizingFlags,
     },

@@ -10,17 +10,19 @@ use std::sync::Arc;
 
 use plimsoll_checkpoint::{ModelConfig, ModelSource, Wanted};
 use plimsoll_keeper::Parting;
-use plimsoll_plan::{Device, HostLimit, ModelShape, Sizing};
+use plimsoll_plan::{Device, GpuType, HostLimit, ModelShape, Sizing};
 use plimsoll_protocol::{Exit, Failure, Inspection, KeyVerifier, Reason};
 use plimsoll_sidecar::{Options, Workers};
 
 use crate::args::{Command, Serving};
+use crate::comparison::Cards;
 use crate::progress::DownloadBar;
 use crate::table::Table;
 
 pub fn run(command: Command) -> Result<ExitCode, Failure> {
     match command {
-        Command::Plan { model, json, sizing } => return plan(&model.source, &sizing.into(), json),
+        Command::Plan { model, json, compare: true, sizing } => return compare(&model.source, &sizing.into(), json),
+        Command::Plan { model, json, sizing, .. } => return plan(&model.source, &sizing.into(), json),
         Command::Serve(serving) => serve(serving)?,
         Command::Pull(model) => pull(&model.source)?,
         Command::Inspect { model, output } => inspect(&model.source, output.as_deref())?,
@@ -67,6 +69,25 @@ fn plan(source: &ModelSource, sizing: &Sizing, as_json: bool) -> Result<ExitCode
         print(Table { name: &source.to_string(), shape: &shape, planned: &planned })?;
     }
     Ok(planned.shortfall.map_or(ExitCode::SUCCESS, |shortfall| crate::exit_code(shortfall.memory.into())))
+}
+
+fn compare(source: &ModelSource, sizing: &Sizing, as_json: bool) -> Result<ExitCode, Failure> {
+    let shape = shape(source)?;
+    let cards = plimsoll_plan::compare(&shape, sizing)?;
+    // It refuses a model that runs only on the CPU.
+    plimsoll_worker::plan_for(
+        &shape,
+        &Sizing { gpu_type: Some(GpuType::LARGEST), ..*sizing },
+        HostLimit::Unknown,
+        None,
+    )?;
+    if as_json {
+        print(serde_json::to_string_pretty(&cards).map_err(failed)?)?;
+    } else {
+        print(Cards(&cards))?;
+    }
+    let fits_any = cards.iter().any(|card| card.plan.fits);
+    Ok(if fits_any { ExitCode::SUCCESS } else { crate::exit_code(Reason::DeviceMemoryTooSmall) })
 }
 
 /// Plans first, so that a model that cannot fit is refused before it is downloaded.

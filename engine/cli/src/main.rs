@@ -2,6 +2,7 @@
 
 mod args;
 mod commands;
+mod comparison;
 mod progress;
 mod recovery;
 mod table;

@@ -13,7 +13,7 @@ const DEFAULT_SEQUENCES: usize = 256;
 /// Steps and request buffers shrink by these factors in turn, until a useful context fits.
 const THRIFT: [usize; 3] = [1, 2, 4];
 /// Below this, a longer context is worth more than large steps and deep queues.
-const USEFUL_CONTEXT: Tokens = Tokens(4096);
+pub(crate) const USEFUL_CONTEXT: Tokens = Tokens(4096);
 /// A plan that leaves less than this is refused, unless the user asked for it.
 pub(crate) const LEAST_CONTEXT: Tokens = Tokens(256);
 /// With no memory limit, the CPU's cache holds this much, or one full context.

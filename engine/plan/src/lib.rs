@@ -9,6 +9,7 @@
 //! [`Layout::new`] is the only place that knows a buffer's size, so what is printed is what is allocated.
 //! On a GPU the plan is made for the [`Card`] that is found, and is settled by [`Planned::with_measured`].
 
+mod compare;
 mod fit;
 mod gpu;
 mod guide;
@@ -21,7 +22,9 @@ mod shape;
 mod sizing;
 mod step_down;
 mod units;
+mod ways_out;
 
+pub use compare::{Comparison, compare};
 pub use fit::{Limits, Plan, Planned, plan, plan_on};
 pub use gpu::{Architecture, Card, GpuType};
 pub use guide::GuideBudget;

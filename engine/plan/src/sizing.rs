@@ -9,7 +9,7 @@ use crate::{Architecture, Bytes, Card, Dtype, GpuType, ModelShape, Processor, Sh
 pub const MAX_THREADS: usize = 128;
 const MAX_SEQUENCES: usize = 1 << 14;
 const MAX_STEP_TOKENS: usize = 1 << 17;
-const GPU_COUNTS: [usize; 4] = [1, 2, 4, 8];
+pub(crate) const GPU_COUNTS: [usize; 4] = [1, 2, 4, 8];
 
 /// Which back end to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

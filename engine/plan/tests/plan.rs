@@ -86,6 +86,23 @@ fn a_context_too_long_for_the_card_is_fitted_or_refused() {
     assert_eq!(shortfall.remedies[1].to_string(), "--gpu-type a100-40gb");
 }
 
+#[test]
+fn more_gpus_a_larger_type_and_a_smaller_cache_are_each_offered() {
+    let l4 = Sizing { gpu_type: "l4".parse().ok(), kv_tokens: Some(Tokens(80_000)), ..Sizing::default() };
+    assert_eq!(planned(&LLAMA_3_8B, l4).suggestions[1..], ["--gpu-type a100-40gb", "--gpus 2", "--kv-dtype fp8"]);
+    let small_host = planned(&LLAMA_3_8B, Sizing { host_memory: Some(Bytes::mib(3 << 10)), ..l4 });
+    assert!(small_host.suggestions[2].starts_with("--gpus 2 --host-memory "), "{small_host:?}");
+}
+
+#[test]
+fn an_8_bit_cache_takes_half() {
+    let cache = |kv_dtype| {
+        let sizing = Sizing { kv_dtype, kv_tokens: Some(Tokens(8192)), ..on_gpu("24Gi") };
+        planned(&LLAMA_3_8B, sizing).device.unwrap().item(Item::KvCache) - Bytes(4 * 8192)
+    };
+    assert_eq!([cache(None), cache(Some(Dtype::Fp8))], [Bytes::mib(1024), Bytes::mib(512)]);
+}
+
 fn card(architecture: u32, memory: &str) -> Card {
     let memory = memory.parse().unwrap();
     Card { architecture: Architecture(architecture), memory, held_by_others: Bytes(0), runtime: None }
@@ -159,7 +176,15 @@ fn shapes() -> impl Strategy<Value = ModelShape> {
             vocab,
             max_positions: Tokens(positions),
             tied_embeddings: vocab % 2 == 0,
+            qkv_bias: layers % 2 == 0,
+            qk_norm: layers % 3 == 0,
             ..SMOLLM2
+        })
+        .prop_map(|plain| {
+            let [hidden, intermediate, head_dim] =
+                [plain.hidden, plain.intermediate, plain.head_dim].map(|it| it.next_multiple_of(64));
+            let packed = ModelShape { hidden, intermediate, head_dim, quantization_group: Some(64), ..plain };
+            if plain.vocab % 3 == 0 { packed } else { plain }
         })
 }
 
@@ -186,6 +211,7 @@ fn apply(sizing: Sizing, setting: &Setting) -> Sizing {
         Setting::MaxStepTokens(value) => Sizing { max_step_tokens: Some(value), ..sizing },
         Setting::KvTokens(value) => Sizing { kv_tokens: Some(value), ..sizing },
         Setting::KvDtype(value) => Sizing { kv_dtype: Some(value), ..sizing },
+        Setting::Gpus(value) => Sizing { gpus: Some(value), ..sizing },
         Setting::GpuType(value) => Sizing { gpu_type: Some(value), ..sizing },
         Setting::DeviceMemory(value) => Sizing { device_memory: Some(value), ..sizing },
         Setting::OtherCard(_) => unreachable!("these plans are not for a card that was found"),

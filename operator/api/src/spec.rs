@@ -151,7 +151,7 @@ pub struct Limits {
     /// The size of the KV cache, in tokens.
     #[schemars(range(min = 1, max = 1 << 30))]
     pub kv_tokens: Option<i32>,
-    /// The format of the KV cache. This release has no fp8: a resource that asks for it is Stalled.
+    /// The format of the KV cache. fp8 halves it, at a small cost in accuracy.
     pub kv_dtype: Option<KvDtype>,
     /// Quantizes the weights as they load. This release cannot: a resource that asks for it is Stalled.
     pub quantize: Option<Quantization>,

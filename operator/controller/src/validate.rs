@@ -91,7 +91,7 @@ fn sizing(spec: &ModelDeploymentSpec) -> Result<Sizing, Cause> {
         Some(KvDtype::F16) => Some(Dtype::F16),
         Some(KvDtype::Bf16) => Some(Dtype::Bf16),
         Some(KvDtype::F32) => Some(Dtype::F32),
-        Some(KvDtype::Fp8) => return Err(unsupported("spec.limits.kvDtype: fp8")),
+        Some(KvDtype::Fp8) => Some(Dtype::Fp8),
     };
     // The planner refuses a zero by name.
     let count = |count: i32| usize::try_from(count).unwrap_or(0);
@@ -172,9 +172,7 @@ mod tests {
 
     #[test]
     fn settings_that_would_change_the_output_are_refused_and_not_ignored() {
-        for limits in [json!({"quantize": "int8"}), json!({"kvDtype": "fp8"})] {
-            assert_eq!(refusal(json!({"limits": limits})).reason, Reason::UnsupportedSetting);
-        }
+        assert_eq!(refusal(json!({"limits": {"quantize": "int8"}})).reason, Reason::UnsupportedSetting);
     }
 
     #[test]

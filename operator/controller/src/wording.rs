@@ -5,12 +5,13 @@ use plimsoll_protocol::{Failure, Reason as Kind};
 
 use crate::cause::{Cause, Reason};
 
-const FIELDS: [(&str, &str); 8] = [
+const FIELDS: [(&str, &str); 9] = [
     ("max-context", "spec.limits.maxContext"),
     ("max-sequences", "spec.limits.maxSequences"),
     ("max-step-tokens", "spec.limits.maxStepTokens"),
     ("kv-tokens", "spec.limits.kvTokens"),
     ("kv-dtype", "spec.limits.kvDtype"),
+    ("gpus", "spec.gpu.count"),
     ("gpu-type", "spec.gpu.type"),
     ("device-memory", "spec.gpu.memory"),
     ("host-memory", "spec.resources.limits.memory"),
@@ -64,10 +65,10 @@ mod tests {
 
     #[test]
     fn a_sidecars_flags_become_fields() {
-        let reported = Failure::new(Kind::DeviceMemoryTooSmall, "It fits with --max-context 4096, or --gpu-type l40s");
+        let reported = Failure::new(Kind::DeviceMemoryTooSmall, "It fits with --max-context 4096, or --gpus 2");
         let cause = failure(&reported);
         assert_eq!(cause.reason.to_string(), "DoesNotFit");
-        assert_eq!(cause.message, "It fits with spec.limits.maxContext: 4096, or spec.gpu.type: l40s");
+        assert_eq!(cause.message, "It fits with spec.limits.maxContext: 4096, or spec.gpu.count: 2");
     }
 
     #[test]

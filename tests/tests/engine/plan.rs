@@ -32,6 +32,27 @@ fn a_70b_model_in_awq_on_four_l4s_has_more_cache_than_tgi_advertised() {
     let plan: Value = run(&mut plimsoll(&format!("{LLAMA_70B} {flags}"))).success().parse().unwrap();
     assert!(plan["limits"]["kvTokens"].as_u64().unwrap() > 134_902, "{plan:#}");
     assert_eq!(plan["diskBytes"].as_u64().unwrap() >> 30, 37);
+
+    // An a100-40gb would hold the weights, and a context of a few hundred tokens.
+    let on_one: Value =
+        run(&mut plimsoll(&format!("{LLAMA_70B} --json --gpu-type l4 --host-memory 16Gi"))).stdout.parse().unwrap();
+    assert_eq!(on_one["suggestions"][0], "--gpu-type l40s");
+}
+
+#[test]
+fn compare_shows_the_fewest_of_each_card_that_fit() {
+    let compare = |flags| run(&mut plimsoll(&format!("{LLAMA_70B} --compare --max-context 17500 {flags}")));
+    let cards: Vec<Value> = serde_json::from_str(&compare("--json").success()).unwrap();
+    let fewest = |name: &str| cards.iter().find(|card| card["gpuType"] == name).unwrap()["gpus"].clone();
+    assert_eq!([fewest("t4"), fewest("l4"), fewest("a100-40gb"), fewest("h100")], [4, 4, 2, 1]);
+
+    let table = compare("--gpus 1").success();
+    let row = |name: &str| table.lines().find(|line| line.starts_with(name)).unwrap();
+    assert!(row("l4 ").ends_with("too little device memory") && row("h100").contains(" 17,500 "), "{table}");
+    assert_eq!(compare("--gpus 1 --kv-tokens 9000000").code, 3);
+    assert!(!compare("--kv-dtype bf16").success().contains("t4"));
+    compare("--gpus 3").assert_refused(2, "among [1, 2, 4, 8]");
+    compare("--gpu-type l4").assert_refused(2, "cannot be used with");
 }
 
 #[test]
