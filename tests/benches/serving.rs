@@ -12,7 +12,6 @@ const RUNS: usize = 5;
 
 fn main() {
     smollm2();
-    fastrand::seed(1);
     let serve = || Server::start(plimsoll("serve --device cpu --threads 2").arg(SMOLLM2)).ready();
     println!("{SMOLLM2}, 2 threads: the median of {RUNS} runs, and their range");
     report("start to ready, model cached", "s", RUNS, || {

@@ -1,11 +1,10 @@
 //! What the benchmarks have in common: they time a server from outside, over HTTP.
 
-use std::thread;
-use std::time::Instant;
+use plimsoll_client::Endpoint;
+use plimsoll_client::bench::{Bench, Workload};
 
-use serde_json::json;
-
-use crate::server::{COMPLETIONS, Server};
+use crate::PATIENCE;
+use crate::server::Server;
 
 /// Measures `runs` times, prints the median and the range, and returns the median.
 pub fn report(what: &str, unit: &str, runs: usize, measure: impl FnMut() -> f64) -> f64 {
@@ -28,20 +27,19 @@ pub fn prefill_rate(server: &Server, prompt: usize, runs: usize) -> f64 {
     report(&format!("prefill of {prompt}"), "prompt tokens/s", runs, || prompt as f64 / seconds(server, 1, prompt, 1))
 }
 
-/// The prompts are random, so that none is cached.
+/// One batch of `plimsoll bench`.
 fn seconds(server: &Server, clients: usize, prompt: usize, output: usize) -> f64 {
-    let start = Instant::now();
-    thread::scope(|scope| {
-        for _ in 0..clients {
-            let prompt: Vec<u32> = (0..prompt).map(|_| fastrand::u32(100..49_000)).collect();
-            let request = json!({
-                "prompt": prompt, "max_tokens": output, "ignore_eos": true, "temperature": 0,
-                "stream_options": {"include_usage": true},
-            });
-            scope.spawn(move || {
-                assert_eq!(server.stream(COMPLETIONS, &request).last().unwrap()["usage"]["completion_tokens"], output);
-            });
-        }
+    let workload = Workload {
+        sequence_length: prompt,
+        decode_length: output,
+        batch_size: clients,
+        requests: clients,
+        request_rate: None,
+    };
+    let summary = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let endpoint = Endpoint::open(server.api.parse().unwrap(), None, None, PATIENCE).await.unwrap();
+        Bench::prepare(&endpoint).await.unwrap().run(workload, &|_| {}).await
     });
-    start.elapsed().as_secs_f64()
+    assert!(summary.failed == 0 && summary.warnings.is_empty(), "{summary}");
+    summary.seconds
 }

@@ -59,6 +59,19 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         output: PathBuf,
     },
+    /// Measure a server's latency and throughput, through its public API
+    ///
+    /// It exits with 1 if any request fails.
+    Bench(crate::bench::BenchFlags),
+    /// Chat with a model that is being served
+    ///
+    /// With piped input, each line is a message.
+    Chat(crate::chat::ChatFlags),
+    /// Print a script that makes a shell complete these commands
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
     /// Run the half of a pod that speaks HTTP
     Sidecar {
         /// The socket to listen for the worker on

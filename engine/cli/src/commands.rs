@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use clap::CommandFactory;
 use plimsoll_checkpoint::{ModelConfig, ModelSource, Wanted};
 use plimsoll_keeper::Parting;
 use plimsoll_plan::{Device, GpuType, HostLimit, ModelShape, Sizing};
 use plimsoll_protocol::{Exit, Failure, Inspection, KeyVerifier, Reason};
 use plimsoll_sidecar::{Options, Workers};
 
-use crate::args::{Command, Serving};
+use crate::args::{Cli, Command, Serving};
 use crate::comparison::Cards;
 use crate::progress::DownloadBar;
 use crate::table::Table;
@@ -27,6 +28,9 @@ pub fn run(command: Command) -> Result<ExitCode, Failure> {
         Command::Pull(model) => pull(&model.source)?,
         Command::Inspect { model, output } => inspect(&model.source, output.as_deref())?,
         Command::KeyVerifier { salt, output } => key_verifier(&salt, &output)?,
+        Command::Bench(flags) => crate::bench::run(flags)?,
+        Command::Chat(flags) => crate::chat::run(flags)?,
+        Command::Completions { shell } => completions(shell)?,
         Command::Sidecar { socket, serving } => sidecar(serving.sizing.into(), serving, Workers::Socket(socket))?,
         Command::Worker { socket: Some(path) } => return keep(&path),
         // The sidecar reports the failure.
@@ -36,12 +40,12 @@ pub fn run(command: Command) -> Result<ExitCode, Failure> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn failed(problem: impl Display) -> Failure {
+pub fn failed(problem: impl Display) -> Failure {
     Failure::new(Reason::EngineError, problem)
 }
 
 /// Unlike `println!`, this does not panic when the reader has left, as `head` does.
-fn print(text: impl Display) -> Result<(), Failure> {
+pub fn print(text: impl Display) -> Result<(), Failure> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(failed(format!("cannot print: {error}"))),
         _ => Ok(()),
@@ -158,6 +162,12 @@ fn inspect(source: &ModelSource, output: Option<&Path>) -> Result<(), Failure> {
     }
     print(json)?;
     outcome.map(drop)
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<(), Failure> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "plimsoll", &mut script);
+    print(String::from_utf8_lossy(&script))
 }
 
 fn stdin_socket() -> Result<UnixStream, Failure> {

@@ -1,10 +1,13 @@
 //! The `plimsoll` command.
 
 mod args;
+mod bench;
+mod chat;
 mod commands;
 mod comparison;
 mod progress;
 mod recovery;
+mod remote;
 mod table;
 
 use std::process::ExitCode;

@@ -4,6 +4,7 @@
 mod accuracy;
 mod api;
 mod checkpoints;
+mod commands;
 mod hub;
 mod lifecycle;
 mod memory;
