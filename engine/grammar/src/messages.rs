@@ -1,6 +1,6 @@
 //! The conversation with a child: a [`Setup`] and its outcome, and then an answer to each [`Job`].
 
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
 use plimsoll_plan::Bytes;
@@ -46,6 +46,11 @@ impl Channel {
     pub(crate) fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
         frame::encode(message, &mut self.buffer)?;
         self.socket.get_mut().write_all(&self.buffer)
+    }
+
+    /// Waits until a message begins, or the socket closes. A time-out here loses nothing.
+    pub(crate) fn wait(&mut self) -> io::Result<()> {
+        self.socket.fill_buf().map(drop)
     }
 
     pub(crate) fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {

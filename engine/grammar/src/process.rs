@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use plimsoll_protocol::{Constraint, RequestId, TokenId};
 use plimsoll_scheduler::{Allowed, Mask};
@@ -16,10 +16,14 @@ use crate::messages::{Answer, Channel, Job, Setup};
 
 /// For starting and reading the tokenizer.
 const START_WITHIN: Duration = Duration::from_secs(60);
+/// How often a job that has not ended is looked at.
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// However little of the processor a job gets, it may take only this many times its limit by the clock.
+const MOST_SLOWDOWN: u32 = 10;
 
 pub(crate) struct Process {
     setup: Setup,
-    /// For one job.
+    /// The processor time of one job. By the clock, a busy machine would refuse good constraints.
     deadline: Duration,
     running: Option<Running>,
 }
@@ -51,7 +55,7 @@ impl Process {
                 Some(&token) if running.known.contains(&id) => Job::Advance(id, token),
                 _ => Job::Open(id, constraint.clone(), output.to_vec()),
             };
-            match running.channel.send(&job).and_then(|()| running.channel.receive::<Answer>()) {
+            match running.channel.send(&job).and_then(|()| running.answer(self.deadline)) {
                 Ok(answer) => {
                     self.running.insert(running).known.insert(id);
                     return answer.map(|(words, may_end)| Allowed { tokens: Mask(words), may_end }).map_err(invalid);
@@ -83,8 +87,8 @@ impl Process {
             running.channel.socket().set_read_timeout(Some(START_WITHIN))?;
             running.channel.send(&self.setup)?;
             running.channel.receive::<Result<(), String>>()?.map_err(io::Error::other)?;
-            running.channel.socket().set_read_timeout(Some(self.deadline))?;
-            running.channel.socket().set_write_timeout(Some(self.deadline))?;
+            running.channel.socket().set_read_timeout(Some(LOOK_EVERY))?;
+            running.channel.socket().set_write_timeout(Some(self.deadline * MOST_SLOWDOWN))?;
             Ok(running)
         });
         started.map_err(|error| Rejection::Unavailable(format!("`plimsoll guide` did not start: {error}")))
@@ -101,6 +105,27 @@ impl Running {
         command.arg0("plimsoll").arg("guide").env("RUST_BACKTRACE", "0").process_group(0);
         let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         Ok(Self { child, channel: Channel::new(ours), known: HashSet::new() })
+    }
+
+    /// Fails with `WouldBlock` if the job passes `deadline`.
+    fn answer(&mut self, deadline: Duration) -> io::Result<Answer> {
+        let (start, mut first_look) = (Instant::now(), None);
+        while let Err(error) = self.channel.wait() {
+            let used = self.processor_time().unwrap_or(start.elapsed());
+            let is_late = used.saturating_sub(*first_look.get_or_insert(used)) >= deadline
+                || start.elapsed() >= deadline * MOST_SLOWDOWN;
+            if error.kind() != ErrorKind::Interrupted && (is_late || error.kind() != ErrorKind::WouldBlock) {
+                return Err(error);
+            }
+        }
+        self.channel.receive()
+    }
+
+    fn processor_time(&self) -> Option<Duration> {
+        // After the name come 11 fields, and then the user's and the kernel's time, in hundredths of a second.
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.child.id())).ok()?;
+        let times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
+        times.map(|ticks| Some(Duration::from_millis(10) * ticks.parse().ok()?)).sum()
     }
 }
 

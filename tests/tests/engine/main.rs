@@ -10,4 +10,5 @@ mod lifecycle;
 mod memory;
 mod plan;
 mod refusals;
+mod structured;
 mod telemetry;
