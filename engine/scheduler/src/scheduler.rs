@@ -1,5 +1,7 @@
 //! Decides which tokens each step runs.
 
+mod results;
+
 use std::collections::BTreeMap;
 
 use plimsoll_plan::{Limits, RequestBudget, Tokens};
@@ -149,22 +151,6 @@ impl Scheduler {
         Ok(())
     }
 
-    fn hear_guide(&mut self) {
-        let mut is_stalled = self.is_stalled;
-        while let Some((id, answer)) = self.guide.as_mut().and_then(|guide| guide.next(std::mem::take(&mut is_stalled)))
-        {
-            let sequence = find(&mut self.running, &mut self.waiting, id);
-            if let Some(finish) = sequence.and_then(|sequence| sequence.hear(answer)) {
-                self.finish(id, finish);
-            }
-        }
-    }
-
-    fn finish(&mut self, id: RequestId, finish: Finish) {
-        self.events.push((id, Event::Finished(finish)));
-        self.cancel(id);
-    }
-
     /// Each was admitted only when its elders had left some room, so all have a place unless one was waiting for a mask.
     fn continue_running(&mut self) {
         let mut index = 0;
@@ -206,27 +192,6 @@ impl Scheduler {
         }
     }
 
-    /// Hands each chunk's readings to its sequence, unless that has ended or been cancelled meanwhile.
-    fn settle(&mut self) {
-        let mut taken = 0;
-        for index in 0..self.next.owners.len() {
-            let (id, chunk) = (self.next.owners[index], &self.next.step.chunks[index]);
-            let own = self.next.step.readouts[taken..].partition_point(|readout| readout.row < chunk.rows.end);
-            let readings = &self.readings[taken..taken + own];
-            taken += own;
-
-            let Some(sequence) = find(&mut self.running, &mut self.waiting, id) else { continue };
-            let report = |event| {
-                self.open_tokens += usize::from(matches!(event, Event::Output(_)));
-                self.events.push((id, event));
-            };
-            match sequence.settle(chunk, readings, &mut self.pool, report) {
-                Some(finish) => self.finish(id, finish),
-                None => self.guide.iter_mut().for_each(|guide| sequence.tell(guide.as_mut())),
-            }
-        }
-    }
-
     /// Forgets the prefix cache, and lets `backend` give its memory back. It does nothing unless it is idle.
     pub fn shed_cache(&mut self, backend: &mut dyn Backend) {
         if self.is_idle() {
@@ -249,16 +214,5 @@ impl Scheduler {
             kv_full: self.kv_full && !self.waiting.is_empty(),
             preemptions: self.preemptions,
         }
-    }
-}
-
-fn find<'a>(
-    running: &'a mut [Sequence],
-    waiting: &'a mut BTreeMap<RequestId, Sequence>,
-    id: RequestId,
-) -> Option<&'a mut Sequence> {
-    match running.binary_search_by_key(&id, |sequence| sequence.id) {
-        Ok(place) => Some(&mut running[place]),
-        Err(_) => waiting.get_mut(&id),
     }
 }
