@@ -20,12 +20,13 @@ COPY --from=build /src/target/release/plimsoll /src/target/release/plimsoll-oper
 # Of all CUDA, the engine loads only these. The node provides the driver.
 FROM ${PIP_IMAGE} AS wheels
 RUN python3 -m pip install --no-cache-dir --no-deps --only-binary :all: --target /wheels \
-      nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cublas-cu12==12.9.1.4 \
+      nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cublas-cu12==12.9.1.4 nvidia-nccl-cu12==2.27.5 \
     && mkdir /cuda \
     && cd /wheels \
     && mv nvidia/cuda_nvrtc/lib/libnvrtc.so.12 nvidia/cuda_nvrtc/lib/libnvrtc-builtins.so.12.9 \
-      nvidia/cublas/lib/libcublasLt.so.12 /cuda \
-    && find nvidia_cublas* -iname license.txt -exec cp {} /cuda/LICENSE.txt \;
+      nvidia/cublas/lib/libcublasLt.so.12 nvidia/nccl/lib/libnccl.so.2 /cuda \
+    && find nvidia_cublas* -iname license.txt -exec cp {} /cuda/LICENSE.txt \; \
+    && find nvidia_nccl* -iname license.txt -exec cp {} /cuda/LICENSE-NCCL.txt \;
 
 # A build context of this name replaces it too.
 FROM scratch AS cuda-libraries
@@ -47,7 +48,7 @@ ENTRYPOINT ["/usr/local/bin/plimsoll"]
 
 # The libraries come before the binaries, so that nodes keep their large layer from one release to the next.
 FROM runtime AS cuda
-LABEL org.opencontainers.image.licenses="Apache-2.0 AND LicenseRef-NVIDIA-Proprietary"
+LABEL org.opencontainers.image.licenses="Apache-2.0 AND BSD-3-Clause AND LicenseRef-NVIDIA-Proprietary"
 COPY --from=cuda-libraries / /usr/local/cuda/lib64/
 COPY --from=binaries /plimsoll /usr/local/bin/
 # NVIDIA's container toolkit puts the driver on the usual path. GKE mounts it in the second folder.

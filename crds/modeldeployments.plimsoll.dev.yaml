@@ -2015,6 +2015,11 @@ spec:
                           format: int64
                           nullable: true
                           type: integer
+                        gpu:
+                          description: Which of the pod's GPUs it was, from 0, where there are several.
+                          format: int64
+                          nullable: true
+                          type: integer
                         kind:
                           description: In `oom`, Host or Device. In `kills`, Eviction or Unknown.
                           type: string
@@ -2135,6 +2140,11 @@ spec:
                           type: string
                         freeBytes:
                           description: On a device, what was free.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        gpu:
+                          description: Which of the pod's GPUs it was, from 0, where there are several.
                           format: int64
                           nullable: true
                           type: integer
@@ -2357,6 +2367,11 @@ spec:
                         type: string
                       freeBytes:
                         description: On a device, what was free.
+                        format: int64
+                        nullable: true
+                        type: integer
+                      gpu:
+                        description: Which of the pod's GPUs it was, from 0, where there are several.
                         format: int64
                         nullable: true
                         type: integer

@@ -2064,6 +2064,11 @@ spec:
                           format: int64
                           nullable: true
                           type: integer
+                        gpu:
+                          description: Which of the pod's GPUs it was, from 0, where there are several.
+                          format: int64
+                          nullable: true
+                          type: integer
                         kind:
                           description: In `oom`, Host or Device. In `kills`, Eviction or Unknown.
                           type: string
@@ -2184,6 +2189,11 @@ spec:
                           type: string
                         freeBytes:
                           description: On a device, what was free.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        gpu:
+                          description: Which of the pod's GPUs it was, from 0, where there are several.
                           format: int64
                           nullable: true
                           type: integer
@@ -2406,6 +2416,11 @@ spec:
                         type: string
                       freeBytes:
                         description: On a device, what was free.
+                        format: int64
+                        nullable: true
+                        type: integer
+                      gpu:
+                        description: Which of the pod's GPUs it was, from 0, where there are several.
                         format: int64
                         nullable: true
                         type: integer

@@ -3,7 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 use plimsoll_checkpoint::ModelConfig;
-use plimsoll_cuda::{Gpu, Speed};
+use plimsoll_cuda::{Gpu, Probed, Speed};
 use plimsoll_plan::{Bytes, Item, Plan};
 use plimsoll_tests::bench::{output_rate, prefill_rate};
 use plimsoll_tests::program::{plimsoll, root, run};
@@ -29,6 +29,22 @@ fn print_memory(plan: &Plan, worker_peak: Bytes) {
     );
 }
 
+/// On the most cards that can share it, if there are several.
+fn share(model: &str) {
+    let divides = |gpus: &usize| run(plimsoll(&format!("plan --gpus {gpus}")).arg(model)).code == 0;
+    let mut there = [8, 4, 2].into_iter().filter(|&gpus| Probed::find_several(gpus).is_ok());
+    let Some(gpus) = there.find(divides) else { return println!("SKIPPED: sharing it needs several cards") };
+    println!("On {gpus} GPUs");
+    let mut server = Server::start(plimsoll(&format!("serve --gpus {gpus} --random-weights")).arg(model)).ready();
+    let plan: Plan = serde_json::from_value(server.report()["plan"].take()).unwrap();
+    output_rate(&server, 1, 8, 256, 3);
+    prefill_rate(&server, 4096.min(plan.limits.max_context.0 - 1), 3);
+    let worker_peak = Bytes(peak_memory(server.worker()));
+    print_memory(&plan, worker_peak);
+    server.stop();
+    assert!(worker_peak <= plan.worker_bytes(), "on {gpus} GPUs, the worker took more host memory than was planned");
+}
+
 fn main() {
     let model = SHAPES.into_iter().find(|shape| run(plimsoll("plan --device cuda").arg(shape)).code == 0);
     let model =
@@ -43,6 +59,7 @@ fn main() {
     let worker_peak = Bytes(peak_memory(server.worker()));
     print_memory(&plan, worker_peak);
     server.stop();
+    share(model);
 
     let gpu = Gpu::open().unwrap();
     let speed = Speed::measure(&gpu).unwrap();

@@ -2016,6 +2016,11 @@ spec:
                           format: int64
                           nullable: true
                           type: integer
+                        gpu:
+                          description: Which of the pod's GPUs it was, from 0, where there are several.
+                          format: int64
+                          nullable: true
+                          type: integer
                         kind:
                           description: In `oom`, Host or Device. In `kills`, Eviction or Unknown.
                           type: string
@@ -2136,6 +2141,11 @@ spec:
                           type: string
                         freeBytes:
                           description: On a device, what was free.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        gpu:
+                          description: Which of the pod's GPUs it was, from 0, where there are several.
                           format: int64
                           nullable: true
                           type: integer
@@ -2358,6 +2368,11 @@ spec:
                         type: string
                       freeBytes:
                         description: On a device, what was free.
+                        format: int64
+                        nullable: true
+                        type: integer
+                      gpu:
+                        description: Which of the pod's GPUs it was, from 0, where there are several.
                         format: int64
                         nullable: true
                         type: integer

@@ -22,6 +22,7 @@ mod noise;
 mod quantization;
 mod rope;
 mod shards;
+mod share;
 mod source;
 mod template;
 mod tensors;

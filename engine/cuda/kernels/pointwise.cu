@@ -49,10 +49,11 @@ DEVICE void fill_rotation(const float* frequencies, float gain, int position, fl
 }
 
 // Starts a step: settles each row's token and caches it, looks it up, and applies the first norm.
+// This GPU's table has the tokens from `first_token` to `end_token`. The others are zeros here.
 KERNEL(MAX_NORM_THREADS)
 embed(const Row* rows, const int* blocks, const Scored* drawn, int* const* cached_tokens, const u16* embedding,
-      const float* frequencies, float gain, const float* scales, int width, float inverse_hidden, float epsilon,
-      float* rotation, float* residual, u16* normed) {
+      int first_token, int end_token, const float* frequencies, float gain, const float* scales, int width,
+      float inverse_hidden, float epsilon, float* rotation, float* residual, u16* normed) {
     const Row row = rows[blockIdx.x];
     // A sequence that drew no token has ended, and nobody reads what comes of its row.
     const int token = row.carried == NONE ? row.token : max(drawn[row.carried].token, 0);
@@ -62,7 +63,10 @@ embed(const Row* rows, const int* blocks, const Scored* drawn, int* const* cache
     }
     const u64 start = u64(blockIdx.x) * width;
     const auto look_up = [&](int column) {
-        const Vector value = load<ACTIVATION>(embedding + u64(token) * width + column);
+        Vector value = {};
+        if (first_token <= token && token < end_token) {
+            value = load<ACTIVATION>(embedding + u64(token - first_token) * width + column);
+        }
         store(residual + start + column, value);
         return value;
     };
@@ -156,4 +160,12 @@ KERNEL(128) swiglu(int width, u16* gate_up) {
 #pragma unroll
     for (int j = 0; j < VECTOR; ++j) gate.at[j] *= fast_reciprocal(1 + fast_exp2(-LOG2_E * gate.at[j])) * up.at[j];
     store<ACTIVATION>(place, gate);
+}
+
+// Makes whole rows of the GPUs' logits, which come one GPU after another, `stride` apart. blockIdx.z is the GPU.
+KERNEL(128) join_logits(const float* __restrict__ parts, int stride, int width, float* __restrict__ logits) {
+    const int column = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR;
+    if (column >= width) return;
+    const Vector part = load(parts + u64(blockIdx.z) * stride + u64(blockIdx.x) * width + column);
+    store(logits + (u64(blockIdx.x) * gridDim.z + blockIdx.z) * width + column, part);
 }

@@ -2,14 +2,16 @@
 
 use plimsoll_plan::BufferKind::{Alternatives, Drawn, StepInputs};
 use plimsoll_plan::{Bytes, MAX_TOP_LOGPROBS, ModelShape};
-use plimsoll_protocol::{DevicePhase, Failure, TokenId};
+use plimsoll_protocol::{DevicePhase, Failure, Reason, TokenId};
 use plimsoll_scheduler::{Backend, Reading, Step};
 
 use crate::arena::Arena;
 use crate::batch::Work;
 use crate::decoder::Decoder;
 use crate::driver::{Graph, Pinned, Stream, free_memory};
-use crate::error::{Result, during};
+use crate::error::Result;
+use crate::rank::Rank;
+use crate::ranks::Ranks;
 use crate::records::Scored;
 
 type Top = [Scored; MAX_TOP_LOGPROBS];
@@ -68,7 +70,7 @@ impl Mailbox {
     }
 }
 
-/// All of the back end but its KV cache.
+/// All of one GPU's part of the back end but its KV cache.
 pub(crate) struct Runner {
     /// That of the step being queued, and that of the step in flight.
     mailboxes: [Mailbox; 2],
@@ -106,23 +108,37 @@ impl Runner {
         }
         mailbox.request(step, arena)
     }
+
+    /// Queues `step`, and waits for the first `readouts` readings of the step before.
+    fn run(&mut self, step: &Step, readouts: usize) -> Result<Vec<Reading>> {
+        if !step.tokens.is_empty() {
+            self.start(step, self.shape.layers)?;
+        }
+        self.mailboxes.swap(0, 1);
+        let mut readings = vec![Reading::default(); readouts];
+        self.mailboxes[0].receive(&mut readings).map(|()| readings)
+    }
 }
 
 pub(crate) struct CudaBackend {
-    pub runner: Runner,
-    pub _cache: Arena,
+    pub ranks: Ranks<Rank>,
 }
 
 impl Backend for CudaBackend {
     fn run(&mut self, step: &Step, readings: &mut [Reading]) -> Result<(), Failure> {
-        let runner = &mut self.runner;
-        during(DevicePhase::Running, || {
-            if !step.tokens.is_empty() {
-                runner.start(step, runner.shape.layers)?;
+        // A copy, since this returns at one rank's failure while the others may still be reading it.
+        let (step, readouts) = (step.clone(), readings.len());
+        let all = self.ranks.each(DevicePhase::Running, move |rank| rank.runner.run(&step, readouts))?;
+        readings.copy_from_slice(&all[0]);
+        // Each has fed its own tokens to the next step, so one that differs would spoil every answer unseen.
+        let differs = |own: &Vec<Reading>| own.iter().zip(&all[0]).any(|(own, first)| own.token != first.token);
+        match all.iter().position(differs) {
+            None => Ok(()),
+            Some(rank) => {
+                let problem = format!("GPU 0 and GPU {rank} drew different tokens from the same logits");
+                Err(Failure::new(Reason::DeviceFault, problem))
             }
-            runner.mailboxes.swap(0, 1);
-            runner.mailboxes[0].receive(readings)
-        })
+        }
     }
 
     fn runs_ahead(&self) -> bool {
@@ -130,6 +146,6 @@ impl Backend for CudaBackend {
     }
 
     fn free_device_memory(&mut self) -> Result<Option<Bytes>, Failure> {
-        during(DevicePhase::Running, free_memory).map(Some)
+        Ok(self.ranks.each(DevicePhase::Running, |_| free_memory())?.into_iter().min())
     }
 }

@@ -11,6 +11,7 @@ use crate::blas::{Blas, Product};
 use crate::error::Result;
 use crate::launch::Kernels;
 use crate::packed::Packed;
+use crate::peers::Peers;
 
 /// The weights, the input and the output of a product.
 type Projection = [BufferKind; 3];
@@ -25,6 +26,8 @@ pub(crate) struct Decoder {
     pub kernels: Kernels,
     pub blas: Blas,
     pub arena: Arena,
+    /// The other GPUs that share the model, if there are any.
+    pub peers: Option<Peers>,
 }
 
 impl Decoder {
@@ -32,6 +35,7 @@ impl Decoder {
     pub(crate) fn enqueue(&self, work: Work, layers: usize) -> Result {
         let launch = self.kernels.on(&self.arena, work);
         launch.embed()?;
+        self.sum_embeddings(&launch, work.rows)?;
         for layer in 0..layers {
             if layer > 0 {
                 launch.add_norm(2 * layer)?;
@@ -40,15 +44,18 @@ impl Decoder {
             launch.rotate_and_cache(layer)?;
             launch.attend(layer)?;
             self.project(OUT, layer, work.rows)?;
+            self.sum(Projected, work.rows)?;
             launch.add_norm(2 * layer + 1)?;
             self.project(GATE_UP, layer, work.rows)?;
             launch.swiglu()?;
             self.project(DOWN, layer, work.rows)?;
+            self.sum(Projected, work.rows)?;
         }
         let tile = self.arena.buffer(Logits).rows;
         for readouts in (0..work.readouts).step_by(tile).map(|first| first..work.readouts.min(first + tile)) {
             launch.gather_norm(&readouts)?;
             self.project(HEAD, 0, readouts.len())?;
+            self.gather_logits(&launch, readouts.len())?;
             launch.read_out(&readouts)?;
         }
         Ok(())

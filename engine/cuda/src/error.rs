@@ -5,7 +5,7 @@ use std::fmt::Display;
 use plimsoll_plan::Bytes;
 use plimsoll_protocol::{DeviceFailure, DevicePhase, Failure, Reason};
 
-use crate::driver::free_memory;
+use crate::driver::{Identity, free_memory};
 
 pub(crate) type Result<T = (), E = Error> = std::result::Result<T, E>;
 
@@ -42,20 +42,23 @@ impl Error {
     pub(crate) fn during(self, phase: DevicePhase) -> Failure {
         let has_context = phase != DevicePhase::Opening && !matches!(self, Self::Other(_));
         let free_bytes = has_context.then(free_memory).and_then(Result::ok);
+        let identity = Identity::current();
+        let name = identity.map_or("the GPU".into(), |identity| identity.to_string());
         let (reason, message, requested_bytes) = match self {
             Self::Other(failure) => return failure,
             Self::OutOfMemory { call, requested } => {
                 let asked = requested.map_or("needed more".into(), |size| format!("asked for {size}"));
                 let free = free_bytes.map(|free| format!(", with {free} free")).unwrap_or_default();
-                let message = format!("the GPU ran out of memory while {phase}: {call} {asked}{free}");
+                let message = format!("{name} ran out of memory while {phase}: {call} {asked}{free}");
                 (Reason::DeviceOutOfMemory, message, requested)
             }
             Self::Call { call, status } => {
                 let reason =
                     if phase == DevicePhase::Opening { Reason::DeviceUnavailable } else { Reason::DeviceFault };
-                (reason, format!("the GPU failed while {phase}: {call} gave {status}"), None)
+                (reason, format!("{name} failed while {phase}: {call} gave {status}"), None)
             }
         };
-        Failure { reason, message, device: Some(DeviceFailure { phase, requested_bytes, free_bytes }) }
+        let gpu = identity.map(|identity| identity.rank as u32);
+        Failure { reason, message, device: Some(DeviceFailure { phase, requested_bytes, free_bytes, gpu }) }
     }
 }

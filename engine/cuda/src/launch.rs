@@ -31,12 +31,15 @@ pub(crate) struct Kernels {
     add_norm: Function,
     rotate_and_cache: Function,
     swiglu: Function,
+    join_logits: Function,
     attend_prefill: Function,
     attend_decode: Function,
     read_out: Function,
     pub packed: Option<Packed>,
     stream: Stream,
     shape: ModelShape,
+    /// Those in this GPU's embedding table.
+    tokens: Range<usize>,
     epsilon: f32,
     rope_gain: f32,
     windows: Vec<Tokens>,
@@ -55,17 +58,24 @@ impl Kernels {
             add_norm: pointwise.function(c"add_norm")?,
             rotate_and_cache: pointwise.function(c"rotate_and_cache")?,
             swiglu: pointwise.function(c"swiglu")?,
+            join_logits: pointwise.function(c"join_logits")?,
             attend_prefill: load(prefill)?.function(c"attend_prefill")?,
             attend_decode: load(decode)?.function(c"attend_decode")?,
             read_out: load(sampler)?.function(c"read_out")?,
             packed: packed.map(|(program, group)| Packed::new(&load(program)?, gpu.stream, group)).transpose()?,
             stream: gpu.stream,
             shape: config.shape,
+            tokens: 0..config.shape.vocab,
             epsilon: config.norm_epsilon,
             rope_gain: config.rope_gain,
             windows: config.windows.clone(),
             multiprocessors: gpu.multiprocessors(),
         })
+    }
+
+    /// For a GPU that has only these rows of the embedding table.
+    pub(crate) fn embedding(self, tokens: Range<usize>) -> Self {
+        Self { tokens, ..self }
     }
 
     /// For a step whose records are in the arena.
@@ -86,13 +96,15 @@ pub(crate) struct Launcher<'a> {
 impl Launcher<'_> {
     /// Fills the residual stream and the rotation, and applies the first norm.
     pub(crate) fn embed(&self) -> Result {
-        let (Kernels { embed, stream, shape, epsilon, rope_gain, .. }, arena) = (self.kernels, self.arena);
+        let (Kernels { embed, stream, shape, tokens, epsilon, rope_gain, .. }, arena) = (self.kernels, self.arena);
         let arguments: [&dyn Argument; _] = [
             &self.rows,
             &self.blocks(),
             &arena.address(Drawn),
             &self.cached_tokens(),
             &arena.address(Embedding),
+            &tokens.start,
+            &tokens.end,
             &arena.address(Frequencies),
             rope_gain,
             &arena.copy(Norm, 0),
@@ -104,6 +116,11 @@ impl Launcher<'_> {
             &arena.address(Normed),
         ];
         embed.launch(*stream, [self.work.rows, 1, 1], self.norm_threads(), &arguments)
+    }
+
+    pub(crate) fn clear_projected(&self) -> Result {
+        let projected = self.arena.buffer(Projected);
+        self.kernels.stream.zero(self.arena.address(Projected), projected.value_size * projected.width * self.work.rows)
     }
 
     /// Adds the latest projection to the residual stream, and applies a norm.
@@ -181,6 +198,19 @@ impl Launcher<'_> {
         swiglu.launch(*stream, grid, SMALL_BLOCK, &[&width, &self.arena.address(GateUp)])
     }
 
+    /// Fills the tile from the sampler's scratch, where each of `gpus` has put `stride` values.
+    pub(crate) fn join_logits(&self, rows: usize, stride: usize, gpus: usize) -> Result {
+        let (Kernels { join_logits, stream, .. }, arena) = (self.kernels, self.arena);
+        let width = arena.buffer(Head).rows;
+        let grid = [rows, (width / VECTOR).div_ceil(SMALL_BLOCK), gpus];
+        join_logits.launch(
+            *stream,
+            grid,
+            SMALL_BLOCK,
+            &[&arena.address(Sampler), &stride, &width, &arena.address(Logits)],
+        )
+    }
+
     /// Answers the readouts whose logits are in the tile.
     pub(crate) fn read_out(&self, readouts: &Range<usize>) -> Result {
         let (Kernels { read_out, stream, shape, .. }, arena) = (self.kernels, self.arena);
@@ -191,7 +221,7 @@ impl Launcher<'_> {
             &self.cached_tokens(),
             &arena.address(Logits),
             &shape.vocab,
-            &padded(shape.vocab),
+            &arena.buffer(Logits).width,
             &arena.address(Sampler),
             &arena.row(Drawn, 0, readouts.start),
             &arena.row(Alternatives, 0, readouts.start),

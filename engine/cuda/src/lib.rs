@@ -5,7 +5,9 @@
 //! Readings ◄────── pinned ◄──copy── tokens and log probabilities
 //! ```
 //!
-//! All work goes through one stream, a step ahead of the host. Start-up has two halves: [`Loader::load`] allocates all
+//! Each GPU is a rank, with a thread and a share of the model. Where there are several, they exchange sums by NCCL.
+//!
+//! A rank's work goes through one stream, a step ahead of the host. Start-up has two halves: [`Loader::load`] allocates all
 //! but the KV cache and measures what the driver has taken, and [`WarmedUp::allocate_cache`] takes the cache that the
 //! plan then allows. Nothing is allocated on the device after that.
 //!
@@ -20,10 +22,15 @@ mod compile;
 mod decoder;
 mod driver;
 mod error;
+mod exchange;
 mod launch;
 mod library;
 mod load;
+mod nccl;
 mod packed;
+mod peers;
+mod rank;
+mod ranks;
 mod records;
 mod settings;
 mod speed;
@@ -33,6 +40,7 @@ mod tests;
 
 pub use compile::{check_shape, precompile};
 pub use driver::{Gpu, Probed};
+pub use ranks::give_up;
 pub use settings::Settings;
 pub use speed::Speed;
 pub use start::{Loader, WarmedUp};

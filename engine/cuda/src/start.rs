@@ -1,22 +1,25 @@
 //! Start-up: the kernels, the weights and the scratch, a warm-up, the graphs, the measurement, and last the KV cache.
+//!
+//! Every rank ends a stage before any begins the next. Allocating, freeing or loading code can wait for all the GPUs,
+//! so none of it may happen on one while another waits for it in a collective.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use plimsoll_checkpoint::{ModelConfig, Weights};
-use plimsoll_plan::BufferKind::{Frequencies, GemmWorkspace, Logits};
-use plimsoll_plan::{Blocks, Bytes, Card, Layout, Limits, Tokens};
+use plimsoll_plan::BufferKind::Logits;
+use plimsoll_plan::{Blocks, Bytes, Card, Layout, Limits, Share, Tokens};
 use plimsoll_protocol::DevicePhase::*;
 use plimsoll_protocol::{Failure, Penalties, Progress, Sampling};
 use plimsoll_scheduler::{Backend, Choice, Chunk, Readout, Step};
 
-use crate::arena::Arena;
 use crate::backend::{CudaBackend, Runner};
 use crate::batch::{bucket, buckets};
-use crate::blas::Blas;
 use crate::compile::Formats;
-use crate::decoder::Decoder;
-use crate::driver::free_memory;
-use crate::error::{Result, during};
-use crate::launch::Kernels;
-use crate::load::load_weights;
+use crate::error::Result;
+use crate::peers::Link;
+use crate::rank::{Blueprint, Rank};
+use crate::ranks::Ranks;
 use crate::{Gpu, Settings, check_shape};
 
 /// A larger step runs for long enough that the host queues the next one in its shadow.
@@ -24,108 +27,130 @@ const MAX_GRAPH_SEQUENCES: usize = 512;
 
 /// All that it takes to start a back end.
 pub struct Loader<'a> {
-    /// Where it runs.
+    /// Where it runs, or the first of the GPUs that share it.
     pub gpu: &'a Gpu,
     /// The model's config.
     pub config: &'a ModelConfig,
     /// Its weights.
     pub weights: &'a Weights,
-    /// What to allocate. It must be for the same shape, and for this card.
+    /// What to allocate on each GPU. It must be for the same shape, and for these cards.
     pub layout: &'a Layout,
     /// The limits that the layout is for.
     pub limits: &'a Limits,
     /// How to run.
     pub settings: &'a Settings,
-    /// Called after each tensor.
+    /// Called as the weights are read.
     pub on_progress: &'a mut dyn FnMut(Progress),
 }
 
 /// A back end that lacks only its KV cache.
 pub struct WarmedUp {
-    runner: Runner,
+    ranks: Ranks<Rank>,
     card: Card,
     runtime: Bytes,
-    guard_buffers: bool,
 }
 
 impl Loader<'_> {
     /// Allocates all but the KV cache, reads the weights in, and makes the driver take all that it ever will.
     pub fn load(self) -> Result<WarmedUp, Failure> {
+        self.load_with(&[])
+    }
+
+    /// The same, shared with `others`: the rest of what [`Gpu::open_several`] gave.
+    pub fn load_with(self, others: &[Gpu]) -> Result<WarmedUp, Failure> {
         let Self { gpu, config, weights, layout, limits, settings, on_progress } = self;
-        let (card, stream, guard_buffers) = (gpu.card(), gpu.stream, settings.guard_buffers);
+        let gpus: Vec<Gpu> = [gpu].into_iter().chain(others).cloned().collect();
         check_shape(&config.shape)?;
-        let activation = card.architecture.format_for(weights.matrix_dtype());
+        let activation = gpu.card().architecture.format_for(weights.matrix_dtype());
         let formats = Formats { activation, cached: layout.kv_dtype };
-        tracing::info!(weights = %activation, kv_cache = %layout.kv_dtype, "loading onto {gpu}");
+        tracing::info!(gpus = gpus.len(), weights = %activation, kv_cache = %layout.kv_dtype, "loading onto {gpu}");
 
-        let kernels = during(LoadingKernels, || {
-            Blas::check(gpu)?;
-            Kernels::load(gpu, config, formats, settings.kernel_cache.as_deref())
-        })?;
-        let mut runner = during(Allocating, || {
-            let arena = Arena::fixed(stream, layout, guard_buffers)?;
-            let workspace = (arena.address(GemmWorkspace), arena.buffer(GemmWorkspace).size());
-            let blas = Blas::new(stream, activation, workspace)?;
-            Runner::new(stream, Decoder { kernels, blas, arena }, config.shape)
-        })?;
-        // Loading takes minutes and no device memory, so whatever changes meanwhile is another process's doing.
-        let held_by_others = during(LoadingWeights, || {
-            let free_before = free_memory()?;
-            stream.write(runner.decoder.arena.address(Frequencies), &config.rope_frequencies)?;
-            load_weights(stream, &runner.decoder.arena, weights, activation, on_progress)?;
-            Ok(card.held_by_others + free_before - free_memory()?)
-        })?;
+        let part = |rank| Share::new(&config.shape, rank, gpus.len()).map(|share| (share, weights.share(&share)));
+        let parts: Vec<_> = (0..gpus.len()).map(part).collect::<Result<_, _>>()?;
+        let total_bytes = parts.iter().map(|(_, weights)| weights.size()).sum();
+        let (config, settings) = (config.clone(), settings.clone());
+        let (has_graphs, limits, one_block) = (settings.graphs, *limits, layout.with_cache(Blocks(1).tokens()));
+        let blueprint = Arc::new(Blueprint { config, parts, layout: layout.clone(), formats, settings });
 
-        let one_block = layout.with_cache(Blocks(1).tokens());
-        let cache = during(WarmingUp, || runner.decoder.arena.attach_cache(stream, &one_block, guard_buffers))?;
-        during(WarmingUp, || warm_up(&mut runner, limits))?;
-        if settings.graphs {
-            during(CapturingGraphs, || capture_graphs(&mut runner, limits))?;
+        let link = (gpus.len() > 1).then(|| Link::new(gpus.len())).transpose()?;
+        let mut ranks = Ranks::start(gpus, link.clone(), move |gpu| Rank::new(gpu, &blueprint))?;
+        if let Some(link) = link {
+            ranks.each(Connecting, move |rank| rank.connect(&link))?;
         }
-        drop(cache);
-
-        let free = during(WarmingUp, free_memory)?;
-        let runtime = card.memory - held_by_others - free - runner.decoder.arena.size();
-        Ok(WarmedUp { runner, card: Card { held_by_others, ..card }, runtime, guard_buffers })
+        read_weights(&mut ranks, total_bytes, on_progress)?;
+        ranks.each(WarmingUp, move |rank| rank.allocate_cache(&one_block))?;
+        ranks.each(WarmingUp, |rank| rank.runner.decoder.prepare_products())?;
+        ranks.each(WarmingUp, move |rank| warm_up(&mut rank.runner, &limits))?;
+        if has_graphs {
+            ranks.each(CapturingGraphs, move |rank| capture_graphs(&mut rank.runner, &limits))?;
+            // The driver may set more up at the first launch of any graph.
+            ranks.each(CapturingGraphs, |rank| run(&mut rank.runner, &blank_step(1, 1, 1)))?;
+        }
+        let (cards, runtimes): (Vec<_>, Vec<_>) = ranks.each(WarmingUp, Rank::measure)?.into_iter().unzip();
+        let (card, runtime) = (Card::tightest(cards).unwrap_or(gpu.card()), runtimes.into_iter().max());
+        Ok(WarmedUp { ranks, card, runtime: runtime.unwrap_or_default() })
     }
 }
 
 impl WarmedUp {
-    /// The card, with what other processes hold of it now.
+    /// The card that has the least room, with what other processes hold of it now.
     pub fn card(&self) -> Card {
         self.card
     }
 
-    /// What the context, the kernels, cuBLASLt and the graphs have taken of the card.
+    /// The most that the context, the kernels, cuBLASLt, NCCL and the graphs have taken of any card.
     pub fn runtime(&self) -> Bytes {
         self.runtime
     }
 
     /// Makes the last allocation. `layout` may differ from the loader's only in the size of its cache.
     pub fn allocate_cache(self, layout: &Layout) -> Result<Box<dyn Backend>, Failure> {
-        let Self { runner, guard_buffers, .. } = self;
-        let cache =
-            during(AllocatingCache, || runner.decoder.arena.attach_cache(runner.stream, layout, guard_buffers))?;
-        Ok(Box::new(CudaBackend { runner, _cache: cache }))
+        let (mut ranks, layout) = (self.ranks, layout.clone());
+        ranks.each(AllocatingCache, move |rank| rank.allocate_cache(&layout))?;
+        Ok(Box::new(CudaBackend { ranks }))
     }
+}
+
+fn read_weights(
+    ranks: &mut Ranks<Rank>,
+    total_bytes: Bytes,
+    on_progress: &mut dyn FnMut(Progress),
+) -> Result<(), Failure> {
+    let done = Arc::new(AtomicU64::new(0));
+    let (shared, mut told) = (Arc::clone(&done), 0);
+    let mut tell = || {
+        let done = done.load(Ordering::Relaxed);
+        if std::mem::replace(&mut told, done) != done {
+            on_progress(Progress { done_bytes: Bytes(done), total_bytes });
+        }
+    };
+    let read = move |rank: &mut Rank| {
+        let mut counted = 0;
+        rank.load_weights(&mut |Progress { done_bytes, .. }| {
+            shared.fetch_add(done_bytes.0 - std::mem::replace(&mut counted, done_bytes.0), Ordering::Relaxed);
+        })
+    };
+    ranks.each_watched(LoadingWeights, read, &mut tell).map(|_| tell())
 }
 
 /// Runs the largest step of each kind. Every layer has the same kernels and shapes, so one stands for them all.
 fn warm_up(runner: &mut Runner, limits: &Limits) -> Result {
-    runner.decoder.prepare_products()?;
+    runner.decoder.prepare_exchanges(|| runner.stream.wait())?;
     let (rows, tile) = (limits.max_step_tokens.0, runner.decoder.arena.buffer(Logits).rows);
     let sequences = limits.max_sequences.min(rows);
     let length = rows.div_ceil(sequences).max(2).min(limits.max_context.0);
     runner.start(&blank_step(rows.min(sequences * length), length, tile), 1)?;
-    runner.start(&blank_step(sequences, 1, 1), 1)?;
+    run(runner, &blank_step(sequences, 1, 1))
+}
+
+fn run(runner: &mut Runner, step: &Step) -> Result {
+    runner.start(step, 1)?;
     runner.stream.wait()
 }
 
 fn capture_graphs(runner: &mut Runner, limits: &Limits) -> Result {
     let largest = bucket(limits.max_sequences.min(MAX_GRAPH_SEQUENCES), limits.max_step_tokens.0);
     buckets(largest).try_for_each(|sequences| runner.capture(sequences))?;
-    // The driver may set more up at the first launch of any graph.
-    runner.start(&blank_step(1, 1, 1), 1)?;
     runner.stream.wait()
 }
 

@@ -14,6 +14,16 @@ use rustix::process::Signal;
 /// How long a keeper that is parting waits for its worker to go.
 const LAST_WAIT: Duration = Duration::from_secs(2);
 
+/// A worker's variables, unless they are set already.
+const DEFAULTS: [(&str, &str); 3] = [
+    // Drivers before CUDA 12.2 would otherwise load all of cuBLASLt's kernels, which the plan has no room for.
+    ("CUDA_MODULE_LOADING", "LAZY"),
+    // All the ranks are in one process, so nothing need listen on the pod's address.
+    ("NCCL_SOCKET_IFNAME", "lo"),
+    // The buffers are parts of one large allocation, which a capture should not map on the other GPUs.
+    ("NCCL_GRAPH_REGISTER", "0"),
+];
+
 pub(crate) struct Worker {
     child: Child,
     /// The cgroup's count of OOM kills at the last two times that it was alive, the earlier first. The kernel counts
@@ -33,8 +43,7 @@ impl Worker {
         let oom_kills = [oom_kills(cgroup); 2];
         let child = Command::new(program)
             .arg("worker")
-            // Drivers before CUDA 12.2 would otherwise load all of cuBLASLt's kernels, which the plan has no room for.
-            .env("CUDA_MODULE_LOADING", std::env::var_os("CUDA_MODULE_LOADING").unwrap_or("LAZY".into()))
+            .envs(DEFAULTS.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()))
             .envs(plimsoll_telemetry::Logging::inherited())
             .stdin(OwnedFd::from(socket))
             // In a group of its own, Ctrl-C reaches only its parent, which drains first.

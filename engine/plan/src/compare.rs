@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::sizing::GPU_COUNTS;
+use crate::share::GPU_COUNTS;
 use crate::{GpuType, HostLimit, ModelShape, Plan, Sizing, SizingError, plan};
 
 /// How a model does on one type of card.

@@ -190,7 +190,7 @@ impl Problem {
             Target::Cpu => (self.shape, self.sizing.kv_dtype.unwrap_or(Dtype::F16)),
             Target::Gpus { share, kv_dtype, .. } => (share, kv_dtype),
         };
-        let layout = Layout::new(&share, &limits, processor, kv_dtype);
+        let layout = Layout::of_share(&share, self.sizing.gpu_count(), &limits, processor, kv_dtype);
         let requests = RequestBudget::new(&limits, processor, thrift);
         let device = Ledger::device(&self.target, &layout);
         let host = Ledger::host(&self.shape, &self.target, &layout, &limits, &requests, self.host);

@@ -48,6 +48,13 @@ pub struct Card {
     pub runtime: Option<Bytes>,
 }
 
+impl Card {
+    /// The one with the least room. Every GPU that shares a model holds the same, so the plan is for that one.
+    pub fn tightest(cards: impl IntoIterator<Item = Self>) -> Option<Self> {
+        cards.into_iter().min_by_key(|card| card.memory - card.held_by_others)
+    }
+}
+
 /// A known card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "&str", try_from = "String")]

@@ -187,11 +187,23 @@ const WORD: Bytes = Dtype::F32.size();
 impl Layout {
     /// Lays out the buffers that `shape` needs to serve `limits`.
     pub fn new(shape: &ModelShape, limits: &Limits, processor: Processor, kv_dtype: Dtype) -> Self {
+        Self::of_share(shape, 1, limits, processor, kv_dtype)
+    }
+
+    /// The same for each of `gpus` whose share has `shape`. Each has room for the logits of them all.
+    pub(crate) fn of_share(
+        shape: &ModelShape,
+        gpus: usize,
+        limits: &Limits,
+        processor: Processor,
+        kv_dtype: Dtype,
+    ) -> Self {
         let mut layout = Self { kv_dtype, shape: *shape, buffers: Vec::new() };
+        let gathered = ModelShape { vocab: padded(shape.vocab) * gpus, ..*shape };
         layout.extend(weights(shape, processor));
-        layout.extend(scratch(shape, limits, processor));
+        layout.extend(scratch(&gathered, limits, processor));
         if processor == Processor::Gpu {
-            layout.extend(gpu_only(shape, limits));
+            layout.extend(gpu_only(&gathered, limits));
             layout.extend(unpacked(shape, limits));
         }
         layout.with_cache(limits.kv_tokens)

@@ -24,6 +24,8 @@ pub const MARGIN: Bytes = Bytes::mib(256);
 /// The driver's and the libraries' own memory, for each GPU.
 const CUDA_ON_HOST: Bytes = Bytes::mib(1536);
 const NCCL_ON_DEVICE: Bytes = Bytes::mib(512);
+/// NCCL's buffers in `/dev/shm` for each GPU, where they have no peer access: about 10 MiB a connection and channel.
+const NCCL_ON_HOST: Bytes = Bytes::mib(256);
 /// The files beside the weights: the tokenizer and the configs.
 const SMALL_FILES: Bytes = Bytes::mib(32);
 
@@ -43,6 +45,8 @@ pub enum Item {
     Sampler,
     /// The pinned buffers that weights, steps and results pass through on their way to and from a GPU.
     Pinned,
+    /// What NCCL may keep in `/dev/shm`, where several GPUs share the model.
+    SharedMemory,
     /// The scheduler's sequences, block tables and prefix index.
     Scheduler,
     /// Structured output: the [`GuideBudget`], and the masks.
@@ -65,6 +69,7 @@ impl fmt::Display for Item {
             Self::Logits => "logits",
             Self::Sampler => "sampler",
             Self::Pinned => "pinned",
+            Self::SharedMemory => "/dev/shm",
             Self::Scheduler => "scheduler",
             Self::Grammar => "grammar",
             Self::Sidecar => "sidecar",
@@ -125,10 +130,13 @@ impl Ledger {
     ) -> Self {
         let trial = GuideBudget::TRIAL + GuideBudget::STACK;
         let sidecar = PROCESS + TOKENIZER_PER_ENTRY * shape.vocab + trial + requests.total();
-        let (buffers, runtime) = match *target {
+        let (buffers, runtime): (Vec<_>, _) = match *target {
             // Page tables take 8 bytes for each 4 KiB page, and the cgroup is charged for them.
             Target::Cpu => (layout.items().collect(), Bytes(layout.total().0 / 512)),
-            Target::Gpus { count, .. } => (vec![(Item::Pinned, pinned(layout) * count)], CUDA_ON_HOST * count),
+            Target::Gpus { count, .. } => {
+                let shared = shared_memory(count).map(|size| (Item::SharedMemory, size));
+                ([(Item::Pinned, pinned(layout) * count)].into_iter().chain(shared).collect(), CUDA_ON_HOST * count)
+            }
         };
         let ledger = Self::of(buffers.into_iter().chain([
             (Item::Scheduler, scheduler(limits, requests)),
@@ -145,6 +153,11 @@ impl Ledger {
         };
         Self { budget_bytes, ..ledger }
     }
+}
+
+/// The `/dev/shm` that a worker on `gpus` needs, if any.
+pub fn shared_memory(gpus: usize) -> Option<Bytes> {
+    (gpus > 1).then(|| NCCL_ON_HOST * gpus)
 }
 
 /// There are two of each, so that the host can fill or read one while the device has the other.

@@ -170,17 +170,4 @@ impl ModelShape {
         // Each group has a scale, and a zero point of 4 bits.
         Bytes((packed + groups) as u64 / 2) + self.dtype.size() * (self.parameters() - packed + groups)
     }
-
-    /// One GPU's part when `gpus` of them share the model, if the heads divide.
-    /// KV heads are replicated where there are fewer of them than GPUs.
-    pub(crate) fn share(&self, gpus: usize) -> Option<Self> {
-        let kv_heads_divide = self.kv_heads.is_multiple_of(gpus) || gpus.is_multiple_of(self.kv_heads);
-        (self.heads.is_multiple_of(gpus) && kv_heads_divide).then(|| Self {
-            heads: self.heads / gpus,
-            kv_heads: self.kv_heads.div_ceil(gpus),
-            intermediate: self.intermediate.div_ceil(gpus),
-            vocab: self.vocab.div_ceil(gpus),
-            ..*self
-        })
-    }
 }

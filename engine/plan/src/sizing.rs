@@ -3,13 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use crate::shape::{MAX_POSITIONS, MIN_POSITIONS};
-use crate::{Architecture, Bytes, Card, Dtype, GpuType, ModelShape, Processor, ShapeError, Tokens};
+use crate::{Architecture, Bytes, Card, Dtype, GpuType, ModelShape, Processor, ShapeError, Share, Tokens};
 
 /// The most threads that the CPU back end runs. The runtime allowance covers this many stacks.
 pub const MAX_THREADS: usize = 128;
 const MAX_SEQUENCES: usize = 1 << 14;
 const MAX_STEP_TOKENS: usize = 1 << 17;
-pub(crate) const GPU_COUNTS: [usize; 4] = [1, 2, 4, 8];
 
 /// Which back end to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -140,6 +139,11 @@ impl Target {
 }
 
 impl Sizing {
+    /// How many GPUs share the model, if it is on any.
+    pub fn gpu_count(&self) -> usize {
+        self.gpus.unwrap_or(1)
+    }
+
     /// Whether these settings ask for a GPU.
     pub fn wants_gpu(&self) -> bool {
         self.device == Device::Cuda || self.gpus.is_some() || self.gpu_type.is_some() || self.device_memory.is_some()
@@ -175,9 +179,7 @@ impl Sizing {
         if self.device == Device::Cpu {
             return Err(SizingError::GpuSettingsOnCpu);
         }
-        let count = self.gpus.unwrap_or(1);
-        let share = |count: usize| GPU_COUNTS.contains(&count).then(|| shape.share(count)).flatten();
-        let possible = || GPU_COUNTS.into_iter().filter(|&count| share(count).is_some()).collect();
+        let count = self.gpu_count();
         let memory = match card {
             Some(card) => Some((card.memory - card.held_by_others).min(self.device_memory.unwrap_or(card.memory))),
             None => self.device_memory.or(self.gpu_type.map(GpuType::usable)),
@@ -186,7 +188,7 @@ impl Sizing {
         let architecture = card.map(|card| card.architecture).or(self.gpu_type.map(GpuType::architecture));
         Ok(Target::Gpus {
             count,
-            share: share(count).ok_or_else(|| SizingError::IndivisibleGpus { given: count, possible: possible() })?,
+            share: Share::new(shape, 0, count)?.shape(),
             memory: memory.ok_or(SizingError::GpuNotDescribed)?,
             kv_dtype: self.gpu_kv_dtype(shape, architecture.unwrap_or(GpuType::LARGEST.architecture()))?,
             measured_runtime: card.and_then(|card| card.runtime),

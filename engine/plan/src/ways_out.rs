@@ -2,7 +2,7 @@
 
 use crate::fit::{Problem, USEFUL_CONTEXT, largest};
 use crate::shape::MIN_POSITIONS;
-use crate::sizing::GPU_COUNTS;
+use crate::share::GPU_COUNTS;
 use crate::{Bytes, Card, Dtype, GpuType, HostLimit, Item, Ledger, Plan, Remedy, Setting, Sizing, Tokens};
 
 impl Problem {
@@ -107,7 +107,7 @@ impl Problem {
     /// The fewest GPUs that hold it, with the host memory that they take if there is too little.
     fn share_among_more(&self, smallest: &Plan) -> Option<Remedy> {
         smallest.device.as_ref().filter(|device| !device.fits())?;
-        GPU_COUNTS.into_iter().filter(|&count| count > self.sizing.gpus.unwrap_or(1)).find_map(|count| {
+        GPU_COUNTS.into_iter().filter(|&count| count > self.sizing.gpu_count()).find_map(|count| {
             let more = Setting::Gpus(count);
             let host = Setting::HostMemory(whole(self.limited(&self.plan_with(&[more])?.host)));
             self.remedy(vec![more]).or_else(|| self.remedy(vec![more, host]))

@@ -75,6 +75,8 @@ pub struct DeviceFailure {
     pub requested_bytes: Option<Bytes>,
     /// What was free, if the driver could still say.
     pub free_bytes: Option<Bytes>,
+    /// Which GPU it was, from 0, where there are several.
+    pub gpu: Option<u32>,
 }
 
 /// What a GPU back end is doing, in the order of its start-up.
@@ -84,6 +86,7 @@ pub enum DevicePhase {
     Opening,
     LoadingKernels,
     Allocating,
+    Connecting,
     LoadingWeights,
     WarmingUp,
     CapturingGraphs,
@@ -98,6 +101,7 @@ impl fmt::Display for DevicePhase {
             Self::Opening => "making a context",
             Self::LoadingKernels => "loading the kernels",
             Self::Allocating => "allocating the weights and the scratch",
+            Self::Connecting => "connecting the GPUs",
             Self::LoadingWeights => "loading the weights",
             Self::WarmingUp => "warming up",
             Self::CapturingGraphs => "capturing the graphs",

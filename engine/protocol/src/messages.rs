@@ -27,6 +27,8 @@ pub enum ToWorker {
     Cancel(RequestId),
     /// Give up the prefix cache and its memory, as soon as no request is open.
     Shed,
+    /// Stop waiting for the GPUs, and fail with the name of the one that hangs. It is heeded in the middle of a step.
+    GiveUp,
 }
 
 /// What a worker is to serve.

@@ -138,6 +138,9 @@ pub struct Oom {
     pub requested_bytes: Option<Bytes>,
     /// On a device, what was free.
     pub free_bytes: Option<Bytes>,
+    /// Which GPU it was, from 0, where there are several.
+    #[serde(default)]
+    pub gpu: Option<u32>,
     /// What the sidecar did about it, in words.
     #[serde(default)]
     pub action: String,

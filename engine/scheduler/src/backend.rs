@@ -34,7 +34,7 @@ pub trait Backend {
 }
 
 /// One pass through the model. It is flat, so that it is reused from step to step and is cheap to copy to a device.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Step {
     /// The input, a token a row.
     pub tokens: Vec<TokenId>,

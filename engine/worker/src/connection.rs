@@ -48,6 +48,7 @@ fn read_all(socket: UnixStream, inbox: &SyncSender<ToWorker>) {
     let (mut socket, mut buffer) = (BufReader::new(socket), Vec::new());
     loop {
         match frame::read(&mut socket, &mut buffer) {
+            Ok(ToWorker::GiveUp) => plimsoll_cuda::give_up(),
             Ok(message) => _ = inbox.send(message),
             Err(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => {
                 process::exit(0)

@@ -4,17 +4,16 @@ use plimsoll_cuda::{Gpu, Probed};
 use plimsoll_plan::{Card, Device, Sizing, SizingError};
 use plimsoll_protocol::{Failure, Reason};
 
-/// The card that `sizing` is served on, or `None` for the CPU. Finding it takes none of its memory.
+/// The smallest card that `sizing` is served on, or `None` for the CPU. Finding it takes none of its memory.
 pub fn choose_card(sizing: &Sizing) -> Result<Option<Card>, Failure> {
-    match (sizing.device, sizing.wants_gpu(), sizing.gpus) {
-        (Device::Cpu, false, _) => Ok(None),
-        (Device::Cpu, true, _) => Err(SizingError::GpuSettingsOnCpu.into()),
-        (_, _, Some(gpus @ 2..)) => {
-            let problem = format!("gpus is {gpus}, but this release serves on one GPU, and only plans for more");
-            Err(Failure::new(Reason::InvalidSizing, problem))
+    match (sizing.device, sizing.wants_gpu()) {
+        (Device::Cpu, false) => Ok(None),
+        (Device::Cpu, true) => Err(SizingError::GpuSettingsOnCpu.into()),
+        (_, true) => {
+            let found = Probed::find_several(sizing.gpu_count())?;
+            found.iter().map(Probed::usable).collect::<Result<Vec<_>, _>>().map(Card::tightest)
         }
-        (_, true, _) => Probed::find()?.usable().map(Some),
-        (_, false, _) => match Probed::find() {
+        (_, false) => match Probed::find() {
             Ok(found) => found.usable().map(Some).map_err(|failure| Failure {
                 message: format!("{failure}. To use the CPU, give --device cpu"),
                 ..failure
@@ -34,8 +33,11 @@ pub fn card_to_plan_for(sizing: &Sizing) -> Result<Option<Card>, Failure> {
         return Ok(None);
     }
     match Probed::find() {
-        // Only a context can see what other processes hold.
-        Ok(_) => Gpu::open().map(|gpu| Some(gpu.card())),
+        // Only a context can see what other processes hold. With too few cards here, the first stands for the others.
+        Ok(_) => {
+            let gpus = Gpu::open_several(sizing.gpu_count()).or_else(|_| Gpu::open_several(1))?;
+            Ok(Card::tightest(gpus.iter().map(Gpu::card)))
+        }
         Err(absence) if sizing.wants_gpu() => {
             Err(Failure::new(Reason::InvalidSizing, format!("{}, since {absence}", SizingError::GpuNotDescribed)))
         }

@@ -45,7 +45,7 @@ fn serve(sidecar: &Connection) -> Result<Infallible, Failure> {
                 ToWorker::Submit(id, generation) => scheduler.submit(id, generation),
                 ToWorker::Cancel(id) => scheduler.cancel(id),
                 ToWorker::Shed => must_shed = true,
-                ToWorker::Load(_) => return Err(out_of_turn()),
+                ToWorker::Load(_) | ToWorker::GiveUp => return Err(out_of_turn()),
             }
         }
         if scheduler.is_idle() && std::mem::take(&mut must_shed) {

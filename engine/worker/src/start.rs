@@ -70,17 +70,17 @@ fn plan_as_ordered(shape: &ModelShape, orders: &Orders, card: Option<Card>) -> R
 impl Engine {
     pub(crate) fn start(orders: &Orders, sidecar: &Connection) -> Result<Self, Failure> {
         let Orders { folder, sizing, random_weights, .. } = orders;
-        let gpu = choose_card(sizing)?.map(|_| Gpu::open()).transpose()?;
+        let gpus = choose_card(sizing)?.map_or(Ok(Vec::new()), |_| Gpu::open_several(sizing.gpu_count()))?;
         let (config, weights) = match random_weights {
             true => ModelConfig::read(folder).map(|config| (config.clone(), Weights::random(&config.shape)))?,
             false => plimsoll_checkpoint::open(folder)?,
         };
-        let planned = plan_as_ordered(&config.shape, orders, gpu.as_ref().map(Gpu::card))?;
+        let planned = plan_as_ordered(&config.shape, orders, Card::tightest(gpus.iter().map(Gpu::card)))?;
         announce(&planned, sidecar)?;
 
         let start = Start { config: &config, weights: &weights, sizing, planned, sidecar };
-        let (plan, backend) = match &gpu {
-            Some(gpu) => start.on_gpu(gpu)?,
+        let (plan, backend) = match gpus.split_first() {
+            Some((gpu, others)) => start.on_gpu(gpu, others)?,
             None => start.on_cpu()?,
         };
         let guide = plimsoll_grammar::ProcessGuide::start(orders, &plan, config.shape.vocab)?;
@@ -134,11 +134,12 @@ impl Start<'_> {
         Ok((plan, plimsoll_cpu::Loader { config, weights, layout: &layout, kernels, threads, on_progress }.load()?))
     }
 
-    fn on_gpu(self, gpu: &Gpu) -> Result<(Plan, Box<dyn Backend>), Failure> {
+    fn on_gpu(self, gpu: &Gpu, others: &[Gpu]) -> Result<(Plan, Box<dyn Backend>), Failure> {
         let Self { config, weights, sizing, planned, sidecar } = self;
         let (layout, limits, settings) = (&planned.layout, &planned.plan.limits, &Settings::from_env());
         let on_progress = &mut reporter(sidecar);
-        let warm = plimsoll_cuda::Loader { gpu, config, weights, layout, limits, settings, on_progress }.load()?;
+        let warm =
+            plimsoll_cuda::Loader { gpu, config, weights, layout, limits, settings, on_progress }.load_with(others)?;
 
         let settled = planned.with_measured(&config.shape, sizing, warm.card(), warm.runtime())?;
         announce(&settled, sidecar)?;

@@ -38,6 +38,9 @@ pub struct Incident {
     /// On a device, what was free.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub free_bytes: Option<i64>,
+    /// Which of the pod's GPUs it was, from 0, where there are several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<i64>,
     /// What happened, in words.
     pub message: String,
     /// What was done about it.

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 const LLAMA: &str = "tests/models/llama-3-8b-instruct";
 pub const YI: &str = "tests/models/yi-6b-200k";
+const LLAMA_70B: &str = "tests/models/llama-3.1-70b-instruct-awq";
 const T4: &str = "--arch sm_75 --memory 14912Mi";
 
 fn number(value: &Value) -> u64 {
@@ -64,6 +65,25 @@ fn a_thousand_sequences_on_80_gib_sample_with_top_p() {
     });
     let items = &plan["device"]["items"];
     assert!(number(&items["logits"]) + number(&items["sampler"]) <= (6 << 30) / 10);
+}
+
+#[test]
+fn llama_70b_in_awq_on_four_l4s_serves_what_it_advertises() {
+    let l4s = "--gpus 4 --arch sm_89 --memory 22.06Gi";
+    let plan = within_the_plan(l4s, LLAMA_70B, "--gpus 4 --max-context 17500", |server| {
+        let request = |token| json!({"prompt": vec![token; 16_500], "max_tokens": 1000, "ignore_eos": true});
+        thread::scope(|scope| {
+            // With no arithmetic, the first could be done before the last had been sent.
+            signal(server.worker(), Signal::STOP);
+            let clients =
+                [1, 2, 3, 4, 5, 6, 7].map(|token| scope.spawn(move || server.answer(COMPLETIONS, &request(token))));
+            server.await_report("all of them wait", |report| report["requests"]["waiting"] == 7);
+            signal(server.worker(), Signal::CONT);
+            server.await_report("all of them decode", |report| number(&report["kv"]["usedTokens"]) > 7 * 16_500);
+            clients.into_iter().for_each(|client| assert_eq!(client.join().unwrap()["usage"]["total_tokens"], 17_500));
+        });
+    });
+    assert!(number(&plan["limits"]["kvTokens"]) > 134_902);
 }
 
 #[test]

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use crate::capacity::YI;
 
-const SMALL: &str = "--max-sequences 2 --max-step-tokens 32";
+pub const SMALL: &str = "--max-sequences 2 --max-step-tokens 32";
 
-fn request(max_tokens: u64) -> Value {
+pub fn request(max_tokens: u64) -> Value {
     json!({"prompt": [5, 6, 7], "max_tokens": max_tokens, "temperature": 0, "ignore_eos": true})
 }
 
@@ -35,18 +35,19 @@ fn cuda_never_falls_back_and_says_what_is_missing() {
 }
 
 #[test]
-fn a_decode_step_is_one_graph_launch_and_one_wait() {
-    let gpu = Gpu::new("--skip-arithmetic");
-    let server = gpu.serve(&tiny(LLAMA3_ROPE), SMALL);
-    let work_for = |max_tokens| {
-        let counts = || ["graphLaunches", "synchronisations", "kernelLaunches", "matmuls"].map(|name| gpu.count(name));
-        let before = counts();
-        server.complete(&request(max_tokens));
-        let after = counts();
-        [0, 1, 2, 3].map(|index| after[index] - before[index])
-    };
-    let (short, long) = (work_for(10), work_for(110));
-    assert_eq!([0, 1, 2, 3].map(|index| long[index] - short[index]), [100, 100, 0, 0]);
+fn a_decode_step_is_one_graph_launch_and_one_wait_on_each_gpu() {
+    const COUNTS: [&str; 5] = ["graphLaunches", "synchronisations", "kernelLaunches", "matmuls", "collectives"];
+    for gpus in [1, 4] {
+        let gpu = Gpu::new(&format!("--gpus {gpus} --skip-arithmetic"));
+        let server = gpu.serve(&tiny(LLAMA3_ROPE), &format!("--gpus {gpus} {SMALL}"));
+        let work_for = |max_tokens| {
+            let before = COUNTS.map(|name| gpu.count(name));
+            server.complete(&request(max_tokens));
+            [0, 1, 2, 3, 4].map(|index| gpu.count(COUNTS[index]) - before[index])
+        };
+        let (short, long) = (work_for(10), work_for(110));
+        assert_eq!([0, 1, 2, 3, 4].map(|index| long[index] - short[index]), [100 * gpus, 100 * gpus, 0, 0, 0]);
+    }
 }
 
 #[test]

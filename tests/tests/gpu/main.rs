@@ -1,6 +1,9 @@
-//! `plimsoll serve --device cuda`, from outside, on the simulated GPU. `scripts/gpu-check` runs `accuracy` on a real one.
+//! `plimsoll serve --device cuda`, from outside, on the simulated GPU. `scripts/gpu-check` runs `accuracy` and
+//! `sharing` on real ones.
 #![allow(clippy::unwrap_used)]
 
 mod accuracy;
 mod capacity;
 mod devices;
+mod ranks;
+mod sharing;

@@ -4,12 +4,14 @@
 //! memory plan or a graph, so this wraps its bindings instead. Every function here is in the driver of CUDA 12.0.
 
 mod gpu;
+mod identity;
 mod memory;
 mod module;
 mod stream;
 
 pub(crate) use gpu::free_memory;
 pub use gpu::{Gpu, Probed};
+pub(crate) use identity::Identity;
 pub(crate) use memory::{Address, Allocation, Pinned};
 pub(crate) use module::{Argument, Function, Module};
 pub(crate) use stream::{Graph, Stream};

@@ -131,6 +131,7 @@ impl Replica {
             phase,
             requested_bytes: device.and_then(|device| device.requested_bytes),
             free_bytes: device.and_then(|device| device.free_bytes),
+            gpu: device.and_then(|device| device.gpu),
             action,
         });
         ooms.drain(..ooms.len().saturating_sub(OOMS_KEPT));

@@ -9,12 +9,16 @@ use std::time::{Duration, Instant};
 use plimsoll_plan::{MAX_STEPS_DOWN, Plan};
 use plimsoll_protocol::{Failure, Orders, Reason, State, ToSidecar, ToWorker};
 use tokio::net::UnixStream;
+use tokio::sync::Notify;
 
 use super::socket::{self, Reader, Writer};
 use super::watchdog::Watchdog;
 use crate::replica::Replica;
 use crate::text::TextModel;
 use crate::{Recovery, TICK};
+
+/// How long a stalled worker on several GPUs has to say which of them hangs.
+const INQUIRY: Duration = Duration::from_secs(6);
 
 pub(crate) struct Conversation<'a> {
     pub replica: &'a Replica,
@@ -51,10 +55,11 @@ impl Conversation<'_> {
     pub(crate) async fn hold(&self, socket: UnixStream) -> End {
         let (mut reader, mut writer) = socket::split(socket);
         let watchdog = RefCell::new(Watchdog::new(self.recovery.stall_after, self.stalls_in_a_row));
+        let inquiry = Notify::new();
         tokio::select! {
             biased;
-            Err(end) = self.converse(&mut reader, &mut writer, &watchdog) => end,
-            end = self.watch(&watchdog) => end,
+            Err(end) = self.converse(&mut reader, &mut writer, &watchdog, &inquiry) => end,
+            end = self.watch(&watchdog, &inquiry) => end,
         }
     }
 
@@ -63,19 +68,21 @@ impl Conversation<'_> {
         reader: &mut Reader,
         writer: &mut Writer,
         watchdog: &RefCell<Watchdog>,
+        inquiry: &Notify,
     ) -> Result<Infallible, End> {
         let start = Instant::now();
-        let plan = self.load(reader, writer, watchdog).await?;
+        let ToSidecar::Hello { pid, .. } = receive(reader).await? else { return Err(out_of_turn()) };
+        self.replica.meet_worker(pid, self.orders.steps_down);
+        writer.send(&ToWorker::Load(self.orders.clone())).await?;
+        let plan = tokio::select! {
+            plan = self.load(reader, watchdog) => plan?,
+            Err(end) = speak(writer, std::future::pending, inquiry) => return Err(end),
+        };
         let (limits, names) = (plan.limits, self.replica.names.join(", "));
         let link = self.replica.serve(plan, self.model, start.elapsed());
         let (max_context, kv_tokens) = (limits.max_context.0, limits.kv_tokens.0);
         tracing::info!(max_context, kv_tokens, "serving {names} at http://{}", self.api);
 
-        let speak = async {
-            loop {
-                writer.send(&link.next_order().await).await?;
-            }
-        };
         let listen = async {
             let mut last_beat = Instant::now();
             loop {
@@ -92,14 +99,11 @@ impl Conversation<'_> {
         };
         tokio::select! {
             end = listen => end,
-            end = speak => end,
+            end = speak(writer, || link.next_order(), inquiry) => end,
         }
     }
 
-    async fn load(&self, reader: &mut Reader, writer: &mut Writer, watchdog: &RefCell<Watchdog>) -> Result<Plan, End> {
-        let ToSidecar::Hello { pid, .. } = receive(reader).await? else { return Err(out_of_turn()) };
-        self.replica.meet_worker(pid, self.orders.steps_down);
-        writer.send(&ToWorker::Load(self.orders.clone())).await?;
+    async fn load(&self, reader: &mut Reader, watchdog: &RefCell<Watchdog>) -> Result<Plan, End> {
         let mut last_plan = None;
         loop {
             match (receive(reader).await?, last_plan.take()) {
@@ -121,7 +125,7 @@ impl Conversation<'_> {
         }
     }
 
-    async fn watch(&self, watchdog: &RefCell<Watchdog>) -> End {
+    async fn watch(&self, watchdog: &RefCell<Watchdog>, inquiry: &Notify) -> End {
         let mut most_activity = None;
         loop {
             tokio::time::sleep(TICK).await;
@@ -130,7 +134,13 @@ impl Conversation<'_> {
                 most_activity = activity;
                 watchdog.borrow_mut().reset();
             }
-            if let Some(silence) = watchdog.borrow_mut().tick(TICK) {
+            let too_long = watchdog.borrow_mut().tick(TICK);
+            if let Some(silence) = too_long {
+                if self.orders.sizing.gpu_count() > 1 {
+                    // If the worker answers, its own account ends the conversation first.
+                    inquiry.notify_one();
+                    tokio::time::sleep(INQUIRY).await;
+                }
                 return stalled(silence, is_loading);
             }
             if let Some(shortage) = self.replica.worker_critical_for(self.recovery.critical_for) {
@@ -141,6 +151,22 @@ impl Conversation<'_> {
             }
         }
     }
+}
+
+/// Sends orders until there is an inquiry, which is the last.
+async fn speak<F: Future<Output = ToWorker>>(
+    writer: &mut Writer,
+    next_order: impl Fn() -> F,
+    inquiry: &Notify,
+) -> Result<Infallible, End> {
+    loop {
+        tokio::select! {
+            biased;
+            () = inquiry.notified() => break writer.send(&ToWorker::GiveUp).await?,
+            order = next_order() => writer.send(&order).await?,
+        }
+    }
+    std::future::pending().await
 }
 
 async fn receive(reader: &mut Reader) -> Result<ToSidecar, End> {

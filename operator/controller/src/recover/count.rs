@@ -105,10 +105,12 @@ fn device_ooms(seen: &Sighting, counted: &mut CountedPod, now: Timestamp) -> Vec
         (counted.instance, counted.number) = (instance.clone(), oom.number.into());
         let figure = |bytes: Option<Bytes>, words| bytes.map(|bytes| format!(", {words} {bytes}")).unwrap_or_default();
         let (asked, free) = (figure(oom.requested_bytes, "asked for"), figure(oom.free_bytes, "with free memory at"));
-        let what = format!("The GPU of the pod {} ran out of memory{asked}{free}", seen.pod.name_any());
+        let gpu = oom.gpu.map_or("The GPU".into(), |gpu| format!("GPU {gpu}"));
+        let what = format!("{gpu} of the pod {} ran out of memory{asked}{free}", seen.pod.name_any());
         let mut news = News::new(Kind::Device, seen, oom.time.parse().unwrap_or(now), &what, &oom.action);
         (news.incident.container, news.incident.phase) = (Some(ENGINE.into()), Some(phase(oom)));
         news.incident.requested_bytes = oom.requested_bytes.map(|bytes| signed(bytes.0));
+        news.incident.gpu = oom.gpu.map(i64::from);
         news.incident.free_bytes = oom.free_bytes.map(|bytes| signed(bytes.0));
         news
     });

@@ -19,7 +19,7 @@ fn check(gpu: &Gpu, shape: ModelShape) {
     let mut rig = Rig::new(gpu, shape, shape.dtype, &step_of(&[(0, 1)]), ROWS);
     let (format, workspace) = (rig.formats.activation, rig.arena.buffer(GemmWorkspace).size());
     let mut blas = Blas::new(rig.stream, format, (rig.arena.address(GemmWorkspace), workspace)).unwrap();
-    let mut decoder = Decoder { kernels: rig.kernels, blas, arena: rig.arena };
+    let mut decoder = Decoder { kernels: rig.kernels, blas, arena: rig.arena, peers: None };
     decoder.prepare_products().unwrap();
     Decoder { kernels: rig.kernels, blas, arena: rig.arena, .. } = decoder;
     for (projection @ [weights, input, output], inputs, output_format) in [
@@ -45,7 +45,7 @@ fn check(gpu: &Gpu, shape: ModelShape) {
         for rows in [1, 11, 35, ROWS] {
             rig.write(input, 0, format, &values);
             rig.write(output, 0, output_format, &vec![Vec::new(); ROWS]);
-            decoder = Decoder { kernels: rig.kernels, blas, arena: rig.arena };
+            decoder = Decoder { kernels: rig.kernels, blas, arena: rig.arena, peers: None };
             decoder.project(projection, 1, rows).unwrap();
             Decoder { kernels: rig.kernels, blas, arena: rig.arena, .. } = decoder;
             for (row, got) in rig.read(output, 0, output_format).iter().enumerate() {

@@ -1,16 +1,11 @@
 use plimsoll_protocol::{Generation, RequestId, Sampling};
 use plimsoll_scheduler::Scheduler;
-use serde_json::Value;
 
-use super::state;
+use super::statistics;
 use crate::Gpu;
 use crate::tests::checkpoint::Checkpoint;
 use crate::tests::model::generation;
 use crate::tests::{RAGGED, settings, simulate};
-
-fn statistics() -> Value {
-    serde_json::from_slice(&std::fs::read(state("statistics.json")).unwrap()).unwrap()
-}
 
 #[test]
 fn a_decode_step_is_one_graph_launch_and_one_wait_and_no_step_allocates() {

@@ -24,7 +24,7 @@ fn restarted(restarts: i32, last: Value) -> Value {
 }
 
 fn reporting(instance: &str, ooms: &[(&str, i64)]) -> Value {
-    let oom = |(number, &(kind, second)): (u32, &(&str, i64))| json!({"number": number, "kind": kind, "time": at(second), "phase": "Loading", "freeBytes": 9, "action": "a"});
+    let oom = |(number, &(kind, second)): (u32, &(&str, i64))| json!({"number": number, "kind": kind, "time": at(second), "phase": "Loading", "freeBytes": 9, "gpu": 2, "action": "a"});
     json!({"instance": instance, "ooms": (1..).zip(ooms).map(oom).collect::<Vec<_>>()})
 }
 
@@ -85,7 +85,8 @@ fn a_device_oom_is_counted_once_for_each_run_of_the_sidecar() {
     let (one, two) = ([("Device", 1)], [("Device", 1), ("Device", 2)]);
     let reports = [reporting("a", &one), Value::Null, reporting("a", &two), reporting("a", &one), reporting("b", &one)];
     assert_eq!(reports.map(|report| pass(&mut status, sighting(json!({}), report)).len()), [1, 0, 1, 0, 1]);
-    assert_eq!(status.oom.recent[0].free_bytes, Some(9));
+    let first = &status.oom.recent[0];
+    assert!((first.free_bytes, first.gpu) == (Some(9), Some(2)) && first.message.starts_with("GPU 2 of the pod"));
 }
 
 #[test]

@@ -1,0 +1,41 @@
+//! What each GPU reads of a checkpoint, as the kernel counts it.
+#![cfg(target_os = "linux")]
+#![allow(clippy::unwrap_used)]
+
+use std::fs;
+use std::path::Path;
+
+use plimsoll_checkpoint::Weights;
+use plimsoll_packed::{PANEL, Vector, vectors};
+use plimsoll_plan::Share;
+
+fn bytes_read_by_this_thread() -> usize {
+    let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
+    counts.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse().unwrap()
+}
+
+fn bytes_to_load(weights: &Weights) -> usize {
+    let before = bytes_read_by_this_thread();
+    for tensor in weights.tensors() {
+        let Some(group) = tensor.group else {
+            weights.read(tensor, 0, &mut vec![0; tensor.size().as_usize()]).unwrap();
+            continue;
+        };
+        let stride = vectors(tensor.width, group);
+        let mut panels = vec![Vector::default(); tensor.rows / PANEL * stride];
+        tensor.tiles().for_each(|tile| weights.read_tile(tensor, &tile, &mut panels, stride).unwrap());
+    }
+    bytes_read_by_this_thread() - before
+}
+
+#[test]
+fn each_of_two_gpus_reads_half_of_the_files() {
+    for name in ["mistral-window", "awq"] {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(name);
+        let (config, weights) = plimsoll_checkpoint::open(&folder).unwrap();
+        let whole = bytes_to_load(&weights);
+        let parts = [0, 1].map(|rank| bytes_to_load(&weights.share(&Share::new(&config.shape, rank, 2).unwrap())));
+        // Both read the norms, and the first has more where a size is odd.
+        assert!(parts[0] < whole * 56 / 100 && parts[0] + parts[1] < whole * 102 / 100, "{name}: {parts:?} of {whole}");
+    }
+}

@@ -1,0 +1,94 @@
+//! What one GPU holds, and its part in each stage of start-up.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use plimsoll_checkpoint::{ModelConfig, Weights};
+use plimsoll_plan::BufferKind::{Frequencies, GemmWorkspace};
+use plimsoll_plan::{Bytes, Card, Layout, ModelShape, Share};
+use plimsoll_protocol::DevicePhase::{Allocating, LoadingKernels};
+use plimsoll_protocol::{Failure, Progress};
+
+use crate::arena::Arena;
+use crate::backend::Runner;
+use crate::blas::Blas;
+use crate::compile::Formats;
+use crate::decoder::Decoder;
+use crate::driver::free_memory;
+use crate::error::{Result, during};
+use crate::launch::Kernels;
+use crate::load::load_weights;
+use crate::peers::Link;
+use crate::{Gpu, Settings};
+
+/// What every rank is made from.
+pub(crate) struct Blueprint {
+    pub config: ModelConfig,
+    /// By rank.
+    pub parts: Vec<(Share, Weights)>,
+    pub layout: Layout,
+    pub formats: Formats,
+    pub settings: Settings,
+}
+
+pub(crate) struct Rank {
+    pub runner: Runner,
+    pub index: usize,
+    cache: Option<Arena>,
+    card: Card,
+    blueprint: Arc<Blueprint>,
+}
+
+impl Rank {
+    /// Loads the kernels, and allocates all but the KV cache.
+    pub(crate) fn new(gpu: &Gpu, blueprint: &Arc<Blueprint>) -> Result<Self, Failure> {
+        let Blueprint { config, parts, layout, formats, settings } = &**blueprint;
+        let (index, stream) = (gpu.rank(), gpu.stream);
+        let share = &parts[index].0;
+        // The sampler sees whole rows of logits.
+        let config = ModelConfig { shape: ModelShape { vocab: config.shape.vocab, ..share.shape() }, ..config.clone() };
+        let kernels = during(LoadingKernels, || {
+            // The first rank compiles them, and the others find them in the cache.
+            static COMPILER: Mutex<()> = Mutex::new(());
+            let _turn = COMPILER.lock().unwrap_or_else(PoisonError::into_inner);
+            Blas::check(gpu)?;
+            Kernels::load(gpu, &config, *formats, settings.kernel_cache.as_deref())
+        })?;
+        let runner = during(Allocating, || {
+            let arena = Arena::fixed(stream, layout, settings.guard_buffers)?;
+            let workspace = (arena.address(GemmWorkspace), arena.buffer(GemmWorkspace).size());
+            let blas = Blas::new(stream, formats.activation, workspace)?;
+            let kernels = kernels.embedding(share.tokens());
+            Runner::new(stream, Decoder { kernels, blas, arena, peers: None }, config.shape)
+        })?;
+        Ok(Self { runner, index, cache: None, card: gpu.card(), blueprint: Arc::clone(blueprint) })
+    }
+
+    pub(crate) fn connect(&mut self, link: &Arc<Link>) -> Result {
+        self.runner.decoder.peers = Some(link.connect(self.index, self.runner.stream)?);
+        Ok(())
+    }
+
+    /// It takes minutes and no device memory, so whatever changes meanwhile is another process's doing.
+    pub(crate) fn load_weights(&mut self, on_progress: &mut dyn FnMut(Progress)) -> Result {
+        let (Runner { stream, decoder, .. }, Blueprint { config, parts, formats, .. }) =
+            (&self.runner, &*self.blueprint);
+        let free_before = free_memory()?;
+        stream.write(decoder.arena.address(Frequencies), &config.rope_frequencies)?;
+        load_weights(*stream, &decoder.arena, &parts[self.index].1, formats.activation, on_progress)?;
+        self.card.held_by_others = self.card.held_by_others + free_before - free_memory()?;
+        Ok(())
+    }
+
+    pub(crate) fn allocate_cache(&mut self, layout: &Layout) -> Result {
+        let Runner { stream, decoder, .. } = &self.runner;
+        self.cache = Some(decoder.arena.attach_cache(*stream, layout, self.blueprint.settings.guard_buffers)?);
+        Ok(())
+    }
+
+    /// Frees the cache of the warm-up. Gives the card as it then is, and what the driver and the libraries have taken.
+    pub(crate) fn measure(&mut self) -> Result<(Card, Bytes)> {
+        self.cache = None;
+        let ours = self.card.memory - self.card.held_by_others - free_memory()?;
+        Ok((self.card, ours - self.runner.decoder.arena.size()))
+    }
+}

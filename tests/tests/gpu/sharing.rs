@@ -1,0 +1,68 @@
+//! Several GPUs compute what one does. `scripts/gpu-check` runs these on real cards.
+
+use plimsoll_cuda::Probed;
+use plimsoll_tests::gpu::{Gpu, is_real};
+use plimsoll_tests::models::{AWQ, LLAMA3_ROPE, QWEN2, QWEN3, tiny};
+use plimsoll_tests::reference::{Case, Tolerance, assert_agrees, cases};
+use plimsoll_tests::server::Server;
+use plimsoll_tests::skip;
+use serde_json::json;
+
+/// Sums in another order differ in their last bits, and now and then that moves an activation's rounding to 16 bits.
+/// On a real card the algorithm of a product changes with its shape too. These bound the mean and the worst.
+fn rounding() -> (f64, f64) {
+    if is_real() { (0.01, 0.1) } else { (0.003, 0.04) }
+}
+
+/// The log probabilities of each case's prompt.
+fn logprobs(server: &Server, cases: &[Case]) -> Vec<f64> {
+    let score = |case: &Case| {
+        let request = json!({"prompt": case.prompt_ids, "echo": true, "logprobs": 1, "max_tokens": 0});
+        let scores = server.complete(&request)["logprobs"]["token_logprobs"].take();
+        scores.as_array().unwrap()[1..].iter().map(|score| score.as_f64().unwrap()).collect::<Vec<_>>()
+    };
+    cases.iter().flat_map(score).collect()
+}
+
+fn assert_same_on(name: &str, counts: &[usize]) {
+    let (model, cases) = (tiny(name), cases(&tiny(name).with_extension("json")));
+    let on = |gpus: usize| {
+        let gpu = Gpu::new(&format!("--gpus {gpus}"));
+        let server = gpu.serve(&model, &format!("--gpus {gpus} --max-sequences 4 --max-step-tokens 100"));
+        let scores = logprobs(&server, &cases);
+        if Some(&gpus) == counts.last() || is_real() {
+            // This decodes too, from the graphs.
+            assert_agrees(&server, &cases, Tolerance::CUDA);
+            server.complete(&json!({"prompt": [5, 6], "max_tokens": 8, "top_p": 0.9, "repetition_penalty": 1.2}));
+        }
+        assert_eq!(server.report()["restarts"], 0);
+        scores
+    };
+    let alone = on(1);
+    for &gpus in counts {
+        if is_real() && Probed::find_several(gpus).is_err() {
+            return skip(&format!("there are not {gpus} cards of one architecture"));
+        }
+        let errors: Vec<f64> = on(gpus).iter().zip(&alone).map(|(shared, alone)| (shared - alone).abs()).collect();
+        let (mean, worst) =
+            (errors.iter().sum::<f64>() / alone.len() as f64, errors.iter().copied().fold(0.0, f64::max));
+        println!("{name} on {gpus} GPUs and on 1: {} differ by {mean:.6} in the mean, {worst:.5} at most", alone.len());
+        assert!(errors.len() == alone.len() && mean <= rounding().0 && worst <= rounding().1);
+    }
+}
+
+#[test]
+fn a_model_with_one_kv_head_is_the_same_on_1_2_and_4_gpus() {
+    assert_same_on(LLAMA3_ROPE, &[2, 4]);
+}
+
+#[test]
+fn biases_head_norms_and_a_tied_head_are_the_same_on_up_to_8_gpus() {
+    assert_same_on(QWEN2, &[8]);
+    assert_same_on(QWEN3, &[2]);
+}
+
+#[test]
+fn weights_in_4_bits_are_the_same_on_1_2_and_4_gpus() {
+    assert_same_on(AWQ, &[2, 4]);
+}
