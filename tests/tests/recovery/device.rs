@@ -46,11 +46,11 @@ fn after_an_oom_it_gives_up_what_it_fitted_and_keeps_what_the_user_set() {
         assert_eq!(tokens(pod.sidecar.stream(COMPLETIONS, &request("a", 50))).len(), 50);
     }
     let report = pod.sidecar.report();
-    assert_eq!(limit(&report, "maxStepTokens"), limit(&first, "maxStepTokens") / 2);
+    assert_eq!(limit(&report, "maxStepTokens"), limit(&first, "maxStepTokens") / 4);
     assert_eq!(["maxContext", "kvTokens", "maxSequences"].map(|name| limit(&report, name)), [4096, 100_000, 4]);
     let oom = &report["ooms"][1];
     assert_eq!((&oom["number"], &oom["kind"], &oom["phase"]), (&json!(2), &json!("Device"), &json!("Serving")));
-    assert_eq!(oom["action"], "Planned again from the memory that is free, and stepped down (2 of 4)");
+    assert_eq!(oom["action"], "Planned again from the memory that is free, and stepped down (3 of 4)");
 }
 
 #[test]

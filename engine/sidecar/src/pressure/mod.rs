@@ -78,8 +78,12 @@ impl Gauges {
 
     /// The shortage that another worker could mend, if it has lasted for `time`.
     pub(crate) fn worker_critical_for(&self, time: Duration, now: Instant) -> Option<String> {
-        let mut raised = [&self.worker, &self.device].into_iter().filter_map(|alarm| alarm.0.as_ref());
-        raised.find(|raised| now - raised.since >= time).map(|raised| raised.message.clone())
+        self.worker.lasting(time, now).or_else(|| self.device.lasting(time, now))
+    }
+
+    /// The shortage that only another sidecar could mend, if it has lasted for `time`.
+    pub(crate) fn sidecar_critical_for(&self, time: Duration, now: Instant) -> Option<String> {
+        self.sidecar.lasting(time, now)
     }
 }
 
@@ -95,6 +99,10 @@ struct Raised {
 }
 
 impl Alarm {
+    fn lasting(&self, time: Duration, now: Instant) -> Option<String> {
+        self.0.as_ref().filter(|raised| now - raised.since >= time).map(|raised| raised.message.clone())
+    }
+
     fn observe(&mut self, trouble: Option<String>, is_good: bool, now: Instant) {
         match &mut self.0 {
             None => self.0 = trouble.map(|message| Raised { message, since: now, last_not_good: now }),

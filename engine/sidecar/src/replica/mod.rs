@@ -48,6 +48,8 @@ struct Record {
     /// When the last worker that served was lost, until there is another.
     holding_since: Option<Instant>,
     last_busy: Option<Instant>,
+    /// Why the pod should be replaced, and until when that holds.
+    beyond_repair: Option<(String, Option<Instant>)>,
 }
 
 impl Replica {
@@ -74,11 +76,15 @@ impl Replica {
         let total_tokens = record.report.plan.as_ref().map(|plan| plan.limits.kv_tokens).unwrap_or_default();
         let unfinished = record.link.as_ref().map_or(0, |link| link.unfinished());
         let running = record.load.running.min(unfinished);
-        let (pressure, shortage) = record.gauges.level(Instant::now());
+        let now = Instant::now();
+        let (pressure, shortage) = record.gauges.level(now);
+        let broken = record.beyond_repair.clone().filter(|(_, until)| until.is_none_or(|until| now < until));
+        let swollen = || record.gauges.sidecar_critical_for(self.recovery.critical_for, now);
         Report {
             state: record.state(),
             pressure,
             shortage,
+            beyond_repair: broken.map(|(why, _)| why).or_else(swollen),
             restarts: record.workers.saturating_sub(1),
             kv: KvUse { used_tokens: record.load.kv_used, total_tokens },
             requests: RequestCounts { running, waiting: unfinished - running },

@@ -40,8 +40,8 @@ impl Replica {
         self.note_failure(failure);
     }
 
-    pub(crate) fn set_beyond_repair(&self, why: Option<String>) {
-        self.record().report.beyond_repair = why;
+    pub(crate) fn set_beyond_repair(&self, why_and_until: Option<(String, Option<Instant>)>) {
+        self.record().beyond_repair = why_and_until;
     }
 
     /// If only the engine's container was told to stop, the next one serves as usual.

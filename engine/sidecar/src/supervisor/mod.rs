@@ -128,32 +128,27 @@ impl Supervisor<'_> {
         tracing::error!("{problem}");
         self.replica.fail(Failure::new(Reason::WorkerStalled, &problem));
         self.replica.give_up(&problem);
-        self.replica.set_beyond_repair(Some(problem.clone()));
+        self.replica.set_beyond_repair(Some((problem.clone(), None)));
         if self.is_in_pod { Ok(keeper.exit().await) } else { Err(Failure::new(Reason::WorkerStalled, problem)) }
     }
 
     /// Records how a worker ended, and decides what follows. Returns the pause before the next.
     fn take_stock(&mut self, life: Life) -> Result<Duration, Failure> {
-        let failure = life.failure();
-        let is_sudden = matches!(life.end, End::Gone | End::Failed(_));
-        let toll = self.replica.lose_worker(&failure.message, is_sudden);
         self.first_plan = self.first_plan.take().or_else(|| self.replica.served_plan());
+        let failure = life.failure();
+        let has_made_room = self.make_room(&life, &failure);
+        // With nothing left to give up, the requests themselves may be what takes the memory.
+        let is_sudden = match life.end {
+            End::Gone | End::Failed(_) => true,
+            End::Critical(_) => !has_made_room,
+            End::SteppingDown => false,
+        };
+        let toll = self.replica.lose_worker(&failure.message, is_sudden);
         self.setbacks.note_life(life.lasted, failure.reason);
 
-        match (life.oom(), &life.end) {
-            (Some(OomKind::Host), _) if self.is_in_pod => {
-                self.replica.record_oom(OomKind::Host, life.phase, None, "Ended the container".into());
-            }
-            (Some(kind), _) => {
-                let action = self.setbacks.step_down(kind, life.steps);
-                self.replica.record_oom(kind, life.phase, failure.device, action);
-            }
-            (None, End::Critical(_)) => self.setbacks.note_crowding(),
-            (None, _) => {}
-        }
         if toll.has_culprit {
             self.setbacks.forgive_device();
-        } else if self.is_the_devices_fault(failure.reason, &life) {
+        } else if self.is_the_devices_fault(failure.reason, has_made_room) {
             self.setbacks.note_device_fault(&failure, Instant::now());
         }
         self.replica.set_beyond_repair(self.setbacks.wear(Instant::now()));
@@ -166,11 +161,38 @@ impl Supervisor<'_> {
         Ok(Duration::ZERO)
     }
 
-    fn is_the_devices_fault(&self, reason: Reason, life: &Life) -> bool {
+    /// If memory ran out or stayed critical, sees that the next worker takes less. Returns whether it will.
+    fn make_room(&mut self, life: &Life, failure: &Failure) -> bool {
+        let (report, oom) = (self.replica.report(), life.oom());
+        if oom == Some(OomKind::Host) && self.is_in_pod {
+            self.replica.record_oom(OomKind::Host, life.phase, None, "Ended the container".into());
+            return false;
+        }
+        let is_critical = matches!(life.end, End::Critical(_));
+        if is_critical || oom == Some(OomKind::Host) {
+            self.setbacks.note_crowding();
+        }
+        // The first time, planning round the other processes may be all that it takes.
+        if oom.is_none() && (!is_critical || self.setbacks.is_first_shortage_lately(life.lasted)) {
+            return is_critical;
+        }
+        let step = self.setbacks.step_down(life.steps, &self.options.sizing, report.plan.map(|plan| plan.limits));
+        if let Some(kind) = oom {
+            let from = if kind == OomKind::Device { " from the memory that is free" } else { "" };
+            let action = match step {
+                Some(step) => format!("Planned again{from}, and stepped down ({step} of {MAX_STEPS_DOWN})"),
+                None => format!("Planned again{from}, with nothing left to give up"),
+            };
+            self.replica.record_oom(kind, life.phase, failure.device, action);
+        }
+        step.is_some()
+    }
+
+    fn is_the_devices_fault(&self, reason: Reason, has_made_room: bool) -> bool {
         let has_served_on_gpu = self.first_plan.as_ref().is_some_and(|plan| plan.device.is_some());
         match reason {
             Reason::DeviceFault => true,
-            Reason::DeviceOutOfMemory => life.steps == MAX_STEPS_DOWN,
+            Reason::DeviceOutOfMemory => !has_made_room,
             Reason::WorkerStalled | Reason::DeviceUnavailable => has_served_on_gpu,
             _ => false,
         }

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use plimsoll_plan::{Bytes, MAX_STEPS_DOWN, Plan};
-use plimsoll_protocol::{Failure, HostMemory, OomKind, Reason};
+use plimsoll_plan::{Bytes, Limits, MAX_STEPS_DOWN, Plan, Sizing};
+use plimsoll_protocol::{Failure, HostMemory, Reason};
 
 use crate::pressure::clear_level;
 
@@ -27,6 +27,7 @@ pub(super) struct Setbacks {
     steps_down: u32,
     /// Whether host memory has run short, so that other processes in the cgroup must be reckoned with.
     is_crowded: bool,
+    has_been_critical: bool,
     /// The latest faults of the device, and the last one's words.
     faults: VecDeque<Instant>,
     last_fault: String,
@@ -38,15 +39,23 @@ impl Setbacks {
         asked.saturating_add(self.steps_down).min(MAX_STEPS_DOWN)
     }
 
-    /// Steps down for a worker that ran out of memory at `steps`. Returns the action, in words.
-    pub(super) fn step_down(&mut self, kind: OomKind, steps: u32) -> String {
-        self.is_crowded |= kind == OomKind::Host;
-        let from = if kind == OomKind::Device { " from the memory that is free" } else { "" };
-        if steps >= MAX_STEPS_DOWN {
-            return format!("Planned again{from}; there is no smaller step left");
-        }
-        self.steps_down += 1;
-        format!("Planned again{from}, and stepped down ({} of {MAX_STEPS_DOWN})", steps + 1)
+    /// Steps down from `steps`, where the limits were `last`, to the first step that lowers any. Returns that step.
+    pub(super) fn step_down(&mut self, steps: u32, sizing: &Sizing, last: Option<Limits>) -> Option<u32> {
+        let lowers = |step: &u32| {
+            last.is_none_or(|last| {
+                let Sizing { kv_tokens, max_step_tokens, max_sequences, .. } = sizing.stepped_down(&last, *step);
+                (kv_tokens, max_step_tokens, max_sequences)
+                    != (Some(last.kv_tokens), Some(last.max_step_tokens), Some(last.max_sequences))
+            })
+        };
+        let next = (steps + 1..=MAX_STEPS_DOWN).find(lowers)?;
+        self.steps_down += next - steps;
+        Some(next)
+    }
+
+    /// Counts a worker that was ended for critical pressure, after it had `lasted` so long.
+    pub(super) fn is_first_shortage_lately(&mut self, lasted: Duration) -> bool {
+        !std::mem::replace(&mut self.has_been_critical, true) || lasted > WEAR_LASTS
     }
 
     pub(super) fn note_crowding(&mut self) {
@@ -76,12 +85,12 @@ impl Setbacks {
         self.faults.clear();
     }
 
-    /// Why the pod should be replaced, if it should.
-    pub(super) fn wear(&self, now: Instant) -> Option<String> {
+    /// Why the pod should be replaced, if it should, and until when that holds.
+    pub(super) fn wear(&self, now: Instant) -> Option<(String, Option<Instant>)> {
         let recent = self.faults.iter().filter(|&&time| now - time < WEAR_LASTS).count();
         let minutes = WEAR_LASTS.as_secs() / 60;
-        (recent >= WORN_OUT_AT)
-            .then(|| format!("the GPU has failed {recent} times in {minutes} minutes; last, {}", self.last_fault))
+        let why = format!("the GPU has failed {recent} times in {minutes} minutes; last, {}", self.last_fault);
+        (recent >= WORN_OUT_AT).then_some((why, Some(now + WEAR_LASTS)))
     }
 
     /// Counts a failure to start, and gives the pause before the next try.
@@ -93,6 +102,8 @@ impl Setbacks {
 
 #[cfg(test)]
 mod tests {
+    use plimsoll_plan::Tokens;
+
     use super::*;
 
     #[test]
@@ -110,11 +121,16 @@ mod tests {
     }
 
     #[test]
-    fn stepping_down_adds_to_what_was_asked_and_is_bounded() {
-        let mut setbacks = Setbacks::default();
-        let actions: Vec<String> = (0..5).map(|_| setbacks.step_down(OomKind::Host, setbacks.steps_down(1))).collect();
-        assert_eq!(actions[0], "Planned again, and stepped down (2 of 4)");
-        assert_eq!(actions[3], "Planned again; there is no smaller step left");
-        assert_eq!((setbacks.steps_down(1), setbacks.steps_down(u32::MAX)), (4, 4));
+    fn stepping_down_adds_to_what_was_asked_passes_over_idle_steps_and_is_bounded() {
+        let tokens = Tokens(4096);
+        let last = Limits { max_context: tokens, max_sequences: 8, max_step_tokens: tokens, kv_tokens: tokens };
+        let ladder = |asked, sizing: Sizing| {
+            let mut setbacks = Setbacks::default();
+            Vec::from_iter(std::iter::from_fn(|| setbacks.step_down(setbacks.steps_down(asked), &sizing, Some(last))))
+        };
+        let cache = Sizing { kv_tokens: Some(tokens), ..Sizing::default() };
+        assert_eq!((ladder(0, Sizing::default()), ladder(2, Sizing::default())), (vec![1, 2, 3, 4], vec![3, 4]));
+        assert_eq!(ladder(0, cache), [2, 3, 4]);
+        assert!(ladder(0, Sizing { max_step_tokens: Some(tokens), max_sequences: Some(8), ..cache }).is_empty());
     }
 }

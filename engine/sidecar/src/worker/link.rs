@@ -38,7 +38,7 @@ struct Route {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Toll {
     pub resumed: usize,
-    /// Whether one of them was found to be the cause, and was ended.
+    /// Whether one of them was found to be the cause, on a machine that has served others.
     pub has_culprit: bool,
 }
 
@@ -86,7 +86,7 @@ impl Link {
             let order = {
                 let State { plan, docket, must_shed, .. } = &mut *self.state();
                 let shed = std::mem::take(must_shed).then_some(ToWorker::Shed);
-                shed.or_else(|| docket.next_order(plan.limits.max_context))
+                shed.or_else(|| docket.next_order(plan.limits.max_context, plan.requests.max_open))
             };
             match order {
                 Some(order) => return order,
@@ -121,7 +121,7 @@ impl Link {
         if let Some((route, cause)) = loss.condemned.as_ref().zip(cause) {
             _ = route.events.try_send(Err(ApiError::KilledWorker { times: CONDEMNED_AT, cause: cause.into() }));
         }
-        Toll { resumed: loss.resumed, has_culprit: loss.condemned.is_some() }
+        Toll { resumed: loss.resumed, has_culprit: loss.condemned.is_some() && !loss.is_failing_all }
     }
 
     /// Another worker serves, by a plan that may be smaller.

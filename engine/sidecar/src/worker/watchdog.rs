@@ -57,12 +57,10 @@ impl Watchdog {
         self.silence += tick;
         let (least, [Work(now), Work(before)]) = (self.least.as_secs_f64(), self.under_way);
         let allowed = match self.pace {
-            None => least * LOAD_MARGIN * self.patience,
-            Some((time, Work(work))) => {
-                least + time.as_secs_f64() * (now + before) / work.max(1.0) * STEP_MARGIN * self.patience
-            }
+            None => least * LOAD_MARGIN,
+            Some((time, Work(work))) => least + time.as_secs_f64() * (now + before) / work.max(1.0) * STEP_MARGIN,
         };
-        (self.silence.as_secs_f64() > allowed).then_some(self.silence)
+        (self.silence.as_secs_f64() > allowed * self.patience).then_some(self.silence)
     }
 }
 
@@ -85,6 +83,13 @@ mod tests {
         assert_eq!(barks_after(&mut watchdog), 311);
         (0..200).for_each(|_| watchdog.beat(SECOND, Some(Work(3000.0))));
         assert!((30..=31).contains(&barks_after(&mut watchdog)));
+    }
+
+    #[test]
+    fn after_a_stall_even_a_small_step_gets_longer() {
+        let mut watchdog = Watchdog::new(10 * SECOND, 1);
+        watchdog.begin_serving(Work(100.0), SECOND);
+        assert_eq!(barks_after(&mut watchdog), 21);
     }
 
     #[test]

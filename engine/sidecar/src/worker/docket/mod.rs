@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use plimsoll_plan::Tokens;
-use plimsoll_protocol::{Event, Generation, RequestId, ToWorker};
+use plimsoll_protocol::{Event, Finish, Generation, Refusal, RequestId, ToWorker};
 
 const SUSPECT_AT: u32 = 2;
 pub(crate) const CONDEMNED_AT: u32 = 3;
@@ -24,6 +24,10 @@ pub(crate) struct Docket<Route> {
     suspects: BTreeSet<Key>,
     /// They go before any submission, so there are never more than the worker has requests.
     cancellations: Vec<RequestId>,
+    /// Whether any request has started in this worker, even one that has left since.
+    any_started: bool,
+    /// Whether a request has been condemned, and none has finished since.
+    is_failing_all: bool,
     last_key: Key,
     last_id: RequestId,
 }
@@ -54,6 +58,8 @@ pub(crate) struct Loss<Route> {
     pub resumed: usize,
     /// The request that has now killed too many.
     pub condemned: Option<Route>,
+    /// Whether the one before it was condemned too, with none finished between: the machine is then in doubt.
+    pub is_failing_all: bool,
 }
 
 impl<Route> Docket<Route> {
@@ -64,6 +70,8 @@ impl<Route> Docket<Route> {
             sent: HashMap::new(),
             suspects: BTreeSet::new(),
             cancellations: Vec::new(),
+            any_started: false,
+            is_failing_all: false,
             last_key: Key::default(),
             last_id: RequestId::WARM_UP,
         }
@@ -109,14 +117,15 @@ impl<Route> Docket<Route> {
         }
     }
 
-    /// The next thing to tell a worker that serves `max_context`.
-    pub(crate) fn next_order(&mut self, max_context: Tokens) -> Option<ToWorker> {
+    /// The next thing to tell a worker that serves `max_context`, and takes `max_open` requests.
+    pub(crate) fn next_order(&mut self, max_context: Tokens, max_open: usize) -> Option<ToWorker> {
         if let Some(id) = self.cancellations.pop() {
             return Some(ToWorker::Cancel(id));
         }
         let key = match self.suspects.first() {
             Some(&suspect) => self.unsent.take(&suspect)?,
-            None => self.unsent.pop_first()?,
+            None if self.sent.len() < max_open => self.unsent.pop_first()?,
+            None => return None,
         };
         self.last_id.0 += 1;
         self.sent.insert(self.last_id, key);
@@ -135,7 +144,10 @@ impl<Route> Docket<Route> {
             // What was cancelled or recalled meanwhile is not here.
             let Some(&key) = self.sent.get(&id) else { continue };
             let Some(entry) = self.open.get_mut(&key) else { continue };
+            let event = entry.as_the_client_sees(event);
             let is_last = matches!(event, Event::Finished(_));
+            self.any_started |= matches!(event, Event::Started { .. });
+            self.is_failing_all &= !is_last;
             if is_last {
                 entry.attempt = None;
                 self.sent.remove(&id);
@@ -161,7 +173,7 @@ impl<Route> Docket<Route> {
             .filter_map(|(_, key)| Some((key, self.open.get_mut(&key)?.attempt.take()?.has_started)))
             .collect();
         // If none had started, merely taking one in may have been what killed it.
-        let any_started = attempts.iter().any(|&(_, has_started)| has_started);
+        let any_started = std::mem::take(&mut self.any_started);
         let mut condemned = None;
         for &(key, has_started) in &attempts {
             self.unsent.insert(key);
@@ -174,7 +186,8 @@ impl<Route> Docket<Route> {
                 _ => {}
             }
         }
-        Loss { resumed: attempts.len() - usize::from(condemned.is_some()), condemned }
+        let is_failing_all = condemned.is_some() && std::mem::replace(&mut self.is_failing_all, true);
+        Loss { resumed: attempts.len() - usize::from(condemned.is_some()), condemned, is_failing_all }
     }
 }
 
@@ -187,6 +200,15 @@ impl<Route> Entry<Route> {
             left.max_tokens = Tokens(max_context.0.saturating_sub(left.prompt.len()).max(left.resumed.len() + 1));
         }
         left
+    }
+
+    /// An answer with no limit of its own, which has filled a smaller context already, has simply reached its end.
+    fn as_the_client_sees(&self, event: Event) -> Event {
+        let has_run_on = self.is_open_ended && !self.generation.resumed.is_empty();
+        match event {
+            Event::Finished(Finish::Refused(Refusal::TooLong { .. })) if has_run_on => Event::Finished(Finish::Length),
+            event => event,
+        }
     }
 
     /// Remembers `event`, and returns whether it is news. A prompt that was partly scored is scored again.

@@ -1,6 +1,6 @@
 //! The docket against a worker that dies at random, and of some requests.
 
-use plimsoll_protocol::{Finish, Scored};
+use plimsoll_protocol::Scored;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -8,6 +8,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 const CONTEXT: Tokens = Tokens(64);
+const MAX_OPEN: usize = 5;
 
 /// A worker that does one position of its first few requests in a step. Each token is its own position.
 #[derive(Default)]
@@ -23,13 +24,14 @@ impl Worker {
     const SEQUENCES: usize = 3;
 
     fn admit(&mut self, docket: &mut Docket<usize>) -> Vec<(RequestId, Event)> {
-        while let Some(order) = docket.next_order(CONTEXT) {
+        while let Some(order) = docket.next_order(CONTEXT, MAX_OPEN) {
             match order {
                 ToWorker::Submit(id, generation) => _ = self.requests.insert(id, (generation, None)),
                 ToWorker::Cancel(id) => _ = self.requests.remove(&id),
                 other => panic!("{other:?}"),
             }
         }
+        assert!(self.requests.len() <= MAX_OPEN);
         let fresh = self.requests.iter_mut().take(Self::SEQUENCES).filter(|(_, (_, next))| next.is_none());
         let start = |(&id, (generation, next)): (&RequestId, &mut (Generation, Option<usize>))| {
             *next = Some(if generation.score_prompt { 1 } else { generation.size().0 });
@@ -131,8 +133,52 @@ fn only_a_limit_that_the_user_did_not_give_follows_a_smaller_context() {
     let max_tokens = [true, false].map(|is_open_ended| {
         let mut docket = Docket::new();
         docket.add(Generation::greedy(vec![0; 10], Tokens(90)), is_open_ended, ());
-        let Some(ToWorker::Submit(_, generation)) = docket.next_order(CONTEXT) else { panic!() };
+        let Some(ToWorker::Submit(_, generation)) = docket.next_order(CONTEXT, MAX_OPEN) else { panic!() };
         generation.max_tokens
     });
     assert_eq!(max_tokens, [Tokens(54), Tokens(90)]);
+}
+
+/// Two requests that have each been in two deaths.
+fn two_suspects() -> (Docket<usize>, [Key; 2]) {
+    let mut docket = Docket::new();
+    let keys = [0, 1].map(|index| docket.add(Generation::greedy(vec![0], Tokens(9)), false, index));
+    for _ in 0..2 {
+        let started = Worker::default().admit(&mut docket);
+        docket.deliver(started, |_, _| true);
+        docket.lose_worker(true);
+    }
+    (docket, keys)
+}
+
+#[test]
+fn a_suspect_is_not_blamed_for_a_worker_that_the_one_before_it_hung() {
+    let (mut docket, [first, _]) = two_suspects();
+    let started = Worker::default().admit(&mut docket);
+    docket.deliver(started, |_, _| true);
+    docket.remove(first);
+    while docket.next_order(CONTEXT, MAX_OPEN).is_some() {}
+    assert_eq!((docket.lose_worker(true).condemned, docket.len()), (None, 1));
+}
+
+#[test]
+fn two_that_are_condemned_in_a_row_put_the_machine_in_doubt() {
+    let (mut docket, _) = two_suspects();
+    let losses = [(); 2].map(|()| {
+        let started = Worker::default().admit(&mut docket);
+        docket.deliver(started, |_, _| true);
+        let loss = docket.lose_worker(true);
+        (loss.condemned, loss.is_failing_all)
+    });
+    assert_eq!(losses, [(Some(0), false), (Some(1), true)]);
+}
+
+#[test]
+fn an_answer_with_no_limit_that_has_passed_a_smaller_context_just_ends() {
+    let (mut docket, mut told) = (Docket::new(), None);
+    docket.add(Generation { resumed: vec![0; 70], ..Generation::greedy(vec![0], Tokens(99)) }, true, ());
+    let Some(ToWorker::Submit(id, left)) = docket.next_order(CONTEXT, MAX_OPEN) else { panic!() };
+    let refusal = Refusal::TooLong { prompt: Tokens(1), max_tokens: left.max_tokens, max_context: CONTEXT };
+    docket.deliver(vec![(id, Event::Finished(Finish::Refused(refusal)))], |_, event| told.replace(event).is_none());
+    assert_eq!(told, Some(Event::Finished(Finish::Length)));
 }
