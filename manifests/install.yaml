@@ -74,7 +74,7 @@ spec:
     - jsonPath: .status.conditions[?(@.type=='Fits')].status
       name: Fits
       type: string
-    - jsonPath: .spec.replicas
+    - jsonPath: .status.desiredReplicas
       name: Replicas
       type: integer
     - jsonPath: .status.readyReplicas
@@ -131,24 +131,24 @@ spec:
                 - name
                 type: object
               autoscaling:
-                description: 'Scaling on demand. This release does not act on it, and says so in a warning: `replicas` decides.'
+                description: Lets the operator scale the model on demand, in place of `replicas`.
                 nullable: true
                 properties:
                   idleSeconds:
-                    description: How long the model must be idle before it sleeps.
+                    description: How long demand must stay low before replicas are taken away, the last one too. The default is 300.
                     format: int32
                     minimum: 1.0
                     nullable: true
                     type: integer
                   maxReplicas:
-                    description: The most replicas.
+                    description: The most replicas. The default is 1, or `minReplicas` if that is more.
                     format: int32
                     minimum: 1.0
                     nullable: true
                     type: integer
                   minReplicas:
                     default: 1
-                    description: The fewest replicas. At 0 an idle model sleeps.
+                    description: The fewest replicas. At 0 an idle model sleeps, and a request to `status.url` wakes it.
                     format: int32
                     minimum: 0.0
                     type: integer
@@ -156,6 +156,19 @@ spec:
                 x-kubernetes-validations:
                 - message: minReplicas must not be more than maxReplicas
                   rule: '!has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
+              disruptionBudget:
+                description: Set it to false to go without the PodDisruptionBudget, which lets a drain take one replica at a time.
+                nullable: true
+                type: boolean
+              engineUpdate:
+                description: |-
+                  `Pinned` keeps the pods on `status.engine` when the operator is upgraded. `Automatic` rolls them onto the operator's
+                  images, now and after each upgrade. The default is the chart's `engineUpdate`.
+                enum:
+                - Pinned
+                - Automatic
+                nullable: true
+                type: string
               gpu:
                 description: The GPUs of one replica. Without this the model runs on the CPU.
                 nullable: true
@@ -178,7 +191,7 @@ spec:
                       rule: '(type(self) == string ? isQuantity(self) && !quantity(self).isLessThan(quantity(''1Mi'')) : self >= 1048576)'
                   type:
                     description: |-
-                      The card to plan for, such as l4 or h100. It does not choose the node: `pod.nodeSelector` does.
+                      The card to plan for, such as l4 or h100. The pods keep off nodes whose labels name another card.
                       With neither this nor `memory`, Fits is Unknown until a pod reports.
                     maxLength: 63
                     minLength: 1
@@ -270,6 +283,14 @@ spec:
               model:
                 description: Where the model is.
                 properties:
+                  cacheClaim:
+                    description: |-
+                      A PersistentVolumeClaim to keep the download on, so that later pods need not go to the hub.
+                      Replicas and models may share it.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
                   tokenSecret:
                     description: The hub's token, for a private or gated model. Pods read it; the operator cannot.
                     nullable: true
@@ -302,6 +323,9 @@ spec:
                 required:
                 - uri
                 type: object
+                x-kubernetes-validations:
+                - message: 'cacheClaim is for a model on a hub: one on a claim is not downloaded'
+                  rule: '!has(self.cacheClaim) || self.uri.startsWith(''hf://'')'
               pod:
                 default: {}
                 description: Settings for the pods, with Kubernetes's own names and types.
@@ -1817,7 +1841,7 @@ spec:
                 type: object
               replicas:
                 default: 1
-                description: How many pods serve it. `kubectl scale` and autoscalers set this.
+                description: How many pods serve it. `kubectl scale`, an HPA or KEDA set this. With `autoscaling` it is ignored.
                 format: int32
                 minimum: 0.0
                 type: integer
@@ -1959,6 +1983,27 @@ spec:
                 description: Pods that there should be. At 0 the model sleeps.
                 format: int32
                 type: integer
+              engine:
+                description: 'The engine that the pods run. An upgrade of the operator leaves it as it is: see `spec.engineUpdate`.'
+                nullable: true
+                properties:
+                  cudaImage:
+                    description: The engine's image on a GPU, likewise.
+                    type: string
+                  image:
+                    description: The sidecar's image, and the engine's on the CPU, unless `spec.pod.image` is set.
+                    type: string
+                  inputs:
+                    description: A digest of what that template was made from.
+                    type: string
+                  interface:
+                    description: The version of the flags that those images take.
+                    format: int32
+                    type: integer
+                  template:
+                    description: A digest of the Deployment's pod template.
+                    type: string
+                type: object
               failedInspection:
                 description: The last inspection, if it failed.
                 nullable: true
@@ -2507,7 +2552,7 @@ spec:
                 format: int32
                 type: integer
               url:
-                description: Where the model answers, inside the cluster.
+                description: 'Where the model answers: at the gateway, which holds requests while no replica is ready, or else at its Service.'
                 nullable: true
                 type: string
               warnings:
@@ -2586,6 +2631,9 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch, create, patch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, watch, create, delete]
@@ -2600,7 +2648,7 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]
-  # Only events say why a Job has no pod, or why a volume does not mount.
+  # Only events say why a Job has no pod, why a volume does not mount, or whether a node is being added.
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
@@ -2756,10 +2804,10 @@ metadata:
     app.kubernetes.io/instance: "plimsoll"
     app.kubernetes.io/version: "0.1.0"
 spec:
-  # There is no leader election, so two operators must not overlap. Models serve on while there is none.
+  # One leads, and the others stand by. Models serve on while there is none, but are not scaled or woken.
   replicas: 1
   strategy:
-    type: Recreate
+    type: RollingUpdate
   selector:
     matchLabels:
       app.kubernetes.io/name: plimsoll-operator
@@ -2784,7 +2832,10 @@ spec:
             - --engine-image=localhost/plimsoll:dev
             - --engine-cuda-image=localhost/plimsoll:dev-cuda
             - --engine-pull-policy=IfNotPresent
+            - --engine-update=Pinned
             - --health-address=0.0.0.0:8080
+            - --leader-election
+            - "--gateway-url=http://plimsoll-gateway.plimsoll-system.svc"
           ports:
             - {name: health, containerPort: 8080}
           image: "localhost/plimsoll:dev"

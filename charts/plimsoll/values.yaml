@@ -27,7 +27,12 @@ logLevel: info
 # json or text, for the operator and the gateway.
 logFormat: json
 
-# The operator's pod.
+# Pinned: an upgrade leaves the models' pods on the image that they have. Automatic: it rolls them onto this one.
+# A model's own spec.engineUpdate goes over this.
+engineUpdate: Pinned
+
+# The operator's pods. One leads, and the others stand by.
+replicas: 1
 resources:
   requests:
     cpu: 50m

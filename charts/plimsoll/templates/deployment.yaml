@@ -6,10 +6,10 @@ metadata:
   labels:
     {{- include "plimsoll.labels" . | nindent 4 }}
 spec:
-  # There is no leader election, so two operators must not overlap. Models serve on while there is none.
-  replicas: 1
+  # One leads, and the others stand by. Models serve on while there is none, but are not scaled or woken.
+  replicas: {{ .Values.replicas | default 1 }}
   strategy:
-    type: Recreate
+    type: RollingUpdate
   selector:
     matchLabels:
       {{- include "plimsoll.selector" . | nindent 6 }}
@@ -31,7 +31,15 @@ spec:
             - --engine-image={{ include "plimsoll.image" . }}
             - --engine-cuda-image={{ include "plimsoll.cudaImage" . }}
             - --engine-pull-policy={{ .Values.image.pullPolicy }}
+            - --engine-update={{ .Values.engineUpdate | default "Pinned" }}
             - --health-address=0.0.0.0:8080
+            - --leader-election
+            {{- if (.Values.gateway).enabled }}
+            - {{ print "--gateway-url=" (include "plimsoll.gateway.url" .) | quote }}
+            {{- end }}
+            {{- with .Values.watchNamespace }}
+            - --watch-namespace={{ . }}
+            {{- end }}
           ports:
             - {name: health, containerPort: 8080}
           {{- include "plimsoll.container" (list . .Values) | nindent 10 }}

@@ -27,6 +27,9 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch, create, patch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, watch, create, delete]
@@ -41,7 +44,7 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]
-  # Only events say why a Job has no pod, or why a volume does not mount.
+  # Only events say why a Job has no pod, why a volume does not mount, or whether a node is being added.
   - apiGroups: [""]
     resources: [events]
     verbs: [list]

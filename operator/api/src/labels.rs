@@ -8,6 +8,8 @@ pub const MODEL: &str = "plimsoll.dev/model";
 pub const INSPECTION: &str = "plimsoll.dev/inspection";
 /// An annotation on a model pod: a digest of its template, which tells the new pods of a rollout from the old.
 pub const TEMPLATE: &str = "plimsoll.dev/template";
+/// An annotation on a model pod: a digest of what decides which nodes suit it.
+pub const PLACEMENT: &str = "plimsoll.dev/placement";
 /// An annotation on a model pod: how many steps its plan is to be lowered by. Its sidecar reads it as a file.
 pub const STEP_DOWN: &str = "plimsoll.dev/step-down";
 /// An annotation on a model pod: `status.recovery.resets`, so that taking remedies back replaces the pods.

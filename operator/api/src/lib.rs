@@ -4,6 +4,7 @@
 //! engine, whose types are free to change. Their comments are the text of `kubectl explain`.
 
 mod definition;
+mod engine;
 mod held;
 pub mod labels;
 mod pod;
@@ -13,6 +14,7 @@ mod spec;
 mod status;
 
 pub use definition::definition;
+pub use engine::{EngineUpdate, PinnedEngine};
 pub use held::HeldRequests;
 pub use pod::PodSettings;
 pub use recovery::{CountedPod, Incident, Incidents, Recovery, ReplacedPod};

@@ -46,6 +46,13 @@ pub(crate) fn uri() -> Value {
     ])
 }
 
+pub(crate) fn cache_claim() -> Value {
+    json!([rule(
+        "!has(self.cacheClaim) || self.uri.startsWith('hf://')",
+        "cacheClaim is for a model on a hub: one on a claim is not downloaded",
+    )])
+}
+
 pub(crate) fn size() -> Value {
     json!([rule(&is_size("self"), SIZE_ADVICE)])
 }

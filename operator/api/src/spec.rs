@@ -7,7 +7,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ModelDeploymentStatus, PodSettings, rules};
+use crate::{EngineUpdate, ModelDeploymentStatus, PodSettings, rules};
 
 /// The model to serve, and how. What is left out is fitted; what is given is kept or refused.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
@@ -27,7 +27,7 @@ use crate::{ModelDeploymentStatus, PodSettings, rules};
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type=='Ready')].status"),
     printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type=='Reconciling')].reason"),
     printcolumn(name = "Fits", type_ = "string", json_path = ".status.conditions[?(@.type=='Fits')].status"),
-    printcolumn(name = "Replicas", type_ = "integer", json_path = ".spec.replicas"),
+    printcolumn(name = "Replicas", type_ = "integer", json_path = ".status.desiredReplicas"),
     printcolumn(name = "Serving", type_ = "integer", json_path = ".status.readyReplicas"),
     printcolumn(name = "Context", type_ = "integer", json_path = ".status.plan.limits.maxContext"),
     printcolumn(
@@ -51,7 +51,7 @@ use crate::{ModelDeploymentStatus, PodSettings, rules};
 pub struct ModelDeploymentSpec {
     /// Where the model is.
     pub model: ModelSource,
-    /// How many pods serve it. `kubectl scale` and autoscalers set this.
+    /// How many pods serve it. `kubectl scale`, an HPA or KEDA set this. With `autoscaling` it is ignored.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub replicas: i32,
@@ -73,8 +73,12 @@ pub struct ModelDeploymentSpec {
     pub resources: Resources,
     /// What to do when memory runs short.
     pub memory: Option<MemoryPolicy>,
-    /// Scaling on demand. This release does not act on it, and says so in a warning: `replicas` decides.
+    /// Lets the operator scale the model on demand, in place of `replicas`.
     pub autoscaling: Option<Autoscaling>,
+    /// Set it to false to go without the PodDisruptionBudget, which lets a drain take one replica at a time.
+    pub disruption_budget: Option<bool>,
+    /// What an upgrade of the operator does to the pods.
+    pub engine_update: Option<EngineUpdate>,
     /// Settings for the pods, with Kubernetes's own names and types.
     #[serde(default)]
     #[schemars(extend("default" = {}))]
@@ -84,6 +88,7 @@ pub struct ModelDeploymentSpec {
 /// Where a model is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules::cache_claim()))]
 pub struct ModelSource {
     /// `hf://org/name`, `hf://org/name@revision` or `pvc://claim/path`.
     /// A hub's model is pinned to the commit that it has when first inspected, until this field changes.
@@ -91,6 +96,10 @@ pub struct ModelSource {
     pub uri: String,
     /// The hub's token, for a private or gated model. Pods read it; the operator cannot.
     pub token_secret: Option<TokenSecret>,
+    /// A PersistentVolumeClaim to keep the download on, so that later pods need not go to the hub.
+    /// Replicas and models may share it.
+    #[schemars(length(max = 253), regex(pattern = rules::OBJECT_NAME))]
+    pub cache_claim: Option<String>,
 }
 
 /// A key of a Secret in the resource's namespace.
@@ -124,7 +133,7 @@ pub struct Gpu {
     #[serde(default = "one")]
     #[schemars(range(min = 1, max = 8))]
     pub count: i32,
-    /// The card to plan for, such as l4 or h100. It does not choose the node: `pod.nodeSelector` does.
+    /// The card to plan for, such as l4 or h100. The pods keep off nodes whose labels name another card.
     /// With neither this nor `memory`, Fits is Unknown until a pod reports.
     #[serde(rename = "type")]
     #[schemars(length(min = 1, max = 63))]
@@ -218,14 +227,14 @@ pub enum PressureLevel {
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = rules::autoscaling()))]
 pub struct Autoscaling {
-    /// The fewest replicas. At 0 an idle model sleeps.
+    /// The fewest replicas. At 0 an idle model sleeps, and a request to `status.url` wakes it.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub min_replicas: i32,
-    /// The most replicas.
+    /// The most replicas. The default is 1, or `minReplicas` if that is more.
     #[schemars(range(min = 1))]
     pub max_replicas: Option<i32>,
-    /// How long the model must be idle before it sleeps.
+    /// How long demand must stay low before replicas are taken away, the last one too. The default is 300.
     #[schemars(range(min = 1))]
     pub idle_seconds: Option<i32>,
 }

@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{CountedPod, Incidents, Recovery};
+use crate::{CountedPod, Incidents, PinnedEngine, Recovery};
 
 /// What the operator has found and done.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -34,7 +34,7 @@ pub struct ModelDeploymentStatus {
     /// The label selector of the pods, for autoscalers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<String>,
-    /// Where the model answers, inside the cluster.
+    /// Where the model answers: at the gateway, which holds requests while no replica is ready, or else at its Service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
     /// The model's names in the API.
@@ -49,6 +49,9 @@ pub struct ModelDeploymentStatus {
     /// The last inspection, if it failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failed_inspection: Option<FailedInspection>,
+    /// The engine that the pods run. An upgrade of the operator leaves it as it is: see `spec.engineUpdate`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub engine: Option<PinnedEngine>,
     /// The memory plan.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<PlanStatus>,

@@ -1,12 +1,14 @@
-//! Writes the Service and the Deployment, by server-side apply, when they differ from what was last written.
+//! Writes the Service, the Deployment and the PodDisruptionBudget, by server-side apply, when they differ from what was last written.
 
 use std::fmt::Debug;
 
+use jiff::Timestamp;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube::api::{Patch, PatchParams};
+use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::runtime::reflector::Store;
 use kube::{Api, Resource, ResourceExt};
 use plimsoll_api::labels::MANAGER;
@@ -19,7 +21,7 @@ use crate::cause::{Cause, Halt, Reason};
 use crate::children::{Rollout, deployed_template, digest};
 use crate::context::Context;
 use crate::model::{Model, owns};
-use crate::observe::{Sighting, rollout};
+use crate::observe::{Circumstances, Sighting, rollout};
 
 trait Child:
     Resource<DynamicType = (), Scope = NamespaceResourceScope>
@@ -33,28 +35,57 @@ trait Child:
 
 impl Child for Service {}
 impl Child for Deployment {}
+impl Child for PodDisruptionBudget {}
 
-/// Writes neither if the name of either is taken.
+/// Writes neither if the name of either is taken. With no `deployment`, the one that there is stays as it is.
 pub(crate) async fn children(
     context: &Context,
     model: &Model,
     service: Service,
-    deployment: Deployment,
+    deployment: Option<Deployment>,
 ) -> Result<(), Halt> {
     let existing_service = existing(context, model, &context.cache.services).await?;
     let existing_deployment = existing(context, model, &context.cache.deployments).await?;
     apply(context, model, service, existing_service).await?;
+    let Some(deployment) = deployment else { return Ok(()) };
     apply(context, model, deployment, existing_deployment).await
 }
 
-/// Follows `spec.replicas` on a Deployment whose template cannot be brought up to date, and sees its last rollout through.
-pub(crate) async fn replicas_only(context: &Context, model: &Model, pods: &[Sighting]) -> Result<(), Halt> {
-    let (Ok(spec), Some(deployment)) = (&model.spec, child(&context.cache.deployments, model)) else { return Ok(()) };
-    let paused = deployed_template(&deployment).is_some_and(|it| rollout(pods, it, false) == Rollout::Paused);
+/// A budget of this name that is not ours is the user's way of having their own, and stops nothing.
+pub(crate) async fn budget(context: &Context, model: &Model, wanted: Option<PodDisruptionBudget>) -> Result<(), Halt> {
+    match (wanted, child(&context.cache.budgets, model)) {
+        (Some(wanted), _) => match existing(context, model, &context.cache.budgets).await {
+            Err(Halt::Because(_)) => Ok(()),
+            existing => apply(context, model, wanted, existing?).await,
+        },
+        (None, Some(ours)) => {
+            let this_one =
+                DeleteParams::default().preconditions(Preconditions { uid: ours.uid(), resource_version: None });
+            match api::<PodDisruptionBudget>(context, model).delete(model.name(), &this_one).await {
+                Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),
+                deleted => deleted.map(drop).map_err(Halt::api("PodDisruptionBudget")),
+            }
+        }
+        (None, None) => Ok(()),
+    }
+}
+
+/// Scales a Deployment whose template is to stay as it is, and sees its last rollout through.
+pub(crate) async fn replicas_only(
+    context: &Context,
+    model: &Model,
+    replicas: Option<i32>,
+    pods: &[Sighting],
+) -> Result<(), Halt> {
+    let (Some(replicas), Some(deployment)) = (replicas, child(&context.cache.deployments, model)) else {
+        return Ok(());
+    };
+    let how = deployed_template(&deployment).map(|it| rollout(pods, it, Circumstances::default(), Timestamp::now()));
+    let paused = how == Some(Rollout::Paused);
     let deployed = deployment.spec.as_ref().map(|it| (it.replicas, it.paused.unwrap_or_default()));
-    if deployed != Some((Some(spec.replicas), paused)) {
+    if deployed != Some((Some(replicas), paused)) {
         // Not an apply, which would give up every field that it leaves out.
-        let changes = json!({"replicas": spec.replicas, "paused": paused});
+        let changes = json!({"replicas": replicas, "paused": paused});
         let patch = Patch::Merge(json!({"metadata": {"uid": deployment.uid()}, "spec": changes}));
         let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
         api::<Deployment>(context, model)

@@ -4,18 +4,23 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use futures::stream::{self, BoxStream, Stream, StreamExt};
+use jiff::Timestamp;
+use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceRequirements, Service};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::watcher::{self, Event, watcher};
 use kube::{Api, Client, Resource, ResourceExt};
-use plimsoll_api::labels;
+use plimsoll_api::{HeldRequests, labels};
 use serde::de::DeserializeOwned;
 
 use crate::model::{Model, owns};
+use crate::options::Installation;
 
 /// Each kind is kept without the parts that no step reads, so that a thousand models take little memory.
 #[derive(Clone)]
@@ -23,13 +28,17 @@ pub(crate) struct Cache {
     pub models: Store<Model>,
     pub deployments: Store<Deployment>,
     pub services: Store<Service>,
+    pub budgets: Store<PodDisruptionBudget>,
     pub jobs: Store<Job>,
     pub pods: Store<Pod>,
+    /// The gateways', if there are any.
+    leases: Option<Store<Lease>>,
 }
 
 /// Which resources a change in the cluster bears on.
 enum Concern {
     Model(ObjectRef<Model>),
+    Models(Vec<ObjectRef<Model>>),
     /// Those in this namespace that wait for an inspection.
     Inspection(Option<String>),
     /// A watch has started again, and may have missed anything.
@@ -37,26 +46,32 @@ enum Concern {
 }
 
 /// Starts the watches. They run for as long as the stream is polled, and it names the resources to reconcile.
-pub(crate) fn watch(client: &Client) -> (Cache, impl Stream<Item = ObjectRef<Model>> + Unpin + use<>) {
-    let all = watcher::Config::default().page_size(100);
-    let ours = all.clone().labels(&format!("{}={}", labels::MANAGED_BY, labels::MANAGER));
+pub(crate) fn watch(
+    client: &Client,
+    installation: &Installation,
+) -> (Cache, impl Stream<Item = ObjectRef<Model>> + Unpin + use<>) {
+    let all = Watch { client, namespace: installation.watch_namespace.as_deref(), labels: String::new() };
+    let ours = Watch { labels: format!("{}={}", labels::MANAGED_BY, labels::MANAGER), ..all };
+    let gateways = Watch { namespace: Some(client.default_namespace()), labels: labels::DEMAND.into(), ..all };
 
-    let (models, model_changes) = reflect(
-        client,
-        &all,
-        |model: &mut Model| model.metadata.annotations = None,
-        |model| Some(Concern::Model(model.into())),
-    );
-    let (deployments, deployment_changes) = reflect(client, &ours, drop_pod_spec, by_label);
-    let (services, service_changes) = reflect(client, &ours, |service: &mut Service| service.spec = None, by_label);
-    let (jobs, job_changes) = reflect(client, &ours, |job: &mut Job| job.spec = None, by_label);
-    let (pods, pod_changes) = reflect(client, &ours, keep_only_limits, by_label);
+    let (models, model_changes) =
+        all.reflect(|model: &mut Model| model.metadata.annotations = None, |model| Some(Concern::Model(model.into())));
+    let (deployments, deployment_changes) = ours.reflect(slim_deployment, by_label);
+    let (services, service_changes) = ours.reflect(|service: &mut Service| service.spec = None, by_label);
+    let (budgets, budget_changes) =
+        ours.reflect(|budget: &mut PodDisruptionBudget| (budget.spec, budget.status) = (None, None), by_label);
+    let (jobs, job_changes) = ours.reflect(|job: &mut Job| job.spec = None, by_label);
+    let (pods, pod_changes) = ours.reflect(|pod: &mut Pod| pod.spec = pod.spec.take().map(slim_pod), by_label);
+    let (leases, lease_changes) =
+        installation.gateway_url.as_ref().map(|_| gateways.reflect(|_| {}, by_request)).unzip();
 
-    let cache = Cache { models: models.clone(), deployments, services, jobs, pods };
-    let changes = stream::select_all([model_changes, deployment_changes, service_changes, job_changes, pod_changes]);
+    let cache = Cache { models: models.clone(), deployments, services, budgets, jobs, pods, leases };
+    let changes = [model_changes, deployment_changes, service_changes, budget_changes, job_changes, pod_changes];
+    let changes = stream::select_all(changes.into_iter().chain(lease_changes));
     let to_reconcile = changes.flat_map(move |concern| {
         stream::iter(match concern {
             Concern::Model(model) => vec![model],
+            Concern::Models(models) => models,
             Concern::Inspection(namespace) => {
                 named(models.state_filter(|model| model.metadata.namespace == namespace && model.awaits_inspection()))
             }
@@ -70,25 +85,29 @@ pub(crate) fn named(models: Vec<Arc<Model>>) -> Vec<ObjectRef<Model>> {
     models.iter().map(|model| ObjectRef::from_obj(&**model)).collect()
 }
 
-fn drop_pod_spec(deployment: &mut Deployment) {
+fn slim_deployment(deployment: &mut Deployment) {
     if let Some(spec) = &mut deployment.spec {
-        spec.template.spec = None;
+        spec.template.spec = spec.template.spec.take().map(slim_pod);
     }
 }
 
-fn keep_only_limits(pod: &mut Pod) {
+/// Only each container's name, image and limits.
+fn slim_pod(spec: PodSpec) -> PodSpec {
     let slim = |containers: Vec<Container>| {
-        let slimmed = containers.into_iter().map(|Container { name, resources, .. }| {
+        let slimmed = containers.into_iter().map(|Container { name, image, resources, .. }| {
             let resources = resources.map(|all| ResourceRequirements { requests: None, ..all });
-            Container { name, resources, ..Container::default() }
+            Container { name, image, resources, ..Container::default() }
         });
-        slimmed.collect()
+        // Collected in place, a list of one would keep the room for four that it was parsed into.
+        slimmed.collect::<Box<[_]>>().into_vec()
     };
-    pod.spec = pod.spec.take().map(|spec| PodSpec {
-        containers: slim(spec.containers),
-        init_containers: spec.init_containers.map(slim),
-        ..PodSpec::default()
-    });
+    PodSpec { containers: slim(spec.containers), init_containers: spec.init_containers.map(slim), ..PodSpec::default() }
+}
+
+fn by_request(lease: &Lease) -> Option<Concern> {
+    let HeldRequests { counts, key_checks } = HeldRequests::of_lease(lease, Timestamp::now());
+    let paths = counts.keys().chain(key_checks.keys()).filter_map(|path| path.split_once('/'));
+    Some(Concern::Models(paths.map(|(namespace, name)| ObjectRef::new(name).within(namespace)).collect()))
 }
 
 /// The resource that a child, or a pod of one, is for.
@@ -103,34 +122,55 @@ fn by_label(object: &impl Resource) -> Option<Concern> {
     model_of(object).map(Concern::Model)
 }
 
-fn reflect<K>(
-    client: &Client,
-    config: &watcher::Config,
-    slim: fn(&mut K),
-    concern: fn(&K) -> Option<Concern>,
-) -> (Store<K>, BoxStream<'static, Concern>)
-where
-    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
-{
-    let writer = Writer::default();
-    let store = writer.as_reader();
-    let events = watcher(Api::<K>::all(client.clone()), config.clone()).default_backoff().modify(move |object| {
-        object.meta_mut().managed_fields = None;
-        slim(object);
-    });
-    let concerns = events.reflect(writer).filter_map(move |event| {
-        std::future::ready(match event {
-            Ok(Event::Apply(object) | Event::Delete(object)) => concern(&object),
-            // The store shows a listing only once it is whole.
-            Ok(Event::Init | Event::InitApply(_)) => None,
-            Ok(Event::InitDone) => Some(Concern::All),
-            Err(error) => {
-                tracing::warn!(kind = %K::kind(&()), %error, "a watch failed, and will start again");
-                None
-            }
-        })
-    });
-    (store, concerns.boxed())
+/// Which objects of a kind to watch.
+struct Watch<'a> {
+    client: &'a Client,
+    namespace: Option<&'a str>,
+    labels: String,
+}
+
+impl Watch<'_> {
+    fn reflect<K>(
+        &self,
+        slim: fn(&mut K),
+        concern: fn(&K) -> Option<Concern>,
+    ) -> (Store<K>, BoxStream<'static, Concern>)
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+            + Clone
+            + Debug
+            + DeserializeOwned
+            + Send
+            + Sync
+            + 'static,
+    {
+        let writer = Writer::default();
+        let store = writer.as_reader();
+        let client = self.client.clone();
+        let api = match self.namespace {
+            Some(namespace) => Api::<K>::namespaced(client, namespace),
+            None => Api::all(client),
+        };
+        let events = watcher(api, watcher::Config::default().page_size(100).labels(&self.labels))
+            .default_backoff()
+            .modify(move |object| {
+                object.meta_mut().managed_fields = None;
+                slim(object);
+            });
+        let concerns = events.reflect(writer).filter_map(move |event| {
+            std::future::ready(match event {
+                Ok(Event::Apply(object) | Event::Delete(object)) => concern(&object),
+                // The store shows a listing only once it is whole.
+                Ok(Event::Init | Event::InitApply(_)) => None,
+                Ok(Event::InitDone) => Some(Concern::All),
+                Err(error) => {
+                    tracing::warn!(kind = %K::kind(&()), %error, "a watch failed, and will start again");
+                    None
+                }
+            })
+        });
+        (store, concerns.boxed())
+    }
 }
 
 impl Cache {
@@ -141,9 +181,18 @@ impl Cache {
             self.models.wait_until_ready(),
             self.deployments.wait_until_ready(),
             self.services.wait_until_ready(),
+            self.budgets.wait_until_ready(),
             self.jobs.wait_until_ready(),
             self.pods.wait_until_ready(),
         );
+        if let Some(leases) = &self.leases {
+            let _ = leases.wait_until_ready().await;
+        }
+    }
+
+    /// What each gateway says that it holds.
+    pub fn held(&self, now: Timestamp) -> impl Iterator<Item = HeldRequests> {
+        self.leases.iter().flat_map(Store::state).map(move |lease| HeldRequests::of_lease(&lease, now))
     }
 
     /// The pods of `model`, oldest first.

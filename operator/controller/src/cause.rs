@@ -18,6 +18,9 @@ pub(crate) enum Reason {
     CrashLooping,
     InsufficientGpu,
     Unschedulable,
+    WaitingForScaleUp,
+    NoNodeGroupFits,
+    ScaleUpFailed,
     VolumeUnavailable,
     ApiError,
 
@@ -34,6 +37,7 @@ pub(crate) enum Reason {
     PodSecurityViolation,
     ApiRefused,
     RecoveryExhausted,
+    RolloutStuck,
 
     /// As an inspect Job or a sidecar gave it.
     Engine(protocol::Reason),
@@ -54,19 +58,24 @@ impl Reason {
     pub fn outlook(self) -> Outlook {
         use Reason::*;
         match self {
-            Inspecting | Starting | Downloading | Loading | RollingOut => Outlook::Progress,
-            Recovering | UnderPressure | CrashLooping | InsufficientGpu | Unschedulable | VolumeUnavailable
-            | ApiError => Outlook::Trouble,
+            Inspecting | Starting | Downloading | Loading | RollingOut | WaitingForScaleUp => Outlook::Progress,
+            Recovering | UnderPressure | CrashLooping | InsufficientGpu | Unschedulable | NoNodeGroupFits
+            | ScaleUpFailed | VolumeUnavailable | ApiError => Outlook::Trouble,
             Engine(reason) if reason.is_transient() => Outlook::Trouble,
             Engine(_) | InvalidSpec | UnsupportedSetting | DoesNotFit(_) | NameTaken | ClaimNotFound
             | SecretNotFound | ImageUnavailable | ContainerRefused | QuotaExceeded | PodSecurityViolation
-            | ApiRefused | RecoveryExhausted => Outlook::Stalled,
+            | ApiRefused | RecoveryExhausted | RolloutStuck => Outlook::Stalled,
         }
     }
 
     /// Whether it means that a pod has no node.
     pub fn is_about_scheduling(self) -> bool {
-        matches!(self, Self::InsufficientGpu | Self::Unschedulable | Self::ClaimNotFound)
+        self.is_for_want_of_room() || matches!(self, Self::WaitingForScaleUp | Self::ClaimNotFound)
+    }
+
+    /// Whether it means that no node has room for a pod, and none is coming.
+    pub fn is_for_want_of_room(self) -> bool {
+        matches!(self, Self::InsufficientGpu | Self::Unschedulable | Self::NoNodeGroupFits | Self::ScaleUpFailed)
     }
 }
 

@@ -4,20 +4,24 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::{FutureExt, Stream, StreamExt, stream};
 use kube::runtime::controller::{Action, Config, applier};
 use kube::runtime::reflector::ObjectRef;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
 use tracing::Instrument;
 
 use crate::cause::in_words;
-use crate::context::{Context, Engine};
+use crate::context::Context;
+use crate::leader::Election;
 use crate::memo::{Memos, back_off};
+use crate::metrics::Metrics;
 use crate::model::Model;
-use crate::observe::Reports;
+use crate::observe::{Reports, Verdicts};
+use crate::options::{Engine, Installation, Options};
 use crate::reconcile::reconcile;
 use crate::{cache, health};
 
@@ -43,6 +47,12 @@ pub enum StartError {
     /// Signals cannot be handled.
     #[error("cannot listen for signals: {0}")]
     Signals(std::io::Error),
+    /// The metrics cannot be made.
+    #[error("cannot make the metrics: {0}")]
+    Metrics(#[from] prometheus::Error),
+    /// Another operator may be leading by now.
+    #[error("cannot renew the leader's Lease, so another operator may have taken over")]
+    Deposed,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -55,8 +65,13 @@ enum PassError {
     Panicked(#[from] tokio::task::JoinError),
 }
 
-/// Runs until SIGTERM or SIGINT. A pass that is cut short is safe: the next operator starts from what is stored.
+/// Runs as the only operator of every namespace, with no gateway.
 pub async fn run(engine: Engine, health_address: SocketAddr) -> Result<(), StartError> {
+    run_with(Options { engine, installation: Installation::default(), health_address }).await
+}
+
+/// Runs until SIGTERM or SIGINT. A pass that is cut short is safe: the next operator starts from what is stored.
+pub async fn run_with(Options { engine, installation, health_address }: Options) -> Result<(), StartError> {
     // This fails only if there is a provider already.
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is the provider that kube is built with")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -65,26 +80,49 @@ pub async fn run(engine: Engine, health_address: SocketAddr) -> Result<(), Start
     let listener = TcpListener::bind(health_address).await.map_err(probes_error)?;
 
     let client = kube::Client::try_default().await?;
-    let (cache, changes) = cache::watch(&client);
-    let context = Arc::new(Context { client, cache, engine, memos: Memos::default(), reports: Reports::new()? });
+    let (cache, changes) = cache::watch(&client, &installation);
+    let identity = installation.pod_name.as_deref().filter(|_| installation.leader_election);
+    let election = identity.map(|identity| Election::new(&client, installation.watch_namespace.as_deref(), identity));
+    let (memos, metrics, reports, verdicts) = (Memos::default(), Metrics::new()?, Reports::new()?, Verdicts::default());
+    let context = Arc::new(Context { client, cache, engine, installation, memos, metrics, reports, verdicts });
     let is_ready = Arc::new(AtomicBool::new(false));
     tokio::select! {
-        () = control(&context, changes, &is_ready) => {}
+        () = lead(&context, changes, election.as_ref(), &is_ready) => return Err(StartError::Deposed),
         () = forget_deleted(&context) => {}
-        served = health::serve(listener, is_ready.clone()) => served.map_err(probes_error)?,
+        served = health::serve(listener, context.clone(), is_ready.clone()) => served.map_err(probes_error)?,
         _ = terminate.recv() => {}
         _ = tokio::signal::ctrl_c() => {}
+    }
+    if let Some(election) = election {
+        election.resign().await;
     }
     Ok(())
 }
 
-async fn control(
+/// Returns if the Lease is lost. One that stands by keeps its cache filled, so that it can take over at once.
+async fn lead(
     context: &Arc<Context>,
     mut changes: impl Stream<Item = ObjectRef<Model>> + Unpin,
+    election: Option<&Election>,
     is_ready: &AtomicBool,
 ) {
     changes.by_ref().take_until(context.cache.filled()).count().await;
     is_ready.store(true, Ordering::Relaxed);
+    let Some(election) = election else { return control(context, changes).await };
+
+    tracing::info!("standing for leader");
+    let won = tokio::select! {
+        won = election.win() => won,
+        _ = changes.by_ref().count() => return,
+    };
+    tokio::select! {
+        () = control(context, changes) => {}
+        () = election.keep(won) => {}
+    }
+}
+
+async fn control(context: &Arc<Context>, changes: impl Stream<Item = ObjectRef<Model>>) {
+    context.metrics.lead();
     let models = context.cache.models.clone();
     tracing::info!(resources = models.len(), engine = context.engine.image, "watching");
 
@@ -97,12 +135,18 @@ async fn control(
 
 /// Reconciles in a task of its own, so that even a panic fails one resource and no other.
 async fn pass(model: Arc<Model>, context: Arc<Context>) -> Result<Action, PassError> {
+    let (began, shared) = (Instant::now(), context.clone());
     let task = async move {
-        let action = tokio::time::timeout(PASS_TIMEOUT, reconcile(&model, &context)).await??;
-        context.memos.with(&model, |memo| memo.errors = 0);
+        let action = tokio::time::timeout(PASS_TIMEOUT, reconcile(&model, &shared)).await??;
+        shared.memos.with(&model, |memo| memo.errors = 0);
         Ok(action)
     };
-    tokio::spawn(task.in_current_span()).await?
+    // If the operator stops leading, the set is dropped, and the pass with it.
+    let mut alone = JoinSet::new();
+    alone.spawn(task.in_current_span());
+    let outcome = alone.join_next().await.expect("it has one task").unwrap_or_else(|panic| Err(panic.into()));
+    context.metrics.note_pass(outcome.is_ok(), began.elapsed());
+    outcome
 }
 
 fn retry(model: Arc<Model>, error: &PassError, context: Arc<Context>) -> Action {

@@ -7,9 +7,9 @@ use plimsoll_protocol::{Inspected, Report};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::context::Engine;
 use crate::model::Model;
 use crate::observe::Sighting;
+use crate::options::Engine;
 
 pub fn object<T: DeserializeOwned>(value: Value) -> T {
     serde_json::from_value(value).unwrap()
@@ -37,7 +37,7 @@ pub fn sighting(status: Value, report: Value) -> Sighting {
     let container = |name, memory| json!([{"name": name, "resources": {"limits": {"memory": memory}}}]);
     let spec = json!({"containers": container("engine", "800Mi"), "initContainers": container("sidecar", "200Mi")});
     let pod = Pod { spec: object(spec), ..pod("p", "t", status) };
-    Sighting { pod: pod.into(), heard: object::<Option<Report>>(report).map(|report| Ok(report.into())) }
+    Sighting { pod: pod.into(), heard: object::<Option<Report>>(report).map(|report| Ok(report.into())), verdict: None }
 }
 
 pub fn ready() -> Value {

@@ -1,10 +1,12 @@
 //! The operator: it turns a `ModelDeployment` into pods that fit, and says how they fare.
 //!
 //! ```text
-//! Model ─► validate ─► inspect ─► size ─► children ─► apply ─► recover
-//!              │          │         │                   │         │     a step that cannot go on gives a Cause
-//!              └──────────┴────┬────┴───────────────────┴─────────┘
-//! pods, /report ─► observe ─► status ─► conditions, events
+//! pods, /report ─► observe ─► scale ─────────────────────────┐
+//!                                                            ▼
+//! Model ─► validate ─► inspect ─► size ─► pin ─► children ─► apply ─► recover
+//!              │          │         │                          │         │   a step that cannot go on gives a Cause
+//!              └──────────┴────┬────┴──────────────────────────┴─────────┘
+//!                            status ─► conditions, events
 //! ```
 //!
 //! `reconcile` drives the steps. What they decide and build is pure; only `inspect`, `apply`, `recover`, `observe`
@@ -21,11 +23,17 @@ mod controller;
 mod fixtures;
 mod health;
 mod inspect;
+mod leader;
 mod memo;
+mod metrics;
 mod model;
 mod observe;
+mod options;
+mod pin;
 mod reconcile;
 mod recover;
+mod reference;
+mod scale;
 mod size;
 mod status;
 mod validate;
@@ -33,6 +41,7 @@ mod warnings;
 mod wording;
 mod yaml;
 
-pub use context::Engine;
-pub use controller::{StartError, run};
+pub use controller::{StartError, run, run_with};
+pub use options::{Engine, Installation, Options};
+pub use reference::reference_markdown;
 pub use yaml::definition_yaml;

@@ -1,11 +1,10 @@
 //! The `plimsoll-operator` command.
 
 use std::io::Write;
-use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use clap::Parser;
-use plimsoll_operator::Engine;
+use plimsoll_operator::Options;
 
 /// Serves language models on Kubernetes.
 #[derive(Parser)]
@@ -19,18 +18,14 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Reconcile the ModelDeployments of every namespace
-    Run {
-        #[command(flatten)]
-        engine: Engine,
-        /// Where /livez and /readyz are served
-        #[arg(long, default_value = "127.0.0.1:8080")]
-        health_address: SocketAddr,
-    },
+    /// Reconcile the ModelDeployments of every namespace, or of one
+    Run(Options),
     /// Serve all models at one address, and hold requests while a model has no replica
     Gateway(plimsoll_gateway::cluster::Options),
     /// Print the CustomResourceDefinition
     Crd,
+    /// Print the resource's reference, as Markdown
+    Reference,
 }
 
 #[tokio::main(worker_threads = 2)]
@@ -39,11 +34,12 @@ async fn main() -> ExitCode {
     logging.start();
 
     let outcome: Result<(), Box<dyn std::error::Error>> = match command {
-        Command::Run { engine, health_address } => {
-            plimsoll_operator::run(engine, health_address).await.map_err(Into::into)
-        }
+        Command::Run(options) => plimsoll_operator::run_with(options).await.map_err(Into::into),
         Command::Gateway(options) => plimsoll_gateway::cluster::run(options).await.map_err(Into::into),
         Command::Crd => write!(std::io::stdout(), "{}", plimsoll_operator::definition_yaml()).map_err(Into::into),
+        Command::Reference => {
+            write!(std::io::stdout(), "{}", plimsoll_operator::reference_markdown()).map_err(Into::into)
+        }
     };
     outcome.inspect_err(|error| eprintln!("error: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -1,4 +1,5 @@
-//! What the operator remembers of a resource between passes. Losing it costs one apply that changes nothing.
+//! What the operator remembers of a resource between passes. Losing it costs one apply that changes nothing, and a
+//! longer wait before it scales down.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
@@ -6,7 +7,9 @@ use std::time::Duration;
 
 use kube::runtime::reflector::{ObjectRef, Store};
 
+use crate::claim::KnownClaim;
 use crate::model::Model;
+use crate::scale::Scaler;
 
 #[derive(Default)]
 pub(crate) struct Memo {
@@ -14,6 +17,10 @@ pub(crate) struct Memo {
     pub errors: u32,
     /// For each kind of child, a digest of what was last applied and of the version that resulted.
     pub applied: HashMap<&'static str, String>,
+    pub scaler: Option<Scaler>,
+    pub claim: Option<KnownClaim>,
+    /// A resource that is made again under the same name starts afresh.
+    uid: Option<String>,
 }
 
 #[derive(Default)]
@@ -21,7 +28,12 @@ pub(crate) struct Memos(Mutex<HashMap<ObjectRef<Model>, Memo>>);
 
 impl Memos {
     pub fn with<T>(&self, model: &Model, use_memo: impl FnOnce(&mut Memo) -> T) -> T {
-        use_memo(self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(model.into()).or_default())
+        let mut memos = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let memo = memos.entry(model.into()).or_default();
+        if memo.uid != model.metadata.uid {
+            *memo = Memo { uid: model.metadata.uid.clone(), ..Memo::default() };
+        }
+        use_memo(memo)
     }
 
     pub fn forget_deleted(&self, models: &Store<Model>) {

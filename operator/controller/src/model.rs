@@ -29,6 +29,15 @@ impl Model {
         self.metadata.namespace.as_deref().unwrap_or_default()
     }
 
+    /// `NAMESPACE/NAME`, as the gateway knows it.
+    pub fn path(&self) -> String {
+        format!("{}/{}", self.namespace(), self.name())
+    }
+
+    pub fn autoscales(&self) -> bool {
+        self.spec.as_ref().is_ok_and(|spec| spec.autoscaling.is_some())
+    }
+
     pub fn generation(&self) -> i64 {
         self.metadata.generation.unwrap_or_default()
     }

@@ -5,15 +5,17 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::runtime::controller::Action;
 
+use crate::cache::child;
 use crate::cause::{Halt, Outlook, namespace_is_ending};
 use crate::claim::ExclusiveClaim;
 use crate::context::Context;
 use crate::model::{Model, is_ending};
-use crate::observe::Sighting;
+use crate::observe::{Circumstances, Sighting};
+use crate::pin::{Choice, Pin};
 use crate::recover::{InPlace, Room};
 use crate::status::{Findings, Summary};
 use crate::validate::validate;
-use crate::{apply, children, inspect, observe, recover, size, status, warnings, wording};
+use crate::{apply, children, inspect, observe, pin, recover, scale, size, status, warnings, wording};
 
 /// Goes as far towards the spec as it can, and then, however far that was, says how things stand.
 pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action, kube::Error> {
@@ -24,12 +26,16 @@ pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action
     let pods = observe::pods(context, model).await;
     let mut findings = Findings::remembered(model);
     (findings.news, findings.counted) = recover::count(&model.status, &pods, Timestamp::now());
+    findings.replicas = scale::desired(context, model, &pods);
+    findings.engine = pin::pinned(model, child(&context.cache.deployments, model).as_deref());
+    findings.url = Some(children::url(model, context.installation.gateway_url.as_deref()));
+
     let halt = match converge(model, context, &pods, &mut findings).await {
         Ok(()) => None,
         Err(Halt::Api { error, .. }) if namespace_is_ending(&error) => return Ok(Action::await_change()),
         Err(halt) if findings.template.is_some() => Some(halt),
         // The pods that are serving stay as they are, but can still be scaled.
-        Err(halt) => Some(apply::replicas_only(context, model, &pods).await.err().unwrap_or(halt)),
+        Err(halt) => Some(apply::replicas_only(context, model, findings.replicas, &pods).await.err().unwrap_or(halt)),
     };
     let fleet = observe::fleet(context, model, &pods, findings.template.as_deref()).await;
     let summary = Summary::new(model, findings, halt.as_ref().map(Halt::cause), &fleet, &pods, Timestamp::now());
@@ -37,14 +43,14 @@ pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action
 
     match halt {
         Some(Halt::Api { error, .. }) => Err(error),
-        _ => Ok(Action::requeue(next_look(summary.outlook))),
+        _ => Ok(Action::requeue(next_look(model, &summary))),
     }
 }
 
 async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings: &mut Findings) -> Result<(), Halt> {
     let valid = validate(model)?;
-    let exclusive_claim = ExclusiveClaim::of(&context.client, &valid).await;
-    findings.warnings = warnings::warnings(valid.spec, exclusive_claim.as_ref());
+    let exclusive_claim = ExclusiveClaim::of(context, &valid).await;
+    findings.warnings = warnings::warnings(valid.spec, exclusive_claim.as_ref(), context.has_gateway());
     let inspected = inspect::inspect(context, &valid, findings).await?;
 
     let estimate = size::estimate(&valid, &inspected)?;
@@ -55,24 +61,39 @@ async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings:
         return Err(wording::failure(flaw).into());
     }
 
-    let recorded = findings.recovery.clone();
-    let pod = children::model_pod(&valid, &context.engine, &inspected, &needs, &recorded);
-    let template = pod.metadata.as_ref().and_then(children::template_digest).unwrap_or_default().to_owned();
-    let deployment = children::deployment(&valid, pod, observe::rollout(pods, &template, exclusive_claim.is_some()));
+    let (recorded, deployment) = (findings.recovery.clone(), child(&context.cache.deployments, model));
+    let pin = Pin {
+        pinned: findings.engine.as_ref(),
+        deployed: deployment.as_deref().and_then(children::deployed_template),
+        offered: &context.engine,
+        update: context.installation.engine_update,
+    };
+    let Choice { template, pinned } =
+        pin.choose(&valid, &recorded, |engine| children::model_pod(&valid, engine, &inspected, &needs, &recorded));
+    let given = Circumstances { has_exclusive_claim: exclusive_claim.is_some(), has_gateway: context.has_gateway() };
+    let rollout = observe::rollout(pods, &pinned.template, given, Timestamp::now());
+    let deployment = template.map(|pod| children::deployment(&valid, pod, findings.replicas, rollout));
+    let keeps_template = deployment.is_none();
     apply::children(context, model, children::service(&valid), deployment).await?;
-    findings.template = Some(template.clone());
+    if keeps_template {
+        apply::replicas_only(context, model, findings.replicas, pods).await?;
+    }
+    let current: Vec<_> = pods.iter().filter(|seen| seen.is_live() && seen.is_of(&pinned.template)).collect();
+    findings.warnings.extend(warnings::outdated(&valid, &pinned, &context.engine));
     findings.served_names = valid.served_names();
+    (findings.template, findings.engine) = (Some(pinned.template.clone()), Some(pinned));
 
-    let current: Vec<_> = pods.iter().filter(|seen| seen.is_live() && seen.is_of(&template)).collect();
     let room = || Room::new(&valid, &inspected, &estimate, &needs);
     recover::respond(&mut findings.recovery, &mut findings.news, &current, room, Timestamp::now());
     findings.recovery.in_template |= recover::tend(context, &valid, &recorded, &current).await? == InPlace::Fails;
+    apply::budget(context, model, children::disruption_budget(&valid)).await?;
     recover::exhausted(&findings.recovery, &current, Timestamp::now()).map_or(Ok(()), |cause| Err(cause.into()))
 }
 
-/// Watches and the poll of the sidecars bring most news. An event and a retry's time have to be looked for.
-fn next_look(outlook: Option<Outlook>) -> Duration {
-    Duration::from_secs(match outlook {
+/// Watches and the poll of the sidecars bring most news. Demand, an event and a retry's time have to be looked for.
+fn next_look(model: &Model, summary: &Summary) -> Duration {
+    Duration::from_secs(match summary.outlook {
+        _ if model.autoscales() && summary.status.ready_replicas > 0 => 2,
         Some(Outlook::Progress) => 2,
         Some(Outlook::Trouble | Outlook::Stalled) => 5,
         None => 60,

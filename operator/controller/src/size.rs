@@ -86,6 +86,8 @@ impl Estimate {
         if let Some(shortfall) = shortfall {
             return Err(wording::shortfall(shortfall));
         }
+        // A claim's room is known only to the sidecar, which checks it before it downloads.
+        let disk = &if valid.spec.model.cache_claim.is_some() { Bytes(0) } else { *disk };
         if let Some(limit) = valid.disk.limit.filter(|limit| limit < disk) {
             let message = format!(
                 "The download needs {disk} of disk but has {limit}. \

@@ -1,22 +1,32 @@
 //! What does not stop a model from serving, but must not pass in silence.
 
-use plimsoll_api::{ModelDeploymentSpec, Warning};
+use plimsoll_api::{ModelDeploymentSpec, PinnedEngine, PlanFigures, Warning};
+use plimsoll_plan::Bytes;
 
 use crate::children::is_reserved_label;
 use crate::claim::ExclusiveClaim;
+use crate::options::Engine;
+use crate::validate::Valid;
 
-pub(crate) fn warnings(spec: &ModelDeploymentSpec, claim: Option<&ExclusiveClaim>) -> Vec<Warning> {
-    let not_implemented = |field: &str, effect: &str| {
-        warning("NotImplemented", format!("This release does not act on spec.{field}: {effect}"))
-    };
+pub(crate) fn warnings(spec: &ModelDeploymentSpec, claim: Option<&ExclusiveClaim>, has_gateway: bool) -> Vec<Warning> {
+    let scaling = spec.autoscaling.as_ref();
+    let most = scaling.map_or(spec.replicas, |scaling| scaling.max_replicas.unwrap_or(scaling.min_replicas));
     let reserved_labels = spec.pod.labels.iter().flatten().filter(|(key, _)| is_reserved_label(key)).map(|(key, _)| {
         warning("ReservedLabel", format!("{key} in spec.pod.labels is left out, because the operator sets it"))
     });
     let grows = spec.memory.as_ref().is_some_and(|memory| memory.grow_to.is_some());
     let is_limited = spec.resources.limits.as_ref().is_some_and(|limits| limits.contains_key("memory"));
     [
-        claim.filter(|_| spec.replicas > 1).map(|claim| unshareable(claim, spec.replicas)),
-        spec.autoscaling.as_ref().map(|_| not_implemented("autoscaling", "spec.replicas decides")),
+        claim.filter(|_| most > 1).map(|claim| {
+            unshareable(claim, if scaling.is_some() { "autoscaling.maxReplicas" } else { "replicas" }, most)
+        }),
+        scaling.filter(|_| spec.replicas != 1).map(|_| {
+            let message = "spec.replicas is ignored, and so are kubectl scale and any HPA: spec.autoscaling decides";
+            warning("ReplicasIgnored", message.into())
+        }),
+        scaling.filter(|scaling| scaling.min_replicas == 0 && !has_gateway).map(|_| {
+            warning("NoGateway", "One replica is kept, since there is no gateway to wake the model from 0".into())
+        }),
         (grows && is_limited).then(|| {
             let message = "spec.memory.growTo has no effect: the limit in spec.resources is never raised";
             warning("GrowToIgnored", message.into())
@@ -28,10 +38,36 @@ pub(crate) fn warnings(spec: &ModelDeploymentSpec, claim: Option<&ExclusiveClaim
     .collect()
 }
 
-fn unshareable(ExclusiveClaim { name, mode }: &ExclusiveClaim, replicas: i32) -> Warning {
+/// That the pods are pinned to another engine than the operator's.
+pub(crate) fn outdated(valid: &Valid, pinned: &PinnedEngine, offered: &Engine) -> Option<Warning> {
+    let (has, could_have) = match valid.spec.gpu.is_some() && pinned.image == offered.image {
+        true => (&pinned.cuda_image, &offered.cuda_image),
+        false => (&pinned.image, &offered.image),
+    };
+    let advice = format!("To roll them onto {could_have}, set spec.engineUpdate: Automatic");
+    (has != could_have && valid.spec.pod.image.is_none())
+        .then(|| warning("EnginePinned", format!("The pods stay on {has}. {advice}")))
+}
+
+/// That a replica has found a GPU with other memory than `spec.gpu` describes.
+pub(crate) fn other_gpu(planned: &PlanFigures, measured: &PlanFigures) -> Option<Warning> {
+    let [expected, found] =
+        [planned, measured].map(|plan| Some(Bytes(plan.device.as_ref()?.budget_bytes.unsigned_abs())));
+    let (expected, found, pod) = (expected?, found?, measured.pod.as_ref()?);
+    // Cards of one type differ by less, with their driver and its settings.
+    (expected.0.abs_diff(found.0) > expected.0 / 25).then(|| {
+        let message = format!(
+            "The pod {pod} has a GPU with {found} to use, where spec.gpu describes {expected}: it is another card, \
+             or a shared one. The pod has planned for what it found: see status.plan.measured"
+        );
+        warning("OtherGpu", message)
+    })
+}
+
+fn unshareable(ExclusiveClaim { name, mode }: &ExclusiveClaim, field: &str, replicas: i32) -> Warning {
     let user = if mode == "ReadWriteOncePod" { "one pod" } else { "the pods of one node" };
     let message = format!(
-        "The claim {name} is {mode}, so only {user} can use it, but spec.replicas is {replicas}. \
+        "The claim {name} is {mode}, so only {user} can use it, but spec.{field} is {replicas}. \
          Use a ReadOnlyMany or ReadWriteMany claim"
     );
     warning("ReadWriteOnceClaim", message)
@@ -50,7 +86,7 @@ mod tests {
 
     fn reasons(spec: Value, modes: &[&str]) -> Vec<String> {
         let claim = object(json!({"metadata": {"name": "c"}, "spec": {"accessModes": modes}}));
-        warnings(&model(spec).spec.unwrap(), ExclusiveClaim::new(&claim).as_ref())
+        warnings(&model(spec).spec.unwrap(), ExclusiveClaim::new(&claim).as_ref(), false)
             .into_iter()
             .map(|warning| warning.reason)
             .collect()
@@ -68,9 +104,10 @@ mod tests {
         let spec = json!({
             "memory": {"growTo": "2Gi"},
             "resources": {"limits": {"memory": "1Gi"}},
-            "autoscaling": {},
+            "replicas": 3,
+            "autoscaling": {"minReplicas": 0},
             "pod": {"labels": {"plimsoll.dev/model": "x", "a": "b"}},
         });
-        assert_eq!(reasons(spec, &[]), ["NotImplemented", "GrowToIgnored", "ReservedLabel"]);
+        assert_eq!(reasons(spec, &[]), ["ReplicasIgnored", "NoGateway", "GrowToIgnored", "ReservedLabel"]);
     }
 }

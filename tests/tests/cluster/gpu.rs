@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use crate::harness::{GKE_LIBRARIES, NODE, Namespace, NodesGpus, SimulatedGpu, TINY, assert_says, list, text};
+use crate::harness::{
+    GKE_LIBRARIES, NODE, Namespace, NodesGpus, Pod, SimulatedGpu, TINY, assert_says, kubectl, list, text,
+};
 
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
@@ -30,6 +32,47 @@ fn a_gpu_model_waits_with_the_reason_and_is_placed_when_a_node_offers_one() {
     model.reaches("Fits=True Planned");
     model.reaches("Stalled=True DeviceUnavailable");
     assert_ne!(model.pod_names(), first);
+}
+
+/// No autoscaler is packaged here, so the test plays its part: it says what one would, in an event about the pod.
+fn as_an_autoscaler(pod: &Pod, source: &str, reason: &str, message: &str) {
+    let uid = pod.get()["metadata"]["uid"].take();
+    pod.namespace.apply(&json!({
+        "apiVersion": "v1", "kind": "Event", "metadata": {"name": reason.to_lowercase()},
+        "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace.name, "name": pod.name, "uid": uid},
+        "source": {"component": source}, "type": "Normal", "reason": reason, "message": message,
+    }));
+}
+
+#[test]
+#[ignore = "needs the test cluster: run scripts/test-cluster"]
+fn a_model_waits_for_its_card_shows_the_autoscalers_verdicts_and_says_if_it_finds_another() {
+    let namespace = Namespace::with_tiny("card");
+    let gpu = SimulatedGpu::claim(&namespace);
+    let _gpus = NodesGpus::take(1);
+    let label = |label: &str| {
+        kubectl(&["label", "--overwrite", "node", NODE, &format!("cloud.google.com/gke-accelerator{label}")])
+    };
+    label("=nvidia-tesla-t4");
+    let model = namespace
+        .deploy("chat", json!({"model": {"uri": TINY}, "gpu": {"type": "l4"}, "pod": gpu.pod(GKE_LIBRARIES, "12080")}));
+    assert_says(&model.reaches("Scheduled=False Unschedulable"), &["node affinity", "spec.gpu.type"]);
+
+    for (source, reason, message, condition) in [
+        ("karpenter", "FailedScheduling", "no instance type has enough resources", "NoNodeGroupFits"),
+        ("cluster-autoscaler", "TriggeredScaleUp", "pod triggered scale-up: [{l4 0->1 (max: 4)}]", "WaitingForScaleUp"),
+    ] {
+        as_an_autoscaler(&model.pod(), source, reason, message);
+        assert_says(&model.reaches(&format!("Scheduled=False {condition}")), &[message]);
+    }
+
+    // The node arrives, with a label that promises more than its simulated card has.
+    label("=nvidia-l4");
+    model.reaches("Scheduled=True Scheduled");
+    label("-");
+    model.serves();
+    assert_says(&model.reaches("Fits=True Measured"), &["4.00 GiB"]);
+    assert_says(&model.events("Warning OtherGpu")[0], &["4.00 GiB", "22.06 GiB"]);
 }
 
 #[test]

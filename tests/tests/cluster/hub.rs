@@ -1,8 +1,11 @@
 //! Models from a hub, which a stand-in plays on the node's address.
 
+use std::fs::Permissions;
 use std::net::{IpAddr, Ipv4Addr};
+use std::os::unix::fs::PermissionsExt;
 
 use plimsoll_tests::hub::StandInHub;
+use plimsoll_tests::models::{LLAMA3_ROPE, tiny};
 use serde_json::json;
 
 use crate::harness::{Namespace, assert_says, model_folder, restart_operator, text};
@@ -41,4 +44,25 @@ fn a_gated_model_answers_once_it_has_its_token_and_its_commit_stays_pinned() {
     let sidecar = &deployment["spec"]["template"]["spec"]["initContainers"][0];
     assert_eq!(text(&sidecar["args"][1]), format!("hf://org/smollm2@{}", hub.commit()));
     assert!(namespace.names("jobs").is_empty());
+}
+
+#[test]
+#[ignore = "needs the test cluster: run scripts/test-cluster"]
+fn replicas_that_share_a_cache_download_once_and_later_ones_do_not_ask_the_hub() {
+    let hub = StandInHub::serve(NODE_ADDRESS, "org/tiny", &tiny(LLAMA3_ROPE));
+    let (namespace, cache) = (Namespace::new("cache"), tempfile::tempdir().unwrap());
+    // The kubelet does not apply fsGroup to a hostPath.
+    std::fs::set_permissions(cache.path(), Permissions::from_mode(0o777)).unwrap();
+    namespace.claim("cache", cache.path(), "ReadWriteMany");
+    let source = json!({"uri": "hf://org/tiny", "cacheClaim": "cache"});
+    let pod = json!({"env": [{"name": "HF_ENDPOINT", "value": hub.url()}]});
+    let model = namespace.deploy("chat", json!({"model": source, "replicas": 2, "pod": pod}));
+    model.serves();
+    assert_eq!(hub.take_download_starts(), [0]);
+    assert!(model.pods()[0]["spec"]["containers"][0]["resources"]["requests"]["ephemeral-storage"].is_null());
+
+    let asked = hub.requests();
+    model.scale(3);
+    model.serves();
+    assert_eq!(hub.requests(), asked);
 }

@@ -70,7 +70,7 @@ fn requests_are_held_through_the_kubelets_back_off_and_an_edit_waits_for_them() 
         std::thread::scope(|scope| {
             let held = scope.spawn(|| api.complete(32));
             pod.reports(|report| report["demand"]["wantedTokens"] != 0);
-            engine.kill();
+            engine.signal_first(Signal::KILL);
             if kills == 2 {
                 pod.reports(|report| report["heldRequests"] == 1);
                 model.edit(json!({"servedNames": ["chat", "other"]}));

@@ -17,7 +17,7 @@ fn a_model_on_a_claim_answers_and_its_deletion_leaves_nothing_behind() {
     assert_says(&model.reaches("Fits=True Planned"), &["a context of 8,192 tokens"]);
     assert_eq!(model.events("Normal Serving").len(), 1);
     let status = until(|| model.status(), |status| status["plan"]["measured"].is_object());
-    assert_eq!(status["url"], format!("http://chat.{}.svc", namespace.name));
+    assert_eq!(status["url"], format!("http://plimsoll-gateway.plimsoll-system.svc/{}/chat", namespace.name));
     for figure in ["limits", "host"] {
         assert_eq!(status["plan"]["measured"][figure], status["plan"]["planned"][figure]);
     }

@@ -32,12 +32,12 @@ pub(super) fn all(
     let total_bytes = files.iter().map(|file| file.size).sum();
     let mut before = Bytes(0);
     for file in files {
-        let _lock = cache.lock(&file.etag).map_err(disk)?;
+        let mut report = |done| on_progress(Progress { done_bytes: before + done, total_bytes });
+        let _lock = take_turn(cache, file, &mut report).map_err(disk)?;
         if !cache.blob(&file.etag).exists() {
             let path = cache.partial_blob(&file.etag);
             let mut partial = File::options().create(true).append(true).open(&path).map_err(disk)?;
             check_room(cache.root(), total_bytes - before - length(&partial))?;
-            let mut report = |done| on_progress(Progress { done_bytes: before + done, total_bytes });
             Transfer { client, commit, file, path: &path, partial: &mut partial, report: &mut report }.complete()?;
             fs::rename(path, cache.blob(&file.etag)).map_err(disk)?;
         }
@@ -45,6 +45,22 @@ pub(super) fn all(
         before = before + file.size;
     }
     Ok(())
+}
+
+/// Waits for the lock on `file`. Another replica may have it for minutes, and its progress is ours, not a stall.
+fn take_turn(cache: &RepoCache, file: &RemoteFile, report: &mut dyn FnMut(Bytes)) -> io::Result<File> {
+    let (locked, lock) = std::sync::mpsc::sync_channel(1);
+    std::thread::scope(|scope| {
+        scope.spawn(|| locked.send(cache.lock(&file.etag)));
+        loop {
+            if let Ok(lock) = lock.recv_timeout(FIRST_PAUSE) {
+                return lock;
+            }
+            if let Ok(partial) = cache.partial_blob(&file.etag).metadata() {
+                report(Bytes(partial.len()));
+            }
+        }
+    })
 }
 
 struct Transfer<'a> {

@@ -16,24 +16,29 @@ const PROGRESS_DEADLINE_SECONDS: i32 = 3600;
 pub(crate) enum Rollout {
     /// As new ones become ready.
     Gradual,
-    /// At once: they do not serve, or they have a claim for one node.
+    /// At once: they do not serve, or they have a claim for one node, or the only GPU.
     OldPodsFirst,
     /// Not yet: one of them holds requests for a worker that is restarting.
     Paused,
 }
 
-pub(crate) fn deployment(valid: &Valid, template: PodTemplateSpec, rollout: Rollout) -> Deployment {
+pub(crate) fn deployment(
+    valid: &Valid,
+    template: PodTemplateSpec,
+    replicas: Option<i32>,
+    rollout: Rollout,
+) -> Deployment {
     let max_unavailable = if rollout == Rollout::OldPodsFirst {
         // Kubernetes would keep them until the new ones are ready, which may need the GPU, memory or claim that they hold.
         IntOrString::String("100%".into())
     } else {
         // With a second replica to serve meanwhile, a rollout need not wait for a spare GPU.
-        IntOrString::Int((valid.spec.gpu.is_some() && valid.spec.replicas > 1).into())
+        IntOrString::Int((valid.spec.gpu.is_some() && replicas > Some(1)).into())
     };
     let rolling =
         RollingUpdateDeployment { max_surge: Some(IntOrString::Int(1)), max_unavailable: Some(max_unavailable) };
     let spec = DeploymentSpec {
-        replicas: Some(valid.spec.replicas),
+        replicas,
         selector: LabelSelector { match_labels: Some(selector(valid.model)), match_expressions: None },
         strategy: Some(DeploymentStrategy { type_: Some("RollingUpdate".into()), rolling_update: Some(rolling) }),
         progress_deadline_seconds: Some(PROGRESS_DEADLINE_SECONDS),

@@ -7,7 +7,7 @@ use plimsoll_api::labels;
 use plimsoll_plan::Bytes;
 
 use super::{child_of, digest, pod, strings, watched};
-use crate::context::Engine;
+use crate::options::Engine;
 use crate::validate::Valid;
 
 /// Long enough for an autoscaler to add a node.

@@ -1,8 +1,10 @@
 //! Builds the objects that a resource owns, one file for each kind. Nothing here calls the API.
 
+mod budget;
 mod deployment;
 mod job;
 mod model_pod;
+mod placement;
 mod pod;
 mod service;
 
@@ -13,6 +15,7 @@ use kube::Resource;
 use plimsoll_api::labels;
 use sha2::{Digest, Sha256};
 
+pub(crate) use budget::disruption_budget;
 pub(crate) use deployment::{Rollout, deployed_template, deployment};
 pub(crate) use job::inspect_job;
 pub(crate) use model_pod::{ADMIN_PORT, ENGINE, SIDECAR, model_pod, template_digest};

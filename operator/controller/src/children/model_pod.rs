@@ -1,5 +1,7 @@
 //! A replica: the sidecar, which speaks HTTP, and the engine, which holds the weights.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::core::v1::{
     Container, ContainerPort, DownwardAPIVolumeFile, DownwardAPIVolumeSource, EmptyDirVolumeSource, EnvVar,
     HTTPGetAction, Lifecycle, LifecycleHandler, ObjectFieldSelector, PodSpec, PodTemplateSpec, Probe,
@@ -12,9 +14,9 @@ use plimsoll_api::{PressureLevel, Recovery, labels};
 use plimsoll_plan::{Bytes, Sizing};
 use plimsoll_protocol::Inspected;
 
-use super::pod::{self, API_KEY, GPU, SOCKET_FOLDER, STEPS_FOLDER};
-use super::{digest, watched};
-use crate::context::Engine;
+use super::pod::{self, API_KEY, GPU, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX};
+use super::{digest, placement, watched};
+use crate::options::Engine;
 use crate::size::Needs;
 use crate::validate::Valid;
 
@@ -25,6 +27,7 @@ pub(super) const API_PORT: u16 = 8000;
 const SOCKET_VOLUME: &str = "plimsoll-socket";
 const STEPS_VOLUME: &str = "plimsoll-steps";
 const STEPS_FILE: &str = "step-down";
+const EXPENDABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 const SIDECAR_CPU: &str = "100m";
 const ENGINE_CPU: &str = "300m";
 const GRACE_SECONDS: i64 = 120;
@@ -52,20 +55,32 @@ pub(crate) fn model_pod(
     let size = Quantity(if valid.spec.gpu.is_some() { "32Mi" } else { "1Mi" }.into());
     let in_memory = EmptyDirVolumeSource { medium: Some("Memory".into()), size_limit: Some(size) };
     let socket = Volume { name: SOCKET_VOLUME.into(), empty_dir: Some(in_memory), ..Volume::default() };
-    let spec = PodSpec {
+    let mut spec = PodSpec {
         init_containers: Some(vec![with_socket(sidecar(valid, engine, model, needs, grace))]),
         containers: vec![with_socket(worker(valid, engine, needs, grace))],
-        affinity: pod.affinity.clone(),
+        affinity: placement::affinity(valid),
         topology_spread_constraints: pod.topology_spread_constraints.clone(),
         termination_grace_period_seconds: Some(grace),
         ..pod::pod_spec(valid, [socket, steps_volume()].into_iter().chain(pod.volumes.iter().flatten().cloned()))
     };
+    if let Some(claim) = &valid.spec.model.cache_claim {
+        pod::cache_on(&mut spec, claim);
+    }
     let labels = pod::pod_labels(valid, watched(labels::MODEL, valid.model.name()));
     let mut annotations = pod.annotations.clone().unwrap_or_default();
+    let_node_go(&spec, &mut annotations);
+    annotations.insert(labels::PLACEMENT.into(), digest(&(&spec.node_selector, &spec.affinity, &spec.tolerations)));
     annotations.extend((recovery.resets > 0).then(|| (labels::RESETS.into(), recovery.resets.to_string())));
     annotations.insert(labels::TEMPLATE.into(), digest(&(&labels, &annotations, &spec)));
     let metadata = ObjectMeta { labels: Some(labels), annotations: Some(annotations), ..ObjectMeta::default() };
     PodTemplateSpec { metadata: Some(metadata), spec: Some(spec) }
+}
+
+/// The cluster autoscaler keeps a node for the sake of any volume on its disk that is not listed as expendable.
+fn let_node_go(spec: &PodSpec, annotations: &mut BTreeMap<String, String>) {
+    let ours = spec.volumes.iter().flatten().filter(|it| it.empty_dir.is_some() && it.name.starts_with(VOLUME_PREFIX));
+    let names: Vec<_> = ours.map(|volume| volume.name.clone()).chain(annotations.remove(EXPENDABLE_VOLUMES)).collect();
+    annotations.insert(EXPENDABLE_VOLUMES.into(), names.join(","));
 }
 
 /// Which template a pod, or a template, is of.

@@ -12,7 +12,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use plimsoll_api::labels;
 use plimsoll_plan::Bytes;
 
-use crate::context::Engine;
+use crate::options::Engine;
 use crate::validate::{Source, Valid};
 
 pub(crate) const GPU: &str = "nvidia.com/gpu";
@@ -22,6 +22,8 @@ pub(crate) const CACHE_PATH: &str = "/var/cache/plimsoll";
 pub(crate) const SOCKET_FOLDER: &str = "/run/plimsoll";
 pub(crate) const STEPS_FOLDER: &str = "/run/plimsoll-steps";
 pub(crate) const VOLUME_PREFIX: &str = "plimsoll-";
+/// The image's user and group.
+const USER: i64 = 65532;
 const MODEL_VOLUME: &str = "plimsoll-model";
 
 pub(crate) fn is_reserved_label(key: &str) -> bool {
@@ -59,6 +61,17 @@ pub(super) fn pod_spec(valid: &Valid, more_volumes: impl IntoIterator<Item = Vol
         volumes: Some([model_volume(&valid.source)].into_iter().chain(more_volumes).collect()),
         ..PodSpec::default()
     }
+}
+
+/// Keeps the downloads of `pod` on a claim, which a new volume's owner would not let it write to.
+pub(super) fn cache_on(pod: &mut PodSpec, claim: &str) {
+    let claim = PersistentVolumeClaimVolumeSource { claim_name: claim.into(), read_only: None };
+    for volume in pod.volumes.iter_mut().flatten().filter(|volume| volume.name == MODEL_VOLUME) {
+        (volume.empty_dir, volume.persistent_volume_claim) = (None, Some(claim.clone()));
+    }
+    let security = pod.security_context.get_or_insert_default();
+    security.fs_group.get_or_insert(USER);
+    security.fs_group_change_policy.get_or_insert_with(|| "OnRootMismatch".into());
 }
 
 /// The whole claim is mounted, because a hub's cache holds links that lead out of the model's folder.

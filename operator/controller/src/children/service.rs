@@ -21,7 +21,10 @@ pub(crate) fn service(valid: &Valid) -> Service {
     Service { metadata: child_of(valid.model), spec: Some(spec), status: None }
 }
 
-/// It leaves out the cluster's domain, which the pods' search path supplies.
-pub(crate) fn url(model: &Model) -> String {
-    format!("http://{}.{}.svc", model.name(), model.namespace())
+/// The Service's leaves out the cluster's domain, which the pods' search path supplies.
+pub(crate) fn url(model: &Model, gateway: Option<&str>) -> String {
+    match gateway {
+        Some(gateway) => format!("{gateway}/{}", model.path()),
+        None => format!("http://{}.{}.svc", model.name(), model.namespace()),
+    }
 }

@@ -22,7 +22,12 @@ const NEEDS: Needs = Needs {
 fn deployed(spec: Value, needs: &Needs, rollout: Rollout) -> Deployment {
     let model = model(spec);
     let valid = validate(&model).unwrap();
-    deployment(&valid, model_pod(&valid, &engine(), &smollm2(), needs, &Recovery::default()), rollout)
+    deployment(
+        &valid,
+        model_pod(&valid, &engine(), &smollm2(), needs, &Recovery::default()),
+        Some(valid.spec.replicas),
+        rollout,
+    )
 }
 
 fn field(spec: Value, pointer: &str) -> Value {
@@ -124,6 +129,15 @@ fn remedies_change_the_template_only_if_they_must() {
     let raised = pod(&Recovery { in_template: true, ..in_place });
     assert_eq!(raised["spec"]["containers"][0]["resources"]["limits"]["memory"], "1200Mi");
     assert_eq!(raised["spec"]["initContainers"], plain["spec"]["initContainers"], "the worker would spend the raise");
+}
+
+#[test]
+fn the_pods_download_to_the_cache_claim_and_the_job_does_not_need_it() {
+    let spec = json!({"model": {"uri": "hf://org/name", "cacheClaim": "cache"}});
+    let pod = field(spec.clone(), "/spec/template/spec");
+    assert_eq!(pod["volumes"][0], json!({"name": "plimsoll-model", "persistentVolumeClaim": {"claimName": "cache"}}));
+    assert_eq!(pod["securityContext"]["fsGroup"], 65532);
+    assert_eq!(job(spec), job(json!({"model": {"uri": "hf://org/name"}})));
 }
 
 #[test]

@@ -40,7 +40,7 @@ pub(super) fn from_status(pod: &Pod) -> Option<Cause> {
     unschedulable(pod).or_else(|| containers(pod).find_map(|container| cannot_start(pod, container)))
 }
 
-fn unschedulable(pod: &Pod) -> Option<Cause> {
+pub(super) fn unschedulable(pod: &Pod) -> Option<Cause> {
     let refused = condition(pod, "PodScheduled").filter(|it| it.reason.as_deref() == Some("Unschedulable"))?;
     let verdict = refused.message.as_deref().unwrap_or_default();
     // What follows is about pre-emption, which only repeats the verdict.
@@ -52,7 +52,10 @@ fn unschedulable(pod: &Pod) -> Option<Cause> {
     } else if verdict.contains(&format!("Insufficient {GPU}")) {
         (Reason::InsufficientGpu, "It starts when a node has enough free GPUs: add one, or free some")
     } else {
-        (Reason::Unschedulable, "Add a node that suits it, or change spec.resources or the placement in spec.pod")
+        (
+            Reason::Unschedulable,
+            "Add a node that suits it, or change spec.gpu.type, spec.resources or the placement in spec.pod",
+        )
     };
     Some(Cause::new(reason, format!("The pod {} is Unschedulable: {verdict}. {advice}", pod.name_any())))
 }
@@ -83,6 +86,12 @@ pub(super) fn refused_replica(deployment: &Deployment) -> Option<Cause> {
     let mut conditions = deployment.status.as_ref()?.conditions.iter().flatten();
     let failure = conditions.find(|it| it.type_ == "ReplicaFailure" && it.status == "True")?;
     Some(Cause::refusal("A pod", failure.message.as_deref()?))
+}
+
+pub(super) fn is_overdue(deployment: &Deployment) -> bool {
+    let status = deployment.status.as_ref().filter(|it| it.observed_generation == deployment.metadata.generation);
+    let mut conditions = status.into_iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|it| it.reason.as_deref() == Some("ProgressDeadlineExceeded"))
 }
 
 /// What a pod is doing that nothing keeps from starting, but that is not ready.

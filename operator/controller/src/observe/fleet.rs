@@ -6,10 +6,8 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 use plimsoll_plan::Plan;
 
-use super::Sighting;
 use super::diagnose::{has_node, is_ready};
 use crate::cause::{Cause, Outlook, Reason};
-use crate::children::Rollout;
 
 #[derive(Debug, Default)]
 pub(crate) struct Fleet {
@@ -21,6 +19,10 @@ pub(crate) struct Fleet {
     pub old: Vec<Arc<Pod>>,
     /// Why the Deployment cannot create a pod.
     pub refusal: Option<Cause>,
+    /// Whether the Deployment has made no progress within its deadline.
+    pub is_overdue: bool,
+    /// Whether an old pod holds requests, which the rollout waits for.
+    pub is_paused: bool,
 }
 
 #[derive(Debug)]
@@ -60,7 +62,12 @@ impl Fleet {
             return Some(self.in_rollout(worst, wanted));
         }
         let count = self.current.len();
-        if !self.old.is_empty() {
+        if self.is_paused {
+            Some(Cause::new(
+                Reason::RollingOut,
+                "It waits for an old pod, which holds requests while its worker restarts",
+            ))
+        } else if !self.old.is_empty() {
             Some(Cause::new(Reason::RollingOut, format!("Replicas of the latest spec: {count} of {wanted}")))
         } else if count != wanted {
             let reason = if count < wanted { Reason::Starting } else { Reason::RollingOut };
@@ -72,14 +79,15 @@ impl Fleet {
 
     /// What a new pod's cause means for the rollout, if there is one.
     fn in_rollout(&self, cause: &Cause, wanted: usize) -> Cause {
-        let lacks_room = matches!(cause.reason, Reason::InsufficientGpu | Reason::Unschedulable);
+        let lacks_room = cause.reason.is_for_want_of_room();
         let old_pods_stay = self.old.iter().filter(|pod| is_ready(pod)).count() >= wanted.max(1);
-        if lacks_room && old_pods_stay {
+        if lacks_room && old_pods_stay && !self.is_overdue {
             // It may be waiting for what an old pod holds, and would then wait for ever.
-            let advice =
-                "The old pod serves until then. To reuse its place, at the cost of an outage, scale to 0 and back";
+            let advice = "The old pod serves meanwhile. To give up its place now, delete its ReplicaSet";
             Cause::new(cause.reason, format!("{}. {advice}", cause.message))
-        } else if old_pods_stay && cause.reason.outlook() == Outlook::Progress {
+        } else if self.is_overdue && !self.old.is_empty() && cause.reason.outlook() < Outlook::Stalled {
+            Cause::new(Reason::RolloutStuck, format!("The rollout has made no progress for an hour: {}", cause.message))
+        } else if old_pods_stay && !cause.reason.is_about_scheduling() && cause.reason.outlook() == Outlook::Progress {
             Cause::new(Reason::RollingOut, &cause.message)
         } else {
             cause.clone()
@@ -87,24 +95,10 @@ impl Fleet {
     }
 }
 
-/// How the pods of other templates than `template` are to make way.
-pub(crate) fn rollout(pods: &[Sighting], template: &str, has_exclusive_claim: bool) -> Rollout {
-    let old: Vec<_> = pods.iter().filter(|seen| seen.is_live() && !seen.is_of(template)).collect();
-    if old.iter().any(|seen| seen.holds_requests()) {
-        Rollout::Paused
-    } else if has_exclusive_claim || (!old.is_empty() && !old.iter().any(|seen| seen.is_ready())) {
-        Rollout::OldPodsFirst
-    } else {
-        Rollout::Gradual
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
-    use crate::fixtures::{pod, ready, sighting};
+    use crate::fixtures::{pod, ready};
 
     fn fleet(current: &[Option<Reason>], old: usize) -> Fleet {
         let serving = || Arc::new(pod("p", "t", ready()));
@@ -131,18 +125,15 @@ mod tests {
 
     #[test]
     fn a_rollout_with_no_spare_gpu_says_how_to_go_on() {
-        assert!(fleet(&[Some(Reason::InsufficientGpu)], 1).cause(1).unwrap().message.contains("scale to 0 and back"));
+        assert!(fleet(&[Some(Reason::InsufficientGpu)], 1).cause(1).unwrap().message.contains("delete its ReplicaSet"));
         assert_eq!(fleet(&[Some(Reason::InsufficientGpu)], 0).cause(1).unwrap().message, "m");
         assert_eq!(fleet(&[Some(Reason::InsufficientGpu)], 1).cause(2).unwrap().message, "m");
     }
 
     #[test]
-    fn old_pods_go_first_if_none_serves_but_never_while_one_holds_requests() {
-        let (up, down) =
-            (|| sighting(ready(), json!({})), |held: u32| sighting(json!({}), json!({"heldRequests": held})));
-        assert_eq!(rollout(&[down(0)], "new", false), Rollout::OldPodsFirst);
-        assert_eq!(rollout(&[down(1)], "t", false), Rollout::Gradual);
-        assert_eq!(rollout(&[up(), down(0)], "new", false), Rollout::Gradual);
-        assert_eq!(rollout(&[up(), down(1)], "new", true), Rollout::Paused);
+    fn a_rollout_past_its_deadline_is_stuck_for_the_new_pods_reason() {
+        let late = |old| Fleet { is_overdue: true, ..fleet(&[Some(Reason::Loading)], old) }.cause(1).unwrap();
+        assert_eq!((late(1).reason, late(0).reason), (Reason::RolloutStuck, Reason::Loading));
+        assert!(late(1).message.ends_with(": m"));
     }
 }

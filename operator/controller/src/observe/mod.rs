@@ -3,7 +3,11 @@
 mod diagnose;
 mod fleet;
 mod reports;
+mod rollout;
 mod sighting;
+mod verdicts;
+
+use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
@@ -13,9 +17,11 @@ use kube::api::ListParams;
 use kube::{Api, Resource, ResourceExt};
 
 pub(crate) use self::diagnose::{condition, containers, describe_exit};
-pub(crate) use self::fleet::{Fleet, Replica, rollout};
+pub(crate) use self::fleet::{Fleet, Replica};
 pub(crate) use self::reports::Reports;
+pub(crate) use self::rollout::{Circumstances, rollout};
 pub(crate) use self::sighting::Sighting;
+pub(crate) use self::verdicts::Verdicts;
 use crate::cache::child;
 use crate::cause::Cause;
 use crate::children::deployed_template;
@@ -26,9 +32,17 @@ const PODS_AT_ONCE: usize = 16;
 
 /// The model's pods, oldest first, with those that are ending or have ended.
 pub(crate) async fn pods(context: &Context, model: &Model) -> Vec<Sighting> {
-    let sight = async |pod: std::sync::Arc<Pod>| Sighting { heard: context.reports.fetch(&pod).await, pod };
+    let sight = async |pod: Arc<Pod>| {
+        let (heard, verdict) = (context.reports.fetch(&pod).await, verdict(context, &pod).await);
+        Sighting { pod, heard, verdict }
+    };
     let sightings: Vec<_> = context.cache.pods_of(model).into_iter().map(sight).collect();
     stream::iter(sightings).buffered(PODS_AT_ONCE).collect().await
+}
+
+async fn verdict(context: &Context, pod: &Pod) -> Option<Cause> {
+    diagnose::unschedulable(pod).filter(|cause| cause.reason.is_for_want_of_room())?;
+    context.verdicts.on(&context.client, pod).await
 }
 
 /// The model's replicas. `applied` is the template that this pass applied, which the cache may not show yet.
@@ -40,18 +54,23 @@ pub(crate) async fn fleet(context: &Context, model: &Model, pods: &[Sighting], a
     let (current, old): (Vec<_>, Vec<_>) =
         pods.iter().filter(|seen| seen.is_live()).partition(|seen| seen.is_of(template));
     let replicas: Vec<_> = current.into_iter().map(|seen| replica(context, seen)).collect();
+    let up_to_date = deployment.as_deref().filter(|_| deployed == Some(template));
     Fleet {
         is_deployed: true,
         current: stream::iter(replicas).buffered(PODS_AT_ONCE).collect().await,
         old: old.iter().map(|seen| seen.pod.clone()).collect(),
-        refusal: deployment.as_deref().filter(|_| deployed == Some(template)).and_then(diagnose::refused_replica),
+        refusal: up_to_date.and_then(diagnose::refused_replica),
+        is_overdue: up_to_date.is_some_and(diagnose::is_overdue),
+        is_paused: old.iter().any(|seen| seen.holds_requests()),
     }
 }
 
 async fn replica(context: &Context, seen: &Sighting) -> Replica {
     let cause = match seen.is_ready() {
         true => None,
-        false => Some(obstacle(context, &seen.pod).await.unwrap_or_else(|| diagnose::from_report(seen))),
+        false => Some(
+            obstacle(context, &seen.pod, seen.verdict.as_ref()).await.unwrap_or_else(|| diagnose::from_report(seen)),
+        ),
     };
     Replica { plan: seen.report().and_then(|report| report.plan.clone()), pod: seen.pod.clone(), cause }
 }
@@ -60,7 +79,7 @@ async fn replica(context: &Context, seen: &Sighting) -> Replica {
 pub(crate) async fn check_job(context: &Context, job: &Job, pod: Option<&Pod>) -> Result<(), Cause> {
     let refusal = |warning: String| Cause::refusal("The inspect Job's pod", &warning);
     let obstacle = match pod {
-        Some(pod) => obstacle(context, pod).await,
+        Some(pod) => obstacle(context, pod, verdict(context, pod).await.as_ref()).await,
         // Unlike a Deployment, a Job has no condition for this.
         None => last_warning(context, job, &["FailedCreate"]).await.map(refusal),
     };
@@ -68,7 +87,13 @@ pub(crate) async fn check_job(context: &Context, job: &Job, pod: Option<&Pod>) -
 }
 
 /// What keeps the pod's containers from starting, if anything does.
-async fn obstacle(context: &Context, pod: &Pod) -> Option<Cause> {
+async fn obstacle(context: &Context, pod: &Pod, verdict: Option<&Cause>) -> Option<Cause> {
+    if let Some(verdict) = verdict {
+        return Some(Cause::new(
+            verdict.reason,
+            format!("The pod {} has no node. {}", pod.name_any(), verdict.message),
+        ));
+    }
     match diagnose::from_status(pod) {
         None if diagnose::is_being_set_up(pod) => {
             let warning = last_warning(context, pod, &["FailedMount", "FailedAttachVolume"]).await?;

@@ -10,6 +10,7 @@ use plimsoll_protocol::Report;
 
 use super::diagnose;
 use super::reports::Unreachable;
+use crate::cause::Cause;
 use crate::children::template_digest;
 use crate::model::is_ending;
 
@@ -18,6 +19,8 @@ pub(crate) struct Sighting {
     pub pod: Arc<Pod>,
     /// Nothing, unless the pod is live and its sidecar has started.
     pub heard: Option<Result<Arc<Report>, Unreachable>>,
+    /// What an autoscaler has said of it, if it has no node.
+    pub verdict: Option<Cause>,
 }
 
 /// Whether the pod is neither ending nor ended.
@@ -54,9 +57,13 @@ impl Sighting {
     }
 
     pub fn memory_limit(&self, container: &str) -> Option<Bytes> {
+        self.limit(container, "memory")?.parse().ok()
+    }
+
+    pub fn limit(&self, container: &str, resource: &str) -> Option<&str> {
         let spec = self.pod.spec.as_ref()?;
         let container =
             spec.containers.iter().chain(spec.init_containers.iter().flatten()).find(|it| it.name == container)?;
-        container.resources.as_ref()?.limits.as_ref()?.get("memory")?.0.parse().ok()
+        Some(&container.resources.as_ref()?.limits.as_ref()?.get(resource)?.0)
     }
 }

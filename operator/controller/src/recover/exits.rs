@@ -4,6 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
 
 use super::Kind;
+use crate::children::{ENGINE, SIDECAR};
 use crate::observe::{condition, containers};
 
 const SIGKILLED: i32 = 137;
@@ -22,7 +23,8 @@ pub(super) struct Exit<'a> {
 
 /// The exits that the status still shows, which is at most two for each container. The earlier one comes first.
 pub(super) fn exits(pod: &Pod) -> impl Iterator<Item = Exit<'_>> {
-    containers(pod).flat_map(|status| {
+    // A mesh's proxy is not ours to count, nor to make room for.
+    containers(pod).filter(|status| [ENGINE, SIDECAR].contains(&&*status.name)).flat_map(|status| {
         let (last, now) = (status.last_state.as_ref(), status.state.as_ref());
         // The count rises when the next container starts, and while that waits, the last state is the latest.
         let is_waiting = now.is_some_and(|state| state.waiting.is_some());

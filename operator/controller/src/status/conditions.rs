@@ -25,6 +25,9 @@ pub(super) struct Situation<'a> {
     /// The one thing that the user most needs to know, unless all is well.
     pub cause: Option<&'a Cause>,
     pub wanted: usize,
+    pub autoscales: bool,
+    /// Whether the operator's plan is for another GPU than a replica has found.
+    pub is_on_other_gpu: bool,
     pub fleet: &'a Fleet,
     pub pods: &'a [Sighting],
     pub oom: &'a Incidents,
@@ -84,6 +87,9 @@ impl Situation<'_> {
     fn ready(&self) -> Verdict {
         match (self.fleet.ready(), self.cause) {
             (0, Some(cause)) => verdict(Some(false), cause.reason, &cause.message),
+            (0, None) if self.autoscales => {
+                verdict(Some(true), "ScaledToZero", "It sleeps until a request comes to status.url")
+            }
             (0, None) => verdict(Some(true), "ScaledToZero", "spec.replicas is 0"),
             (ready, _) => {
                 verdict(Some(true), "Serving", format!("Replicas that take requests: {ready} of {}", self.wanted))
@@ -94,7 +100,7 @@ impl Situation<'_> {
     fn fits(&self) -> Verdict {
         if let Some((kind, message)) = self.misfit() {
             verdict(Some(false), kind, message)
-        } else if let Some(plan) = self.planned.and_then(figures::describe) {
+        } else if let Some(plan) = self.planned.filter(|_| !self.is_on_other_gpu).and_then(figures::describe) {
             verdict(Some(true), "Planned", plan)
         } else if self.planned.is_none() {
             verdict(None, "NotPlanned", "There is no plan for this spec yet")

@@ -8,13 +8,14 @@ use super::conditions::{FITS, MEMORY_PRESSURE, READY, RECONCILING, STALLED};
 use super::memory::describe;
 use super::{Summary, shortened};
 use crate::cause::Outlook;
+use crate::model::Model;
 use crate::recover::{Kind, News};
 
 /// The API server refuses a longer note.
 const MAX_NOTE_BYTES: usize = 1024;
 
-pub(super) fn between(old: &ModelDeploymentStatus, summary: &Summary) -> Vec<Event> {
-    let new = &summary.status;
+pub(super) fn between(model: &Model, summary: &Summary) -> Vec<Event> {
+    let (old, new) = (&model.status, &summary.status);
     let warnings = new.warnings.iter().filter(|warning| !old.warnings.contains(warning));
     let mut events: Vec<_> = warnings.map(|it| event(EventType::Warning, &it.reason, &it.message)).collect();
 
@@ -31,6 +32,11 @@ pub(super) fn between(old: &ModelDeploymentStatus, summary: &Summary) -> Vec<Eve
     if new.recovery.in_template && !old.recovery.in_template {
         let message = "The pods cannot be resized in place, so new ones get the raised limit";
         events.push(event(EventType::Normal, "CannotResize", message));
+    }
+    if model.autoscales() && old.url.is_some() && old.desired_replicas != new.desired_replicas {
+        let (from, to) = (old.desired_replicas, new.desired_replicas);
+        let reason = if to > from { "ScaledUp" } else { "ScaledDown" };
+        events.push(event(EventType::Normal, reason, &format!("From {from} replicas to {to}, by spec.autoscaling")));
     }
     events.extend(pressure(old, new));
     if let Some(fits) = holding(new, FITS)

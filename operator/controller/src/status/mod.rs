@@ -35,7 +35,7 @@ pub(crate) async fn publish(client: &Client, model: &Model, summary: &Summary) -
         written => written?,
     };
 
-    for event in events::between(&model.status, summary) {
+    for event in events::between(model, summary) {
         tracing::info!(reason = event.reason, "{}", event.note.as_deref().unwrap_or_default());
         // A recorder that was kept would fold this into any recent event of the same reason, and lose its message.
         let recorder = Recorder::new(client.clone(), Reporter::from(MANAGER));

@@ -3,18 +3,18 @@
 use jiff::Timestamp;
 use kube::ResourceExt;
 use plimsoll_api::{
-    ApiKeyStatus, CountedPod, FailedInspection, InspectedModel, ModelDeploymentStatus, PlanFigures, PlanStatus,
-    Recovery, Warning, labels,
+    ApiKeyStatus, CountedPod, FailedInspection, InspectedModel, ModelDeploymentStatus, PinnedEngine, PlanFigures,
+    PlanStatus, Recovery, Warning, labels,
 };
 use plimsoll_plan::Bytes;
 
 use super::conditions::{self, Situation};
 use super::figures;
 use crate::cause::{Cause, Outlook};
-use crate::children;
 use crate::model::Model;
 use crate::observe::{Fleet, Replica, Sighting};
 use crate::recover::{self, Kind, News};
+use crate::warnings;
 
 /// What the steps have learned, as far as they came.
 #[derive(Debug, Default)]
@@ -26,6 +26,10 @@ pub(crate) struct Findings {
     pub planned: Option<PlanFigures>,
     /// Those of the spec that was last applied.
     pub served_names: Vec<String>,
+    /// How many there should be, unless the spec cannot be read.
+    pub replicas: Option<i32>,
+    pub url: Option<String>,
+    pub engine: Option<PinnedEngine>,
     pub news: Vec<News>,
     pub counted: Vec<CountedPod>,
     pub recovery: Recovery,
@@ -61,13 +65,16 @@ impl Summary {
         pods: &[Sighting],
         now: Timestamp,
     ) -> Self {
-        let wanted = model.spec.as_ref().map_or(fleet.total(), |spec| spec.replicas.try_into().unwrap_or(0));
+        let wanted = findings.replicas.map_or(fleet.total(), |replicas| replicas.try_into().unwrap_or(0));
         let cause = halt.or_else(|| fleet.cause(wanted));
         let (planned, measured) = (findings.planned, measured(model, fleet));
         let oom = recover::record(&model.status.oom, &findings.news, [Kind::Host, Kind::Device]);
+        let other_gpu = planned.as_ref().zip(measured.as_ref()).and_then(|(it, found)| warnings::other_gpu(it, found));
         let situation = Situation {
             cause: cause.as_ref(),
             wanted,
+            autoscales: model.autoscales(),
+            is_on_other_gpu: other_gpu.is_some(),
             fleet,
             pods,
             oom: &oom,
@@ -82,13 +89,14 @@ impl Summary {
         let status = ModelDeploymentStatus {
             observed_generation: model.generation(),
             conditions,
-            warnings: findings.warnings,
+            warnings: findings.warnings.into_iter().chain(other_gpu).collect(),
             desired_replicas: count(wanted),
             replicas: count(fleet.total()),
             ready_replicas: count(fleet.ready()),
             updated_replicas: count(fleet.current.len()),
             selector: Some(format!("{}={}", labels::MODEL, model.name())),
-            url: fleet.is_deployed.then(|| children::url(model)),
+            url: findings.url.filter(|_| fleet.is_deployed),
+            engine: findings.engine,
             served_names: findings.served_names,
             api_key: findings.api_key,
             model: findings.model,

@@ -15,7 +15,7 @@ fn plan() -> Plan {
 }
 
 fn planned() -> Findings {
-    Findings { planned: Some(figures::of(&plan(), Bytes(0))), ..Findings::default() }
+    Findings { planned: Some(figures::of(&plan(), Bytes(0))), replicas: Some(1), ..Findings::default() }
 }
 
 /// One replica, which serves unless there is a `cause`.
@@ -43,7 +43,7 @@ fn pass(model: &mut Model, findings: Findings, fleet: &Fleet, second: i64) -> Ve
 fn pass_over(model: &mut Model, mut findings: Findings, fleet: &Fleet, pods: &[Sighting], second: i64) -> Vec<String> {
     (findings.news, findings.counted) = crate::recover::count(&model.status, pods, at(second));
     let summary = Summary::new(model, findings, None, fleet, pods, at(second) + std::time::Duration::from_millis(500));
-    let events = events::between(&model.status, &summary);
+    let events = events::between(model, &summary);
     assert_eq!(summary.status, object(json!(summary.status)), "it must equal its stored self");
     model.status = summary.status;
     events.into_iter().map(|event| event.reason).collect()
@@ -78,7 +78,7 @@ fn waiting_for_a_gpu_is_not_a_stall() {
 #[test]
 fn on_an_undescribed_gpu_the_pod_decides_whether_it_fits() {
     let fits = |fleet: Fleet| {
-        let findings = Findings { planned: Some(PlanFigures::default()), ..Findings::default() };
+        let findings = Findings { planned: Some(PlanFigures::default()), ..planned() };
         conditions(findings, None, &fleet).swap_remove(1)
     };
     assert_eq!(fits(fleet(because(Reason::Starting), None)), "Unknown GpuNotDescribed");
@@ -91,7 +91,14 @@ fn on_an_undescribed_gpu_the_pod_decides_whether_it_fits() {
 
 #[test]
 fn a_model_at_zero_is_ready() {
-    let summary = Summary::new(&model(json!({"replicas": 0})), planned(), None, &Fleet::default(), &[], at(0));
+    let summary = Summary::new(
+        &model(json!({})),
+        Findings { replicas: Some(0), ..planned() },
+        None,
+        &Fleet::default(),
+        &[],
+        at(0),
+    );
     let ready = summary.status.condition("Ready").unwrap();
     assert_eq!((&*ready.status, &*ready.reason, summary.outlook), ("True", "ScaledToZero", None));
 }

@@ -19,7 +19,7 @@ impl Pod<'_> {
         self.namespace.get("pod", &self.name)
     }
 
-    /// The status of `engine` or of `sidecar`.
+    /// The status of one of its containers.
     pub fn container(&self, name: &str) -> Value {
         status_of(&self.get(), name)
     }
@@ -106,9 +106,9 @@ impl Cgroup {
         self.processes().into_iter().filter(|&(_, is_first)| !is_first).for_each(|(pid, _)| signal(pid, which));
     }
 
-    /// Ends every process at once, as an OOM kill does on cgroup v2: they all die with the first.
-    pub fn kill(&self) {
-        self.processes().into_iter().filter(|&(_, is_first)| is_first).for_each(|(pid, _)| signal(pid, Signal::KILL));
+    /// Signals the first process. If that dies, they all do at once, as in an OOM kill on cgroup v2.
+    pub fn signal_first(&self, which: Signal) {
+        self.processes().into_iter().filter(|&(_, is_first)| is_first).for_each(|(pid, _)| signal(pid, which));
     }
 
     /// Fills it from a process of the test's, until the kernel kills the container's own.

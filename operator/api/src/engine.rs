@@ -1,0 +1,31 @@
+//! Which release of the engine a model's pods run.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// `Pinned` keeps the pods on `status.engine` when the operator is upgraded. `Automatic` rolls them onto the operator's
+/// images, now and after each upgrade. The default is the chart's `engineUpdate`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum EngineUpdate {
+    /// Nothing: they keep the images in `status.engine`.
+    #[default]
+    Pinned,
+    /// They are rolled out on the operator's images.
+    Automatic,
+}
+
+/// The images that the pods run, and what the operator needs in order to leave them alone after its own upgrade.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PinnedEngine {
+    /// The sidecar's image, and the engine's on the CPU, unless `spec.pod.image` is set.
+    pub image: String,
+    /// The engine's image on a GPU, likewise.
+    pub cuda_image: String,
+    /// The version of the flags that those images take.
+    pub interface: i32,
+    /// A digest of the Deployment's pod template.
+    pub template: String,
+    /// A digest of what that template was made from.
+    pub inputs: String,
+}

@@ -1,0 +1,20 @@
+//! How many replicas a drain may take at once.
+
+use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+use super::{child_of, selector};
+use crate::validate::Valid;
+
+/// One at a time, even the only one, and a broken one whenever: so it never blocks a drain for good.
+pub(crate) fn disruption_budget(valid: &Valid) -> Option<PodDisruptionBudget> {
+    let spec = PodDisruptionBudgetSpec {
+        max_unavailable: Some(IntOrString::Int(1)),
+        min_available: None,
+        selector: Some(LabelSelector { match_labels: Some(selector(valid.model)), match_expressions: None }),
+        unhealthy_pod_eviction_policy: Some("AlwaysAllow".into()),
+    };
+    let budget = PodDisruptionBudget { metadata: child_of(valid.model), spec: Some(spec), status: None };
+    valid.spec.disruption_budget.unwrap_or(true).then_some(budget)
+}

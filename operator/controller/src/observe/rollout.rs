@@ -1,0 +1,122 @@
+//! Decides how the pods of an earlier template make way.
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use plimsoll_api::labels;
+
+use super::{Sighting, condition};
+use crate::cause::Reason;
+use crate::children::{ENGINE, GPU, Rollout};
+
+/// How long an autoscaler has to say that it is adding a node, which would spare the model its gap. It looks every 10 s.
+const AUTOSCALERS_TURN_SECONDS: i64 = 15;
+
+/// What bears on a rollout, beside the pods.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Circumstances {
+    /// The model's claim cannot be used from every node.
+    pub has_exclusive_claim: bool,
+    /// A gateway holds requests while no replica is ready.
+    pub has_gateway: bool,
+}
+
+pub(crate) fn rollout(pods: &[Sighting], template: &str, given: Circumstances, now: Timestamp) -> Rollout {
+    let (new, old): (Vec<_>, Vec<_>) = pods.iter().filter(|seen| seen.is_live()).partition(|seen| seen.is_of(template));
+    let are_down = !old.is_empty() && !old.iter().any(|seen| seen.is_ready());
+    let must_hand_over =
+        matches!((&old[..], &new[..]), ([old], [new]) if given.has_gateway && awaits_gpu_of(new, old, now));
+    if old.iter().any(|seen| seen.holds_requests()) {
+        Rollout::Paused
+    } else if given.has_exclusive_claim || are_down || must_hand_over {
+        Rollout::OldPodsFirst
+    } else {
+        Rollout::Gradual
+    }
+}
+
+/// Whether `new` has no prospect of GPUs but those of `old`, and could use those. If not, stopping `old` is an outage.
+fn awaits_gpu_of(new: &Sighting, old: &Sighting, now: Timestamp) -> bool {
+    let Some(refused) = condition(&new.pod, "PodScheduled").filter(|it| it.status == "False") else { return false };
+    let waited = refused.last_transition_time.as_ref().map_or(0, |since| now.duration_since(since.0).as_secs());
+    let no_node_is_coming = match &new.verdict {
+        Some(verdict) => verdict.reason != Reason::WaitingForScaleUp,
+        None => waited >= AUTOSCALERS_TURN_SECONDS,
+    };
+    let said = refused.message.as_deref().unwrap_or_default();
+    let placement = |seen: &Sighting| seen.pod.annotations().get(labels::PLACEMENT).cloned();
+    let suits_its_node =
+        placement(new) == placement(old) || !["didn't", "taint", "conflict"].iter().any(|word| said.contains(word));
+    // Where memory is short too, only a pod that is no larger is sure to fit the old one's place.
+    let has_room = !said.contains("Insufficient memory") || new.memory_limit(ENGINE) <= old.memory_limit(ENGINE);
+    no_node_is_coming
+        && said.contains(&format!("Insufficient {GPU}"))
+        && suits_its_node
+        && has_room
+        && gpus(new) <= gpus(old)
+}
+
+fn gpus(seen: &Sighting) -> Option<u32> {
+    seen.limit(ENGINE, GPU)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::cause::Cause;
+    use crate::fixtures::{at, object, ready, sighting, unschedulable};
+
+    const WITH_GATEWAY: Circumstances = Circumstances { has_exclusive_claim: false, has_gateway: true };
+
+    fn on_gpus(template: &str, placement: &str, count: u32, status: Value) -> Sighting {
+        let mut seen = sighting(status, Value::Null);
+        let pod = Arc::make_mut(&mut seen.pod);
+        pod.metadata.annotations = object(json!({labels::TEMPLATE: template, labels::PLACEMENT: placement}));
+        pod.spec = object(json!({"containers": [{"name": ENGINE, "resources": {"limits": {GPU: count.to_string()}}}]}));
+        seen
+    }
+
+    fn waiting(placement: &str, count: u32, other_nodes: &str) -> Sighting {
+        let mut status =
+            unschedulable(&format!("0/2 nodes are available: 1 Insufficient nvidia.com/gpu{other_nodes}."));
+        status["conditions"][0]["lastTransitionTime"] = json!(at(0));
+        on_gpus("new", placement, count, status)
+    }
+
+    fn hands_over(new: Sighting, given: Circumstances, second: i64) -> bool {
+        rollout(&[on_gpus("old", "here", 1, ready()), new], "new", given, at(second)) == Rollout::OldPodsFirst
+    }
+
+    #[test]
+    fn old_pods_go_first_if_none_serves_but_never_while_one_holds_requests() {
+        let (up, down) =
+            (|| sighting(ready(), json!({})), |held: u32| sighting(json!({}), json!({"heldRequests": held})));
+        let exclusive = Circumstances { has_exclusive_claim: true, ..WITH_GATEWAY };
+        assert_eq!(rollout(&[down(0)], "new", WITH_GATEWAY, at(0)), Rollout::OldPodsFirst);
+        assert_eq!(rollout(&[down(1)], "t", WITH_GATEWAY, at(0)), Rollout::Gradual);
+        assert_eq!(rollout(&[up(), down(0)], "new", WITH_GATEWAY, at(0)), Rollout::Gradual);
+        assert_eq!(rollout(&[up(), down(1)], "new", exclusive, at(0)), Rollout::Paused);
+    }
+
+    #[test]
+    fn the_only_gpu_is_handed_over_once_no_node_is_coming_and_only_behind_a_gateway() {
+        let told = |reason| Sighting { verdict: Some(Cause::new(reason, "m")), ..waiting("here", 1, "") };
+        assert!(!hands_over(waiting("here", 1, ""), WITH_GATEWAY, 14));
+        assert!(hands_over(waiting("here", 1, ""), WITH_GATEWAY, 15));
+        assert!(!hands_over(waiting("here", 1, ""), Circumstances::default(), 99));
+        assert!(!hands_over(told(Reason::WaitingForScaleUp), WITH_GATEWAY, 99));
+        assert!(hands_over(told(Reason::NoNodeGroupFits), WITH_GATEWAY, 0));
+    }
+
+    #[test]
+    fn a_gpu_that_the_new_pod_might_not_use_is_kept() {
+        let mismatch = ", 1 node(s) didn't match Pod's node affinity/selector";
+        assert!(hands_over(waiting("here", 1, mismatch), WITH_GATEWAY, 99));
+        assert!(hands_over(waiting("there", 1, ""), WITH_GATEWAY, 99));
+        assert!(!hands_over(waiting("there", 1, mismatch), WITH_GATEWAY, 99));
+        assert!(!hands_over(waiting("here", 2, ""), WITH_GATEWAY, 99));
+    }
+}

@@ -1,0 +1,116 @@
+//! What the cluster autoscaler or Karpenter has said of a pod that has no node. They say it only in events.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Event, Pod};
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+use tokio::sync::Mutex;
+
+use crate::cause::{Cause, Reason, in_words};
+use crate::status::shortened;
+
+/// One list serves all of a namespace's pods for this long, since the API server reads every event to answer it.
+const FRESH_FOR: Duration = Duration::from_secs(3);
+const ABOUT_PODS: &str = "involvedObject.kind=Pod,source!=kubelet,source!=default-scheduler";
+const PAGE: u32 = 250;
+const MAX_PAGES: usize = 20;
+
+/// By namespace, when it was listed and the latest verdict on each pod's uid.
+#[derive(Default)]
+pub(crate) struct Verdicts(Mutex<HashMap<String, (Instant, Latest)>>);
+
+type Latest = HashMap<String, (Option<Timestamp>, Cause)>;
+
+impl Verdicts {
+    pub async fn on(&self, client: &Client, pod: &Pod) -> Option<Cause> {
+        let namespace = pod.namespace()?;
+        let mut known = self.0.lock().await;
+        if known.get(&namespace).is_none_or(|(listed, _)| listed.elapsed() >= FRESH_FOR) {
+            // If the list fails, the last one stands.
+            let last = known.remove(&namespace).map(|(_, last)| last).unwrap_or_default();
+            let listed = list(client, &namespace).await;
+            let listed = listed.inspect_err(|error| tracing::warn!(error = in_words(error), "cannot list events"));
+            known.retain(|_, (listed, _)| listed.elapsed() < FRESH_FOR * 20);
+            known.insert(namespace.clone(), (Instant::now(), listed.unwrap_or(last)));
+        }
+        known.get(&namespace)?.1.get(&pod.uid()?).map(|(_, cause)| cause.clone())
+    }
+}
+
+async fn list(client: &Client, namespace: &str) -> Result<Latest, kube::Error> {
+    let (events, mut latest) = (Api::<Event>::namespaced(client.clone(), namespace), Latest::new());
+    let mut params = ListParams::default().fields(ABOUT_PODS).limit(PAGE);
+    for _ in 0..MAX_PAGES {
+        let page = events.list(&params).await?;
+        page.items.iter().for_each(|event| note(&mut latest, event));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            break;
+        }
+    }
+    Ok(latest)
+}
+
+fn note(latest: &mut Latest, event: &Event) {
+    let times = [
+        event.series.as_ref().and_then(|series| series.last_observed_time.as_ref()).map(|time| time.0),
+        event.last_timestamp.as_ref().map(|time| time.0),
+        event.event_time.as_ref().map(|time| time.0),
+        event.creation_timestamp().map(|time| time.0),
+    ];
+    let time = times.into_iter().flatten().next();
+    if let Some((uid, cause)) = event.involved_object.uid.clone().zip(verdict(event))
+        && latest.get(&uid).is_none_or(|(last, _)| *last <= time)
+    {
+        latest.insert(uid, (time, cause));
+    }
+}
+
+fn verdict(event: &Event) -> Option<Cause> {
+    let sources =
+        [event.source.as_ref().and_then(|source| source.component.as_ref()), event.reporting_component.as_ref()];
+    let is_karpenter =
+        sources.into_iter().flatten().any(|source| source.contains("karpenter") || source == "eks-auto-mode/compute");
+    let (reason, meaning) = match event.reason.as_deref()? {
+        "TriggeredScaleUp" | "Nominated" => (Reason::WaitingForScaleUp, "A node is on its way"),
+        "FailedScaleUp" => (Reason::ScaleUpFailed, "The autoscaler could not add a node"),
+        "NotTriggerScaleUp" => (Reason::NoNodeGroupFits, "The autoscaler has no node group for it"),
+        // Schedulers use this reason too.
+        "FailedScheduling" if is_karpenter => (Reason::NoNodeGroupFits, "Karpenter has no NodePool for it"),
+        _ => return None,
+    };
+    let said = shortened(event.message.as_deref().unwrap_or_default().trim_end_matches('.'), 768);
+    Some(Cause::new(reason, format!("{meaning}: {said}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::{at, object};
+
+    fn latest(events: &[(i64, &str, &str)]) -> Option<Reason> {
+        let mut latest = Latest::new();
+        for (second, source, reason) in events {
+            let event = json!({
+                "metadata": {}, "involvedObject": {"uid": "u"}, "lastTimestamp": at(*second),
+                "source": {"component": source}, "reason": reason,
+            });
+            note(&mut latest, &object(event));
+        }
+        latest.get("u").map(|(_, cause)| cause.reason)
+    }
+
+    #[test]
+    fn an_autoscalers_latest_word_stands() {
+        let (asked, failed) =
+            ((1, "cluster-autoscaler", "TriggeredScaleUp"), (2, "cluster-autoscaler", "FailedScaleUp"));
+        assert_eq!(latest(&[asked, (3, "volcano", "FailedScheduling")]), Some(Reason::WaitingForScaleUp));
+        assert_eq!(latest(&[failed, asked]), Some(Reason::ScaleUpFailed));
+        assert_eq!(latest(&[(1, "karpenter", "FailedScheduling")]), Some(Reason::NoNodeGroupFits));
+    }
+}
