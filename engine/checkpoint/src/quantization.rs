@@ -82,7 +82,6 @@ fn compressed_tensors(section @ &Section(name, config): &Section) -> Result<Quan
         return Err(format!("{name} with {} config_groups is not supported: only one is", groups.len()));
     };
     Section(name, only).allow(&["input_activations", "output_activations"], json!([null]))?;
-    Section(name, only).allow(&["targets"], json!([["Linear"]]))?;
 
     let weights = Section(name, &only["weights"]);
     weights.allow(&["num_bits"], json!([4]))?;
