@@ -38,6 +38,15 @@ impl Fp8 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kernels::with_each_simd;
+    use crate::simd::Simd;
+
+    #[test]
+    fn a_vector_widens_as_its_values_do() {
+        for codes in (0..=255).map(Fp8).collect::<Vec<_>>().as_chunks().0 {
+            with_each_simd!(|simd| assert_eq!(simd.store(simd.load_fp8(codes)), codes.map(Fp8::to_f32)));
+        }
+    }
 
     #[test]
     fn every_code_has_its_value_and_all_between_round_to_the_nearest_or_the_even() {

@@ -1,4 +1,4 @@
-//! Whole steps of a tiny model with awkward sizes.
+//! Whole steps of tiny models: with awkward sizes, with a window and an 8-bit cache, and in 4 bits.
 #![allow(clippy::unwrap_used, unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use plimsoll_checkpoint::{ModelConfig, Weights};
 use plimsoll_cpu::{Kernels, Loader};
-use plimsoll_plan::{HostLimit, Planned, Sizing, Tokens};
+use plimsoll_plan::{Dtype, HostLimit, Planned, Sizing, Tokens};
 use plimsoll_protocol::{Event, Failure, Generation, Penalties, RequestId, Sampling, Scored};
 use plimsoll_scheduler::{Backend, Reading, Scheduler, Step};
 
@@ -49,13 +49,20 @@ impl Backend for Watched {
 }
 
 /// Runs three requests that use every kernel. Returns their tokens, and the allocations within steps.
-fn serve(kernels: Kernels, threads: usize, max_sequences: usize, max_step_tokens: usize) -> (Vec<Scored>, usize) {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny/ragged-f32-sharded");
+fn serve(
+    (name, kv_dtype): (&str, Dtype),
+    kernels: Kernels,
+    threads: usize,
+    max_sequences: usize,
+    max_step_tokens: usize,
+) -> (Vec<Scored>, usize) {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(name);
     let config = &ModelConfig::read(&folder).unwrap();
     let weights = &Weights::open(&folder, &config.shape).unwrap();
     let sizing = Sizing {
         max_sequences: Some(max_sequences),
         max_step_tokens: Some(Tokens(max_step_tokens)),
+        kv_dtype: Some(kv_dtype),
         ..Sizing::default()
     };
     let Planned { plan, layout, .. } = plimsoll_plan::plan(&config.shape, &sizing, HostLimit::Unknown).unwrap();
@@ -70,7 +77,10 @@ fn serve(kernels: Kernels, threads: usize, max_sequences: usize, max_step_tokens
             logit_bias: vec![(5, 1.0)],
             logprobs: Some(20),
             score_prompt: true,
-            ..Generation::greedy((0..length).map(|position| position * 7 % 301).collect(), Tokens(20))
+            ..Generation::greedy(
+                (0..length).map(|position| position * 7 % config.shape.vocab as u32).collect(),
+                Tokens(20),
+            )
         };
         scheduler.submit(RequestId(id), generation);
     }
@@ -90,15 +100,20 @@ fn serve(kernels: Kernels, threads: usize, max_sequences: usize, max_step_tokens
 /// One test, because the runner's other threads would be counted too.
 #[test]
 fn steps_allocate_nothing_and_results_do_not_depend_on_the_batch_or_much_on_the_kernels() {
-    let [portable, best] = [Kernels::PORTABLE, Kernels::best()].map(|kernels| {
-        let (alone, allocations) = serve(kernels, 1, 1, 1);
+    let check = |model, kernels| {
+        let (alone, allocations) = serve(model, kernels, 1, 1, 1);
         assert_eq!((alone.len(), allocations), (299 + 46 + 3 * 20, 0));
         for (threads, step) in [(2, 13), (5, 400)] {
-            assert!(serve(kernels, threads, 3, step) == (alone.clone(), 0), "{threads} threads, steps of {step}");
+            let batched = serve(model, kernels, threads, 3, step);
+            assert!(batched == (alone.clone(), 0), "{model:?}, {threads} threads, steps of {step}");
         }
         alone
-    });
-    for (portable, best) in portable.iter().zip(&best).take(299) {
-        assert!((portable.logprob.unwrap() - best.logprob.unwrap()).abs() < 0.005);
+    };
+    for model in [("ragged-f32-sharded", Dtype::F16), ("awq", Dtype::F16)] {
+        let [portable, best] = [Kernels::PORTABLE, Kernels::best()].map(|kernels| check(model, kernels));
+        for (portable, best) in portable.iter().zip(&best).take(299) {
+            assert!((portable.logprob.unwrap() - best.logprob.unwrap()).abs() < 0.005);
+        }
     }
+    check(("mistral-window", Dtype::Fp8), Kernels::best());
 }

@@ -13,7 +13,7 @@ use crate::simd::Simd;
 /// These two make a block of the input at most 264 KiB, which fits L2 while the weights stream past it.
 const BLOCK_ROWS: usize = 11 * TILE_ROWS;
 const BLOCK_DEPTH: usize = 1024;
-pub(super) const TASK_PANELS: usize = 4;
+const TASK_PANELS: usize = 4;
 
 /// A matrix of weights, in panels.
 pub(crate) trait Multiplier: Copy + Sync {

@@ -24,4 +24,4 @@ macro_rules! with_each_simd {
     }};
 }
 #[cfg(test)]
-use with_each_simd;
+pub(crate) use with_each_simd;

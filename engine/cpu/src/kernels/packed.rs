@@ -1,4 +1,4 @@
-//! Products with 4-bit weights. A block of them is widened within L1, and multiplied as any other panels are.
+//! Products with 4-bit weights. They are widened in registers, and summed in the order that any other panels are.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -6,17 +6,17 @@ use std::ops::Range;
 use plimsoll_packed::{LEVELS, NIBBLE, PANEL, Vector, scale, vectors};
 use plimsoll_plan::LANES;
 
-use super::matmul::{Multiplier, TASK_PANELS};
-use super::tile::{Output, TILE_ROWS, multiply};
+use super::matmul::Multiplier;
+use super::tile::{Output, Sums, multiply};
 use crate::matrix::{Panels, Rows, RowsMut};
 use crate::simd::Simd;
 
 const _: () = assert!(PANEL == LANES, "a vector of words widens into vectors of weights");
 
-/// The vectors of a block, which take half of the smallest L1.
+/// The inputs of a block: whole groups, which take half of the smallest L1.
 const BLOCK: usize = 256;
 /// How far ahead of its use a panel is asked for, in vectors.
-const PREFETCH_DISTANCE: usize = 16;
+const PREFETCH_DISTANCE: usize = 32;
 
 #[repr(align(64))]
 struct Block([[f32; LANES]; BLOCK]);
@@ -36,30 +36,95 @@ impl<'a> Packed<'a> {
         Self { vectors: words.as_chunks().0, stride: width, group }
     }
 
-    /// Fills `weights` with those of `panel`, from `first_input` on. With scales of 16 bits, nothing is rounded.
-    fn widen(self, simd: impl Simd, panel: usize, first_input: usize, weights: &mut [[f32; LANES]]) {
+    /// Calls `take` with each of `inputs` in turn, each of `PANELS` panels from `first` on, and their weights.
+    /// The inputs are whole groups. With scales of 16 bits, nothing is rounded.
+    #[inline(always)]
+    fn widen<S: Simd, const PANELS: usize>(
+        self,
+        simd: S,
+        first: usize,
+        inputs: Range<usize>,
+        mut take: impl FnMut(usize, usize, S::Vector),
+    ) {
+        let (length, mut start) = (vectors(self.group, self.group), vectors(inputs.start, self.group));
+        for input in inputs.step_by(self.group) {
+            let groups: [&[Vector]; PANELS] =
+                from_fn(|panel| &self.vectors[(first + panel) * self.stride + start..][..length]);
+            let (mut scales, mut offsets) = ([simd.splat(0.0); PANELS], [simd.splat(0.0); PANELS]);
+            for (panel, header) in groups.map(|group| &group[0]).into_iter().enumerate() {
+                scales[panel] = simd.load(&header.map(scale));
+                let negated = simd.mul_add(scales[panel], simd.splat(-1.0), simd.splat(0.0));
+                offsets[panel] = simd.mul_add(simd.load_nibbles(header, 0), negated, simd.splat(0.0));
+            }
+            for (vector, input) in (1..length).zip((input..).step_by(LEVELS)) {
+                for (panel, words) in groups.map(|group| &group[vector]).into_iter().enumerate() {
+                    simd.prefetch(std::ptr::from_ref(words).wrapping_add(PREFETCH_DISTANCE).cast());
+                    for (index, nibble) in NIBBLE.into_iter().enumerate() {
+                        let levels = simd.load_nibbles(words, nibble);
+                        take(input + index, panel, simd.mul_add(levels, scales[panel], offsets[panel]));
+                    }
+                }
+            }
+            start += length;
+        }
+    }
+
+    /// Few rows take each weight straight from its register.
+    #[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and index registers")]
+    fn fused<S: Simd, const ROWS: usize, const PANELS: usize>(
+        self,
+        simd: S,
+        input: Rows,
+        first: usize,
+        mut output: RowsMut,
+        mode: Output,
+    ) {
+        assert!(input.width.is_multiple_of(self.group));
         simd.vectorize(
             #[inline(always)]
-            || {
-                let (mut input, mut rest) = (first_input, weights.as_chunks_mut::<LEVELS>().0);
-                while !rest.is_empty() {
-                    let within = input % self.group;
-                    let group = &self.vectors[panel * self.stride + vectors(input - within, self.group)..];
-                    let scales = from_fn(|lane| scale(group[0][lane]));
-                    let negated = simd.load(&from_fn(|lane| -scales[lane]));
-                    let offsets = simd.mul_add(simd.load_nibbles(&group[0], 0), negated, simd.splat(0.0));
-                    let (scales, count) = (simd.load(&scales), rest.len().min((self.group - within) / LEVELS));
-                    let (own, later) = rest.split_at_mut(count);
-                    for (weights, words) in own.iter_mut().zip(&group[1 + within / LEVELS..]) {
-                        simd.prefetch(std::ptr::from_ref(words).wrapping_add(PREFETCH_DISTANCE).cast());
-                        for (weights, nibble) in weights.iter_mut().zip(NIBBLE) {
-                            *weights = simd.store(simd.mul_add(simd.load_nibbles(words, nibble), scales, offsets));
+            move || {
+                let rows: [&[f32]; ROWS] = from_fn(|row| &input.values[row * input.stride..][..input.width]);
+                let mut sums = Sums::<S, ROWS, PANELS>::new(simd, &mut output, mode);
+                self.widen::<S, PANELS>(
+                    simd,
+                    first,
+                    0..input.width,
+                    #[inline(always)]
+                    |index, panel, weights| {
+                        for row in 0..ROWS {
+                            // SAFETY: each row was cut to the inputs, and they are whole groups.
+                            let value = simd.splat(unsafe { *rows[row].get_unchecked(index) });
+                            sums.0[row][panel] = simd.mul_add(value, weights, sums.0[row][panel]);
                         }
-                    }
-                    (input, rest) = (input + count * LEVELS, later);
-                }
+                    },
+                );
+                sums.store(simd, &mut output);
             },
         );
+    }
+
+    /// More rows share the cost of writing a block of weights out.
+    fn by_blocks(self, simd: impl Simd, input: Rows, panels: Range<usize>, mut output: RowsMut, mode: Output) {
+        let Block(block) = &mut Block([[0.0; LANES]; BLOCK]);
+        for inputs in (0..input.width).step_by(BLOCK).map(|start| start..input.width.min(start + BLOCK)) {
+            for (index, panel) in panels.clone().enumerate() {
+                simd.vectorize(
+                    #[inline(always)]
+                    || {
+                        self.widen::<_, 1>(
+                            simd,
+                            panel,
+                            inputs.clone(),
+                            #[inline(always)]
+                            |input, _, weights| block[input % BLOCK] = simd.store(weights),
+                        );
+                    },
+                );
+                let weights = Panels::new(block[..inputs.len()].as_flattened(), inputs.len());
+                let sums = output.window(0..input.count, index * LANES..(index + 1) * LANES);
+                multiply(simd, input.window(0..input.count, inputs.clone()), weights, sums, mode.after(inputs.start));
+            }
+        }
     }
 }
 
@@ -69,21 +134,23 @@ impl Multiplier for Packed<'_> {
     }
 
     fn multiply(self, simd: impl Simd, input: Rows, panels: Range<usize>, mut output: RowsMut, mode: Output) {
-        let Block(block) = &mut Block([[0.0; LANES]; BLOCK]);
-        // Few rows need several panels to keep enough sums in flight. Many are better off with long runs of one.
-        let at_once = if input.count <= TILE_ROWS / 2 { TASK_PANELS } else { 1 };
-        for start in (0..input.width).step_by(BLOCK / at_once) {
-            let depth = (BLOCK / at_once).min(input.width - start);
-            let (part, mode) = (input.window(0..input.count, start..start + depth), mode.after(start));
-            for first in (0..panels.len()).step_by(at_once) {
-                let count = at_once.min(panels.len() - first);
-                let widened = &mut block[..count * depth];
-                for (weights, panel) in widened.chunks_exact_mut(depth).zip(panels.start + first..) {
-                    self.widen(simd, panel, start, weights);
-                }
-                let sums = output.window(0..input.count, first * LANES..(first + count) * LANES);
-                multiply(simd, part, Panels::new(widened.as_flattened(), depth), sums, mode);
-            }
+        if input.count > 4 {
+            return self.by_blocks(simd, input, panels, output, mode);
+        }
+        let mut done = 0;
+        while done < panels.len() {
+            // One row needs two panels to have enough sums in flight to hide the latency of each.
+            let wide = if input.count == 1 && done + 2 <= panels.len() { 2 } else { 1 };
+            let fused = match (input.count, wide) {
+                (1, 2) => Self::fused::<_, 1, 2>,
+                (1, _) => Self::fused::<_, 1, 1>,
+                (2, _) => Self::fused::<_, 2, 1>,
+                (3, _) => Self::fused::<_, 3, 1>,
+                _ => Self::fused::<_, 4, 1>,
+            };
+            let sums = output.window(0..input.count, done * LANES..(done + wide) * LANES);
+            fused(self, simd, input, panels.start + done, sums, mode);
+            done += wide;
         }
     }
 }
@@ -100,7 +167,9 @@ mod tests {
     #[test]
     fn a_product_is_to_the_bit_that_of_the_weights_in_f32() {
         let (mut random, pool) = (fastrand::Rng::with_seed(1), &mut Pool::new(3).unwrap());
-        for (rows, depth, panels, group) in [(1, 96, 9, 32), (3, 384, 7, 128), (4, 576, 2, 64), (70, 1152, 5, 128)] {
+        for (rows, depth, panels, group) in
+            [(1, 96, 9, 32), (2, 32, 1, 32), (3, 384, 7, 128), (4, 576, 2, 64), (5, 288, 2, 32), (70, 1152, 5, 128)]
+        {
             let stride = vectors(depth, group);
             let mut word = |vector: usize| match vector % vectors(group, group) {
                 0 => header(random.i32(-2047..2048) as f32 / 8192.0, random.u32(..16)),

@@ -25,6 +25,34 @@ impl Output {
     }
 }
 
+/// A tile of the output, while it is in registers.
+pub(super) struct Sums<S: Simd, const ROWS: usize, const PANELS: usize>(pub [[S::Vector; PANELS]; ROWS]);
+
+#[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and index registers")]
+impl<S: Simd, const ROWS: usize, const PANELS: usize> Sums<S, ROWS, PANELS> {
+    #[inline(always)]
+    pub(super) fn new(simd: S, output: &mut RowsMut, mode: Output) -> Self {
+        let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
+        if mode == Output::Add {
+            for row in 0..ROWS {
+                for panel in 0..PANELS {
+                    sums[row][panel] = simd.load(output.vector(row, panel));
+                }
+            }
+        }
+        Self(sums)
+    }
+
+    #[inline(always)]
+    pub(super) fn store(self, simd: S, output: &mut RowsMut) {
+        for row in 0..ROWS {
+            for panel in 0..PANELS {
+                *output.vector(row, panel) = simd.store(self.0[row][panel]);
+            }
+        }
+    }
+}
+
 /// Multiplies `input` by `panels`, on this thread.
 pub(super) fn multiply<S: Simd, E: Element>(
     simd: S,
@@ -80,14 +108,7 @@ fn tile<S: Simd, E: Element, const ROWS: usize, const PANELS: usize>(
             let panels: [&[[E; LANES]]; PANELS] =
                 std::array::from_fn(|panel| &panels.vectors[panel * panels.stride..][..depth]);
 
-            let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
-            if mode == Output::Add {
-                for row in 0..ROWS {
-                    for panel in 0..PANELS {
-                        sums[row][panel] = simd.load(output.vector(row, panel));
-                    }
-                }
-            }
+            let mut sums = Sums::<S, ROWS, PANELS>::new(simd, &mut output, mode);
             for index in 0..depth {
                 for panel in 0..PANELS {
                     simd.prefetch(panels[panel].as_ptr().wrapping_add(index + PREFETCH_DISTANCE).cast());
@@ -96,15 +117,11 @@ fn tile<S: Simd, E: Element, const ROWS: usize, const PANELS: usize>(
                     for row in 0..ROWS {
                         // SAFETY: likewise.
                         let value = simd.splat(unsafe { *rows[row].get_unchecked(index) });
-                        sums[row][panel] = simd.mul_add(value, weights, sums[row][panel]);
+                        sums.0[row][panel] = simd.mul_add(value, weights, sums.0[row][panel]);
                     }
                 }
             }
-            for row in 0..ROWS {
-                for panel in 0..PANELS {
-                    *output.vector(row, panel) = simd.store(sums[row][panel]);
-                }
-            }
+            sums.store(simd, &mut output);
         },
     );
 }
