@@ -1,4 +1,4 @@
-.PHONY: help demo demo-down test lint bench bench-gateway gpu-check crds
+.PHONY: help demo demo-down test evaluate fuzz lint bench bench-gateway gpu-check crds
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -11,6 +11,12 @@ demo-down: ## End the demo's cluster
 
 test: ## Run everything that CI runs
 	@scripts/test
+
+evaluate: ## Run lm-eval and guidellm against a server, and compare the scores with transformers'
+	@scripts/test-clients --evaluation
+
+fuzz: ## Fuzz each parser for a minute (needs cargo-fuzz)
+	@scripts/fuzz
 
 lint: ## Check the Rust, the chart, the shell scripts and the Python
 	@scripts/lint

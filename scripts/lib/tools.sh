@@ -6,6 +6,9 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 helm_package=kubernetes-helm=4.2.0
 lint_packages=("$helm_package" actionlint=1.7.12 shellcheck=0.11.0 ruff=0.16.9 mypy=2.3.0)
 cluster_packages=("$helm_package" kubernetes-{server,node,client}"=1.34.3" etcd=3.4.16 prometheus=2.34.0)
+# conda-forge's torch comes without CUDA, and so pip does not fetch its own.
+evaluation_packages=(python=3.12 pip pytorch-cpu=2.13.0)
+evaluation_wheels=("lm-eval[api]==0.4.13" guidellm==0.8.1 transformers==5.27.1 accelerate pytest)
 # By CUDA's major version.
 nvrtc_wheels=([12]=nvidia-cuda-nvrtc-cu12==12.9.86 [13]=nvidia-cuda-nvrtc==13.0.88)
 
@@ -13,6 +16,7 @@ nvrtc_wheels=([12]=nvidia-cuda-nvrtc-cu12==12.9.86 [13]=nvidia-cuda-nvrtc==13.0.
 fingerprint() { cksum <<<"$*" | cut -d' ' -f1; }
 lint_tools=$cache/lint-$(fingerprint "${lint_packages[@]}")
 cluster_tools=$cache/cluster-$(fingerprint "${cluster_packages[@]}")
+evaluation_tools=$cache/evaluation-$(fingerprint "${evaluation_packages[@]}" "${evaluation_wheels[@]}")
 cni_plugins=/usr/lib/cni
 busybox=$cache/busybox
 

@@ -63,9 +63,15 @@ impl StandInHub {
         let digest = |entry: fs::DirEntry| {
             let mut hasher = Sha256::new();
             std::io::copy(&mut File::open(entry.path()).ok()?, &mut hasher).ok()?;
-            Some((entry.file_name().into_string().ok()?, format!("{:x}", hasher.finalize())))
+            Some((entry.path().strip_prefix(folder).ok()?.to_str()?.to_owned(), format!("{:x}", hasher.finalize())))
         };
-        let digests = fs::read_dir(folder).unwrap().flatten().filter_map(digest).collect();
+        let digests = [folder, &folder.join("additional_chat_templates")]
+            .into_iter()
+            .flat_map(fs::read_dir)
+            .flatten()
+            .flatten()
+            .filter_map(digest)
+            .collect();
         let repository = Arc::new(Repository {
             id: id.into(),
             folder: folder.into(),

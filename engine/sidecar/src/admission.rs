@@ -10,8 +10,8 @@ use crate::replica::{Replica, Ticket};
 use crate::text::prompt;
 use crate::worker::Link;
 
-/// What TGI's and SGLang's manuals tell OpenAI clients to send, since those servers do not read the name.
-const ANY_MODEL: [&str; 2] = ["tgi", "default"];
+/// What clients of TGI and SGLang send, since those servers do not read the name. The last is `huggingface_hub`'s.
+const ANY_MODEL: [&str; 3] = ["tgi", "default", "dummy"];
 
 /// Opens a request, reads its body, and gives that to `work` on the text threads.
 pub(crate) async fn receive<T: Send + 'static>(

@@ -15,6 +15,8 @@ mod answer;
 mod budget;
 mod dialect;
 mod error;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod http;
 mod markup;
 mod metrics;

@@ -76,7 +76,7 @@ fn a_burst_of_large_n_is_answered_within_the_plan() {
 
 #[test]
 fn a_stream_that_waits_for_room_is_kept_alive_and_those_that_leave_free_theirs() {
-    let server = Server::serve(&tiny(TIED), "");
+    let server = Server::serve(&tiny(TIED), "--stall-after 600");
     signal(server.worker(), Signal::STOP);
     let filling = json!({"prompt": [5], "n": 1000, "max_tokens": 400, "ignore_eos": true});
     let clients = server.send_unread(COMPLETIONS, &filling, 2);

@@ -72,3 +72,30 @@ fn defaults_come_from_the_generation_config() {
     let neutral = json!({"temperature": 1, "top_k": -1, "repetition_penalty": 1, "top_p": 1, "max_tokens": 40});
     assert_eq!(choices(&server, &neutral), choices(&plain, &json!({"max_tokens": 40})));
 }
+
+#[test]
+fn each_spelling_of_a_constraint_is_followed() {
+    let server = Server::serve(&tiny(TIED), "");
+    let schema = json!({"const": "tide"});
+    for (changes, wanted) in [
+        (
+            json!({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}),
+            "\"tide\"",
+        ),
+        (json!({"response_format": {"type": "json_object", "value": schema}}), "\"tide\""),
+        (json!({"response_format": {"type": "regex", "value": "tide"}}), "tide"),
+        (json!({"structured_outputs": {"json": schema.to_string(), "json_object": false}}), "\"tide\""),
+        (json!({"guided_json": schema}), "\"tide\""),
+        (json!({"guided_regex": "ti[d]e"}), "tide"),
+        (json!({"guided_choice": ["tide"], "ignore_eos": true}), "tide"),
+        (json!({"guided_grammar": "start: \"tide\""}), "tide"),
+        (json!({"regex": "tide"}), "tide"),
+    ] {
+        let choice = server.complete(&merged(json!({"prompt": "a"}), &changes));
+        assert_eq!((text(&choice["text"]), text(&choice["finish_reason"])), (wanted, "stop"), "{changes}");
+    }
+    let sglang = json!({"text": "a", "sampling_params": {"json_schema": schema.to_string(), "regex": null}});
+    assert_eq!(server.answer("/generate", &sglang)["text"], "\"tide\"");
+    let tgi = json!({"inputs": "a", "parameters": {"grammar": {"type": "json", "value": schema}}});
+    assert_eq!(server.answer("/generate", &tgi)["generated_text"], "\"tide\"");
+}

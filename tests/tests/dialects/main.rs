@@ -4,8 +4,13 @@
 mod choices;
 mod extras;
 mod key;
+mod openapi;
+mod properties;
+mod scripted;
 mod sglang;
+mod templates;
 mod tgi;
+mod tools;
 
 use serde_json::Value;
 

@@ -24,6 +24,18 @@ fn it_is_greedy_unless_told_otherwise_and_keeps_the_stop_string() {
     assert_eq!(server.answer("/generate", &short), json!({"generated_text": greedy}));
     assert_eq!(server.answer("/", &short), json!([{"generated_text": greedy}]));
     assert_eq!(server.post_raw("/generate", short.to_string()).headers()["x-generated-tokens"], "9");
+
+    let grammar = json!({"type": "regex", "value": " is in\\. Go"});
+    let stopped =
+        body(json!({"grammar": grammar, "stop": ["n."], "return_full_text": true, "decoder_input_details": true}));
+    let answer = server.answer("/generate", &stopped);
+    assert_eq!(answer["generated_text"], "the tide is in.");
+    assert_eq!(
+        (text(&answer["details"]["finish_reason"]), &answer["details"]["seed"]),
+        ("stop_sequence", &Value::Null)
+    );
+    assert_eq!(answer["details"]["prefill"][0], json!({"id": 1, "text": "<s>", "logprob": null, "special": true}));
+    assert!(answer["details"]["prefill"][1]["logprob"].as_f64().unwrap() < 0.0);
 }
 
 #[test]

@@ -178,3 +178,13 @@ fn what_is_not_there_is_named() {
         refused.assert_refused(2, "has no config.json: its weights are in GGUF files");
     }
 }
+
+#[test]
+fn the_template_for_tools_is_pulled_into_its_own_folder() {
+    let (model, name) = (copy_of(TIED), "additional_chat_templates/tool_use.jinja");
+    fs::create_dir(model.path().join("additional_chat_templates")).unwrap();
+    fs::write(model.path().join(name), "{{ tools }}").unwrap();
+    let setting = Setting::new(model.path());
+    let snapshot = setting.run("pull org/tiny").success();
+    assert_eq!(fs::read_to_string(Path::new(snapshot.trim()).join(name)).unwrap(), "{{ tools }}");
+}

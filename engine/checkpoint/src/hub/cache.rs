@@ -93,8 +93,8 @@ impl RepoCache {
     }
 
     pub(super) fn note_absent(&self, commit: &str, name: &str) {
-        let folder = self.path(".no_exist").join(commit);
-        _ = fs::create_dir_all(&folder).and_then(|()| File::create(folder.join(name)));
+        let note = self.path(".no_exist").join(commit).join(name);
+        _ = fs::create_dir_all(note.with_file_name("")).and_then(|()| File::create(note));
     }
 
     /// Waits until no other process is writing the blob. The lock lasts as long as the file is open.
@@ -113,10 +113,11 @@ impl RepoCache {
         if link.exists() {
             return Ok(());
         }
-        fs::create_dir_all(self.snapshot(commit))?;
+        fs::create_dir_all(link.with_file_name(""))?;
         // A link whose blob was deleted is in the way.
         _ = fs::remove_file(&link);
-        std::os::unix::fs::symlink(Path::new("../../blobs").join(etag), link)
+        let up = "../".repeat(name.matches('/').count());
+        std::os::unix::fs::symlink(Path::new(&up).join("../../blobs").join(etag), link)
     }
 
     fn path(&self, part: &str) -> PathBuf {

@@ -130,7 +130,7 @@ impl Client {
         name: &str,
         adjust: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Vec<Response>, Failure> {
-        let mut url = self.url(self.model.id().split('/').chain(["resolve", revision, name]));
+        let mut url = self.url(self.model.id().split('/').chain(["resolve", revision]).chain(name.split('/')));
         let mut answers = Vec::new();
         while answers.len() <= MAX_REDIRECTS {
             let mut request =

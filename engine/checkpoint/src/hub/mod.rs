@@ -117,7 +117,7 @@ impl Repository<'_> {
                 shard_names(&folder)?.iter().flatten().try_for_each(|shard| listing.require(shard))?;
             }
             listing.require(TOKENIZER)?;
-            for optional in [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE] {
+            for optional in [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOOL_TEMPLATE] {
                 listing.find(optional)?;
             }
             // The weights come last, so that a cache that has them is whole when it is used offline.

@@ -103,7 +103,10 @@ impl Answer {
     pub(crate) async fn whole(&mut self) -> Result<Vec<Piece>, ApiError> {
         let mut choices = Vec::new();
         while let Some(piece) = self.next().await.transpose()? {
-            choices.resize_with(self.next.choice, Piece::default);
+            // Not before the first piece, since only by then has it been paid for.
+            if choices.is_empty() {
+                choices.resize_with(self.order.jobs.iter().map(|job| job.settings.samples).sum(), Piece::default);
+            }
             choices[piece.choice].append(piece);
         }
         Ok(choices)

@@ -39,6 +39,11 @@ pub(crate) trait Reply: Send {
     /// The data of the event for `piece`, if it is worth one.
     fn event(&mut self, answer: &Answer, piece: &Piece) -> Option<String>;
 
+    /// The data of events that must come before the one for `piece`. They may take parts of it.
+    fn events_before(&mut self, _: &Answer, _: &mut Piece) -> Vec<String> {
+        Vec::new()
+    }
+
     /// The data of an event that follows the last piece.
     fn last_event(&self, _: &Answer) -> Option<String> {
         None

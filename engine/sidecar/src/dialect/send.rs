@@ -34,8 +34,8 @@ pub(super) async fn respond(answer: Answer, reply: Box<dyn Reply>) -> Response {
     }
     // The status has been sent by the time of an error, so that is an event too.
     let events = stream::unfold(Some(sender), move |sender| async move {
-        let next = sender?.next_event().await;
-        Some(next.unwrap_or_else(|error| (Some(dialect.word(&error).1.to_string()), None)))
+        let next = sender?.next_events().await;
+        Some(next.unwrap_or_else(|error| (vec![dialect.word(&error).1.to_string()], None)))
     });
     let done = (dialect != Dialect::Tgi).then(|| "[DONE]".to_owned());
     let events = events.flat_map(stream::iter).chain(stream::iter(done));
@@ -76,17 +76,18 @@ impl Sender {
         write(choices.iter().map(weight).sum(), respond(choices)).await
     }
 
-    /// The data of the next event, if there is one yet, and the sender, if there may be more.
-    async fn next_event(mut self) -> Result<(Option<String>, Option<Self>), ApiError> {
+    /// The data of the next events, and the sender, if there may be more.
+    async fn next_events(mut self) -> Result<(Vec<String>, Option<Self>), ApiError> {
         let Some(mut piece) = self.answer.next().await.transpose()? else {
-            return Ok((self.reply.last_event(&self.answer), None));
+            return Ok((Vec::from_iter(self.reply.last_event(&self.answer)), None));
         };
         if let Some(mut so_far) = self.so_far.remove(&piece.choice) {
             so_far.append(piece);
             piece = so_far;
         }
         write(weight(&piece), move || {
-            let data = self.reply.event(&self.answer, &piece);
+            let mut data = self.reply.events_before(&self.answer, &mut piece);
+            data.extend(self.reply.event(&self.answer, &piece));
             if self.answer.delivery() == Delivery::Cumulative && piece.ending.is_none() {
                 self.so_far.insert(piece.choice, piece);
             }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, Uri};
 use axum::middleware::from_fn_with_state;
 use axum::response::Response;
@@ -21,6 +22,8 @@ use crate::replica::Replica;
 use crate::text::TextModel;
 use crate::tokens::{self, Converter};
 use crate::{Options, openai, sglang, tgi};
+
+const OPENAPI: &str = include_str!("openapi.json");
 
 type Route = MethodRouter<Arc<Replica>>;
 
@@ -48,6 +51,7 @@ fn table() -> Vec<(&'static str, Route)> {
         ("/tokenize", converting(tokens::tokenize)),
         ("/detokenize", converting(tokens::detokenize)),
         ("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")})))),
+        ("/openapi.json", get(([(CONTENT_TYPE, "application/json")], OPENAPI))),
         ("/generate", generating(sglang_or_tgi)),
         ("/", generating(|fields, _| tgi::parse(fields, tgi::Route::Root)).get(admin::readiness)),
         ("/generate_stream", generating(|fields, _| tgi::parse(fields, tgi::Route::Stream))),
@@ -69,7 +73,7 @@ fn converting(converter: Converter) -> Route {
     post(async move |State(replica), uri: Uri, body| convert(replica, uri.path(), body, converter).await)
 }
 
-pub(crate) fn sglang_or_tgi(fields: &Fields, _: &TextModel) -> Parsed {
+fn sglang_or_tgi(fields: &Fields, _: &TextModel) -> Parsed {
     let is_tgi = fields.raw("inputs").or(fields.raw("parameters")).is_some();
     if is_tgi { tgi::parse(fields, tgi::Route::Whole) } else { sglang::parse(fields) }
 }
@@ -79,4 +83,16 @@ pub(super) async fn refuse(uri: &Uri, body: Body, error: ApiError) -> Response {
     let mut body = Incoming::from(body);
     let error = body.refuse(error).await;
     Dialect::of(uri.path(), body.opening()).refuse(&error)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    #[test]
+    fn the_openapi_document_has_exactly_these_paths() {
+        let document: serde_json::Value = super::OPENAPI.parse().unwrap();
+        let served: BTreeSet<_> = super::table().iter().map(|(path, _)| path.replace('*', "")).collect();
+        assert_eq!(document["paths"].as_object().unwrap().keys().cloned().collect::<BTreeSet<_>>(), served);
+    }
 }

@@ -5,6 +5,8 @@
 mod calls;
 mod format;
 mod reasoning;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use calls::Calls;
 pub(crate) use format::CallFormat;
@@ -48,6 +50,18 @@ impl Splitter {
             Some(calls) => calls.pass(&answer, is_last, piece),
             None => piece.text = answer,
         }
+    }
+
+    /// The reasoning, the text and the calls of an output that comes in `parts`.
+    #[cfg(any(test, feature = "fuzz"))]
+    pub(crate) fn split_all<'a>(mut self, parts: impl IntoIterator<Item = &'a str>) -> (String, String, Vec<Call>) {
+        let last = Piece { ending: Some(crate::answer::Ending::Length), ..Piece::default() };
+        let mut whole = Piece::default();
+        for mut piece in parts.into_iter().map(|part| Piece { text: part.into(), ..Piece::default() }).chain([last]) {
+            self.split(&mut piece);
+            whole.append(piece);
+        }
+        (whole.reasoning, whole.text, whole.calls)
     }
 }
 

@@ -118,7 +118,7 @@ pub(crate) fn render(fields: &Fields, model: &TextModel, has_structure: bool) ->
 impl Endpoint for Chat {
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
-    const HAS_ONE_PROMPT: bool = true;
+    const IS_CHAT: bool = true;
 
     fn content(&self, piece: &Piece, is_streamed: bool) -> Value {
         let mut message = json!({});

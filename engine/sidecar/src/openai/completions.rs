@@ -40,7 +40,7 @@ pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
 impl Endpoint for Completions {
     const ID_PREFIX: &str = "cmpl";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
-    const HAS_ONE_PROMPT: bool = false;
+    const IS_CHAT: bool = false;
 
     fn content(&self, piece: &Piece, _: bool) -> Value {
         json!({"text": piece.echoed_text()})

@@ -1,6 +1,7 @@
 //! The JSON of an answer, whole or in chunks.
 
 use plimsoll_checkpoint::Tokenizer;
+use plimsoll_plan::Tokens;
 use plimsoll_protocol::TokenId;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -19,8 +20,8 @@ pub(super) trait Endpoint: Send + 'static {
     const ID_PREFIX: &str;
     /// Of a whole answer, and of a chunk.
     const OBJECTS: [&str; 2];
-    /// If so, vLLM puts what it says of the prompt beside the choices, not in each.
-    const HAS_ONE_PROMPT: bool;
+    /// A chat has one prompt, so what is said of that stands beside the choices. Each opens with a chunk for its role.
+    const IS_CHAT: bool;
 
     /// The fields of a choice that hold its text.
     fn content(&self, piece: &Piece, is_streamed: bool) -> Value;
@@ -36,6 +37,8 @@ pub(super) struct Envelopes<E> {
     logprobs: bool,
     prompt_logprobs: bool,
     token_ids: bool,
+    /// How many choices have had their opening chunks.
+    opened: usize,
 }
 
 #[derive(Serialize)]
@@ -87,6 +90,7 @@ impl<E: Endpoint> Envelopes<E> {
             logprobs: settings.logprobs.is_some(),
             prompt_logprobs: fields.raw("prompt_logprobs").is_some(),
             token_ids: settings.list_prompt,
+            opened: 0,
         })
     }
 
@@ -103,7 +107,7 @@ impl<E: Endpoint> Envelopes<E> {
                 _ => Value::Null,
             },
             token_ids: self.token_ids.then(|| piece.token_ids().collect()),
-            prompt: self.prompt_details(tokenizer, piece, !E::HAS_ONE_PROMPT),
+            prompt: self.prompt_details(tokenizer, piece, !E::IS_CHAT),
         });
         json::write(&Envelope {
             id: &self.id,
@@ -113,10 +117,7 @@ impl<E: Endpoint> Envelopes<E> {
             system_fingerprint: FINGERPRINT,
             choices: Array(choices),
             usage: usage.map(usage_json),
-            prompt: pieces
-                .first()
-                .filter(|_| E::HAS_ONE_PROMPT)
-                .map(|piece| self.prompt_details(tokenizer, piece, true)),
+            prompt: pieces.first().filter(|_| E::IS_CHAT).map(|piece| self.prompt_details(tokenizer, piece, true)),
         })
     }
 
@@ -141,6 +142,22 @@ impl<E: Endpoint> Reply for Envelopes<E> {
 
     fn whole(&self, answer: &Answer, choices: &[Piece]) -> String {
         self.envelope(answer, choices, false, Some(answer.usage))
+    }
+
+    /// OpenAI's client needs choices to open in order, and counts twice any log probabilities in an opening chunk.
+    fn events_before(&mut self, answer: &Answer, piece: &mut Piece) -> Vec<String> {
+        if !E::IS_CHAT || !std::mem::take(&mut piece.is_first) {
+            return Vec::new();
+        }
+        let (unopened, usage) = (self.opened..=piece.choice, Usage { output: Tokens(0), ..piece.usage });
+        self.opened = self.opened.max(piece.choice + 1);
+        let mut opening =
+            Piece { is_first: true, prompt: std::mem::take(&mut piece.prompt), usage, ..Piece::default() };
+        let open = |choice| {
+            opening.choice = choice;
+            self.event(answer, &opening)
+        };
+        unopened.filter_map(open).collect()
     }
 
     fn event(&mut self, answer: &Answer, piece: &Piece) -> Option<String> {

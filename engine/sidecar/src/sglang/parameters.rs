@@ -84,12 +84,8 @@ fn settings(fields: &Fields) -> Result<(Arc<Settings>, Option<usize>), ApiError>
 
     let alternatives = fields.count("top_logprobs_num")?.unwrap_or(0);
     let logprobs = fields.flag("return_logprob", false)?.then_some(alternatives);
-    let scored_from = match fields.get("logprob_start_len")? {
-        Some(-1.0) => None,
-        // The front end scores its choices like this, for `unconditional_likelihood_normalized`.
-        None if max_tokens == Some(0) => Some(0),
-        _ => fields.count("logprob_start_len")?,
-    };
+    let is_unscored = fields.get("logprob_start_len")? == Some(-1.0);
+    let scored_from = if is_unscored { None } else { fields.count("logprob_start_len")? };
     let defaults = Settings::default();
     let settings = Settings {
         samples: given.positive("n")?.unwrap_or(1),

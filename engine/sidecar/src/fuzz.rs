@@ -1,0 +1,130 @@
+//! The bodies of the targets in `fuzz/`. None may panic, whatever its input. The tests run them on changed seeds.
+
+use std::sync::LazyLock;
+
+use plimsoll_checkpoint::{ChatTemplate, GenerationDefaults, Message, ModelConfig, ModelSource, Tokenizer};
+use plimsoll_plan::{Bytes, GpuType, Limits, Tokens};
+use plimsoll_protocol::{KeyVerifier, ToSidecar, ToWorker, frame};
+
+use crate::dialect::{Fields, Parser};
+use crate::markup::{CallFormat, Calls, Splitter, Thinking};
+use crate::text::{StopStrings, TextModel};
+use crate::{openai, sglang, tgi, tokens};
+
+/// A body, in every dialect. What is refused must be refused as the client's fault.
+pub fn request(input: &[u8]) {
+    static MODEL: LazyLock<TextModel> = LazyLock::new(|| TextModel {
+        tokenizer: Tokenizer::stand_in(300).expect("it needs no file"),
+        template: ChatTemplate::new("{{ tools | tojson }}{{ messages | tojson }}<think>"),
+        call_format: Some(CallFormat::Mistral),
+        defaults: GenerationDefaults::default(),
+        eos_tokens: vec![2],
+        vocab: 300,
+    });
+    let Ok(fields) = Fields::of_body(input) else { return };
+    let parsers: [Parser; 4] = [
+        openai::completions::parse,
+        openai::chat::parse,
+        |fields, _| sglang::parse(fields),
+        |fields, _| tgi::parse(fields, tgi::Route::Root),
+    ];
+    let size = Tokens(64);
+    let limits = Limits { max_context: size, max_sequences: 1, max_step_tokens: size, kv_tokens: size };
+    let converted =
+        [tokens::tokenize, tokens::detokenize].map(|convert| convert(&fields, &MODEL, &limits, Bytes::mib(1)).err());
+    for error in parsers.map(|parse| parse(&fields, &MODEL).err()).into_iter().chain(converted).flatten() {
+        assert!(error.class().0.is_client_error(), "{error}");
+    }
+}
+
+/// A model's output, in every format. It must part alike whole and a character at a time.
+pub fn markup(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    let free = |format| Calls::Free { format, names: ["f".to_owned()].into(), most: 2 };
+    let formats = [CallFormat::Llama3, CallFormat::Hermes, CallFormat::Mistral].map(free);
+    for calls in formats.into_iter().chain([Calls::List, Calls::Arguments { name: "f".into() }]) {
+        for thinking in [Thinking::Perhaps, Thinking::Now] {
+            let splitter = Splitter::new(thinking, Some(calls.clone()));
+            assert_eq!(splitter.clone().split_all([&*text]), splitter.split_all(text.split_inclusive(|_| true)));
+        }
+    }
+}
+
+/// Stop strings and then a text, with `|` between. It must stop alike whole and a character at a time.
+pub fn stop(input: &[u8]) {
+    let mut parts: Vec<_> = String::from_utf8_lossy(input).split('|').map(String::from).collect();
+    let text = parts.pop().unwrap_or_default();
+    let Ok(stops) = StopStrings::new(parts) else { return };
+    for keep in [false, true] {
+        let (mut whole, mut cut, mut matcher) = (String::new(), String::new(), stops.clone());
+        let wanted = stops.clone().pass(&text, true, keep, &mut whole);
+        let found = text.split_inclusive(|_| true).find_map(|part| matcher.pass(part, false, keep, &mut cut));
+        assert_eq!((found.or_else(|| matcher.pass("", true, keep, &mut cut)), cut), (wanted, whole));
+    }
+}
+
+/// A chat template.
+pub fn template(input: &[u8]) {
+    let message = Message { role: "user".into(), content: "a tide é".into(), ..Message::default() };
+    _ = ChatTemplate::new(&String::from_utf8_lossy(input)).render(&[message]);
+}
+
+/// What flags and the resource's fields are made of. What is written must read back, a size rounded up.
+pub fn names(input: &[u8]) {
+    let text = String::from_utf8_lossy(input.trim_ascii_end());
+    if let Ok(size) = text.parse::<Bytes>() {
+        assert!(size.quantity().parse::<Bytes>().is_ok_and(|rounded| rounded >= size));
+    }
+    if let Ok(verifier) = text.parse::<KeyVerifier>() {
+        assert_eq!(verifier.to_string().parse(), Ok(verifier));
+    }
+    _ = (text.parse::<ModelSource>(), text.parse::<GpuType>());
+}
+
+/// What the two halves send each other.
+pub fn frames(input: &[u8]) {
+    _ = (frame::decode::<ToWorker>(input), frame::decode::<ToSidecar>(input));
+    _ = input.first_chunk().copied().map(frame::body_length);
+}
+
+/// A checkpoint's two configs.
+pub fn config(input: &[u8]) {
+    let folder = std::env::temp_dir().join(format!("plimsoll-fuzz-{}", std::process::id()));
+    std::fs::create_dir_all(&folder).expect("the temporary folder can be written");
+    for file in ["config.json", "generation_config.json"] {
+        std::fs::write(folder.join(file), input).expect("the temporary folder can be written");
+    }
+    _ = (ModelConfig::read(&folder), GenerationDefaults::read(&folder));
+    _ = std::fs::remove_dir_all(folder);
+}
+
+#[cfg(test)]
+mod tests {
+    /// Runs `body` on its seeds, each with up to three stretches replaced by stretches of others.
+    fn run(name: &str, body: fn(&[u8])) {
+        let file = std::fs::read(format!("{}/../../fuzz/seeds/{name}.txt", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let seeds: Vec<&[u8]> = file.trim_ascii_end().split(|&byte| byte == b'\n').collect();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut stretch = |length: usize| {
+            let start = random.usize(..=length);
+            start..length.min(start + random.usize(..12))
+        };
+        for round in 0..1200 {
+            let mut input = seeds[round % seeds.len()].to_vec();
+            for _ in 0..round / seeds.len() % 4 {
+                input.splice(stretch(input.len()), file[stretch(file.len())].iter().copied());
+            }
+            body(&input);
+        }
+    }
+
+    macro_rules! targets {
+        ($($name:ident),*) => {$(
+            #[test]
+            fn $name() {
+                run(stringify!($name), super::$name);
+            }
+        )*};
+    }
+    targets!(config, frames, markup, names, request, stop, template);
+}

@@ -1,0 +1,66 @@
+//! Chat templates as they really come.
+
+use std::fs;
+
+use plimsoll_tests::models::{TIED, copy_of, merged, patch};
+use plimsoll_tests::server::Server;
+use serde_json::{Value, json};
+
+use crate::text;
+
+fn prompt(server: &Server, changes: &Value) -> String {
+    let chat = merged(json!({"messages": [{"role": "user", "content": "{{ 7 * 7 }} "}]}), changes);
+    let tokens = server.answer("/tokenize", &chat)["tokens"].take();
+    text(&server.answer("/detokenize", &json!({"tokens": tokens}))["prompt"]).into()
+}
+
+fn serve(template: &str) -> Server {
+    let model = copy_of(TIED);
+    fs::write(model.path().join("chat_template.jinja"), template).unwrap();
+    Server::serve(model.path(), "")
+}
+
+#[test]
+fn a_conversation_with_tools_gets_the_template_for_them() {
+    let tool_use = "{{ tools | tojson }}{% for m in messages %}|{{ m.tool_call_id }}{{ m.reasoning_content }}\
+                    {% for call in m.tool_calls %}{{ call.id }}={{ call.function.arguments.port }}{% endfor %}{% endfor %}";
+    let messages = json!([
+        {"role": "assistant", "reasoning": "hm", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{\"port\": \"Hull\"}"}}]},
+        {"role": "tool", "tool_call_id": "a", "content": "high"},
+    ]);
+    let with_tools = json!({"messages": messages, "tools": [{"type": "function", "function": {"name": "<é>"}}]});
+
+    let (listed, filed) = (copy_of(TIED), copy_of(TIED));
+    fs::remove_file(listed.path().join("chat_template.jinja")).unwrap();
+    let list = json!([{"name": "tool_use", "template": tool_use}, {"name": "default", "template": "plain"}]);
+    patch(&listed.path().join("tokenizer_config.json"), &json!({"chat_template": list}));
+    fs::create_dir(filed.path().join("additional_chat_templates")).unwrap();
+    fs::write(filed.path().join("additional_chat_templates/tool_use.jinja"), tool_use).unwrap();
+    fs::write(filed.path().join("chat_template.jinja"), "\u{feff}plain\r\n").unwrap();
+    for model in [listed, filed] {
+        let server = Server::serve(model.path(), "");
+        assert_eq!(prompt(&server, &json!({"tools": []})), "plain");
+        assert_eq!(prompt(&server, &with_tools), r#"[{"type": "function", "function": {"name": "<é>"}}]|hma=Hull|a"#);
+    }
+}
+
+#[test]
+fn the_request_decides_how_the_prompt_ends() {
+    let server = serve(
+        "{% for m in messages %}\n  {% generation %}\n[{{ m.content | trim }}]\n  {%- endgeneration %}\n{% endfor %}\
+         {{ 'go' if add_generation_prompt }}{{ '!' if enable_thinking is false }}",
+    );
+    assert_eq!(prompt(&server, &json!({})), "[{{ 7 * 7 }}]go");
+    assert_eq!(prompt(&server, &json!({"add_generation_prompt": false})), "[{{ 7 * 7 }}]");
+    assert_eq!(prompt(&server, &json!({"continue_final_message": true})), "[{{ 7 * 7 }}");
+    assert_eq!(prompt(&server, &json!({"chat_template_kwargs": {"enable_thinking": false}})), "[{{ 7 * 7 }}]go!");
+}
+
+#[test]
+fn python_methods_and_the_date_are_there() {
+    let server = serve(
+        "{{ 'a.b.c'.rsplit('.', 1)[0].removeprefix('a') }} {{ 'k=v'.partition('=')[2].upper() }} \
+         {{ 'abc'[::-1] }} {{ strftime_now('%d %b %Y %Z').split() | length }}",
+    );
+    assert_eq!(prompt(&server, &json!({})), ".b V cba 4");
+}
