@@ -9,6 +9,7 @@
 //! [`Layout::new`] is the only place that knows a buffer's size, so what is printed is what is allocated.
 //! On a GPU the plan is made for the [`Card`] that is found, and is settled by [`Planned::with_measured`].
 
+mod buffer;
 mod compare;
 mod fit;
 mod gpu;
@@ -25,11 +26,12 @@ mod step_down;
 mod units;
 mod ways_out;
 
+pub use buffer::{Buffer, BufferKind};
 pub use compare::{Comparison, compare};
 pub use fit::{Limits, Plan, Planned, plan, plan_on};
 pub use gpu::{Architecture, Card, GpuType};
 pub use guide::GuideBudget;
-pub use layout::{Buffer, BufferKind, FUSED_ROWS, LANES, Layout, Processor, SPLIT_ROWS, UNPACKED_ROWS, padded};
+pub use layout::{FUSED_ROWS, LANES, Layout, Processor, SPLIT_ROWS, UNPACKED_ROWS, padded};
 pub use ledger::{CONTEXT_ON_DEVICE, Item, Ledger, MARGIN, STAGING, shared_memory};
 pub use measured::Measured;
 pub use remedy::{Memory, Remedy, Setting, Shortfall};
