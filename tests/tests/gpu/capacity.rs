@@ -4,7 +4,7 @@ use std::thread;
 
 use plimsoll_tests::eventually;
 use plimsoll_tests::gpu::Gpu;
-use plimsoll_tests::program::{root, run};
+use plimsoll_tests::program::{plimsoll, root, run};
 use plimsoll_tests::server::{COMPLETIONS, Server, Signal, peak_memory, signal};
 use serde_json::{Value, json};
 
@@ -71,6 +71,10 @@ fn a_thousand_sequences_on_80_gib_sample_with_top_p() {
 fn llama_70b_in_awq_on_four_l4s_serves_what_it_advertises() {
     let l4s = "--gpus 4 --arch sm_89 --memory 22.06Gi";
     let plan = within_the_plan(l4s, LLAMA_70B, "--gpus 4 --max-context 17500", |server| {
+        let bench = "bench --sequence-length 6667 --decode-length 1000 --batch-size 2 --url";
+        let table = run(plimsoll(bench).arg(&server.api)).success();
+        assert!(table.contains("6 of 6 requests succeeded"), "{table}");
+
         let request = |token| json!({"prompt": vec![token; 16_500], "max_tokens": 1000, "ignore_eos": true});
         thread::scope(|scope| {
             // With no arithmetic, the first could be done before the last had been sent.
