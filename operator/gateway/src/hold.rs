@@ -8,9 +8,8 @@ use plimsoll_api::HeldRequests;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::Error;
-use crate::key::{self, Verdict};
 use crate::model::Model;
-use crate::{Gateway, lock};
+use crate::{Gateway, key, lock};
 
 /// A replica's rest ends, or its report changes, with no word from the cluster.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -63,15 +62,7 @@ pub(crate) async fn hold(
         if model.listing()?.key.is_some() {
             let key = key::bearer(headers).ok_or_else(|| Error::WrongKey(model.id.clone()))?;
             let _place = model.unchecked.enter(gateway, model, bytes)?;
-            match key::check(gateway, model, key).await? {
-                Verdict::Right => {}
-                Verdict::Wrong => return Err(Error::WrongKey(model.id.clone())),
-                Verdict::Unknown(why) if model.listing()?.is_asleep => {
-                    return Err(Error::KeyUnchecked(model.id.clone(), why));
-                }
-                // A replica is on its way, and will judge.
-                Verdict::Unknown(_) => std::future::pending().await,
-            }
+            key::check(gateway, model, key).await?;
         }
         let _place = model.held.enter(gateway, model, bytes)?;
         std::future::pending().await

@@ -26,12 +26,6 @@ pub struct KeyState {
     pub checked: Option<(Timestamp, Result<KeyVerifier, String>)>,
 }
 
-pub(crate) enum Verdict {
-    Right,
-    Wrong,
-    Unknown(String),
-}
-
 #[derive(Default)]
 pub(crate) struct Keyring {
     asked: Mutex<Option<Timestamp>>,
@@ -66,19 +60,22 @@ pub(crate) fn bearer(headers: &http::HeaderMap) -> Option<&[u8]> {
 }
 
 /// Waits for a fresh verifier if there is none, and judges by it.
-pub(crate) async fn check(gateway: &Gateway, model: &Model, key: &[u8]) -> Result<Verdict, Error> {
+pub(crate) async fn check(gateway: &Gateway, model: &Model, key: &[u8]) -> Result<(), Error> {
     // The status stores whole seconds.
     let now = Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default();
     let is_fresh = |time: &Timestamp| now.duration_since(*time) < FRESH_FOR;
     let mut view = model.view.subscribe();
     loop {
-        let Some(state) = model.listing()?.key.clone() else { return Ok(Verdict::Right) };
+        let listing = model.listing()?;
+        let Some(state) = listing.key.clone() else { return Ok(()) };
         match state.checked.filter(|(time, _)| is_fresh(time)) {
             Some((_, Ok(verifier))) => {
                 let is_right = model.keyring.accepts(gateway, verifier, key).await;
-                return Ok(if is_right { Verdict::Right } else { Verdict::Wrong });
+                return if is_right { Ok(()) } else { Err(Error::WrongKey(model.id.clone())) };
             }
-            Some((_, Err(why))) => return Ok(Verdict::Unknown(why)),
+            Some((_, Err(why))) if listing.is_asleep => return Err(Error::KeyUnchecked(model.id.clone(), why)),
+            // A replica is on its way, and will judge.
+            Some((_, Err(_))) => {}
             None => {
                 let mut asked = lock(&model.keyring.asked);
                 *asked = asked.filter(is_fresh).or(Some(now));

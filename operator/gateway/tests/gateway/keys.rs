@@ -71,6 +71,12 @@ fn a_key_that_cannot_be_checked_wakes_nothing_and_is_left_to_a_replica_if_one_is
     publish(&front, false, None);
     let asked = ask(&front, "any");
     publish(&front, false, Some((await_check(&front), Err("no Secret"))));
+    publish(&front, true, Some((Timestamp::now(), Err("no Secret"))));
+    assert_refused(asked.join().unwrap(), 503, "cannot be checked");
+
+    publish(&front, false, None);
+    let asked = ask(&front, "any");
+    publish(&front, false, Some((await_check(&front), Err("no Secret"))));
     front.add("recovered", Scripted::start().always(401));
     assert_eq!(asked.join().unwrap().text().unwrap(), r#"{"scripted":401}"#);
 }
