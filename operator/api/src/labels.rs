@@ -6,6 +6,10 @@ pub const PREFIX: &str = "plimsoll.dev/";
 pub const MODEL: &str = "plimsoll.dev/model";
 /// A digest of what an inspect Job asks, on the Job and its pod. Jobs with the same digest share their answer.
 pub const INSPECTION: &str = "plimsoll.dev/inspection";
+/// The resource's name, on the Job that hashes its API key and on that Job's pod.
+pub const KEY_OF: &str = "plimsoll.dev/key-of";
+/// An annotation on that Job: when a gateway asked for it.
+pub const ASKED: &str = "plimsoll.dev/asked";
 /// An annotation on a model pod: a digest of its template, which tells the new pods of a rollout from the old.
 pub const TEMPLATE: &str = "plimsoll.dev/template";
 /// An annotation on a model pod: a digest of what decides which nodes suit it.

@@ -119,6 +119,9 @@ fn by_label(object: &impl Resource) -> Option<Concern> {
     if object.labels().contains_key(labels::INSPECTION) {
         return Some(Concern::Inspection(object.namespace()));
     }
+    if let Some(name) = object.labels().get(labels::KEY_OF) {
+        return Some(Concern::Model(ObjectRef::new(name).within(&object.namespace()?)));
+    }
     model_of(object).map(Concern::Model)
 }
 

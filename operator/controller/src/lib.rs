@@ -23,6 +23,8 @@ mod controller;
 mod fixtures;
 mod health;
 mod inspect;
+mod job;
+mod key;
 mod leader;
 mod memo;
 mod metrics;

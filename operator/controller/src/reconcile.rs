@@ -15,7 +15,7 @@ use crate::pin::{Choice, Pin};
 use crate::recover::{InPlace, Room};
 use crate::status::{Findings, Summary};
 use crate::validate::validate;
-use crate::{apply, children, inspect, observe, pin, recover, scale, size, status, warnings, wording};
+use crate::{apply, children, inspect, key, observe, pin, recover, scale, size, status, warnings, wording};
 
 /// Goes as far towards the spec as it can, and then, however far that was, says how things stand.
 pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action, kube::Error> {
@@ -49,6 +49,7 @@ pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action
 
 async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings: &mut Findings) -> Result<(), Halt> {
     let valid = validate(model)?;
+    key::check(context, &valid, &mut findings.api_key).await;
     let exclusive_claim = ExclusiveClaim::of(context, &valid).await;
     findings.warnings = warnings::warnings(valid.spec, exclusive_claim.as_ref(), context.has_gateway());
     let inspected = inspect::inspect(context, &valid, findings).await?;

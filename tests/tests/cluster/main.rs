@@ -2,11 +2,14 @@
 //!
 //! `scripts/test-cluster` starts the cluster, installs the chart, and runs these inside its network.
 
+mod chart;
+mod gateway;
 mod gpu;
 mod harness;
 mod hub;
 mod inspection;
 mod install;
+mod monitoring;
 mod obstacles;
 mod oom;
 mod operators;

@@ -1,5 +1,7 @@
 //! The Job that looks at a model with the user's token or volume, so that the operator needs neither.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::batch::v1::{Job, JobSpec};
 use k8s_openapi::api::core::v1::{Affinity, Container, PodSpec, PodTemplateSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -26,9 +28,14 @@ pub(crate) fn inspect_job(valid: &Valid, engine: &Engine) -> Job {
     };
     let spec = placed(valid, container);
     let ours = watched(labels::INSPECTION, &digest(&(&spec.containers, &spec.volumes)));
+    let template = outside_the_mesh(valid, ours.clone(), spec);
+    one_attempt(valid, format!("plimsoll-inspect-{}", digest(&template)), ours, template, DEADLINE_SECONDS)
+}
 
-    // A mesh's proxy would outlive the inspection, or start after it.
-    let mut labels = pod::pod_labels(valid, ours.clone());
+/// A pod that runs once. A mesh's proxy would outlive its work, or start after it.
+pub(super) fn outside_the_mesh(valid: &Valid, ours: BTreeMap<String, String>, spec: PodSpec) -> PodTemplateSpec {
+    let spec = PodSpec { restart_policy: Some("Never".into()), termination_grace_period_seconds: Some(1), ..spec };
+    let mut labels = pod::pod_labels(valid, ours);
     labels.extend(strings([("sidecar.istio.io/inject", "false"), ("kuma.io/sidecar-injection", "disabled")]));
     let mut annotations = valid.spec.pod.annotations.clone().unwrap_or_default();
     annotations.extend(strings([
@@ -37,16 +44,23 @@ pub(crate) fn inspect_job(valid: &Valid, engine: &Engine) -> Job {
         ("consul.hashicorp.com/connect-inject", "false"),
     ]));
     let metadata = ObjectMeta { labels: Some(labels), annotations: Some(annotations), ..ObjectMeta::default() };
-    let template = PodTemplateSpec { metadata: Some(metadata), spec: Some(spec) };
+    PodTemplateSpec { metadata: Some(metadata), spec: Some(spec) }
+}
 
-    let name = format!("plimsoll-inspect-{}", digest(&template));
+pub(super) fn one_attempt(
+    valid: &Valid,
+    name: String,
+    ours: BTreeMap<String, String>,
+    template: PodTemplateSpec,
+    deadline_seconds: i64,
+) -> Job {
     Job {
         metadata: ObjectMeta { name: Some(name), labels: Some(ours), ..child_of(valid.model) },
         spec: Some(JobSpec {
             template,
             // The operator retries, at its own pace.
             backoff_limit: Some(0),
-            active_deadline_seconds: Some(DEADLINE_SECONDS),
+            active_deadline_seconds: Some(deadline_seconds),
             ttl_seconds_after_finished: Some(KEPT_SECONDS),
             ..JobSpec::default()
         }),
@@ -61,8 +75,6 @@ fn placed(valid: &Valid, container: Container) -> PodSpec {
     let node_affinity = pod.affinity.as_ref().and_then(|affinity| affinity.node_affinity.clone());
     PodSpec {
         containers: vec![container],
-        restart_policy: Some("Never".into()),
-        termination_grace_period_seconds: Some(1),
         affinity: node_affinity.map(|nodes| Affinity { node_affinity: Some(nodes), ..Affinity::default() }),
         ..pod::pod_spec(valid, pod.volumes.iter().flatten().filter(|volume| is_mounted(&volume.name)).cloned())
     }

@@ -3,6 +3,7 @@
 mod budget;
 mod deployment;
 mod job;
+mod key_job;
 mod model_pod;
 mod placement;
 mod pod;
@@ -18,6 +19,7 @@ use sha2::{Digest, Sha256};
 pub(crate) use budget::disruption_budget;
 pub(crate) use deployment::{Rollout, deployed_template, deployment};
 pub(crate) use job::inspect_job;
+pub(crate) use key_job::{HASHER, key_job};
 pub(crate) use model_pod::{ADMIN_PORT, ENGINE, SIDECAR, model_pod, template_digest};
 pub(crate) use pod::{
     API_KEY, CACHE_PATH, CLAIM_PATH, GPU, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX, is_reserved_label,

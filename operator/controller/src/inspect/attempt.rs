@@ -1,48 +1,22 @@
 //! Reads the answer of an inspect Job.
 
-use std::sync::Arc;
-
-use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::Pod;
 use plimsoll_protocol::{Failure, Inspection, Reason};
 
-use crate::observe::describe_exit;
-
-/// An inspect Job, and its pod once it has one.
-#[derive(Debug, PartialEq)]
-pub(super) struct Attempt {
-    pub job: Arc<Job>,
-    pub pod: Option<Arc<Pod>>,
-}
+pub(super) use crate::job::Attempt;
 
 impl Attempt {
     /// What it found, or nothing while it runs. A Job that ends without a word has failed in a way that may pass.
-    pub fn answer(&self) -> Option<Inspection> {
-        let silent = |how: &str| {
-            Inspection::from(Err(Failure::new(Reason::EngineError, format!("The inspect Job gave no answer: {how}"))))
-        };
-        let Some(pod) = &self.pod else {
-            let mut conditions = self.job.status.as_ref()?.conditions.iter().flatten();
-            let end = conditions.find(|it| it.status == "True" && matches!(&*it.type_, "Failed" | "Complete"))?;
-            return Some(silent(end.message.as_deref().filter(|_| end.type_ == "Failed").unwrap_or("its pod is gone")));
-        };
-        let status = pod.status.as_ref()?;
-        let inspect = status.container_statuses.iter().flatten().find(|container| container.name == "inspect");
-        match inspect.and_then(|container| container.state.as_ref()?.terminated.as_ref()) {
-            Some(exit) => {
-                let written = serde_json::from_str(exit.message.as_deref().unwrap_or_default());
-                Some(written.unwrap_or_else(|_| silent(&describe_exit(exit))))
-            }
-            None if status.phase.as_deref() == Some("Failed") => {
-                Some(silent(status.message.as_deref().unwrap_or("its pod failed")))
-            }
-            None => None,
-        }
+    pub(super) fn answer(&self) -> Option<Inspection> {
+        let silent =
+            |how| Err(Failure::new(Reason::EngineError, format!("The inspect Job gave no answer: {how}"))).into();
+        Some(self.last_words("inspect", |message| serde_json::from_str(message).ok())?.unwrap_or_else(silent))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use serde_json::{Value, json};
 
     use super::*;
