@@ -9,8 +9,8 @@
 //!                            status ─► conditions, events
 //! ```
 //!
-//! `reconcile` drives the steps. What they decide and build is pure; only `inspect`, `apply`, `recover`, `observe`
-//! and `status` call the API, each from its top module.
+//! `reconcile` drives the steps. What they decide and build is pure; only `job`, `apply`, `recover`, `observe` and
+//! `status` call the API, each from its top module. Beside the steps, `key` hashes an API key when a gateway asks.
 
 mod apply;
 mod cache;

@@ -18,3 +18,4 @@ mod pressure;
 mod scaling;
 mod schema;
 mod serving;
+mod upgrade;

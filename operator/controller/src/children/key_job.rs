@@ -9,7 +9,7 @@ use plimsoll_plan::Bytes;
 
 use super::job::{one_attempt, outside_the_mesh};
 use super::{pod, strings, watched};
-use crate::context::Engine;
+use crate::options::Engine;
 use crate::validate::Valid;
 
 pub(crate) const HASHER: &str = "hash";
