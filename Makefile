@@ -1,4 +1,4 @@
-.PHONY: help demo demo-down test evaluate fuzz lint bench bench-gateway gpu-check crds
+.PHONY: help demo demo-down test chaos evaluate fuzz lint bench bench-gateway gpu-check crds
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -11,6 +11,9 @@ demo-down: ## End the demo's cluster
 
 test: ## Run everything that CI runs
 	@scripts/test
+
+chaos: ## Check every answer through 1,000 kills, stalls and bursts; CHAOS_SEED picks another run
+	CHAOS_FAULTS=1000 cargo test --locked --workspace --test recovery chaos -- --nocapture
 
 evaluate: ## Run lm-eval and guidellm against a server, and compare the scores with transformers'
 	@scripts/test-clients --evaluation

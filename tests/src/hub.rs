@@ -24,6 +24,8 @@ const COMMIT: &str = "5eed5eed5eed5eed5eed5eed5eed5eed5eed5eed";
 pub struct Faults {
     /// Each breaks off after this many bytes.
     pub cut_after: Option<u64>,
+    /// Each falls silent at its end, where it would have closed.
+    pub stall: bool,
     /// Those that would start at this byte or later are refused.
     pub refuse_from: Option<u64>,
     /// Each starts from the beginning, whatever its range.
@@ -194,5 +196,6 @@ async fn download(State(repository): State<Arc<Repository>>, request: Request) -
         *chunk.first_mut()? ^= u8::from(faults.corrupt);
         Some(chunk)
     });
-    (status, Body::from_stream(futures::stream::iter(chunks).map(Ok::<_, std::io::Error>))).into_response()
+    let chunks = futures::stream::iter(chunks).chain(futures::stream::pending().take(faults.stall.into()));
+    (status, Body::from_stream(chunks.map(Ok::<_, std::io::Error>))).into_response()
 }

@@ -114,6 +114,17 @@ fn a_download_resumes_within_a_run_and_across_runs() {
 }
 
 #[test]
+fn a_download_that_stalls_is_reported_and_then_resumed() {
+    let setting = Setting::new(&tiny(TIED));
+    setting.hub.inject(Faults { cut_after: Some(40_000), stall: true, ..Faults::default() });
+    let server = Server::start(setting.command("serve org/tiny --stall-after 1").env("HF_HUB_DOWNLOAD_TIMEOUT", "5"));
+    server.await_report("it says so", |report| report["failure"]["reason"] == "HubUnavailable");
+    setting.hub.inject(Faults::default());
+    assert!(server.ready().report()["failure"].is_null());
+    assert_eq!(setting.hub.take_download_starts()[..2], [0, 40_000]);
+}
+
+#[test]
 fn a_mirror_that_ignores_ranges_or_corrupts_bytes_cannot_spoil_the_cache() {
     let setting = Setting::new(&tiny(TIED));
     setting.hub.inject(Faults { corrupt: true, ..Faults::default() });

@@ -24,6 +24,14 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 5;
 const MAX_LISTING: Bytes = Bytes::mib(1);
 
+/// The variable is the one that the hub's own client reads.
+fn stall_timeout() -> Result<Duration, Failure> {
+    let Some(text) = setting("HF_HUB_DOWNLOAD_TIMEOUT") else { return Ok(STALL_TIMEOUT) };
+    let seconds = text.parse::<u32>().ok().filter(|&seconds| seconds > 0);
+    let problem = || unavailable(format!("HF_HUB_DOWNLOAD_TIMEOUT is {text:?}, not a whole number of seconds above 0"));
+    seconds.map(|seconds| Duration::from_secs(seconds.into())).ok_or_else(problem)
+}
+
 pub(super) struct Client {
     http: reqwest::blocking::Client,
     endpoint: Url,
@@ -48,10 +56,11 @@ impl Client {
         let provider = rustls::crypto::ring::default_provider();
         // It fails only if a provider is installed already.
         _ = provider.install_default();
+        let patience = stall_timeout()?;
         let http = reqwest::blocking::Client::builder()
             .user_agent(concat!("plimsoll/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECT_TIMEOUT)
-            .timeout(STALL_TIMEOUT)
+            .timeout(patience)
             .redirect(Policy::none())
             .build()
             .map_err(|error| unavailable(format!("cannot set up TLS: {}", causes(&error))))?;
