@@ -12,7 +12,8 @@ pub enum Scheme {
     Awq,
     /// Levels `[K/8, N]`, scales `[G, N]` and zeros `[G, N/8]`.
     Gptq {
-        /// The first version of the format stores each zero point less 1.
+        /// The first version of the format stores each zero point less 1. That is taken from the whole word, so a
+        /// zero point of 0 borrows from the next.
         zeros_less_one: bool,
     },
     /// Levels `[N, K/8]`, scales `[N, G]` and zeros `[N/8, G]`.
@@ -93,7 +94,8 @@ impl Stored<'_> {
         let (scale, zero) = match self.scheme {
             Scheme::Awq => (by_group, self.zeros[by_group / LEVELS] >> (4 * NIBBLE[place])),
             Scheme::Gptq { zeros_less_one } => {
-                (by_group, (self.zeros[by_group / LEVELS] >> (4 * place) & 15) + u32::from(zeros_less_one))
+                let ones = if zeros_less_one { 0x1111_1111 } else { 0 };
+                (by_group, self.zeros[by_group / LEVELS].wrapping_add(ones) >> (4 * place))
             }
             Scheme::CompressedTensors { symmetric: true } => (output * groups + group, 8),
             Scheme::CompressedTensors { symmetric: false } => {
@@ -179,7 +181,8 @@ mod tests {
             let [levels, scales, zeros] = scheme.windows(tile, 128).map(cells);
             let levels = &levels.map(|(row, column)| word(row, column)).collect::<Vec<_>>();
             let scales = &scales.map(|(row, column)| scale(row, column)).collect::<Vec<_>>();
-            let zeros = &zeros.map(|(row, column)| word(row + 500, column)).collect::<Vec<_>>();
+            let ones = if scheme == (Scheme::Gptq { zeros_less_one: true }) { 0x1111_1111 } else { 0 };
+            let zeros = &zeros.map(|(row, column)| word(row + 500, column).wrapping_sub(ones)).collect::<Vec<_>>();
             let mut panels = [[0; PANEL]; 3 * 50];
             Stored { scheme, tile, group: 128, levels, scales, zeros }.pack(32, &mut panels, 50);
 
@@ -187,10 +190,7 @@ mod tests {
                 let (g, awq) = (k / 128, [0, 4, 1, 5, 2, 6, 3, 7][n % 8]);
                 let expected = match scheme {
                     Scheme::Awq => (nibble(k, n / 8, awq) - nibble(g + 500, n / 8, awq)) * scale(g, n),
-                    Scheme::Gptq { zeros_less_one } => {
-                        let zero = (nibble(g + 500, n / 8, n % 8) + f32::from(zeros_less_one)) % 16.0;
-                        (nibble(k / 8, n, k % 8) - zero) * scale(g, n)
-                    }
+                    Scheme::Gptq { .. } => (nibble(k / 8, n, k % 8) - nibble(g + 500, n / 8, n % 8)) * scale(g, n),
                     Scheme::CompressedTensors { symmetric } => {
                         let zero = if symmetric { 8.0 } else { nibble(n / 8 + 500, g, n % 8) };
                         (nibble(n, k / 8, k % 8) - zero) * scale(n, g)
