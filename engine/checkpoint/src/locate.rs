@@ -22,11 +22,30 @@ const COMPARED_ROWS: usize = 16;
 pub(crate) fn tensors(shards: &Shards, folder: &Path, shape: &ModelShape) -> Result<Vec<Tensor>, Failure> {
     let path = &folder.join(CONFIG);
     let quantization = Quantization::of(&read_json(path)?.unwrap_or_default(), path)?;
-    let locate = |tensor: Tensor| match quantization.filter(|_| tensor.group.is_some()) {
-        Some(quantization) => packed(shards, folder, quantization, tensor),
-        None => plain(shards, shape, tensor),
+    let locate = |tensor: Tensor| {
+        check_form(shards, &tensor).map_err(|problem| unsupported(folder, problem))?;
+        match quantization.filter(|_| tensor.group.is_some()) {
+            Some(quantization) => packed(shards, folder, quantization, tensor),
+            None => plain(shards, shape, tensor),
+        }
     };
     expected(shape, shape.dtype).into_iter().map(locate).collect()
+}
+
+/// A tensor that is quantised where a plain one is expected, or the other way round, is not a missing one.
+fn check_form(shards: &Shards, tensor: &Tensor) -> Result<(), String> {
+    let Some(module) = tensor.name.strip_suffix(".weight") else { return Ok(()) };
+    let is_packed = ["qweight", "weight_packed"].iter().any(|levels| shards.has(&format!("{module}.{levels}")));
+    let problem = match (shards.has(&tensor.name), is_packed, tensor.group) {
+        (true, false, Some(_)) => "is not quantised: a layer that is left out is not supported",
+        (false, true, None) if tensor.place.kind.is_projection() => {
+            "is quantised, but config.json has no quantization_config: add one, with quant_method and the settings \
+             in quantize_config.json or quant_config.json"
+        }
+        (false, true, None) => "is quantised, which is supported only for the layers' matrices",
+        _ => return Ok(()),
+    };
+    Err(format!("{module} {problem}"))
 }
 
 fn plain(shards: &Shards, shape: &ModelShape, tensor: Tensor) -> Result<Tensor, Failure> {

@@ -1,6 +1,7 @@
 //! Reads `quantization_config`. Three schemes of 4-bit weights are served, and any other is refused by name.
 
 use std::path::Path;
+use std::slice;
 
 use plimsoll_packed::Scheme;
 use plimsoll_plan::{ModelShape, QUANTIZATION_GROUPS};
@@ -52,7 +53,7 @@ fn awq(section: &Section) -> Result<Quantization, String> {
     section.allow(&["bits", "w_bit"], json!([4]))?;
     section.allow(&["version", "format"], json!(["gemm"]))?;
     section.allow(&["zero_point"], json!([true]))?;
-    section.allow(&["modules_to_not_convert"], json!([[], ["lm_head"]]))?;
+    section.leaves_no_matrix_out("modules_to_not_convert")?;
     Ok(Quantization { scheme: Scheme::Awq, group: section.group()? })
 }
 
@@ -75,7 +76,7 @@ fn gptq(section: &Section) -> Result<Quantization, String> {
 fn compressed_tensors(section @ &Section(name, config): &Section) -> Result<Quantization, String> {
     section.allow(&["format"], json!(["pack-quantized"]))?;
     section.allow(&["kv_cache_scheme", "transform_config"], json!([{}]))?;
-    section.allow(&["ignore"], json!([["lm_head"], ["re:.*lm_head"], ["re:.*lm_head$"], []]))?;
+    section.leaves_no_matrix_out("ignore")?;
     Section("compressed-tensors sparsity", &config["sparsity_config"]).allow(&["format"], json!(["dense"]))?;
     let groups: Vec<&Value> = config["config_groups"].as_object().into_iter().flat_map(|all| all.values()).collect();
     let [only] = groups[..] else {
@@ -104,6 +105,19 @@ impl Section<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Refuses any name or pattern under `key` but those of modules that are read unquantised anyway.
+    fn leaves_no_matrix_out(&self, key: &str) -> Result<(), String> {
+        let &Self(name, section) = self;
+        let is_plain = |module: &str| ["lm_head", "embed_tokens", "norm"].iter().any(|plain| module.contains(plain));
+        let modules = section[key].as_array().map_or(slice::from_ref(&section[key]), Vec::as_slice);
+        match modules.iter().find(|module| !module.is_null() && !module.as_str().is_some_and(is_plain)) {
+            Some(module) => Err(format!(
+                "{name} with {key} {module} is not supported: only lm_head, embed_tokens and norms may be left out"
+            )),
+            None => Ok(()),
+        }
     }
 
     fn group(&self) -> Result<Option<usize>, String> {

@@ -1,6 +1,7 @@
 //! The frequencies of rotary position embeddings.
 
 use std::f32::consts::TAU;
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use plimsoll_plan::{ModelShape, Tokens};
@@ -23,6 +24,14 @@ struct Outer {
     original_max_position_embeddings: Option<f32>,
     rope_scaling: Option<Parameters>,
     rope_parameters: Option<Parameters>,
+    dual_chunk_attention_config: Option<DualChunk>,
+}
+
+/// Qwen's way past the context that it was trained to. It is not implemented, so the context ends there.
+#[derive(Deserialize)]
+struct DualChunk {
+    original_max_position_embeddings: Option<NonZeroUsize>,
+    chunk_size: Option<NonZeroUsize>,
 }
 
 /// `rope_parameters`, or `rope_scaling` as it used to be called.
@@ -41,6 +50,8 @@ struct Parameters {
     beta_slow: Option<f32>,
     truncate: Option<bool>,
     attention_factor: Option<f32>,
+    /// vLLM's key. It multiplies the usual gain, where `attention_factor` replaces it.
+    attn_factor: Option<f32>,
     mscale: Option<f32>,
     mscale_all_dim: Option<f32>,
     full_attention: Option<Value>,
@@ -67,7 +78,10 @@ impl Rope {
         let plain = (0..dim).step_by(2).map(|index| theta.powf(index as f32 / dim as f32).recip());
         let trained = outer.original_max_position_embeddings.or(given.original_max_position_embeddings);
         let trained = || positive("original_max_position_embeddings", trained.or(Some(longest)));
-        let with = |frequencies| Self { frequencies, gain: 1.0, max_positions: shape.max_positions };
+        let chunk =
+            outer.dual_chunk_attention_config.and_then(|it| it.original_max_position_embeddings.or(it.chunk_size));
+        let within_chunk = |positions: Tokens| chunk.map_or(positions, |chunk| positions.min(Tokens(chunk.get())));
+        let with = |frequencies| Self { frequencies, gain: 1.0, max_positions: within_chunk(shape.max_positions) };
         // Pairs that turn often within the trained context are kept, slow ones are slowed, the rest blended.
         let blend = |frequency: f32, factor: f32, kept: f32| {
             let kept = kept.clamp(0.0, 1.0);
@@ -103,11 +117,12 @@ impl Rope {
                 let (fast, slow) = (fast.max(0.0) as f32, slow.min(dim as f64 - 1.0) as f32);
                 let ramp = if slow == fast { 0.001 } else { slow - fast };
                 let scale = |(pair, frequency)| blend(frequency, factor, 1.0 - (pair as f32 - fast) / ramp);
+                let gain = given.yarn_gain(factor) * positive("attn_factor", given.attn_factor.or(Some(1.0)))?;
                 Ok(Self {
                     frequencies: plain.enumerate().map(scale).collect(),
-                    gain: positive("attention_factor", given.attention_factor.or(Some(given.yarn_gain(factor))))?,
+                    gain: positive("attention_factor", given.attention_factor.or(Some(gain)))?,
                     // Qwen's instructions add the scaling, and leave `max_position_embeddings` as it was.
-                    max_positions: shape.max_positions.max(Tokens((trained * factor) as usize)),
+                    max_positions: within_chunk(shape.max_positions.max(Tokens((trained * factor) as usize))),
                 })
             }
             other => Err(unsupported(

@@ -10,7 +10,7 @@ use plimsoll_packed::Window;
 use plimsoll_plan::Bytes;
 use plimsoll_protocol::Failure;
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
+use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 
 use crate::files::{WEIGHTS, WEIGHTS_INDEX, invalid, missing, read_json, refuse_lfs_pointer, unsupported};
@@ -49,13 +49,20 @@ impl Shards {
         Ok(Self { folder: folder.into(), shards })
     }
 
-    /// The tensor `name`, if there is one. It must have `dimensions`, and one of `dtypes`.
-    pub(crate) fn find(&self, name: &str, dimensions: &[usize], dtypes: &[Dtype]) -> Result<Option<Extent>, Failure> {
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.entry(name).is_some()
+    }
+
+    fn entry(&self, name: &str) -> Option<(usize, &Shard, &TensorInfo)> {
         // A model saved without its head has no prefix.
         let names = [name, name.strip_prefix("model.").unwrap_or(name)];
         let mut places = self.shards.iter().enumerate().flat_map(|shard| names.map(|name| (shard, name)));
-        let found = places.find_map(|((index, shard), name)| Some((index, shard, shard.header.info(name)?)));
-        let Some((shard, Shard { path, data_start, .. }, info)) = found else { return Ok(None) };
+        places.find_map(|((index, shard), name)| Some((index, shard, shard.header.info(name)?)))
+    }
+
+    /// The tensor `name`, if there is one. It must have `dimensions`, and one of `dtypes`.
+    pub(crate) fn find(&self, name: &str, dimensions: &[usize], dtypes: &[Dtype]) -> Result<Option<Extent>, Failure> {
+        let Some((shard, Shard { path, data_start, .. }, info)) = self.entry(name) else { return Ok(None) };
         if info.shape != dimensions {
             let problem = format!("{name} has the shape {:?}, but config.json implies {dimensions:?}", info.shape);
             return Err(invalid(path, problem));

@@ -68,6 +68,39 @@ fn yarn_lengthens_the_context_once() {
 }
 
 #[test]
+fn attn_factor_multiplies_the_gain_unless_that_is_given() {
+    let mut scaling = json!({"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.878_248_856_286_941_9});
+    assert!((read("qwen3", json!({"rope_scaling": scaling})).rope_gain - 1.0).abs() < 1e-6);
+    scaling["attention_factor"] = json!(1.5);
+    assert_eq!(read("qwen3", json!({"rope_scaling": scaling})).rope_gain, 1.5);
+}
+
+#[test]
+fn the_context_ends_where_dual_chunk_attention_would_start() {
+    for (chunks, longest) in [
+        (json!({"chunk_size": 300_000, "original_max_position_embeddings": 262_144}), 262_144),
+        (json!({"chunk_size": 131_072}), 131_072),
+        (json!({}), 1_010_000),
+    ] {
+        let config =
+            read("qwen2", json!({"dual_chunk_attention_config": chunks, "max_position_embeddings": 1_010_000}));
+        assert_eq!(config.shape.max_positions, Tokens(longest));
+    }
+}
+
+#[test]
+fn what_is_read_unquantised_may_be_listed_as_left_out() {
+    let plain = json!(["model.embed_tokens", "re:.*lm_head.*", "model.layers.0.input_layernorm"]);
+    let groups = json!({"group_0": {"weights": {"group_size": 64}}});
+    for quantization in [
+        json!({"quant_method": "awq", "group_size": 64, "modules_to_not_convert": plain}),
+        json!({"quant_method": "compressed-tensors", "config_groups": groups, "ignore": plain}),
+    ] {
+        assert_eq!(read("llama", json!({"quantization_config": quantization})).shape.quantization_group, Some(64));
+    }
+}
+
+#[test]
 fn the_group_in_memory_divides_the_stored_one_and_every_width() {
     for (stored, intermediate, kept) in [(128, 512, 128), (128, 576, 64), (1024, 512, 128), (-1, 96, 32), (96, 384, 32)]
     {

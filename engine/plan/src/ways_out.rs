@@ -14,7 +14,9 @@ impl Problem {
         }
         remedies.extend(self.give_more(smallest));
         remedies.extend(self.share_among_more(smallest));
-        remedies.extend(self.remedy(vec![Setting::KvDtype(Dtype::Fp8)]));
+        if self.shape.suits_fp8_cache() {
+            remedies.extend(self.remedy(vec![Setting::KvDtype(Dtype::Fp8)]));
+        }
         remedies
     }
 

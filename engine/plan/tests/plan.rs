@@ -95,6 +95,13 @@ fn more_gpus_a_larger_type_and_a_smaller_cache_are_each_offered() {
 }
 
 #[test]
+fn an_8_bit_cache_is_not_offered_for_keys_with_a_bias() {
+    let l4 = Sizing { gpu_type: "l4".parse().ok(), kv_tokens: Some(Tokens(80_000)), ..Sizing::default() };
+    let biased = ModelShape { qkv_bias: true, ..LLAMA_3_8B };
+    assert_eq!(planned(&biased, l4).suggestions[1..], ["--gpu-type a100-40gb", "--gpus 2"]);
+}
+
+#[test]
 fn an_8_bit_cache_takes_half() {
     let cache = |kv_dtype| {
         let sizing = Sizing { kv_dtype, kv_tokens: Some(Tokens(8192)), ..on_gpu("24Gi") };

@@ -206,3 +206,32 @@ fn any_other_quantisation_is_refused_by_name() {
     };
     assert_refused(GPTQ, reorder, "o_proj.g_idx reorders the inputs");
 }
+
+#[test]
+fn weights_that_are_not_quantised_as_the_config_says_are_named() {
+    let undeclared = |folder: &Path| patch(&folder.join("config.json"), &json!({"quantization_config": null}));
+    for name in [GPTQ, COMPRESSED_BY_GROUP] {
+        assert_refused(name, undeclared, "_proj is quantised, but config.json has no quantization_config");
+    }
+    for (old, new, words) in [
+        ("lm_head.weight", "lm_head.qweight", "lm_head is quantised, which is supported only"),
+        ("0.mlp.up_proj.qweight", "0.mlp.up_proj.weight", "0.mlp.up_proj is not quantised"),
+    ] {
+        let rename = |folder: &Path| {
+            let file = folder.join("model.safetensors");
+            let bytes = fs::read(&file).unwrap();
+            let (header, data) = bytes[8..].split_at(u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize);
+            let header = str::from_utf8(header).unwrap().replace(old, new);
+            fs::write(file, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()).unwrap();
+        };
+        assert_refused(AWQ, rename, words);
+    }
+}
+
+#[test]
+fn an_8_bit_cache_for_keys_with_a_bias_is_warned_of() {
+    for (name, flags, warns) in [(GPTQ, "--kv-dtype fp8", true), (GPTQ, "", false), (AWQ, "--kv-dtype fp8", false)] {
+        let log = Server::serve(&tiny(name), flags).process.log();
+        assert_eq!(log.contains("keys have a bias"), warns, "{name} {flags}: {log}");
+    }
+}
