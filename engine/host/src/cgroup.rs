@@ -38,8 +38,9 @@ impl MemoryCgroup {
         Self::locate(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?)
     }
 
-    /// A hybrid system has both versions, and the memory controller is then in v1.
-    fn locate(memberships: &str, mounts: &str) -> Option<Self> {
+    /// The one that a process's `cgroup` and `mountinfo` files name. A hybrid system has both versions, and the memory
+    /// controller is then in v1.
+    pub fn locate(memberships: &str, mounts: &str) -> Option<Self> {
         [Version::V1, Version::V2].into_iter().find_map(|version| {
             let path = memberships.lines().find_map(|line| version.path_in(line))?;
             let (root, mount) = mounts.lines().find_map(|line| version.mount_in(line))?;

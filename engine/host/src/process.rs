@@ -21,14 +21,20 @@ pub struct ProcessUsage {
 /// What the process `pid` uses, or `None` once it has given up its memory.
 pub fn process_usage(pid: u32) -> Option<ProcessUsage> {
     let read = |file| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    let (status, io) = (read("status"), read("io"));
-    let size = |key| field(&status, key)?.parse().ok().map(Bytes::kib);
-    let pending = field(&status, "ShdPnd:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
-    Some(ProcessUsage {
-        anonymous: size("RssAnon:")? + size("RssShmem:").unwrap_or_default(),
-        read: Bytes(field(&io, "rchar:").and_then(|count| count.parse().ok()).unwrap_or(0)),
-        is_being_killed: pending.is_some_and(|mask| mask & SIGKILL != 0),
-    })
+    ProcessUsage::parse(&read("status"), &read("io"))
+}
+
+impl ProcessUsage {
+    /// Reads a process's `status` and `io` files.
+    pub fn parse(status: &str, io: &str) -> Option<Self> {
+        let size = |key| field(status, key)?.parse().ok().map(Bytes::kib);
+        let pending = field(status, "ShdPnd:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+        Some(Self {
+            anonymous: size("RssAnon:")? + size("RssShmem:").unwrap_or_default(),
+            read: Bytes(field(io, "rchar:").and_then(|count| count.parse().ok()).unwrap_or(0)),
+            is_being_killed: pending.is_some_and(|mask| mask & SIGKILL != 0),
+        })
+    }
 }
 
 /// The word after `key`, in a file of /proc.

@@ -1,8 +1,9 @@
-//! The bodies of the targets in `fuzz/`. None may panic, whatever its input. The tests run them on changed seeds.
+//! The targets that `scripts/fuzz` runs. None may panic, whatever its input. The tests run them on changed seeds.
 
 use std::sync::LazyLock;
 
 use plimsoll_checkpoint::{ChatTemplate, GenerationDefaults, Message, ModelConfig, ModelSource, Tokenizer};
+use plimsoll_host::{MemoryCgroup, ProcessUsage};
 use plimsoll_plan::{Bytes, GpuType, Limits, Tokens};
 use plimsoll_protocol::{KeyVerifier, ToSidecar, ToWorker, frame};
 
@@ -10,6 +11,26 @@ use crate::dialect::{Fields, Parser};
 use crate::markup::{CallFormat, Calls, Splitter, Thinking};
 use crate::text::{StopStrings, TextModel};
 use crate::{openai, sglang, tgi, tokens};
+
+/// Runs one input.
+pub type Target = fn(&[u8]);
+
+/// Lists the targets, and gives each a test.
+macro_rules! targets {
+    ($($name:ident),*) => {
+        /// Each has its seeds in `fuzz/seeds/NAME.txt`, one a line.
+        pub const TARGETS: &[(&str, Target)] = &[$((stringify!($name), $name)),*];
+
+        #[cfg(test)]
+        mod seeded {$(
+            #[test]
+            fn $name() {
+                super::tests::run(stringify!($name), super::$name);
+            }
+        )*}
+    };
+}
+targets!(config, frames, host, markup, names, request, stop, template);
 
 /// A body, in every dialect. What is refused must be refused as the client's fault.
 pub fn request(input: &[u8]) {
@@ -87,6 +108,13 @@ pub fn frames(input: &[u8]) {
     _ = input.first_chunk().copied().map(frame::body_length);
 }
 
+/// Two of the kernel's files, with `|` between them and `;` for the end of a line.
+pub fn host(input: &[u8]) {
+    let text = String::from_utf8_lossy(input).replace(';', "\n");
+    let (first, second) = text.split_once('|').unwrap_or((&text, ""));
+    _ = (MemoryCgroup::locate(first, second), ProcessUsage::parse(first, second));
+}
+
 /// A checkpoint's two configs.
 pub fn config(input: &[u8]) {
     let folder = std::env::temp_dir().join(format!("plimsoll-fuzz-{}", std::process::id()));
@@ -101,7 +129,7 @@ pub fn config(input: &[u8]) {
 #[cfg(test)]
 mod tests {
     /// Runs `body` on its seeds, each with up to three stretches replaced by stretches of others.
-    fn run(name: &str, body: fn(&[u8])) {
+    pub(super) fn run(name: &str, body: super::Target) {
         let file = std::fs::read(format!("{}/../../fuzz/seeds/{name}.txt", env!("CARGO_MANIFEST_DIR"))).unwrap();
         let seeds: Vec<&[u8]> = file.trim_ascii_end().split(|&byte| byte == b'\n').collect();
         let mut random = fastrand::Rng::with_seed(1);
@@ -117,14 +145,4 @@ mod tests {
             body(&input);
         }
     }
-
-    macro_rules! targets {
-        ($($name:ident),*) => {$(
-            #[test]
-            fn $name() {
-                run(stringify!($name), super::$name);
-            }
-        )*};
-    }
-    targets!(config, frames, markup, names, request, stop, template);
 }

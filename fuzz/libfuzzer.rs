@@ -1,0 +1,1 @@
+//! Empty: all that is wanted is the `libfuzzer.a` that its dependency builds.
