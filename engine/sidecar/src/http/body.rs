@@ -13,7 +13,8 @@ use crate::error::ApiError;
 const READ_WITHIN: Duration = Duration::from_secs(60);
 /// Most clients send all of a body before they read, and would see a reset in place of the refusal.
 const DRAIN_AT_MOST: Bytes = Bytes::mib(64);
-const DRAIN_WITHIN: Duration = Duration::from_secs(5);
+/// A client that is silent for this long may be waiting for the answer.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
 /// Enough of a body to tell its dialect by.
 const OPENING: usize = 512;
 
@@ -54,12 +55,12 @@ impl Incoming {
         let mut drained = 0;
         let draining = async {
             while drained < DRAIN_AT_MOST.as_usize()
-                && let Some(Ok(chunk)) = self.next_chunk().await
+                && let Ok(Some(Ok(chunk))) = timeout(DRAIN_PATIENCE, self.next_chunk()).await
             {
                 drained += chunk.len();
             }
         };
-        _ = timeout(DRAIN_WITHIN, draining).await;
+        _ = timeout(READ_WITHIN, draining).await;
         error
     }
 
