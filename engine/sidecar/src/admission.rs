@@ -46,7 +46,8 @@ pub(crate) async fn admit(
         let name = model_name(replica, request.model.as_deref())?;
         Ok((Order::prepare(request, link)?, name, reply))
     };
-    let ((order, name, reply), link, ticket) = receive(replica, body, prepare).await?;
+    let ((mut order, name, reply), link, ticket) = receive(replica, body, prepare).await?;
+    order.try_constraints().await?;
     Ok((Answer::new(order, name, link, ticket), reply))
 }
 

@@ -28,7 +28,7 @@ pub(crate) fn tokenize(fields: &Fields, model: &TextModel, limits: &Limits, budg
         return spans(&decode::<String>("inputs", inputs)?, model, limits, budget);
     }
     let prompt = match fields.raw("messages") {
-        Some(_) => openai::chat::render(fields, model, false)?.prompt,
+        Some(_) => openai::chat::prompt(fields, model)?,
         None => Prompt::Text {
             text: decode("prompt", fields.required("prompt")?)?,
             add_special_tokens: fields.flag("add_special_tokens", true)?,

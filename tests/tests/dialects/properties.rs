@@ -1,6 +1,7 @@
 //! What must hold for any request. The tiny models' output is noise, full of broken characters, which suits these.
 
 use std::cell::Cell;
+use std::thread;
 
 use plimsoll_tests::models::{RAGGED, TIED, merged, tiny};
 use plimsoll_tests::server::{CHAT, COMPLETIONS, Server};
@@ -11,7 +12,7 @@ use proptest::test_runner::{RngSeed, TestRunner};
 use serde_json::{Value, json};
 
 use crate::openapi::Place;
-use crate::{column, text, tgi};
+use crate::{column, items, text, tgi};
 
 fn runner(cases: u32) -> TestRunner {
     TestRunner::new(ProptestConfig {
@@ -77,41 +78,55 @@ fn streamed_and_whole_text_are_the_same_and_end_at_the_first_stop() {
     }
 }
 
+/// The body of the answer, if it was refused. It may be refused only as the client's fault.
+fn refusal(server: &Server, place: &Place, changes: &[(String, Value)]) -> Option<String> {
+    let request = place.with(changes.iter().map(|(name, value)| (name, value.clone())));
+    let response = server.post_raw(place.route, request.to_string());
+    let (status, body) = (response.status().as_u16(), response.text().unwrap());
+    assert!(matches!(status, 200 | 400 | 404 | 422) && !body.contains("internal_error"), "{request}: {body}");
+    (status != 200).then_some(body)
+}
+
+/// Sends each extreme alone, and then together those that were served alone. Returns how many of these were served.
+fn send_extremes(server: &Server, place: &Place) -> usize {
+    let kinds = json!([
+        [0, 1, -1, 2, -2, 20, 21, 47, 100, 0.01, 1e-5, 1e-45, 3e38, 1e308, u32::MAX, u64::MAX, i64::MIN],
+        [true, false],
+        ["", "é\u{0}", "a".repeat(256)],
+        [[], [0], [u32::MAX], [""], [[]]],
+        [{}, {"0": 100, "2": -100}],
+        [null],
+    ]);
+    let mut accepted = Vec::new();
+    for (name, kind) in place.parameters.iter().flat_map(|name| items(&kinds).iter().map(move |kind| (name, kind))) {
+        for (index, value) in items(kind).iter().enumerate() {
+            let change = [(name.clone(), value.clone())];
+            match refusal(server, place, &change) {
+                // The first of a kind is its plainest. If the type of that is wrong, no other would get further.
+                Some(body) if index == 0 && body.contains("invalid type") => break,
+                None if !value.is_null() => accepted.extend(change),
+                _ => {}
+            }
+        }
+    }
+    let served = Cell::new(0);
+    let check = |changes: Vec<_>| {
+        served.update(|served| served + usize::from(refusal(server, place, &changes).is_none()));
+        Ok(())
+    };
+    runner(40).run(&vec(select(accepted), 2..8), check).unwrap();
+    served.get()
+}
+
 #[test]
 fn no_extreme_of_any_parameter_fails_the_server() {
-    let server = Server::serve(&tiny(TIED), "--max-context 48");
-    let numbers =
-        json!([0, 1, -1, 2, -2, 20, 21, 47, 100, 0.01, 1e-5, 1e-45, 3e38, 1e308, u32::MAX, u64::MAX, i64::MIN]);
-    let others = json!([null, true, false, "", "é\u{0}", "a".repeat(256), [], [0], [u32::MAX], [""], [[]], {}, {"0": 100, "2": -100}]);
-    let extremes: Vec<Value> = [numbers, others].iter().flat_map(crate::items).cloned().collect();
-    let (places, served) = (Place::all(&server), Cell::new(0));
-    // Whether it was served. If not, it was refused as the client's fault.
-    let send = |place: &Place, request: Value| {
-        let response = server.post_raw(place.route, request.to_string());
-        let (status, body) = (response.status().as_u16(), response.text().unwrap());
-        assert!(matches!(status, 200 | 400 | 404 | 422) && !body.contains("internal_error"), "{request}: {body}");
-        served.set(served.get() + usize::from(status == 200));
-        status == 200
-    };
-
-    // Each alone, and then together those that were served alone.
-    let mut accepted = Vec::new();
-    for place in &places {
-        let pairs =
-            place.parameters.iter().flat_map(|name| extremes.iter().map(move |value| (name.clone(), value.clone())));
-        let is_served =
-            |(name, value): &(String, Value)| send(place, place.with([(name, value.clone())])) && !value.is_null();
-        accepted.push(pairs.filter(is_served).collect::<Vec<_>>());
-    }
-    served.set(0);
-    for (place, pairs) in places.iter().zip(accepted) {
-        let check = |changes: Vec<(String, Value)>| {
-            send(place, place.with(changes.iter().map(|(name, value)| (name, value.clone()))));
-            Ok(())
-        };
-        runner(40).run(&vec(select(pairs), 2..8), check).unwrap();
-    }
-    assert!(served.get() > 150, "only {} reached the worker", served.get());
+    let server = &Server::serve(&tiny(TIED), "--max-context 48 --threads 1");
+    let served: usize = thread::scope(|scope| {
+        let send = |place| scope.spawn(move || send_extremes(server, &place));
+        let senders: Vec<_> = Place::all(server).into_iter().map(send).collect();
+        senders.into_iter().map(|sender| sender.join().unwrap()).sum()
+    });
+    assert!(served > 150, "only {served} reached the worker");
     let report = server.await_report("nothing is held", |report| report["kv"]["usedTokens"] == 0);
     assert_eq!((&report["restarts"], &report["requests"]["waiting"]), (&json!(0), &json!(0)));
 }

@@ -64,3 +64,10 @@ fn python_methods_and_the_date_are_there() {
     );
     assert_eq!(prompt(&server, &json!({})), ".b V cba 4");
 }
+
+#[test]
+fn tokenize_shows_the_prompt_that_a_constrained_chat_has() {
+    let server = serve("{{ 'plain' if enable_thinking is false else 'think' }}");
+    assert_eq!(prompt(&server, &json!({})), "think");
+    assert_eq!(prompt(&server, &json!({"response_format": {"type": "json_object"}})), "plain");
+}

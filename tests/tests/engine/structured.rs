@@ -102,6 +102,30 @@ fn log_probabilities_are_the_models_own() {
     }
 }
 
+#[test]
+fn in_chat_a_sentencepiece_model_keeps_the_space_that_a_constraint_opens_with() {
+    let server = Server::serve(&tiny(RAGGED), "");
+    let chat = json!({"messages": [{"role": "user", "content": "hi"}], "structured_outputs": {"choice": [" a b"]}});
+    assert_eq!(server.answer(CHAT, &chat)["choices"][0]["message"]["content"], " a b");
+}
+
+#[test]
+fn slow_trials_hold_up_neither_plain_requests_nor_constraints_that_have_passed() {
+    let server = Server::serve(&tiny(TIED), "");
+    let known = constrained(json!({"regex": "a"}));
+    finished_text(&server, &known);
+    let guide = guide_of(server.process.pid()).unwrap();
+    signal(guide, Signal::STOP);
+    let _clients = server.send_unread(COMPLETIONS, &constrained(json!({"regex": "b"})), 8);
+    for _ in 0..3 {
+        server.complete(&json!({"prompt": "a", "max_tokens": 1}));
+        assert_eq!(finished_text(&server, &known), "a");
+    }
+    assert_eq!(guide_of(server.process.pid()), Some(guide), "the first trial has not been given up yet");
+    signal(guide, Signal::CONT);
+    assert_eq!(finished_text(&server, &constrained(json!({"regex": "b"}))), "b");
+}
+
 /// Its text is small, but each part doubles the schema that it stands for.
 fn exploding_schema() -> Value {
     let either = |part| json!({"anyOf": [{"required": [format!("a{part}")]}, {"required": [format!("b{part}")]}]});

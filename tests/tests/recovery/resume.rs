@@ -111,6 +111,32 @@ fn under_a_smaller_plan_a_held_request_is_refused_with_the_numbers_unless_it_gav
 }
 
 #[test]
+fn an_answer_that_a_smaller_plan_cuts_short_gives_the_text_that_it_held_back() {
+    let steps = tempfile::NamedTempFile::new().unwrap();
+    let pod = pod_between_engines(&format!("--max-sequences 1 --step-down-file {}", steps.path().display()));
+    // Each byte is a token, so one of the first two ends within a character. The last may always go on to its stop.
+    let streams = [("é{600}", "x"), ("aé{600}", "x"), ("~{600}", "~x")].map(|(regex, stop)| {
+        let messages = json!([{"role": "user", "content": "hi"}]);
+        pod.sidecar.stream(CHAT, &json!({"messages": messages, "regex": regex, "stop": stop, "logprobs": true}))
+    });
+    pod.sidecar.await_report("all are held", |report| report["heldRequests"] == 3);
+    std::fs::write(steps.path(), "1").unwrap();
+    let _engine = pod.start_engine();
+
+    let last_texts = streams.map(|stream| {
+        let choices: Vec<Value> = stream.map(|mut chunk| chunk["choices"][0].take()).collect();
+        let entries = choices.iter().flat_map(|choice| choice["logprobs"]["content"].as_array().unwrap());
+        let bytes = entries.flat_map(|entry| serde_json::from_value::<Vec<u8>>(entry["bytes"].clone()).unwrap());
+        let texts: Vec<&str> = choices.iter().map(|choice| choice["delta"]["content"].as_str().unwrap()).collect();
+        assert_eq!(texts.concat(), String::from_utf8_lossy(&bytes.collect::<Vec<_>>()));
+        let last = choices.last().unwrap();
+        assert_eq!((&last["finish_reason"], &last["logprobs"]["content"]), (&json!("length"), &json!([])));
+        texts[texts.len() - 1].to_owned()
+    });
+    assert_eq!([last_texts[..2].concat(), last_texts[2].clone()], ["\u{fffd}", "~"]);
+}
+
+#[test]
 fn only_the_request_that_kills_the_worker_fails_and_only_at_the_third_time() {
     let server = Server::serve(smollm2(), "--kv-tokens 8192 --max-step-tokens 16");
     let innocent = request("Once upon a time", 50);

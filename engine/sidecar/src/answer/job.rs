@@ -51,7 +51,8 @@ impl Job {
         };
         job.generation(0, model).check(limits, model.vocab)?;
 
-        if !matches!(given, Prompt::Turn { is_continued: false, .. }) {
+        // SentencePiece drops the space that opens a text of its own, but a constraint has counted that space.
+        if job.settings.structure.is_some() || !matches!(given, Prompt::Turn { is_continued: false, .. }) {
             job.detokenizer = Detokenizer::after(&model.tokenizer, &job.prompt);
         }
         if job.settings.echo {

@@ -5,6 +5,7 @@ mod echo;
 mod job;
 mod order;
 mod piece;
+mod trial;
 mod writer;
 
 use std::sync::{Arc, Mutex};

@@ -5,13 +5,13 @@
 
 use std::sync::Arc;
 
-use plimsoll_grammar::Rejection;
 use plimsoll_plan::{Bytes, RequestBudget};
 
 use super::job::Job;
+use super::trial::Trial;
 use crate::budget::Reservation;
 use crate::error::ApiError;
-use crate::request::{Delivery, MAX_CHOICES, Request, Structure};
+use crate::request::{Delivery, MAX_CHOICES, Request};
 use crate::text::StopStrings;
 use crate::worker::Link;
 
@@ -24,6 +24,7 @@ pub(crate) struct Order {
     pub(super) room: Room,
     /// Pays for the jobs until there is room.
     pub(super) queued: Vec<Reservation>,
+    trials: Vec<Trial>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +51,7 @@ impl Order {
             return Err(ApiError::invalid("n", problem));
         }
 
-        let (mut jobs, mut queued) = (Vec::<Arc<Job>>::new(), Vec::new());
+        let (mut jobs, mut queued, mut trials) = (Vec::<Arc<Job>>::new(), Vec::new(), Vec::new());
         let (mut needs, mut held) = (Needs { choices, ..Needs::default() }, Bytes(0));
         for (prompt, settings) in request.prompts {
             let is_shared = jobs.last().is_some_and(|last| Arc::ptr_eq(&last.settings, &settings));
@@ -65,23 +66,22 @@ impl Order {
             let generation = job.generation(0, model);
             let deposit = job.allowance(&generation, budget.output.size())?.deposit;
             needs.add(&job, size, deposit, generation.steering_bytes(), request.delivery);
-            if let Some(structure) = &job.settings.structure
-                && jobs.last().is_none_or(|last| last.settings.structure != job.settings.structure)
-            {
-                compile(structure)?;
+            if !is_shared {
+                trials.extend(Trial::of(&job.settings));
             }
             jobs.push(Arc::new(job));
         }
         let room = needs.room(budget.output.size(), plan.requests.max_open, plan.limits.max_sequences)?;
-        Ok(Self { jobs, delivery: request.delivery, room, queued })
+        Ok(Self { jobs, delivery: request.delivery, room, queued, trials })
     }
-}
 
-fn compile(Structure { parameter, constraint }: &Structure) -> Result<(), ApiError> {
-    plimsoll_grammar::check(constraint).map_err(|rejection| match rejection {
-        Rejection::Invalid(problem) => ApiError::invalid(parameter, format!("{parameter}: {problem}")),
-        Rejection::Unavailable(problem) => ApiError::Internal(problem),
-    })
+    /// Refuses it if one of its constraints is invalid or too costly.
+    pub(crate) async fn try_constraints(&mut self) -> Result<(), ApiError> {
+        for trial in std::mem::take(&mut self.trials) {
+            trial.run().await?;
+        }
+        Ok(())
+    }
 }
 
 impl Needs {

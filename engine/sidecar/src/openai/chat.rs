@@ -36,14 +36,13 @@ struct Chat {
 }
 
 /// A conversation as a prompt.
-pub(crate) struct Rendered {
-    pub prompt: Prompt,
+struct Rendered {
+    prompt: Prompt,
     tools: Tools,
     thinking: Thinking,
 }
 
 pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
-    fields.refuse(UNSUPPORTED)?;
     let mut shared = parameters::settings(fields, model)?;
     let Rendered { prompt, tools, thinking } = render(fields, model, shared.structure.is_some())?;
     let calls = tools.calls(model.call_format, shared.structure.is_some())?;
@@ -76,8 +75,14 @@ pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
     Ok((Request { model: name, prompts, delivery: parameters::delivery(fields)? }, Box::new(reply)))
 }
 
+/// The prompt that a chat with this body would have.
+pub(crate) fn prompt(fields: &Fields, model: &TextModel) -> Result<Prompt, ApiError> {
+    Ok(render(fields, model, parameters::structure(fields)?.is_some())?.prompt)
+}
+
 /// A constraint holds from the first token, so a model that has one is told not to think.
-pub(crate) fn render(fields: &Fields, model: &TextModel, has_structure: bool) -> Result<Rendered, ApiError> {
+fn render(fields: &Fields, model: &TextModel, has_structure: bool) -> Result<Rendered, ApiError> {
+    fields.refuse(UNSUPPORTED)?;
     let mut trees = TreeBudget::default();
     let messages = messages::read(fields, model.call_format, &mut trees)?;
     let tools = Tools::read(fields, &mut trees)?;

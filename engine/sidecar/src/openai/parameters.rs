@@ -20,9 +20,21 @@ const UNSUPPORTED: &Unsupported = &[
     ("ebnf", &[]),
     ("stop_regex", &["[]"]),
     ("lora_path", &[]),
+    ("thinking_token_budget", &[]),
+    ("repetition_detection", &[]),
+    ("logprob_token_ids", &["[]"]),
+    ("vllm_xargs", &["{}"]),
+    ("custom_logit_processor", &[]),
+    ("custom_params", &["{}"]),
+    ("session_params", &[]),
+    ("return_hidden_states", &["false"]),
 ];
-const UNSUPPORTED_STRUCTURES: &Unsupported =
-    &[("structural_tag", &[]), ("whitespace_pattern", &[]), ("disable_additional_properties", &["false"])];
+const UNSUPPORTED_STRUCTURES: &Unsupported = &[
+    ("structural_tag", &[]),
+    ("whitespace_pattern", &[]),
+    ("disable_any_whitespace", &["false"]),
+    ("disable_additional_properties", &["false"]),
+];
 
 /// vLLM's older names, and SGLang's.
 const CONSTRAINTS: [(&str, Form); 6] = [
@@ -84,7 +96,7 @@ fn truncation(fields: &Fields) -> Result<Option<Truncation>, ApiError> {
     Ok(fields.positive("truncate_prompt_tokens")?.map(|tokens| Truncation::To(Tokens(tokens))))
 }
 
-fn structure(fields: &Fields) -> Result<Option<Structure>, ApiError> {
+pub(super) fn structure(fields: &Fields) -> Result<Option<Structure>, ApiError> {
     let outputs = fields.object("structured_outputs")?;
     outputs.refuse(UNSUPPORTED_STRUCTURES)?;
     let mut given = vec![fields.typed_structure("response_format")?];
