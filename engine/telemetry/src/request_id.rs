@@ -35,7 +35,8 @@ mod tests {
 
     #[test]
     fn a_callers_id_is_kept_only_if_it_is_fit_for_a_log() {
-        let id_for = |given: &str| RequestId::of(&HeaderMap::from_iter([(HEADER, given.parse().unwrap())]));
+        let sent = |given: &str| HeaderMap::from_iter([(HEADER, HeaderValue::from_bytes(given.as_bytes()).unwrap())]);
+        let id_for = |given: &str| RequestId::of(&sent(given));
         assert_eq!(id_for("trace-7/a").as_str(), "trace-7/a");
         for unfit in ["", "a status=200", "tab\there", "é", &"x".repeat(MAX_BYTES + 1)] {
             let id = id_for(unfit);
