@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::Read;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -85,6 +86,10 @@ impl Shards {
     pub(crate) fn read(&self, extent: &Extent, window: &Window, buffer: &mut [u8]) -> Result<(), Failure> {
         let (Shard { path, file, .. }, [rows, columns]) = (&self.shards[extent.shard], window);
         let run = if columns.len() == extent.width { buffer.len() } else { extent.size(&[0..1, columns.clone()]) };
+        if columns.len() < extent.width {
+            let start_of = |row: usize| extent.offset + extent.size(&[0..row, 0..extent.width]) as u64;
+            read_ahead(file, start_of(rows.start)..start_of(rows.end));
+        }
         for (row, part) in rows.clone().zip(buffer.chunks_mut(run.max(1))) {
             let offset = extent.offset + extent.size(&[0..1, 0..row * extent.width + columns.start]) as u64;
             file.read_exact_at(part, offset).map_err(|error| invalid(path, format!("at byte {offset}: {error}")))?;
@@ -92,6 +97,20 @@ impl Shards {
         Ok(())
     }
 }
+
+/// A short read of each row would wait for the disk each time. This has the page cache fetch the rows at once, and
+/// the readers of their other columns find them there.
+#[cfg(target_os = "linux")]
+fn read_ahead(file: &File, span: Range<u64>) {
+    // Linux cuts each request down to the device's read-ahead, which by default is this.
+    const AT_ONCE: u64 = Bytes::kib(128).0;
+    for offset in span.step_by(AT_ONCE as usize) {
+        _ = rustix::fs::fadvise(file, offset, std::num::NonZeroU64::new(AT_ONCE), rustix::fs::Advice::WillNeed);
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn read_ahead(_: &File, _: Range<u64>) {}
 
 struct Shard {
     path: PathBuf,

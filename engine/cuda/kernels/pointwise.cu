@@ -169,3 +169,16 @@ KERNEL(128) join_logits(const float* __restrict__ parts, int stride, int width, 
     const Vector part = load(parts + u64(blockIdx.z) * stride + u64(blockIdx.x) * width + column);
     store(logits + (u64(blockIdx.x) * gridDim.z + blockIdx.z) * width + column, part);
 }
+
+// These two take a large sum among the GPUs through 16 bits.
+KERNEL(128) narrow_rows(const float* __restrict__ from, int width, u16* __restrict__ to) {
+    const int column = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR;
+    const u64 at = u64(blockIdx.x) * width + column;
+    if (column < width) store<ACTIVATION>(to + at, load(from + at));
+}
+
+KERNEL(128) widen_rows(const u16* __restrict__ from, int width, float* __restrict__ to) {
+    const int column = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR;
+    const u64 at = u64(blockIdx.x) * width + column;
+    if (column < width) store(to + at, load<ACTIVATION>(from + at));
+}

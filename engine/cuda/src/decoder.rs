@@ -55,7 +55,7 @@ impl Decoder {
         for readouts in (0..work.readouts).step_by(tile).map(|first| first..work.readouts.min(first + tile)) {
             launch.gather_norm(&readouts)?;
             self.project(HEAD, 0, readouts.len())?;
-            self.gather_logits(&launch, readouts.len())?;
+            self.gather_logits(readouts.len())?;
             launch.read_out(&readouts)?;
         }
         Ok(())

@@ -3,11 +3,43 @@
 //! A message has a bucket of rows, as a product does. So it has one of a few sizes, and warm-up can send them all.
 
 use plimsoll_plan::BufferKind::{self, *};
+use plimsoll_plan::Dtype;
 
 use crate::batch::{bucket, buckets};
 use crate::decoder::Decoder;
+use crate::driver::{Address, Argument, Function, Module, Stream};
 use crate::error::Result;
-use crate::launch::Launcher;
+use crate::launch::{Launcher, SMALL_BLOCK, VECTOR};
+
+/// A larger sum is bound by the link between the GPUs, so it goes in 16 bits.
+const MOST_ROWS_IN_F32: usize = 256;
+
+/// The kernels on either side of a collective.
+pub(crate) struct Exchange {
+    narrow: Function,
+    widen: Function,
+    join_logits: Function,
+    stream: Stream,
+    /// That of the activations, unless the model was trained in a format with more range.
+    narrow_format: Option<Dtype>,
+}
+
+impl Exchange {
+    pub(crate) fn new(pointwise: &Module, stream: Stream, narrow_format: Option<Dtype>) -> Result<Self> {
+        Ok(Self {
+            narrow: pointwise.function(c"narrow_rows")?,
+            widen: pointwise.function(c"widen_rows")?,
+            join_logits: pointwise.function(c"join_logits")?,
+            stream,
+            narrow_format,
+        })
+    }
+
+    /// A thread takes a vector of one of `rows` of `width`, for each of `parts`.
+    fn launch(&self, kernel: &Function, [rows, width, parts]: [usize; 3], arguments: &[&dyn Argument]) -> Result {
+        kernel.launch(self.stream, [rows, (width / VECTOR).div_ceil(SMALL_BLOCK), parts], SMALL_BLOCK, arguments)
+    }
+}
 
 impl Decoder {
     /// Only the rank that has a token's row has looked it up. The first norm is taken again, of the sum.
@@ -16,42 +48,44 @@ impl Decoder {
             return Ok(());
         }
         self.sum(Residual, rows)?;
-        launch.clear_projected()?;
+        let projected = self.arena.buffer(Projected);
+        let size = projected.value_size * projected.width * rows;
+        self.kernels.exchange.stream.zero(self.arena.address(Projected), size)?;
         launch.add_norm(0)
     }
 
-    /// Adds up the ranks' parts of a projection, or of the residual stream.
+    /// Adds up the ranks' parts of a projection, or of the residual stream. A norm follows, so its output is spare.
     pub(crate) fn sum(&self, kind: BufferKind, rows: usize) -> Result {
-        let Some(peers) = &self.peers else { return Ok(()) };
-        let buffer = self.arena.buffer(kind);
-        peers.sum(self.arena.address(kind), bucket(rows, buffer.rows) * buffer.width)
+        let (Some(peers), exchange, arena) = (&self.peers, &self.kernels.exchange, &self.arena) else { return Ok(()) };
+        let (wide, spare, width) = (arena.address(kind), arena.address(Normed), arena.buffer(kind).width);
+        let sent = bucket(rows, arena.buffer(kind).rows);
+        let Some(format) = exchange.narrow_format.filter(|_| sent > MOST_ROWS_IN_F32) else {
+            return peers.sum(wide, sent * width, Dtype::F32);
+        };
+        let convert =
+            |kernel, from: Address, to: Address| exchange.launch(kernel, [rows, width, 1], &[&from, &width, &to]);
+        convert(&exchange.narrow, wide, spare)?;
+        peers.sum(spare, sent * width, format)?;
+        convert(&exchange.widen, spare, wide)
     }
 
     /// Gives every rank whole rows of logits, by way of the sampler's scratch. They then all draw the same tokens.
-    pub(crate) fn gather_logits(&self, launch: &Launcher, rows: usize) -> Result {
-        let Some(peers) = &self.peers else { return Ok(()) };
-        let part = self.logits_part(rows);
-        peers.gather(self.arena.address(Logits), self.arena.address(Sampler), part)?;
-        launch.join_logits(rows, part, peers.ranks())
-    }
-
-    /// How many values this rank has of `rows` of logits.
-    fn logits_part(&self, rows: usize) -> usize {
-        bucket(rows, self.arena.buffer(Logits).rows) * self.arena.buffer(Head).rows
+    pub(crate) fn gather_logits(&self, rows: usize) -> Result {
+        let (Some(peers), exchange, arena) = (&self.peers, &self.kernels.exchange, &self.arena) else { return Ok(()) };
+        let (logits, parts, width) = (arena.address(Logits), arena.address(Sampler), arena.buffer(Head).rows);
+        let part = bucket(rows, arena.buffer(Logits).rows) * width;
+        peers.gather(logits, parts, part)?;
+        exchange.launch(&exchange.join_logits, [rows, width, peers.ranks()], &[&parts, &part, &width, &logits])
     }
 
     /// NCCL chooses an algorithm by the size of a message, and takes memory for each when it is first used.
     /// That waits for the GPUs, so nothing else is left running.
-    pub(crate) fn prepare_exchanges(&self, wait: impl Fn() -> Result) -> Result {
-        let (Some(peers), arena) = (&self.peers, &self.arena) else { return Ok(()) };
-        for rows in buckets(arena.buffer(Projected).rows) {
-            self.sum(Projected, rows).and_then(|()| wait())?;
+    pub(crate) fn prepare_exchanges(&self) -> Result {
+        if self.peers.is_none() {
+            return Ok(());
         }
-        for rows in buckets(arena.buffer(Logits).rows) {
-            peers
-                .gather(arena.address(Logits), arena.address(Sampler), self.logits_part(rows))
-                .and_then(|()| wait())?;
-        }
-        Ok(())
+        let (sizes, stream) = (|kind| buckets(self.arena.buffer(kind).rows), self.kernels.exchange.stream);
+        sizes(Projected).try_for_each(|rows| self.sum(Projected, rows).and_then(|()| stream.wait()))?;
+        sizes(Logits).try_for_each(|rows| self.gather_logits(rows).and_then(|()| stream.wait()))
     }
 }

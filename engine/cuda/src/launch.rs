@@ -12,13 +12,14 @@ use crate::batch::{Offsets, Work, size};
 use crate::compile::{self, Formats, Program};
 use crate::driver::{Address, Argument, Function, Gpu, Stream};
 use crate::error::Result;
+use crate::exchange::Exchange;
 use crate::packed::Packed;
 use crate::records::Readout;
 
 /// The 16-bit values in one 16-byte access.
-const VECTOR: usize = 8;
+pub(crate) const VECTOR: usize = 8;
 const WARP: usize = 32;
-const SMALL_BLOCK: usize = 128;
+pub(crate) const SMALL_BLOCK: usize = 128;
 const LARGEST_BLOCK: usize = 1024;
 /// Decode attention splits its keys until each multiprocessor has this many thread blocks, which evens out their load.
 const BLOCKS_A_MULTIPROCESSOR: usize = 8;
@@ -31,11 +32,11 @@ pub(crate) struct Kernels {
     add_norm: Function,
     rotate_and_cache: Function,
     swiglu: Function,
-    join_logits: Function,
     attend_prefill: Function,
     attend_decode: Function,
     read_out: Function,
     pub packed: Option<Packed>,
+    pub exchange: Exchange,
     stream: Stream,
     shape: ModelShape,
     /// Those in this GPU's embedding table.
@@ -53,12 +54,13 @@ impl Kernels {
         let pointwise = load(pointwise)?;
         let packed =
             Program::packed(&config.shape, formats, gpu.card().architecture).zip(config.shape.quantization_group);
+        let has_range = formats.activation == config.shape.dtype;
         Ok(Self {
             embed: pointwise.function(c"embed")?,
             add_norm: pointwise.function(c"add_norm")?,
             rotate_and_cache: pointwise.function(c"rotate_and_cache")?,
             swiglu: pointwise.function(c"swiglu")?,
-            join_logits: pointwise.function(c"join_logits")?,
+            exchange: Exchange::new(&pointwise, gpu.stream, has_range.then_some(formats.activation))?,
             attend_prefill: load(prefill)?.function(c"attend_prefill")?,
             attend_decode: load(decode)?.function(c"attend_decode")?,
             read_out: load(sampler)?.function(c"read_out")?,
@@ -116,11 +118,6 @@ impl Launcher<'_> {
             &arena.address(Normed),
         ];
         embed.launch(*stream, [self.work.rows, 1, 1], self.norm_threads(), &arguments)
-    }
-
-    pub(crate) fn clear_projected(&self) -> Result {
-        let projected = self.arena.buffer(Projected);
-        self.kernels.stream.zero(self.arena.address(Projected), projected.value_size * projected.width * self.work.rows)
     }
 
     /// Adds the latest projection to the residual stream, and applies a norm.
@@ -196,19 +193,6 @@ impl Launcher<'_> {
         let width = padded(shape.intermediate);
         let grid = [self.work.rows, (width / VECTOR).div_ceil(SMALL_BLOCK), 1];
         swiglu.launch(*stream, grid, SMALL_BLOCK, &[&width, &self.arena.address(GateUp)])
-    }
-
-    /// Fills the tile from the sampler's scratch, where each of `gpus` has put `stride` values.
-    pub(crate) fn join_logits(&self, rows: usize, stride: usize, gpus: usize) -> Result {
-        let (Kernels { join_logits, stream, .. }, arena) = (self.kernels, self.arena);
-        let width = arena.buffer(Head).rows;
-        let grid = [rows, (width / VECTOR).div_ceil(SMALL_BLOCK), gpus];
-        join_logits.launch(
-            *stream,
-            grid,
-            SMALL_BLOCK,
-            &[&arena.address(Sampler), &stride, &width, &arena.address(Logits)],
-        )
     }
 
     /// Answers the readouts whose logits are in the tile.

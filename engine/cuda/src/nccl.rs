@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 
 use cudarc::driver::sys::CUstream;
 use libloading::Library;
+use plimsoll_plan::Dtype;
 use plimsoll_protocol::Failure;
 
 use crate::driver::{Address, Stream};
@@ -13,9 +14,11 @@ use crate::error::{Error, Result, unavailable};
 use crate::library::output;
 
 const FILE: &str = "libnccl.so.2";
-/// 2.18.1, as `ncclGetVersion` gives it.
-const OLDEST: c_int = 21_801;
+/// 2.22.3, as `ncclGetVersion` gives it. Some earlier ones are reported to take gigabytes in graphs.
+const OLDEST: c_int = 22_203;
+const FLOAT_16: c_int = 6;
 const FLOAT_32: c_int = 7;
+const BFLOAT_16: c_int = 9;
 const SUM: c_int = 0;
 /// The names of `ncclResult_t`.
 const RESULTS: [&str; 7] = [
@@ -118,11 +121,21 @@ impl Nccl {
     /// # Safety
     ///
     /// Here and below, the communicator must not have been freed.
-    pub(crate) unsafe fn all_reduce(&self, on: (Handle, Stream), values: Address, count: usize) -> Result {
+    pub(crate) unsafe fn all_reduce(
+        &self,
+        on: (Handle, Stream),
+        values: Address,
+        count: usize,
+        format: Dtype,
+    ) -> Result {
+        let format = match format {
+            Dtype::F16 => FLOAT_16,
+            Dtype::Bf16 => BFLOAT_16,
+            Dtype::F32 => FLOAT_32,
+            Dtype::Fp8 => unreachable!("only a KV cache is in fp8"),
+        };
         // SAFETY: as promised, and the rest is device memory.
-        self.check("ncclAllReduce", unsafe {
-            (self.all_reduce)(values.0, values.0, count, FLOAT_32, SUM, on.0, on.1.0)
-        })
+        self.check("ncclAllReduce", unsafe { (self.all_reduce)(values.0, values.0, count, format, SUM, on.0, on.1.0) })
     }
 
     pub(crate) unsafe fn all_gather(&self, on: (Handle, Stream), from: Address, to: Address, count: usize) -> Result {

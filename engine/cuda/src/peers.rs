@@ -3,6 +3,7 @@
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::thread;
 
+use plimsoll_plan::Dtype;
 use plimsoll_protocol::{DevicePhase, Failure, Reason};
 
 use crate::driver::{Address, Stream};
@@ -104,10 +105,10 @@ impl Peers {
         self.link.communicators.len()
     }
 
-    /// Replaces `count` values in `f32` by their sums over the ranks. Every rank gets the same bits.
-    pub(crate) fn sum(&self, values: Address, count: usize) -> Result {
+    /// Replaces `count` values by their sums over the ranks. Every rank gets the same bits.
+    pub(crate) fn sum(&self, values: Address, count: usize, format: Dtype) -> Result {
         // SAFETY: the communicator is alive.
-        self.in_step(|nccl, on| unsafe { nccl.all_reduce(on, values, count) })
+        self.in_step(|nccl, on| unsafe { nccl.all_reduce(on, values, count, format) })
     }
 
     /// Puts each rank's `count` values in `f32` one after another.

@@ -85,10 +85,15 @@ impl Rank {
         Ok(())
     }
 
-    /// Frees the cache of the warm-up. Gives the card as it then is, and what the driver and the libraries have taken.
+    /// What the driver and the libraries have taken.
+    pub(crate) fn runtime(&self) -> Result<Bytes> {
+        let arenas = self.cache.iter().chain([&self.runner.decoder.arena]).map(Arena::size).sum();
+        Ok(self.card.memory - self.card.held_by_others - free_memory()? - arenas)
+    }
+
+    /// Frees the cache of the warm-up, and gives the card and the runtime as they then are.
     pub(crate) fn measure(&mut self) -> Result<(Card, Bytes)> {
         self.cache = None;
-        let ours = self.card.memory - self.card.held_by_others - free_memory()?;
-        Ok((self.card, ours - self.runner.decoder.arena.size()))
+        Ok((self.card, self.runtime()?))
     }
 }

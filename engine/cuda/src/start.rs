@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use plimsoll_checkpoint::{ModelConfig, Weights};
 use plimsoll_plan::BufferKind::Logits;
-use plimsoll_plan::{Blocks, Bytes, Card, Layout, Limits, Share, Tokens};
+use plimsoll_plan::{Blocks, Bytes, Card, Layout, Limits, Share, Tokens, runtime_allowance};
 use plimsoll_protocol::DevicePhase::*;
 use plimsoll_protocol::{Failure, Penalties, Progress, Sampling};
 use plimsoll_scheduler::{Backend, Choice, Chunk, Readout, Step};
@@ -24,6 +24,8 @@ use crate::{Gpu, Settings, check_shape};
 
 /// A larger step runs for long enough that the host queues the next one in its shadow.
 const MAX_GRAPH_SEQUENCES: usize = 512;
+/// Steps this small are bound by their launches, so they get a graph whatever it takes.
+const MIN_GRAPH_SEQUENCES: usize = 8;
 
 /// All that it takes to start a back end.
 pub struct Loader<'a> {
@@ -72,6 +74,7 @@ impl Loader<'_> {
         let (has_graphs, limits, one_block) = (settings.graphs, *limits, layout.with_cache(Blocks(1).tokens()));
         let blueprint = Arc::new(Blueprint { config, parts, layout: layout.clone(), formats, settings });
 
+        let allowance = runtime_allowance(gpus.len());
         let link = (gpus.len() > 1).then(|| Link::new(gpus.len())).transpose()?;
         let mut ranks = Ranks::start(gpus, link.clone(), move |gpu| Rank::new(gpu, &blueprint))?;
         if let Some(link) = link {
@@ -82,7 +85,7 @@ impl Loader<'_> {
         ranks.each(WarmingUp, |rank| rank.runner.decoder.prepare_products())?;
         ranks.each(WarmingUp, move |rank| warm_up(&mut rank.runner, &limits))?;
         if has_graphs {
-            ranks.each(CapturingGraphs, move |rank| capture_graphs(&mut rank.runner, &limits))?;
+            capture_graphs(&mut ranks, &limits, allowance)?;
             // The driver may set more up at the first launch of any graph.
             ranks.each(CapturingGraphs, |rank| run(&mut rank.runner, &blank_step(1, 1, 1)))?;
         }
@@ -135,7 +138,7 @@ fn read_weights(
 
 /// Runs the largest step of each kind. Every layer has the same kernels and shapes, so one stands for them all.
 fn warm_up(runner: &mut Runner, limits: &Limits) -> Result {
-    runner.decoder.prepare_exchanges(|| runner.stream.wait())?;
+    runner.decoder.prepare_exchanges()?;
     let (rows, tile) = (limits.max_step_tokens.0, runner.decoder.arena.buffer(Logits).rows);
     let sequences = limits.max_sequences.min(rows);
     let length = rows.div_ceil(sequences).max(2).min(limits.max_context.0);
@@ -148,10 +151,23 @@ fn run(runner: &mut Runner, step: &Step) -> Result {
     runner.stream.wait()
 }
 
-fn capture_graphs(runner: &mut Runner, limits: &Limits) -> Result {
+/// Smallest first, for as long as the next is likely to leave the driver within its `allowance`. What a graph takes
+/// depends on the driver and on the model's depth, and the KV cache is worth more than the largest ones.
+fn capture_graphs(ranks: &mut Ranks<Rank>, limits: &Limits, allowance: Bytes) -> Result<(), Failure> {
     let largest = bucket(limits.max_sequences.min(MAX_GRAPH_SEQUENCES), limits.max_step_tokens.0);
-    buckets(largest).try_for_each(|sequences| runner.capture(sequences))?;
-    runner.stream.wait()
+    for sequences in buckets(largest) {
+        let has_room = ranks.each(CapturingGraphs, move |rank| {
+            let before = rank.runtime()?;
+            rank.runner.capture(sequences)?;
+            rank.runner.stream.wait()?;
+            rank.runtime().map(|after| after + (after - before) <= allowance)
+        })?;
+        if has_room.contains(&false) && (MIN_GRAPH_SEQUENCES..largest).contains(&sequences) {
+            tracing::info!("the driver's allowance is used, so steps of over {sequences} sequences have no graph");
+            break;
+        }
+    }
+    Ok(())
 }
 
 /// A step of `rows` in sequences of `length`, which all share block 0. Its first readout draws with every filter.

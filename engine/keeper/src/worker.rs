@@ -15,13 +15,15 @@ use rustix::process::Signal;
 const LAST_WAIT: Duration = Duration::from_secs(2);
 
 /// A worker's variables, unless they are set already.
-const DEFAULTS: [(&str, &str); 3] = [
+const DEFAULTS: [(&str, &str); 4] = [
     // Drivers before CUDA 12.2 would otherwise load all of cuBLASLt's kernels, which the plan has no room for.
     ("CUDA_MODULE_LOADING", "LAZY"),
     // All the ranks are in one process, so nothing need listen on the pod's address.
     ("NCCL_SOCKET_IFNAME", "lo"),
     // The buffers are parts of one large allocation, which a capture should not map on the other GPUs.
     ("NCCL_GRAPH_REGISTER", "0"),
+    // It uses the planned /dev/shm instead. Its own host allocations are reported to fail on cards with no peer access.
+    ("NCCL_CUMEM_HOST_ENABLE", "0"),
 ];
 
 pub(crate) struct Worker {

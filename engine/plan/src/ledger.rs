@@ -115,8 +115,7 @@ impl Ledger {
 
     pub(crate) fn device(target: &Target, layout: &Layout) -> Option<Self> {
         let &Target::Gpus { count, memory, measured_runtime, .. } = target else { return None };
-        let allowance = CONTEXT_ON_DEVICE + LIBRARIES_ON_DEVICE + if count > 1 { NCCL_ON_DEVICE } else { Bytes(0) };
-        let runtime = measured_runtime.unwrap_or(allowance) + MARGIN;
+        let runtime = measured_runtime.unwrap_or(runtime_allowance(count)) + MARGIN;
         Some(Self { budget_bytes: memory, ..Self::of(layout.items().chain([(Item::Runtime, runtime)])) })
     }
 
@@ -153,6 +152,11 @@ impl Ledger {
         };
         Self { budget_bytes, ..ledger }
     }
+}
+
+/// What the driver and its libraries are expected to take of each of `gpus`.
+pub fn runtime_allowance(gpus: usize) -> Bytes {
+    CONTEXT_ON_DEVICE + LIBRARIES_ON_DEVICE + if gpus > 1 { NCCL_ON_DEVICE } else { Bytes(0) }
 }
 
 /// The `/dev/shm` that a worker on `gpus` needs, if any.

@@ -32,7 +32,7 @@ pub use fit::{Limits, Plan, Planned, plan, plan_on};
 pub use gpu::{Architecture, Card, GpuType};
 pub use guide::GuideBudget;
 pub use layout::{FUSED_ROWS, LANES, Layout, Processor, SPLIT_ROWS, UNPACKED_ROWS, padded};
-pub use ledger::{CONTEXT_ON_DEVICE, Item, Ledger, MARGIN, STAGING, shared_memory};
+pub use ledger::{CONTEXT_ON_DEVICE, Item, Ledger, MARGIN, STAGING, runtime_allowance, shared_memory};
 pub use measured::Measured;
 pub use remedy::{Memory, Remedy, Setting, Shortfall};
 pub use requests::RequestBudget;

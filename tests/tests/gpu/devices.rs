@@ -85,3 +85,15 @@ fn plan_sees_the_card_as_it_is_and_advises_only_what_works_on_it() {
     serve("--memory 24Gi", "8Gi").assert_refused(3, "It fits with --device-memory 12");
     serve("--memory 8Gi", "24Gi").assert_refused(3, "It fits with a larger card, such as the t4");
 }
+
+#[test]
+fn costly_graphs_give_way_to_the_cache() {
+    let gpu = Gpu::new("--gpus 2 --skip-arithmetic");
+    let mut serve = gpu.command(&tiny(LLAMA3_ROPE), "--gpus 2");
+    let server = Server::start(serve.env("SIMULATED_GPU_GRAPH_NODE_CHARGE", "3Mi")).ready();
+    let measured = server.report()["plan"]["measured"].take();
+    let [planned, margin, taken] =
+        ["plannedRuntimeBytes", "marginBytes", "runtimeBytes"].map(|name| measured[name].as_u64().unwrap() >> 20);
+    assert!((planned - margin - 150..=planned - margin).contains(&taken), "{measured}");
+    assert!(server.process.log().contains("sequences have no graph"));
+}

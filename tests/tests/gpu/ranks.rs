@@ -40,7 +40,7 @@ fn only_several_gpus_need_nccl_and_they_say_so() {
 
     let mut old = wrapped(simulator(), serve(2).args(ANY_PORT.split(' ')));
     run(old.env_remove("LD_LIBRARY_PATH").env("SIMULATED_GPU_NCCL_VERSION", "21405"))
-        .assert_refused(1, "NCCL is too old: it is 2.14.5, and 2.18.1 is needed");
+        .assert_refused(1, "NCCL is too old: it is 2.14.5, and 2.22.3 is needed");
 }
 
 #[test]

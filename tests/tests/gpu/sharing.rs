@@ -33,7 +33,9 @@ fn assert_same_on(name: &str, counts: &[usize]) {
         if Some(&gpus) == counts.last() || is_real() {
             // This decodes too, from the graphs.
             assert_agrees(&server, &cases, Tolerance::CUDA);
-            server.complete(&json!({"prompt": [5, 6], "max_tokens": 8, "top_p": 0.9, "repetition_penalty": 1.2}));
+            let late = json!({"prompt": [5, 6], "max_tokens": 3, "top_p": 0.9, "repetition_penalty": 1.2,
+                "logit_bias": {"255": 100}, "return_token_ids": true});
+            assert_eq!(server.complete(&late)["token_ids"], json!([255, 255, 255]));
         }
         assert_eq!(server.report()["restarts"], 0);
         scores
@@ -65,4 +67,17 @@ fn biases_head_norms_and_a_tied_head_are_the_same_on_up_to_8_gpus() {
 #[test]
 fn weights_in_4_bits_are_the_same_on_1_2_and_4_gpus() {
     assert_same_on(AWQ, &[2, 4]);
+}
+
+#[test]
+fn a_large_step_is_summed_in_16_bits_and_still_agrees_with_transformers() {
+    if is_real() && Probed::find_several(2).is_err() {
+        return skip("there are not 2 cards of one architecture");
+    }
+    for (name, tolerance) in [(AWQ, Tolerance { mean: 0.01, worst: 0.1, margin: 0.1 }), (QWEN3, Tolerance::CUDA)] {
+        let mut cases = cases(&tiny(name).with_extension("json"));
+        cases.retain(|case| case.prompt_ids.len() > 256);
+        let gpu = Gpu::new("--gpus 2");
+        assert_agrees(&gpu.serve(&tiny(name), "--gpus 2 --max-sequences 1 --max-step-tokens 400"), &cases, tolerance);
+    }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use super::{Out, Status, blocking};
 use crate::{
-    driver::{Driver, Handle, Health, Operation},
+    driver::{Driver, Format, Handle, Health, Operation},
     error::{Code, Result, describe, ensure},
     settings::SETTINGS,
 };
@@ -16,7 +16,6 @@ const UNHANDLED_CUDA_ERROR: Status = 1;
 const SYSTEM_ERROR: Status = 2;
 const INVALID_ARGUMENT: Status = 4;
 const INVALID_USAGE: Status = 5;
-const FLOAT_32: u32 = 7;
 const SUM: u32 = 0;
 
 /// Of the whole process, as in NCCL.
@@ -50,6 +49,16 @@ fn status(outcome: Result) -> Status {
     };
     warn(&text);
     status
+}
+
+/// From `ncclDataType_t`.
+fn format_of(number: u32) -> Result<Format> {
+    match number {
+        6 => Ok(Format::F16),
+        7 => Ok(Format::F32),
+        9 => Ok(Format::Bf16),
+        _ => Err(Code::NotSupported.because(format!("the data type {number} is not simulated"))),
+    }
 }
 
 fn call(body: impl FnOnce(&mut Driver) -> Result) -> Status {
@@ -117,8 +126,8 @@ extern "C" fn ncclAllReduce(
     stream: Handle,
 ) -> Status {
     call(|driver| {
-        ensure!((format, reduction) == (FLOAT_32, SUM), NotSupported, "only sums of f32 are simulated");
-        driver.enqueue_collective(communicator, Operation::AllReduce, [from, to], count, stream)
+        ensure!(reduction == SUM, NotSupported, "only sums are simulated");
+        driver.enqueue_collective(communicator, Operation::AllReduce, [from, to], (count, format_of(format)?), stream)
     })
 }
 
@@ -132,7 +141,6 @@ extern "C" fn ncclAllGather(
     stream: Handle,
 ) -> Status {
     call(|driver| {
-        ensure!(format == FLOAT_32, NotSupported, "only f32 is simulated");
-        driver.enqueue_collective(communicator, Operation::AllGather, [from, to], count, stream)
+        driver.enqueue_collective(communicator, Operation::AllGather, [from, to], (count, format_of(format)?), stream)
     })
 }

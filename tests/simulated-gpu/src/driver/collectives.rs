@@ -2,6 +2,8 @@
 
 use std::{fmt, slice};
 
+use half::{bf16, f16};
+
 use super::{Driver, Handle, Work, communicators::Health};
 use crate::{
     error::{Code, Result, ensure},
@@ -15,6 +17,35 @@ pub enum Operation {
     AllGather,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    F16,
+    Bf16,
+    F32,
+}
+
+impl Format {
+    fn size(self) -> u64 {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// Each sum is rounded, as at each hop of a ring.
+    fn add(self, sums: &mut [u8], values: &[u8]) {
+        fn each<const N: usize>(sums: &mut [u8], values: &[u8], add: impl Fn([u8; N], [u8; N]) -> [u8; N]) {
+            sums.as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(values.as_chunks().0)
+                .for_each(|(sum, value)| *sum = add(*sum, *value));
+        }
+        match self {
+            Self::F16 => each(sums, values, |a, b| (f16::from_ne_bytes(a) + f16::from_ne_bytes(b)).to_ne_bytes()),
+            Self::Bf16 => each(sums, values, |a, b| (bf16::from_ne_bytes(a) + bf16::from_ne_bytes(b)).to_ne_bytes()),
+            Self::F32 => each(sums, values, |a, b| (f32::from_ne_bytes(a) + f32::from_ne_bytes(b)).to_ne_bytes()),
+        }
+    }
+}
+
 /// One rank's part.
 #[derive(Clone, Copy)]
 pub struct Collective {
@@ -23,15 +54,16 @@ pub struct Collective {
     pub call: u64,
     pub is_captured: bool,
     pub operation: Operation,
-    /// Of the `f32` values that each rank gives.
+    /// Of the values that each rank gives.
     pub count: u64,
+    pub format: Format,
     pub from: u64,
     pub to: u64,
 }
 
 impl Collective {
     pub(super) fn bytes(&self) -> u64 {
-        self.count * size_of::<f32>() as u64
+        self.count * self.format.size()
     }
 
     fn result_bytes(&self, ranks: usize) -> u64 {
@@ -43,7 +75,7 @@ impl Collective {
         for (address, bytes) in [(from, given), (to, result)] {
             memory.region(address, bytes).map_err(|error| Code::InvalidValue.because(error.why))?;
             ensure!(memory.owner(address) == Some(device), InvalidValue, "a buffer of {self} is not on card {device}");
-            ensure!(address.is_multiple_of(4), InvalidValue, "a buffer of {self} is misaligned");
+            ensure!(address.is_multiple_of(self.format.size()), InvalidValue, "a buffer of {self} is misaligned");
         }
         let in_place = to + if self.operation == Operation::AllGather { given * rank as u64 } else { 0 };
         let is_apart = from + given <= to || to + result <= from;
@@ -52,15 +84,15 @@ impl Collective {
     }
 
     fn matches(&self, other: &Self) -> bool {
-        let key = |part: &Self| (part.call, part.is_captured, part.operation, part.count);
+        let key = |part: &Self| (part.call, part.is_captured, part.operation, part.count, part.format);
         key(self) == key(other)
     }
 }
 
 impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { call, operation, count, is_captured, .. } = self;
-        write!(f, "call {call} ({operation:?} of {count} values{})", if *is_captured { ", captured" } else { "" })
+        let Self { call, operation, count, format, is_captured, .. } = self;
+        write!(f, "call {call} ({operation:?} of {count} {format:?}{})", if *is_captured { ", captured" } else { "" })
     }
 }
 
@@ -71,7 +103,7 @@ fn exchange(parts: &[Collective], memory: &Memory) -> Result {
         let why = format!("the ranks disagree: rank 0 is in {first}, and rank {rank} in {part}");
         return Err(Code::LaunchFailed.because(why));
     }
-    let on_host = |address, bytes| memory.region(address, bytes).map(|region| region.at(address).cast::<f32>());
+    let on_host = |address, bytes| memory.region(address, bytes).map(|region| region.at(address));
     let places =
         |part: &Collective| Ok((on_host(part.from, part.bytes())?, on_host(part.to, part.result_bytes(parts.len()))?));
     let places = parts.iter().map(places).collect::<Result<Vec<_>>>()?;
@@ -79,14 +111,14 @@ fn exchange(parts: &[Collective], memory: &Memory) -> Result {
         return Ok(());
     }
 
-    let mut result = Vec::<f32>::new();
+    let mut result = Vec::<u8>::new();
     for &(from, _) in &places {
-        // SAFETY: the place was just checked, it is aligned, and nothing else runs.
-        let given = unsafe { slice::from_raw_parts(from, first.count as usize) };
+        // SAFETY: the place was just checked, and nothing else runs.
+        let given = unsafe { slice::from_raw_parts(from, first.bytes() as usize) };
         if first.operation == Operation::AllGather || result.is_empty() {
             result.extend(given);
         } else {
-            result.iter_mut().zip(given).for_each(|(sum, value)| *sum += value);
+            first.format.add(&mut result, given);
         }
     }
     // SAFETY: as above.

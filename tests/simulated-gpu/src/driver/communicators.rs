@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Collective, Driver, Handle, Operation, Work, waiting::Awaited};
+use super::{Collective, Driver, Format, Handle, Operation, Work, waiting::Awaited};
 use crate::{
     error::{Code, Result, ensure},
     settings::{KIB, MIB, SETTINGS},
@@ -86,20 +86,21 @@ impl Driver {
         Ok(communicator)
     }
 
-    /// `addresses` are those to read and to write, and `count` is of the `f32` values that this rank gives.
+    /// `addresses` are those to read and to write, and `count` is of the values that this rank gives.
     pub fn enqueue_collective(
         &mut self,
         handle: Handle,
         operation: Operation,
         addresses: [u64; 2],
-        count: u64,
+        (count, format): (u64, Format),
         stream: Handle,
     ) -> Result {
         let (on, stream) = (self.device_of(stream)?, self.resolve(stream)?);
         let &mut Communicator { rank, size, device, calls, .. } = self.communicator(handle)?;
         self.check_same_device("the communicator", device, on)?;
         let ([from, to], is_captured) = (addresses, self.is_capturing(stream)?);
-        let collective = Collective { communicator: handle, call: calls, is_captured, operation, count, from, to };
+        let collective =
+            Collective { communicator: handle, call: calls, is_captured, operation, count, format, from, to };
         collective.check(rank, size, device, &self.memory)?;
 
         let algorithm = (operation, ALGORITHM_LIMITS.partition_point(|&limit| limit < collective.bytes()));

@@ -19,7 +19,7 @@ use std::{
 
 pub use self::{
     capture::CaptureMode,
-    collectives::{Collective, Operation},
+    collectives::{Collective, Format, Operation},
     communicators::Health,
     modules::Function,
     work::Work,

@@ -85,12 +85,12 @@ fn collectives_sum_and_gather_in_a_stream_and_in_a_graph() {
 
 #[test]
 fn ranks_that_disagree_fail_for_good() {
-    on_two_ranks("", &["(AllReduce of 1 values), and rank 1 in call 0 (AllReduce of 2 values)"], |rank| {
+    on_two_ranks("", &["(AllReduce of 1 F32), and rank 1 in call 0 (AllReduce of 2 F32)"], |rank| {
         let own = rank.upload(&[0.0; 2]);
         rank.all_reduce([own, own], 1 + rank.index);
         assert_eq!(rank.gpu.synchronise(), CUDA_ERROR_LAUNCH_FAILED);
     });
-    on_two_ranks("--skip-arithmetic", &["and rank 1 in call 1 (AllReduce of 2 values, captured)"], |rank| {
+    on_two_ranks("--skip-arithmetic", &["and rank 1 in call 1 (AllReduce of 2 F32, captured)"], |rank| {
         let own = rank.upload(&[0.0; 2]);
         let graphs = [(); 2].map(|()| rank.gpu.capture(|| _ = rank.all_reduce([own, own], 2)).unwrap());
         rank.barrier.wait();

@@ -1,15 +1,15 @@
 use std::fs;
 
-use plimsoll_plan::Bytes;
+use plimsoll_plan::{Bytes, HostLimit, Planned, Sizing, plan_on};
 use plimsoll_protocol::DevicePhase::*;
 use plimsoll_protocol::{Failure, Reason, RequestId, Sampling};
 use plimsoll_scheduler::Scheduler;
 
 use super::state;
-use crate::Gpu;
 use crate::tests::checkpoint::Checkpoint;
 use crate::tests::model::generation;
 use crate::tests::{RAGGED, settings, simulate};
+use crate::{Gpu, Loader};
 
 fn start(model: &Checkpoint) -> Result<(), Failure> {
     model.load(&Gpu::open()?, &crate::Settings { guard_buffers: false, ..settings() }).map(drop)
@@ -75,5 +75,29 @@ fn a_failure_in_a_step_is_typed_and_a_sticky_one_stays() {
         }
         let failure = model.load(&gpu, &settings()).err().unwrap();
         assert!(failure.message.contains("CUDA_ERROR_ILLEGAL_ADDRESS"), "{failure}");
+    });
+}
+
+#[test]
+fn one_gpu_running_out_of_memory_is_named_while_the_other_waits_for_it_in_nccl() {
+    simulate("--gpus 2 --memory 64Gi --skip-arithmetic", || {
+        let (Checkpoint { config, weights, .. }, gpus) = (&Checkpoint::new(), Gpu::open_several(2).unwrap());
+        let sizing = Sizing { gpus: Some(2), max_sequences: Some(1), ..Sizing::default() };
+        let Planned { plan, layout, .. } =
+            &plan_on(&config.shape, &sizing, HostLimit::Unknown, Some(gpus[0].card())).unwrap();
+        let settings = &crate::Settings { guard_buffers: false, ..settings() };
+        let fail_at = |chance| {
+            fs::write(state("fault"), format!("out-of-memory@{chance}:1")).unwrap();
+            let (gpu, limits) = (&gpus[0], &plan.limits);
+            let loader = Loader { gpu, config, weights, layout, limits, settings, on_progress: &mut |_| {} };
+            let failure = loader.load_with(&gpus[1..]).err().unwrap();
+            assert_eq!(
+                (failure.reason, failure.device.unwrap().gpu),
+                (Reason::DeviceOutOfMemory, Some(1)),
+                "{failure}"
+            );
+            failure.message
+        };
+        assert!((0..200).map(fail_at).any(|message| message.contains("ncclCommInitRank needed more")));
     });
 }
