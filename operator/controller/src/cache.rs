@@ -9,7 +9,7 @@ use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceRequirements, Service};
+use k8s_openapi::api::core::v1::{Pod, Service};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::reflector::store::Writer;
@@ -21,6 +21,10 @@ use serde::de::DeserializeOwned;
 
 use crate::model::{Model, owns};
 use crate::options::Installation;
+use crate::slim;
+
+/// A page of whole objects is many times the size of what is kept of them.
+const PAGE: u32 = 25;
 
 /// Each kind is kept without the parts that no step reads, so that a thousand models take little memory.
 #[derive(Clone)]
@@ -56,12 +60,12 @@ pub(crate) fn watch(
 
     let (models, model_changes) =
         all.reflect(|model: &mut Model| model.metadata.annotations = None, |model| Some(Concern::Model(model.into())));
-    let (deployments, deployment_changes) = ours.reflect(slim_deployment, by_label);
+    let (deployments, deployment_changes) = ours.reflect(slim::deployment, by_label);
     let (services, service_changes) = ours.reflect(|service: &mut Service| service.spec = None, by_label);
     let (budgets, budget_changes) =
         ours.reflect(|budget: &mut PodDisruptionBudget| (budget.spec, budget.status) = (None, None), by_label);
     let (jobs, job_changes) = ours.reflect(|job: &mut Job| job.spec = None, by_label);
-    let (pods, pod_changes) = ours.reflect(|pod: &mut Pod| pod.spec = pod.spec.take().map(slim_pod), by_label);
+    let (pods, pod_changes) = ours.reflect(slim::pod, by_label);
     let (leases, lease_changes) =
         installation.gateway_url.as_ref().map(|_| gateways.reflect(|_| {}, by_request)).unzip();
 
@@ -83,25 +87,6 @@ pub(crate) fn watch(
 
 pub(crate) fn named(models: Vec<Arc<Model>>) -> Vec<ObjectRef<Model>> {
     models.iter().map(|model| ObjectRef::from_obj(&**model)).collect()
-}
-
-fn slim_deployment(deployment: &mut Deployment) {
-    if let Some(spec) = &mut deployment.spec {
-        spec.template.spec = spec.template.spec.take().map(slim_pod);
-    }
-}
-
-/// Only each container's name, image and limits.
-fn slim_pod(spec: PodSpec) -> PodSpec {
-    let slim = |containers: Vec<Container>| {
-        let slimmed = containers.into_iter().map(|Container { name, image, resources, .. }| {
-            let resources = resources.map(|all| ResourceRequirements { requests: None, ..all });
-            Container { name, image, resources, ..Container::default() }
-        });
-        // Collected in place, a list of one would keep the room for four that it was parsed into.
-        slimmed.collect::<Box<[_]>>().into_vec()
-    };
-    PodSpec { containers: slim(spec.containers), init_containers: spec.init_containers.map(slim), ..PodSpec::default() }
 }
 
 fn by_request(lease: &Lease) -> Option<Concern> {
@@ -154,7 +139,7 @@ impl Watch<'_> {
             Some(namespace) => Api::<K>::namespaced(client, namespace),
             None => Api::all(client),
         };
-        let events = watcher(api, watcher::Config::default().page_size(100).labels(&self.labels))
+        let events = watcher(api, watcher::Config::default().page_size(PAGE).labels(&self.labels))
             .default_backoff()
             .modify(move |object| {
                 object.meta_mut().managed_fields = None;

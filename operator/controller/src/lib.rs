@@ -9,8 +9,8 @@
 //!                            status ─► conditions, events
 //! ```
 //!
-//! `reconcile` drives the steps. What they decide and build is pure; only `job`, `apply`, `recover`, `observe` and
-//! `status` call the API, each from its top module. Beside the steps, `key` hashes an API key when a gateway asks.
+//! `reconcile` drives the steps. What they decide and build is pure; only `job`, `pin`, `apply`, `recover`, `observe`
+//! and `status` call the API. Beside the steps, `key` hashes an API key when a gateway asks.
 
 mod apply;
 mod cache;
@@ -37,6 +37,7 @@ mod recover;
 mod reference;
 mod scale;
 mod size;
+mod slim;
 mod status;
 mod validate;
 mod warnings;

@@ -1,15 +1,17 @@
 //! The operator's Prometheus metrics. Those of the models are read from their status at each scrape.
 
+use std::fmt::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
 use prometheus::core::Collector;
-use prometheus::{
-    Histogram, HistogramOpts, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result, TextEncoder,
-    exponential_buckets,
-};
+use prometheus::{Histogram, HistogramOpts, IntCounterVec, IntGauge, Opts, Result, TextEncoder, exponential_buckets};
 
 use crate::model::Model;
+
+const CONDITION: &str = "plimsoll_model_condition";
+const REPLICAS: &str = "plimsoll_model_replicas";
+const OOMS: &str = "plimsoll_model_ooms_total";
 
 pub(crate) struct Metrics {
     leader: IntGauge,
@@ -44,38 +46,39 @@ impl Metrics {
 
     /// Only the leader tells of the models, so that sums over operators are right.
     pub fn render(&self, models: &[Arc<Model>]) -> Result<String> {
-        let conditions = Opts::new("plimsoll_model_condition", "1 if the condition is True, or else 0");
-        let conditions = IntGaugeVec::new(conditions, &["namespace", "model", "type", "reason"])?;
-        let replicas = Opts::new("plimsoll_model_replicas", "A model's pods");
-        let replicas = IntGaugeVec::new(replicas, &["namespace", "model", "state"])?;
-        let ooms = Opts::new("plimsoll_model_ooms_total", "Times that a replica ran out of host or device memory");
-        let ooms = IntCounterVec::new(ooms, &["namespace", "model"])?;
-        for model in models.iter().filter(|_| self.leader.get() == 1) {
-            let (namespace, name, status) = (model.namespace(), model.name(), &model.status);
-            for it in &status.conditions {
-                conditions
-                    .with_label_values(&[namespace, name, &it.type_, &it.reason])
-                    .set((it.status == "True").into());
-            }
-            let counts = [status.desired_replicas, status.replicas, status.ready_replicas];
-            for (state, count) in ["desired", "existing", "ready"].into_iter().zip(counts) {
-                replicas.with_label_values(&[namespace, name, state]).set(count.into());
-            }
-            ooms.with_label_values(&[namespace, name]).inc_by(status.oom.count.unsigned_abs());
+        let own = [self.leader.collect(), self.passes.collect(), self.pass_seconds.collect()].concat();
+        let mut text = TextEncoder::new().encode_to_string(&own)?;
+        if self.leader.get() == 1 {
+            write_models(&mut text, models).expect("a String takes any text");
         }
-
-        let all: [Box<dyn Collector>; 6] = [
-            Box::new(self.leader.clone()),
-            Box::new(self.passes.clone()),
-            Box::new(self.pass_seconds.clone()),
-            Box::new(conditions),
-            Box::new(replicas),
-            Box::new(ooms),
-        ];
-        let registry = Registry::new();
-        all.into_iter().try_for_each(|collector| registry.register(collector))?;
-        TextEncoder::new().encode_to_string(&registry.gather())
+        Ok(text)
     }
+}
+
+/// Written directly: for a thousand models, the crate's collectors would take 17 MB at each scrape.
+fn write_models(text: &mut String, models: &[Arc<Model>]) -> fmt::Result {
+    let labelled =
+        || models.iter().map(|it| (format!(r#"model="{}",namespace="{}""#, it.name(), it.namespace()), &it.status));
+    let word = |given: &str| given.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
+    let head = |name: &str, kind: &str, help: &str| format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
+
+    *text += &head(CONDITION, "gauge", "1 if the condition is True, or else 0");
+    for (model, status) in labelled() {
+        for it in &status.conditions {
+            let (reason, type_, holds) = (word(&it.reason), word(&it.type_), u8::from(it.status == "True"));
+            writeln!(text, r#"{CONDITION}{{{model},reason="{reason}",type="{type_}"}} {holds}"#)?;
+        }
+    }
+    *text += &head(REPLICAS, "gauge", "A model's pods");
+    for (model, status) in labelled() {
+        let counts =
+            [("desired", status.desired_replicas), ("existing", status.replicas), ("ready", status.ready_replicas)];
+        for (state, count) in counts {
+            writeln!(text, r#"{REPLICAS}{{{model},state="{state}"}} {count}"#)?;
+        }
+    }
+    *text += &head(OOMS, "counter", "Times that a replica ran out of host or device memory");
+    labelled().try_for_each(|(model, status)| writeln!(text, "{OOMS}{{{model}}} {}", status.oom.count))
 }
 
 #[cfg(test)]

@@ -5,10 +5,13 @@
 
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Container, PodTemplateSpec};
+use kube::Api;
 use plimsoll_api::{EngineUpdate, PinnedEngine, Recovery};
 
+use crate::cache::child;
 use crate::cause::Reason;
 use crate::children::{deployed_template, digest, template_digest};
+use crate::context::Context;
 use crate::model::Model;
 use crate::options::Engine;
 use crate::validate::Valid;
@@ -23,20 +26,27 @@ pub(crate) struct Choice {
 }
 
 /// What the status has pinned, or else what was deployed by a release that did not pin.
-pub(crate) fn pinned(model: &Model, deployment: Option<&Deployment>) -> Option<PinnedEngine> {
-    model.status.engine.clone().or_else(|| {
-        let pod = deployment?.spec.as_ref()?.template.spec.as_ref()?;
-        let image = |containers: &[Container]| containers.first()?.image.clone();
-        let is_stalled = model.status.condition("Stalled").is_some_and(|stalled| stalled.status == "True");
-        let is_of_this_spec =
-            model.status.observed_generation == model.generation() && !is_stalled && !model.awaits_inspection();
-        Some(PinnedEngine {
-            image: image(pod.init_containers.as_ref()?)?,
-            cuda_image: image(&pod.containers)?,
-            interface: 0,
-            template: deployed_template(deployment?)?.into(),
-            inputs: if is_of_this_spec { inputs(model, &Recovery::default()) } else { String::new() },
-        })
+pub(crate) async fn pinned(context: &Context, model: &Model) -> Result<Option<PinnedEngine>, kube::Error> {
+    if model.status.engine.is_some() || child(&context.cache.deployments, model).is_none() {
+        return Ok(model.status.engine.clone());
+    }
+    // The cache does not keep the images.
+    let deployments = Api::<Deployment>::namespaced(context.client.clone(), model.namespace());
+    Ok(deployments.get_opt(model.name()).await?.and_then(|deployment| adopt(model, &deployment)))
+}
+
+fn adopt(model: &Model, deployment: &Deployment) -> Option<PinnedEngine> {
+    let pod = deployment.spec.as_ref()?.template.spec.as_ref()?;
+    let image = |containers: &[Container]| containers.first()?.image.clone();
+    let is_stalled = model.status.condition("Stalled").is_some_and(|stalled| stalled.status == "True");
+    let is_of_this_spec =
+        model.status.observed_generation == model.generation() && !is_stalled && !model.awaits_inspection();
+    Some(PinnedEngine {
+        image: image(pod.init_containers.as_ref()?)?,
+        cuda_image: image(&pod.containers)?,
+        interface: 0,
+        template: deployed_template(deployment)?.into(),
+        inputs: if is_of_this_spec { inputs(model, &Recovery::default()) } else { String::new() },
     })
 }
 
@@ -151,12 +161,12 @@ mod tests {
         let deployment = object(json!({"spec": {"selector": {}, "template": pod}}));
         let mut stored = model(json!({}));
         stored.status = object(json!({"observedGeneration": 1, "model": {"uri": "pvc://models/smollm2"}}));
-        let adopted = pinned(&stored, Some(&deployment)).unwrap();
+        let adopted = adopt(&stored, &deployment).unwrap();
         assert_eq!(upgraded(&adopted, &stored, 2), ("old".into(), false));
         assert_eq!(upgraded(&adopted, &model(json!({"limits": {"maxContext": 64}})), 2), ("new".into(), true));
 
         // It was edited while no operator ran.
         stored.metadata.generation = Some(2);
-        assert_eq!(upgraded(&pinned(&stored, Some(&deployment)).unwrap(), &stored, 2), ("new".into(), true));
+        assert_eq!(upgraded(&adopt(&stored, &deployment).unwrap(), &stored, 2), ("new".into(), true));
     }
 }

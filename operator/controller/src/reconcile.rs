@@ -27,7 +27,7 @@ pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action
     let mut findings = Findings::remembered(model);
     (findings.news, findings.counted) = recover::count(&model.status, &pods, Timestamp::now());
     findings.replicas = scale::desired(context, model, &pods);
-    findings.engine = pin::pinned(model, child(&context.cache.deployments, model).as_deref());
+    findings.engine = pin::pinned(context, model).await?;
     findings.url = Some(children::url(model, context.installation.gateway_url.as_deref()));
 
     let halt = match converge(model, context, &pods, &mut findings).await {
@@ -87,7 +87,7 @@ async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings:
     let room = || Room::new(&valid, &inspected, &estimate, &needs);
     recover::respond(&mut findings.recovery, &mut findings.news, &current, room, Timestamp::now());
     findings.recovery.in_template |= recover::tend(context, &valid, &recorded, &current).await? == InPlace::Fails;
-    apply::budget(context, model, children::disruption_budget(&valid)).await?;
+    apply::budget(context, model, children::disruption_budget(&valid, findings.replicas)).await?;
     recover::exhausted(&findings.recovery, &current, Timestamp::now()).map_or(Ok(()), |cause| Err(cause.into()))
 }
 

@@ -8,7 +8,8 @@ use super::{child_of, selector};
 use crate::validate::Valid;
 
 /// One at a time, even the only one, and a broken one whenever: so it never blocks a drain for good.
-pub(crate) fn disruption_budget(valid: &Valid) -> Option<PodDisruptionBudget> {
+/// A model with no replicas has none, since Kubernetes would keep warning that it matches no pod.
+pub(crate) fn disruption_budget(valid: &Valid, replicas: Option<i32>) -> Option<PodDisruptionBudget> {
     let spec = PodDisruptionBudgetSpec {
         max_unavailable: Some(IntOrString::Int(1)),
         min_available: None,
@@ -16,5 +17,5 @@ pub(crate) fn disruption_budget(valid: &Valid) -> Option<PodDisruptionBudget> {
         unhealthy_pod_eviction_policy: Some("AlwaysAllow".into()),
     };
     let budget = PodDisruptionBudget { metadata: child_of(valid.model), spec: Some(spec), status: None };
-    valid.spec.disruption_budget.unwrap_or(true).then_some(budget)
+    (valid.spec.disruption_budget.unwrap_or(true) && replicas != Some(0)).then_some(budget)
 }

@@ -8,6 +8,7 @@ mod model_pod;
 mod placement;
 mod pod;
 mod service;
+mod sidecar;
 
 use std::collections::BTreeMap;
 
@@ -20,11 +21,12 @@ pub(crate) use budget::disruption_budget;
 pub(crate) use deployment::{Rollout, deployed_template, deployment};
 pub(crate) use job::inspect_job;
 pub(crate) use key_job::{HASHER, key_job};
-pub(crate) use model_pod::{ADMIN_PORT, ENGINE, SIDECAR, model_pod, template_digest};
+pub(crate) use model_pod::{ENGINE, model_pod, template_digest};
 pub(crate) use pod::{
     API_KEY, CACHE_PATH, CLAIM_PATH, GPU, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX, is_reserved_label,
 };
 pub(crate) use service::{service, url};
+pub(crate) use sidecar::{ADMIN_PORT, SIDECAR};
 
 use crate::model::Model;
 

@@ -3,32 +3,27 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{
-    Container, ContainerPort, DownwardAPIVolumeFile, DownwardAPIVolumeSource, EmptyDirVolumeSource, EnvVar,
-    HTTPGetAction, Lifecycle, LifecycleHandler, ObjectFieldSelector, PodSpec, PodTemplateSpec, Probe,
-    ResourceRequirements, SleepAction, Volume,
+    Container, EmptyDirVolumeSource, Lifecycle, LifecycleHandler, PodSpec, PodTemplateSpec, ResourceRequirements,
+    SleepAction, Volume,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use plimsoll_api::{PressureLevel, Recovery, labels};
-use plimsoll_plan::{Bytes, Sizing};
+use plimsoll_api::{Recovery, labels};
+use plimsoll_plan::{Bytes, shared_memory};
 use plimsoll_protocol::Inspected;
 
-use super::pod::{self, API_KEY, GPU, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX};
+use super::pod::{self, GPU, SOCKET_FOLDER, VOLUME_PREFIX};
+use super::sidecar::{sidecar, steps_volume};
 use super::{digest, placement, watched};
 use crate::options::Engine;
 use crate::size::Needs;
 use crate::validate::Valid;
 
-pub(crate) const SIDECAR: &str = "sidecar";
 pub(crate) const ENGINE: &str = "engine";
-pub(crate) const ADMIN_PORT: u16 = 9000;
-pub(super) const API_PORT: u16 = 8000;
 const SOCKET_VOLUME: &str = "plimsoll-socket";
-const STEPS_VOLUME: &str = "plimsoll-steps";
-const STEPS_FILE: &str = "step-down";
+const SHM_VOLUME: &str = "plimsoll-shm";
+const SHM_PATH: &str = "/dev/shm";
 const EXPENDABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
-const SIDECAR_CPU: &str = "100m";
 const ENGINE_CPU: &str = "300m";
 const GRACE_SECONDS: i64 = 120;
 /// How long an ending pod still takes requests, while the news of its ending reaches every node's proxy.
@@ -52,17 +47,17 @@ pub(crate) fn model_pod(
     };
     let grace = pod.termination_grace_period_seconds.unwrap_or(GRACE_SECONDS);
     // Compiled kernels are kept beside the socket, for a worker that is restarted.
-    let size = Quantity(if valid.spec.gpu.is_some() { "32Mi" } else { "1Mi" }.into());
-    let in_memory = EmptyDirVolumeSource { medium: Some("Memory".into()), size_limit: Some(size) };
-    let socket = Volume { name: SOCKET_VOLUME.into(), empty_dir: Some(in_memory), ..Volume::default() };
+    let socket = in_memory(SOCKET_VOLUME, Bytes::mib(if valid.spec.gpu.is_some() { 32 } else { 1 }));
+    let drain = (grace - linger_seconds(grace) - FAREWELL_SECONDS).max(1);
     let mut spec = PodSpec {
-        init_containers: Some(vec![with_socket(sidecar(valid, engine, model, needs, grace))]),
+        init_containers: Some(vec![with_socket(sidecar(valid, engine, model, needs, drain))]),
         containers: vec![with_socket(worker(valid, engine, needs, grace))],
         affinity: placement::affinity(valid),
         topology_spread_constraints: pod.topology_spread_constraints.clone(),
         termination_grace_period_seconds: Some(grace),
         ..pod::pod_spec(valid, [socket, steps_volume()].into_iter().chain(pod.volumes.iter().flatten().cloned()))
     };
+    share_memory(valid, &mut spec);
     if let Some(claim) = &valid.spec.model.cache_claim {
         pod::cache_on(&mut spec, claim);
     }
@@ -74,6 +69,21 @@ pub(crate) fn model_pod(
     annotations.insert(labels::TEMPLATE.into(), digest(&(&labels, &annotations, &spec)));
     let metadata = ObjectMeta { labels: Some(labels), annotations: Some(annotations), ..ObjectMeta::default() };
     PodTemplateSpec { metadata: Some(metadata), spec: Some(spec) }
+}
+
+fn in_memory(name: &str, size: Bytes) -> Volume {
+    let source = EmptyDirVolumeSource { medium: Some("Memory".into()), size_limit: Some(Quantity(size.quantity())) };
+    Volume { name: name.into(), empty_dir: Some(source), ..Volume::default() }
+}
+
+/// NCCL needs more than the 64 MiB that a container is given. A user's own mount there stands.
+fn share_memory(valid: &Valid, spec: &mut PodSpec) {
+    let is_mounted = valid.spec.pod.volume_mounts.iter().flatten().any(|mount| mount.mount_path == SHM_PATH);
+    let Some(size) = shared_memory(valid.sizing.gpu_count()).filter(|_| !is_mounted) else { return };
+    spec.volumes.get_or_insert_default().push(in_memory(SHM_VOLUME, size));
+    for engine in &mut spec.containers {
+        engine.volume_mounts.get_or_insert_default().push(pod::mount(SHM_VOLUME, SHM_PATH));
+    }
 }
 
 /// The cluster autoscaler keeps a node for the sake of any volume on its disk that is not listed as expendable.
@@ -88,21 +98,6 @@ pub(crate) fn template_digest(metadata: &ObjectMeta) -> Option<&str> {
     metadata.annotations.as_ref()?.get(labels::TEMPLATE).map(String::as_str)
 }
 
-/// Shows the sidecar an annotation of its pod, which the operator can change while it runs.
-fn steps_volume() -> Volume {
-    let annotation = ObjectFieldSelector {
-        field_path: format!("metadata.annotations['{}']", labels::STEP_DOWN),
-        api_version: Some("v1".into()),
-    };
-    let file = DownwardAPIVolumeFile {
-        path: STEPS_FILE.into(),
-        field_ref: Some(annotation),
-        ..DownwardAPIVolumeFile::default()
-    };
-    let source = DownwardAPIVolumeSource { items: Some(vec![file]), default_mode: None };
-    Volume { name: STEPS_VOLUME.into(), downward_api: Some(source), ..Volume::default() }
-}
-
 fn linger_seconds(grace_seconds: i64) -> i64 {
     LINGER_SECONDS.min(grace_seconds / 2)
 }
@@ -111,87 +106,6 @@ fn with_socket(mut container: Container) -> Container {
     container.args.get_or_insert_default().push(format!("--socket={SOCKET_FOLDER}/worker.sock"));
     container.volume_mounts.get_or_insert_default().push(pod::mount(SOCKET_VOLUME, SOCKET_FOLDER));
     container
-}
-
-fn sidecar(valid: &Valid, engine: &Engine, model: &Inspected, needs: &Needs, grace_seconds: i64) -> Container {
-    let drain_seconds = (grace_seconds - linger_seconds(grace_seconds) - FAREWELL_SECONDS).max(1);
-    let unready_at = match valid.spec.memory.as_ref().map(|memory| memory.unready_at).unwrap_or_default() {
-        PressureLevel::High => "high",
-        PressureLevel::Critical => "critical",
-    };
-    let mut args = vec![
-        "sidecar".into(),
-        pod::model_argument(&valid.source, model.commit.as_deref()),
-        "--host=0.0.0.0".into(),
-        format!("--port={API_PORT}"),
-        format!("--admin-port={ADMIN_PORT}"),
-    ];
-    args.extend(valid.served_names().iter().map(|name| format!("--served-name={name}")));
-    args.extend(sizing_flags(Sizing { host_memory: needs.host_memory, ..valid.sizing }));
-    args.extend([
-        format!("--unready-at={unready_at}"),
-        format!("--drain-for={drain_seconds}"),
-        format!("--step-down-file={STEPS_FOLDER}/{STEPS_FILE}"),
-    ]);
-    let mut env = pod::fetching_env(valid);
-    env.extend(json_logs(valid));
-    env.extend(valid.spec.api_key_secret.iter().map(|it| pod::from_secret(API_KEY, &it.name, &it.key)));
-    let port = |name: &str, number: u16| ContainerPort {
-        name: Some(name.into()),
-        container_port: number.into(),
-        protocol: Some("TCP".into()),
-        ..ContainerPort::default()
-    };
-    let mut container = pod::container(valid, engine, SIDECAR, &args, env);
-    container.volume_mounts.get_or_insert_default().push(pod::mount(STEPS_VOLUME, STEPS_FOLDER));
-    Container {
-        restart_policy: Some("Always".into()),
-        ports: Some(vec![port("http", API_PORT), port("admin", ADMIN_PORT)]),
-        // The engine starts only once this passes, so it must not wait for the model.
-        startup_probe: Some(probe("/livez", 1, 60)),
-        liveness_probe: Some(probe("/livez", 10, 3)),
-        readiness_probe: Some(probe("/readyz", 1, 2)),
-        resources: Some(pod::fixed_resources(SIDECAR_CPU, needs.sidecar_memory)),
-        ..container
-    }
-}
-
-/// Unless the user has chosen a format.
-fn json_logs(valid: &Valid) -> Option<EnvVar> {
-    let variable = pod::variable("PLIMSOLL_LOG_FORMAT", "json");
-    valid.spec.pod.env.iter().flatten().all(|given| given.name != variable.name).then_some(variable)
-}
-
-fn sizing_flags(sizing: Sizing) -> impl Iterator<Item = String> {
-    fn flag(name: &str, value: Option<impl std::fmt::Display>) -> Option<String> {
-        value.map(|value| format!("--{name}={value}"))
-    }
-    [
-        flag("device", Some(if sizing.wants_gpu() { "cuda" } else { "cpu" })),
-        flag("gpus", sizing.gpus),
-        flag("gpu-type", sizing.gpu_type),
-        flag("device-memory", sizing.device_memory.map(|bytes| bytes.0)),
-        flag("host-memory", sizing.host_memory.map(|bytes| bytes.0)),
-        flag("threads", sizing.threads),
-        flag("max-context", sizing.max_context.map(|tokens| tokens.0)),
-        flag("max-sequences", sizing.max_sequences),
-        flag("max-step-tokens", sizing.max_step_tokens.map(|tokens| tokens.0)),
-        flag("kv-tokens", sizing.kv_tokens.map(|tokens| tokens.0)),
-        flag("kv-dtype", sizing.kv_dtype),
-    ]
-    .into_iter()
-    .flatten()
-}
-
-fn probe(path: &str, period_seconds: i32, failures: i32) -> Probe {
-    let port = IntOrString::Int(ADMIN_PORT.into());
-    Probe {
-        http_get: Some(HTTPGetAction { path: Some(path.into()), port, ..HTTPGetAction::default() }),
-        period_seconds: Some(period_seconds),
-        timeout_seconds: Some(5),
-        failure_threshold: Some(failures),
-        ..Probe::default()
-    }
 }
 
 fn worker(valid: &Valid, engine: &Engine, needs: &Needs, grace_seconds: i64) -> Container {
@@ -206,7 +120,13 @@ fn worker(valid: &Valid, engine: &Engine, needs: &Needs, grace_seconds: i64) -> 
         image: Some(valid.spec.pod.image.as_ref().unwrap_or(image).clone()),
         resources: Some(worker_resources(valid, needs)),
         lifecycle: (seconds > 0).then(|| Lifecycle { pre_stop: Some(linger), ..Lifecycle::default() }),
-        ..pod::container(valid, engine, ENGINE, &["worker".into()], [env].into_iter().chain(json_logs(valid)).collect())
+        ..pod::container(
+            valid,
+            engine,
+            ENGINE,
+            &["worker".into()],
+            [env].into_iter().chain(pod::json_logs(valid)).collect(),
+        )
     }
 }
 

@@ -162,3 +162,9 @@ pub(super) fn fixed_resources(cpu: &str, memory: Bytes) -> ResourceRequirements 
         claims: None,
     }
 }
+
+/// Unless the user has chosen a format.
+pub(super) fn json_logs(valid: &Valid) -> Option<EnvVar> {
+    let variable = variable("PLIMSOLL_LOG_FORMAT", "json");
+    valid.spec.pod.env.iter().flatten().all(|given| given.name != variable.name).then_some(variable)
+}

@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use super::model_pod::API_PORT;
+use super::sidecar::API_PORT;
 use super::{child_of, selector};
 use crate::model::Model;
 use crate::validate::Valid;

@@ -141,6 +141,16 @@ fn the_pods_download_to_the_cache_claim_and_the_job_does_not_need_it() {
 }
 
 #[test]
+fn several_gpus_get_shared_memory_unless_the_user_has_mounted_some() {
+    let mounts = |spec: Value| {
+        field(spec, "/spec/template/spec/containers/0/volumeMounts").to_string().matches("/dev/shm").count()
+    };
+    let own = json!({"volumeMounts": [{"name": "own", "mountPath": "/dev/shm"}]});
+    let specs = [json!({"gpu": {}}), json!({"gpu": {"count": 2}}), json!({"gpu": {"count": 2}, "pod": own})];
+    assert_eq!(specs.map(mounts), [0, 1, 1]);
+}
+
+#[test]
 fn a_short_grace_period_shortens_the_linger() {
     let linger = |grace: i64| {
         let spec = json!({"pod": {"terminationGracePeriodSeconds": grace}});

@@ -1,0 +1,117 @@
+//! The container that downloads the model, speaks HTTP and answers the probes.
+
+use k8s_openapi::api::core::v1::{
+    Container, ContainerPort, DownwardAPIVolumeFile, DownwardAPIVolumeSource, HTTPGetAction, ObjectFieldSelector,
+    Probe, Volume,
+};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use plimsoll_api::{PressureLevel, labels};
+use plimsoll_plan::Sizing;
+use plimsoll_protocol::Inspected;
+
+use super::pod::{self, API_KEY, STEPS_FOLDER};
+use crate::options::Engine;
+use crate::size::Needs;
+use crate::validate::Valid;
+
+pub(crate) const SIDECAR: &str = "sidecar";
+pub(crate) const ADMIN_PORT: u16 = 9000;
+pub(super) const API_PORT: u16 = 8000;
+const STEPS_VOLUME: &str = "plimsoll-steps";
+const STEPS_FILE: &str = "step-down";
+const SIDECAR_CPU: &str = "100m";
+
+pub(super) fn sidecar(
+    valid: &Valid,
+    engine: &Engine,
+    model: &Inspected,
+    needs: &Needs,
+    drain_seconds: i64,
+) -> Container {
+    let unready_at = match valid.spec.memory.as_ref().map(|memory| memory.unready_at).unwrap_or_default() {
+        PressureLevel::High => "high",
+        PressureLevel::Critical => "critical",
+    };
+    let mut args = vec![
+        "sidecar".into(),
+        pod::model_argument(&valid.source, model.commit.as_deref()),
+        "--host=0.0.0.0".into(),
+        format!("--port={API_PORT}"),
+        format!("--admin-port={ADMIN_PORT}"),
+    ];
+    args.extend(valid.served_names().iter().map(|name| format!("--served-name={name}")));
+    args.extend(sizing_flags(Sizing { host_memory: needs.host_memory, ..valid.sizing }));
+    args.extend([
+        format!("--unready-at={unready_at}"),
+        format!("--drain-for={drain_seconds}"),
+        format!("--step-down-file={STEPS_FOLDER}/{STEPS_FILE}"),
+    ]);
+    let mut env = pod::fetching_env(valid);
+    env.extend(pod::json_logs(valid));
+    env.extend(valid.spec.api_key_secret.iter().map(|it| pod::from_secret(API_KEY, &it.name, &it.key)));
+    let port = |name: &str, number: u16| ContainerPort {
+        name: Some(name.into()),
+        container_port: number.into(),
+        protocol: Some("TCP".into()),
+        ..ContainerPort::default()
+    };
+    let mut container = pod::container(valid, engine, SIDECAR, &args, env);
+    container.volume_mounts.get_or_insert_default().push(pod::mount(STEPS_VOLUME, STEPS_FOLDER));
+    Container {
+        restart_policy: Some("Always".into()),
+        ports: Some(vec![port("http", API_PORT), port("admin", ADMIN_PORT)]),
+        // The engine starts only once this passes, so it must not wait for the model.
+        startup_probe: Some(probe("/livez", 1, 60)),
+        liveness_probe: Some(probe("/livez", 10, 3)),
+        readiness_probe: Some(probe("/readyz", 1, 2)),
+        resources: Some(pod::fixed_resources(SIDECAR_CPU, needs.sidecar_memory)),
+        ..container
+    }
+}
+
+/// Shows the sidecar an annotation of its pod, which the operator can change while it runs.
+pub(super) fn steps_volume() -> Volume {
+    let annotation = ObjectFieldSelector {
+        field_path: format!("metadata.annotations['{}']", labels::STEP_DOWN),
+        api_version: Some("v1".into()),
+    };
+    let file = DownwardAPIVolumeFile {
+        path: STEPS_FILE.into(),
+        field_ref: Some(annotation),
+        ..DownwardAPIVolumeFile::default()
+    };
+    let source = DownwardAPIVolumeSource { items: Some(vec![file]), default_mode: None };
+    Volume { name: STEPS_VOLUME.into(), downward_api: Some(source), ..Volume::default() }
+}
+
+fn sizing_flags(sizing: Sizing) -> impl Iterator<Item = String> {
+    fn flag(name: &str, value: Option<impl std::fmt::Display>) -> Option<String> {
+        value.map(|value| format!("--{name}={value}"))
+    }
+    [
+        flag("device", Some(if sizing.wants_gpu() { "cuda" } else { "cpu" })),
+        flag("gpus", sizing.gpus),
+        flag("gpu-type", sizing.gpu_type),
+        flag("device-memory", sizing.device_memory.map(|bytes| bytes.0)),
+        flag("host-memory", sizing.host_memory.map(|bytes| bytes.0)),
+        flag("threads", sizing.threads),
+        flag("max-context", sizing.max_context.map(|tokens| tokens.0)),
+        flag("max-sequences", sizing.max_sequences),
+        flag("max-step-tokens", sizing.max_step_tokens.map(|tokens| tokens.0)),
+        flag("kv-tokens", sizing.kv_tokens.map(|tokens| tokens.0)),
+        flag("kv-dtype", sizing.kv_dtype),
+    ]
+    .into_iter()
+    .flatten()
+}
+
+fn probe(path: &str, period_seconds: i32, failures: i32) -> Probe {
+    let port = IntOrString::Int(ADMIN_PORT.into());
+    Probe {
+        http_get: Some(HTTPGetAction { path: Some(path.into()), port, ..HTTPGetAction::default() }),
+        period_seconds: Some(period_seconds),
+        timeout_seconds: Some(5),
+        failure_threshold: Some(failures),
+        ..Probe::default()
+    }
+}
