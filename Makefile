@@ -1,4 +1,4 @@
-.PHONY: help demo demo-down test chaos evaluate fuzz lint bench bench-gateway gpu-check crds
+.PHONY: help demo demo-down test chaos evaluate fuzz lint bench bench-gateway bench-operator gpu-check crds
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -29,6 +29,9 @@ bench: ## Measure how fast the engine serves
 
 bench-gateway: ## Measure what the gateway adds to a request
 	cargo bench --locked --workspace --bench gateway
+
+bench-operator: ## Measure apply to Ready, and the operator with 1,000 models (needs root)
+	@scripts/bench-operator
 
 gpu-check: ## Check and measure the CUDA back end on this machine's GPU
 	@scripts/gpu-check

@@ -2394,6 +2394,10 @@ spec:
               recovery:
                 description: What has been done about OOM kills and device faults.
                 properties:
+                  cannotGrow:
+                    description: Why a raise was taken back, if one was. None is tried after that.
+                    nullable: true
+                    type: string
                   engineMemoryBytes:
                     description: The engine container's memory limit, if it has been raised.
                     format: int64

@@ -85,6 +85,9 @@ pub struct Recovery {
     /// Whether raised limits go into the pod template, because the pods could not be resized in place.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub in_template: bool,
+    /// Why a raise was taken back, if one was. None is tried after that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cannot_grow: Option<String>,
     /// How many steps the plan has been lowered by.
     #[serde(skip_serializing_if = "is_zero")]
     pub steps_down: i32,

@@ -85,7 +85,8 @@ pub(crate) async fn replicas_only(
     let deployed = deployment.spec.as_ref().map(|it| (it.replicas, it.paused.unwrap_or_default()));
     if deployed != Some((Some(replicas), paused)) {
         // Not an apply, which would give up every field that it leaves out.
-        let changes = json!({"replicas": replicas, "paused": paused});
+        let changes =
+            json!({"replicas": replicas, "paused": paused, "minReadySeconds": how.map(Rollout::min_ready_seconds)});
         let patch = Patch::Merge(json!({"metadata": {"uid": deployment.uid()}, "spec": changes}));
         let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
         api::<Deployment>(context, model)

@@ -43,7 +43,7 @@ pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action
 
     match halt {
         Some(Halt::Api { error, .. }) => Err(error),
-        _ => Ok(Action::requeue(next_look(model, &summary))),
+        _ => Ok(Action::requeue(next_look(model, &summary, &pods))),
     }
 }
 
@@ -71,7 +71,11 @@ async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings:
     };
     let Choice { template, pinned } =
         pin.choose(&valid, &recorded, |engine| children::model_pod(&valid, engine, &inspected, &needs, &recorded));
-    let given = Circumstances { has_exclusive_claim: exclusive_claim.is_some(), has_gateway: context.has_gateway() };
+    let given = Circumstances {
+        has_exclusive_claim: exclusive_claim.is_some(),
+        has_gateway: context.has_gateway(),
+        is_steered: valid.sizing.gpu_type.is_some(),
+    };
     let rollout = observe::rollout(pods, &pinned.template, given, Timestamp::now());
     let deployment = template.map(|pod| children::deployment(&valid, pod, findings.replicas, rollout));
     let keeps_template = deployment.is_none();
@@ -86,17 +90,23 @@ async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings:
 
     let room = || Room::new(&valid, &inspected, &estimate, &needs);
     recover::respond(&mut findings.recovery, &mut findings.news, &current, room, Timestamp::now());
-    findings.recovery.in_template |= recover::tend(context, &valid, &recorded, &current).await? == InPlace::Fails;
-    apply::budget(context, model, children::disruption_budget(&valid, findings.replicas)).await?;
+    match recover::tend(context, &valid, &recorded, &current).await? {
+        InPlace::Works => {}
+        InPlace::Fails => findings.recovery.in_template = true,
+        InPlace::Refused(why) => recover::take_back(&mut findings.recovery, &why, &room(), Timestamp::now()),
+    }
+    apply::budget(context, model, children::disruption_budget(&valid, findings.replicas, findings.engine.as_ref()))
+        .await?;
     recover::exhausted(&findings.recovery, &current, Timestamp::now()).map_or(Ok(()), |cause| Err(cause.into()))
 }
 
 /// Watches and the poll of the sidecars bring most news. Demand, an event and a retry's time have to be looked for.
-fn next_look(model: &Model, summary: &Summary) -> Duration {
+fn next_look(model: &Model, summary: &Summary, pods: &[Sighting]) -> Duration {
     Duration::from_secs(match summary.outlook {
         _ if model.autoscales() && summary.status.ready_replicas > 0 => 2,
         Some(Outlook::Progress) => 2,
         Some(Outlook::Trouble | Outlook::Stalled) => 5,
+        None if pods.iter().any(Sighting::is_resizing) => 5,
         None => 60,
     })
 }

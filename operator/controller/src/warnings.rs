@@ -44,9 +44,11 @@ pub(crate) fn outdated(valid: &Valid, pinned: &PinnedEngine, offered: &Engine) -
         true => (&pinned.cuda_image, &offered.cuda_image),
         false => (&pinned.image, &offered.image),
     };
+    let is_blind = pinned.interface == 0 && valid.spec.autoscaling.is_some();
+    let loss = if is_blind { ", which reports no demand, so the model cannot sleep" } else { "" };
     let advice = format!("To roll them onto {could_have}, set spec.engineUpdate: Automatic");
     (has != could_have && valid.spec.pod.image.is_none())
-        .then(|| warning("EnginePinned", format!("The pods stay on {has}. {advice}")))
+        .then(|| warning("EnginePinned", format!("The pods stay on {has}{loss}. {advice}")))
 }
 
 /// That a replica has found a GPU with other memory than `spec.gpu` describes.

@@ -3,7 +3,7 @@
 use plimsoll_tests::server::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Namespace, SMOLLM2, TINY, assert_says, kubectl, list, restart_operator, until};
+use crate::harness::{NODE, Namespace, SMOLLM2, TINY, assert_says, kubectl, list, restart_operator, until};
 
 fn kinds(incidents: &Value) -> Vec<&Value> {
     assert_eq!(incidents["count"], list(&incidents["recent"]).len());
@@ -40,6 +40,10 @@ fn a_stream_outlives_an_oom_kill_which_is_counted_once_and_raises_the_limit_in_p
     let raised = model.status()["recovery"]["engineMemoryBytes"].as_u64();
     assert!(raised > Some(first_limit));
     until(|| pod.cgroup("engine").limit(), |limit| *limit == raised);
+    assert_eq!(
+        engine.parent().limit(),
+        raised.zip(pod.cgroup("sidecar").limit()).map(|(engine, sidecar)| engine + sidecar)
+    );
     assert_eq!(model.pod_names(), [pod.name.as_str()]);
 
     // The count and the raise outlive the operator and the pod.
@@ -70,11 +74,15 @@ fn requests_are_held_through_the_kubelets_back_off_and_an_edit_waits_for_them() 
         std::thread::scope(|scope| {
             let held = scope.spawn(|| api.complete(32));
             pod.reports(|report| report["demand"]["wantedTokens"] != 0);
+            if kills == 2 {
+                // The rollout has begun, and its new pod starts only once the old one holds the request.
+                model.edit(json!({"pod": {"nodeSelector": {&namespace.name: "here"}}}));
+                until(|| model.pod_names(), |names| names.len() == 2);
+            }
             engine.signal_first(Signal::KILL);
             if kills == 2 {
-                pod.reports(|report| report["heldRequests"] == 1);
-                model.edit(json!({"servedNames": ["chat", "other"]}));
                 until(|| namespace.get("deployment", "chat")["spec"]["paused"].take(), |paused| paused == true);
+                kubectl(&["label", "node", NODE, &format!("{}=here", namespace.name)]);
             }
             assert_eq!(held.join().unwrap(), expected);
         });

@@ -53,7 +53,7 @@ fn a_new_resource_has_defaults_and_does_not_look_healthy() {
 
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
-fn fields_that_nothing_acts_on_are_accepted_with_a_warning() {
+fn a_model_that_may_sleep_starts_asleep_and_is_told_that_its_replicas_are_ignored() {
     let namespace = Namespace::with_smollm2("ignored");
     let model = namespace.deploy(
         "chat",
@@ -65,5 +65,5 @@ fn fields_that_nothing_acts_on_are_accepted_with_a_warning() {
         }),
     );
     model.reaches("Ready=True ScaledToZero");
-    assert_says(&model.events("Warning NotImplemented").concat(), &["spec.memory", "spec.autoscaling"]);
+    assert_says(&model.events("Warning ReplicasIgnored").concat(), &["spec.autoscaling"]);
 }

@@ -22,6 +22,13 @@ pub(crate) enum Rollout {
     Paused,
 }
 
+impl Rollout {
+    /// Even a paused Deployment ends its old pods once the new ones are available, so those must not count as such.
+    pub fn min_ready_seconds(self) -> i32 {
+        if self == Self::Paused { PROGRESS_DEADLINE_SECONDS - 1 } else { 0 }
+    }
+}
+
 pub(crate) fn deployment(
     valid: &Valid,
     template: PodTemplateSpec,
@@ -44,8 +51,8 @@ pub(crate) fn deployment(
         progress_deadline_seconds: Some(PROGRESS_DEADLINE_SECONDS),
         revision_history_limit: Some(2),
         paused: Some(rollout == Rollout::Paused),
+        min_ready_seconds: Some(rollout.min_ready_seconds()),
         template,
-        ..DeploymentSpec::default()
     };
     Deployment { metadata: child_of(valid.model), spec: Some(spec), status: None }
 }

@@ -138,7 +138,11 @@ fn worker_resources(valid: &Valid, needs: &Needs) -> ResourceRequirements {
     let memory = limits.entry("memory".into()).or_insert_with(|| Quantity(needs.engine_memory.quantity()));
     requests.entry("memory".into()).or_insert_with(|| memory.clone());
     // A limit alone is also the request, as anywhere in Kubernetes.
-    let cpu = limits.get("cpu").cloned().unwrap_or_else(|| Quantity(ENGINE_CPU.into()));
+    let cpu = limits.get("cpu").cloned().unwrap_or_else(|| match valid.sizing.gpu_count() {
+        ..=1 => Quantity(ENGINE_CPU.into()),
+        // Each GPU has a thread, and they wait for each other at every collective.
+        gpus => Quantity(gpus.to_string()),
+    });
     requests.entry("cpu".into()).or_insert(cpu);
     // In bytes, since rounding up could pass the user's limit.
     requests.extend(needs.disk.map(|disk| ("ephemeral-storage".into(), Quantity(disk.0.to_string()))));

@@ -3,7 +3,7 @@
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodCondition};
 use kube::ResourceExt;
-use plimsoll_protocol::{Progress, State};
+use plimsoll_protocol::{Exit, Progress, State};
 
 use super::Sighting;
 use crate::cause::{Cause, Reason};
@@ -106,7 +106,11 @@ pub(super) fn from_report(seen: &Sighting) -> Cause {
     let known = seen.report();
     // The sidecar keeps its failure while it retries, so the conditions do not flap.
     if let Some(failure) = known.and_then(|report| report.failure.as_ref()) {
-        return wording::failure(failure);
+        // A kill while loading has its remedies like any other, so it is not yet a plan that does not fit.
+        return match failure.message.contains(Exit::OOM_KILLED) {
+            true => says(Reason::Recovering, &format!("is recovering: {}", Exit::OOM_KILLED)),
+            false => wording::failure(failure),
+        };
     }
     if let Some(shortage) = known.filter(|report| report.state == State::Serving).and_then(|it| it.shortage.as_ref()) {
         return says(Reason::UnderPressure, &format!("is out of the Service for now: {}", shortage.message));
@@ -197,6 +201,8 @@ mod tests {
             |reason: &str| reported(json!({"state": "Loading", "failure": {"reason": reason, "message": "m"}}));
         assert_eq!(failed("InvalidModel").reason.outlook(), Outlook::Stalled);
         assert_eq!(failed("HubUnavailable").reason.outlook(), Outlook::Trouble);
+        let killed = json!({"failure": {"reason": "HostMemoryTooSmall", "message": Exit::OOM_KILLED}});
+        assert_eq!(reported(killed).reason, Reason::Recovering);
     }
 
     #[test]

@@ -72,10 +72,10 @@ impl Reports {
             let running = pods.state_filter(|pod| address(pod).is_some());
             let uids: HashSet<_> = running.iter().filter_map(|pod| pod.metadata.uid.as_ref()).collect();
             keeper.latest().retain(|uid, _| uids.contains(uid));
-            let poller = poller.clone();
-            stream::iter(running).map(move |pod| poller.clone().poll(pod)).buffer_unordered(POLLS_AT_ONCE)
+            stream::iter(running)
         });
-        rounds.filter_map(std::future::ready)
+        // Across rounds, so that none waits for a silent pod of the last.
+        rounds.map(move |pod| poller.clone().poll(pod)).buffer_unordered(POLLS_AT_ONCE).filter_map(std::future::ready)
     }
 
     async fn poll(self, pod: Arc<Pod>) -> Option<ObjectRef<Model>> {

@@ -42,6 +42,10 @@ impl Sighting {
         diagnose::is_ready(&self.pod)
     }
 
+    pub fn has_node(&self) -> bool {
+        diagnose::has_node(&self.pod)
+    }
+
     pub fn is_of(&self, template: &str) -> bool {
         template_digest(&self.pod.metadata) == Some(template)
     }
@@ -49,6 +53,19 @@ impl Sighting {
     /// Whether requests wait in it for a worker. The kubelet restarts nothing in an ending pod, so they would fail.
     pub fn holds_requests(&self) -> bool {
         self.report().is_some_and(|report| report.held_requests > 0)
+    }
+
+    /// Whether the container has run, and does not now.
+    pub fn is_between_runs(&self, container: &str) -> bool {
+        diagnose::containers(&self.pod).filter(|status| status.name == container).any(|status| {
+            let states = || status.state.iter().chain(&status.last_state);
+            states().any(|state| state.terminated.is_some()) && states().all(|state| state.running.is_none())
+        })
+    }
+
+    /// Whether its spec shows a limit that the kubelet has yet to apply.
+    pub fn is_resizing(&self) -> bool {
+        ["PodResizePending", "PodResizeInProgress"].iter().any(|type_| diagnose::condition(&self.pod, type_).is_some())
     }
 
     /// The steps down that the operator has told it to take.

@@ -27,16 +27,26 @@ type Latest = HashMap<String, (Option<Timestamp>, Cause)>;
 impl Verdicts {
     pub async fn on(&self, client: &Client, pod: &Pod) -> Option<Cause> {
         let namespace = pod.namespace()?;
-        let mut known = self.0.lock().await;
-        if known.get(&namespace).is_none_or(|(listed, _)| listed.elapsed() >= FRESH_FOR) {
-            // If the list fails, the last one stands.
-            let last = known.remove(&namespace).map(|(_, last)| last).unwrap_or_default();
-            let listed = list(client, &namespace).await;
-            let listed = listed.inspect_err(|error| tracing::warn!(error = in_words(error), "cannot list events"));
-            known.retain(|_, (listed, _)| listed.elapsed() < FRESH_FOR * 20);
-            known.insert(namespace.clone(), (Instant::now(), listed.unwrap_or(last)));
+        if self.is_due(&namespace).await {
+            match list(client, &namespace).await {
+                Ok(latest) => drop(self.0.lock().await.insert(namespace.clone(), (Instant::now(), latest))),
+                Err(error) => tracing::warn!(error = in_words(&error), "cannot list events"),
+            }
         }
+        let known = self.0.lock().await;
         known.get(&namespace)?.1.get(&pod.uid()?).map(|(_, cause)| cause.clone())
+    }
+
+    /// True for one caller at a time. The others, and that one if its list fails, go by the last list.
+    async fn is_due(&self, namespace: &str) -> bool {
+        let mut known = self.0.lock().await;
+        if known.get(namespace).is_some_and(|(listed, _)| listed.elapsed() < FRESH_FOR) {
+            return false;
+        }
+        let last = known.remove(namespace).map(|(_, last)| last).unwrap_or_default();
+        known.retain(|_, (listed, _)| listed.elapsed() < FRESH_FOR * 20);
+        known.insert(namespace.into(), (Instant::now(), last));
+        true
     }
 }
 

@@ -46,7 +46,8 @@ impl Exit<'_> {
         // When only the keeper's child is killed, the runtime may say no more than `Error`.
         let keeper_knows =
             self.state.message.as_ref().is_some_and(|said| said.contains(plimsoll_protocol::Exit::OOM_KILLED));
-        if self.state.reason.as_deref() == Some("OOMKilled") || (was_killed && keeper_knows) {
+        // On cgroup v1 it may also say `OOMKilled` of one that outlived an OOM in its pod, and ended otherwise.
+        if was_killed && (keeper_knows || self.state.reason.as_deref() == Some("OOMKilled")) {
             return Some(Kind::Host);
         }
         (was_killed && told_to_stop(pod).is_none_or(|told| self.finished < told)).then_some(Kind::Unknown)
@@ -77,7 +78,9 @@ pub(super) fn eviction(pod: &Pod) -> Option<(Timestamp, &str)> {
         return None;
     }
     // A pod that is evicted for passing its own limit on disk is not marked as a target.
-    let time = target.or(condition(pod, "Ready")).and_then(|it| it.last_transition_time.as_ref());
+    let ended = containers(pod).filter_map(|it| it.state.as_ref()?.terminated.as_ref()?.finished_at.as_ref()).min();
+    let marked = target.and_then(|it| it.last_transition_time.as_ref());
+    let time = marked.or(ended).or(condition(pod, "Ready").and_then(|it| it.last_transition_time.as_ref()));
     let why = status.message.as_deref().or(target.and_then(|it| it.message.as_deref()));
     Some((time.or(pod.metadata.creation_timestamp.as_ref())?.0, why.unwrap_or("no reason is given")))
 }

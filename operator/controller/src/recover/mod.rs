@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 pub(crate) use self::count::count;
 pub(crate) use self::incident::{Kind, News, is_recent, record};
-pub(crate) use self::remedy::{exhausted, in_force, respond};
+pub(crate) use self::remedy::{exhausted, in_force, respond, take_back};
 pub(crate) use self::room::Room;
 use crate::cause::Halt;
 use crate::children::{ENGINE, SIDECAR};
@@ -28,14 +28,16 @@ use crate::context::Context;
 use crate::observe::{Sighting, condition};
 use crate::validate::Valid;
 
-/// How long a node may put off a resize for want of room, before the pod is made anew where there is some.
+/// How long a node may put off a resize for want of room, before the raise is taken back.
 const DEFERRAL_SECONDS: i64 = 30;
 
 /// Whether raised limits reach the pods without a new template.
-#[derive(PartialEq, Eq)]
 pub(crate) enum InPlace {
     Works,
+    /// The cluster cannot resize pods.
     Fails,
+    /// A node or a quota has no room for the raise, and might have none for a new pod either.
+    Refused(String),
 }
 
 /// Brings `pods` into line with the remedies that the status records.
@@ -63,10 +65,11 @@ pub(crate) async fn tend(
             match unless_gone(api.patch_subresource("resize", &name, &params, &Patch::Strategic(patch)).await) {
                 // There is no such subresource before Kubernetes 1.33, and not every node or pod allows it.
                 Err(kube::Error::Api(status)) if matches!(status.code, 404 | 405 | 422) => in_place = InPlace::Fails,
+                Err(kube::Error::Api(status)) if status.code == 403 => in_place = InPlace::Refused(status.message),
                 resized => resized.map_err(Halt::api("pod's larger memory limit"))?,
             }
         } else if has_no_room(&seen.pod, Timestamp::now()) && remedy::raises_a_limit(recorded) {
-            in_place = InPlace::Fails;
+            in_place = InPlace::Refused(format!("the node of the pod {name} has no room for it"));
         }
     }
     Ok(in_place)
@@ -97,6 +100,10 @@ fn resize(valid: &Valid, recorded: &Recovery, seen: &Sighting) -> Option<Value> 
     ];
     let lists = raises.into_iter().filter_map(|(list, name, raised, with_request)| {
         let limit = remedy::bytes(raised).filter(|&raised| seen.memory_limit(name) < Some(raised))?;
+        // Between two runs of a container, the kubelet may raise its cgroup and leave the pod's as it was.
+        if seen.is_between_runs(name) {
+            return None;
+        }
         let memory = json!({"memory": Bytes::quantity(limit)});
         let resources = json!({"limits": memory, "requests": if with_request { memory.clone() } else { json!({}) }});
         Some((list.into(), json!([{"name": name, "resources": resources}])))
@@ -130,6 +137,18 @@ mod tests {
         assert_eq!(resources(json!({})), json!({"limits": {"memory": "900Mi"}, "requests": {"memory": "900Mi"}}));
         assert_eq!(resources(json!({"resources": {"requests": {"memory": "1Mi"}}}))["requests"], json!({}));
         assert_eq!(patch(json!({}), 800), None);
+    }
+
+    #[test]
+    fn a_container_is_not_resized_while_it_is_down() {
+        let recorded = Recovery { engine_memory_bytes: Some(900 << 20), ..Recovery::default() };
+        let is_resized = |state: Value, last: Value| {
+            let status = json!({"containerStatuses": [{"name": ENGINE, "state": state, "lastState": last}]});
+            resize(&validate(&model(json!({}))).unwrap(), &recorded, &sighting(status, json!({}))).is_some()
+        };
+        let (killed, waiting) = (json!({"terminated": {"exitCode": 137}}), json!({"waiting": {}}));
+        assert!(!is_resized(killed.clone(), json!({})) && !is_resized(waiting.clone(), killed.clone()));
+        assert!(is_resized(waiting, json!({})) && is_resized(json!({"running": {}}), killed));
     }
 
     #[test]

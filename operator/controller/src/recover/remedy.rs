@@ -22,7 +22,7 @@ pub(crate) fn in_force(model: &Model) -> Recovery {
     match model.spec_digest(&["replicas"]).filter(|digest| *digest != stored.spec_digest) {
         None => stored.clone(),
         Some(spec_digest) => {
-            let pods_were_changed = raises_a_limit(stored) || stored.steps_down > 0;
+            let pods_were_changed = raises_a_limit(stored) || stored.steps_down > 0 || stored.cannot_grow.is_some();
             Recovery { spec_digest, resets: stored.resets + i32::from(pods_were_changed), ..Recovery::default() }
         }
     }
@@ -46,7 +46,16 @@ pub(crate) fn respond(
     now: Timestamp,
 ) {
     for News { incident, .. } in news.iter_mut().filter(|news| news.kind == Kind::Host) {
-        let Some(seen) = pods.iter().find(|seen| seen.pod.name_any() == incident.pod) else { continue };
+        let Some(seen) = pods.iter().find(|seen| seen.pod.name_any() == incident.pod) else {
+            let is_waiting = !pods.is_empty() && !pods.iter().any(|seen| seen.has_node());
+            if recovery.in_template && is_waiting && incident.time > recovery.last_action_time {
+                incident.action = "The raised limit waits for a new pod, which has no node. Add one, or set \
+                                   spec.resources.limits.memory so that the plan steps down"
+                    .into();
+                recovery.exhausted = Some(incident.clone());
+            }
+            continue;
+        };
         let room = room();
         if let Some(action) = already_remedied(recovery, incident, seen) {
             incident.action = action;
@@ -54,7 +63,7 @@ pub(crate) fn respond(
             incident.action = action;
             recovery.last_action_time = Some(Time(whole_seconds(now)));
         } else {
-            incident.action = format!("Nothing is left to try. {}", advice(incident, seen, &room));
+            incident.action = format!("Nothing is left to try. {}", advice(recovery, incident, seen, &room));
             recovery.exhausted = Some(incident.clone());
         }
     }
@@ -71,7 +80,7 @@ fn is_of_sidecar(kill: &Incident) -> bool {
 }
 
 /// Replicas that die of one cause take one step between them, not one each.
-fn already_remedied(recovery: &Recovery, kill: &Incident, seen: &Sighting) -> Option<String> {
+fn already_remedied(recovery: &mut Recovery, kill: &Incident, seen: &Sighting) -> Option<String> {
     let came_before = kill.time <= recovery.last_action_time;
     let container = kill.container.as_deref()?;
     if !is_of_sidecar(kill) && recovery.steps_down > 0 {
@@ -79,8 +88,20 @@ fn already_remedied(recovery: &Recovery, kill: &Incident, seen: &Sighting) -> Op
         return (came_before || seen.steps_given() < steps).then(|| format!("The plan is at step {steps} already"));
     }
     let raised = bytes(if is_of_sidecar(kill) { recovery.sidecar_memory_bytes } else { recovery.engine_memory_bytes })?;
-    (came_before || seen.memory_limit(container) < Some(raised))
-        .then(|| format!("Its memory limit has been raised to {} already", raised.quantity()))
+    let is_unraised = seen.memory_limit(container) < Some(raised);
+    // It does not run for long enough to be resized.
+    recovery.in_template |= is_unraised && !came_before;
+    (came_before || is_unraised || seen.is_resizing())
+        .then(|| format!("Its memory limit is being raised to {} already", raised.quantity()))
+}
+
+/// Gives up on raises, for the reason `why`, and lowers the plan in their place.
+pub(crate) fn take_back(recovery: &mut Recovery, why: &str, room: &Room, now: Timestamp) {
+    let step = recovery.engine_memory_bytes.take().and_then(|_| room.step_after(recovery.steps_down));
+    recovery.steps_down = step.map_or(recovery.steps_down, |(step, _)| step);
+    (recovery.sidecar_memory_bytes, recovery.in_template) = (None, false);
+    recovery.cannot_grow = Some(shortened(why, 480));
+    recovery.last_action_time = Some(Time(whole_seconds(now)));
 }
 
 fn next_remedy(recovery: &mut Recovery, kill: &Incident, seen: &Sighting, room: &Room) -> Option<String> {
@@ -88,7 +109,7 @@ fn next_remedy(recovery: &mut Recovery, kill: &Incident, seen: &Sighting, room: 
         true => (Some(room.sidecar), &mut recovery.sidecar_memory_bytes),
         false => (room.engine, &mut recovery.engine_memory_bytes),
     };
-    if let Some(growth) = growth
+    if let Some(growth) = growth.filter(|_| recovery.cannot_grow.is_none())
         && let Some(next) = growth.after(bytes(*raised))
     {
         let last = bytes(raised.replace(signed(next.0))).unwrap_or(growth.first);
@@ -102,7 +123,10 @@ fn next_remedy(recovery: &mut Recovery, kill: &Incident, seen: &Sighting, room: 
     Some(format!("Lowered the plan to step {step} of {MAX_STEPS_DOWN}, which frees {freed}"))
 }
 
-fn advice(kill: &Incident, seen: &Sighting, room: &Room) -> String {
+fn advice(recovery: &Recovery, kill: &Incident, seen: &Sighting, room: &Room) -> String {
+    if let Some(why) = &recovery.cannot_grow {
+        return format!("Its limit cannot be raised: {why}. Make room, or lower what spec.limits sets");
+    }
     let limit = kill.container.as_deref().and_then(|name| seen.memory_limit(name)).unwrap_or_default().quantity();
     match (is_of_sidecar(kill), room.engine) {
         (true, _) => format!("Its limit is {limit}, twice its plan: lower spec.limits.maxContext, or add replicas"),
@@ -125,8 +149,8 @@ pub(crate) fn exhausted(recovery: &Recovery, pods: &[&Sighting], now: Timestamp)
         let broken = unreplaced(recovery, pods.iter().copied());
         let (seen, why) = broken.first().filter(|_| recovery.replaced.len() >= MAX_REPLACEMENTS)?;
         Some(format!(
-            "The pod {} is beyond repair: {}. {MAX_REPLACEMENTS} pods have been replaced already. Check the node and \
-             its GPU, then delete the pod, or steer it to another node with spec.pod",
+            "The pod {} is beyond repair: {}. {MAX_REPLACEMENTS} pods have been replaced already. Mend that cause, \
+             then delete the pod, or steer it to another node with spec.pod",
             seen.pod.name_any(),
             why.trim_end_matches('.'),
         ))

@@ -8,6 +8,8 @@ use super::demand::Demand;
 const RISE_AFTER: Duration = Duration::from_secs(3);
 /// A queue overstates what its requests need, so replicas at most double, or gain this many, until the new ones serve.
 const LEAST_RISE: i32 = 4;
+/// How long replicas that nobody waits for may fail to serve before they are given up, with their GPUs.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Policy {
@@ -33,12 +35,14 @@ impl Scaler {
 
     pub(super) fn decide(&mut self, policy: &Policy, demand: &Demand, now: Instant) -> i32 {
         let active = if demand.is_awaited { Some(now) } else { demand.idle.and_then(|idle| now.checked_sub(idle)) };
-        self.last_active = self.last_active.max(active);
-        let is_idle = demand.idle >= Some(policy.idle) && self.last_active.is_none_or(|last| now - last >= policy.idle);
+        self.last_active = self.last_active.max(active).or(Some(now));
+        let quiet = self.last_active.map_or(Duration::ZERO, |last| now - last);
+        let is_abandoned = demand.serving == 0 && quiet >= policy.idle.max(GIVE_UP_AFTER);
+        let is_idle = demand.idle >= Some(policy.idle) && quiet >= policy.idle;
 
         let next = match self.replicas {
             0 => demand.is_awaited.into(),
-            _ if is_idle && !demand.is_unsettled => 0,
+            _ if (is_idle || is_abandoned) && !demand.is_unsettled => 0,
             _ => self.follow(policy, demand, now),
         };
         let next = next.clamp(policy.least, policy.most);
@@ -115,6 +119,12 @@ mod tests {
         let looks = [(59, idle(59)), (60, idle(60)), (61, none), (70, held), (500, none), (560, idle(60))];
         assert_eq!(replicas(POLICY, 1, looks), [1, 0, 0, 1, 1, 0]);
         assert_eq!(replicas(Policy { least: 1, ..POLICY }, 0, [(0, none), (99, idle(99))]), [1, 1]);
+    }
+
+    #[test]
+    fn a_model_that_never_comes_to_serve_sleeps_again_in_the_end() {
+        let none = Demand { replicas: 1, ..Demand::default() };
+        assert_eq!(replicas(POLICY, 1, [(0, none), (3599, none), (3600, none)]), [1, 1, 0]);
     }
 
     #[test]

@@ -33,6 +33,9 @@ pub(super) fn between(model: &Model, summary: &Summary) -> Vec<Event> {
         let message = "The pods cannot be resized in place, so new ones get the raised limit";
         events.push(event(EventType::Normal, "CannotResize", message));
     }
+    if let Some(why) = new.recovery.cannot_grow.as_ref().filter(|_| old.recovery.cannot_grow.is_none()) {
+        events.push(event(EventType::Warning, "CannotGrow", &format!("The raise of memory is taken back: {why}")));
+    }
     if model.autoscales() && old.url.is_some() && old.desired_replicas != new.desired_replicas {
         let (from, to) = (old.desired_replicas, new.desired_replicas);
         let reason = if to > from { "ScaledUp" } else { "ScaledDown" };

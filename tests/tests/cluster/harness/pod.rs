@@ -86,6 +86,11 @@ impl Cgroup {
         ["memory.limit_in_bytes", "memory.max"].into_iter().map(|name| self.0.join(name)).find(|file| file.exists())
     }
 
+    /// That of its pod.
+    pub fn parent(&self) -> Self {
+        Self(self.0.with_file_name(""))
+    }
+
     /// The limit that the kernel enforces, unless the container has gone.
     pub fn limit(&self) -> Option<u64> {
         fs::read_to_string(self.limit_file()?).ok()?.trim().parse().ok()
@@ -114,11 +119,18 @@ impl Cgroup {
     /// Fills it from a process of the test's, until the kernel kills the container's own.
     pub fn run_out_of_memory(&self) {
         // The kernel kills by size plus this, in thousandths of the limit. So the test's process goes last.
-        for (pid, _) in self.processes() {
+        let victims = self.processes();
+        for (pid, _) in &victims {
             fs::write(format!("/proc/{pid}/oom_score_adj"), "1000").expect("the tests run as root");
         }
         let limit = self.limit().expect("the container runs");
         let fill = format!(r#"echo $$ >"$0" && exec dd if=/dev/zero of=/dev/null bs={limit} count=1 status=none"#);
-        Command::new("sh").args(["-c", &fill]).arg(self.0.join("cgroup.procs")).status().expect("there is a shell");
+        let filler = Command::new("sh").args(["-c", &fill]).arg(self.0.join("cgroup.procs")).spawn();
+        let mut filler = filler.expect("there is a shell");
+        // It outlives the container, and would count against the pod's limit while the next one loads.
+        let is_gone = |&(pid, _): &(u32, bool)| fs::read_link(format!("/proc/{pid}/exe")).is_err();
+        plimsoll_tests::eventually("the kernel kills a process", || victims.iter().any(is_gone).then_some(()));
+        _ = filler.kill();
+        _ = filler.wait();
     }
 }

@@ -46,6 +46,7 @@ fn each_way_of_ending_is_told_apart() {
     says_error["terminated"]["message"] = "loading\nerror: the kernel killed the worker for want of memory\n".into();
     assert_eq!(kinds(restarted(1, says_error)), [Kind::Host]);
     assert_eq!(kinds(restarted(1, ended(1, 2, "Error"))), []);
+    assert_eq!(kinds(restarted(1, ended(1, 0, "OOMKilled"))), []);
     let sidecar = json!({"name": "sidecar", "restartCount": 0, "state": ended(1, 137, "OOMKilled")});
     assert_eq!(kinds(json!({"initContainerStatuses": [sidecar]})), [Kind::Host]);
 }

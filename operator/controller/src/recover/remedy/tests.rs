@@ -73,8 +73,22 @@ fn a_kill_that_the_last_remedy_came_too_late_for_takes_no_further_step() {
     kill(&mut recovery, &untended, ENGINE, 10);
     let after_one = recovery.clone();
     kill(&mut recovery, &tended(&after_one), ENGINE, 10);
-    kill(&mut recovery, &untended, ENGINE, 20);
     assert_eq!(recovery, after_one);
+    kill(&mut recovery, &untended, ENGINE, 20);
+    assert_eq!(recovery, Recovery { in_template: true, ..after_one });
+}
+
+#[test]
+fn a_raise_that_has_no_room_gives_way_to_steps_down() {
+    let mut recovery = Recovery::default();
+    kills(&mut recovery, ENGINE, 1);
+    take_back(&mut recovery, "exceeded quota", &room(), at(1));
+    assert_eq!((recovery.engine_memory_bytes, recovery.steps_down), (None, 1));
+    let actions = kills(&mut recovery, ENGINE, 2);
+    assert!(
+        actions[0].starts_with("Lowered the plan to step 3") && actions[1].contains("exceeded quota"),
+        "{actions:?}"
+    );
 }
 
 #[test]
