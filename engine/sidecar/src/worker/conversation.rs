@@ -91,6 +91,8 @@ impl Conversation<'_> {
                         watchdog.borrow_mut().beat(std::mem::replace(&mut last_beat, Instant::now()).elapsed(), next);
                         self.replica.set_load(load);
                         link.deliver(events);
+                        // Or a backlog of steps would go to every stream before a probe had its turn.
+                        tokio::task::yield_now().await;
                     }
                     ToSidecar::DeviceFree(free) => self.replica.set_device_free(free),
                     _ => return Err(out_of_turn()),
