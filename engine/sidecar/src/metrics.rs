@@ -45,8 +45,8 @@ impl Metrics {
                 "preemptions_total",
                 "Times that a request gave up its KV blocks.",
             ))?,
-            refusals: by("reason", "refusals_total", "Requests that did not reach the worker.")?,
-            generations: by("outcome", "generations_total", "Requests that reached the worker, by how they ended.")?,
+            refusals: by("reason", "refusals_total", "Requests that were not accepted.")?,
+            generations: by("outcome", "generations_total", "Requests that were accepted, by how they ended.")?,
             tokens: by("kind", "tokens_total", "Tokens of the requests that have ended.")?,
         })
     }

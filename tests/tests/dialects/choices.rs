@@ -90,4 +90,6 @@ fn a_stream_that_waits_for_room_is_kept_alive_and_those_that_leave_free_theirs()
     server.await_report("the others have left", |report| report["requests"]["waiting"] == 1);
     signal(server.worker(), Signal::CONT);
     assert!(lines.any(|line| line == "data: [DONE]"));
+    let is_counted = || server.admin("/metrics").1.contains("plimsoll_generations_total{outcome=\"cancelled\"} 2\n");
+    plimsoll_tests::eventually("the one that left while it waited is counted too", || is_counted().then_some(()));
 }

@@ -74,7 +74,7 @@ impl Answer {
             grown: Vec::new(),
             is_over: false,
             link,
-            ticket,
+            ticket: ticket.accepted(),
         }
     }
 

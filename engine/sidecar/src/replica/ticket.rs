@@ -12,14 +12,21 @@ use crate::http::log::Entry;
 /// One open request's place, and its share of the output budget once it has one.
 pub(crate) struct Ticket {
     replica: Arc<Replica>,
-    is_recorded: bool,
+    /// Whether it has been accepted, and its end is yet to be counted.
+    is_due: bool,
     output: Option<Holdings>,
     log: Option<Arc<Entry>>,
 }
 
 impl Ticket {
     pub(super) fn new(replica: Arc<Replica>) -> Self {
-        Self { replica, is_recorded: false, output: None, log: Entry::current() }
+        Self { replica, is_due: false, output: None, log: Entry::current() }
+    }
+
+    /// From now on its end is counted, even if its client leaves while it waits for room.
+    pub(crate) fn accepted(mut self) -> Self {
+        self.is_due = true;
+        self
     }
 
     pub(crate) fn hold(&mut self, output: Holdings) {
@@ -38,7 +45,7 @@ impl Ticket {
         }
     }
 
-    /// Counts the end of a request that reached the worker.
+    /// Counts the end of a request that was accepted.
     pub(crate) fn record(&mut self, usage: Usage, error: Option<&ApiError>) {
         if let (Some(log), None) = (&self.log, error) {
             self.replica.metrics.whole_request.observe(log.arrived.elapsed().as_secs_f64());
@@ -47,7 +54,7 @@ impl Ticket {
     }
 
     fn end(&mut self, usage: Usage, outcome: &'static str) {
-        self.is_recorded = true;
+        self.is_due = false;
         self.replica.metrics.count_generation(usage, outcome);
         if let Some(log) = &self.log {
             _ = log.outcome.set((outcome, usage));
@@ -57,7 +64,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        if self.output.is_some() && !self.is_recorded {
+        if self.is_due {
             self.end(Usage::default(), "cancelled");
         }
         self.replica.record().last_busy = Some(Instant::now());
