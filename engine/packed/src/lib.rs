@@ -1,6 +1,6 @@
-//! The one form that both back ends keep 4-bit weights in. This crate is arithmetic: it does no I/O.
+//! The forms that both back ends keep weights of 4 bits and of [8](int8) in. This crate is arithmetic: it does no I/O.
 //!
-//! A weight is `(level - zero) * scale`. A matrix is cut into *panels* of 16 outputs, and a panel is a run of *vectors*
+//! A 4-bit weight is `(level - zero) * scale`. A matrix is cut into *panels* of 16 outputs. A panel is a run of *vectors*
 //! of 16 words, a word for each output:
 //!
 //! ```text
@@ -13,6 +13,7 @@
 //! So a kernel reads one stream from end to end. The order of the nibbles lets one mask take two neighbouring inputs
 //! as the halves of a word, which is how tensor cores want them. Memory that is all zeros holds weights of zero.
 
+pub mod int8;
 mod scheme;
 
 pub use scheme::{Scheme, Stored, Tile, Window};
