@@ -1,4 +1,4 @@
-.PHONY: help demo demo-down test chaos evaluate fuzz lint bench bench-gateway bench-operator gpu-check crds
+.PHONY: help demo demo-down test chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator gpu-check crds
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -26,6 +26,9 @@ lint: ## Check the Rust, the chart, the shell scripts and the Python
 
 bench: ## Measure how fast the engine serves
 	cargo bench --locked --workspace --bench serving
+
+bench-overhead: ## Measure the worker's loop and the sidecar, with a back end that takes no time
+	cargo bench --locked --workspace --bench overhead
 
 bench-gateway: ## Measure what the gateway adds to a request
 	cargo bench --locked --workspace --bench gateway

@@ -8,7 +8,7 @@ use std::process::{Child, Command, ExitStatus};
 
 use reqwest::blocking::{Body, Client, Response};
 pub use rustix::process::Signal;
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, kill_process, setrlimit};
+use rustix::process::{Pid, kill_process};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
@@ -182,8 +182,7 @@ impl Server {
 
     /// Sends `count` copies of a request, each on a connection of its own. They are open until those are dropped.
     pub fn send_unread(&self, route: &str, body: &Value, count: u64) -> Vec<TcpStream> {
-        let files = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+        plimsoll_host::raise_open_file_limit();
         let body = body.to_string();
         let request = format!("POST {route} HTTP/1.1\r\nhost: test\r\ncontent-length: {}\r\n\r\n{body}", body.len());
         let clients: Vec<TcpStream> = (0..count).map(|_| TcpStream::connect(&self.api).unwrap()).collect();

@@ -8,7 +8,6 @@ use indicatif::{ProgressBar, ProgressStyle};
 use plimsoll_client::bench::{Bench, Progress, Summary, Workload};
 use plimsoll_client::{Endpoint, printable};
 use plimsoll_protocol::Failure;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
 use crate::commands::{failed, print};
@@ -73,8 +72,7 @@ pub fn run(flags: BenchFlags) -> Result<(), Failure> {
         return Err(failed(format!("one measurement can time {MAX_TOKENS} tokens: lower --requests")));
     }
     // Each open request is a connection. If this fails, the requests that find no room say so.
-    let files = getrlimit(Resource::Nofile);
-    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    plimsoll_host::raise_open_file_limit();
 
     let summaries = flags.remote.with(async |endpoint| measure(endpoint, &workloads, flags.json).await)?;
     let failures: usize = summaries.iter().map(|summary| summary.failed).sum();

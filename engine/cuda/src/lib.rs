@@ -44,3 +44,9 @@ pub use ranks::give_up;
 pub use settings::Settings;
 pub use speed::Speed;
 pub use start::{Loader, WarmedUp};
+
+/// Writes the records of `step` as they are copied to a device, for a model with `group` query heads to a KV head.
+/// Returns how many of `bytes` they take. It needs no GPU, so the host's share of a step can be timed anywhere.
+pub fn pack_step(step: &plimsoll_scheduler::Step, group: usize, bytes: &mut [u8]) -> usize {
+    batch::Work::of(step, group).pack(step, group, bytes)
+}

@@ -8,6 +8,7 @@ use std::fs;
 pub use cgroup::{Fill, MemoryCgroup};
 use plimsoll_plan::{Bytes, HostLimit, MAX_THREADS};
 pub use process::{ProcessUsage, process_usage};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// The bound on host memory. `limit` says whom a cgroup's limit covers: [`HostLimit::Shared`] or [`HostLimit::Worker`].
 pub fn host_limit(limit: fn(Bytes) -> HostLimit) -> HostLimit {
@@ -32,4 +33,10 @@ pub fn machine_memory() -> Option<Bytes> {
 /// How many threads can run at once: the standard library reads the affinity mask and the cgroup's CPU quota.
 pub fn threads() -> usize {
     std::thread::available_parallelism().map_or(1, |threads| threads.get().min(MAX_THREADS))
+}
+
+/// Lets this process open as many files as its hard limit allows. If that is refused, the soft limit stays.
+pub fn raise_open_file_limit() {
+    let files = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }

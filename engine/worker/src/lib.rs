@@ -10,7 +10,9 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 pub use device::{card_to_plan_for, choose_card};
-use plimsoll_protocol::{Failure, Reason, ToSidecar, ToWorker};
+use plimsoll_plan::{ModelShape, Plan};
+use plimsoll_protocol::{Failure, Orders, Reason, ToSidecar, ToWorker};
+use plimsoll_scheduler::Backend;
 pub use start::{plan_for, plan_within};
 
 use crate::connection::Connection;
@@ -19,8 +21,31 @@ use crate::start::Engine;
 /// How often an idle worker shows that it is alive, and any worker looks at its device's memory.
 const HEARTBEAT: Duration = Duration::from_millis(250);
 
+/// A back end that is ready for steps.
+pub struct Loaded {
+    /// The plan that it keeps to.
+    pub plan: Plan,
+    /// The model that it runs.
+    pub shape: ModelShape,
+    /// The back end.
+    pub backend: Box<dyn Backend>,
+}
+
 /// Loads the model that the sidecar names, and serves it. It ends the process when the sidecar closes the socket.
 pub fn run(socket: UnixStream) -> Failure {
+    attend(socket, Engine::start)
+}
+
+/// The same, with a back end of the caller's own.
+pub fn run_with(socket: UnixStream, load: impl FnOnce(&Orders) -> Result<Loaded, Failure>) -> Failure {
+    attend(socket, |orders, sidecar| {
+        let loaded = load(orders)?;
+        sidecar.send(&ToSidecar::Planned(loaded.plan.clone().into()))?;
+        Engine::around(loaded, orders, sidecar)
+    })
+}
+
+fn attend(socket: UnixStream, start: impl FnOnce(&Orders, &Connection) -> Result<Engine, Failure>) -> Failure {
     // A worker that is stopped or stuck would not see the socket close, and would hold its memory for ever.
     #[cfg(target_os = "linux")]
     let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
@@ -28,16 +53,21 @@ pub fn run(socket: UnixStream) -> Failure {
         Ok(sidecar) => sidecar,
         Err(failure) => return failure,
     };
-    let Err(failure) = serve(&sidecar);
+    let Err(failure) = match sidecar.receive(Duration::MAX).next() {
+        Some(ToWorker::Load(orders)) => start(&orders, &sidecar).and_then(|engine| serve(engine, &sidecar)),
+        _ => Err(out_of_turn()),
+    };
     // If the sidecar is gone too, the caller's log is all that is left.
     _ = sidecar.send(&ToSidecar::Failed(failure.clone()));
     failure
 }
 
-fn serve(sidecar: &Connection) -> Result<Infallible, Failure> {
-    let out_of_turn = || Failure::new(Reason::EngineError, "the sidecar must send Load first, and only once");
-    let Some(ToWorker::Load(orders)) = sidecar.receive(Duration::MAX).next() else { return Err(out_of_turn()) };
-    let Engine { mut scheduler, mut backend, shape } = Engine::start(&orders, sidecar)?;
+fn out_of_turn() -> Failure {
+    Failure::new(Reason::EngineError, "the sidecar must send Load first, and only once")
+}
+
+fn serve(engine: Engine, sidecar: &Connection) -> Result<Infallible, Failure> {
+    let Engine { mut scheduler, mut backend, shape } = engine;
     let (mut patience, mut must_shed, mut device_seen) = (Duration::ZERO, false, Instant::now());
     loop {
         for message in sidecar.receive(patience) {

@@ -11,7 +11,7 @@ use plimsoll_scheduler::{Backend, Scheduler};
 
 use crate::connection::Connection;
 use crate::device::choose_card;
-use crate::work;
+use crate::{Loaded, work};
 
 /// Less than a block, so that the warm-up leaves nothing in the prefix cache.
 const WARM_UP_PROMPT: usize = 8;
@@ -89,9 +89,15 @@ impl Engine {
             Some((gpu, others)) => start.on_gpu(gpu, others)?,
             None => start.on_cpu()?,
         };
-        let guide = plimsoll_grammar::ProcessGuide::start(orders, &plan, config.shape.vocab)?;
-        let scheduler = Scheduler::new(plan.limits, plan.requests, config.shape.vocab).with_guide(guide);
-        let (mut engine, start) = (Self { scheduler, backend, shape: config.shape }, Instant::now());
+        Self::around(Loaded { plan, shape: config.shape, backend }, orders, sidecar)
+    }
+
+    /// Puts a scheduler round a back end whose plan the sidecar has heard, and warms both up.
+    pub(crate) fn around(loaded: Loaded, orders: &Orders, sidecar: &Connection) -> Result<Self, Failure> {
+        let Loaded { plan, shape, backend } = loaded;
+        let guide = plimsoll_grammar::ProcessGuide::start(orders, &plan, shape.vocab)?;
+        let scheduler = Scheduler::new(plan.limits, plan.requests, shape.vocab).with_guide(guide);
+        let (mut engine, start) = (Self { scheduler, backend, shape }, Instant::now());
         let work = engine.warm_up(&plan.limits)?;
         sidecar.send(&ToSidecar::Ready { work, took: start.elapsed() })?;
         Ok(engine)

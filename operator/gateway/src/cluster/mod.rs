@@ -6,7 +6,6 @@ mod watch;
 
 use std::net::SocketAddr;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{Gateway, Settings, Stage, listen};
@@ -48,8 +47,7 @@ pub async fn run(options: Options) -> Result<(), StartError> {
     #[allow(deprecated, reason = "it is the provider that kube is built with")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     // A request takes two sockets, and the usual soft limit is 1,024.
-    let most = getrlimit(Resource::Nofile).maximum;
-    _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    plimsoll_host::raise_open_file_limit();
     let [terminate, interrupt] = [SignalKind::terminate(), SignalKind::interrupt()].map(signal);
     let (mut terminate, mut interrupt) =
         (terminate.map_err(StartError::Signals)?, interrupt.map_err(StartError::Signals)?);

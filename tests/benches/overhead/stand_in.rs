@@ -1,0 +1,87 @@
+//! A worker that plans for a GPU, as its flags say, and then computes nothing.
+
+use std::hint::black_box;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, io, thread};
+
+use plimsoll_checkpoint::ModelConfig;
+use plimsoll_plan::{HostLimit, ModelShape};
+use plimsoll_protocol::{Failure, TokenId};
+use plimsoll_scheduler::{Backend, Choice, Reading, Step};
+use plimsoll_worker::Loaded;
+use serde::{Deserialize, Serialize};
+
+/// The card whose plan sets the limits and the budget for requests.
+pub const CARD: &str = "h100";
+const VARIABLE: &str = "PLIMSOLL_STAND_IN";
+
+/// What the back end does besides answering.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Manner {
+    Instant,
+    /// It copies each step and packs its records, as the CUDA back end does on the host.
+    Packing,
+    /// It sleeps, so that steps end this far apart.
+    Paced(Duration),
+}
+
+impl Manner {
+    /// This program, whose workers will have this manner.
+    pub fn command(self) -> Command {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command.env(VARIABLE, serde_json::to_string(&self).unwrap());
+        command
+    }
+}
+
+struct StandIn {
+    manner: Manner,
+    shape: ModelShape,
+    records: Vec<u8>,
+    last_end: Instant,
+}
+
+impl Backend for StandIn {
+    fn run(&mut self, step: &Step, readings: &mut [Reading]) -> Result<(), Failure> {
+        match self.manner {
+            Manner::Instant => {}
+            Manner::Packing => {
+                let group = self.shape.heads / self.shape.kv_heads;
+                black_box(plimsoll_cuda::pack_step(&black_box(step.clone()), group, &mut self.records));
+            }
+            Manner::Paced(pace) => {
+                self.last_end = Instant::now().max(self.last_end + pace);
+                thread::sleep(self.last_end - Instant::now());
+            }
+        }
+        for (reading, readout) in readings.iter_mut().zip(&step.readouts) {
+            reading.token = Some(match readout.choice {
+                Choice::Given(token) => token,
+                Choice::Sample { uniform, .. } => (uniform * self.shape.vocab as f64) as TokenId,
+            });
+        }
+        Ok(())
+    }
+}
+
+/// As `plimsoll worker`, whose standard input is its socket.
+pub fn work() {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().unwrap());
+    let manner = serde_json::from_str(&env::var(VARIABLE).unwrap()).unwrap();
+    let failure = plimsoll_worker::run_with(socket, |orders| {
+        let shape = ModelConfig::read(&orders.folder)?.shape;
+        let plan = plimsoll_worker::plan_for(&shape, &orders.sizing, HostLimit::Unknown, None)?.plan;
+        assert!(plan.fits, "{plan:?}");
+        let backend = Box::new(StandIn { manner, shape, records: vec![0; 16 << 20], last_end: Instant::now() });
+        Ok(Loaded { plan, shape, backend })
+    });
+    panic!("{failure}");
+}
+
+/// As `plimsoll worker --socket`.
+pub fn keep(socket: &str) {
+    plimsoll_keeper::run_container(&env::current_exe().unwrap(), socket.as_ref()).unwrap();
+}
