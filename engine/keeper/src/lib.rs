@@ -16,7 +16,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use container::run_container;
 use plimsoll_host::MemoryCgroup;
@@ -56,6 +56,7 @@ impl Keeper<'_> {
         sidecar.send(&FromKeeper::Hello { version: VERSION })?;
         let cgroup = MemoryCgroup::own();
         let (mut worker, mut has_started_one, mut has_passed_on_stop) = (None::<Worker>, false, false);
+        let mut last_watched = Instant::now();
         loop {
             let is_ending = worker.as_ref().is_some_and(Worker::is_ending);
             match sidecar.receive(if is_ending { REAP_EVERY } else { WATCH_EVERY })? {
@@ -82,7 +83,10 @@ impl Keeper<'_> {
 
             let exit = worker.as_mut().and_then(|worker| worker.exit(cgroup.as_ref()));
             worker.take_if(|_| exit.is_some());
-            sidecar.send(&FromKeeper::Vitals(vitals(worker.as_mut(), cgroup.as_ref())))?;
+            if !worker.as_ref().is_some_and(Worker::is_ending) || last_watched.elapsed() >= WATCH_EVERY {
+                last_watched = Instant::now();
+                sidecar.send(&FromKeeper::Vitals(vitals(worker.as_mut(), cgroup.as_ref())))?;
+            }
             if let Some(exit) = exit {
                 let parts = exit.was_oom_killed && self.parts_on_oom;
                 sidecar.send(&FromKeeper::Ended(exit))?;

@@ -96,8 +96,8 @@ pub fn run(options: Options) -> Result<(), Failure> {
 }
 
 async fn serve(options: Options) -> Result<(), Failure> {
-    let shares_cgroup = matches!(options.workers, Workers::Child(_));
-    let replica = Replica::new(options.served_names.clone(), options.recovery.clone(), shares_cgroup);
+    let is_in_pod = matches!(options.workers, Workers::Socket(_));
+    let replica = Replica::new(options.served_names.clone(), options.recovery.clone(), is_in_pod);
     let replica = Arc::new(replica.map_err(cannot("set up metrics"))?);
     let api = http::start(&options, &replica)?;
     tokio::select! {

@@ -83,13 +83,14 @@ fn a_stream_that_waits_for_room_is_kept_alive_and_those_that_leave_free_theirs()
     let lanes = server.report()["plan"]["limits"]["maxSequences"].as_u64().unwrap();
     server.await_report("one has the pool, and one waits", |report| report["requests"]["waiting"] == lanes + 1);
 
-    let waiting = server.post_raw(COMPLETIONS, json!({"prompt": [5], "stream": true}).to_string());
+    let waiting = server.post_raw(COMPLETIONS, json!({"prompt": [5], "max_tokens": 1, "stream": true}).to_string());
     let mut lines = BufReader::new(waiting).lines().map(Result::unwrap);
-    assert_eq!(lines.next().unwrap(), ":");
+    assert_eq!(lines.next().unwrap(), ":", "it has its headers, and a comment keeps the connection open");
     drop(clients);
     server.await_report("the others have left", |report| report["requests"]["waiting"] == 1);
     signal(server.worker(), Signal::CONT);
-    assert!(lines.any(|line| line == "data: [DONE]"));
+    let data: Vec<String> = lines.filter(|line| line.starts_with("data: ")).collect();
+    assert!(data.len() == 2 && data[0].contains("finish_reason") && data[1] == "data: [DONE]", "{data:?}");
     let is_counted = || server.admin("/metrics").1.contains("plimsoll_generations_total{outcome=\"cancelled\"} 2\n");
     plimsoll_tests::eventually("the one that left while it waited is counted too", || is_counted().then_some(()));
 }

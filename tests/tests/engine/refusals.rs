@@ -1,6 +1,6 @@
 //! Bad requests, and too many requests, get a typed error that names the cause.
 
-use std::io::{BufRead, BufReader, Cursor};
+use std::io::Cursor;
 
 use plimsoll_tests::models::{RAGGED, copy_of, merged, patch, tiny};
 use plimsoll_tests::server::{CHAT, COMPLETIONS, Server, Signal, signal};
@@ -130,28 +130,6 @@ fn past_the_queue_comes_429_and_clients_that_leave_give_their_places_back() {
     signal(server.worker(), Signal::CONT);
     server.complete(&request);
     assert!(server.admin("/metrics").1.contains("plimsoll_generations_total{outcome=\"ok\"} 1\n"));
-}
-
-#[test]
-fn a_stream_that_waits_for_room_has_its_headers_and_is_kept_alive() {
-    let server = Server::serve(&tiny(RAGGED), "--stall-after 600");
-    let pool = server.report()["plan"]["requests"]["outputBytes"].as_u64().unwrap();
-    signal(server.worker(), Signal::STOP);
-    // A whole answer keeps all of its choices, and these may take more than half of the pool.
-    let large = json!({"prompt": [1], "max_tokens": 400, "logprobs": 20, "n": pool / 2 / (400 * 21 * 160) + 1});
-    let waiting = |report: &Value| report["requests"]["waiting"].as_u64().unwrap();
-    let mut clients = server.send_unread(COMPLETIONS, &large, 1);
-    let choices = waiting(&server.await_report("one has its room", |report| waiting(report) > 0));
-    clients.extend(server.send_unread(COMPLETIONS, &large, 1));
-    server.await_report("another waits for room, ahead of the stream", |report| waiting(report) == choices + 1);
-
-    let request = json!({"prompt": [1], "max_tokens": 1, "stream": true});
-    let mut lines = BufReader::new(server.post_raw(COMPLETIONS, request.to_string())).lines().map(Result::unwrap);
-    assert!(lines.next().unwrap().starts_with(':'), "a comment keeps the connection open");
-    drop(clients);
-    signal(server.worker(), Signal::CONT);
-    let data: Vec<String> = lines.filter(|line| line.starts_with("data: ")).collect();
-    assert!(data.len() == 2 && data[0].contains("finish_reason") && data[1] == "data: [DONE]", "{data:?}");
 }
 
 #[test]

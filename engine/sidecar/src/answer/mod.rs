@@ -8,7 +8,7 @@ mod piece;
 mod trial;
 mod writer;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Instant;
 
 use futures::future::BoxFuture;
@@ -116,7 +116,7 @@ impl Answer {
     async fn advance(&mut self) -> Result<Piece, ApiError> {
         if self.next.choice == 0 {
             let room = self.link.budget.output.wait_for(self.order.room.size).await?;
-            self.ticket.hold(Arc::new(Mutex::new(vec![room])));
+            self.ticket.hold(room);
             self.order.queued = Vec::new();
             for _ in 0..self.order.room.lanes {
                 self.start_next()?;

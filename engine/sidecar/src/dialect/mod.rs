@@ -90,6 +90,6 @@ fn refuse(replica: &Replica, path: &str, body: &Incoming, error: &ApiError) -> R
 
 /// The plan's limits, and how many requests may be open.
 pub(crate) fn planned_limits(replica: &Replica) -> Result<(Limits, usize), ApiError> {
-    let plan = replica.report().plan.ok_or_else(|| ApiError::NotReady("it has no plan yet".into()))?;
-    Ok((plan.limits, plan.requests.max_open))
+    let limits = replica.planned(|plan| (plan.limits, plan.requests.max_open));
+    limits.ok_or_else(|| ApiError::NotReady("it has no plan yet".into()))
 }

@@ -30,8 +30,9 @@ pub(crate) fn start(options: &Options, replica: &Arc<Replica>) -> Result<SocketA
         (bind(options.port, "--port")?, bind(options.admin_port, "--admin-port")?);
     tracing::info!(api = %api_address, admin = %admin_address, "listening");
 
-    let planned = Arc::clone(replica);
-    tokio::spawn(listener::serve(api, routes, move || planned.max_connections().unwrap_or(FEW_CONNECTIONS)));
+    let planner = Arc::clone(replica);
+    let most = move || planner.planned(|plan| plan.requests.max_connections()).unwrap_or(FEW_CONNECTIONS);
+    tokio::spawn(listener::serve(api, routes, most));
     tokio::spawn(listener::serve(admin, admin::routes().with_state(Arc::clone(replica)), || FEW_CONNECTIONS));
     Ok(api_address)
 }

@@ -23,9 +23,9 @@ pub(crate) struct Replica {
     pub names: Vec<String>,
     pub started: jiff::Timestamp,
     pub metrics: Metrics,
+    /// In a pod the worker has a container of its own. Elsewhere it shares the sidecar's cgroup.
+    pub is_in_pod: bool,
     recovery: Recovery,
-    /// Whether the sidecar is in the worker's cgroup, as it is outside a pod.
-    shares_cgroup: bool,
     record: Mutex<Record>,
     /// Requests from their first byte until their last has been written.
     open: watch::Sender<usize>,
@@ -53,14 +53,14 @@ struct Record {
 }
 
 impl Replica {
-    pub(crate) fn new(names: Vec<String>, recovery: Recovery, shares_cgroup: bool) -> prometheus::Result<Self> {
+    pub(crate) fn new(names: Vec<String>, recovery: Recovery, is_in_pod: bool) -> prometheus::Result<Self> {
         let report = Report { instance: format!("{:016x}", fastrand::u64(..)), ..Report::default() };
         Ok(Self {
             names,
             started: jiff::Timestamp::now(),
             metrics: Metrics::new()?,
+            is_in_pod,
             recovery,
-            shares_cgroup,
             record: Mutex::new(Record { report, ..Record::default() }),
             open: watch::Sender::new(0),
         })
@@ -131,9 +131,9 @@ impl Replica {
         _ = self.open.subscribe().wait_for(|open| *open == 0).await;
     }
 
-    /// How many connections the plan has room for, once there is a plan.
-    pub(crate) fn max_connections(&self) -> Option<usize> {
-        self.record().report.plan.as_ref().map(|plan| plan.requests.max_connections())
+    /// A part of the latest plan, once there is one. Its worker may be yet to serve.
+    pub(crate) fn planned<T>(&self, part: impl FnOnce(&Plan) -> T) -> Option<T> {
+        self.record().report.plan.as_ref().map(part)
     }
 
     /// The plan of the last worker that served.

@@ -92,7 +92,7 @@ impl Replica {
             return;
         };
         let plan = link.plan();
-        let planned = if self.shares_cgroup { plan.host.total_bytes } else { plan.worker_bytes() };
+        let planned = if self.is_in_pod { plan.worker_bytes() } else { plan.host.total_bytes };
         if record.gauges.observe_worker(memory, planned, Instant::now()) {
             tracing::warn!("host memory is critical, at {} of {}: shedding caches", memory.unreclaimable, memory.limit);
             link.shed();
@@ -111,9 +111,8 @@ impl Replica {
         std::mem::replace(&mut record.report.state, State::Recovering)
     }
 
-    /// Sets the worker's requests aside for the next. A `sudden` end may have been the doing of one of them.
+    /// Once recovery has begun, sets the worker's requests aside for the next. One of them may have caused a sudden end.
     pub(crate) fn lose_worker(&self, cause: &str, is_sudden: bool) -> Toll {
-        self.begin_recovery();
         let mut record = self.record();
         record.report.last_exit = Some(cause.into());
         let toll = record.link.as_ref().map(|link| link.lose_worker(is_sudden.then_some(cause))).unwrap_or_default();
@@ -163,14 +162,14 @@ impl Replica {
     /// The sidecar itself has been told to stop. In a pod, that comes after the engine's container has ended for good.
     pub(crate) fn stop_for_good(&self) {
         self.record().is_stopping = true;
-        if !self.shares_cgroup && !self.has_worker() {
+        if self.is_in_pod && !self.has_worker() {
             self.end_requests(ApiError::ShutDown);
         }
     }
 
     /// Keeps the deadline of held requests, and in a pod watches the sidecar's own cgroup.
     pub(crate) async fn keep_time(&self) -> ! {
-        let own_cgroup = MemoryCgroup::own().filter(|_| !self.shares_cgroup);
+        let own_cgroup = MemoryCgroup::own().filter(|_| self.is_in_pod);
         loop {
             tokio::time::sleep(TICK).await;
             let (now, fill) = (Instant::now(), own_cgroup.as_ref().and_then(MemoryCgroup::fill));

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Replica;
-use crate::allowance::Holdings;
 use crate::answer::Usage;
+use crate::budget::Reservation;
 use crate::error::ApiError;
 use crate::http::log::Entry;
 
@@ -14,7 +14,7 @@ pub(crate) struct Ticket {
     replica: Arc<Replica>,
     /// Whether it has been accepted, and its end is yet to be counted.
     is_due: bool,
-    output: Option<Holdings>,
+    output: Option<Reservation>,
     log: Option<Arc<Entry>>,
 }
 
@@ -29,7 +29,7 @@ impl Ticket {
         self
     }
 
-    pub(crate) fn hold(&mut self, output: Holdings) {
+    pub(crate) fn hold(&mut self, output: Reservation) {
         self.output = Some(output);
     }
 

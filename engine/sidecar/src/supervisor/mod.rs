@@ -18,7 +18,7 @@ use self::life::Life;
 use self::setbacks::Setbacks;
 use crate::replica::Replica;
 use crate::worker::{Conversation, End, Keeper, Launcher};
-use crate::{Options, Workers};
+use crate::Options;
 
 /// Workers in a row that fail to start before `plimsoll serve` gives up.
 const MAX_FAILED_STARTS: u32 = 5;
@@ -27,8 +27,7 @@ const HOPELESS_AT: u32 = 3;
 
 /// Returns only when there is no point in going on.
 pub(crate) async fn supervise(options: &Options, replica: &Arc<Replica>, api: SocketAddr) -> Failure {
-    let is_in_pod = matches!(options.workers, Workers::Socket(_));
-    let supervisor = Supervisor { options, replica, api, is_in_pod, setbacks: Setbacks::default(), first_plan: None };
+    let supervisor = Supervisor { options, replica, api, setbacks: Setbacks::default(), first_plan: None };
     let Err(failure) = supervisor.run().await;
     failure
 }
@@ -37,7 +36,6 @@ struct Supervisor<'a> {
     options: &'a Options,
     replica: &'a Arc<Replica>,
     api: SocketAddr,
-    is_in_pod: bool,
     setbacks: Setbacks,
     /// That of the first worker that served.
     first_plan: Option<Arc<Plan>>,
@@ -71,6 +69,7 @@ impl Supervisor<'_> {
             tokio::select! {
                 outcome = self.run_workers(&mut keeper, &mut launcher, &fetched) => outcome?,
                 () = drain => {
+                    replica.begin_recovery();
                     replica.lose_worker("it was told to stop", false);
                     keeper.dismiss().await;
                 }
@@ -97,7 +96,7 @@ impl Supervisor<'_> {
             keeper.end(matches!(end, End::Gone)).await;
             let exit = self.await_exit(keeper).await?;
             // The kubelet restarts a container that has ended, after a pause of its own.
-            let is_last = exit.as_ref().is_none_or(|exit| exit.was_oom_killed && self.is_in_pod);
+            let is_last = exit.as_ref().is_none_or(|exit| exit.was_oom_killed && self.replica.is_in_pod);
             let pause = self.take_stock(Life { end, exit, phase, steps, lasted: start.elapsed() })?;
             if timeout(pause, keeper.gone()).await.is_ok() || is_last {
                 break;
@@ -114,7 +113,7 @@ impl Supervisor<'_> {
             sizing: *sizing,
             random_weights: *random_weights,
             steps_down: self.setbacks.steps_down(steps_asked),
-            room: self.first_plan.as_ref().and_then(|first| self.setbacks.room(memory, first, !self.is_in_pod)),
+            room: self.first_plan.as_ref().and_then(|first| self.setbacks.room(memory, first, self.replica.is_in_pod)),
         }
     }
 
@@ -129,7 +128,12 @@ impl Supervisor<'_> {
         self.replica.fail(Failure::new(Reason::WorkerStalled, &problem));
         self.replica.give_up(&problem);
         self.replica.set_beyond_repair(Some((problem.clone(), None)));
-        if self.is_in_pod { Ok(keeper.exit().await) } else { Err(Failure::new(Reason::WorkerStalled, problem)) }
+        if !self.replica.is_in_pod {
+            return Err(Failure::new(Reason::WorkerStalled, problem));
+        }
+        let exit = keeper.exit().await;
+        self.replica.enter(State::Recovering, None);
+        Ok(exit)
     }
 
     /// Records how a worker ended, and decides what follows. Returns the pause before the next.
@@ -163,8 +167,8 @@ impl Supervisor<'_> {
 
     /// If memory ran out or stayed critical, sees that the next worker takes less. Returns whether it will.
     fn make_room(&mut self, life: &Life, failure: &Failure) -> bool {
-        let (report, oom) = (self.replica.report(), life.oom());
-        if oom == Some(OomKind::Host) && self.is_in_pod {
+        let oom = life.oom();
+        if oom == Some(OomKind::Host) && self.replica.is_in_pod {
             self.replica.record_oom(OomKind::Host, life.phase, None, "Ended the container".into());
             return false;
         }
@@ -176,7 +180,7 @@ impl Supervisor<'_> {
         if oom.is_none() && (!is_critical || self.setbacks.is_first_shortage_lately(life.lasted)) {
             return is_critical;
         }
-        let step = self.setbacks.step_down(life.steps, &self.options.sizing, report.plan.map(|plan| plan.limits));
+        let step = self.setbacks.step_down(life.steps, &self.options.sizing, self.replica.planned(|plan| plan.limits));
         if let Some(kind) = oom {
             let from = if kind == OomKind::Device { " from the memory that is free" } else { "" };
             let action = match step {
@@ -204,7 +208,7 @@ impl Supervisor<'_> {
         let may_pass = matches!(failure.reason, Reason::DeviceOutOfMemory | Reason::WorkerStalled);
         // A person is there to read it.
         let is_final = (self.first_plan.is_none() && !may_pass) || self.setbacks.failed_starts == MAX_FAILED_STARTS;
-        if is_final && !self.is_in_pod {
+        if is_final && !self.replica.is_in_pod {
             return Err(failure);
         }
         tracing::error!(reason = %failure.reason, "{failure}; trying again in {pause:?}");

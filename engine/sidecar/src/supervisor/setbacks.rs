@@ -63,9 +63,9 @@ impl Setbacks {
     }
 
     /// What the next worker may take, if other processes leave less than the `first` plan gave it.
-    pub(super) fn room(&self, memory: Option<HostMemory>, first: &Plan, shares_cgroup: bool) -> Option<Bytes> {
+    pub(super) fn room(&self, memory: Option<HostMemory>, first: &Plan, is_in_pod: bool) -> Option<Bytes> {
         let memory = memory.filter(|memory| self.is_crowded && memory.neighbours > NOTABLE_NEIGHBOURS)?;
-        let sidecar = if shares_cgroup { first.sidecar_bytes() } else { Bytes(0) };
+        let sidecar = if is_in_pod { Bytes(0) } else { first.sidecar_bytes() };
         Some(clear_level(memory.limit) - memory.neighbours - sidecar).filter(|&room| room < first.worker_bytes())
     }
 
