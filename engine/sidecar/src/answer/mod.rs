@@ -5,26 +5,25 @@ mod echo;
 mod job;
 mod order;
 mod piece;
+mod running;
 mod trial;
 mod writer;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use futures::future::BoxFuture;
-use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt};
 pub(crate) use order::Order;
 pub(crate) use piece::{Ending, Piece, Placed, Usage};
 use plimsoll_checkpoint::Tokenizer;
 use plimsoll_plan::Tokens;
 
+use self::running::{Choice, Running};
 use self::writer::Writer;
 use crate::allowance::Holdings;
 use crate::error::ApiError;
 use crate::replica::Ticket;
 use crate::request::Delivery;
-use crate::worker::{Link, Subscription};
+use crate::worker::Link;
 
 /// A valid request. It starts when it is first asked for a piece, and dropping it cancels what is left.
 pub(crate) struct Answer {
@@ -33,7 +32,7 @@ pub(crate) struct Answer {
     /// Of all its choices so far. A prompt counts once, however many choices it has.
     pub usage: Usage,
     /// Ahead of the ticket, so that the worker hears of a cancellation before its room is given to another.
-    running: FuturesUnordered<BoxFuture<'static, Advanced>>,
+    running: Running,
     order: Order,
     next: Cursor,
     /// What the ended choices of a whole answer took as they grew.
@@ -51,24 +50,12 @@ struct Cursor {
     sample: usize,
 }
 
-/// A choice that the worker has.
-struct Choice {
-    events: Subscription,
-    writer: Writer,
-    is_first_sample: bool,
-    holdings: Holdings,
-    last_token: Option<Instant>,
-}
-
-/// A choice, and its next piece.
-type Advanced = (Box<Choice>, Result<Piece, ApiError>);
-
 impl Answer {
     pub(crate) fn new(order: Order, model_name: String, link: Arc<Link>, ticket: Ticket) -> Self {
         Self {
             model_name,
             usage: Usage { prompt: Tokens(order.jobs.iter().map(|job| job.prompt.len()).sum()), ..Usage::default() },
-            running: FuturesUnordered::new(),
+            running: Running::default(),
             order,
             next: Cursor::default(),
             grown: Vec::new(),
@@ -93,7 +80,7 @@ impl Answer {
         }
         let piece = self.advance().await;
         if piece.is_err() || self.running.is_empty() {
-            self.running.clear();
+            self.running = Running::default();
             self.is_over = true;
             self.ticket.record(self.usage, piece.as_ref().err());
         }
@@ -132,7 +119,7 @@ impl Answer {
             self.usage.cached.0 += piece.usage.cached.0;
         }
         if piece.ending.is_none() {
-            self.running.push(choice.advance().boxed());
+            self.running.push(choice);
             return Ok(piece);
         }
         if self.order.delivery == Delivery::Whole {
@@ -162,18 +149,7 @@ impl Answer {
             is_first_sample: sample == 0,
             events: self.link.submit(generation, allowance)?,
         };
-        self.running.push(Box::new(choice).advance().boxed());
+        self.running.push(Box::new(choice));
         Ok(())
-    }
-}
-
-impl Choice {
-    async fn advance(mut self: Box<Self>) -> Advanced {
-        loop {
-            let event = self.events.next().await;
-            if let Some(piece) = event.and_then(|event| self.writer.absorb(event)).transpose() {
-                return (self, piece);
-            }
-        }
     }
 }

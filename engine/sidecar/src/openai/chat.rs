@@ -35,6 +35,27 @@ struct Chat {
     include_reasoning: bool,
 }
 
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Content<'a> {
+    Message(Message<'a>),
+    Delta(Message<'a>),
+}
+
+#[derive(Serialize)]
+struct Message<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'a str>,
+    content: Option<&'a str>,
+    /// SGLang's name, and then vLLM's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_calls: Option<Value>,
+}
+
 /// A conversation as a prompt.
 struct Rendered {
     prompt: Prompt,
@@ -125,24 +146,18 @@ impl Endpoint for Chat {
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
     const IS_CHAT: bool = true;
 
-    fn content(&self, piece: &Piece, is_streamed: bool) -> Value {
-        let mut message = json!({});
-        if piece.is_first || self.is_for_tgi {
-            message["role"] = "assistant".into();
-        }
-        let is_absent = piece.text.is_empty() && !piece.calls.is_empty();
-        message["content"] = if is_absent { Value::Null } else { piece.text.as_str().into() };
-        if self.include_reasoning && !piece.reasoning.is_empty() {
-            // SGLang's name, and vLLM's.
-            message["reasoning_content"] = piece.reasoning.as_str().into();
-            message["reasoning"] = piece.reasoning.as_str().into();
-        }
-        if !piece.calls.is_empty() {
-            message["tool_calls"] = piece.calls.iter().map(|call| self.call_json(call, is_streamed)).collect();
-        } else if self.is_for_tgi {
-            message["tool_calls"] = Value::Null;
-        }
-        json!({if is_streamed { "delta" } else { "message" }: message})
+    fn content<'a>(&self, piece: &'a Piece, is_streamed: bool) -> impl Serialize + use<'a> {
+        let has_calls = !piece.calls.is_empty();
+        let reasoning = Some(&*piece.reasoning).filter(|reasoning| self.include_reasoning && !reasoning.is_empty());
+        let calls = has_calls.then(|| piece.calls.iter().map(|call| self.call_json(call, is_streamed)).collect());
+        let message = Message {
+            role: (piece.is_first || self.is_for_tgi).then_some("assistant"),
+            content: Some(&*piece.text).filter(|text| !text.is_empty() || !has_calls),
+            reasoning_content: reasoning,
+            reasoning,
+            tool_calls: calls.or(self.is_for_tgi.then_some(Value::Null)),
+        };
+        if is_streamed { Content::Delta(message) } else { Content::Message(message) }
     }
 
     fn logprobs<'a>(&self, tokenizer: &'a Tokenizer, piece: &'a Piece) -> impl Serialize + use<'a> {

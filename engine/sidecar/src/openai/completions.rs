@@ -5,7 +5,6 @@ use std::sync::Arc;
 use plimsoll_checkpoint::Tokenizer;
 use plimsoll_plan::Tokens;
 use serde::Serialize;
-use serde_json::{Value, json};
 
 use super::reply::{Endpoint, Envelopes};
 use super::{logprobs, parameters};
@@ -18,6 +17,11 @@ const DEFAULT_MAX_TOKENS: Tokens = Tokens(16);
 
 struct Completions {
     echo: bool,
+}
+
+#[derive(Serialize)]
+struct Content {
+    text: String,
 }
 
 pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
@@ -42,8 +46,8 @@ impl Endpoint for Completions {
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
     const IS_CHAT: bool = false;
 
-    fn content(&self, piece: &Piece, _: bool) -> Value {
-        json!({"text": piece.echoed_text()})
+    fn content<'a>(&self, piece: &'a Piece, _: bool) -> impl Serialize + use<'a> {
+        Content { text: piece.echoed_text() }
     }
 
     fn logprobs<'a>(&self, tokenizer: &'a Tokenizer, piece: &'a Piece) -> impl Serialize + use<'a> {

@@ -24,7 +24,7 @@ pub(super) trait Endpoint: Send + 'static {
     const IS_CHAT: bool;
 
     /// The fields of a choice that hold its text.
-    fn content(&self, piece: &Piece, is_streamed: bool) -> Value;
+    fn content<'a>(&self, piece: &'a Piece, is_streamed: bool) -> impl Serialize + use<'a, Self>;
     fn logprobs<'a>(&self, tokenizer: &'a Tokenizer, piece: &'a Piece) -> impl Serialize + use<'a, Self>;
 }
 
@@ -56,10 +56,10 @@ struct Envelope<'a, C, P> {
 }
 
 #[derive(Serialize)]
-struct Choice<L, P> {
+struct Choice<C, L, P> {
     index: usize,
     #[serde(flatten)]
-    content: Value,
+    content: C,
     logprobs: Option<L>,
     finish_reason: Option<&'static str>,
     stop_reason: Value,

@@ -3,9 +3,11 @@
 use std::cell::RefCell;
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::future::poll_immediate;
 use plimsoll_plan::{MAX_STEPS_DOWN, Plan};
 use plimsoll_protocol::{Failure, Orders, Reason, State, ToSidecar, ToWorker};
 use tokio::net::UnixStream;
@@ -86,13 +88,11 @@ impl Conversation<'_> {
         let listen = async {
             let mut last_beat = Instant::now();
             loop {
-                match receive(reader).await? {
+                match in_turn(receive(reader)).await? {
                     ToSidecar::Stepped { events, load, next } => {
                         watchdog.borrow_mut().beat(std::mem::replace(&mut last_beat, Instant::now()).elapsed(), next);
                         self.replica.set_load(load);
                         link.deliver(events);
-                        // Or a backlog of steps would go to every stream before a probe had its turn.
-                        tokio::task::yield_now().await;
                     }
                     ToSidecar::DeviceFree(free) => self.replica.set_device_free(free),
                     _ => return Err(out_of_turn()),
@@ -169,6 +169,15 @@ async fn speak<F: Future<Output = ToWorker>>(
         }
     }
     std::future::pending().await
+}
+
+/// Lets other tasks run first if `work` has no need to wait, or a backlog of steps would keep the probes out.
+/// To yield after every step would cost a system call each time.
+async fn in_turn<T>(work: impl Future<Output = T>) -> T {
+    let mut work = pin!(work);
+    let Some(outcome) = poll_immediate(&mut work).await else { return work.await };
+    tokio::task::yield_now().await;
+    outcome
 }
 
 async fn receive(reader: &mut Reader) -> Result<ToSidecar, End> {

@@ -96,13 +96,16 @@ impl Link {
     }
 
     pub(crate) fn deliver(&self, events: Vec<(RequestId, Event)>) {
-        self.state().docket.deliver(events, |route, event| {
+        let docket = &mut self.state().docket;
+        docket.deliver(events, |route, event| {
             let is_output = matches!(event, Event::Output(_));
             let paid = if is_output { route.allowance.spend_token(&self.budget.growth) } else { Ok(()) };
             let is_paid = paid.is_ok();
             route.events.try_send(paid.map(|()| event)).is_ok() && is_paid
         });
-        self.orders.notify_one();
+        if docket.may_have_orders() {
+            self.orders.notify_one();
+        }
     }
 
     /// How many requests are in the worker, or wait for room there.

@@ -117,6 +117,10 @@ impl<Route> Docket<Route> {
         }
     }
 
+    pub(crate) fn may_have_orders(&self) -> bool {
+        !(self.cancellations.is_empty() && self.unsent.is_empty())
+    }
+
     /// The next thing to tell a worker that serves `max_context`, and takes `max_open` requests.
     pub(crate) fn next_order(&mut self, max_context: Tokens, max_open: usize) -> Option<ToWorker> {
         if let Some(id) = self.cancellations.pop() {

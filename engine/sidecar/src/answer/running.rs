@@ -1,0 +1,69 @@
+//! The choices of an answer that the worker has, and whichever has a piece next.
+
+use std::time::Instant;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+
+use super::Piece;
+use super::writer::Writer;
+use crate::allowance::Holdings;
+use crate::error::ApiError;
+use crate::worker::Subscription;
+
+pub(super) struct Choice {
+    pub events: Subscription,
+    pub writer: Writer,
+    pub is_first_sample: bool,
+    pub holdings: Holdings,
+    pub last_token: Option<Instant>,
+}
+
+/// A choice, and its next piece.
+type Advanced = (Box<Choice>, Result<Piece, ApiError>);
+
+#[derive(Default)]
+pub(super) struct Running {
+    /// Most answers have one choice. In the set it would cost two allocations a token, and a second poll of its
+    /// connection, since a set wakes itself whenever it has polled all that it holds.
+    alone: Option<Box<Choice>>,
+    several: FuturesUnordered<BoxFuture<'static, Advanced>>,
+}
+
+impl Running {
+    pub(super) fn is_empty(&self) -> bool {
+        self.alone.is_none() && self.several.is_empty()
+    }
+
+    pub(super) fn push(&mut self, choice: Box<Choice>) {
+        if self.is_empty() {
+            self.alone = Some(choice);
+            return;
+        }
+        for mut choice in self.alone.take().into_iter().chain([choice]) {
+            let advanced = async move {
+                let piece = choice.next_piece().await;
+                (choice, piece)
+            };
+            self.several.push(advanced.boxed());
+        }
+    }
+
+    /// Takes out the first choice to have a piece.
+    pub(super) async fn next(&mut self) -> Option<Advanced> {
+        let Some(choice) = &mut self.alone else { return self.several.next().await };
+        let piece = choice.next_piece().await;
+        Some((self.alone.take()?, piece))
+    }
+}
+
+impl Choice {
+    async fn next_piece(&mut self) -> Result<Piece, ApiError> {
+        loop {
+            if let Some(piece) = self.writer.absorb(self.events.next().await?)? {
+                return Ok(piece);
+            }
+        }
+    }
+}
