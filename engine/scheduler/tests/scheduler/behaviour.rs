@@ -38,12 +38,22 @@ fn the_least_recently_used_prefix_is_given_up_from_its_end() {
 
 #[test]
 fn a_long_prompt_does_not_hold_up_a_stream() {
-    let mut engine = Engine::new(limits(512, 4, 16, 1024));
-    let stream = engine.submit(request(vec![1], 100));
-    engine.submit(request(vec![2; 500], 1));
-    (0..20).for_each(|_| engine.step());
-    assert_eq!(outputs(&engine.told[&stream]).len(), 20);
-    assert_eq!(engine.backend.rows_run, 20 * 16);
+    for runs_ahead in [false, true] {
+        let mut engine = Engine::new(limits(4096, 8, 256, 8192));
+        engine.backend.runs_ahead = runs_ahead;
+        let streams = [1, 2, 3, 4, 5, 6].map(|token| engine.submit(request(vec![token], 100)));
+        engine.step();
+        let long = engine.submit(request(vec![7; 4000], 1));
+        // Each step has a row for every stream, and 250 of the prompt.
+        for step in 1..=16 {
+            assert!(!engine.has_ended(long));
+            engine.step();
+            let tokens = streams.map(|stream| outputs(&engine.told[&stream]).len());
+            assert_eq!((tokens, engine.backend.rows_run), ([step + usize::from(!runs_ahead); 6], 6 + step * 256));
+        }
+        engine.step();
+        assert!(engine.has_ended(long));
+    }
 }
 
 #[test]
