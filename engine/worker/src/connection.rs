@@ -1,6 +1,6 @@
 //! The worker's end of the socket.
 
-use std::io::{self, BufReader, ErrorKind, Write};
+use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Mutex, PoisonError};
@@ -8,6 +8,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use plimsoll_protocol::{Failure, Reason, ToSidecar, ToWorker, VERSION, frame};
+use rustix::event::{PollFd, PollFlags, poll};
 
 /// The most messages that wait for the end of a step.
 const INBOX: usize = 4096;
@@ -43,9 +44,20 @@ impl Connection {
     }
 }
 
+/// Linux wakes a thread that waits in `read` whenever the other end takes what was written to the same socket, which
+/// is at every step. One that waits in `poll` sleeps until there is something to read.
+struct Polled(UnixStream);
+
+impl Read for Polled {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], None)?;
+        self.0.read(buffer)
+    }
+}
+
 /// Ends the process with the socket, even in the middle of a load or a step: nobody is left to want the result.
 fn read_all(socket: UnixStream, inbox: &SyncSender<ToWorker>) {
-    let (mut socket, mut buffer) = (BufReader::new(socket), Vec::new());
+    let (mut socket, mut buffer) = (BufReader::new(Polled(socket)), Vec::new());
     loop {
         match frame::read(&mut socket, &mut buffer) {
             Ok(ToWorker::GiveUp) => plimsoll_cuda::give_up(),
