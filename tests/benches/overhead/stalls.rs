@@ -30,9 +30,11 @@ fn prefill() {
     println!("A stream of the real SmolLM2 on 2 threads, during a prefill of 4,000 tokens");
     let server = Server::serve(smollm2(), "--device cpu --threads 2");
     let step = server.report()["plan"]["limits"]["maxStepTokens"].as_u64().unwrap() as usize;
-    let prefill = |prompt: &str| server.answer(COMPLETIONS, &json!({"prompt": prompt, "max_tokens": 1}))["usage"].take();
+    let prefill =
+        |prompt: &str| server.answer(COMPLETIONS, &json!({"prompt": prompt, "max_tokens": 1}))["usage"].take();
     let start = text(PROMPT - step);
-    let (gap, took) = longest_gap(&server, || assert_eq!(prefill(&(start.clone() + &text(step)))["prompt_tokens"], PROMPT));
+    let (gap, took) =
+        longest_gap(&server, || assert_eq!(prefill(&(start.clone() + &text(step)))["prompt_tokens"], PROMPT));
 
     // The deepest step is the slowest. With all before it in the prefix cache, it runs alone.
     let (_, one_step) = longest_gap(&server, || {

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use plimsoll_plan::{Sizing, Tokens};
-use plimsoll_protocol::{Event, Finish, Generation, Load, Orders, RequestId, TokenId, ToSidecar, ToWorker, frame};
+use plimsoll_protocol::{Event, Finish, Generation, Load, Orders, RequestId, ToSidecar, ToWorker, TokenId, frame};
 use plimsoll_tests::models::smollm2;
 use plimsoll_tests::server::Process;
 

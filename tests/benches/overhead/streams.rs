@@ -72,7 +72,10 @@ fn request(route: &str, prompt: usize, output: usize) -> Value {
         _ => json!({"prompt": text(prompt)}),
     };
     let stop = ["\nQuestion:", "\nObservation:"];
-    merged(input, &json!({"max_tokens": output, "ignore_eos": true, "stop": stop, "stream_options": {"include_usage": true}}))
+    merged(
+        input,
+        &json!({"max_tokens": output, "ignore_eos": true, "stop": stop, "stream_options": {"include_usage": true}}),
+    )
 }
 
 pub fn measure() {

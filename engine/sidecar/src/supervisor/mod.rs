@@ -16,9 +16,9 @@ use tokio::time::{sleep, timeout};
 use self::fetch::{Fetched, fetch};
 use self::life::Life;
 use self::setbacks::Setbacks;
+use crate::Options;
 use crate::replica::Replica;
 use crate::worker::{Conversation, End, Keeper, Launcher};
-use crate::Options;
 
 /// Workers in a row that fail to start before `plimsoll serve` gives up.
 const MAX_FAILED_STARTS: u32 = 5;
