@@ -154,7 +154,7 @@ spec:
                 description: Limits that the engine must keep. Those that are left out are fitted to the memory.
                 properties:
                   kvDtype:
-                    description: The format of the KV cache. fp8 halves it, at a small cost in accuracy.
+                    description: The format of the KV cache. fp8 halves it, at a small cost in accuracy. It does not suit Qwen2 or Qwen2.5.
                     enum:
                     - auto
                     - f16
@@ -193,7 +193,7 @@ spec:
                     nullable: true
                     type: integer
                   quantize:
-                    description: 'Quantizes the weights as they load. This release cannot: a resource that asks for it is Stalled.'
+                    description: Rounds the weights as they load, to about half their size, at a small cost in accuracy. Not for 4-bit weights.
                     enum:
                     - int8
                     - null

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, ValueEnum};
 use plimsoll_checkpoint::ModelSource;
-use plimsoll_plan::{Bytes, Device, Dtype, GpuType, Sizing, Tokens};
+use plimsoll_plan::{Bytes, Device, Dtype, GpuType, Quantization, Sizing, Tokens};
 
 /// Serves language models within a memory plan.
 #[derive(Parser)]
@@ -162,6 +162,9 @@ pub struct SizingFlags {
     /// The format of the KV cache
     #[arg(long, value_enum, value_name = "DTYPE", default_value = "auto", ignore_case = true)]
     kv_dtype: KvDtypeFlag,
+    /// Round the weights as they load, to about half their size [default: keep them as they are]
+    #[arg(long, value_enum, value_name = "FORMAT", ignore_case = true)]
+    quantize: Option<QuantizeFlag>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -178,6 +181,11 @@ enum KvDtypeFlag {
     Bf16,
     F32,
     Fp8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum QuantizeFlag {
+    Int8,
 }
 
 impl From<SizingFlags> for Sizing {
@@ -204,6 +212,7 @@ impl From<SizingFlags> for Sizing {
                 KvDtypeFlag::F32 => Some(Dtype::F32),
                 KvDtypeFlag::Fp8 => Some(Dtype::Fp8),
             },
+            quantize: flags.quantize.map(|QuantizeFlag::Int8| Quantization::Int8),
         }
     }
 }

@@ -19,7 +19,8 @@ impl fmt::Display for Table<'_> {
             count @ 1e9.. => format!("{:.1}B", count / 1e9),
             count => format!("{:.1}M", count / 1e6),
         };
-        writeln!(f, "{}: {parameters} parameters, {} on disk\n", self.name, plan.disk_bytes)?;
+        let rounded = plan.quantize.map(|format| format!(", rounded to {format} in memory")).unwrap_or_default();
+        writeln!(f, "{}: {parameters} parameters, {} on disk{rounded}\n", self.name, plan.disk_bytes)?;
         if let Some(device) = &plan.device {
             ledger(f, "Device memory, each GPU", device)?;
         }

@@ -60,7 +60,7 @@ pub enum BufferKind {
     Arrivals,
     /// On a GPU, the scratch of cuBLASLt.
     GemmWorkspace,
-    /// On a GPU, some outputs of a 4-bit matrix in 16 bits, for a step of more than [`FUSED_ROWS`].
+    /// On a GPU, some outputs of a quantised matrix in 16 bits, for a step of more than [`FUSED_ROWS`].
     Unpacked,
     /// On a GPU, where the cache is: the keys and values of each layer, and then the tokens.
     CacheAddresses,
@@ -89,7 +89,7 @@ impl BufferKind {
         matches!(self, Self::Norm | Self::HeadNorm | Self::QkvBias)
     }
 
-    /// Whether it is one of a layer's matrices, which a quantised model keeps in 4 bits.
+    /// Whether it is one of a layer's matrices, which a quantised model keeps in 4 bits or 8.
     pub fn is_projection(self) -> bool {
         matches!(self, Self::QkvWeights | Self::OutWeights | Self::GateUpWeights | Self::DownWeights)
     }

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use crate::ledger::disk;
 use crate::sizing::Target;
 use crate::{
-    Blocks, Bytes, Card, Dtype, HostLimit, Item, Layout, Ledger, Measured, ModelShape, Processor, RequestBudget,
-    Shortfall, Sizing, SizingError, Tokens,
+    Blocks, Bytes, Card, Dtype, HostLimit, Item, Layout, Ledger, Measured, ModelShape, Processor, Quantization,
+    RequestBudget, Shortfall, Sizing, SizingError, Tokens,
 };
 
 const DEFAULT_SEQUENCES: usize = 256;
@@ -51,6 +51,9 @@ pub struct Plan {
     pub limits: Limits,
     /// The format of the KV cache.
     pub kv_dtype: Dtype,
+    /// What the weights are rounded to as they load.
+    #[serde(default)]
+    pub quantize: Option<Quantization>,
     /// What open requests may hold.
     pub requests: RequestBudget,
     /// One GPU's memory, or nothing on the CPU.
@@ -190,7 +193,8 @@ impl Problem {
             Target::Cpu => (self.shape, self.sizing.kv_dtype.unwrap_or(Dtype::F16)),
             Target::Gpus { share, kv_dtype, .. } => (share, kv_dtype),
         };
-        let layout = Layout::of_share(&share, self.sizing.gpu_count(), &limits, processor, kv_dtype);
+        let quantize = self.sizing.quantize;
+        let layout = Layout::of_share(&share, self.sizing.gpu_count(), &limits, processor, kv_dtype, quantize);
         let requests = RequestBudget::new(&limits, processor, thrift);
         let device = Ledger::device(&self.target, &layout);
         let host = Ledger::host(&self.shape, &self.target, &layout, &limits, &requests, self.host);
@@ -202,6 +206,7 @@ impl Problem {
             disk_bytes: disk(&self.shape),
             limits,
             kv_dtype,
+            quantize,
             requests,
             device,
             host,

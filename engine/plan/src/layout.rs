@@ -2,7 +2,7 @@
 
 use crate::{
     BLOCK_TOKENS, Buffer, BufferKind, Bytes, Dtype, GuideBudget, Item, Limits, MAX_LOGIT_BIASES, MAX_STOP_TOKENS,
-    MAX_TOP_LOGPROBS, ModelShape, Tokens,
+    MAX_TOP_LOGPROBS, ModelShape, Quantization, Tokens,
 };
 
 /// Rows are padded to a multiple of this many values, so that kernels handle whole vectors only.
@@ -11,7 +11,7 @@ pub const LANES: usize = 16;
 /// A GPU splits the keys of a small batch of sequences, into at most this many parts in all.
 pub const SPLIT_ROWS: usize = 256;
 
-/// A GPU multiplies up to this many rows by 4-bit weights as they are. For more, it pays to unpack them first.
+/// A GPU multiplies up to this many rows by quantised weights as they are. For more, it pays to unpack them first.
 pub const FUSED_ROWS: usize = 128;
 
 /// They are unpacked a multiple of this many outputs at a time, which keeps the parts of the result aligned.
@@ -42,6 +42,8 @@ pub enum Processor {
 pub struct Layout {
     /// The format of the KV cache.
     pub kv_dtype: Dtype,
+    /// What the matrices are rounded to as they load: all of them on the CPU, and the layers' on a GPU.
+    pub quantize: Option<Quantization>,
     shape: ModelShape,
     buffers: Vec<Buffer>,
 }
@@ -55,7 +57,18 @@ const WORD: Bytes = Dtype::F32.size();
 impl Layout {
     /// Lays out the buffers that `shape` needs to serve `limits`.
     pub fn new(shape: &ModelShape, limits: &Limits, processor: Processor, kv_dtype: Dtype) -> Self {
-        Self::of_share(shape, 1, limits, processor, kv_dtype)
+        Self::of_share(shape, 1, limits, processor, kv_dtype, None)
+    }
+
+    /// The same, with the matrices rounded to `quantize` if there is one. They must not be in 4 bits then.
+    pub fn quantized(
+        shape: &ModelShape,
+        limits: &Limits,
+        processor: Processor,
+        kv_dtype: Dtype,
+        quantize: Option<Quantization>,
+    ) -> Self {
+        Self::of_share(shape, 1, limits, processor, kv_dtype, quantize)
     }
 
     /// The same for each of `gpus` whose share has `shape`. Each has room for the logits of them all.
@@ -65,14 +78,15 @@ impl Layout {
         limits: &Limits,
         processor: Processor,
         kv_dtype: Dtype,
+        quantize: Option<Quantization>,
     ) -> Self {
-        let mut layout = Self { kv_dtype, shape: *shape, buffers: Vec::new() };
+        let mut layout = Self { kv_dtype, quantize, shape: *shape, buffers: Vec::new() };
         let gathered = ModelShape { vocab: padded(shape.vocab) * gpus, ..*shape };
-        layout.extend(weights(shape, processor));
+        layout.extend(weights(shape, processor, quantize));
         layout.extend(scratch(&gathered, limits, processor));
         if processor == Processor::Gpu {
             layout.extend(gpu_only(&gathered, limits));
-            layout.extend(unpacked(shape, limits));
+            layout.extend(unpacked(shape, limits, quantize));
         }
         layout.with_cache(limits.kv_tokens)
     }
@@ -118,19 +132,24 @@ impl Layout {
     }
 }
 
-fn weights(shape: &ModelShape, processor: Processor) -> [Entry; 9] {
+fn weights(shape: &ModelShape, processor: Processor, quantize: Option<Quantization>) -> [Entry; 9] {
     use BufferKind::*;
     let &ModelShape { layers, hidden, intermediate, .. } = shape;
     // The CPU's panels run across the outputs. A GPU loads whole vectors of inputs.
     let inputs = |width| if processor == Processor::Gpu { padded(width) } else { width };
-    let projection = |kind, outputs, width: usize| match shape.quantization_group {
-        // A word holds the levels of 8 inputs, or a group's scale and zero point.
-        Some(group) => (kind, layers, outputs, width / 8 + width / group, WORD),
-        None => (kind, layers, outputs, inputs(width), HALF),
+    let projection = |kind, outputs, width| match (shape.quantization_group, quantize) {
+        (Some(group), _) => (kind, layers, outputs, plimsoll_packed::vectors(width, group), WORD),
+        (None, Some(format)) => (kind, layers, outputs, format.words(width), WORD),
+        (None, None) => (kind, layers, outputs, inputs(width), HALF),
+    };
+    // The head is much of what a small model reads in a step, and small models are what a CPU serves.
+    let table = |kind, copies| match quantize.filter(|_| processor == Processor::Cpu) {
+        Some(format) => (kind, copies, padded(shape.vocab), format.words(hidden), WORD),
+        None => (kind, copies, padded(shape.vocab), inputs(hidden), HALF),
     };
     [
-        (Embedding, 1, padded(shape.vocab), inputs(hidden), HALF),
-        (Head, usize::from(!shape.tied_embeddings), padded(shape.vocab), inputs(hidden), HALF),
+        table(Embedding, 1),
+        table(Head, usize::from(!shape.tied_embeddings)),
         (Norm, 2 * layers + 1, 1, padded(hidden), WORD),
         (HeadNorm, if shape.qk_norm { layers } else { 0 }, 2, shape.head_dim, WORD),
         (QkvBias, if shape.qkv_bias { layers } else { 0 }, shape.qkv_width(), 1, WORD),
@@ -142,11 +161,11 @@ fn weights(shape: &ModelShape, processor: Processor) -> [Entry; 9] {
 }
 
 /// A small model's tile is no larger than its down projection.
-fn unpacked(shape: &ModelShape, limits: &Limits) -> Option<Entry> {
-    shape.quantization_group.filter(|_| limits.max_step_tokens.0 > FUSED_ROWS)?;
-    let least = UNPACKED_ROWS * shape.hidden.max(shape.intermediate).max(shape.query_width());
+fn unpacked(shape: &ModelShape, limits: &Limits, quantize: Option<Quantization>) -> Option<Entry> {
+    let is_packed = shape.quantization_group.is_some() || quantize.is_some();
+    let least = UNPACKED_ROWS * padded(shape.hidden.max(shape.intermediate).max(shape.query_width()));
     let values = (UNPACKED_TILE.as_usize() / HALF.as_usize()).min(shape.hidden * shape.intermediate).max(least);
-    Some((BufferKind::Unpacked, 1, 1, values, HALF))
+    (is_packed && limits.max_step_tokens.0 > FUSED_ROWS).then_some((BufferKind::Unpacked, 1, 1, values, HALF))
 }
 
 fn scratch(shape: &ModelShape, limits: &Limits, processor: Processor) -> [Entry; 8] {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::fit::Problem;
-use crate::{Bytes, Dtype, GpuType, Item, Plan, Tokens};
+use crate::{Bytes, Dtype, GpuType, Item, Plan, Quantization, Tokens};
 
 /// Which memory is meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +23,7 @@ pub enum Setting {
     MaxStepTokens(Tokens),
     KvTokens(Tokens),
     KvDtype(Dtype),
+    Quantize(Quantization),
     Gpus(usize),
     GpuType(GpuType),
     DeviceMemory(Bytes),
@@ -104,6 +105,7 @@ impl fmt::Display for Setting {
             Self::MaxStepTokens(tokens) => write!(f, "--max-step-tokens {}", tokens.0),
             Self::KvTokens(tokens) => write!(f, "--kv-tokens {}", tokens.0),
             Self::KvDtype(dtype) => write!(f, "--kv-dtype {dtype}"),
+            Self::Quantize(format) => write!(f, "--quantize {format}"),
             Self::Gpus(count) => write!(f, "--gpus {count}"),
             Self::GpuType(card) => write!(f, "--gpu-type {card}"),
             Self::DeviceMemory(size) => write!(f, "--device-memory {}", size.quantity()),

@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::shape::{MAX_POSITIONS, MIN_POSITIONS};
-use crate::{Architecture, Bytes, Card, Dtype, GpuType, ModelShape, Processor, ShapeError, Share, Tokens};
+use crate::{
+    Architecture, Bytes, Card, Dtype, GpuType, ModelShape, Processor, Quantization, ShapeError, Share, Tokens,
+};
 
 /// The most threads that the CPU back end runs. The runtime allowance covers this many stacks.
 pub const MAX_THREADS: usize = 128;
@@ -48,6 +50,9 @@ pub struct Sizing {
     pub kv_tokens: Option<Tokens>,
     /// The format of the KV cache.
     pub kv_dtype: Option<Dtype>,
+    /// What the weights are rounded to as they load.
+    #[serde(default)]
+    pub quantize: Option<Quantization>,
 }
 
 /// What bounds host memory.
@@ -112,6 +117,9 @@ pub enum SizingError {
     /// The card cannot multiply bf16.
     #[error("kv-dtype is bf16, which needs sm_80 or later, but the card is {0}: use f16 or auto")]
     NoBf16(Architecture),
+    /// The checkpoint has fewer bits than it would be rounded to.
+    #[error("quantize is {0}, but the checkpoint is already in 4 bits: leave it out, or use a checkpoint in 16 bits")]
+    AlreadyQuantized(Quantization),
     /// The heads do not divide among the GPUs.
     #[error("the model's attention heads cannot be shared by {given} GPUs: use a count among {possible:?}")]
     IndivisibleGpus {
@@ -162,6 +170,9 @@ impl Sizing {
             if let Some(given) = given.filter(|given| !(least..=most).contains(given)) {
                 return Err(SizingError::OutOfRange { name, given, least, most });
             }
+        }
+        if let (Some(given), Some(_)) = (self.quantize, shape.quantization_group) {
+            return Err(SizingError::AlreadyQuantized(given));
         }
         match (self.max_context, self.kv_tokens) {
             (Some(given), _) if given > shape.max_positions => {

@@ -3,10 +3,12 @@
 use crate::fit::{Problem, USEFUL_CONTEXT, largest};
 use crate::shape::MIN_POSITIONS;
 use crate::share::GPU_COUNTS;
-use crate::{Bytes, Card, Dtype, GpuType, HostLimit, Item, Ledger, Plan, Remedy, Setting, Sizing, Tokens};
+use crate::{
+    Bytes, Card, Dtype, GpuType, HostLimit, Item, Ledger, Plan, Quantization, Remedy, Setting, Sizing, Tokens,
+};
 
 impl Problem {
-    /// The ways out of `smallest`, which does not fit. The one that costs accuracy comes last.
+    /// The ways out of `smallest`, which does not fit. Those that cost accuracy come last.
     pub(crate) fn remedies(&self, smallest: &Plan) -> Vec<Remedy> {
         let mut remedies = self.ask_for_less();
         if remedies.is_empty() {
@@ -14,6 +16,7 @@ impl Problem {
         }
         remedies.extend(self.give_more(smallest));
         remedies.extend(self.share_among_more(smallest));
+        remedies.extend(self.remedy(vec![Setting::Quantize(Quantization::Int8)]));
         if self.shape.suits_fp8_cache() {
             remedies.extend(self.remedy(vec![Setting::KvDtype(Dtype::Fp8)]));
         }
@@ -37,6 +40,7 @@ impl Problem {
                 Setting::MaxStepTokens(tokens) => sizing.max_step_tokens = Some(tokens),
                 Setting::KvTokens(tokens) => sizing.kv_tokens = Some(tokens),
                 Setting::KvDtype(dtype) => sizing.kv_dtype = Some(dtype),
+                Setting::Quantize(format) => sizing.quantize = Some(format),
                 // What was measured of one card says nothing of what several take.
                 Setting::Gpus(count) => {
                     (sizing.gpus, card) = (Some(count), card.map(|it| Card { runtime: None, ..it }))

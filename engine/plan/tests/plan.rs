@@ -89,7 +89,10 @@ fn a_context_too_long_for_the_card_is_fitted_or_refused() {
 #[test]
 fn more_gpus_a_larger_type_and_a_smaller_cache_are_each_offered() {
     let l4 = Sizing { gpu_type: "l4".parse().ok(), kv_tokens: Some(Tokens(80_000)), ..Sizing::default() };
-    assert_eq!(planned(&LLAMA_3_8B, l4).suggestions[1..], ["--gpu-type a100-40gb", "--gpus 2", "--kv-dtype fp8"]);
+    assert_eq!(
+        planned(&LLAMA_3_8B, l4).suggestions[1..],
+        ["--gpu-type a100-40gb", "--gpus 2", "--quantize int8", "--kv-dtype fp8"]
+    );
     let small_host = planned(&LLAMA_3_8B, Sizing { host_memory: Some(Bytes::mib(3 << 10)), ..l4 });
     assert!(small_host.suggestions[2].starts_with("--gpus 2 --host-memory "), "{small_host:?}");
 }
@@ -98,7 +101,7 @@ fn more_gpus_a_larger_type_and_a_smaller_cache_are_each_offered() {
 fn an_8_bit_cache_is_not_offered_for_keys_with_a_bias() {
     let l4 = Sizing { gpu_type: "l4".parse().ok(), kv_tokens: Some(Tokens(80_000)), ..Sizing::default() };
     let biased = ModelShape { qkv_bias: true, ..LLAMA_3_8B };
-    assert_eq!(planned(&biased, l4).suggestions[1..], ["--gpu-type a100-40gb", "--gpus 2"]);
+    assert_eq!(planned(&biased, l4).suggestions[1..], ["--gpu-type a100-40gb", "--gpus 2", "--quantize int8"]);
 }
 
 #[test]
@@ -108,6 +111,36 @@ fn an_8_bit_cache_takes_half() {
         planned(&LLAMA_3_8B, sizing).device.unwrap().item(Item::KvCache) - Bytes(4 * 8192)
     };
     assert_eq!([cache(None), cache(Some(Dtype::Fp8))], [Bytes::mib(1024), Bytes::mib(512)]);
+}
+
+const INT8: Option<Quantization> = Some(Quantization::Int8);
+
+#[test]
+fn int8_takes_8_and_a_half_bits_of_every_matrix_on_the_cpu_and_of_the_layers_on_a_gpu() {
+    let (norms, tables) = (65 * 4096, 2 * 128_256 * 4096);
+    let layers = LLAMA_3_8B.parameters() as u64 - norms - tables;
+    let on_cpu = planned(&LLAMA_3_8B, Sizing { quantize: INT8, ..Sizing::default() });
+    assert_eq!(on_cpu.host.item(Item::Weights), Bytes((layers + tables) * 17 / 16 + 4 * norms));
+    let (device, frequencies) = (planned(&LLAMA_3_8B, Sizing { quantize: INT8, ..on_gpu("24Gi") }).device, 256);
+    assert_eq!(device.unwrap().item(Item::Weights), Bytes(layers * 17 / 16 + 2 * tables + 4 * norms + frequencies));
+    assert_eq!(on_cpu.disk_bytes, planned(&LLAMA_3_8B, Sizing::default()).disk_bytes);
+}
+
+#[test]
+fn int8_fills_up_the_last_group_and_the_last_panel() {
+    let ragged = ModelShape { hidden: 70, intermediate: 129, vocab: 301, ..SMOLLM2 };
+    let layout = plan(&ragged, &Sizing { quantize: INT8, ..Sizing::default() }, HostLimit::Unknown).unwrap().layout;
+    let sides = |kind| (layout.buffer(kind).rows, layout.buffer(kind).width);
+    assert_eq!([BufferKind::Embedding, BufferKind::DownWeights].map(sides), [(304, 2 * 17), (80, 3 * 17)]);
+}
+
+#[test]
+fn int8_is_offered_only_where_it_is_enough_and_is_refused_for_4_bits() {
+    let is_offered = |shape, memory| planned(shape, on_gpu(memory)).suggestions.contains(&"--quantize int8".into());
+    let packed = ModelShape { quantization_group: Some(128), ..LLAMA_3_8B };
+    assert!(is_offered(&LLAMA_3_8B, "12Gi") && !is_offered(&LLAMA_3_8B, "9Gi") && !is_offered(&packed, "4Gi"));
+    let refusal = plan(&packed, &Sizing { quantize: INT8, ..Sizing::default() }, HostLimit::Unknown).unwrap_err();
+    assert_eq!(refusal, SizingError::AlreadyQuantized(Quantization::Int8));
 }
 
 fn card(architecture: u32, memory: &str) -> Card {
@@ -198,14 +231,16 @@ fn shapes() -> impl Strategy<Value = ModelShape> {
 fn sizings() -> impl Strategy<Value = Sizing> {
     let memory = || option::of((6..16u32, 100..200u64).prop_map(|(shift, scale)| Bytes::mib((scale << shift) / 100)));
     let tokens = |most: usize| option::weighted(0.3, (1..most).prop_map(Tokens));
-    (memory(), memory(), tokens(50_000), option::weighted(0.3, 1..2000usize), tokens(9000), tokens(200_000)).prop_map(
-        |(device_memory, host_memory, max_context, max_sequences, max_step_tokens, kv_tokens)| Sizing {
+    let (sequences, quantize) = (option::weighted(0.3, 1..2000usize), option::weighted(0.2, Just(Quantization::Int8)));
+    (memory(), memory(), tokens(50_000), sequences, tokens(9000), tokens(200_000), quantize).prop_map(
+        |(device_memory, host_memory, max_context, max_sequences, max_step_tokens, kv_tokens, quantize)| Sizing {
             device_memory,
             host_memory,
             max_context,
             max_sequences,
             max_step_tokens,
             kv_tokens,
+            quantize,
             ..Sizing::default()
         },
     )
@@ -218,6 +253,7 @@ fn apply(sizing: Sizing, setting: &Setting) -> Sizing {
         Setting::MaxStepTokens(value) => Sizing { max_step_tokens: Some(value), ..sizing },
         Setting::KvTokens(value) => Sizing { kv_tokens: Some(value), ..sizing },
         Setting::KvDtype(value) => Sizing { kv_dtype: Some(value), ..sizing },
+        Setting::Quantize(value) => Sizing { quantize: Some(value), ..sizing },
         Setting::Gpus(value) => Sizing { gpus: Some(value), ..sizing },
         Setting::GpuType(value) => Sizing { gpu_type: Some(value), ..sizing },
         Setting::DeviceMemory(value) => Sizing { device_memory: Some(value), ..sizing },

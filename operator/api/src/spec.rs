@@ -160,9 +160,9 @@ pub struct Limits {
     /// The size of the KV cache, in tokens.
     #[schemars(range(min = 1, max = 1 << 30))]
     pub kv_tokens: Option<i32>,
-    /// The format of the KV cache. fp8 halves it, at a small cost in accuracy.
+    /// The format of the KV cache. fp8 halves it, at a small cost in accuracy. It does not suit Qwen2 or Qwen2.5.
     pub kv_dtype: Option<KvDtype>,
-    /// Quantizes the weights as they load. This release cannot: a resource that asks for it is Stalled.
+    /// Rounds the weights as they load, to about half their size, at a small cost in accuracy. Not for 4-bit weights.
     pub quantize: Option<Quantization>,
     /// Threads of the CPU back end. The default follows the CPU limit, or else the node's cores.
     #[schemars(range(min = 1, max = 256))]

@@ -25,6 +25,7 @@ pub(crate) enum Reason {
     ApiError,
 
     InvalidSpec,
+    #[expect(dead_code, reason = "stored statuses have it, but every field of today's spec is implemented")]
     UnsupportedSetting,
     /// With what is too small.
     DoesNotFit(protocol::Reason),

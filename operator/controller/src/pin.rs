@@ -17,7 +17,12 @@ use crate::options::Engine;
 use crate::validate::Valid;
 
 /// Raise it when a pod is given a flag that the last release's image would refuse.
-const INTERFACE: i32 = 1;
+const INTERFACE: i32 = 2;
+
+/// The oldest interface that has every flag of this spec's pods.
+fn least_interface(valid: &Valid) -> i32 {
+    if valid.sizing.quantize.is_some() { 2 } else { 1 }
+}
 
 pub(crate) struct Choice {
     /// Nothing, if the Deployment is to keep the template that it has.
@@ -69,22 +74,20 @@ pub(crate) struct Pin<'a> {
 impl Pin<'_> {
     pub fn choose(&self, valid: &Valid, recovery: &Recovery, render: impl Fn(&Engine) -> PodTemplateSpec) -> Choice {
         let inputs = inputs(valid.model, recovery);
-        let made_with = |Engine { image, cuda_image, .. }: &Engine, pod: PodTemplateSpec| {
+        let made_with = |Engine { image, cuda_image, .. }: &Engine, interface, pod: PodTemplateSpec| {
             let template = pod.metadata.as_ref().and_then(template_digest).unwrap_or_default().into();
             let (image, cuda_image, inputs) = (image.clone(), cuda_image.clone(), inputs.clone());
-            Choice {
-                template: Some(pod),
-                pinned: PinnedEngine { image, cuda_image, interface: INTERFACE, template, inputs },
-            }
+            Choice { template: Some(pod), pinned: PinnedEngine { image, cuda_image, interface, template, inputs } }
         };
-        let afresh = || made_with(self.offered, render(self.offered));
+        let afresh = || made_with(self.offered, INTERFACE, render(self.offered));
         let Some(pinned) = self.pinned.filter(|_| self.holds(valid)) else { return afresh() };
 
         let engine =
             Engine { image: pinned.image.clone(), cuda_image: pinned.cuda_image.clone(), ..self.offered.clone() };
         // An image of the user's hides ours, and the day that it is removed they should not get a stale one.
-        let can_reuse = pinned.interface == INTERFACE && valid.spec.pod.image.is_none();
-        let choice = if can_reuse { made_with(&engine, render(&engine)) } else { afresh() };
+        let can_reuse =
+            (least_interface(valid)..=INTERFACE).contains(&pinned.interface) && valid.spec.pod.image.is_none();
+        let choice = if can_reuse { made_with(&engine, pinned.interface, render(&engine)) } else { afresh() };
         let is_unedited = pinned.inputs == inputs && self.deployed == Some(&pinned.template);
         match is_unedited && choice.pinned.template != pinned.template {
             true => Choice { template: None, pinned: pinned.clone() },
@@ -138,6 +141,15 @@ mod tests {
         assert_eq!(after(json!({"replicas": 3, "autoscaling": {}}), 2), ("old".into(), false));
         assert_eq!(after(json!({"limits": {"maxContext": 64}}), 2), ("old".into(), true));
         assert_eq!(after(json!({"engineUpdate": "Automatic"}), 1), ("new".into(), true));
+    }
+
+    #[test]
+    fn an_image_is_kept_through_edits_until_one_needs_a_flag_that_it_lacks() {
+        let (before_int8, int8) = (PinnedEngine { interface: 1, ..first() }, json!({"limits": {"quantize": "int8"}}));
+        let edited = pass(&model(json!({"limits": {"maxContext": 64}})), Some(&before_int8), "new", 2).pinned;
+        assert_eq!(edited.image, "old");
+        assert_eq!(upgraded(&edited, &model(int8.clone()), 2), ("new".into(), true));
+        assert_eq!(upgraded(&first(), &model(int8), 2), ("old".into(), true));
     }
 
     #[test]

@@ -154,6 +154,19 @@ mod tests {
     }
 
     #[test]
+    fn int8_is_offered_by_its_field_and_refused_for_a_checkpoint_in_4_bits() {
+        let offer = size(json!({"gpu": {"type": "t4"}}), &llama_8b()).unwrap_err().message;
+        assert!(offer.contains("or with spec.limits.quantize: int8 (for a context of 8,192 tokens)"), "{offer}");
+        let (taken, mut packed) = (json!({"gpu": {"type": "t4"}, "limits": {"quantize": "int8"}}), llama_8b());
+        assert!(size(taken.clone(), &llama_8b()).is_ok());
+
+        packed.shape.quantization_group = Some(128);
+        let Cause { reason, message, .. } = size(taken, &packed).unwrap_err();
+        assert_eq!(reason, Reason::Engine(Kind::InvalidSizing));
+        assert!(message.starts_with("spec.limits.quantize is int8, but the checkpoint is already in 4"), "{message}");
+    }
+
+    #[test]
     fn a_context_past_the_models_is_refused_by_its_field() {
         let cause = size(json!({"limits": {"maxContext": 9000}}), &smollm2()).unwrap_err();
         assert_eq!(cause.message, "spec.limits.maxContext is 9,000 tokens, but the model supports at most 8,192");

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use plimsoll_api::{Gpu, KvDtype, ModelDeploymentSpec};
-use plimsoll_plan::{Bytes, Device, Dtype, GpuType, Sizing, Tokens};
+use plimsoll_plan::{Bytes, Device, Dtype, GpuType, Quantization, Sizing, Tokens};
 use plimsoll_protocol::HubModel;
 
 use crate::cause::{Cause, Reason};
@@ -65,10 +65,6 @@ fn invalid(message: String) -> Cause {
     Cause::new(Reason::InvalidSpec, message)
 }
 
-fn unsupported(setting: &str) -> Cause {
-    Cause::new(Reason::UnsupportedSetting, format!("This release does not implement {setting}: remove it"))
-}
-
 fn source(uri: &str) -> Result<Source, Cause> {
     let Some(location) = uri.strip_prefix("pvc://") else {
         return uri.parse().map(Source::Hub).map_err(|error| invalid(format!("spec.model.uri: {error}")));
@@ -83,9 +79,6 @@ fn source(uri: &str) -> Result<Source, Cause> {
 
 fn sizing(spec: &ModelDeploymentSpec) -> Result<Sizing, Cause> {
     let limits = &spec.limits;
-    if limits.quantize.is_some() {
-        return Err(unsupported("spec.limits.quantize"));
-    }
     let kv_dtype = match limits.kv_dtype {
         None | Some(KvDtype::Auto) => None,
         Some(KvDtype::F16) => Some(Dtype::F16),
@@ -109,6 +102,7 @@ fn sizing(spec: &ModelDeploymentSpec) -> Result<Sizing, Cause> {
         max_step_tokens: tokens(limits.max_step_tokens),
         kv_tokens: tokens(limits.kv_tokens),
         kv_dtype,
+        quantize: limits.quantize.map(|plimsoll_api::Quantization::Int8| Quantization::Int8),
     })
 }
 
@@ -168,11 +162,6 @@ mod tests {
         assert_eq!(source("pvc://c//a/b/"), Ok(Source::Claim { name: "c".into(), path: "a/b".into() }));
         assert_eq!(source("pvc://c"), Ok(Source::Claim { name: "c".into(), path: String::new() }));
         assert_eq!(source("pvc://c/a/../../etc").unwrap_err().reason, Reason::InvalidSpec);
-    }
-
-    #[test]
-    fn settings_that_would_change_the_output_are_refused_and_not_ignored() {
-        assert_eq!(refusal(json!({"limits": {"quantize": "int8"}})).reason, Reason::UnsupportedSetting);
     }
 
     #[test]

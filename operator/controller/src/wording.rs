@@ -5,12 +5,13 @@ use plimsoll_protocol::{Failure, Reason as Kind};
 
 use crate::cause::{Cause, Reason};
 
-const FIELDS: [(&str, &str); 9] = [
+const FIELDS: [(&str, &str); 10] = [
     ("max-context", "spec.limits.maxContext"),
     ("max-sequences", "spec.limits.maxSequences"),
     ("max-step-tokens", "spec.limits.maxStepTokens"),
     ("kv-tokens", "spec.limits.kvTokens"),
     ("kv-dtype", "spec.limits.kvDtype"),
+    ("quantize", "spec.limits.quantize"),
     ("gpus", "spec.gpu.count"),
     ("gpu-type", "spec.gpu.type"),
     ("device-memory", "spec.gpu.memory"),
@@ -55,7 +56,7 @@ pub(crate) fn failure(failure: &Failure) -> Cause {
 
 fn as_fields(text: &str) -> String {
     FIELDS.iter().fold(text.into(), |text: String, (flag, field)| {
-        text.replace(&format!("--{flag} "), &format!("{field}: ")).replace(flag, field)
+        text.replace(&format!("--{flag} "), &format!("{flag}: ")).replace(flag, field)
     })
 }
 

@@ -11,7 +11,6 @@ fn bad_resources_are_each_told_why_while_a_good_one_serves() {
     let as_root = json!({"securityContext": {"runAsUser": 0}});
     let cases = [
         ("card", json!({"gpu": {"type": "x9"}}), "InvalidSpec", "spec.gpu.type"),
-        ("int8", json!({"limits": {"quantize": "int8"}}), "UnsupportedSetting", "spec.limits.quantize"),
         ("long", json!({"limits": {"maxContext": 9000}}), "InvalidSizing", "at most 8,192"),
         ("label", json!({"pod": {"labels": {"a": "not a value"}}}), "ApiRefused", "not a value"),
         ("image", json!({"pod": {"image": "localhost/absent:1"}}), "ImageUnavailable", "localhost/absent:1"),
@@ -21,7 +20,8 @@ fn bad_resources_are_each_told_why_while_a_good_one_serves() {
         spec["model"] = json!({"uri": SMOLLM2});
         (namespace.deploy(name, spec), reason, detail)
     });
-    let good = namespace.deploy("good", json!({"model": {"uri": SMOLLM2}, "limits": {"kvTokens": 512}}));
+    let limits = json!({"kvTokens": 512, "quantize": "int8"});
+    let good = namespace.deploy("good", json!({"model": {"uri": SMOLLM2}, "limits": limits}));
     good.serves();
     good.answers_as("good");
     for (model, reason, detail) in bad {

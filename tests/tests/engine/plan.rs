@@ -56,6 +56,20 @@ fn compare_shows_the_fewest_of_each_card_that_fit() {
 }
 
 #[test]
+fn an_8b_model_fits_a_t4_in_int8() {
+    let on_t4 = |flags| run(&mut plimsoll(&format!("{LLAMA} --gpu-type t4 --host-memory 4Gi {flags}")));
+    assert!(on_t4("").stdout.contains("\n  --quantize int8 "));
+    assert!(on_t4("--quantize int8").success().contains("on disk, rounded to int8 in memory"));
+    let plan: Value = on_t4("--quantize int8 --json").success().parse().unwrap();
+    assert!(plan["quantize"] == "int8" && plan["limits"]["kvTokens"].as_u64().unwrap() > 32_000, "{plan:#}");
+
+    let compared: Value =
+        run(&mut plimsoll(&format!("{LLAMA} --compare --json --quantize int8"))).success().parse().unwrap();
+    assert!(compared[0]["gpuType"] == "t4" && compared[0]["gpus"] == 1, "{compared:#}");
+    run(&mut plimsoll(&format!("{LLAMA_70B} --quantize int8"))).assert_refused(2, "already in 4 bits");
+}
+
+#[test]
 fn each_suggestion_can_be_pasted_in() {
     let refused = run(&mut plimsoll(&format!("{LLAMA} --json --gpu-type t4 --host-memory 1Gi")));
     let plan: Value = refused.stdout.parse().unwrap();

@@ -100,6 +100,7 @@ fn sizing_flags(sizing: Sizing) -> impl Iterator<Item = String> {
         flag("max-step-tokens", sizing.max_step_tokens.map(|tokens| tokens.0)),
         flag("kv-tokens", sizing.kv_tokens.map(|tokens| tokens.0)),
         flag("kv-dtype", sizing.kv_dtype),
+        flag("quantize", sizing.quantize),
     ]
     .into_iter()
     .flatten()

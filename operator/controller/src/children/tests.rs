@@ -44,7 +44,10 @@ fn with_everything() -> Value {
         "replicas": 2,
         "memory": {"unreadyAt": "High"},
         "gpu": {"count": 2, "type": "l4"},
-        "limits": {"maxContext": 4096, "maxSequences": 8, "maxStepTokens": 512, "kvTokens": 8192, "kvDtype": "f16"},
+        "limits": {
+            "maxContext": 4096, "maxSequences": 8, "maxStepTokens": 512, "kvTokens": 8192, "kvDtype": "f16",
+            "quantize": "int8",
+        },
         "resources": {"limits": {"memory": "8Gi", "cpu": 4}},
         "pod": {
             "nodeSelector": {"pool": "gpu"},
