@@ -46,6 +46,8 @@ impl Tolerance {
     pub const CPU: Self = Self { mean: 0.01, worst: 0.2, margin: 0.15 };
     /// For the CUDA back end, whose activations are in 16 bits.
     pub const CUDA: Self = Self { mean: 0.06, worst: 0.6, margin: 0.6 };
+    /// For weights that are rounded to 8 bits, on either.
+    pub const INT8: Self = Self { mean: 0.06, worst: 0.6, margin: 0.6 };
     /// For a KV cache in 8 bits, on either.
     pub const FP8: Self = Self { mean: 0.15, worst: 1.5, margin: 1.0 };
 }

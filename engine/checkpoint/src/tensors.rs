@@ -75,15 +75,20 @@ impl Tensor {
 
     /// The pieces in which to read a tensor that is in 4 bits.
     pub fn tiles(&self) -> impl Iterator<Item = Tile> + use<> {
-        let (rows, width) = (self.rows, self.width);
         let (outputs, inputs) = match self.source {
             // Its rows on disk are inputs.
             Source::Packed { scheme: Scheme::Awq | Scheme::Gptq { .. }, .. } => (TILE_SIDE, TILE_WEIGHTS / TILE_SIDE),
             _ => {
-                let inputs = width.clamp(1, TILE_WEIGHTS / PANEL);
+                let inputs = self.width.clamp(1, TILE_WEIGHTS / PANEL);
                 (TILE_WEIGHTS / inputs / PANEL * PANEL, inputs)
             }
         };
+        self.tiles_of(outputs, inputs)
+    }
+
+    /// All of it, in pieces of at most so many `outputs` and `inputs`.
+    pub fn tiles_of(&self, outputs: usize, inputs: usize) -> impl Iterator<Item = Tile> + use<> {
+        let (rows, width) = (self.rows, self.width);
         let cut = |all: usize, size: usize| (0..all).step_by(size).map(move |first| first..all.min(first + size));
         cut(width, inputs)
             .flat_map(move |inputs| cut(rows, outputs).map(move |outputs| Tile { outputs, inputs: inputs.clone() }))

@@ -1,10 +1,10 @@
-// Products with 4-bit weights, in the form that the crate plimsoll-packed describes.
+// Products with weights of 4 bits or 8, in the forms that the crate plimsoll-packed describes.
 //
 // The weights are the left operand of the mma, so a batch is padded only to 8 rows. They go straight from memory into
 // its fragments: lane 4g + t takes outputs 2g and 2g + 1 of a panel, and of each 32 inputs the eight from 8t on. That
 // permutes the inputs, which does no harm, since the activations are loaded in the same order.
 //
-// Defined by the host: ACTIVATION, which is a format, and PACKED_GROUP, the inputs that share a scale.
+// Defined by the host: ACTIVATION, which is a format; PACKED_BITS; and PACKED_GROUP, which is the inputs that share a scale.
 
 #include "reduce.cuh"
 
@@ -12,83 +12,111 @@ constexpr int WARPS = 8;
 constexpr int PANEL = 16, QUAD = 4;
 // The inputs that one load by the warp covers.
 constexpr int SLAB = QUAD * VECTOR, SLABS = PACKED_GROUP / SLAB;
+// The words that hold a lane's eight levels of a slab.
+constexpr int WORDS = PACKED_BITS / 4;
+constexpr u32 SIGNS = 0x80008000;
 
-// A lane's part of one group of a panel.
+// Bits at the end of WHOLE add their value to it, so a difference of two such numbers rounds nothing.
+DEVICE u32 subtract(u32 pair, u32 other) {
+    return ACTIVATION::fma(pair | ACTIVATION::WHOLE, ACTIVATION::ONES, other | ACTIVATION::WHOLE | SIGNS);
+}
+
+#if PACKED_BITS == 4
+DEVICE float scale_of(u32 header) { return __uint_as_float(header & ~15u); }
+
+DEVICE u32 pair_of(u32 header, const u32 (&words)[WORDS], int pair) {
+    return subtract(words[0] >> 4 * pair & 0x000f000f, (header & 15) * 0x10001);
+}
+#else
+DEVICE float scale_of(u32 header) { return __uint_as_float(header); }
+
+// bf16 has room for only 7 bits at its end. The eighth is worth -128, and is taken away by itself.
+DEVICE u32 pair_of(u32, const u32 (&words)[WORDS], int pair) {
+    const u32 levels = __byte_perm(words[pair / 2], 0, pair % 2 ? 0x4342 : 0x4140);
+    return subtract(levels & 0x007f007f, levels & 0x00800080);
+}
+#endif
+
+// A lane's part of one group of a panel, for its even output and its odd one.
 struct Group {
-    uint2 header, levels[SLABS];
+    u32 headers[2], words[SLABS][2][WORDS];
 
     DEVICE void load(const u32* weights, int panel, int group, int groups) {
         const int g = threadIdx.x % WARP / QUAD, t = threadIdx.x % QUAD;
-        const u32* own = weights + (u64(panel) * groups + group) * PANEL * (1 + PACKED_GROUP / VECTOR) + 2 * g;
-        header = __ldg(reinterpret_cast<const uint2*>(own));
+        const u32* own = weights + (u64(panel) * groups + group) * PANEL * (1 + SLABS * QUAD * WORDS) + 2 * g;
+        const auto read = [own](int vector, u32& even, u32& odd) {
+            const uint2 both = __ldg(reinterpret_cast<const uint2*>(own + PANEL * vector));
+            even = both.x, odd = both.y;
+        };
+        read(0, headers[0], headers[1]);
 #pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab) {
-            levels[slab] = __ldg(reinterpret_cast<const uint2*>(own + PANEL * (1 + QUAD * slab + t)));
+        for (int i = 0; i < SLABS * WORDS; ++i) {
+            const int slab = i / WORDS, word = i % WORDS;
+            read(1 + (QUAD * slab + t) * WORDS + word, words[slab][0][word], words[slab][1][word]);
         }
     }
 
-    // Eight weights of the lane's even output, and of its odd one.
-    DEVICE void widen(int slab, u32 (&even)[4], u32 (&odd)[4]) const {
-        widen_word(header.x, levels[slab].x, even);
-        widen_word(header.y, levels[slab].y, odd);
-    }
-
-    // A nibble in the last bits of WHOLE is that number plus the level, so taking the zero point away rounds nothing.
-    static DEVICE void widen_word(u32 header, u32 word, u32 (&pairs)[4]) {
-        const float scale = __uint_as_float(header & ~15u);
-        const u32 scales = ACTIVATION::pack(scale, scale), signs = 0x80008000;
-        const u32 minus_zero = (header & 15) * 0x10001 | ACTIVATION::WHOLE | signs;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const u32 raised = (word >> 4 * i & 0x000f000f) | ACTIVATION::WHOLE;
-            pairs[i] = ACTIVATION::fma(ACTIVATION::fma(raised, ACTIVATION::ONES, minus_zero), scales, signs);
-        }
-    }
+    // Two weights in units of their scale, which are exact in 16 bits. The scale may not be, so it stays in f32.
+    DEVICE u32 pair(int slab, int odd, int pair) const { return pair_of(headers[odd], words[slab][odd], pair); }
+    DEVICE float scale(int odd) const { return scale_of(headers[odd]); }
 };
+
+// A matrix has whole vectors of inputs, but its last group may reach past them.
+DEVICE int groups_of(int inputs) { return (inputs + PACKED_GROUP - 1) / PACKED_GROUP; }
+DEVICE int first_input(int group, int slab) { return group * PACKED_GROUP + slab * SLAB + threadIdx.x % QUAD * VECTOR; }
 
 constexpr int PANELS = 2, OUTPUTS = PANELS * PANEL;
 
 // A thread block takes 8 * TILES rows and two panels. Its warps take turns at the groups, and add up in a fixed order.
 // The rows vary fastest in the grid, so that blocks which read the same weights run together and find them in L2.
 template <int TILES>
-DEVICE void multiply(const u32* weights, int groups, const u16* input, int input_pitch, int rows, void* output,
-                     int output_pitch, bool is_wide) {
+DEVICE void multiply(const u32* weights, int inputs, int outputs, const u16* input, int input_pitch, int rows,
+                     void* output, int output_pitch, bool is_wide) {
     // With 4 more, the rows that a warp stores at once fall in different banks.
     __shared__ alignas(16) float of_warp[WARPS][8 * TILES][OUTPUTS + 4];
     const int warp = threadIdx.x / WARP, g = threadIdx.x % WARP / QUAD, t = threadIdx.x % QUAD;
-    const int first_row = blockIdx.x * 8 * TILES, first_panel = blockIdx.y * PANELS;
+    const int first_row = blockIdx.x * 8 * TILES, first_panel = blockIdx.y * PANELS, groups = groups_of(inputs);
+    // A last panel that has no partner is read twice.
+    const auto own_panel = [&](int i) { return min(first_panel + i, outputs / PANEL - 1); };
 
     float sums[TILES][PANELS][4] = {};
     Group next[PANELS];
 #pragma unroll
-    for (int i = 0; i < PANELS; ++i) next[i].load(weights, first_panel + i, min(warp, groups - 1), groups);
+    for (int i = 0; i < PANELS; ++i) next[i].load(weights, own_panel(i), min(warp, groups - 1), groups);
 #pragma unroll 1
     for (int group = warp; group < groups; group += WARPS) {
         Group held[PANELS];
 #pragma unroll
         for (int i = 0; i < PANELS; ++i) {
             held[i] = next[i];
-            if (group + WARPS < groups) next[i].load(weights, first_panel + i, group + WARPS, groups);
+            if (group + WARPS < groups) next[i].load(weights, own_panel(i), group + WARPS, groups);
         }
+        float unscaled[TILES][PANELS][4] = {};
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) {
-            uint4 values[TILES];
+            const int first = first_input(group, slab);
+            uint4 values[TILES] = {};
 #pragma unroll
             for (int tile = 0; tile < TILES; ++tile) {
                 const u16* row = input + u64(min(first_row + 8 * tile + g, rows - 1)) * input_pitch;
-                values[tile] = __ldg(reinterpret_cast<const uint4*>(row + group * PACKED_GROUP + slab * SLAB) + t);
+                if (first < inputs) values[tile] = __ldg(reinterpret_cast<const uint4*>(row + first));
             }
 #pragma unroll
             for (int i = 0; i < PANELS; ++i) {
-                u32 even[4], odd[4];
-                held[i].widen(slab, even, odd);
-                const u32 first[4] = {even[0], odd[0], even[1], odd[1]}, second[4] = {even[2], odd[2], even[3], odd[3]};
+                u32 levels[2][4];
+#pragma unroll
+                for (int j = 0; j < 8; ++j) levels[j / 4][j % 4] = held[i].pair(slab, j % 2, j / 2);
 #pragma unroll
                 for (int tile = 0; tile < TILES; ++tile) {
-                    ACTIVATION::mma(sums[tile][i], first, values[tile].x, values[tile].y);
-                    ACTIVATION::mma(sums[tile][i], second, values[tile].z, values[tile].w);
+                    ACTIVATION::mma(unscaled[tile][i], levels[0], values[tile].x, values[tile].y);
+                    ACTIVATION::mma(unscaled[tile][i], levels[1], values[tile].z, values[tile].w);
                 }
             }
+        }
+#pragma unroll
+        for (int j = 0; j < 4 * PANELS * TILES; ++j) {
+            const int at = j % 4, i = j / 4 % PANELS, tile = j / 4 / PANELS;
+            sums[tile][i][at] += unscaled[tile][i][at] * held[i].scale(at / 2);
         }
     }
 
@@ -102,7 +130,7 @@ DEVICE void multiply(const u32* weights, int groups, const u16* input, int input
 
     // From here on a thread takes four outputs of a row.
     const int row = threadIdx.x / (OUTPUTS / 4), column = threadIdx.x % (OUTPUTS / 4) * 4;
-    if (row >= min(8 * TILES, rows - first_row)) return;
+    if (row >= min(8 * TILES, rows - first_row) || first_panel * PANEL + column >= outputs) return;
     float4 total = {};
 #pragma unroll
     for (int i = 0; i < WARPS; ++i) {
@@ -120,27 +148,30 @@ DEVICE void multiply(const u32* weights, int groups, const u16* input, int input
 // The output is in f32 if `is_wide`.
 #define MULTIPLY_PACKED(ROWS)                                                                                          \
     KERNEL(WARPS * WARP)                                                                                               \
-    multiply_packed_##ROWS(const u32* weights, int groups, const u16* input, int input_pitch, int rows, void* output,  \
-                           int output_pitch, int is_wide) {                                                            \
-        multiply<ROWS / 8>(weights, groups, input, input_pitch, rows, output, output_pitch, is_wide);                  \
+    multiply_packed_##ROWS(const u32* weights, int inputs, int outputs, const u16* input, int input_pitch, int rows,   \
+                           void* output, int output_pitch, int is_wide) {                                              \
+        multiply<ROWS / 8>(weights, inputs, outputs, input, input_pitch, rows, output, output_pitch, is_wide);         \
     }
 MULTIPLY_PACKED(8)
 MULTIPLY_PACKED(16)
 MULTIPLY_PACKED(32)
 
 // Writes panels out in 16 bits, an output after an output, for cuBLASLt. The grid is panels by groups, one to a warp.
-KERNEL(WARPS * WARP) unpack(const u32* weights, int groups, u16* unpacked) {
-    const int group = blockIdx.y * WARPS + threadIdx.x / WARP, g = threadIdx.x % WARP / QUAD, t = threadIdx.x % QUAD;
-    if (group >= groups) return;
+KERNEL(WARPS * WARP) unpack(const u32* weights, int inputs, u16* unpacked) {
+    const int group = blockIdx.y * WARPS + threadIdx.x / WARP, g = threadIdx.x % WARP / QUAD;
+    if (group >= groups_of(inputs)) return;
     Group own;
-    own.load(weights, blockIdx.x, group, groups);
-    const int inputs = groups * PACKED_GROUP;
-    u16* row = unpacked + (u64(blockIdx.x) * PANEL + 2 * g) * inputs + group * PACKED_GROUP + VECTOR * t;
+    own.load(weights, blockIdx.x, group, groups_of(inputs));
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) {
-        u32 even[4], odd[4];
-        own.widen(slab, even, odd);
-        *reinterpret_cast<uint4*>(row + slab * SLAB) = {even[0], even[1], even[2], even[3]};
-        *reinterpret_cast<uint4*>(row + inputs + slab * SLAB) = {odd[0], odd[1], odd[2], odd[3]};
+    for (int i = 0; i < 2 * SLABS; ++i) {
+        const int slab = i / 2, odd = i % 2, first = first_input(group, slab);
+        Vector scaled;
+#pragma unroll
+        for (int pair = 0; pair < VECTOR / 2; ++pair) {
+            const float2 levels = ACTIVATION::unpack(own.pair(slab, odd, pair));
+            scaled.at[2 * pair] = levels.x * own.scale(odd), scaled.at[2 * pair + 1] = levels.y * own.scale(odd);
+        }
+        u16* row = unpacked + (u64(blockIdx.x) * PANEL + 2 * g + odd) * inputs;
+        if (first < inputs) store<ACTIVATION>(row + first, scaled);
     }
 }

@@ -102,7 +102,8 @@ impl Decoder {
 
     fn product(&self, projection: Projection, rows: usize) -> Product {
         let [weights, input, output] = projection.map(|kind| self.arena.buffer(kind));
-        let inputs = self.packed(weights.kind).map_or(weights.width, |packed| packed.inputs(weights.width));
+        // SwiGLU leaves its result in the first half of each row.
+        let inputs = if input.kind == GateUp { input.width / 2 } else { input.width };
         let (outputs, is_wide) = (weights.rows, output.value_size == Dtype::F32.size());
         Product { rows, inputs, outputs, input_pitch: input.width, output_pitch: outputs, is_wide }
     }

@@ -13,7 +13,7 @@ use crate::compile::{self, Formats, Program};
 use crate::driver::{Address, Argument, Function, Gpu, Stream};
 use crate::error::Result;
 use crate::exchange::Exchange;
-use crate::packed::Packed;
+use crate::packed::{Packed, Packing};
 use crate::records::Readout;
 
 /// The 16-bit values in one 16-byte access.
@@ -52,8 +52,9 @@ impl Kernels {
         let load = |program| compile::load(gpu, &program, cache);
         let [pointwise, prefill, decode, sampler] = Program::all(&config.shape, formats, gpu.card().architecture);
         let pointwise = load(pointwise)?;
-        let packed =
-            Program::packed(&config.shape, formats, gpu.card().architecture).zip(config.shape.quantization_group);
+        let packed = Packing::of(&config.shape, formats.quantize).map(|packing| {
+            Packed::new(&load(Program::packed(packing, formats, gpu.card().architecture))?, gpu.stream, packing.group)
+        });
         let has_range = formats.activation == config.shape.dtype;
         Ok(Self {
             embed: pointwise.function(c"embed")?,
@@ -64,7 +65,7 @@ impl Kernels {
             attend_prefill: load(prefill)?.function(c"attend_prefill")?,
             attend_decode: load(decode)?.function(c"attend_decode")?,
             read_out: load(sampler)?.function(c"read_out")?,
-            packed: packed.map(|(program, group)| Packed::new(&load(program)?, gpu.stream, group)).transpose()?,
+            packed: packed.transpose()?,
             stream: gpu.stream,
             shape: config.shape,
             tokens: 0..config.shape.vocab,

@@ -19,6 +19,7 @@ mod backend;
 mod batch;
 mod blas;
 mod compile;
+mod convert;
 mod decoder;
 mod driver;
 mod error;

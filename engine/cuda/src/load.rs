@@ -1,36 +1,39 @@
 //! Streams the weights to the device through two pinned buffers, so that reading and copying overlap.
 
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 use plimsoll_checkpoint::{Place, Tensor, Weights};
-use plimsoll_packed::{PANEL, Vector, vectors};
-use plimsoll_plan::{Bytes, Dtype, STAGING};
-use plimsoll_protocol::{Failure, Progress, Reason};
+use plimsoll_packed::{PANEL, Tile, Vector, int8, vectors};
+use plimsoll_plan::{Bytes, Dtype, Quantization, STAGING};
+use plimsoll_protocol::Progress;
 
 use crate::arena::Arena;
 use crate::batch::size;
+use crate::compile::Formats;
+use crate::convert::{convert_row, round_rows};
 use crate::driver::{Pinned, Stream};
 use crate::error::Result;
 
-/// Values that are converted at a time, within the first-level cache.
-const CONVERT_AT_ONCE: usize = 2048;
+/// Weights that are rounded at a time. They fit the staging buffer as stored and as rounded, and mostly stay in cache.
+const ROUND_AT_ONCE: usize = 1 << 19;
 
-/// Puts the matrices in the arena in `format` unless they are in 4 bits, and the norms and biases in `f32`.
+/// Puts the matrices in the arena in their `formats` unless they are in 4 bits, and the norms and biases in `f32`.
 pub(crate) fn load_weights(
     stream: Stream,
     arena: &Arena,
     weights: &Weights,
-    format: Dtype,
+    formats: Formats,
     on_progress: &mut dyn FnMut(Progress),
 ) -> Result {
     let pinned = [Pinned::new(stream, STAGING)?, Pinned::new(stream, STAGING)?];
     let mut uploader = Uploader { arena, weights, pinned };
     let mut progress = Progress { done_bytes: Bytes(0), total_bytes: weights.size() };
     for tensor in weights.tensors() {
-        match tensor.group {
-            Some(group) => uploader.send_tiles(tensor, group)?,
-            None if tensor.place.kind.is_vector() => uploader.send_rows(tensor, Dtype::F32)?,
-            None => uploader.send_rows(tensor, format)?,
+        let kind = tensor.place.kind;
+        match (tensor.group, formats.quantize.filter(|_| kind.is_projection())) {
+            (Some(group), _) => uploader.send_packed(tensor, group)?,
+            (None, Some(Quantization::Int8)) => uploader.send_rounded(tensor, formats.activation)?,
+            (None, None) => {
+                uploader.send_rows(tensor, if kind.is_vector() { Dtype::F32 } else { formats.activation })?
+            }
         }
         progress.done_bytes = progress.done_bytes + tensor.size();
         on_progress(progress);
@@ -71,21 +74,42 @@ impl Uploader<'_> {
         Ok(())
     }
 
-    fn send_tiles(&mut self, tensor: &Tensor, group: usize) -> Result {
-        let Place { kind, copy, first_row } = tensor.place;
+    fn send_packed(&mut self, tensor: &Tensor, group: usize) -> Result {
         for tile in tensor.tiles() {
-            let (panels, stride) = (tile.outputs.len() / PANEL, vectors(tile.inputs.len(), group));
+            let stride = vectors(tile.inputs.len(), group);
             self.weights.read_tile(tensor, &tile, bytemuck::cast_slice_mut(self.pinned[0].bytes()?), stride)?;
-            // Whole panels lie end to end on the device too.
-            let at_once = if stride == self.arena.buffer(kind).width { panels } else { 1 };
-            let (skipped, run) = (size::<Vector>(vectors(tile.inputs.start, group)), size::<Vector>(stride).as_usize());
-            for panel in (0..panels).step_by(at_once) {
-                let to = self.arena.row(kind, copy, first_row + tile.outputs.start + panel * PANEL) + skipped;
-                self.pinned[0].upload(panel * run..(panel + at_once) * run, to)?;
-            }
-            self.swap()?;
+            self.send_panels(tensor.place, &tile, |inputs| vectors(inputs, group))?;
         }
         Ok(())
+    }
+
+    /// The weights will be unpacked to `format`, so they must fit it.
+    fn send_rounded(&mut self, tensor: &Tensor, format: Dtype) -> Result {
+        let inputs = tensor.width.next_multiple_of(int8::GROUP).min(ROUND_AT_ONCE / PANEL);
+        let outputs = ROUND_AT_ONCE / inputs / PANEL * PANEL;
+        let mut unrounded = vec![0f32; ROUND_AT_ONCE];
+        for tile in tensor.tiles_of(outputs, inputs) {
+            let part = tensor.part(tile.outputs.clone(), tile.inputs.clone());
+            let stored = &mut bytemuck::cast_slice_mut(&mut unrounded)[..part.size().as_usize()];
+            self.weights.read(&part, 0, stored)?;
+            round_rows(&part, stored, format, bytemuck::cast_slice_mut(self.pinned[0].bytes()?))?;
+            self.send_panels(tensor.place, &tile, int8::vectors)?;
+        }
+        Ok(())
+    }
+
+    /// Sends the panels of `tile`, which are staged end to end. `vectors` is what some inputs take of a panel.
+    fn send_panels(&mut self, place: Place, tile: &Tile, vectors: impl Fn(usize) -> usize) -> Result {
+        let Place { kind, copy, first_row } = place;
+        let (panels, stride) = (tile.outputs.len().div_ceil(PANEL), vectors(tile.inputs.len()));
+        // Whole panels lie end to end on the device too.
+        let at_once = if stride == self.arena.buffer(kind).width { panels } else { 1 };
+        let (skipped, run) = (size::<Vector>(vectors(tile.inputs.start)), size::<Vector>(stride).as_usize());
+        for panel in (0..panels).step_by(at_once) {
+            let to = self.arena.row(kind, copy, first_row + tile.outputs.start + panel * PANEL) + skipped;
+            self.pinned[0].upload(panel * run..(panel + at_once) * run, to)?;
+        }
+        self.swap()
     }
 
     fn swap(&mut self) -> Result {
@@ -93,45 +117,4 @@ impl Uploader<'_> {
         self.pinned.swap(0, 1);
         Ok(())
     }
-}
-
-/// Converts a row to `format`, and pads it with zeros.
-fn convert_row(tensor: &Tensor, stored: &[u8], format: Dtype, staged: &mut [u8]) -> Result<(), Failure> {
-    let (stored_size, staged_size) = (tensor.dtype.size().as_usize(), format.size().as_usize());
-    let (staged, padding) = staged.split_at_mut(tensor.width * staged_size);
-    padding.fill(0);
-    let mut wide = [0f32; CONVERT_AT_ONCE];
-    for (from, to) in stored.chunks(CONVERT_AT_ONCE * stored_size).zip(staged.chunks_mut(CONVERT_AT_ONCE * staged_size))
-    {
-        let wide = &mut wide[..from.len() / stored_size];
-        match tensor.dtype {
-            Dtype::Bf16 => {
-                let halves = wide.iter_mut().zip(bytemuck::cast_slice::<_, u16>(from));
-                halves.for_each(|(value, &upper)| *value = f32::from_bits(u32::from(upper) << 16));
-            }
-            Dtype::F16 => bytemuck::cast_slice::<_, f16>(from).convert_to_f32_slice(wide),
-            Dtype::F32 => wide.copy_from_slice(bytemuck::cast_slice(from)),
-            Dtype::Fp8 => unreachable!("no checkpoint in fp8 is opened"),
-        }
-        match format {
-            Dtype::Bf16 => bytemuck::cast_slice_mut::<_, bf16>(to).convert_from_f32_slice(wide),
-            Dtype::F16 => {
-                check_fits_f16(tensor, wide)?;
-                bytemuck::cast_slice_mut::<_, f16>(to).convert_from_f32_slice(wide);
-            }
-            Dtype::F32 => to.copy_from_slice(bytemuck::cast_slice(wide)),
-            Dtype::Fp8 => unreachable!("only a cache is in fp8"),
-        }
-    }
-    Ok(())
-}
-
-fn check_fits_f16(tensor: &Tensor, values: &[f32]) -> Result<(), Failure> {
-    let limit = f16::MAX.to_f32_const();
-    // With no early exit, the compiler vectorises it.
-    if !values.iter().fold(false, |any, value| any | (value.abs() > limit)) {
-        return Ok(());
-    }
-    let problem = format!("{} has a value beyond {limit}, which is too large for f16", tensor.name);
-    Err(Failure::new(Reason::UnsupportedModel, format!("{problem}: use a checkpoint in bf16, on sm_80 or later")))
 }

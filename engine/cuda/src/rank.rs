@@ -74,7 +74,7 @@ impl Rank {
             (&self.runner, &*self.blueprint);
         let free_before = free_memory()?;
         stream.write(decoder.arena.address(Frequencies), &config.rope_frequencies)?;
-        load_weights(*stream, &decoder.arena, &parts[self.index].1, formats.activation, on_progress)?;
+        load_weights(*stream, &decoder.arena, &parts[self.index].1, *formats, on_progress)?;
         self.card.held_by_others = self.card.held_by_others + free_before - free_memory()?;
         Ok(())
     }

@@ -64,7 +64,7 @@ impl Loader<'_> {
         let gpus: Vec<Gpu> = [gpu].into_iter().chain(others).cloned().collect();
         check_shape(&config.shape)?;
         let activation = gpu.card().architecture.format_for(weights.matrix_dtype());
-        let formats = Formats { activation, cached: layout.kv_dtype };
+        let formats = Formats { activation, cached: layout.kv_dtype, quantize: layout.quantize };
         tracing::info!(gpus = gpus.len(), weights = %activation, kv_cache = %layout.kv_dtype, "loading onto {gpu}");
 
         let part = |rank| Share::new(&config.shape, rank, gpus.len()).map(|share| (share, weights.share(&share)));

@@ -70,6 +70,12 @@ fn an_8_bit_cache_agrees_within_its_rounding() {
 }
 
 #[test]
+fn weights_in_int8_agree_within_their_rounding() {
+    let (flags, cases) = (format!("{TINY} --quantize int8"), cases(&tiny(QWEN3).with_extension("json")));
+    assert_agrees_on("sm_75", &tiny(QWEN3), &flags, &cases, Tolerance::INT8);
+}
+
+#[test]
 fn smollm2_in_awq_agrees_with_transformers_on_the_dequantised_weights() {
     let (model, cases) = (smollm2_in_awq(), cases(&root().join("tests/reference/smollm2-135m-instruct-awq.json")));
     if is_real() {

@@ -3,7 +3,7 @@
 use plimsoll_cuda::Probed;
 use plimsoll_tests::gpu::{Gpu, is_real};
 use plimsoll_tests::models::{AWQ, LLAMA3_ROPE, QWEN2, QWEN3, tiny};
-use plimsoll_tests::reference::{Case, Tolerance, assert_agrees, cases};
+use plimsoll_tests::reference::{Case, Tolerance, assert_agrees, assert_scores_agree, cases};
 use plimsoll_tests::server::Server;
 use plimsoll_tests::skip;
 use serde_json::json;
@@ -67,6 +67,17 @@ fn biases_head_norms_and_a_tied_head_are_the_same_on_up_to_8_gpus() {
 #[test]
 fn weights_in_4_bits_are_the_same_on_1_2_and_4_gpus() {
     assert_same_on(AWQ, &[2, 4]);
+}
+
+/// Each GPU rounds its own share, in groups that start where the share does, so they do not agree to the bit with one.
+#[test]
+fn weights_that_are_rounded_to_8_bits_on_4_gpus_agree_with_transformers() {
+    if is_real() && Probed::find_several(4).is_err() {
+        return skip("there are not 4 cards of one architecture");
+    }
+    let (gpu, cases) = (Gpu::new("--gpus 4"), cases(&tiny(QWEN3).with_extension("json")));
+    let server = gpu.serve(&tiny(QWEN3), "--gpus 4 --quantize int8 --max-sequences 4 --max-step-tokens 136");
+    assert_scores_agree(&server, &cases, Tolerance::INT8);
 }
 
 #[test]

@@ -6,7 +6,7 @@ mod program;
 
 use std::path::Path;
 
-use plimsoll_plan::{Architecture, GPU_COUNTS, ModelShape, Share};
+use plimsoll_plan::{Architecture, GPU_COUNTS, ModelShape, Quantization, Share};
 use plimsoll_protocol::{DevicePhase, Failure, Reason};
 pub use program::check_shape;
 pub(crate) use program::{Formats, Program};
@@ -14,15 +14,16 @@ pub(crate) use program::{Formats, Program};
 use crate::driver::{Gpu, Module};
 use crate::error::{Error, Result};
 
-/// Fills the cache in `folder` with all that `shape` needs on each of `architectures`, in its usual formats and on any
-/// number of GPUs. It needs NVRTC but no driver, and serving from that cache needs no NVRTC.
+/// Fills the cache in `folder` with all that `shape` needs on each of `architectures`, in its usual formats or in int8,
+/// on any number of GPUs. It needs NVRTC but no driver, and serving from that cache needs no NVRTC.
 pub fn precompile(folder: &Path, shape: &ModelShape, architectures: &[Architecture]) -> Result<(), Failure> {
     check_shape(shape)?;
     let shares = GPU_COUNTS.into_iter().filter_map(|gpus| Share::new(shape, 0, gpus).ok());
     for (shape, &architecture) in shares.flat_map(|share| architectures.iter().map(move |on| (share.shape(), on))) {
         let format = architecture.format_for(shape.dtype);
-        let mut programs = Program::needed(&shape, Formats { activation: format, cached: format }, architecture);
-        programs.try_for_each(|program| keep(folder, &program))?;
+        // Rounding only adds a program.
+        let formats = Formats { activation: format, cached: format, quantize: Some(Quantization::Int8) };
+        Program::needed(&shape, formats, architecture).try_for_each(|program| keep(folder, &program))?;
     }
     Ok(())
 }

@@ -2,8 +2,10 @@
 
 use std::fmt;
 
-use plimsoll_plan::{Architecture, Dtype, ModelShape};
+use plimsoll_plan::{Architecture, Dtype, ModelShape, Quantization};
 use plimsoll_protocol::{Failure, Reason};
+
+use crate::packed::Packing;
 
 /// An mma takes 16 dimensions at a time.
 const HEAD_DIM_STEP: usize = 16;
@@ -37,13 +39,15 @@ pub fn check_shape(shape: &ModelShape) -> Result<(), Failure> {
     Err(Failure::new(Reason::UnsupportedModel, format!("{problem}: this model runs only on the CPU")))
 }
 
-/// The two formats that the kernels work in.
+/// The formats that the kernels work in.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Formats {
     /// Of the weights, and so of what they multiply.
     pub activation: Dtype,
     /// Of the keys and values, and so of the queries. With fp8, they are multiplied in f16.
     pub cached: Dtype,
+    /// What the layers' matrices are rounded to. They are still multiplied in the format of the activations.
+    pub quantize: Option<Quantization>,
 }
 
 /// One source file, with all that decides what it compiles to.
@@ -74,16 +78,20 @@ impl Program {
         .map(|(source, used)| Self::new(source, architecture, &definitions[..used]))
     }
 
-    /// The products with 4-bit weights, if the model has any.
-    pub(crate) fn packed(shape: &ModelShape, formats: Formats, architecture: Architecture) -> Option<Self> {
-        let group = shape.quantization_group?;
-        let definitions = [format!("-DACTIVATION={}", name(formats.activation)), format!("-DPACKED_GROUP={group}")];
-        Some(Self::new(source!("packed.cu"), architecture, &definitions))
+    /// The products with weights of 4 bits or 8.
+    pub(crate) fn packed(Packing { bits, group }: Packing, formats: Formats, architecture: Architecture) -> Self {
+        let definitions = [
+            format!("-DACTIVATION={}", name(formats.activation)),
+            format!("-DPACKED_BITS={bits}"),
+            format!("-DPACKED_GROUP={group}"),
+        ];
+        Self::new(source!("packed.cu"), architecture, &definitions)
     }
 
-    /// Both of those.
+    /// Those of both that the model uses.
     pub(crate) fn needed(shape: &ModelShape, formats: Formats, on: Architecture) -> impl Iterator<Item = Self> + use<> {
-        Self::all(shape, formats, on).into_iter().chain(Self::packed(shape, formats, on))
+        let packed = Packing::of(shape, formats.quantize).map(|packing| Self::packed(packing, formats, on));
+        Self::all(shape, formats, on).into_iter().chain(packed)
     }
 
     fn new(source: Source, architecture: Architecture, definitions: &[String]) -> Self {

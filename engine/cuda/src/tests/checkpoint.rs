@@ -5,19 +5,21 @@ use std::fs;
 
 use half::bf16;
 use plimsoll_checkpoint::{ModelConfig, Weights};
-use plimsoll_plan::{HostLimit, ModelShape, Planned, Sizing, Tokens};
+use plimsoll_packed::{PANEL, int8};
+use plimsoll_plan::{HostLimit, ModelShape, Planned, Quantization, Sizing, Tokens};
 use plimsoll_protocol::{Failure, TokenId};
 use plimsoll_scheduler::Backend;
 use safetensors::tensor::TensorView;
 use serde_json::json;
 
-use super::RAGGED;
 use super::reference::{add, attend, dot, random, rms_norm, rotate, swiglu};
+use super::{INT8, RAGGED};
 use crate::{Gpu, Loader, Settings};
 
 pub(super) struct Checkpoint {
     pub config: ModelConfig,
     pub weights: Weights,
+    quantize: Option<Quantization>,
     /// Each with its dimensions.
     tensors: BTreeMap<String, (Vec<usize>, Vec<f64>)>,
 }
@@ -25,6 +27,19 @@ pub(super) struct Checkpoint {
 impl Checkpoint {
     pub(super) fn new() -> Self {
         Self::edited(|_| {})
+    }
+
+    /// To be rounded as a GPU loads it. What it computes is then that of the rounded weights.
+    pub(super) fn in_int8() -> Self {
+        let mut model = Self { quantize: INT8, ..Self::new() };
+        for (_, (dimensions, values)) in model.tensors.iter_mut().filter(|(name, _)| name.contains("_proj")) {
+            for row in values.chunks_mut(dimensions[1]) {
+                let mut panel = vec![[0; PANEL]; int8::vectors(row.len())];
+                int8::set_output(&mut panel, 0, row, |value| value as f32);
+                (0..row.len()).for_each(|input| row[input] = int8::weight(&panel, 0, input).into());
+            }
+        }
+        model
     }
 
     /// With `edit` applied to the embedding table.
@@ -70,13 +85,19 @@ impl Checkpoint {
         });
         fs::write(folder.path().join("model.safetensors"), safetensors::serialize(views, None).unwrap()).unwrap();
         let config = ModelConfig::read(folder.path()).unwrap();
-        Self { weights: Weights::open(folder.path(), &config.shape).unwrap(), config, tensors }
+        Self { weights: Weights::open(folder.path(), &config.shape).unwrap(), config, quantize: None, tensors }
     }
 
     /// Its steps hold more readouts than the logits tile, and its cache is small enough to fill.
     pub(super) fn plan(&self, gpu: Option<&Gpu>) -> Planned {
         let (max_step_tokens, kv_tokens) = (Some(Tokens(300)), Some(Tokens(448)));
-        let sizing = Sizing { max_sequences: Some(12), max_step_tokens, kv_tokens, ..Sizing::default() };
+        let sizing = Sizing {
+            max_sequences: Some(12),
+            max_step_tokens,
+            kv_tokens,
+            quantize: self.quantize,
+            ..Sizing::default()
+        };
         plimsoll_plan::plan_on(&self.config.shape, &sizing, HostLimit::Unknown, gpu.map(Gpu::card)).unwrap()
     }
 

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, thread};
 
-use plimsoll_plan::{Architecture, Dtype, ModelShape, Tokens};
+use plimsoll_plan::{Architecture, Dtype, ModelShape, Quantization, Tokens};
 
 use crate::compile::Formats;
 use crate::{Gpu, Settings, Speed};
@@ -46,10 +46,16 @@ const PACKED_SHAPES: [ModelShape; 2] = [
     ModelShape { hidden: 96, intermediate: 288, dtype: Dtype::F16, quantization_group: Some(32), ..RAGGED },
 ];
 
+/// Shapes for 8 bits. Neither is whole groups, and each has an odd number of panels in some matrix.
+const INT8_SHAPES: [ModelShape; 2] =
+    [ModelShape { intermediate: 590, ..RAGGED }, ModelShape { dtype: Dtype::F16, ..RAGGED }];
+
+const INT8: Option<Quantization> = Some(Quantization::Int8);
+
 /// The formats that a card runs `shape` in, if its cache is wanted in `cached`.
 fn formats(shape: &ModelShape, cached: Dtype, on: Architecture) -> Formats {
     let cached = if cached == Dtype::Fp8 { cached } else { on.format_for(cached) };
-    Formats { activation: on.format_for(shape.dtype), cached }
+    Formats { activation: on.format_for(shape.dtype), cached, quantize: None }
 }
 
 /// Shapes that between them take every path through the kernels, each with the format of its cache.

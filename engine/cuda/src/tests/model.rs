@@ -137,6 +137,15 @@ fn the_gpu_serves_as_the_reference_does_with_graphs_and_without() {
 }
 
 #[test]
+fn in_int8_the_gpu_serves_as_the_reference_does_on_the_rounded_weights() {
+    on_every_gpu(|gpu| {
+        let (model, tolerance) = (Checkpoint::in_int8(), if gpu.card().architecture.has_bf16() { 0.1 } else { 0.015 });
+        let backend = model.load(gpu, &settings()).unwrap();
+        serves_as_the_reference_does(&model, &model.plan(Some(gpu)).plan, backend, tolerance);
+    });
+}
+
+#[test]
 fn a_sequence_that_is_not_finite_harms_neither_its_batch_nor_the_next_owner_of_its_blocks() {
     on_every_gpu(|gpu| {
         let model = Checkpoint::edited(|table| table[300 * RAGGED.hidden] = f64::NAN);

@@ -53,15 +53,18 @@ fn for_every_shape(body: impl Fn(&Gpu, ModelShape, Dtype)) {
 
 impl Rig {
     fn new(gpu: &Gpu, shape: ModelShape, cached: Dtype, step: &Step, rows: usize) -> Self {
+        Self::in_formats(gpu, shape, formats(&shape, cached, gpu.card().architecture), step, rows)
+    }
+
+    fn in_formats(gpu: &Gpu, shape: ModelShape, formats: Formats, step: &Step, rows: usize) -> Self {
         let frequency = |pair| 10_000f32.powf(-2.0 * pair as f32 / shape.head_dim as f32);
         let rope_frequencies = (0..shape.head_dim / 2).map(frequency).collect();
         let (windows, eos_tokens) = (vec![Tokens(WINDOW), ModelConfig::NO_WINDOW], Vec::new());
         let config = ModelConfig { shape, norm_epsilon: 1e-2, rope_frequencies, rope_gain: 1.25, windows, eos_tokens };
-        let formats = formats(&shape, cached, gpu.card().architecture);
         let (stream, all) = (gpu.stream, Blocks(step.blocks.len()).tokens());
         let max_sequences = step.steering.len().max(1);
         let limits = Limits { max_context: all, max_sequences, max_step_tokens: Tokens(rows), kv_tokens: all };
-        let layout = Layout::new(&shape, &limits, Processor::Gpu, formats.cached);
+        let layout = Layout::quantized(&shape, &limits, Processor::Gpu, formats.cached, formats.quantize);
         let kernels = Kernels::load(gpu, &config, formats, settings().kernel_cache.as_deref()).unwrap();
         let arena = Arena::fixed(stream, &layout, true).unwrap();
         let cache = arena.attach_cache(stream, &layout, true).unwrap();

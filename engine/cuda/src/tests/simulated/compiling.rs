@@ -2,9 +2,9 @@ use std::fs;
 
 use plimsoll_plan::{Architecture, Dtype, ModelShape};
 
-use crate::compile::{self, Program, nvrtc};
+use crate::compile::{self, Formats, Program, nvrtc};
 use crate::tests::checkpoint::Checkpoint;
-use crate::tests::{PACKED_SHAPES, RAGGED, SHAPES, formats, settings, simulate};
+use crate::tests::{INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, SHAPES, formats, settings, simulate};
 use crate::{Gpu, Settings, check_shape, precompile};
 
 const ARCHITECTURES: [Architecture; 5] =
@@ -17,7 +17,9 @@ fn programs(shape: &ModelShape, cached: Dtype, architecture: Architecture) -> [P
     Program::all(shape, formats(shape, cached, architecture), architecture)
 }
 
+/// With those for int8, where a shape is not in 4 bits.
 fn needed(shapes: &[(ModelShape, Dtype)], architectures: &[Architecture]) -> Vec<Program> {
+    let formats = |shape, cached, on| Formats { quantize: INT8, ..formats(shape, cached, on) };
     let pairs = architectures.iter().flat_map(|&on| shapes.iter().map(move |shape| (on, shape)));
     pairs.flat_map(|(on, (shape, cached))| Program::needed(shape, formats(shape, *cached, on), on)).collect()
 }
@@ -79,7 +81,7 @@ fn a_filled_cache_needs_no_nvrtc() {
         assert!(!is_loaded("libcuda"));
     });
     simulate("--arch sm_86", || {
-        Checkpoint::new().load(&Gpu::open().unwrap(), &settings()).unwrap();
+        Checkpoint::in_int8().load(&Gpu::open().unwrap(), &settings()).unwrap();
         assert!(is_loaded("libcuda") && !is_loaded("libnvrtc"));
     });
 }
@@ -115,7 +117,8 @@ fn precompile_for_a_real_card() {
         let folder = settings().kernel_cache.unwrap();
         // The tests over HTTP make SmolLM2 in AWQ for themselves, so there is no folder to compile its kernels from.
         let smollm2_in_awq = ModelShape { dtype: Dtype::F16, quantization_group: Some(64), ..RAGGED };
-        let others = PACKED_SHAPES.into_iter().chain([smollm2_in_awq]).map(|shape| (shape, shape.dtype));
+        let others =
+            PACKED_SHAPES.into_iter().chain(INT8_SHAPES).chain([smollm2_in_awq]).map(|shape| (shape, shape.dtype));
         let shapes: Vec<_> = SHAPES.into_iter().chain(others).collect();
         needed(&shapes, &Architecture::PRECOMPILED).iter().for_each(|program| compile::keep(&folder, program).unwrap());
     });
