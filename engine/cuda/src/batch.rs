@@ -95,6 +95,13 @@ fn put_steering(rest: &mut &mut [u8], step: &Step, readouts: &mut [records::Read
     let end = step.blocks.len() + rest.len() / size_of::<u32>();
     let next_word = |rest: &[u8]| (end - rest.len() / size_of::<u32>()) as i32;
     for steering in &step.steering {
+        let row = step.readouts[steering.readout].row;
+        if step.drafted > 0 && row > step.locate(row).0.rows.start {
+            // The layout has room for one steering of each sequence, which the rows of its draft share.
+            let records::Readout { additions, addition_count, .. } = readouts[steering.readout - 1];
+            readouts[steering.readout] = records::Readout { additions, addition_count, ..readouts[steering.readout] };
+            continue;
+        }
         let readout = &mut readouts[steering.readout];
         let additions = steering.additions().map(|(token, value)| Addition { token, value });
         readout.additions = next_word(rest);
@@ -114,22 +121,21 @@ fn rows(step: &Step) -> impl Iterator<Item = Row> {
     })
 }
 
-fn is_decode(chunk: &Chunk) -> bool {
-    chunk.rows.len() == 1
+/// Each row of a draft attends as a sequence of its own would, so that the graphs of decode steps serve it too.
+fn is_decode(step: &Step, chunk: &Chunk) -> bool {
+    chunk.rows.len() == 1 + step.draft(chunk).len()
 }
 
 fn decodes(step: &Step) -> impl Iterator<Item = Decode> {
-    step.chunks.iter().filter(|chunk| is_decode(chunk)).map(|chunk| Decode {
-        row: chunk.rows.start as i32,
-        position: chunk.position as i32,
-        table: chunk.blocks.start as i32,
-        padding: 0,
+    step.chunks.iter().filter(|chunk| is_decode(step, chunk)).flat_map(|chunk| {
+        let (table, rows) = (chunk.blocks.start as i32, chunk.rows.clone().zip(chunk.position as i32..));
+        rows.map(move |(row, position)| Decode { row: row as i32, position, table, padding: 0 })
     })
 }
 
 /// A chunk's last tile has the most keys, so it starts first.
 fn tiles(step: &Step, group: usize) -> impl Iterator<Item = Tile> {
-    step.chunks.iter().filter(|chunk| !is_decode(chunk)).flat_map(move |chunk| {
+    step.chunks.iter().filter(|chunk| !is_decode(step, chunk)).flat_map(move |chunk| {
         let queries = chunk.rows.len() * group;
         (0..queries).step_by(Tile::QUERIES).rev().map(move |first| Tile {
             first_row: chunk.rows.start as i32,

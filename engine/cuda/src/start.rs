@@ -24,6 +24,8 @@ use crate::{Gpu, Settings, check_shape};
 
 /// A larger step runs for long enough that the host queues the next one in its shadow.
 const MAX_GRAPH_SEQUENCES: usize = 512;
+/// However few the sequences, their drafts can make a step of this many rows.
+const GRAPH_ROWS_FOR_DRAFTS: usize = 64;
 /// Steps this small are bound by their launches, so they get a graph whatever it takes.
 const MIN_GRAPH_SEQUENCES: usize = 8;
 
@@ -154,7 +156,8 @@ fn run(runner: &mut Runner, step: &Step) -> Result {
 /// Smallest first, for as long as the next is likely to leave the driver within its `allowance`. What a graph takes
 /// depends on the driver and on the model's depth, and the KV cache is worth more than the largest ones.
 fn capture_graphs(ranks: &mut Ranks<Rank>, limits: &Limits, allowance: Bytes) -> Result<(), Failure> {
-    let largest = bucket(limits.max_sequences.min(MAX_GRAPH_SEQUENCES), limits.max_step_tokens.0);
+    let largest =
+        bucket(limits.max_sequences.clamp(GRAPH_ROWS_FOR_DRAFTS, MAX_GRAPH_SEQUENCES), limits.max_step_tokens.0);
     for sequences in buckets(largest) {
         let has_room = ranks.each(CapturingGraphs, move |rank| {
             let before = rank.runtime()?;
@@ -181,10 +184,9 @@ fn blank_step(rows: usize, length: usize, readouts: usize) -> Step {
     let others = (1..readouts.min(rows)).map(|row| Readout { row, choice: Choice::Given(0), logprobs: None });
     Step {
         tokens: vec![0; rows],
-        carried: Vec::new(),
         chunks: (0..rows).step_by(length).map(chunk).collect(),
         blocks: vec![0; blocks],
         readouts: [first].into_iter().chain(others).collect(),
-        steering: Vec::new(),
+        ..Step::default()
     }
 }

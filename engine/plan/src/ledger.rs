@@ -28,6 +28,8 @@ const NCCL_ON_DEVICE: Bytes = Bytes::mib(512);
 const NCCL_ON_HOST: Bytes = Bytes::mib(256);
 /// The files beside the weights: the tokenizer and the configs.
 const SMALL_FILES: Bytes = Bytes::mib(32);
+/// A step that has more tokens in use than this can index is too busy for drafts.
+const MOST_LOOKUP_SLOTS: usize = 1 << 20;
 
 /// A line of the plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -170,13 +172,21 @@ fn pinned(layout: &Layout) -> Bytes {
     (STAGING + mirrored.into_iter().map(|kind| layout.buffer(kind).size()).sum()) * 2
 }
 
+impl Limits {
+    /// The size of the index that drafts are looked up in. A token takes two slots, and half should stay free.
+    pub fn lookup_slots(&self) -> usize {
+        (4 * self.kv_tokens.0).min(MOST_LOOKUP_SLOTS)
+    }
+}
+
 fn scheduler(limits: &Limits, requests: &RequestBudget) -> Bytes {
     let prefix_index = Bytes(256) * limits.kv_tokens.blocks().0;
     // Each running sequence has a block table, and each of two steps has a copy.
     let block_tables = Bytes(3 * 4) * limits.max_sequences * limits.max_context.blocks().0;
     let sequences = Bytes(512) * requests.max_open + Bytes(2 * 4) * requests.max_open_tokens().0;
     let step_and_results = Bytes::kib(1) * limits.max_step_tokens.0;
-    prefix_index + block_tables + sequences + step_and_results
+    let lookup_index = Bytes(4) * limits.lookup_slots();
+    prefix_index + lookup_index + block_tables + sequences + step_and_results
 }
 
 pub(crate) fn disk(shape: &ModelShape) -> Bytes {

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Event, Failure, Generation, Progress, RequestId};
 
 /// Changes whenever a frame's encoding does.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// From the sidecar to the worker. When the socket closes, the worker exits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -101,4 +101,8 @@ pub struct Load {
     pub kv_full: bool,
     /// Pre-emptions since the worker started.
     pub preemptions: u64,
+    /// Guessed tokens that steps have checked since the worker started.
+    pub drafted: u64,
+    /// Those of them that were right.
+    pub accepted: u64,
 }

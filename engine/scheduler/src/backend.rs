@@ -48,6 +48,8 @@ pub struct Step {
     pub readouts: Vec<Readout>,
     /// For the readouts that have any, in order.
     pub steering: Vec<Steering>,
+    /// How many rows are guesses. If any are, each chunk is one token and then its draft, all with the same steering.
+    pub drafted: usize,
 }
 
 /// A row whose input is the token of one of the previous step's readouts, in place of its entry in [`Step::tokens`].
@@ -59,7 +61,7 @@ pub struct Carried {
     pub readout: usize,
 }
 
-/// Consecutive tokens of one sequence: a part of its prompt, or its latest token.
+/// Consecutive tokens of one sequence: a part of its prompt, or its latest token and any guesses at the next.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chunk {
     /// Its rows in the step.
@@ -117,7 +119,8 @@ impl Step {
             chunks: Vec::with_capacity(limits.max_sequences),
             blocks: Vec::with_capacity(limits.max_sequences * limits.max_context.blocks().0),
             readouts: Vec::with_capacity(limits.max_step_tokens.0),
-            steering: Vec::with_capacity(limits.max_sequences),
+            steering: Vec::with_capacity(limits.max_step_tokens.0),
+            drafted: 0,
         }
     }
 
@@ -128,12 +131,18 @@ impl Step {
         self.blocks.clear();
         self.readouts.clear();
         self.steering.clear();
+        self.drafted = 0;
     }
 
     /// The steering of the readout of `row`, if it has any.
     pub fn steering_of(&self, row: usize) -> Option<&Steering> {
         let place = self.steering.binary_search_by_key(&row, |steering| self.readouts[steering.readout].row);
         place.ok().map(|place| &self.steering[place])
+    }
+
+    /// The tokens of `chunk` that are guesses.
+    pub fn draft(&self, chunk: &Chunk) -> &[TokenId] {
+        if self.drafted > 0 { &self.tokens[chunk.rows.start + 1..chunk.rows.end] } else { &[] }
     }
 
     /// The block table of `chunk`.

@@ -1,5 +1,6 @@
 //! Decides which tokens each step runs.
 
+mod filling;
 mod results;
 
 use std::collections::BTreeMap;
@@ -9,8 +10,9 @@ use plimsoll_protocol::{Event, Failure, Finish, Generation, Load, Refusal, Reque
 
 use crate::batch::Batch;
 use crate::blocks::BlockPool;
+use crate::drafts::Drafter;
 use crate::sequence::Sequence;
-use crate::{Backend, Guide, Reading, Step};
+use crate::{Backend, Guide, Reading, Step, StepCost};
 
 /// Continuous batching over a paged KV cache. It holds every request to the plan, whoever sent it.
 pub struct Scheduler {
@@ -19,6 +21,7 @@ pub struct Scheduler {
     vocab: usize,
     pool: BlockPool,
     guide: Option<Box<dyn Guide + Send>>,
+    drafter: Option<Drafter>,
     /// Whether the last step had nothing to run, and nothing to wait for but the guide.
     is_stalled: bool,
     /// Oldest first. Only the last can be more than a row short of the end of its prompt.
@@ -30,6 +33,9 @@ pub struct Scheduler {
     open_tokens: usize,
     kv_full: bool,
     preemptions: u64,
+    /// The guessed tokens that steps have checked, and those that were right.
+    drafted: u64,
+    accepted: u64,
     /// The step being made, and the one before it, which a back end that runs ahead still has in flight.
     next: Batch,
     in_flight: Batch,
@@ -46,6 +52,7 @@ impl Scheduler {
             vocab,
             pool: BlockPool::new(limits.kv_tokens.blocks()),
             guide: None,
+            drafter: None,
             is_stalled: false,
             running: Vec::with_capacity(limits.max_sequences),
             waiting: BTreeMap::new(),
@@ -53,6 +60,8 @@ impl Scheduler {
             open_tokens: 0,
             kv_full: false,
             preemptions: 0,
+            drafted: 0,
+            accepted: 0,
             next: Batch::with_room_for(&limits),
             in_flight: Batch::with_room_for(&limits),
             readings: vec![Reading::default(); limits.max_step_tokens.0],
@@ -63,6 +72,11 @@ impl Scheduler {
     /// The same, with a guide. Without one it refuses every constraint.
     pub fn with_guide(self, guide: impl Guide + Send + 'static) -> Self {
         Self { guide: Some(Box::new(guide)), ..self }
+    }
+
+    /// The same, guessing up to `most` tokens of a sequence in a step, where `cost` says that it pays.
+    pub fn with_drafts(self, most: Tokens, cost: StepCost) -> Self {
+        Self { drafter: (most.0 > 0).then(|| Drafter::new(&self.limits, most, cost)), ..self }
     }
 
     /// Queues a request, or ends it with a refusal. Each id must be greater than the one before.
@@ -122,15 +136,14 @@ impl Scheduler {
     ///
     /// The step is empty if every sequence waits for a mask, or if a mask waits for the step in flight. Running the
     /// others meanwhile would keep the device busy, but would leave the constrained ones out of every second step.
+    /// So it is behind a step with drafts, whose results say at which position each sequence goes on.
     pub fn prepare(&mut self) -> Option<&Step> {
         if self.is_idle() {
             return None;
         }
-        if !self.running.iter().any(|sequence| sequence.steerer.is_drawing()) {
+        if self.in_flight.step.drafted == 0 && !self.running.iter().any(|sequence| sequence.steerer.is_drawing()) {
             self.hear_guide();
-            self.kv_full = false;
-            self.continue_running();
-            self.admit_waiting();
+            self.fill();
         }
         Some(&self.next.step)
     }
@@ -149,47 +162,6 @@ impl Scheduler {
         self.settle();
         self.next.clear();
         Ok(())
-    }
-
-    /// Each was admitted only when its elders had left some room, so all have a place unless one was waiting for a mask.
-    fn continue_running(&mut self) {
-        let mut index = 0;
-        while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.is_fully_scheduled() {
-                index += 1;
-            } else if sequence.grow(&mut self.pool) {
-                self.next.add(sequence, self.limits.max_step_tokens);
-                index += 1;
-            } else if let Some(mut youngest) = self.running.pop() {
-                youngest.release(&mut self.pool);
-                self.waiting.insert(youngest.id, youngest);
-                self.preemptions += 1;
-                self.kv_full = true;
-            }
-        }
-    }
-
-    /// Strictly in order, or a stream of short prompts could keep a long one out for ever.
-    fn admit_waiting(&mut self) {
-        while !self.kv_full
-            && self.running.len() < self.limits.max_sequences
-            && Tokens(self.next.step.tokens.len()) < self.limits.max_step_tokens
-            && let Some(mut oldest) = self.waiting.first_entry()
-        {
-            let mut constraints = self.guide.iter().zip(oldest.get().steerer.unopened());
-            if constraints.any(|(guide, constraint)| !guide.has_room_for(constraint)) {
-                return;
-            }
-            if !oldest.get_mut().admit(&mut self.pool) {
-                self.kv_full = true;
-                return;
-            }
-            let mut sequence = oldest.remove();
-            self.events.extend(sequence.announce().map(|started| (sequence.id, started)));
-            self.guide.iter_mut().for_each(|guide| sequence.tell(guide.as_mut()));
-            self.next.add(&mut sequence, self.limits.max_step_tokens);
-            self.running.push(sequence);
-        }
     }
 
     /// Forgets the prefix cache, and lets `backend` give its memory back. It does nothing unless it is idle.
@@ -213,6 +185,8 @@ impl Scheduler {
             kv_used: self.pool.held().tokens().min(self.limits.kv_tokens),
             kv_full: self.kv_full && !self.waiting.is_empty(),
             preemptions: self.preemptions,
+            drafted: self.drafted,
+            accepted: self.accepted,
         }
     }
 }

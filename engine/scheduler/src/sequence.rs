@@ -1,12 +1,16 @@
 //! One request's tokens, and how far the model has got with them.
 
-use plimsoll_plan::{BLOCK_TOKENS, Blocks, Tokens};
-use plimsoll_protocol::{Event, Finish, Generation, RequestId, Sampling, Scored, TokenId};
+mod draft;
+mod results;
+
+use plimsoll_plan::{Blocks, Tokens};
+use plimsoll_protocol::{Event, Finish, Generation, RequestId, Sampling, TokenId};
 
 use crate::blocks::{BlockPool, Prefix};
+use crate::drafts::Lookup;
 use crate::draw::uniform;
 use crate::steering::Steerer;
-use crate::{Allowed, BlockId, Carried, Choice, Chunk, Guide, Reading, Readout, Step};
+use crate::{Allowed, BlockId, Carried, Choice, Chunk, Guide, Readout, Step};
 
 pub(crate) struct Sequence {
     pub id: RequestId,
@@ -33,6 +37,9 @@ pub(crate) struct Sequence {
     /// How many of its blocks are on offer in the prefix cache, and the name of their tokens.
     published: usize,
     prefix: Prefix,
+    lookup: Lookup,
+    /// How many guesses it adds to the step being made.
+    draft: usize,
 }
 
 impl Sequence {
@@ -61,6 +68,8 @@ impl Sequence {
             table: Vec::new(),
             published: 0,
             prefix: Prefix::default(),
+            lookup: Lookup::new(id),
+            draft: 0,
         }
     }
 
@@ -130,7 +139,7 @@ impl Sequence {
     }
 
     /// Its tokens so far, with the one that a step in flight may be drawing.
-    fn length(&self) -> usize {
+    pub(crate) fn length(&self) -> usize {
         self.tokens.len().max(self.next_readout)
     }
 
@@ -144,7 +153,7 @@ impl Sequence {
             && (self.longest.0 > self.prompt_length || self.computed == self.prompt_length)
     }
 
-    /// Adds as many of its uncomputed tokens as fit in a step of `budget`. Returns whether there were any.
+    /// Adds as many of its uncomputed tokens as fit in a step of `budget`, and its draft. Returns whether there were any.
     pub(crate) fn join(&mut self, step: &mut Step, budget: Tokens) -> bool {
         let (first_row, first_block, start) = (step.tokens.len(), step.blocks.len(), self.computed);
         // Its last row draws a token, and so has to wait for the mask.
@@ -158,6 +167,12 @@ impl Sequence {
             step.carried.push(Carried { row: step.tokens.len(), readout: self.last_draw });
             step.tokens.push(0);
         }
+        let draft = std::mem::take(&mut self.draft);
+        if draft > 0 {
+            step.tokens.extend(self.guesses().take(draft).map(|(token, _)| token));
+            step.drafted += draft;
+        }
+        let end = end + draft;
         step.blocks.extend(&self.table[..Tokens(end).blocks().0]);
         step.chunks.push(Chunk {
             rows: first_row..step.tokens.len(),
@@ -180,40 +195,5 @@ impl Sequence {
         }
         self.computed = end;
         true
-    }
-
-    /// Takes in the results of its chunk. Returns how it ended, if it has.
-    pub(crate) fn settle(
-        &mut self,
-        chunk: &Chunk,
-        readings: &[Reading],
-        pool: &mut BlockPool,
-        mut report: impl FnMut(Event),
-    ) -> Option<Finish> {
-        let end = chunk.position + chunk.rows.len();
-        // If it was pre-empted while the chunk ran, it has no blocks to offer.
-        while self.published < end.min(self.computed) / BLOCK_TOKENS {
-            self.prefix =
-                pool.publish(self.table[self.published], self.prefix, self.tokens.as_chunks().0[self.published]);
-            self.published += 1;
-        }
-
-        for reading in readings {
-            let Some(token) = reading.token else { return Some(Finish::NotFinite) };
-            let logprob = self.logprobs.map(|_| reading.logprob);
-            let scored = Scored { token, logprob, top: reading.top[..self.logprobs.unwrap_or(0)].to_vec() };
-            self.next_report += 1;
-            if self.next_report <= self.prompt_length {
-                report(Event::Prompt(scored));
-                continue;
-            }
-            self.tokens.push(token);
-            report(Event::Output(scored));
-            if self.steerer.stops_at(token) {
-                return Some(Finish::StopToken);
-            }
-        }
-        let is_full = self.tokens.len() == self.longest.0 && end >= self.prompt_length;
-        is_full.then_some(Finish::Length).or_else(|| self.constraint_ending())
     }
 }

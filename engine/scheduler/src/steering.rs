@@ -92,6 +92,15 @@ impl Steerer {
         matches!(self.following, Following::Drawing)
     }
 
+    /// The first position after `position` whose steering may differ from its own.
+    pub(crate) fn same_until(&self, position: usize) -> usize {
+        match self.following {
+            Following::Nothing if position < self.earliest_stop => self.earliest_stop,
+            Following::Nothing => usize::MAX,
+            _ => position + 1,
+        }
+    }
+
     /// The steering of the draw for `position`, if it needs any.
     pub(crate) fn steer(&mut self, readout: usize, position: usize) -> Option<Steering> {
         let mask = match &mut self.following {

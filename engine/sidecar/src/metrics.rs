@@ -14,6 +14,8 @@ use crate::answer::Usage;
 pub(crate) struct Metrics {
     pub preemptions: IntCounter,
     pub resumes: IntCounter,
+    pub drafted: IntCounter,
+    pub accepted: IntCounter,
     pub first_token: Histogram,
     pub between_tokens: Histogram,
     pub whole_request: Histogram,
@@ -45,6 +47,8 @@ impl Metrics {
                 "preemptions_total",
                 "Times that a request gave up its KV blocks.",
             ))?,
+            drafted: IntCounter::with_opts(opts("draft_tokens_total", "Guessed tokens that steps have checked."))?,
+            accepted: IntCounter::with_opts(opts("draft_tokens_accepted_total", "Guessed tokens that were right."))?,
             refusals: by("reason", "refusals_total", "Requests that were not accepted.")?,
             generations: by("outcome", "generations_total", "Requests that were accepted, by how they ended.")?,
             tokens: by("kind", "tokens_total", "Tokens of the requests that have ended.")?,
@@ -69,8 +73,9 @@ impl Metrics {
     pub(crate) fn render(&self, report: &Report) -> Result<String> {
         let registry = Registry::new();
         let add = |collector: Box<dyn Collector>| registry.register(collector);
-        add(Box::new(self.preemptions.clone()))?;
-        add(Box::new(self.resumes.clone()))?;
+        [&self.preemptions, &self.resumes, &self.drafted, &self.accepted]
+            .into_iter()
+            .try_for_each(|counter| add(Box::new(counter.clone())))?;
         [&self.ooms, &self.refusals, &self.generations, &self.tokens]
             .into_iter()
             .try_for_each(|counter| add(Box::new(counter.clone())))?;

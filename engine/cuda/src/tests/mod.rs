@@ -4,6 +4,7 @@
 //! own card instead, and needs nothing but this binary: then give `--skip simulated --test-threads 1`.
 
 mod checkpoint;
+mod drafts;
 mod kernels;
 mod model;
 mod reference;

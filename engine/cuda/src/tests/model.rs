@@ -92,7 +92,7 @@ fn serves_as_the_reference_does(model: &Checkpoint, plan: &Plan, backend: Box<dy
 }
 
 /// Returns the error of the token's log probability.
-fn check_scores(scored: &Scored, logits: &[f64], alternatives: usize, tolerance: f64) -> f64 {
+pub(super) fn check_scores(scored: &Scored, logits: &[f64], alternatives: usize, tolerance: f64) -> f64 {
     let logprobs = reference::log_softmax(logits);
     let error = |token: usize, logprob: f32| (logprobs[token] - f64::from(logprob)).abs();
     assert_eq!(scored.top.len(), alternatives);

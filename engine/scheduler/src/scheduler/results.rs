@@ -18,11 +18,15 @@ impl Scheduler {
             taken += own;
 
             let Some(sequence) = find(&mut self.running, &mut self.waiting, id) else { continue };
+            let draft = self.next.step.draft(chunk);
+            let accepted = draft.iter().zip(readings).take_while(|&(&guess, drawn)| drawn.token == Some(guess)).count();
+            self.drafted += draft.len() as u64;
+            self.accepted += accepted as u64;
             let report = |event| {
                 self.open_tokens += usize::from(matches!(event, Event::Output(_)));
                 self.events.push((id, event));
             };
-            match sequence.settle(chunk, readings, &mut self.pool, report) {
+            match sequence.settle(chunk, readings, draft.len() - accepted, &mut self.pool, report) {
                 Some(finish) => self.finish(id, finish),
                 None => self.guide.iter_mut().for_each(|guide| sequence.tell(guide.as_mut())),
             }

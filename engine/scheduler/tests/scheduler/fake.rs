@@ -11,6 +11,8 @@ use plimsoll_protocol::{Failure, TokenId};
 use plimsoll_scheduler::{Backend, Choice, Reading, Steering, Step};
 
 pub const VOCAB: usize = 50;
+/// With this seed or a greater one, the output goes round three tokens, but for a slip now and then.
+pub const REPETITIVE_SEED: u64 = 2;
 
 pub struct FakeBackend {
     limits: Limits,
@@ -20,6 +22,7 @@ pub struct FakeBackend {
     /// The readings of the latest step.
     latest: Vec<Reading>,
     pub rows_run: usize,
+    pub longest_draft: usize,
     /// The distinct blocks in the tables of the latest step.
     pub blocks_seen: usize,
 }
@@ -49,6 +52,7 @@ impl FakeBackend {
             runs_ahead: false,
             latest: Vec::new(),
             rows_run: 0,
+            longest_draft: 0,
             blocks_seen: 0,
         }
     }
@@ -68,6 +72,9 @@ impl Backend for FakeBackend {
         assert!(step.chunks.len() <= self.limits.max_sequences);
         assert!(step.chunks.iter().all(|chunk| !chunk.rows.is_empty()));
         assert!(self.runs_ahead || step.carried.is_empty());
+        let drafts = step.chunks.iter().map(|chunk| step.draft(chunk).len());
+        assert_eq!(drafts.clone().sum::<usize>(), step.drafted, "a prompt shares a step with drafts");
+        self.longest_draft = drafts.fold(self.longest_draft, usize::max);
         let mut tokens = step.tokens.clone();
         step.carried.iter().for_each(|carried| tokens[carried.row] = self.latest[carried.readout].token.unwrap());
         let earlier = std::mem::replace(&mut self.latest, vec![Reading::default(); step.readouts.len()]);
@@ -89,8 +96,11 @@ impl Backend for FakeBackend {
             reading.logprob = -((context % 1000) as f32);
             reading.token = Some(match readout.choice {
                 Choice::Given(token) => token,
-                Choice::Sample { uniform, .. } => {
-                    draw(hash((context, uniform.to_bits())), step.steering_of(readout.row))
+                Choice::Sample { uniform, sampling, .. } => {
+                    let random = hash((context, uniform.to_bits()));
+                    let repeats = sampling.seed >= REPETITIVE_SEED && !random.is_multiple_of(13);
+                    let next_in_turn = u64::from(tokens[readout.row] + 1) % 3;
+                    draw(if repeats { next_in_turn } else { random }, step.steering_of(readout.row))
                 }
             });
         }

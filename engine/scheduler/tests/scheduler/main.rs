@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod behaviour;
+mod drafts;
 mod fake;
 mod guide;
 mod properties;
@@ -13,7 +14,7 @@ use fake::{FakeBackend, VOCAB};
 use guide::FakeGuide;
 use plimsoll_plan::{Bytes, Limits, RequestBudget, Tokens};
 use plimsoll_protocol::{Event, Generation, RequestId, TokenId};
-use plimsoll_scheduler::Scheduler;
+use plimsoll_scheduler::{Scheduler, StepCost};
 
 const BUDGET: RequestBudget = RequestBudget {
     max_open: 100,
@@ -22,6 +23,9 @@ const BUDGET: RequestBudget = RequestBudget {
     text_bytes: Bytes(0),
     output_bytes: Bytes::mib(1),
 };
+
+/// With this, nearly every guess is drafted, however poor.
+const FREE_ROWS: StepCost = StepCost { fixed: 1.0, row: 1e-6, key: 0.0, stall: 0.0 };
 
 fn limits(max_context: usize, max_sequences: usize, max_step_tokens: usize, kv_tokens: usize) -> Limits {
     Limits {
@@ -53,6 +57,10 @@ impl Engine {
             backend: FakeBackend::new(limits),
             told: BTreeMap::new(),
         }
+    }
+
+    fn with_drafts(self, most: usize, cost: StepCost) -> Self {
+        Self { scheduler: self.scheduler.with_drafts(Tokens(most), cost), ..self }
     }
 
     fn submit(&mut self, generation: Generation) -> RequestId {

@@ -7,8 +7,9 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
+use crate::fake::REPETITIVE_SEED;
 use crate::guide::{failing_at, up_to};
-use crate::{Engine, limits, request};
+use crate::{Engine, FREE_ROWS, limits, request};
 
 const CONTEXT: usize = 96;
 
@@ -21,7 +22,7 @@ enum Action {
 
 /// Prompts are long runs of two tokens, so that many share a prefix.
 fn generations() -> impl Strategy<Value = Generation> {
-    (vec((0..2u32, 1..22usize), 1..4), 0..CONTEXT, any::<bool>(), vec(0..50u32, 0..2), 0..3u64).prop_map(
+    (vec((0..2u32, 1..22usize), 1..4), 0..CONTEXT, any::<bool>(), vec(0..50u32, 0..2), 0..REPETITIVE_SEED + 2).prop_map(
         |(runs, max_tokens, score_prompt, stop_tokens, seed)| {
             let prompt: Vec<u32> = runs.into_iter().flat_map(|(token, length)| vec![token; length]).collect();
             let max_tokens = max_tokens.saturating_sub(10).min(CONTEXT - prompt.len());
@@ -57,7 +58,7 @@ fn actions(generations: impl Strategy<Value = Generation> + 'static) -> impl Str
 fn checked_step(engine: &mut Engine) {
     let (was_idle, rows_before) = (engine.scheduler.is_idle(), engine.backend.rows_run);
     let ended = |engine: &Engine| engine.told.keys().filter(|&&id| engine.has_ended(id)).count();
-    let ended_before = ended(engine);
+    let (ended_before, drafted_before) = (ended(engine), engine.scheduler.load().drafted);
     let is_guided = |engine: &Engine| !engine.guide.0.lock().unwrap().open.is_empty();
     let was_guided = is_guided(engine);
     engine.step();
@@ -65,7 +66,7 @@ fn checked_step(engine: &mut Engine) {
         return;
     }
     assert_eq!(was_idle, engine.backend.rows_run == rows_before, "open requests must make progress");
-    if !was_idle && ended(engine) == ended_before {
+    if !was_idle && ended(engine) == ended_before && engine.scheduler.load().drafted == drafted_before {
         // All that is held is in the step's tables, but for the rest of one prompt.
         let (held, seen) = (engine.scheduler.load().kv_used.blocks().0, engine.backend.blocks_seen);
         assert!((seen..seen + Tokens(CONTEXT).blocks().0).contains(&held), "{held} blocks held, {seen} in use");
@@ -77,7 +78,7 @@ proptest! {
 
     #[test]
     fn a_resumed_request_goes_on_as_if_nothing_had_happened(generation in generations().boxed().prop_union(steered_generations().boxed()), cut in any::<Index>()) {
-        let run = |generation| Engine::new(limits(CONTEXT, 1, 7, CONTEXT)).run(generation);
+        let run = |generation| Engine::new(limits(CONTEXT, 1, 7, CONTEXT)).with_drafts(4, FREE_ROWS).run(generation);
         let generation = Generation { score_prompt: false, ..generation };
         let whole = run(generation.clone());
         let output: Vec<u32> =
@@ -87,7 +88,7 @@ proptest! {
         prop_assert_eq!(&rest[1..], &whole[1 + cut..]);
     }
 
-    /// The fake back end itself checks that no step passes the plan.
+    /// The fake back end itself checks that no step passes the plan. Alone, a request has no drafts.
     #[test]
     fn every_request_ends_as_it_would_alone_and_every_block_comes_back(
         actions in prop_oneof![actions(generations()), actions(steered_generations())],
@@ -95,10 +96,11 @@ proptest! {
         step_tokens in 1..50usize,
         spare_blocks in 0..10usize,
         runs_ahead in any::<bool>(),
+        draft_tokens in prop_oneof![Just(0), 1..20usize],
         (guide_delay, guide_room) in (0..3usize, 1..6usize),
     ) {
         let kv_tokens = CONTEXT + Blocks(spare_blocks).tokens().0;
-        let mut engine = Engine::new(limits(CONTEXT, sequences, step_tokens, kv_tokens));
+        let mut engine = Engine::new(limits(CONTEXT, sequences, step_tokens, kv_tokens)).with_drafts(draft_tokens, FREE_ROWS);
         engine.backend.runs_ahead = runs_ahead;
         engine.guide.0.lock().unwrap().delay = guide_delay;
         engine.guide.0.lock().unwrap().most_open = Some(guide_room);
@@ -112,15 +114,16 @@ proptest! {
             }
         }
         // The oldest request computes a token in every step, so none takes longer than its length.
-        // With a constraint, a token can take a step, one to drain it, and the guide's delay.
+        // With a constraint, a token can take a step, one to drain it, and the guide's delay. A draft is drained too.
         let is_guided = open.iter().any(|(_, generation)| generation.constraint.is_some());
-        for _ in 0..=open.len() * CONTEXT * if is_guided { 3 + guide_delay } else { 1 } {
+        for _ in 0..=open.len() * CONTEXT * if is_guided { 3 + guide_delay } else { 1 + usize::from(runs_ahead && draft_tokens > 0) } {
             if !engine.scheduler.is_idle() {
                 checked_step(&mut engine);
             }
         }
         prop_assert!(engine.scheduler.is_idle());
         prop_assert_eq!(engine.scheduler.load().kv_used, Tokens(0));
+        prop_assert!(engine.backend.longest_draft <= draft_tokens);
         prop_assert!(engine.guide.0.lock().unwrap().open.is_empty());
 
         for (id, generation) in open {

@@ -77,6 +77,8 @@ impl Replica {
     pub(crate) fn set_load(&self, load: Load) {
         let mut record = self.record();
         self.metrics.preemptions.inc_by(load.preemptions.saturating_sub(record.load.preemptions));
+        self.metrics.drafted.inc_by(load.drafted.saturating_sub(record.load.drafted));
+        self.metrics.accepted.inc_by(load.accepted.saturating_sub(record.load.accepted));
         record.gauges.observe_cache(load.kv_full, Instant::now());
         record.load = load;
     }

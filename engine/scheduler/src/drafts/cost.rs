@@ -1,0 +1,58 @@
+//! What a decode step takes, and what one more row adds to it.
+
+use plimsoll_plan::{Item, ModelShape, Plan};
+
+/// A model of a decode step's time, in any one unit. Only the ratios matter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StepCost {
+    /// Of any step: reading the weights.
+    pub fixed: f32,
+    /// Of each row: multiplying by them.
+    pub row: f32,
+    /// Of each key that a row attends to.
+    pub key: f32,
+    /// Of a step that has drafts, if the back end must then stand idle until the host has seen the results.
+    pub stall: f32,
+}
+
+/// Two cores. More have more arithmetic for each byte that they read, and so draft less than they could.
+mod cpu {
+    pub(super) const BYTES_A_SECOND: f32 = 32e9;
+    pub(super) const MULTIPLICATIONS_A_SECOND: f32 = 96e9;
+}
+
+/// Round figures for a data-centre card, which are assumed and not measured.
+mod gpu {
+    pub(super) const BYTES_A_SECOND: f32 = 1.6e12;
+    pub(super) const MULTIPLICATIONS_A_SECOND: f32 = 100e12;
+    pub(super) const SECONDS_TO_START_A_LAYERS_KERNELS: f32 = 30e-6;
+    pub(super) const SECONDS_TO_THE_HOST_AND_BACK: f32 = 150e-6;
+}
+
+impl StepCost {
+    /// In seconds, for `shape` as it is planned. If that is on GPUs, `gpus` share it.
+    pub fn of(shape: &ModelShape, plan: &Plan, gpus: usize) -> Self {
+        let ledger = plan.device.as_ref().unwrap_or(&plan.host);
+        let [weights, cache] = [Item::Weights, Item::KvCache].map(|item| ledger.item(item).0 as f32);
+        let (parameters, layers) = (shape.parameters() as f32, shape.layers as f32);
+        match plan.device {
+            None => Self {
+                fixed: weights / cpu::BYTES_A_SECOND,
+                row: parameters / cpu::MULTIPLICATIONS_A_SECOND,
+                key: 2.0 * layers * shape.query_width() as f32 / cpu::MULTIPLICATIONS_A_SECOND,
+                stall: 0.0,
+            },
+            Some(_) => Self {
+                fixed: weights / gpu::BYTES_A_SECOND + layers * gpu::SECONDS_TO_START_A_LAYERS_KERNELS,
+                row: parameters / gpus as f32 / gpu::MULTIPLICATIONS_A_SECOND,
+                // Each row reads its keys and values for itself.
+                key: cache / plan.limits.kv_tokens.0 as f32 / gpu::BYTES_A_SECOND,
+                stall: gpu::SECONDS_TO_THE_HOST_AND_BACK,
+            },
+        }
+    }
+
+    pub(crate) fn of_row(&self, keys: usize) -> f32 {
+        self.row + self.key * keys as f32
+    }
+}

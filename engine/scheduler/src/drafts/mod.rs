@@ -1,0 +1,99 @@
+//! Speculation: decides which sequences add guessed tokens to a decode step, and how many.
+//!
+//! A drafted token is one more row, with an ordinary draw. Draws depend on the seed and the position alone, so as long
+//! as each one equals the next row's guess, they are the very tokens that further steps would have drawn.
+
+mod cost;
+mod lookup;
+
+pub use cost::StepCost;
+pub(crate) use lookup::{Index, Lookup};
+use plimsoll_plan::{Limits, Tokens};
+
+use crate::blocks::BlockPool;
+use crate::sequence::Sequence;
+
+/// Costs and chances are estimates, so a row must be expected to repay this many times its cost.
+const MARGIN: f32 = 1.25;
+/// The most that others' drafts may be expected to slow a sequence down.
+const MOST_SLOWDOWN: f32 = 1.125;
+/// A prompt that is found in the prefix cache needs no steps, but is still indexed only so much at a time.
+const LEAST_INDEXED_A_STEP: usize = 1024;
+
+/// A row that a sequence could add.
+struct Offer {
+    sequence: usize,
+    chance: f32,
+    cost: f32,
+}
+
+/// What a step is expected to yield, and to take.
+#[derive(Clone, Copy)]
+struct Forecast {
+    tokens: f32,
+    cost: f32,
+}
+
+impl Forecast {
+    fn gains_by(self, offer: &Offer) -> bool {
+        offer.chance * self.cost > MARGIN * offer.cost * self.tokens
+    }
+}
+
+pub(crate) struct Drafter {
+    most: Tokens,
+    cost: StepCost,
+    step_tokens: usize,
+    index: Index,
+    offers: Vec<Offer>,
+}
+
+impl Drafter {
+    pub(crate) fn new(limits: &Limits, most: Tokens, cost: StepCost) -> Self {
+        let (step_tokens, index) = (limits.max_step_tokens.0, Index::new(limits.lookup_slots()));
+        Self { most, cost, step_tokens, index, offers: Vec::with_capacity(step_tokens) }
+    }
+
+    /// Indexes new tokens, faster than steps can run them.
+    pub(crate) fn follow(&mut self, running: &mut [Sequence]) {
+        let mut budget = (2 * self.step_tokens).max(LEAST_INDEXED_A_STEP);
+        running.iter_mut().for_each(|sequence| sequence.look_up(&mut self.index, &mut budget));
+    }
+
+    /// Gives drafts to the sequences of a step that has one row of each, if that is expected to pay.
+    pub(crate) fn draft(&mut self, running: &mut [Sequence], pool: &mut BlockPool) {
+        let rows: f32 = running.iter().map(|sequence| self.cost.of_row(sequence.length())).sum();
+        let plain = Forecast { tokens: running.len() as f32, cost: self.cost.fixed + rows };
+        let least_gain = self.gather_offers(running, plain);
+        let taken = self.choose(plain, plain.cost * (1.0 + least_gain) * MOST_SLOWDOWN);
+        self.offers[..taken].iter().for_each(|offer| running[offer.sequence].lengthen_draft(pool));
+    }
+
+    /// Returns how many more tokens the sequence with the least to offer can expect.
+    fn gather_offers(&mut self, running: &[Sequence], plain: Forecast) -> f32 {
+        self.offers.clear();
+        let (spare_rows, mut least_gain) = (self.step_tokens.saturating_sub(running.len()), f32::MAX);
+        for (index, sequence) in running.iter().enumerate() {
+            let (first, cost) = (self.offers.len(), self.cost.of_row(sequence.length()));
+            let offers = sequence.guesses().map(|(_, chance)| Offer { sequence: index, chance, cost });
+            let most = self.most.0.min(spare_rows - first);
+            self.offers.extend(offers.take(most).take_while(|offer| plain.gains_by(offer)));
+            least_gain = least_gain.min(self.offers[first..].iter().map(|offer| offer.chance).sum());
+        }
+        least_gain
+    }
+
+    /// Puts the best offers first, and returns how many to take.
+    fn choose(&mut self, plain: Forecast, most_cost: f32) -> usize {
+        self.offers.sort_unstable_by(|one, other| (other.chance / other.cost).total_cmp(&(one.chance / one.cost)));
+        let (mut step, mut taken) = (Forecast { cost: plain.cost + self.cost.stall, ..plain }, 0);
+        for offer in &self.offers {
+            if !step.gains_by(offer) || step.cost + offer.cost > most_cost {
+                break;
+            }
+            (step, taken) = (Forecast { tokens: step.tokens + offer.chance, cost: step.cost + offer.cost }, taken + 1);
+        }
+        let repays_the_stall = step.tokens * plain.cost > plain.tokens * step.cost;
+        if repays_the_stall { taken } else { 0 }
+    }
+}

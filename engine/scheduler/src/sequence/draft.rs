@@ -1,0 +1,44 @@
+//! The guessed tokens that a sequence adds to a step.
+
+use plimsoll_plan::Tokens;
+use plimsoll_protocol::TokenId;
+
+use super::Sequence;
+use crate::blocks::BlockPool;
+use crate::drafts::Index;
+
+impl Sequence {
+    pub(crate) fn look_up(&mut self, index: &mut Index, budget: &mut usize) {
+        self.lookup.catch_up(index, &self.tokens, self.prompt_length, budget);
+    }
+
+    /// Whether it has no more than its latest token to run.
+    pub(crate) fn is_decoding(&self) -> bool {
+        self.computed + 1 >= self.length()
+    }
+
+    /// The tokens that could follow its latest in a step, each with the chance that the draw after it is of use.
+    pub(crate) fn guesses(&self) -> impl Iterator<Item = (TokenId, f32)> {
+        let (next, in_flight) = (self.length(), self.length() - self.tokens.len());
+        let room = self.longest.0.min(self.steerer.same_until(next)).saturating_sub(next + 1);
+        let guesses = self.lookup.guesses(&self.tokens).take(in_flight + room);
+        guesses.take_while(|&(token, _)| !self.steerer.stops_at(token)).skip(in_flight)
+    }
+
+    /// Adds one of its guesses to its next chunk, unless that needs a block and none is free.
+    pub(crate) fn lengthen_draft(&mut self, pool: &mut BlockPool) {
+        if self.table.len() < Tokens(self.length() + self.draft + 1).blocks().0 {
+            let Some(block) = pool.allocate() else { return };
+            self.table.push(block);
+        }
+        self.draft += 1;
+    }
+
+    /// Forgets the rows from position `end` on, whose guesses were wrong, and gives back their blocks.
+    pub(super) fn take_back(&mut self, end: usize, pool: &mut BlockPool) {
+        (self.computed, self.next_readout) = (end, end + 1);
+        let kept = Tokens(end).blocks().0;
+        pool.release(&self.table[kept..]);
+        self.table.truncate(kept);
+    }
+}

@@ -1,0 +1,48 @@
+//! What a sequence makes of its readings.
+
+use plimsoll_plan::BLOCK_TOKENS;
+use plimsoll_protocol::{Event, Finish, Scored};
+
+use super::Sequence;
+use crate::blocks::BlockPool;
+use crate::{Chunk, Reading};
+
+impl Sequence {
+    /// Takes in the results of its chunk, but for the last `rejected` rows. Returns how it ended, if it has.
+    pub(crate) fn settle(
+        &mut self,
+        chunk: &Chunk,
+        readings: &[Reading],
+        rejected: usize,
+        pool: &mut BlockPool,
+        mut report: impl FnMut(Event),
+    ) -> Option<Finish> {
+        let end = chunk.position + chunk.rows.len() - rejected;
+        if rejected > 0 {
+            self.take_back(end, pool);
+        }
+        let ending = readings[..readings.len() - rejected].iter().find_map(|reading| self.read(reading, &mut report));
+        // If it was pre-empted while the chunk ran, it has no blocks to offer.
+        while self.published < end.min(self.computed) / BLOCK_TOKENS {
+            self.prefix =
+                pool.publish(self.table[self.published], self.prefix, self.tokens.as_chunks().0[self.published]);
+            self.published += 1;
+        }
+        let is_full = self.tokens.len() == self.longest.0 && end >= self.prompt_length;
+        ending.or(is_full.then_some(Finish::Length)).or_else(|| self.constraint_ending())
+    }
+
+    fn read(&mut self, reading: &Reading, mut report: impl FnMut(Event)) -> Option<Finish> {
+        let Some(token) = reading.token else { return Some(Finish::NotFinite) };
+        let logprob = self.logprobs.map(|_| reading.logprob);
+        let scored = Scored { token, logprob, top: reading.top[..self.logprobs.unwrap_or(0)].to_vec() };
+        self.next_report += 1;
+        if self.next_report <= self.prompt_length {
+            report(Event::Prompt(scored));
+            return None;
+        }
+        self.tokens.push(token);
+        report(Event::Output(scored));
+        self.steerer.stops_at(token).then_some(Finish::StopToken)
+    }
+}
