@@ -1,7 +1,7 @@
-.PHONY: help demo demo-down test chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator gpu-check crds
+.PHONY: help demo demo-down test chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation gpu-check crds
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
 demo: ## Start a throwaway cluster, deploy a model and print an answer (needs root)
 	@scripts/demo
@@ -35,6 +35,9 @@ bench-gateway: ## Measure what the gateway adds to a request
 
 bench-operator: ## Measure apply to Ready, and the operator with 1,000 models (needs root)
 	@scripts/bench-operator
+
+bench-speculation: ## Measure what guessing tokens from the prompt gains, and what it costs elsewhere
+	cargo bench --locked --workspace --bench speculation
 
 gpu-check: ## Check and measure the CUDA back end on this machine's GPU
 	@scripts/gpu-check

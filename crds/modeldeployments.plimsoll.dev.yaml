@@ -153,6 +153,13 @@ spec:
                 default: {}
                 description: Limits that the engine must keep. Those that are left out are fitted to the memory.
                 properties:
+                  draftTokens:
+                    description: The most tokens that a step guesses from a sequence's earlier text. The default is 7, and 0 turns guessing off.
+                    format: int32
+                    maximum: 31.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   kvDtype:
                     description: The format of the KV cache. fp8 halves it, at a small cost in accuracy. It does not suit Qwen2 or Qwen2.5.
                     enum:

@@ -5,6 +5,7 @@ pub mod bench;
 pub mod cgroup;
 pub mod gpu;
 pub mod hub;
+pub mod metrics;
 pub mod models;
 pub mod pod;
 pub mod program;

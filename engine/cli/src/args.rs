@@ -165,6 +165,9 @@ pub struct SizingFlags {
     /// Round the weights as they load, to about half their size [default: keep them as they are]
     #[arg(long, value_enum, value_name = "FORMAT", ignore_case = true)]
     quantize: Option<QuantizeFlag>,
+    /// The most tokens that a step guesses from a sequence's earlier text, or 0 for none [default: 7]
+    #[arg(long, value_name = "N")]
+    draft_tokens: Option<usize>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -213,6 +216,7 @@ impl From<SizingFlags> for Sizing {
                 KvDtypeFlag::Fp8 => Some(Dtype::Fp8),
             },
             quantize: flags.quantize.map(|QuantizeFlag::Int8| Quantization::Int8),
+            draft_tokens: flags.draft_tokens.map(Tokens),
         }
     }
 }

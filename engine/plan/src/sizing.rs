@@ -11,6 +11,9 @@ use crate::{
 pub const MAX_THREADS: usize = 128;
 const MAX_SEQUENCES: usize = 1 << 14;
 const MAX_STEP_TOKENS: usize = 1 << 17;
+/// With a sequence's own token, these make 8 rows and 32, which a GPU need not pad.
+const DEFAULT_DRAFT_TOKENS: Tokens = Tokens(7);
+const MAX_DRAFT_TOKENS: usize = 31;
 
 /// Which back end to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +56,9 @@ pub struct Sizing {
     /// What the weights are rounded to as they load.
     #[serde(default)]
     pub quantize: Option<Quantization>,
+    /// The most guessed tokens of one sequence in a step.
+    #[serde(default)]
+    pub draft_tokens: Option<Tokens>,
 }
 
 /// What bounds host memory.
@@ -152,6 +158,11 @@ impl Sizing {
         self.gpus.unwrap_or(1)
     }
 
+    /// The most guessed tokens of one sequence in a step, given or not.
+    pub fn most_drafted(&self) -> Tokens {
+        self.draft_tokens.unwrap_or(DEFAULT_DRAFT_TOKENS)
+    }
+
     /// Whether these settings ask for a GPU.
     pub fn wants_gpu(&self) -> bool {
         self.device == Device::Cuda || self.gpus.is_some() || self.gpu_type.is_some() || self.device_memory.is_some()
@@ -166,6 +177,7 @@ impl Sizing {
             ("max-sequences", self.max_sequences, 1, MAX_SEQUENCES),
             ("max-step-tokens", count(self.max_step_tokens), 1, MAX_STEP_TOKENS),
             ("kv-tokens", count(self.kv_tokens), MIN_POSITIONS, MAX_POSITIONS),
+            ("draft-tokens", count(self.draft_tokens), 0, MAX_DRAFT_TOKENS),
         ] {
             if let Some(given) = given.filter(|given| !(least..=most).contains(given)) {
                 return Err(SizingError::OutOfRange { name, given, least, most });

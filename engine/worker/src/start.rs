@@ -7,7 +7,7 @@ use plimsoll_cpu::Kernels;
 use plimsoll_cuda::{Gpu, Settings};
 use plimsoll_plan::{Bytes, Card, Dtype, HostLimit, Limits, ModelShape, Plan, Planned, Sizing, Tokens};
 use plimsoll_protocol::{Event, Failure, Finish, Generation, Orders, Progress, Reason, RequestId, ToSidecar, Work};
-use plimsoll_scheduler::{Backend, Scheduler};
+use plimsoll_scheduler::{Backend, Scheduler, StepCost};
 
 use crate::connection::Connection;
 use crate::device::choose_card;
@@ -96,7 +96,9 @@ impl Engine {
     pub(crate) fn around(loaded: Loaded, orders: &Orders, sidecar: &Connection) -> Result<Self, Failure> {
         let Loaded { plan, shape, backend } = loaded;
         let guide = plimsoll_grammar::ProcessGuide::start(orders, &plan, shape.vocab)?;
-        let scheduler = Scheduler::new(plan.limits, plan.requests, shape.vocab).with_guide(guide);
+        let scheduler = Scheduler::new(plan.limits, plan.requests, shape.vocab)
+            .with_guide(guide)
+            .with_drafts(orders.sizing.most_drafted(), StepCost::of(&shape, &plan, orders.sizing.gpu_count()));
         let (mut engine, start) = (Self { scheduler, backend, shape }, Instant::now());
         let work = engine.warm_up(&plan.limits)?;
         sidecar.send(&ToSidecar::Ready { work, took: start.elapsed() })?;

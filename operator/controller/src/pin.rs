@@ -21,7 +21,7 @@ const INTERFACE: i32 = 2;
 
 /// The oldest interface that has every flag of this spec's pods.
 fn least_interface(valid: &Valid) -> i32 {
-    if valid.sizing.quantize.is_some() { 2 } else { 1 }
+    if valid.sizing.quantize.is_some() || valid.sizing.draft_tokens.is_some() { 2 } else { 1 }
 }
 
 pub(crate) struct Choice {
@@ -149,6 +149,7 @@ mod tests {
         let edited = pass(&model(json!({"limits": {"maxContext": 64}})), Some(&before_int8), "new", 2).pinned;
         assert_eq!(edited.image, "old");
         assert_eq!(upgraded(&edited, &model(int8.clone()), 2), ("new".into(), true));
+        assert_eq!(upgraded(&edited, &model(json!({"limits": {"draftTokens": 0}})), 2), ("new".into(), true));
         assert_eq!(upgraded(&first(), &model(int8), 2), ("old".into(), true));
     }
 

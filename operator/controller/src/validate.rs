@@ -103,6 +103,7 @@ fn sizing(spec: &ModelDeploymentSpec) -> Result<Sizing, Cause> {
         kv_tokens: tokens(limits.kv_tokens),
         kv_dtype,
         quantize: limits.quantize.map(|plimsoll_api::Quantization::Int8| Quantization::Int8),
+        draft_tokens: tokens(limits.draft_tokens),
     })
 }
 

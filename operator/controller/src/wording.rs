@@ -5,9 +5,10 @@ use plimsoll_protocol::{Failure, Reason as Kind};
 
 use crate::cause::{Cause, Reason};
 
-const FIELDS: [(&str, &str); 10] = [
+const FIELDS: [(&str, &str); 11] = [
     ("max-context", "spec.limits.maxContext"),
     ("max-sequences", "spec.limits.maxSequences"),
+    ("draft-tokens", "spec.limits.draftTokens"),
     ("max-step-tokens", "spec.limits.maxStepTokens"),
     ("kv-tokens", "spec.limits.kvTokens"),
     ("kv-dtype", "spec.limits.kvDtype"),

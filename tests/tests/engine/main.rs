@@ -10,5 +10,6 @@ mod lifecycle;
 mod memory;
 mod plan;
 mod refusals;
+mod speculation;
 mod structured;
 mod telemetry;

@@ -8,6 +8,7 @@ mod host;
 mod resume;
 mod watchdog;
 
+use plimsoll_tests::metrics::metric;
 use plimsoll_tests::server::Server;
 use serde_json::{Value, json};
 
@@ -37,11 +38,4 @@ fn await_nothing_held(server: &Server) {
     server.await_report("nothing is held", |report| {
         report["kv"]["usedTokens"] == 0 && report["requests"] == json!({"running": 0, "waiting": 0})
     });
-}
-
-/// The sum of the series whose lines start with `name`.
-fn metric(server: &Server, name: &str) -> u64 {
-    let metrics = server.admin("/metrics").1;
-    let lines = metrics.lines().filter(|line| line.starts_with(&format!("plimsoll_{name}")));
-    lines.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
 }

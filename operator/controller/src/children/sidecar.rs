@@ -101,6 +101,7 @@ fn sizing_flags(sizing: Sizing) -> impl Iterator<Item = String> {
         flag("kv-tokens", sizing.kv_tokens.map(|tokens| tokens.0)),
         flag("kv-dtype", sizing.kv_dtype),
         flag("quantize", sizing.quantize),
+        flag("draft-tokens", sizing.draft_tokens.map(|tokens| tokens.0)),
     ]
     .into_iter()
     .flatten()

@@ -46,7 +46,7 @@ fn with_everything() -> Value {
         "gpu": {"count": 2, "type": "l4"},
         "limits": {
             "maxContext": 4096, "maxSequences": 8, "maxStepTokens": 512, "kvTokens": 8192, "kvDtype": "f16",
-            "quantize": "int8",
+            "quantize": "int8", "draftTokens": 0,
         },
         "resources": {"limits": {"memory": "8Gi", "cpu": 4}},
         "pod": {
