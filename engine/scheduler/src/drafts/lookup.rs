@@ -9,6 +9,8 @@ const FIRST_HIT_RATES: [f32; 5] = [0.25, 0.5, 0.75, 0.9, 0.95];
 const LONGEST_MATCH: usize = 1 << FIRST_HIT_RATES.len();
 /// The weight of the latest guess in its hit rate.
 const LEARNING_RATE: f32 = 0.125;
+/// The bits of a slot that hold some of its n-gram's hash, which spares most collisions a read of the tokens.
+const TAG: u32 = 0xff << 24;
 
 /// Where each n-gram last ended, for all sequences at once. Nothing is ever removed, and a collision overwrites.
 /// A slot has only a position, which its reader checks against its own tokens, so no request can see another's.
@@ -21,12 +23,13 @@ impl Index {
 
     /// Notes the n-grams that `text` ends with, and returns where they may have ended before.
     fn replace(&mut self, owner: RequestId, text: &[TokenId]) -> [usize; GRAMS.len()] {
+        let Some(latest) = text.last_chunk::<{ GRAMS[1] }>() else { return [0; _] };
         let mix = |hash: u64, value: u64| (hash.rotate_left(26) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         GRAMS.map(|length| {
-            let gram = &text[text.len().saturating_sub(length)..];
-            let hash = gram.iter().fold(mix(1, owner.0), |hash, &token| mix(hash, token.into()));
-            let slot = ((hash >> 32) * self.0.len() as u64) >> 32;
-            std::mem::replace(&mut self.0[slot as usize], text.len() as u32) as usize
+            let hash = latest.iter().rev().take(length).fold(mix(1, owner.0), |hash, &token| mix(hash, token.into()));
+            let (slot, tag) = (((hash >> 32) * self.0.len() as u64) >> 32, hash as u32 & TAG);
+            let earlier = std::mem::replace(&mut self.0[slot as usize], tag | text.len() as u32 & !TAG);
+            if earlier & TAG == tag { (earlier & !TAG) as usize } else { 0 }
         })
     }
 }

@@ -17,8 +17,10 @@ use crate::sequence::Sequence;
 const MARGIN: f32 = 1.25;
 /// The most that others' drafts may be expected to slow a sequence down.
 const MOST_SLOWDOWN: f32 = 1.125;
-/// A prompt that is found in the prefix cache needs no steps, but is still indexed only so much at a time.
-const LEAST_INDEXED_A_STEP: usize = 1024;
+/// The tokens indexed in a step, which bound the host's time however long the prompts. It has less to spare as more
+/// sequences run. One that the index has not caught up with gets no drafts.
+const INDEXED_ALONE: usize = 4096;
+const INDEXED_IN_A_CROWD: usize = 512;
 
 /// A row that a sequence could add.
 struct Offer {
@@ -54,16 +56,25 @@ impl Drafter {
         Self { most, cost, step_tokens, index, offers: Vec::with_capacity(step_tokens) }
     }
 
-    /// Indexes new tokens, faster than steps can run them.
+    /// Whether so many rows are running that not even a sure guess would pay. The index then waits for quieter steps.
+    pub(crate) fn is_too_busy(&self, running: &[Sequence]) -> bool {
+        let rows = self.cost_of_rows(running);
+        self.cost.fixed + rows <= MARGIN * rows
+    }
+
+    fn cost_of_rows(&self, running: &[Sequence]) -> f32 {
+        running.iter().map(|sequence| self.cost.of_row(sequence.length())).sum()
+    }
+
+    /// Indexes new tokens, those of the oldest sequence first.
     pub(crate) fn follow(&mut self, running: &mut [Sequence]) {
-        let mut budget = (2 * self.step_tokens).max(LEAST_INDEXED_A_STEP);
+        let mut budget = (INDEXED_ALONE / running.len().max(1)).max(INDEXED_IN_A_CROWD);
         running.iter_mut().for_each(|sequence| sequence.look_up(&mut self.index, &mut budget));
     }
 
     /// Gives drafts to the sequences of a step that has one row of each, if that is expected to pay.
     pub(crate) fn draft(&mut self, running: &mut [Sequence], pool: &mut BlockPool) {
-        let rows: f32 = running.iter().map(|sequence| self.cost.of_row(sequence.length())).sum();
-        let plain = Forecast { tokens: running.len() as f32, cost: self.cost.fixed + rows };
+        let plain = Forecast { tokens: running.len() as f32, cost: self.cost.fixed + self.cost_of_rows(running) };
         let least_gain = self.gather_offers(running, plain);
         let taken = self.choose(plain, plain.cost * (1.0 + least_gain) * MOST_SLOWDOWN);
         self.offers[..taken].iter().for_each(|offer| running[offer.sequence].lengthen_draft(pool));

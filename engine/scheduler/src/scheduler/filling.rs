@@ -33,7 +33,7 @@ impl Scheduler {
 
     /// A prompt has a sure use for the rows and the blocks, so there are no drafts while one could run.
     fn draft(&mut self) {
-        let Some(drafter) = &mut self.drafter else { return };
+        let Some(drafter) = self.drafter.as_mut().filter(|drafter| !drafter.is_too_busy(&self.running)) else { return };
         drafter.follow(&mut self.running);
         let admits_none = self.waiting.is_empty() || self.running.len() == self.limits.max_sequences;
         if admits_none && self.running.iter().all(Sequence::is_decoding) {

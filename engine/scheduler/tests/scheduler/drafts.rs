@@ -80,6 +80,13 @@ fn a_draft_stops_at_the_last_free_block() {
 }
 
 #[test]
+fn a_prompt_too_long_to_index_at_once_gets_its_drafts_a_step_later() {
+    let mut engine = Engine::new(limits(8192, 1, 8192, 8192)).with_drafts(7, FREE_ROWS);
+    engine.submit(Generation { prompt: [0, 1, 2].repeat(1400), ..repetitive(10) });
+    assert_eq!(steps(&mut engine)[..3], [4200, 1, 8]);
+}
+
+#[test]
 fn accepted_tokens_go_into_the_prefix_cache() {
     let mut engine = engine(FREE_ROWS);
     let prompt = [repetitive(0).prompt, outputs(&engine.run(repetitive(61)))].concat();
