@@ -12,6 +12,8 @@ use plimsoll_tests::server::{Server, peak_memory};
 /// The second is for cards that cannot hold the first.
 const SHAPES: [&str; 2] = ["tests/models/llama-3-8b-instruct", "tests/models/yi-6b-200k"];
 const MOST_CLIENTS: usize = 256;
+/// Random weights soon repeat themselves, and drafts would then hide what a step takes.
+const FLAGS: &str = "--random-weights --draft-tokens 0";
 
 fn print_memory(plan: &Plan, worker_peak: Bytes) {
     let (device, measured) = (plan.device.as_ref().unwrap(), plan.measured.as_ref().unwrap());
@@ -35,7 +37,7 @@ fn share(model: &str) {
     let mut there = [8, 4, 2].into_iter().filter(|&gpus| Probed::find_several(gpus).is_ok());
     let Some(gpus) = there.find(divides) else { return println!("SKIPPED: sharing it needs several cards") };
     println!("On {gpus} GPUs");
-    let mut server = Server::start(plimsoll(&format!("serve --gpus {gpus} --random-weights")).arg(model)).ready();
+    let mut server = Server::start(plimsoll(&format!("serve --gpus {gpus} {FLAGS}")).arg(model)).ready();
     let plan: Plan = serde_json::from_value(server.report()["plan"].take()).unwrap();
     output_rate(&server, 1, 8, 256, 3);
     prefill_rate(&server, 4096.min(plan.limits.max_context.0 - 1), 3);
@@ -50,7 +52,7 @@ fn main() {
     let model =
         model.expect("no GPU with room for the 8B or the 6B shape was found: see `plimsoll plan --device cuda`");
     println!("{model}, with random weights");
-    let mut server = Server::start(plimsoll("serve --device cuda --random-weights").arg(model)).ready();
+    let mut server = Server::start(plimsoll(&format!("serve --device cuda {FLAGS}")).arg(model)).ready();
     let plan: Plan = serde_json::from_value(server.report()["plan"].take()).unwrap();
 
     let one_stream = output_rate(&server, 1, 8, 256, 3);

@@ -1,6 +1,7 @@
 //! Finding a GPU, and what is said when it is missing or crowded.
 
 use plimsoll_tests::gpu::Gpu;
+use plimsoll_tests::metrics::metric;
 use plimsoll_tests::models::{LLAMA3_ROPE, tiny};
 use plimsoll_tests::program::{plimsoll, root, run};
 use plimsoll_tests::server::Server;
@@ -35,18 +36,22 @@ fn cuda_never_falls_back_and_says_what_is_missing() {
 }
 
 #[test]
-fn a_decode_step_is_one_graph_launch_and_one_wait_on_each_gpu() {
+fn a_decode_step_is_one_graph_launch_and_one_wait_on_each_gpu_with_drafts_or_without() {
     const COUNTS: [&str; 5] = ["graphLaunches", "synchronisations", "kernelLaunches", "matmuls", "collectives"];
-    for gpus in [1, 4] {
+    for (gpus, drafts) in [(1, 0), (4, 0), (4, 7)] {
         let gpu = Gpu::new(&format!("--gpus {gpus} --skip-arithmetic"));
-        let server = gpu.serve(&tiny(LLAMA3_ROPE), &format!("--gpus {gpus} {SMALL}"));
+        let server = gpu.serve(&tiny(LLAMA3_ROPE), &format!("--gpus {gpus} --draft-tokens {drafts} {SMALL}"));
         let work_for = |max_tokens| {
             let before = COUNTS.map(|name| gpu.count(name));
             server.complete(&request(max_tokens));
             [0, 1, 2, 3, 4].map(|index| gpu.count(COUNTS[index]) - before[index])
         };
-        let (short, long) = (work_for(10), work_for(110));
-        assert_eq!([0, 1, 2, 3, 4].map(|index| long[index] - short[index]), [100 * gpus, 100 * gpus, 0, 0, 0]);
+        let accepted = || metric(&server, "draft_tokens_accepted_total");
+        let (short, accepted_of_short, long) = (work_for(10), accepted(), work_for(110));
+        // With no arithmetic every token is 0, so every guess is right, and saves a step.
+        let steps = 100 - (accepted() - 2 * accepted_of_short);
+        assert!(if drafts > 0 { steps < 25 } else { steps == 100 }, "{steps} steps");
+        assert_eq!([0, 1, 2, 3, 4].map(|index| long[index] - short[index]), [steps * gpus, steps * gpus, 0, 0, 0]);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use plimsoll_cuda::Probed;
 use plimsoll_tests::gpu::{Gpu, is_real};
+use plimsoll_tests::metrics::metric;
 use plimsoll_tests::models::{AWQ, LLAMA3_ROPE, QWEN2, QWEN3, tiny};
 use plimsoll_tests::reference::{Case, Tolerance, assert_agrees, assert_scores_agree, cases};
 use plimsoll_tests::server::Server;
@@ -33,9 +34,10 @@ fn assert_same_on(name: &str, counts: &[usize]) {
         if Some(&gpus) == counts.last() || is_real() {
             // This decodes too, from the graphs.
             assert_agrees(&server, &cases, Tolerance::CUDA);
-            let late = json!({"prompt": [5, 6], "max_tokens": 3, "top_p": 0.9, "repetition_penalty": 1.2,
+            let late = json!({"prompt": vec![255; 34], "max_tokens": 9, "top_p": 0.9, "repetition_penalty": 1.2,
                 "logit_bias": {"255": 100}, "return_token_ids": true});
-            assert_eq!(server.complete(&late)["token_ids"], json!([255, 255, 255]));
+            assert_eq!(server.complete(&late)["token_ids"], json!(vec![255; 9]));
+            assert!(metric(&server, "draft_tokens_accepted_total") >= 7, "one step checks a whole draft");
         }
         assert_eq!(server.report()["restarts"], 0);
         scores
