@@ -91,6 +91,12 @@ fn llama_70b_in_awq_on_four_l4s_serves_what_it_advertises() {
 }
 
 #[test]
+fn random_weights_in_int8_take_large_steps_and_small_ones_within_the_plan() {
+    let flags = "--quantize int8 --max-sequences 2";
+    within_the_plan(T4, "tests/reference/tiny/qwen3-own-head", flags, |server| generate(server, vec![7; 200], 4));
+}
+
+#[test]
 fn yi_6b_200k_on_a_t4_serves_the_context_that_it_fitted() {
     let plan = within_the_plan(T4, YI, "", |server| {
         let context = number(&server.report()["plan"]["limits"]["maxContext"]);
