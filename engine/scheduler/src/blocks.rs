@@ -9,17 +9,32 @@ use crate::BlockId;
 
 /// Names all the tokens from position 0 to the end of a full block. A name is never given twice, and prefixes are
 /// matched on the tokens themselves, so no collision of hashes can hand one request another's cache.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Prefix(u64);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Prefix {
+    name: u64,
+    /// The block that it ended in, which may have been reused since.
+    end: BlockId,
+}
 
 /// The tokens of one block.
 pub(crate) type BlockTokens = [TokenId; BLOCK_TOKENS];
-type Key = (Prefix, BlockTokens);
+/// The name of the prefix before a block, and the block's tokens.
+type Key = (u64, BlockTokens);
+
+/// What a full block holds for reuse.
+#[derive(Clone, Copy)]
+struct Offer {
+    key: Key,
+    name: u64,
+    /// The first block that was offered after this one. It may have been reused since, which its key then shows.
+    successor: Option<BlockId>,
+    is_indexed: bool,
+}
 
 #[derive(Clone, Copy)]
 struct Block {
     holders: u32,
-    key: Option<Key>,
+    offer: Option<Offer>,
     /// Its neighbours in the ring of free blocks, while it has no holder.
     previous: BlockId,
     next: BlockId,
@@ -30,20 +45,16 @@ pub(crate) struct BlockPool {
     /// The last element is no block, but the ring's anchor.
     blocks: Vec<Block>,
     free: usize,
-    index: HashMap<Key, (BlockId, Prefix)>,
-    last_prefix: Prefix,
+    /// The offers that are no block's successor. They are few, since prefixes seldom fork, so most need no hashing.
+    index: HashMap<Key, BlockId>,
+    last_name: u64,
 }
 
 impl BlockPool {
     pub(crate) fn new(Blocks(count): Blocks) -> Self {
         let ring = count as BlockId + 1;
-        let link = |id| Block { holders: 0, key: None, previous: (id + ring - 1) % ring, next: (id + 1) % ring };
-        Self {
-            blocks: (0..ring).map(link).collect(),
-            free: count,
-            index: HashMap::with_capacity(count),
-            last_prefix: Prefix::default(),
-        }
+        let link = |id| Block { holders: 0, offer: None, previous: (id + ring - 1) % ring, next: (id + 1) % ring };
+        Self { blocks: (0..ring).map(link).collect(), free: count, index: HashMap::with_capacity(count), last_name: 0 }
     }
 
     pub(crate) fn free(&self) -> Blocks {
@@ -61,10 +72,21 @@ impl BlockPool {
     /// The cached blocks that hold the start of `tokens`, each with the prefix that ends in it.
     pub(crate) fn matches(&self, tokens: &[TokenId]) -> impl Iterator<Item = (BlockId, Prefix)> {
         tokens.as_chunks().0.iter().scan(Prefix::default(), |prefix, tokens| {
-            let found = *self.index.get(&(*prefix, *tokens))?;
-            *prefix = found.1;
-            Some(found)
+            *prefix = self.find(*prefix, tokens)?;
+            Some((prefix.end, *prefix))
         })
+    }
+
+    /// The prefix that is `before` and then `tokens`, if it is on offer.
+    fn find(&self, before: Prefix, tokens: &BlockTokens) -> Option<Prefix> {
+        let key = (before.name, *tokens);
+        let held_by =
+            |end| self.offer(end).filter(|offer| offer.key == key).map(|offer| Prefix { name: offer.name, end });
+        let indexed = || held_by(*self.index.get(&key)?);
+        match self.offer(before.end).filter(|offer| offer.name == before.name) {
+            Some(offer) => held_by(offer.successor?).or_else(indexed),
+            None => indexed(),
+        }
     }
 
     /// Takes a free block to write to, and forgets what it held.
@@ -73,8 +95,8 @@ impl BlockPool {
         if id == self.anchor() {
             return None;
         }
-        if let Some(key) = self.block(id).key.take() {
-            self.index.remove(&key);
+        if let Some(offer) = self.block(id).offer.take().filter(|offer| offer.is_indexed) {
+            self.index.remove(&offer.key);
         }
         self.hold(id);
         Some(id)
@@ -99,7 +121,7 @@ impl BlockPool {
             }
             let anchor = self.anchor();
             let Block { previous: last, next: first, .. } = *self.block(anchor);
-            let (before, after) = if self.block(id).key.is_some() { (last, anchor) } else { (anchor, first) };
+            let (before, after) = if self.offer(id).is_some() { (last, anchor) } else { (anchor, first) };
             self.join(before, id);
             self.join(id, after);
             self.free += 1;
@@ -108,23 +130,34 @@ impl BlockPool {
 
     /// Offers a full block for reuse, unless another holds the same. Returns the prefix that ends in it.
     pub(crate) fn publish(&mut self, id: BlockId, before: Prefix, tokens: BlockTokens) -> Prefix {
-        let key = (before, tokens);
-        let entry = self.index.entry(key).or_insert_with(|| {
-            self.blocks[id as usize].key = Some(key);
-            self.last_prefix.0 += 1;
-            (id, self.last_prefix)
-        });
-        entry.1
+        if let Some(twin) = self.find(before, &tokens) {
+            return twin;
+        }
+        let key = (before.name, tokens);
+        let last = self.block(before.end).offer.as_mut();
+        let childless = last.filter(|offer| offer.name == before.name && offer.successor.is_none());
+        let is_indexed = childless.is_none();
+        match childless {
+            Some(offer) => offer.successor = Some(id),
+            None => _ = self.index.insert(key, id),
+        }
+        self.last_name += 1;
+        self.block(id).offer = Some(Offer { key, name: self.last_name, successor: None, is_indexed });
+        Prefix { name: self.last_name, end: id }
     }
 
     /// Takes every block off offer.
     pub(crate) fn forget_prefixes(&mut self) {
         self.index.clear();
-        self.blocks.iter_mut().for_each(|block| block.key = None);
+        self.blocks.iter_mut().for_each(|block| block.offer = None);
     }
 
     fn anchor(&self) -> BlockId {
         self.blocks.len() as BlockId - 1
+    }
+
+    fn offer(&self, id: BlockId) -> Option<&Offer> {
+        self.blocks[id as usize].offer.as_ref()
     }
 
     fn block(&mut self, id: BlockId) -> &mut Block {

@@ -109,13 +109,21 @@ impl Scheduler {
 
     /// Drops a request, if it is open, and frees what it holds.
     pub fn cancel(&mut self, id: RequestId) {
-        let running = self.running.binary_search_by_key(&id, |sequence| sequence.id).ok();
-        if let Some(mut sequence) = running.map(|index| self.running.remove(index)).or_else(|| self.waiting.remove(&id))
-        {
+        self.cancel_all(&mut vec![id]);
+    }
+
+    /// The same for all of `ids`, in one pass over the running requests. It leaves `ids` empty.
+    pub fn cancel_all(&mut self, ids: &mut Vec<RequestId>) {
+        ids.sort_unstable();
+        let Some(oldest) = ids.first() else { return };
+        let from = self.running.partition_point(|sequence| sequence.id < *oldest);
+        let running = self.running.extract_if(from.., |sequence| ids.binary_search(&sequence.id).is_ok());
+        for mut sequence in running.chain(ids.iter().filter_map(|id| self.waiting.remove(id))) {
             self.open_tokens -= sequence.size();
             sequence.release(&mut self.pool);
-            self.guide.iter_mut().filter(|_| sequence.steerer.is_open()).for_each(|guide| guide.close(id));
+            self.guide.iter_mut().filter(|_| sequence.steerer.is_open()).for_each(|guide| guide.close(sequence.id));
         }
+        ids.clear();
     }
 
     /// Whether no request is open, and no step is in flight.
@@ -174,7 +182,8 @@ impl Scheduler {
 
     /// What has happened since the last call, in order.
     pub fn take_events(&mut self) -> Vec<(RequestId, Event)> {
-        std::mem::take(&mut self.events)
+        let room = Vec::with_capacity(self.running.len() * 2);
+        std::mem::replace(&mut self.events, room)
     }
 
     /// How busy it is.

@@ -69,15 +69,21 @@ fn out_of_turn() -> Failure {
 fn serve(engine: Engine, sidecar: &Connection) -> Result<Infallible, Failure> {
     let Engine { mut scheduler, mut backend, shape } = engine;
     let (mut patience, mut must_shed, mut device_seen) = (Duration::ZERO, false, Instant::now());
+    let mut cancelled = Vec::new();
     loop {
         for message in sidecar.receive(patience) {
             match message {
-                ToWorker::Submit(id, generation) => scheduler.submit(id, generation),
-                ToWorker::Cancel(id) => scheduler.cancel(id),
+                ToWorker::Submit(id, generation) => {
+                    // The sidecar may have given it the room of one that it cancelled.
+                    scheduler.cancel_all(&mut cancelled);
+                    scheduler.submit(id, generation);
+                }
+                ToWorker::Cancel(id) => cancelled.push(id),
                 ToWorker::Shed => must_shed = true,
                 ToWorker::Load(_) | ToWorker::GiveUp => return Err(out_of_turn()),
             }
         }
+        scheduler.cancel_all(&mut cancelled);
         if scheduler.is_idle() && std::mem::take(&mut must_shed) {
             scheduler.shed_cache(backend.as_mut());
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use plimsoll_protocol::{Event, Finish, RequestId};
+use plimsoll_protocol::{Event, RequestId};
 
 use super::Scheduler;
 use crate::sequence::Sequence;
@@ -10,14 +10,17 @@ use crate::sequence::Sequence;
 impl Scheduler {
     /// Hands each chunk's readings to its sequence, unless that has ended or been cancelled meanwhile.
     pub(super) fn settle(&mut self) {
-        let mut taken = 0;
+        let (mut taken, mut place, mut ended) = (0, 0, Vec::new());
         for index in 0..self.next.owners.len() {
             let (id, chunk) = (self.next.owners[index], &self.next.step.chunks[index]);
             let own = self.next.step.readouts[taken..].partition_point(|readout| readout.row < chunk.rows.end);
             let readings = &self.readings[taken..taken + own];
             taken += own;
 
-            let Some(sequence) = find(&mut self.running, &mut self.waiting, id) else { continue };
+            // Both are in the order of their ids.
+            place += self.running[place..].iter().take_while(|sequence| sequence.id < id).count();
+            let running = self.running.get_mut(place).filter(|sequence| sequence.id == id);
+            let Some(sequence) = running.or_else(|| self.waiting.get_mut(&id)) else { continue };
             let draft = self.next.step.draft(chunk);
             let accepted = draft.iter().zip(readings).take_while(|&(&guess, drawn)| drawn.token == Some(guess)).count();
             self.drafted += draft.len() as u64;
@@ -27,10 +30,14 @@ impl Scheduler {
                 self.events.push((id, event));
             };
             match sequence.settle(chunk, readings, draft.len() - accepted, &mut self.pool, report) {
-                Some(finish) => self.finish(id, finish),
+                Some(finish) => {
+                    self.events.push((id, Event::Finished(finish)));
+                    ended.push(id);
+                }
                 None => self.guide.iter_mut().for_each(|guide| sequence.tell(guide.as_mut())),
             }
         }
+        self.cancel_all(&mut ended);
     }
 
     pub(super) fn hear_guide(&mut self) {
@@ -39,14 +46,10 @@ impl Scheduler {
         {
             let sequence = find(&mut self.running, &mut self.waiting, id);
             if let Some(finish) = sequence.and_then(|sequence| sequence.hear(answer)) {
-                self.finish(id, finish);
+                self.events.push((id, Event::Finished(finish)));
+                self.cancel(id);
             }
         }
-    }
-
-    fn finish(&mut self, id: RequestId, finish: Finish) {
-        self.events.push((id, Event::Finished(finish)));
-        self.cancel(id);
     }
 }
 

@@ -37,6 +37,16 @@ fn the_least_recently_used_prefix_is_given_up_from_its_end() {
 }
 
 #[test]
+fn each_branch_of_a_prefix_is_found_though_the_first_has_been_given_up() {
+    let mut engine = Engine::new(limits(64, 4, 64, 64));
+    let cached = [2, 3, 2, 3, 4, 3, 2, 2].map(|branch| {
+        let prompt = [vec![1; 16], vec![branch; 17]].concat();
+        engine.run(request(prompt, 0)).swap_remove(0)
+    });
+    assert_eq!(cached, [0, 16, 32, 32, 16, 32, 16, 32].map(|tokens| Event::Started { cached: Tokens(tokens) }));
+}
+
+#[test]
 fn a_long_prompt_does_not_hold_up_a_stream() {
     for runs_ahead in [false, true] {
         let mut engine = Engine::new(limits(4096, 8, 256, 8192));
