@@ -21,9 +21,11 @@ impl RequestId {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
     /// The tokens to continue.
+    #[serde(with = "crate::packed")]
     pub prompt: Vec<TokenId>,
     /// What an earlier worker generated, if the request is being resumed. It counts towards `max_tokens`, and is not
     /// reported again.
+    #[serde(with = "crate::packed")]
     pub resumed: Vec<TokenId>,
     /// The most tokens to generate. It may be 0, to score the prompt.
     pub max_tokens: Tokens,

@@ -19,6 +19,7 @@ mod inspection;
 mod keeping;
 mod key;
 mod messages;
+mod packed;
 mod report;
 mod sampling;
 mod source;

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Event, Failure, Generation, Progress, RequestId};
 
 /// Changes whenever a frame's encoding does.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// From the sidecar to the worker. When the socket closes, the worker exits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
