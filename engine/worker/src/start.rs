@@ -60,7 +60,10 @@ fn plan_as_ordered(shape: &ModelShape, orders: &Orders, card: Option<Card>) -> R
     let (sizing, host) = match orders.room {
         Some(room) => (Sizing { host_memory: None, ..orders.sizing }, HostLimit::Worker(room)),
         None => {
-            plan_within(shape, &orders.sizing, HostLimit::Worker, card)?;
+            let planned = plan_within(shape, &orders.sizing, HostLimit::Worker, card)?;
+            if orders.steps_down == 0 {
+                return Ok(planned);
+            }
             (orders.sizing, plimsoll_host::host_limit(HostLimit::Worker))
         }
     };

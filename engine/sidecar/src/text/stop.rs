@@ -41,8 +41,9 @@ impl StopStrings {
     /// The first to be complete wins, so the result does not depend on how the text is cut into tokens.
     pub(crate) fn pass(&mut self, text: &str, is_last: bool, keep_stop: bool, output: &mut String) -> Option<String> {
         self.held += text;
-        let matches =
-            self.stops.iter().filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
+        // Setting up a search takes longer than the search.
+        let possible = self.stops.iter().filter(|stop| self.held.as_bytes().contains(&stop.as_bytes()[0]));
+        let matches = possible.filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
         if let Some((end, start)) = matches.min() {
             *output += &self.held[self.given..if keep_stop { end } else { start }];
             return Some(self.held[start..end].into());
