@@ -28,10 +28,12 @@ struct Case {
     prompt: usize,
     /// Whether prompts share all but their ends, in a cache so small that the head of the queue waits for room.
     is_cramped: bool,
+    drafts: bool,
     manner: Manner,
 }
 
-const USUAL: Case = Case { sequences: 256, queue: 100, prompt: 1000, is_cramped: false, manner: Manner::Instant };
+const USUAL: Case =
+    Case { sequences: 256, queue: 100, prompt: 1000, is_cramped: false, drafts: true, manner: Manner::Instant };
 
 pub fn measure() {
     println!("The worker's CPU time for a step, as requests come and go");
@@ -40,6 +42,8 @@ pub fn measure() {
     print("256 sequences, prompts of 1,000", usual, "µs", budget);
     print("256 sequences, prompts of 4,000", long, "µs", budget);
     for (what, prompt) in [("1,000", 1000), ("4,000", 4000)] {
+        let plain = time(Case { prompt, drafts: false, ..USUAL });
+        print(&format!("prompts of {what}, with --draft-tokens 0"), plain, "µs", budget);
         let packing = time(Case { prompt, manner: Manner::Packing, ..USUAL });
         print(&format!("prompts of {what}, and packing the CUDA back end's records"), packing, "µs", Target::None);
     }
@@ -86,6 +90,7 @@ impl Sidecar {
             max_sequences: Some(case.sequences),
             max_step_tokens: Some(Tokens(case.sequences * 32)),
             kv_tokens: Some(Tokens(case.prompt + case.sequences * tokens_each)),
+            draft_tokens: (!case.drafts).then_some(Tokens(0)),
             ..Sizing::default()
         };
         let folder = smollm2().into();

@@ -27,7 +27,7 @@ impl Replica {
     pub fn start(manner: Manner) -> Self {
         let pod = Pod::start(smollm2(), &format!("--gpu-type {CARD} --max-sequences 2560"));
         let engine = Process::start(manner.command().args(pod.engine().get_args()));
-        pod.await_state("serving");
+        pod.await_state("Serving");
         Self { _engine: engine, pod }
     }
 
@@ -84,15 +84,14 @@ pub fn measure() {
     let report = |what: &str, [rate, microseconds]: [f64; 2]| {
         print(what, rate, "tokens/s", wanted);
         print("  the sidecar's CPU time for a token", microseconds, "µs", Target::None);
-        microseconds
     };
 
     println!("256 streams through the sidecar, as fast as it takes them");
     let replica = Replica::start(Manner::Instant);
-    let usual = report("completions", replica.run(COMPLETIONS, 256, 32, 256));
+    report("completions", replica.run(COMPLETIONS, 256, 32, 256));
     report("chat", replica.run(CHAT, 256, 32, 256));
-    let [_, many] = replica.run(COMPLETIONS, 2560, 32, 256);
-    print("CPU time for ten times the streams", 10.0 * many / usual, "times", tenfold);
+    let [few, many] = [256, 2560].map(|streams| replica.run(COMPLETIONS, streams, 32, 64)[1]);
+    print("CPU time for ten times the streams", 10.0 * many / few, "times", tenfold);
     let [short, long] = [400, 4000].map(|prompt| replica.run(COMPLETIONS, 32, prompt, 256)[1]);
     print("CPU time for ten times the prompt, from 400", long / short, "times", tenfold);
 
@@ -101,7 +100,7 @@ pub fn measure() {
     report("chat", replica.run(CHAT, 256, 32, 256));
 
     println!("One stream with a step every {PACE:?}, as on the CPU: what a step takes from the kernels' cores");
-    let (request, steps) = (request(CHAT, 32, 200), 200);
+    let (request, steps) = (request(CHAT, 32, 150), 150);
     let [microseconds, sidecar, worker] = medians(|| {
         let meters = [replica.sidecar().process.pid(), replica.sidecar().worker()].map(Meter::start);
         replica.stream(CHAT, &request, 1);
