@@ -56,11 +56,12 @@ impl Case {
         Self { shape, sizing, memory: wanted.unwrap().plan.device.unwrap().total_bytes, computes }
     }
 
-    fn load(&self, gpus: &[Gpu], Planned { plan, layout, .. }: &Planned) -> WarmedUp {
+    fn load(&self, gpus: &[Gpu], Planned { plan, layout, .. }: &Planned, graphs: bool) -> WarmedUp {
         let Self { shape, computes, .. } = *self;
         let config =
             &ModelConfig { shape, windows: vec![shape.max_positions; shape.layers], ..Checkpoint::new().config };
-        let (weights, settings) = (&Weights::random(&shape), &Settings { guard_buffers: computes, ..settings() });
+        let (weights, settings) =
+            (&Weights::random(&shape), &Settings { graphs, guard_buffers: computes, ..settings() });
         let (gpu, limits) = (&gpus[0], &plan.limits);
         Loader { gpu, config, weights, layout, limits, settings, on_progress: &mut |_| {} }
             .load_with(&gpus[1..])
@@ -74,13 +75,14 @@ impl Case {
         let settle = |warm: &WarmedUp| planned.with_measured(&self.shape, &self.sizing, warm.card(), warm.runtime());
 
         // Half the time, one card loses so much after the plan is made that the cache must shrink.
+        // It then has no graphs, since those for drafts would give way first.
         let must_shrink = rng.bool();
         if must_shrink {
-            let device = settle(&self.load(&gpus, &planned)).unwrap().plan.device.unwrap();
+            let device = settle(&self.load(&gpus, &planned, false)).unwrap().plan.device.unwrap();
             let lost = device.budget_bytes - device.total_bytes + Bytes(device.item(Item::KvCache).0 / rng.u64(3..9));
             fs::write(state("neighbour"), format!("{}:{}", lost.0, rng.usize(..gpus.len()))).unwrap();
         }
-        let warm = self.load(&gpus, &planned);
+        let warm = self.load(&gpus, &planned, !must_shrink);
         let Planned { plan, layout, .. } = settle(&warm).unwrap();
         assert!(plan.fits && (plan.limits.kv_tokens < planned.plan.limits.kv_tokens) == must_shrink, "{plan:?}");
 
