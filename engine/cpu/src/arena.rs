@@ -1,18 +1,35 @@
 //! The back end's one allocation, handed out as the layout describes it.
 
+use std::io;
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 use std::rc::Rc;
 
 use bytemuck::Pod;
 use memmap2::{MmapMut, MmapRaw};
-use plimsoll_plan::{Buffer, BufferKind, Layout};
+use plimsoll_plan::{Buffer, BufferKind, Bytes, Layout};
 use plimsoll_protocol::{Failure, Reason};
 
+use crate::matrix::Rows;
 use crate::pool::Pool;
 
 const PAGE: usize = 4 << 10;
 const HUGE_PAGE: usize = 2 << 20;
+/// A row is too little work for a task of its own.
+const ROWS_A_TASK: usize = 8;
+
+/// Zeros in huge pages, each of which is in memory.
+pub(crate) fn touched_memory(size: Bytes, pool: &mut Pool) -> io::Result<MmapMut> {
+    let mut memory = MmapMut::map_anon(size.as_usize())?;
+    // Only advice: small pages work too, a little more slowly.
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    pool.for_chunks(&mut memory, HUGE_PAGE, |_, chunk| {
+        // SAFETY: the pointer comes from a reference. The write is volatile because it changes no value.
+        chunk.iter_mut().step_by(PAGE).for_each(|byte| unsafe { std::ptr::write_volatile(byte, 0) });
+    });
+    Ok(memory)
+}
 
 /// The memory, and the buffers that nobody has taken yet.
 pub(crate) struct Arena {
@@ -23,16 +40,9 @@ pub(crate) struct Arena {
 impl Arena {
     /// Every page is touched now. If the memory is not really there, that shows before the first request.
     pub(crate) fn new(layout: &Layout, pool: &mut Pool) -> Result<Self, Failure> {
-        let mut memory = MmapMut::map_anon(layout.total().as_usize()).map_err(|error| {
+        let memory = touched_memory(layout.total(), pool).map_err(|error| {
             Failure::new(Reason::HostMemoryTooSmall, format!("cannot allocate the planned {}: {error}", layout.total()))
         })?;
-        // Only advice: small pages work too, a little more slowly.
-        #[cfg(target_os = "linux")]
-        let _ = memory.advise(memmap2::Advice::HugePage);
-        pool.for_chunks(&mut memory, HUGE_PAGE, |_, chunk| {
-            // SAFETY: the pointer comes from a reference. The write is volatile because it changes no value.
-            chunk.iter_mut().step_by(PAGE).for_each(|byte| unsafe { std::ptr::write_volatile(byte, 0) });
-        });
         Ok(Self { memory: Rc::new(memory.into()), untaken: layout.buffers().to_vec() })
     }
 
@@ -83,6 +93,30 @@ impl<T> Region<T> {
         let start =
             self.memory.as_mut_ptr().wrapping_add((self.buffer.offset + self.buffer.stride() * copy).as_usize());
         std::ptr::slice_from_raw_parts_mut(start.cast(), self.rows() * self.width())
+    }
+}
+
+/// For activations, which are one matrix.
+impl Region<f32> {
+    /// The first `width` values of the first `rows` rows.
+    pub(crate) fn input(&self, rows: usize, width: usize) -> Rows<'_> {
+        Rows::new(&self[0][..rows * self.width()], width, self.width())
+    }
+
+    /// Calls `task` with each of the first `rows` rows, and its index.
+    pub(crate) fn for_rows(&mut self, pool: &mut Pool, rows: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
+        let width = self.width();
+        pool.for_chunks(&mut self[0][..rows * width], ROWS_A_TASK * width, |index, chunk| {
+            chunk.chunks_exact_mut(width).zip(index * ROWS_A_TASK..).for_each(|(values, row)| task(row, values));
+        });
+    }
+
+    /// Moves `rows`, which must rise, to the top.
+    pub(crate) fn keep_rows(&mut self, rows: impl Iterator<Item = usize>) {
+        let width = self.width();
+        for (to, from) in rows.enumerate().filter(|(to, from)| to != from) {
+            self[0].copy_within(from * width..(from + 1) * width, to * width);
+        }
     }
 }
 

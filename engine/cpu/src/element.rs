@@ -1,6 +1,7 @@
 //! The formats that panels are kept in.
 
 use bytemuck::Pod;
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use plimsoll_plan::{Dtype, LANES};
 
@@ -21,9 +22,16 @@ pub(crate) trait Element: Pod + Send + Sync {
         lane
     }
 
-    /// The nearest finite value: one outlier must not turn a whole head into NaN.
-    fn saturating(value: f32) -> Self {
-        Self::from_f32(value.clamp(-Self::LARGEST, Self::LARGEST))
+    fn from_f32s(values: &[f32; LANES]) -> [Self; LANES] {
+        values.map(Self::from_f32)
+    }
+
+    /// The nearest finite values, and then zeros: one outlier must not turn a whole head into NaN.
+    #[inline(always)]
+    fn narrow(values: &[f32]) -> [Self; LANES] {
+        let mut finite = [0.0; LANES];
+        finite.iter_mut().zip(values).for_each(|(finite, value)| *finite = value.clamp(-Self::LARGEST, Self::LARGEST));
+        Self::from_f32s(&finite)
     }
 }
 
@@ -51,6 +59,12 @@ impl Element for f16 {
 
     fn from_f32(value: f32) -> Self {
         f16::from_f32(value)
+    }
+
+    fn from_f32s(values: &[f32; LANES]) -> [Self; LANES] {
+        let mut narrow = [Self::ZERO; LANES];
+        narrow.convert_from_f32_slice(values);
+        narrow
     }
 
     fn to_f32(self) -> f32 {

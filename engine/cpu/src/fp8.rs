@@ -15,7 +15,9 @@ unsafe impl Pod for Fp8 {}
 
 impl Fp8 {
     pub(crate) const LARGEST: f32 = 448.0;
-    /// With its bits moved to their places in an `f16`, a value is this many times too small, subnormal or not.
+    /// Where its sign, exponent and fraction go in an `f16`.
+    pub(crate) const F16_BITS: u16 = 0xbf80;
+    /// With its bits moved there, a value is this many times too small, subnormal or not.
     pub(crate) const F16_GAIN: f32 = 256.0;
 
     /// The nearest value, or of two the even one.
@@ -31,7 +33,7 @@ impl Fp8 {
     }
 
     pub(crate) fn to_f32(self) -> f32 {
-        f16::from_bits((i16::from(self.0 as i8) << 7) as u16 & 0xbf80).to_f32() * Self::F16_GAIN
+        f16::from_bits((i16::from(self.0 as i8) << 7) as u16 & Self::F16_BITS).to_f32() * Self::F16_GAIN
     }
 }
 

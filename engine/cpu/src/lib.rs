@@ -4,29 +4,30 @@
 //! kernel multiplies a few rows of `f32` by panels, widening them in registers, and every projection and both halves of
 //! attention are made of it. Each sum is taken in one fixed order, so a sequence's results do not depend on the batch
 //! that it is in, on how its prompt was cut into chunks, or on the number of threads.
-//! Weights in 4 bits stay so, and are widened as they are used.
+//! Weights in 4 or 8 bits stay so, and are widened as they are used.
 #![allow(unsafe_code, reason = "vector instructions, the arena, and threads that write to one matrix")]
 
 mod arena;
+mod cache;
 mod element;
 mod fp8;
 mod kernels;
 mod load;
 mod matrix;
 mod model;
+mod parameters;
 mod pool;
 mod simd;
+mod speed;
 
-use half::{bf16, f16};
 use plimsoll_checkpoint::{ModelConfig, Weights};
-use plimsoll_plan::{Dtype, Layout};
+use plimsoll_plan::Layout;
 use plimsoll_protocol::{Failure, Progress};
 use plimsoll_scheduler::Backend;
 
-use crate::element::Element;
-use crate::fp8::Fp8;
 use crate::model::Model;
-use crate::simd::{Portable, Simd};
+use crate::simd::Simd;
+pub use crate::speed::Speed;
 
 /// A set of kernels.
 #[derive(Clone, Copy, Debug)]
@@ -35,30 +36,63 @@ pub struct Kernels(Isa);
 #[derive(Clone, Copy, Debug)]
 enum Isa {
     #[cfg(target_arch = "x86_64")]
+    Avx512(simd::Avx512),
+    #[cfg(target_arch = "x86_64")]
     Avx2(simd::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(simd::Neon),
     Portable,
+}
+
+/// Evaluates `body` with the instruction set of `kernels`, whichever type that has.
+macro_rules! with_simd {
+    ($kernels:expr, |$simd:ident| $body:expr) => {
+        match $kernels.0 {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon($simd) => $body,
+            Isa::Portable => {
+                let $simd = simd::Portable;
+                $body
+            }
+        }
+    };
 }
 
 impl Kernels {
     /// The kernels that run on any processor.
     pub const PORTABLE: Self = Self(Isa::Portable);
 
+    /// Each set that this processor can run, fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        let sets = [
+            #[cfg(target_arch = "x86_64")]
+            simd::Avx512::detect().map(Isa::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            simd::Avx2::detect().map(Isa::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            simd::Neon::detect().map(Isa::Neon),
+            Some(Isa::Portable),
+        ];
+        sets.into_iter().flatten().map(Self)
+    }
+
     /// The fastest kernels that this processor can run.
     pub fn best() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = simd::Avx2::detect() {
-            return Self(Isa::Avx2(avx2));
-        }
-        Self::PORTABLE
+        Self::available().next().unwrap_or(Self::PORTABLE)
     }
 
     /// What to call them in a log.
     pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(_) => "AVX2+FMA",
-            Isa::Portable => "portable",
-        }
+        with_simd!(self, |simd| simd.name())
+    }
+
+    /// Measures the most that `threads` can do with this instruction set. It takes 256 MiB for a moment.
+    pub fn speed(self, threads: usize) -> std::io::Result<Speed> {
+        with_simd!(self, |simd| Speed::with(simd, threads))
     }
 }
 
@@ -81,26 +115,6 @@ pub struct Loader<'a> {
 impl Loader<'_> {
     /// Allocates the layout, touches every page of it, and reads the weights in. Steps then allocate nothing.
     pub fn load(self) -> Result<Box<dyn Backend>, Failure> {
-        match self.kernels.0 {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(avx2) => self.with_simd(avx2),
-            Isa::Portable => self.with_simd(Portable),
-        }
-    }
-
-    fn with_simd<S: Simd>(self, simd: S) -> Result<Box<dyn Backend>, Failure> {
-        match self.weights.matrix_dtype() {
-            Dtype::Bf16 => self.with_weights::<S, bf16>(simd),
-            _ => self.with_weights::<S, f16>(simd),
-        }
-    }
-
-    fn with_weights<S: Simd, W: Element>(self, simd: S) -> Result<Box<dyn Backend>, Failure> {
-        Ok(match self.layout.kv_dtype {
-            Dtype::F16 => Box::new(Model::<S, W, f16>::new(simd, self)?),
-            Dtype::Bf16 => Box::new(Model::<S, W, bf16>::new(simd, self)?),
-            Dtype::F32 => Box::new(Model::<S, W, f32>::new(simd, self)?),
-            Dtype::Fp8 => Box::new(Model::<S, W, Fp8>::new(simd, self)?),
-        })
+        with_simd!(self.kernels, |simd| Ok(Box::new(Model::new(simd, self)?)))
     }
 }

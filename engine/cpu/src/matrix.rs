@@ -1,5 +1,6 @@
 //! Views of matrices, and of memory that several threads write to different parts of.
 
+use std::hint::black_box;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -32,6 +33,21 @@ impl<'a, T> Shared<'a, T> {
     }
 }
 
+/// Like `array::from_fn`, but always inlined: a call from a tile would send all of its sums to the stack and back.
+#[inline(always)]
+pub(crate) fn array<T: Copy, const N: usize>(filler: T, element: impl Fn(usize) -> T) -> [T; N] {
+    let mut elements = [filler; N];
+    for (index, place) in elements.iter_mut().enumerate() {
+        *place = element(index);
+    }
+    elements
+}
+
+#[inline(always)]
+pub(crate) fn slices<'a, T, const N: usize>(slice: impl Fn(usize) -> &'a [T]) -> [&'a [T]; N] {
+    array(&[], slice)
+}
+
 /// Rows of `f32` to read: `width` values of each `stride`.
 #[derive(Clone, Copy)]
 pub(crate) struct Rows<'a> {
@@ -47,9 +63,18 @@ impl<'a> Rows<'a> {
         Self { values, count: values.len() / stride, width, stride }
     }
 
+    #[inline(always)]
     pub(crate) fn window(self, rows: Range<usize>, columns: Range<usize>) -> Self {
         let values = &self.values[rows.start * self.stride + columns.start..];
         Self { values, count: rows.len(), width: columns.len(), ..self }
+    }
+
+    /// The first rows, each cut to the width.
+    #[inline(always)]
+    pub(crate) fn first<const ROWS: usize>(self) -> [&'a [f32]; ROWS] {
+        // Knowing that they are evenly spaced, the compiler would work out each from the last for every value.
+        let rows: [_; ROWS] = black_box(slices(|row| &self.values[row * self.stride..]));
+        slices(|row| &rows[row][..self.width])
     }
 }
 
@@ -71,6 +96,11 @@ impl<'a> RowsMut<'a> {
         Self { start: values.as_mut_ptr(), count: values.len() / stride, width: stride, stride, borrow: PhantomData }
     }
 
+    pub(crate) fn width(&self) -> usize {
+        self.width
+    }
+
+    #[inline(always)]
     pub(crate) fn window(&mut self, rows: Range<usize>, columns: Range<usize>) -> RowsMut<'_> {
         // SAFETY: `self` is borrowed uniquely for as long as the window lives.
         unsafe { self.alias(rows, columns) }
@@ -78,6 +108,7 @@ impl<'a> RowsMut<'a> {
 
     /// # Safety
     /// While the result lives, no other window may overlap it.
+    #[inline(always)]
     pub(crate) unsafe fn alias(&self, rows: Range<usize>, columns: Range<usize>) -> RowsMut<'_> {
         assert!(rows.end <= self.count && columns.end <= self.width);
         let start = self.start.wrapping_add(rows.start * self.stride + columns.start);
@@ -106,10 +137,6 @@ impl<'a, E: Element> Panels<'a, E> {
     pub(crate) fn new(values: &'a [E], inputs: usize) -> Self {
         let vectors = values.as_chunks().0;
         Self { vectors, count: vectors.len() / inputs, stride: inputs }
-    }
-
-    pub(crate) fn window(self, panels: Range<usize>, first_input: usize) -> Self {
-        Self { vectors: &self.vectors[panels.start * self.stride + first_input..], count: panels.len(), ..self }
     }
 
     /// The weights of one output.

@@ -1,31 +1,28 @@
 //! The decoder: one step, from token ids to readings.
 
+use std::ops::Range;
+
 use plimsoll_checkpoint::ModelConfig;
 use plimsoll_plan::{BufferKind, padded};
 use plimsoll_protocol::{Failure, Reason, TokenId};
-use plimsoll_scheduler::{Backend, Reading, Readout, Step};
+use plimsoll_scheduler::{Backend, Reading, Step};
 
 use crate::Loader;
 use crate::arena::{Arena, Region};
-use crate::element::Element;
-use crate::kernels::attention::Cache;
+use crate::cache::{self, Cache};
+use crate::kernels::attention::Attention;
 use crate::kernels::{Output, pointwise, sampler};
-use crate::load::Parameters;
-use crate::matrix::{Rows, Shared};
+use crate::matrix::Shared;
+use crate::parameters::{Input, Parameters};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
-/// A row is too little work for a task of its own.
-const ROWS_A_TASK: usize = 8;
-
-/// A model with weights of type `W` and a cache of type `K`.
-pub(crate) struct Model<S, W, K> {
+pub(crate) struct Model<S> {
     simd: S,
     pool: Pool,
     config: ModelConfig,
-    parameters: Parameters<W>,
-    keys: Region<K>,
-    values: Region<K>,
+    parameters: Parameters,
+    cache: Box<dyn Cache>,
     cached_tokens: Region<TokenId>,
     residual: Region<f32>,
     normed: Region<f32>,
@@ -37,40 +34,52 @@ pub(crate) struct Model<S, W, K> {
     sampler: Region<f32>,
 }
 
-impl<S: Simd, W: Element, K: Element> Backend for Model<S, W, K> {
+impl<S: Simd> Backend for Model<S> {
     fn run(&mut self, step: &Step, readings: &mut [Reading]) -> Result<(), Failure> {
         self.embed(step);
-        for layer in 0..self.config.shape.layers {
-            self.attention(layer, step);
-            self.mlp(layer, step.tokens.len());
+        let last = self.config.shape.layers - 1;
+        for layer in 0..last {
+            self.cache_keys(layer, step);
+            self.attend(layer, step);
+            self.project_and_mlp(layer, step.tokens.len());
+        }
+        // Once the last layer has its keys and values, only the rows that are read out matter.
+        self.cache_keys(last, step);
+        if !step.readouts.is_empty() {
+            self.attend(last, step);
+            for region in [&mut self.residual, &mut self.attended] {
+                region.keep_rows(step.readouts.iter().map(|readout| readout.row));
+            }
+            self.project_and_mlp(last, step.readouts.len());
         }
         let tile = self.logits.rows();
-        for (readouts, readings) in step.readouts.chunks(tile).zip(readings.chunks_mut(tile)) {
-            self.read(step, readouts, readings);
+        for (index, readings) in readings.chunks_mut(tile).enumerate() {
+            self.read(step, index * tile, readings);
         }
         Ok(())
     }
 
     fn discard_cache(&mut self) {
-        self.keys.discard();
-        self.values.discard();
+        self.cache.discard();
     }
 }
 
-impl<S: Simd, W: Element, K: Element> Model<S, W, K> {
+impl<S: Simd> Model<S> {
     pub(crate) fn new(simd: S, loader: Loader) -> Result<Self, Failure> {
         use BufferKind::*;
         let mut pool = Pool::new(loader.threads).map_err(|error| {
             Failure::new(Reason::EngineError, format!("cannot start {} threads: {error}", loader.threads))
         })?;
         let mut arena = Arena::new(loader.layout, &mut pool)?;
+        let shape = loader.config.shape;
+        let mut parameters = Parameters::take(&mut arena, loader.layout, &shape, loader.weights.matrix_dtype());
+        parameters.load(loader.weights, loader.on_progress)?;
         Ok(Self {
             simd,
             pool,
             config: loader.config.clone(),
-            parameters: Parameters::load(&mut arena, &loader.config.shape, loader.weights, loader.on_progress)?,
-            keys: arena.take(Keys),
-            values: arena.take(Values),
+            parameters,
+            cache: cache::take(simd, &mut arena, shape, loader.layout.kv_dtype),
             cached_tokens: arena.take(CachedTokens),
             residual: arena.take(Residual),
             normed: arena.take(Normed),
@@ -88,32 +97,25 @@ impl<S: Simd, W: Element, K: Element> Model<S, W, K> {
             let (chunk, position) = step.locate(row);
             self.cached_tokens[0][step.slot(chunk, position)] = token;
         }
-        let (rows, table) = (step.tokens.len(), self.parameters.embedding());
-        for_rows(&mut self.pool, &mut self.residual, rows, |row, residual| {
-            // The padding too, or a NaN from one step would stay in it.
-            residual.fill(0.0);
-            residual
-                .iter_mut()
-                .zip(table.output(step.tokens[row] as usize))
-                .for_each(|(value, stored)| *value = stored.to_f32());
-        });
+        self.parameters.embed(&mut self.pool, &step.tokens, &mut self.residual);
         let (frequencies, gain) = (&self.config.rope_frequencies, self.config.rope_gain);
-        for_rows(&mut self.pool, &mut self.rotation, rows, |row, rotation| {
+        self.rotation.for_rows(&mut self.pool, step.tokens.len(), |row, rotation| {
             pointwise::rotation(frequencies, gain, step.locate(row).1, rotation);
         });
     }
 
-    fn attention(&mut self, layer: usize, step: &Step) {
+    /// Works out the queries, keys and values, and caches the last two.
+    fn cache_keys(&mut self, layer: usize, step: &Step) {
         let (simd, shape, rows) = (self.simd, self.config.shape, step.tokens.len());
-        self.normalize(2 * layer, rows, |row| row);
+        self.normalize(2 * layer, 0..rows);
         let (pool, parameters) = (&mut self.pool, &self.parameters);
-        let normed = input(&self.normed, rows, shape.hidden);
+        let normed = Input { region: &mut self.normed, rows, width: shape.hidden };
         parameters.multiply(simd, pool, normed, (BufferKind::QkvWeights, layer), &mut self.qkv[0], Output::Replace);
 
         let (rotation, epsilon) = (&self.rotation[0], self.config.norm_epsilon);
         let biases = if shape.qkv_bias { &parameters.biases[layer] } else { &[][..] };
         let head_norms = shape.qk_norm.then(|| parameters.head_norms[layer].split_at(shape.head_dim));
-        for_rows(pool, &mut self.qkv, rows, |row, qkv| {
+        self.cache.write(pool, layer, step, &mut self.qkv, &|row, qkv| {
             qkv.iter_mut().zip(biases).for_each(|(value, bias)| *value += bias);
             let queries_and_keys = &mut qkv[..shape.query_width() + shape.kv_width()];
             if let Some((of_queries, of_keys)) = head_norms {
@@ -123,31 +125,36 @@ impl<S: Simd, W: Element, K: Element> Model<S, W, K> {
             }
             pointwise::rotate(&rotation[row * shape.head_dim..][..shape.head_dim], queries_and_keys);
         });
-        let (qkv, window) = (&self.qkv[0][..rows * self.qkv.width()], self.config.windows[layer].0);
-        let mut cache = Cache { shape: &shape, window, keys: &mut self.keys[layer], values: &mut self.values[layer] };
-        cache.write(step, qkv);
-        cache.attend(simd, pool, step, qkv, &mut self.attended[0]);
-
-        let attended = input(&self.attended, rows, shape.query_width());
-        parameters.multiply(simd, pool, attended, (BufferKind::OutWeights, layer), &mut self.residual[0], Output::Add);
     }
 
-    fn mlp(&mut self, layer: usize, rows: usize) {
+    fn attend(&mut self, layer: usize, step: &Step) {
+        let attention =
+            Attention { shape: &self.config.shape, step, window: self.config.windows[layer].0, qkv: &self.qkv[0] };
+        self.cache.attend(&mut self.pool, layer, &attention, &mut self.attended[0]);
+    }
+
+    /// Adds the output of attention to the residual stream, and then that of the MLP.
+    fn project_and_mlp(&mut self, layer: usize, rows: usize) {
+        use BufferKind::*;
         let (simd, shape) = (self.simd, self.config.shape);
-        self.normalize(2 * layer + 1, rows, |row| row);
+        let (attended, residual) =
+            (Input { region: &mut self.attended, rows, width: shape.query_width() }, &mut self.residual[0]);
+        self.parameters.multiply(simd, &mut self.pool, attended, (OutWeights, layer), residual, Output::Add);
+
+        self.normalize(2 * layer + 1, 0..rows);
         let (pool, parameters, gate_up) = (&mut self.pool, &self.parameters, &mut self.gate_up);
-        let normed = input(&self.normed, rows, shape.hidden);
-        parameters.multiply(simd, pool, normed, (BufferKind::GateUpWeights, layer), &mut gate_up[0], Output::Replace);
-        for_rows(pool, gate_up, rows, |_, row| pointwise::swiglu(simd, row));
-        let gated = input(gate_up, rows, shape.intermediate);
-        parameters.multiply(simd, pool, gated, (BufferKind::DownWeights, layer), &mut self.residual[0], Output::Add);
+        let normed = Input { region: &mut self.normed, rows, width: shape.hidden };
+        parameters.multiply(simd, pool, normed, (GateUpWeights, layer), &mut gate_up[0], Output::Replace);
+        gate_up.for_rows(pool, rows, |_, row| pointwise::swiglu(simd, row));
+        let gated = Input { region: gate_up, rows, width: shape.intermediate };
+        parameters.multiply(simd, pool, gated, (DownWeights, layer), &mut self.residual[0], Output::Add);
     }
 
-    /// Passes one tile of readouts through the head and the sampler.
-    fn read(&mut self, step: &Step, readouts: &[Readout], readings: &mut [Reading]) {
-        let (simd, shape, rows) = (self.simd, self.config.shape, readouts.len());
-        self.normalize(2 * shape.layers, rows, |index| readouts[index].row);
-        let (normed, head) = (input(&self.normed, rows, shape.hidden), (BufferKind::Head, 0));
+    /// Passes one tile of readouts, from the `first`, through the head and the sampler.
+    fn read(&mut self, step: &Step, first: usize, readings: &mut [Reading]) {
+        let (simd, shape, rows) = (self.simd, self.config.shape, readings.len());
+        self.normalize(2 * shape.layers, first..first + rows);
+        let (normed, head) = (Input { region: &mut self.normed, rows, width: shape.hidden }, (self.parameters.head, 0));
         self.parameters.multiply(simd, &mut self.pool, normed, head, &mut self.logits[0], Output::Replace);
 
         let (logits, scratch) = (Shared::new(&mut self.logits[0]), Shared::new(&mut self.sampler[0]));
@@ -157,32 +164,21 @@ impl<S: Simd, W: Element, K: Element> Model<S, W, K> {
             // SAFETY: each reading has its own row of the tile and of the scratch.
             let (logits, scratch) =
                 unsafe { (logits.part(row(padded(shape.vocab))), scratch.part(row(2 * padded(shape.vocab)))) };
-            let (chunk, last) = step.locate(readouts[index].row);
+            let readout = &step.readouts[first + index];
+            let (chunk, last) = step.locate(readout.row);
             let history = (0..=last).map(|position| cached_tokens[step.slot(chunk, position)]);
-            let steering = step.steering_of(readouts[index].row);
-            reading[0] = sampler::read(simd, &readouts[index], steering, history, shape.vocab, logits, scratch);
+            let steering = step.steering_of(readout.row);
+            reading[0] = sampler::read(simd, readout, steering, history, shape.vocab, logits, scratch);
         });
     }
 
-    /// Fills `rows` rows of `normed`, each from the row of the residual stream that `source` names.
-    fn normalize(&mut self, norm: usize, rows: usize, source: impl Fn(usize) -> usize + Sync) {
+    /// Fills the first rows of `normed` from some `rows` of the residual stream.
+    fn normalize(&mut self, norm: usize, rows: Range<usize>) {
         let (simd, hidden, epsilon) = (self.simd, self.config.shape.hidden, self.config.norm_epsilon);
         let (residual, scales) = (&self.residual[0], &self.parameters.norms[norm]);
-        for_rows(&mut self.pool, &mut self.normed, rows, |row, normed| {
-            let input = &residual[source(row) * normed.len()..][..normed.len()];
+        self.normed.for_rows(&mut self.pool, rows.len(), |row, normed| {
+            let input = &residual[(rows.start + row) * normed.len()..][..normed.len()];
             pointwise::rms_norm(simd, input, scales, hidden, epsilon, normed);
         });
     }
-}
-
-/// The first `width` values of the first `rows` rows of `region`.
-fn input(region: &Region<f32>, rows: usize, width: usize) -> Rows<'_> {
-    Rows::new(&region[0][..rows * region.width()], width, region.width())
-}
-
-fn for_rows(pool: &mut Pool, region: &mut Region<f32>, rows: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
-    let width = region.width();
-    pool.for_chunks(&mut region[0][..rows * width], ROWS_A_TASK * width, |index, chunk| {
-        chunk.chunks_exact_mut(width).zip(index * ROWS_A_TASK..).for_each(|(values, row)| task(row, values));
-    });
 }

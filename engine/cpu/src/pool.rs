@@ -59,6 +59,10 @@ impl Pool {
         Ok(pool)
     }
 
+    pub(crate) fn threads(&self) -> usize {
+        self.helpers.len() + 1
+    }
+
     /// Calls `task` with each of `0..count`, and returns when all are done.
     pub(crate) fn run(&mut self, count: usize, task: Task<'_>) {
         if count < 2 || self.helpers.is_empty() {

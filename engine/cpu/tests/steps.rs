@@ -1,4 +1,4 @@
-//! Whole steps of tiny models: with awkward sizes, with a window and an 8-bit cache, and in 4 bits.
+//! Whole steps of tiny models: with awkward sizes, with a window and an 8-bit cache, and in 8 and 4 bits.
 #![allow(clippy::unwrap_used, unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -8,9 +8,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use plimsoll_checkpoint::{ModelConfig, Weights};
 use plimsoll_cpu::{Kernels, Loader};
-use plimsoll_plan::{Dtype, HostLimit, Planned, Sizing, Tokens};
+use plimsoll_plan::{Dtype, HostLimit, Planned, Quantization, Sizing, Tokens};
 use plimsoll_protocol::{Event, Failure, Generation, Penalties, RequestId, Sampling, Scored};
 use plimsoll_scheduler::{Backend, Reading, Scheduler, Step};
+
+const RAGGED: &str = "ragged-f32-sharded";
 
 /// Counts the allocations of every thread.
 struct Counting;
@@ -50,7 +52,7 @@ impl Backend for Watched {
 
 /// Runs three requests that use every kernel. Returns their tokens, and the allocations within steps.
 fn serve(
-    (name, kv_dtype): (&str, Dtype),
+    (name, kv_dtype, quantize): (&str, Dtype, Option<Quantization>),
     kernels: Kernels,
     threads: usize,
     max_sequences: usize,
@@ -63,6 +65,7 @@ fn serve(
         max_sequences: Some(max_sequences),
         max_step_tokens: Some(Tokens(max_step_tokens)),
         kv_dtype: Some(kv_dtype),
+        quantize,
         ..Sizing::default()
     };
     let Planned { plan, layout, .. } = plimsoll_plan::plan(&config.shape, &sizing, HostLimit::Unknown).unwrap();
@@ -109,11 +112,15 @@ fn steps_allocate_nothing_and_results_do_not_depend_on_the_batch_or_much_on_the_
         }
         alone
     };
-    for model in [("ragged-f32-sharded", Dtype::F16), ("awq", Dtype::F16)] {
-        let [portable, best] = [Kernels::PORTABLE, Kernels::best()].map(|kernels| check(model, kernels));
-        for (portable, best) in portable.iter().zip(&best).take(299) {
-            assert!((portable.logprob.unwrap() - best.logprob.unwrap()).abs() < 0.005);
+    for model in [(RAGGED, Dtype::F16, None), (RAGGED, Dtype::F16, Some(Quantization::Int8)), ("awq", Dtype::F16, None)]
+    {
+        let results: Vec<_> = Kernels::available().map(|kernels| check(model, kernels)).collect();
+        let (portable, vectorised) = results.split_last().unwrap();
+        for (portable, other) in vectorised.iter().flat_map(|other| portable.iter().zip(other).take(299)) {
+            assert!((portable.logprob.unwrap() - other.logprob.unwrap()).abs() < 0.005);
         }
+        // They all fuse the same operations in the same order.
+        assert!(vectorised.windows(2).all(|pair| pair[0] == pair[1]), "{model:?}");
     }
-    check(("mistral-window", Dtype::Fp8), Kernels::best());
+    check(("mistral-window", Dtype::Fp8, None), Kernels::best());
 }

@@ -17,29 +17,35 @@ pub const LEVELS: usize = 4;
 /// The vectors of one group.
 pub const GROUP_VECTORS: usize = 1 + GROUP / LEVELS;
 
-const HIGHEST_LEVEL: f32 = 127.0;
-
 /// The vectors that `inputs` take in a panel.
 #[inline]
 pub const fn vectors(inputs: usize) -> usize {
     inputs.div_ceil(GROUP) * GROUP_VECTORS
 }
 
-/// Rounds the weights of one output to the nearest levels, and writes them to its place in `panel`.
-/// A weight that is not finite leaves its group's scale so, and the damage shows in the logits as it would unrounded.
-pub fn set_output<T: Copy>(panel: &mut [Vector], output: usize, weights: &[T], widen: impl Fn(T) -> f32) {
+/// The scale that makes the largest of `values` the `highest` level, and the nearest level to each.
+/// A value that is not finite leaves the scale so, and the damage shows in the logits as it would unrounded.
+#[inline(always)]
+pub fn round(values: &[f32; GROUP], highest: i16) -> (f32, [i16; GROUP]) {
     // Adding this leaves no bits for a fraction, so it rounds, and the low bits hold the level.
     const ROUND: f32 = 12_582_912.0;
+    // Magnitudes sort as their bits do, with NaN last.
+    let largest = f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())));
+    let scale = (largest / f32::from(highest)).clamp(f32::MIN_POSITIVE, f32::INFINITY);
+    let (mut levels, steps) = ([0; GROUP], scale.recip());
+    levels.iter_mut().zip(values).for_each(|(level, value)| *level = (value * steps + ROUND).to_bits() as i16);
+    (scale, levels)
+}
+
+/// Rounds the weights of one output, and writes them to its place in `panel`.
+pub fn set_output<T: Copy>(panel: &mut [Vector], output: usize, weights: &[T], widen: impl Fn(T) -> f32) {
     assert!(output < PANEL && panel.len() == vectors(weights.len()));
     for (group, weights) in panel.as_chunks_mut::<GROUP_VECTORS>().0.iter_mut().zip(weights.chunks(GROUP)) {
         let mut wide = [0.0; GROUP];
         wide.iter_mut().zip(weights).for_each(|(wide, &weight)| *wide = widen(weight));
-        // Magnitudes sort as their bits do, with NaN last.
-        let largest = f32::from_bits(wide.iter().fold(0, |most, weight| most.max(weight.abs().to_bits())));
-        let scale = (largest / HIGHEST_LEVEL).clamp(f32::MIN_POSITIVE, f32::INFINITY);
-        let levels = wide.map(|weight| (weight / scale + ROUND).to_bits() as u8);
+        let (scale, levels) = round(&wide, i8::MAX.into());
         group[0][output] = scale.to_bits();
-        for (vector, levels) in group[1..].iter_mut().zip(levels.as_chunks().0) {
+        for (vector, levels) in group[1..].iter_mut().zip(levels.map(|level| level as u8).as_chunks().0) {
             vector[output] = u32::from_le_bytes(*levels);
         }
     }

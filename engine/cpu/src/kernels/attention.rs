@@ -1,65 +1,38 @@
 //! Causal attention over the paged cache, with a running softmax, so its scratch does not grow with the context.
 //!
-//! For each KV head, a block's keys are one panel whose outputs are its 16 tokens. Its values are panels whose outputs
-//! are the head's dimensions. The query heads of a group are rows of one tile, so they share one read of the cache.
+//! The query heads of a group are rows of one tile, so they share one read of the cache.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use plimsoll_plan::{BLOCK_TOKENS, LANES, MAX_HEAD_DIM, ModelShape, padded};
-use plimsoll_scheduler::{BlockId, Chunk, Step};
+use plimsoll_scheduler::{Chunk, Step};
 
+use super::paged::Pages;
 use super::softmax;
 use super::tile::{Output, TILE_ROWS, multiply};
 use crate::element::Element;
-use crate::matrix::{Panels, Rows, RowsMut, Shared, set_output};
+use crate::matrix::{Rows, RowsMut, Shared};
 use crate::pool::Pool;
 use crate::simd::Simd;
-
-const _: () = assert!(BLOCK_TOKENS == LANES, "a block of keys is one panel");
 
 /// Positions scored at a time. Spans start at multiples of this, whatever the chunk, to keep the order of the sums.
 const SPAN: usize = 16 * BLOCK_TOKENS;
 
-/// One layer's part of the KV cache.
-pub(crate) struct Cache<'a, E> {
+/// One layer's attention in one step.
+pub(crate) struct Attention<'a> {
     pub shape: &'a ModelShape,
+    pub step: &'a Step,
     /// How many positions a query sees, its own included.
     pub window: usize,
-    pub keys: &'a mut [E],
-    pub values: &'a mut [E],
+    /// The step's queries, keys and values.
+    pub qkv: &'a [f32],
 }
 
-/// Where the cache has one head of one block, when a token takes `width` values.
-fn place(shape: &ModelShape, block: BlockId, head: usize, width: usize) -> Range<usize> {
-    let start = (block as usize * shape.kv_heads + head) * BLOCK_TOKENS * width;
-    start..start + BLOCK_TOKENS * width
-}
-
-impl<E: Element> Cache<'_, E> {
-    /// Stores the keys and values of the step's rows of `qkv`.
-    pub(crate) fn write(&mut self, step: &Step, qkv: &[f32]) {
-        let (shape, dim) = (self.shape, self.shape.head_dim);
-        for (row, qkv) in qkv.chunks_exact(padded(shape.qkv_width())).enumerate() {
-            let (chunk, position) = step.locate(row);
-            let (block, token) = (step.table(chunk)[position / BLOCK_TOKENS], position % BLOCK_TOKENS);
-            let (keys, values) = qkv[shape.query_width()..shape.qkv_width()].split_at(shape.kv_width());
-            for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
-                set_output(
-                    &mut self.keys[place(shape, block, head, dim)],
-                    token,
-                    key.iter().copied().map(E::saturating),
-                );
-                let panels = self.values[place(shape, block, head, padded(dim))].as_chunks_mut::<LANES>().0;
-                for (index, &value) in value.iter().enumerate() {
-                    panels[index / LANES * BLOCK_TOKENS + token][E::slot(index % LANES)] = E::saturating(value);
-                }
-            }
-        }
-    }
-
-    /// Attends from the queries in `qkv` to all that is cached for their sequences, up to their own positions.
-    pub(crate) fn attend(&self, simd: impl Simd, pool: &mut Pool, step: &Step, qkv: &[f32], output: &mut [f32]) {
-        let (shape, output) = (self.shape, Shared::new(output));
+impl Attention<'_> {
+    /// Attends from each query to all that is cached for its sequence, up to its own position.
+    pub(crate) fn attend<E: Element>(&self, simd: impl Simd, pool: &mut Pool, pages: Pages<E>, output: &mut [f32]) {
+        let (shape, step, output) = (self.shape, self.step, Shared::new(output));
         let group = shape.heads / shape.kv_heads;
         // A query is one head of one row. Each task takes a fixed run of a KV head's queries, and cuts it at chunks.
         let queries = step.tokens.len() * group;
@@ -72,16 +45,15 @@ impl<E: Element> Cache<'_, E> {
                 let chunk = step.locate(first / group).0;
                 let queries = first..end.min(chunk.rows.end * group).min(first + TILE_ROWS);
                 first = queries.end;
-                Tile { cache: self, step, chunk, kv_head, group, queries }.attend(simd, qkv, &output);
+                Tile { attention: self, chunk, kv_head, group, queries }.attend(simd, pages, &output);
             }
         });
     }
 }
 
 /// Up to `TILE_ROWS` queries of one chunk and one KV head.
-struct Tile<'a, E> {
-    cache: &'a Cache<'a, E>,
-    step: &'a Step,
+struct Tile<'a> {
+    attention: &'a Attention<'a>,
     chunk: &'a Chunk,
     kv_head: usize,
     group: usize,
@@ -95,56 +67,76 @@ struct Running {
     sum: f32,
 }
 
-impl<E: Element> Tile<'_, E> {
+/// Stack for the widest tile. Clearing all of it would take longer than attending to a short context.
+#[repr(align(64))]
+struct Room<const N: usize>([MaybeUninit<f32>; N]);
+
+impl<const N: usize> Room<N> {
+    const EMPTY: Self = Self([MaybeUninit::uninit(); N]);
+
+    fn zeros(&mut self, count: usize) -> &mut [f32] {
+        self.0[..count].fill(MaybeUninit::new(0.0));
+        // SAFETY: they were just written.
+        unsafe { self.0[..count].assume_init_mut() }
+    }
+}
+
+impl Tile<'_> {
     /// The positions that `query` can see.
     fn visible(&self, query: usize) -> Range<usize> {
         let end = self.chunk.position + query / self.group - self.chunk.rows.start + 1;
-        end.saturating_sub(self.cache.window)..end
+        end.saturating_sub(self.attention.window)..end
     }
 
     /// Where a matrix of `stride` has the head of `query`.
     fn head(&self, query: usize, stride: usize) -> Range<usize> {
-        let dim = self.cache.shape.head_dim;
+        let dim = self.attention.shape.head_dim;
         let start = query / self.group * stride + (self.kv_head * self.group + query % self.group) * dim;
         start..start + dim
     }
 
-    fn attend(&self, simd: impl Simd, qkv: &[f32], output: &Shared<f32>) {
-        let Cache { shape, keys, values, .. } = self.cache;
+    fn attend<E: Element>(&self, simd: impl Simd, pages: Pages<E>, output: &Shared<f32>) {
+        let &Attention { shape, step, qkv, .. } = self.attention;
         let (count, dim, wide) = (self.queries.len(), shape.head_dim, padded(shape.head_dim));
-        let (mut queries, mut sums) = ([0.0; TILE_ROWS * MAX_HEAD_DIM], [0.0; TILE_ROWS * MAX_HEAD_DIM]);
-        let (queries, sums) = (&mut queries[..count * dim], &mut sums[..count * wide]);
-        let scores = &mut [0.0; TILE_ROWS * SPAN][..count * SPAN];
+        let (length, scale) = (self.visible(self.queries.end - 1).end, (dim as f32).sqrt().recip());
+        let [mut queries, mut sums] = [Room::<{ TILE_ROWS * MAX_HEAD_DIM }>::EMPTY; 2];
+        let (mut scores, stride) = (Room::<{ TILE_ROWS * SPAN }>::EMPTY, padded(length).min(SPAN));
+        let (queries, sums, scores) =
+            (queries.zeros(count * dim), sums.zeros(count * wide), scores.zeros(count * stride));
         // Finite, so that a span that lies outside a query's window makes no NaN.
         let mut running = [Running { max: f32::MIN, sum: 0.0 }; TILE_ROWS];
         for (query, copy) in self.queries.clone().zip(queries.chunks_exact_mut(dim)) {
             copy.copy_from_slice(&qkv[self.head(query, padded(shape.qkv_width()))]);
         }
 
-        let (length, scale) = (self.visible(self.queries.end - 1).end, (dim as f32).sqrt().recip());
         for start in (self.visible(self.queries.start).start / SPAN * SPAN..length).step_by(SPAN) {
             let span = SPAN.min(length - start);
-            let blocks = &self.step.table(self.chunk)[start / BLOCK_TOKENS..][..span.div_ceil(BLOCK_TOKENS)];
-            let blocks = || blocks.iter().zip((0..span).step_by(BLOCK_TOKENS));
-            for (&block, column) in blocks() {
-                let keys = Panels::new(&keys[place(shape, block, self.kv_head, dim)], dim);
-                let mut scores = RowsMut::new(scores, SPAN);
-                let scores = scores.window(0..count, column..column + LANES);
-                multiply(simd, Rows::new(queries, dim, dim), keys, scores, Output::Replace);
-            }
-            let rows = scores.chunks_exact_mut(SPAN).zip(sums.chunks_exact_mut(wide)).zip(&mut running);
+            let blocks = &step.table(self.chunk)[start / BLOCK_TOKENS..][..span.div_ceil(BLOCK_TOKENS)];
+            let (keys, values) = pages.of(self.kv_head, blocks);
+            multiply(
+                simd,
+                Rows::new(queries, dim, dim),
+                keys,
+                0..blocks.len(),
+                RowsMut::new(scores, stride),
+                Output::Replace,
+            );
+            let rows = scores.chunks_exact_mut(stride).zip(sums.chunks_exact_mut(wide)).zip(&mut running);
             for (query, ((scores, sums), running)) in self.queries.clone().zip(rows) {
                 let (visible, within) = (self.visible(query), |at: usize| at.saturating_sub(start).min(span));
                 scores[..within(visible.start)].fill(f32::NEG_INFINITY);
                 scores[within(visible.end)..padded(span)].fill(f32::NEG_INFINITY);
                 running.absorb(simd, &mut scores[..padded(span)], scale, sums);
             }
-            for (&block, column) in blocks() {
-                // The rest of the last block is another sequence's, and even a weight of 0 would let its NaN through.
-                let weights = Rows::new(scores, SPAN, SPAN).window(0..count, column..span.min(column + BLOCK_TOKENS));
-                let values = Panels::new(&values[place(shape, block, self.kv_head, wide)], BLOCK_TOKENS);
-                multiply(simd, weights, values, RowsMut::new(sums, wide), Output::Add);
-            }
+            // The rest of the last block is another sequence's, and even a weight of 0 would let its NaN through.
+            multiply(
+                simd,
+                Rows::new(scores, span, stride),
+                values,
+                0..wide / LANES,
+                RowsMut::new(sums, wide),
+                Output::Add,
+            );
         }
 
         for (query, (sums, running)) in self.queries.clone().zip(sums.chunks_exact(wide).zip(running)) {

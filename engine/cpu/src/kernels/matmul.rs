@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use plimsoll_plan::LANES;
 
-use super::tile::{Output, TILE_ROWS, multiply};
+use super::tile::{Output, TILE_PANELS, TILE_ROWS, multiply};
 use crate::element::Element;
 use crate::matrix::{Panels, Rows, RowsMut};
 use crate::pool::Pool;
@@ -13,14 +13,13 @@ use crate::simd::Simd;
 /// These two make a block of the input at most 264 KiB, which fits L2 while the weights stream past it.
 const BLOCK_ROWS: usize = 11 * TILE_ROWS;
 const BLOCK_DEPTH: usize = 1024;
-const TASK_PANELS: usize = 4;
 
 /// A matrix of weights, in panels.
 pub(crate) trait Multiplier: Copy + Sync {
     fn panels(self) -> usize;
 
-    /// Multiplies `input` by some of the panels, on this thread.
-    fn multiply(self, simd: impl Simd, input: Rows, panels: Range<usize>, output: RowsMut, mode: Output);
+    /// Multiplies `input` by the weights of the inputs `from` on, in some of the panels, on this thread.
+    fn multiply(self, simd: impl Simd, input: Rows, from: usize, panels: Range<usize>, output: RowsMut, mode: Output);
 }
 
 impl<E: Element> Multiplier for Panels<'_, E> {
@@ -28,12 +27,8 @@ impl<E: Element> Multiplier for Panels<'_, E> {
         self.count
     }
 
-    fn multiply(self, simd: impl Simd, input: Rows, panels: Range<usize>, mut output: RowsMut, mode: Output) {
-        for start in (0..input.width).step_by(BLOCK_DEPTH) {
-            let part = input.window(0..input.count, start..input.width.min(start + BLOCK_DEPTH));
-            let sums = output.window(0..input.count, 0..panels.len() * LANES);
-            multiply(simd, part, self.window(panels.clone(), start), sums, mode.after(start));
-        }
+    fn multiply(self, simd: impl Simd, input: Rows, from: usize, panels: Range<usize>, output: RowsMut, mode: Output) {
+        multiply(simd, input, Self { vectors: &self.vectors[from..], ..self }, panels, output, mode);
     }
 }
 
@@ -48,19 +43,29 @@ pub(crate) fn matmul(
 ) {
     let count = weights.panels();
     let output = RowsMut::new(output, count * LANES);
-    let (row_blocks, groups) = (input.count.div_ceil(BLOCK_ROWS), count.div_ceil(TASK_PANELS));
+    // As many for each thread, or one would finish the last task alone.
+    let groups = count.div_ceil(TILE_PANELS).next_multiple_of(pool.threads()).min(count);
+    let (tiles, row_blocks) = (input.count.div_ceil(TILE_ROWS), input.count.div_ceil(BLOCK_ROWS));
+    let depth = BLOCK_DEPTH * (BLOCK_ROWS / input.count.max(1)).max(1);
     pool.run(row_blocks * groups, &|task| {
-        let (block, group) = (task / groups, task % groups);
-        let rows = input.count * block / row_blocks..input.count * (block + 1) / row_blocks;
-        let panels = group * TASK_PANELS..count.min((group + 1) * TASK_PANELS);
-        // SAFETY: no other task has both these rows and these panels.
-        let sums = unsafe { output.alias(rows.clone(), panels.start * LANES..panels.end * LANES) };
-        weights.multiply(simd, input.window(rows, 0..input.width), panels, sums, mode);
+        let (tiles, panels) = (part(tiles, row_blocks, task / groups), part(count, groups, task % groups));
+        let rows = tiles.start * TILE_ROWS..input.count.min(tiles.end * TILE_ROWS);
+        for from in (0..input.width).step_by(depth) {
+            // SAFETY: no other task has both these rows and these panels.
+            let sums = unsafe { output.alias(rows.clone(), panels.start * LANES..panels.end * LANES) };
+            let block = input.window(rows.clone(), from..input.width.min(from + depth));
+            weights.multiply(simd, block, from, panels.clone(), sums, mode.after(from));
+        }
     });
 }
 
+/// One of `parts` nearly equal parts of `0..whole`.
+fn part(whole: usize, parts: usize, index: usize) -> Range<usize> {
+    whole * index / parts..whole * (index + 1) / parts
+}
+
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use half::{bf16, f16};
     use plimsoll_plan::padded;
 
@@ -68,50 +73,74 @@ mod tests {
     use crate::kernels::with_each_simd;
     use crate::matrix::set_output;
 
-    fn agrees_with_f64<E: Element>(simd: impl Simd) {
-        let mut random = fastrand::Rng::with_seed(1);
-        let mut pool = Pool::new(3).unwrap();
-        let ragged = [(1, 1, 1), (1, 70, 150), (2, 33, 50), (3, 1100, 81), (7, 5, 16), (11, 64, 17), (140, 2100, 70)];
-        for (rows, depth, outputs) in ragged {
-            let stride = depth + 3;
-            let input: Vec<f32> = (0..rows * stride).map(|_| random.f32() - 0.5).collect();
-            let plain: Vec<E> = (0..outputs * depth).map(|_| E::from_f32(random.f32() - 0.5)).collect();
-            let mut packed = vec![E::zeroed(); padded(outputs) * depth];
-            plain
-                .chunks(depth)
-                .enumerate()
-                .for_each(|(output, row)| set_output(&mut packed, output, row.iter().copied()));
+    const THREADS: usize = 3;
 
+    /// Some rows of input, and the size of a matrix for them.
+    pub(crate) struct Case {
+        pub input: Vec<f32>,
+        pub depth: usize,
+        pub stride: usize,
+        pub outputs: usize,
+    }
+
+    /// Ragged sizes, and then every shape of tile.
+    pub(crate) fn cases() -> impl Iterator<Item = Case> {
+        let ragged = [(1, 1, 1), (1, 70, 150), (2, 33, 50), (3, 1100, 81), (7, 5, 16), (11, 64, 170), (140, 2100, 70)];
+        let tiles =
+            (1..=TILE_ROWS).flat_map(|rows| (1..=TILE_PANELS).map(move |wide| (rows, 9, THREADS * wide * LANES)));
+        let mut random = fastrand::Rng::with_seed(2);
+        ragged.into_iter().chain(tiles).map(move |(rows, depth, outputs)| {
+            // What lies between the rows must not count.
+            let stride = padded(depth) + 3;
+            let value = |index| if index % stride < depth { random.f32() - 0.5 } else { f32::NAN };
+            Case { input: (0..rows * stride).map(value).collect(), depth, stride, outputs }
+        })
+    }
+
+    impl Case {
+        /// Compares the product of `input` and `weights` with that of its own rows and each output's `plain` weights.
+        pub(crate) fn check(
+            &self,
+            simd: impl Simd,
+            input: Rows,
+            weights: impl Multiplier,
+            plain: impl Fn(usize) -> Vec<f32>,
+            tolerance: f64,
+        ) {
+            let (pool, plain) = (&mut Pool::new(THREADS).unwrap(), Vec::from_iter((0..self.outputs).map(plain)));
             for (mode, start) in [(Output::Replace, 0.0), (Output::Add, 7.0)] {
-                let mut result = vec![7.0; rows * padded(outputs)];
-                matmul(
-                    simd,
-                    &mut pool,
-                    Rows::new(&input, depth, stride),
-                    Panels::new(&packed, depth),
-                    &mut result,
-                    mode,
-                );
-                for (input, result) in input.chunks(stride).zip(result.chunks(padded(outputs))) {
-                    for (weights, &got) in plain.chunks(depth).zip(result) {
-                        let terms = weights.iter().zip(input).map(|(w, &x)| f64::from(w.to_f32()) * f64::from(x));
-                        let wanted = start + terms.sum::<f64>();
-                        assert!(
-                            (f64::from(got) - wanted).abs() < 1e-4,
-                            "{rows}x{depth}x{outputs}: {got}, not {wanted}"
-                        );
+                let mut result = vec![7.0; input.count * padded(self.outputs)];
+                matmul(simd, pool, input, weights, &mut result, mode);
+                for (row, result) in self.input.chunks(self.stride).zip(result.chunks(padded(self.outputs))) {
+                    for (weights, &got) in plain.iter().zip(result) {
+                        let terms = weights.iter().zip(&row[..self.depth]).map(|(&w, &x)| f64::from(w) * f64::from(x));
+                        let (wanted, size) = (start + terms.sum::<f64>(), (input.count, self.depth, self.outputs));
+                        assert!((f64::from(got) - wanted).abs() < tolerance, "{size:?}: {got}, not {wanted}");
                     }
                 }
             }
         }
     }
 
+    fn plain_panels_agree<E: Element>(simd: impl Simd) {
+        let mut random = fastrand::Rng::with_seed(1);
+        for case in cases() {
+            let Case { depth, stride, outputs, .. } = case;
+            let plain: Vec<E> = (0..outputs * depth).map(|_| E::from_f32(random.f32() - 0.5)).collect();
+            let row = |output: usize| plain[output * depth..][..depth].iter().copied();
+            let mut packed = vec![E::zeroed(); padded(outputs) * depth];
+            (0..outputs).for_each(|output| set_output(&mut packed, output, row(output)));
+            let (input, weights) = (Rows::new(&case.input, depth, stride), Panels::new(&packed, depth));
+            case.check(simd, input, weights, |output| row(output).map(E::to_f32).collect(), 1e-4);
+        }
+    }
+
     #[test]
     fn ragged_sizes_agree_with_f64_in_every_format() {
         with_each_simd!(|simd| {
-            agrees_with_f64::<bf16>(simd);
-            agrees_with_f64::<f16>(simd);
-            agrees_with_f64::<f32>(simd);
+            plain_panels_agree::<bf16>(simd);
+            plain_panels_agree::<f16>(simd);
+            plain_panels_agree::<f32>(simd);
         });
     }
 }

@@ -1,8 +1,10 @@
 //! The arithmetic. Each kernel is written once, for any [`Simd`](crate::simd::Simd) and any size.
 
 pub(crate) mod attention;
+pub(crate) mod int8;
 pub(crate) mod matmul;
 pub(crate) mod packed;
+pub(crate) mod paged;
 pub(crate) mod pointwise;
 pub(crate) mod sampler;
 mod softmax;
@@ -17,11 +19,28 @@ macro_rules! with_each_simd {
         let $simd = $crate::simd::Portable;
         $body;
         #[cfg(target_arch = "x86_64")]
-        match $crate::simd::Avx2::detect() {
-            Some($simd) => $body,
-            None => eprintln!("SKIPPED: this processor cannot run the AVX2 kernels"),
-        }
+        $crate::kernels::with_each_simd!(Avx2, Avx512: |$simd| $body);
+        #[cfg(target_arch = "aarch64")]
+        $crate::kernels::with_each_simd!(Neon: |$simd| $body);
     }};
+    ($($set:ident),+: |$simd:ident| $body:expr) => {$(
+        match $crate::simd::$set::detect() {
+            Some($simd) => $body,
+            None => $crate::kernels::announce_skip(stringify!($set)),
+        }
+    )+};
 }
 #[cfg(test)]
 pub(crate) use with_each_simd;
+
+/// Says it once, past the test runner's capture.
+#[cfg(test)]
+pub(crate) fn announce_skip(set: &str) {
+    use std::io::Write;
+    static ANNOUNCED: std::sync::Mutex<Vec<String>> = std::sync::Mutex::new(Vec::new());
+    let mut announced = ANNOUNCED.lock().unwrap();
+    if !announced.iter().any(|announced| announced == set) {
+        announced.push(set.into());
+        writeln!(std::io::stderr(), "\nSKIPPED: this processor cannot run the {set} kernels").unwrap();
+    }
+}

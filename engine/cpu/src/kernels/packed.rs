@@ -1,14 +1,13 @@
 //! Products with 4-bit weights. They are widened in registers, and summed in the order that any other panels are.
 
-use std::array::from_fn;
 use std::ops::Range;
 
 use plimsoll_packed::{LEVELS, NIBBLE, PANEL, Vector, scale, vectors};
 use plimsoll_plan::LANES;
 
 use super::matmul::Multiplier;
-use super::tile::{Output, Sums, multiply};
-use crate::matrix::{Panels, Rows, RowsMut};
+use super::tile::{Factor, Output, Sums, multiply};
+use crate::matrix::{Panels, Rows, RowsMut, slices};
 use crate::simd::Simd;
 
 const _: () = assert!(PANEL == LANES, "a vector of words widens into vectors of weights");
@@ -49,7 +48,7 @@ impl<'a> Packed<'a> {
         let (length, mut start) = (vectors(self.group, self.group), vectors(inputs.start, self.group));
         for input in inputs.step_by(self.group) {
             let groups: [&[Vector]; PANELS] =
-                from_fn(|panel| &self.vectors[(first + panel) * self.stride + start..][..length]);
+                slices(|panel| &self.vectors[(first + panel) * self.stride + start..][..length]);
             let (mut scales, mut offsets) = ([simd.splat(0.0); PANELS], [simd.splat(0.0); PANELS]);
             for (panel, header) in groups.map(|group| &group[0]).into_iter().enumerate() {
                 scales[panel] = simd.load(&header.map(scale));
@@ -67,40 +66,6 @@ impl<'a> Packed<'a> {
             }
             start += length;
         }
-    }
-
-    /// Few rows take each weight straight from its register.
-    #[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and index registers")]
-    fn fused<S: Simd, const ROWS: usize, const PANELS: usize>(
-        self,
-        simd: S,
-        input: Rows,
-        first: usize,
-        mut output: RowsMut,
-        mode: Output,
-    ) {
-        assert!(input.width.is_multiple_of(self.group));
-        simd.vectorize(
-            #[inline(always)]
-            move || {
-                let rows: [&[f32]; ROWS] = from_fn(|row| &input.values[row * input.stride..][..input.width]);
-                let mut sums = Sums::<S, ROWS, PANELS>::new(simd, &mut output, mode);
-                self.widen::<S, PANELS>(
-                    simd,
-                    first,
-                    0..input.width,
-                    #[inline(always)]
-                    |index, panel, weights| {
-                        for row in 0..ROWS {
-                            // SAFETY: each row was cut to the inputs, and they are whole groups.
-                            let value = simd.splat(unsafe { *rows[row].get_unchecked(index) });
-                            sums.0[row][panel] = simd.mul_add(value, weights, sums.0[row][panel]);
-                        }
-                    },
-                );
-                sums.store(simd, &mut output);
-            },
-        );
     }
 
     /// More rows share the cost of writing a block of weights out.
@@ -122,9 +87,46 @@ impl<'a> Packed<'a> {
                 );
                 let weights = Panels::new(block[..inputs.len()].as_flattened(), inputs.len());
                 let sums = output.window(0..input.count, index * LANES..(index + 1) * LANES);
-                multiply(simd, input.window(0..input.count, inputs.clone()), weights, sums, mode.after(inputs.start));
+                multiply(
+                    simd,
+                    input.window(0..input.count, inputs.clone()),
+                    weights,
+                    0..1,
+                    sums,
+                    mode.after(inputs.start),
+                );
             }
         }
+    }
+}
+
+/// Few rows take each weight straight from its register.
+impl Factor for Packed<'_> {
+    /// With more, it pays to write the weights out first.
+    const ROWS: usize = 4;
+    /// A panel has its scales and offsets too.
+    const REGISTERS: usize = 2;
+
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
+        self,
+        simd: S,
+        input: Rows,
+        first: usize,
+        mut output: RowsMut,
+        mode: Output,
+    ) {
+        assert!(input.width.is_multiple_of(self.group));
+        let (rows, mut sums) = (input.first::<ROWS>(), Sums::<S, ROWS, PANELS>::new(simd, &mut output, mode));
+        self.widen::<S, PANELS>(
+            simd,
+            first,
+            0..input.width,
+            // SAFETY: each row was cut to the inputs, and they are whole groups.
+            #[inline(always)]
+            |index, panel, weights| unsafe { sums.add(&rows, index, panel, weights) },
+        );
+        sums.store(&mut output);
     }
 }
 
@@ -133,30 +135,19 @@ impl Multiplier for Packed<'_> {
         self.vectors.len() / self.stride
     }
 
-    fn multiply(self, simd: impl Simd, input: Rows, panels: Range<usize>, mut output: RowsMut, mode: Output) {
-        if input.count > 4 {
-            return self.by_blocks(simd, input, panels, output, mode);
-        }
-        let mut done = 0;
-        while done < panels.len() {
-            // One row needs two panels to have enough sums in flight to hide the latency of each.
-            let wide = if input.count == 1 && done + 2 <= panels.len() { 2 } else { 1 };
-            let fused = match (input.count, wide) {
-                (1, 2) => Self::fused::<_, 1, 2>,
-                (1, _) => Self::fused::<_, 1, 1>,
-                (2, _) => Self::fused::<_, 2, 1>,
-                (3, _) => Self::fused::<_, 3, 1>,
-                _ => Self::fused::<_, 4, 1>,
-            };
-            let sums = output.window(0..input.count, done * LANES..(done + wide) * LANES);
-            fused(self, simd, input, panels.start + done, sums, mode);
-            done += wide;
+    fn multiply(self, simd: impl Simd, input: Rows, from: usize, panels: Range<usize>, output: RowsMut, mode: Output) {
+        let rest = Self { vectors: &self.vectors[vectors(from, self.group)..], ..self };
+        match input.count {
+            ..=Self::ROWS => multiply(simd, input, rest, panels, output, mode),
+            _ => rest.by_blocks(simd, input, panels, output, mode),
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::array::from_fn;
+
     use plimsoll_packed::{header, weight};
 
     use super::*;

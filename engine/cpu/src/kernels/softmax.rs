@@ -22,6 +22,17 @@ pub(super) fn exp(simd: impl Simd, x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * power_of_two }
 }
 
+/// Combines the lanes half by half, which takes four steps and not fifteen.
+#[inline(always)]
+fn fold_lanes(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+        }
+    }
+    lanes[0]
+}
+
 /// The largest of `values`, passing over NaN.
 #[inline(always)]
 pub(super) fn max(values: &[f32]) -> f32 {
@@ -31,7 +42,7 @@ pub(super) fn max(values: &[f32]) -> f32 {
             *lane = if value > *lane { value } else { *lane };
         }
     }
-    lanes.into_iter().fold(f32::NEG_INFINITY, |most, lane| if lane > most { lane } else { most })
+    fold_lanes(lanes, |most, lane| if lane > most { lane } else { most })
 }
 
 /// Replaces each value by `e^((value - max) * scale)`, and returns their sum.
@@ -44,7 +55,7 @@ pub(super) fn exponentiate(simd: impl Simd, values: &mut [f32], max: f32, scale:
     for vector in values.as_chunks::<LANES>().0 {
         sum = simd.mul_add(simd.load(vector), simd.splat(1.0), sum);
     }
-    simd.store(sum).iter().sum()
+    fold_lanes(simd.store(sum), |sum, lane| sum + lane)
 }
 
 #[cfg(test)]

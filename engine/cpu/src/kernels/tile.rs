@@ -1,15 +1,19 @@
 //! The micro-kernel: a few rows times a few panels, with the sums in registers.
 
+use std::ops::Range;
+
 use plimsoll_plan::LANES;
 
 use crate::element::Element;
-use crate::matrix::{Panels, Rows, RowsMut};
+use crate::matrix::{Panels, Rows, RowsMut, slices};
 use crate::simd::Simd;
 
 /// Six rows of sums, one vector of weights and one input fill AVX2's sixteen registers.
 pub(super) const TILE_ROWS: usize = 6;
-/// How far ahead of its use a panel is asked for, in vectors.
-const PREFETCH_DISTANCE: usize = 32;
+/// With few rows, several panels keep enough sums in flight, and enough streams coming from memory.
+pub(super) const TILE_PANELS: usize = 4;
+/// How far ahead of its use a lone panel is asked for, in bytes.
+const PREFETCH_DISTANCE: usize = 1536;
 
 /// What becomes of the values that the output holds already.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,103 +29,182 @@ impl Output {
     }
 }
 
+/// A matrix in panels, however it is stored.
+pub(crate) trait Factor: Copy {
+    /// The most rows in one of its tiles.
+    const ROWS: usize = TILE_ROWS;
+    /// The vectors that it keeps in registers for each vector of sums, that one included.
+    const REGISTERS: usize = 1;
+
+    /// Multiplies `ROWS` rows by the `PANELS` panels from `first` on. It is inlined where `simd` is enabled.
+    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
+        self,
+        simd: S,
+        input: Rows,
+        first: usize,
+        output: RowsMut,
+        mode: Output,
+    );
+}
+
+impl<E: Element> Factor for Panels<'_, E> {
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
+        self,
+        simd: S,
+        input: Rows,
+        first: usize,
+        mut output: RowsMut,
+        mode: Output,
+    ) {
+        let mut sums = Sums::<S, ROWS, PANELS>::new(simd, &mut output, mode);
+        let panels = slices(|panel| &self.vectors[(first + panel) * self.stride..][..input.width]);
+        // The processor follows several streams faster when it is left to itself.
+        let ahead = (PANELS == 1).then(|| [panels[0].as_ptr().wrapping_byte_add(PREFETCH_DISTANCE); PANELS]);
+        sums.add_panels(&input.first(), panels, ahead);
+        sums.store(&mut output);
+    }
+}
+
 /// A tile of the output, while it is in registers.
-pub(super) struct Sums<S: Simd, const ROWS: usize, const PANELS: usize>(pub [[S::Vector; PANELS]; ROWS]);
+pub(super) struct Sums<S: Simd, const ROWS: usize, const PANELS: usize> {
+    simd: S,
+    vectors: [[S::Vector; PANELS]; ROWS],
+}
 
 #[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and index registers")]
 impl<S: Simd, const ROWS: usize, const PANELS: usize> Sums<S, ROWS, PANELS> {
     #[inline(always)]
     pub(super) fn new(simd: S, output: &mut RowsMut, mode: Output) -> Self {
-        let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
+        let mut vectors = [[simd.splat(0.0); PANELS]; ROWS];
         if mode == Output::Add {
             for row in 0..ROWS {
                 for panel in 0..PANELS {
-                    sums[row][panel] = simd.load(output.vector(row, panel));
+                    vectors[row][panel] = simd.load(output.vector(row, panel));
                 }
             }
         }
-        Self(sums)
+        Self { simd, vectors }
+    }
+
+    /// Adds what input `index` of each row gives with its `weights` in one panel.
+    ///
+    /// # Safety
+    /// Each row must be longer than `index`.
+    #[inline(always)]
+    pub(super) unsafe fn add(&mut self, rows: &[&[f32]; ROWS], index: usize, panel: usize, weights: S::Vector) {
+        for row in 0..ROWS {
+            // SAFETY: the caller vouches for it.
+            let value = self.simd.splat(unsafe { *rows[row].get_unchecked(index) });
+            self.vectors[row][panel] = self.simd.mul_add(value, weights, self.vectors[row][panel]);
+        }
+    }
+
+    /// Adds the product of `rows` and `panels`, which are all as long. It asks for as much again from `ahead` on.
+    #[inline(always)]
+    pub(super) fn add_panels<E: Element>(
+        &mut self,
+        rows: &[&[f32]; ROWS],
+        panels: [&[[E; LANES]]; PANELS],
+        ahead: Option<[*const [E; LANES]; PANELS]>,
+    ) {
+        let (simd, depth) = (self.simd, panels[0].len());
+        assert!(rows.iter().all(|row| row.len() == depth) && panels.iter().all(|panel| panel.len() == depth));
+        for index in 0..depth {
+            for panel in 0..PANELS {
+                if let Some(ahead) = ahead {
+                    simd.prefetch(ahead[panel].wrapping_add(index).cast());
+                }
+                // SAFETY: their lengths were checked above.
+                unsafe { self.add(rows, index, panel, E::widen(simd, panels[panel].get_unchecked(index))) };
+            }
+        }
     }
 
     #[inline(always)]
-    pub(super) fn store(self, simd: S, output: &mut RowsMut) {
+    pub(super) fn store(self, output: &mut RowsMut) {
         for row in 0..ROWS {
             for panel in 0..PANELS {
-                *output.vector(row, panel) = simd.store(self.0[row][panel]);
+                *output.vector(row, panel) = self.simd.store(self.vectors[row][panel]);
             }
         }
     }
 }
 
-/// Multiplies `input` by `panels`, on this thread.
-pub(super) fn multiply<S: Simd, E: Element>(
+/// Multiplies `input` by some `panels` of `factor`, on this thread, in the largest tiles that the registers hold.
+pub(super) fn multiply<S: Simd, F: Factor>(
     simd: S,
     input: Rows,
-    panels: Panels<E>,
+    factor: F,
+    panels: Range<usize>,
     mut output: RowsMut,
     mode: Output,
 ) {
-    let tiles = input.count.div_ceil(TILE_ROWS);
-    let mut panel = 0;
-    while panel < panels.count {
-        // With few rows, it takes several panels to have enough sums in flight to hide the latency of each.
-        let wide = match (input.count, panels.count - panel) {
-            (1, 4..) => 4,
-            (2 | 3, 2..) => 2,
-            _ => 1,
-        };
-        let (mut row, weights) = (0, panels.window(panel..panel + wide, 0));
-        for tiles_left in (1..=tiles).rev() {
-            let rows = row..row + (input.count - row).div_ceil(tiles_left);
-            let tile = match (rows.len(), wide) {
-                (1, 4) => tile::<S, E, 1, 4>,
-                (2, 2) => tile::<S, E, 2, 2>,
-                (3, 2) => tile::<S, E, 3, 2>,
-                (1, _) => tile::<S, E, 1, 1>,
-                (2, _) => tile::<S, E, 2, 1>,
-                (3, _) => tile::<S, E, 3, 1>,
-                (4, _) => tile::<S, E, 4, 1>,
-                (5, _) => tile::<S, E, 5, 1>,
-                _ => tile::<S, E, TILE_ROWS, 1>,
-            };
-            row = rows.end;
-            let sums = output.window(rows.clone(), panel * LANES..(panel + wide) * LANES);
-            tile(simd, input.window(rows, 0..input.width), weights, sums, mode);
+    // Tiles differ in height by a row at most, since a low one would waste most of its pass over the weights.
+    let tiles = input.count.div_ceil(F::ROWS);
+    let (low, split) = (input.count / tiles, input.count % tiles * (input.count / tiles + 1));
+    for (height, rows) in [(low + 1, 0..split), (low, split..input.count)] {
+        let mut done = 0;
+        while done < panels.len() && !rows.is_empty() {
+            let left = panels.len() - done;
+            let wide = (2..=TILE_PANELS.min(left)).rfind(|&wide| fits::<S, F>(height, wide)).unwrap_or(1);
+            let (first, end) = (panels.start + done, done + left / wide * wide);
+            let sums = output.window(rows.clone(), done * LANES..end * LANES);
+            shaped::<S, F>(height, wide)(simd, &input.window(rows.clone(), 0..input.width), &factor, first, sums, mode);
+            done = end;
         }
-        panel += wide;
     }
 }
 
-#[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and index registers")]
-fn tile<S: Simd, E: Element, const ROWS: usize, const PANELS: usize>(
+/// Covers `output` with tiles of one shape. A panel stays in the first-level cache while the rows pass it.
+fn tiles<S: Simd, F: Factor, const ROWS: usize, const PANELS: usize>(
     simd: S,
-    input: Rows,
-    panels: Panels<E>,
+    input: &Rows,
+    factor: &F,
+    first: usize,
     mut output: RowsMut,
     mode: Output,
 ) {
     simd.vectorize(
         #[inline(always)]
-        move || {
-            let depth = input.width;
-            let rows: [&[f32]; ROWS] = std::array::from_fn(|row| &input.values[row * input.stride..][..depth]);
-            let panels: [&[[E; LANES]]; PANELS] =
-                std::array::from_fn(|panel| &panels.vectors[panel * panels.stride..][..depth]);
-
-            let mut sums = Sums::<S, ROWS, PANELS>::new(simd, &mut output, mode);
-            for index in 0..depth {
-                for panel in 0..PANELS {
-                    simd.prefetch(panels[panel].as_ptr().wrapping_add(index + PREFETCH_DISTANCE).cast());
-                    // SAFETY: each panel and each row was cut to `depth` above.
-                    let weights = E::widen(simd, unsafe { panels[panel].get_unchecked(index) });
-                    for row in 0..ROWS {
-                        // SAFETY: likewise.
-                        let value = simd.splat(unsafe { *rows[row].get_unchecked(index) });
-                        sums.0[row][panel] = simd.mul_add(value, weights, sums.0[row][panel]);
-                    }
+        || {
+            let (input, factor) = (*input, *factor);
+            for panel in (0..output.width() / LANES).step_by(PANELS) {
+                for row in (0..input.count).step_by(ROWS) {
+                    let sums = output.window(row..row + ROWS, panel * LANES..(panel + PANELS) * LANES);
+                    factor.tile::<S, ROWS, PANELS>(
+                        simd,
+                        input.window(row..row + ROWS, 0..input.width),
+                        first + panel,
+                        sums,
+                        mode,
+                    );
                 }
             }
-            sums.store(simd, &mut output);
         },
     );
+}
+
+/// Whether there is a tile of this shape. Three panels serve only to share a matrix out evenly for one row.
+const fn fits<S: Simd, F: Factor>(rows: usize, panels: usize) -> bool {
+    rows <= F::ROWS && (panels == 1 || rows * panels * F::REGISTERS <= S::SUMS) && (panels != 3 || rows == 1)
+}
+
+/// The code for one shape of tile. Only those that fit are compiled.
+#[inline(always)]
+fn shaped<S: Simd, F: Factor>(rows: usize, panels: usize) -> fn(S, &Rows, &F, usize, RowsMut, Output) {
+    macro_rules! among {
+        ($($rows:literal x $panels:literal),*) => {
+            match (rows, panels) {
+                $(($rows, $panels) if const { fits::<S, F>($rows, $panels) } => tiles::<S, F, $rows, $panels>,)*
+                _ => unreachable!("no tile has {rows} rows and {panels} panels"),
+            }
+        };
+    }
+    among!(
+        1 x 1, 2 x 1, 3 x 1, 4 x 1, 5 x 1, 6 x 1,
+        1 x 2, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 2,
+        1 x 3,
+        1 x 4, 2 x 4, 3 x 4, 4 x 4, 5 x 4, 6 x 4
+    )
 }

@@ -23,6 +23,14 @@ impl Avx2 {
 #[allow(clippy::undocumented_unsafe_blocks, reason = "each needs only the features, which `self` proves")]
 impl Simd for Avx2 {
     type Vector = [__m256; 2];
+    /// The even bytes of both halves, and then the odd.
+    type Levels = [[__m256i; 2]; 2];
+    type Totals = [__m256i; 2];
+    const SUMS: usize = 4;
+
+    fn name(self) -> &'static str {
+        "AVX2+FMA"
+    }
 
     #[inline(always)]
     fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -59,7 +67,7 @@ impl Simd for Avx2 {
     fn load_fp8(self, values: &[Fp8; LANES]) -> Self::Vector {
         unsafe {
             let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(*values)));
-            let [low, high] = self.load_f16(&cast(_mm256_and_si256(shifted, _mm256_set1_epi16(0xbf80u16 as i16))));
+            let [low, high] = self.load_f16(&cast(_mm256_and_si256(shifted, _mm256_set1_epi16(Fp8::F16_BITS as i16))));
             let gain = _mm256_set1_ps(Fp8::F16_GAIN);
             [_mm256_mul_ps(low, gain), _mm256_mul_ps(high, gain)]
         }
@@ -88,8 +96,36 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn scalar_mul_add(self, a: f32, b: f32, c: f32) -> f32 {
-        a.mul_add(b, c)
+    fn load_levels(self, words: &[u32; LANES]) -> Self::Levels {
+        let [low, high]: [__m256i; 2] = cast(*words);
+        unsafe {
+            let even = [
+                _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(low)),
+                _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(high)),
+            ];
+            [even, [_mm256_srai_epi16::<8>(low), _mm256_srai_epi16::<8>(high)]]
+        }
+    }
+
+    #[inline(always)]
+    fn add_levels(self, levels: Self::Levels, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
+        let mut totals = totals;
+        for parity in 0..2 {
+            for half in 0..2 {
+                totals[half] = unsafe {
+                    _mm256_add_epi32(
+                        totals[half],
+                        _mm256_madd_epi16(levels[parity][half], _mm256_set1_epi32(inputs[parity])),
+                    )
+                };
+            }
+        }
+        totals
+    }
+
+    #[inline(always)]
+    fn load_totals(self, totals: Self::Totals) -> Self::Vector {
+        unsafe { [_mm256_cvtepi32_ps(totals[0]), _mm256_cvtepi32_ps(totals[1])] }
     }
 
     #[inline(always)]

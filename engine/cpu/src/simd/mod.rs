@@ -2,20 +2,40 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx2::Avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use avx512::Avx512;
+use bytemuck::Pod;
 use half::{bf16, f16};
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 use plimsoll_plan::LANES;
 pub(crate) use portable::Portable;
 
 use crate::fp8::Fp8;
 
+/// The order of the four inputs that go with a word of 8-bit weights. x86 takes its even bytes, and then its odd.
+pub(crate) const INPUT_ORDER: [usize; 4] = [0, 2, 1, 3];
+
 /// An instruction set. A value of the type is proof that the processor has it.
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// 16 `f32`s in registers.
     type Vector: Copy;
+    /// The 8-bit weights of 16 outputs and 4 inputs, widened.
+    type Levels: Copy;
+    /// 16 `i32`s in registers.
+    type Totals: Pod;
+    /// How many vectors of sums a tile of several panels can hold in registers, beside what is being added to them.
+    const SUMS: usize;
+
+    fn name(self) -> &'static str;
 
     /// Runs `kernel` with the instruction set enabled. That reaches only what is inlined into it.
     fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T;
@@ -31,8 +51,17 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn store(self, vector: Self::Vector) -> [f32; LANES];
     /// `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
+    fn load_levels(self, words: &[u32; LANES]) -> Self::Levels;
+    /// Adds each output's four levels times `inputs`, which are four `i16`s in [`INPUT_ORDER`].
+    fn add_levels(self, levels: Self::Levels, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals;
+    fn load_totals(self, totals: Self::Totals) -> Self::Vector;
+
     /// `a * b + c`, for loops that the compiler vectorises.
-    fn scalar_mul_add(self, a: f32, b: f32, c: f32) -> f32;
+    #[inline(always)]
+    fn scalar_mul_add(self, a: f32, b: f32, c: f32) -> f32 {
+        a.mul_add(b, c)
+    }
 
     /// Asks for a cache line that will be read soon. The address need not be valid.
     #[inline(always)]

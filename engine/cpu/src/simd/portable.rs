@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::{bf16, f16};
 use plimsoll_plan::LANES;
 
-use super::Simd;
+use super::{INPUT_ORDER, Simd};
 use crate::element::Element;
 use crate::fp8::Fp8;
 
@@ -14,6 +14,13 @@ pub(crate) struct Portable;
 
 impl Simd for Portable {
     type Vector = [f32; LANES];
+    type Levels = [[i16; LANES]; 4];
+    type Totals = [i32; LANES];
+    const SUMS: usize = 2;
+
+    fn name(self) -> &'static str {
+        "portable"
+    }
 
     fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T {
         kernel()
@@ -59,6 +66,26 @@ impl Simd for Portable {
     #[inline(always)]
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
         from_fn(|lane| self.scalar_mul_add(a[lane], b[lane], c[lane]))
+    }
+
+    #[inline(always)]
+    fn load_levels(self, words: &[u32; LANES]) -> Self::Levels {
+        INPUT_ORDER.map(|input| from_fn(|lane| i16::from((words[lane] >> (8 * input)) as i8)))
+    }
+
+    #[inline(always)]
+    fn add_levels(self, levels: Self::Levels, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
+        let inputs: [i16; 4] = bytemuck::cast(*inputs);
+        from_fn(|lane| {
+            (0..4).fold(totals[lane], |total, input| {
+                total.wrapping_add(i32::from(levels[input][lane]) * i32::from(inputs[input]))
+            })
+        })
+    }
+
+    #[inline(always)]
+    fn load_totals(self, totals: Self::Totals) -> Self::Vector {
+        totals.map(|total| total as f32)
     }
 
     /// Not fused: without the instruction, that would be a call into libm.

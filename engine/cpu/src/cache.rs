@@ -1,0 +1,71 @@
+//! The KV cache, in whichever format it is kept.
+
+use half::{bf16, f16};
+use plimsoll_plan::{BufferKind, Dtype, ModelShape};
+use plimsoll_scheduler::Step;
+
+use crate::arena::{Arena, Region};
+use crate::element::Element;
+use crate::fp8::Fp8;
+use crate::kernels::attention::Attention;
+use crate::kernels::paged::{Pages, PagesMut};
+use crate::matrix::Shared;
+use crate::pool::Pool;
+use crate::simd::Simd;
+
+/// What is done to a row of queries, keys and values before it is cached.
+pub(crate) type Prepare<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
+
+pub(crate) trait Cache {
+    /// Prepares each of the step's rows of `qkv`, and stores its keys and values.
+    fn write(&mut self, pool: &mut Pool, layer: usize, step: &Step, qkv: &mut Region<f32>, prepare: Prepare);
+    fn attend(&self, pool: &mut Pool, layer: usize, attention: &Attention, output: &mut [f32]);
+    /// Gives its pages back to the kernel.
+    fn discard(&mut self);
+}
+
+/// Takes the cache's buffers from `arena`.
+pub(crate) fn take(simd: impl Simd, arena: &mut Arena, shape: ModelShape, format: Dtype) -> Box<dyn Cache> {
+    match format {
+        Dtype::F16 => Stored::<_, f16>::take(simd, arena, shape),
+        Dtype::Bf16 => Stored::<_, bf16>::take(simd, arena, shape),
+        Dtype::F32 => Stored::<_, f32>::take(simd, arena, shape),
+        Dtype::Fp8 => Stored::<_, Fp8>::take(simd, arena, shape),
+    }
+}
+
+struct Stored<S, E> {
+    simd: S,
+    shape: ModelShape,
+    keys: Region<E>,
+    values: Region<E>,
+}
+
+impl<S: Simd, E: Element> Stored<S, E> {
+    fn take(simd: S, arena: &mut Arena, shape: ModelShape) -> Box<dyn Cache> {
+        Box::new(Self { simd, shape, keys: arena.take(BufferKind::Keys), values: arena.take(BufferKind::Values) })
+    }
+}
+
+impl<S: Simd, E: Element> Cache for Stored<S, E> {
+    fn write(&mut self, pool: &mut Pool, layer: usize, step: &Step, qkv: &mut Region<f32>, prepare: Prepare) {
+        let (keys, values) = (Shared::new(&mut self.keys[layer]), Shared::new(&mut self.values[layer]));
+        let pages = PagesMut { shape: &self.shape, keys, values };
+        qkv.for_rows(pool, step.tokens.len(), |row, qkv| {
+            prepare(row, qkv);
+            let (chunk, position) = step.locate(row);
+            // SAFETY: a block that is being filled belongs to one sequence, so no two rows of a step share a slot.
+            unsafe { pages.write(step.slot(chunk, position), qkv) };
+        });
+    }
+
+    fn attend(&self, pool: &mut Pool, layer: usize, attention: &Attention, output: &mut [f32]) {
+        let pages = Pages { shape: &self.shape, keys: &self.keys[layer], values: &self.values[layer] };
+        attention.attend(self.simd, pool, pages, output);
+    }
+
+    fn discard(&mut self) {
+        self.keys.discard();
+        self.values.discard();
+    }
+}

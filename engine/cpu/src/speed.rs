@@ -1,0 +1,95 @@
+//! Measures what the cores can do, as a yardstick for a benchmark. It uses none of the model's kernels.
+
+use std::hint::black_box;
+use std::time::Instant;
+use std::{fmt, io};
+
+use plimsoll_plan::{Bytes, LANES};
+
+use crate::arena::touched_memory;
+use crate::pool::Pool;
+use crate::simd::Simd;
+
+/// Enough to miss the caches.
+const MEMORY: Bytes = Bytes::mib(256);
+/// A core reads several streams at once faster than one.
+const STREAMS: usize = 6;
+const MULTIPLICATIONS: usize = 1 << 21;
+const REPEATS: usize = 15;
+
+/// The two limits on a processor's speed. Each is the best of several tries.
+#[derive(Clone, Copy, Debug)]
+pub struct Speed {
+    /// The bytes that the threads read from memory each second.
+    pub bytes_per_second: f64,
+    /// Their operations each second on `f32`s that stay in registers. A multiply-add is two.
+    pub flops: f64,
+}
+
+impl Speed {
+    pub(crate) fn with<S: Simd>(simd: S, threads: usize) -> io::Result<Self> {
+        let pool = &mut Pool::new(threads)?;
+        let memory = touched_memory(MEMORY, pool)?;
+        let vectors: &[[f32; LANES]] = bytemuck::cast_slice(&memory);
+        let share = vectors.len() / threads / STREAMS * STREAMS;
+        let reading = seconds(pool, &|thread| read(simd, &vectors[thread * share..][..share]));
+        let multiplying = seconds(pool, &|_| multiply(simd));
+        Ok(Self {
+            bytes_per_second: size_of_val(&vectors[..threads * share]) as f64 / reading,
+            flops: (threads * MULTIPLICATIONS * chains::<S>() * LANES * 2) as f64 / multiplying,
+        })
+    }
+}
+
+/// The least time that it takes every thread to run `task` once.
+fn seconds(pool: &mut Pool, task: &(dyn Fn(usize) + Sync)) -> f64 {
+    let time = |_| {
+        let start = Instant::now();
+        pool.run(pool.threads(), task);
+        start.elapsed().as_secs_f64()
+    };
+    (0..REPEATS).map(time).fold(f64::INFINITY, f64::min)
+}
+
+fn read(simd: impl Simd, vectors: &[[f32; LANES]]) {
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            let (length, one) = (vectors.len() / STREAMS, simd.splat(1.0));
+            let mut sums = [one; STREAMS];
+            for index in 0..length {
+                for (stream, sum) in sums.iter_mut().enumerate() {
+                    *sum = simd.mul_add(simd.load(&vectors[stream * length + index]), one, *sum);
+                }
+            }
+            black_box(sums);
+        },
+    );
+}
+
+/// Enough vectors of sums to hide the latency of each, and no more than the registers hold.
+const fn chains<S: Simd>() -> usize {
+    if S::SUMS > 6 { S::SUMS } else { 6 }
+}
+
+fn multiply<S: Simd>(simd: S) {
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            // Each register starts at a value that the compiler cannot know, or it would merge them.
+            let (factor, mut sums) = (simd.splat(black_box(0.5)), black_box([simd.splat(1.0); 32]));
+            for _ in 0..MULTIPLICATIONS {
+                for sum in &mut sums[..chains::<S>()] {
+                    *sum = simd.mul_add(factor, factor, *sum);
+                }
+            }
+            black_box(sums);
+        },
+    );
+}
+
+impl fmt::Display for Speed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.0} GB/s and {:.0} GFLOP/s", self.bytes_per_second / 1e9, self.flops / 1e9)
+    }
+}
