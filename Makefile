@@ -24,7 +24,7 @@ fuzz: ## Fuzz each parser for a minute (needs cargo-fuzz)
 lint: ## Check the Rust, the chart, the shell scripts and the Python
 	@scripts/lint
 
-bench: ## Measure how fast the engine serves
+bench: ## Race llama-server on 2 cores; CHART=FILE draws the result
 	cargo bench --locked --workspace --bench serving
 
 bench-overhead: ## Measure the worker's loop and the sidecar, with a back end that takes no time

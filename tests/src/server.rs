@@ -49,7 +49,8 @@ impl Process {
         eventually("the process ends", || self.child.try_wait().unwrap())
     }
 
-    fn assert_alive(&mut self) {
+    /// Panics if it has ended.
+    pub fn assert_alive(&mut self) {
         assert_eq!(self.child.try_wait().unwrap(), None, "the process has ended");
     }
 }

@@ -1,0 +1,105 @@
+//! Races the CPU back end against llama-server, on SmolLM2-135M-Instruct and 2 threads. Run it on a quiet machine.
+//! If `CHART` names a file, it draws the results there.
+#![allow(clippy::unwrap_used)]
+
+mod chart;
+mod peer;
+mod work;
+
+use std::time::Instant;
+
+use plimsoll_checkpoint::ModelConfig;
+use plimsoll_cpu::Kernels;
+use plimsoll_plan::ModelShape;
+use plimsoll_tests::bench::{Spread, report, seconds, with_endpoint};
+use plimsoll_tests::models::{SMOLLM2, smollm2};
+use plimsoll_tests::program::{plimsoll, root};
+use plimsoll_tests::server::{COMPLETIONS, Server, peak_memory};
+use serde_json::json;
+
+use crate::peer::Peer;
+use crate::work::{Format, RACES, Work};
+
+const RUNS: usize = 5;
+const THREADS: usize = 2;
+
+/// How one kind of work went. The rates are in tokens each second.
+struct Outcome {
+    work: Work,
+    ours: Spread,
+    peers: Spread,
+    limit: f64,
+    /// The most that each server had resident, in bytes.
+    memory: [u64; 2],
+}
+
+impl Outcome {
+    fn ratio(&self) -> f64 {
+        self.ours.median / self.peers.median
+    }
+}
+
+/// With no drafts: answers to random prompts repeat themselves, and looking them up would flatter the engine.
+fn serve(format: Format) -> Server {
+    let quantize = if format == Format::Int8 { "--quantize int8" } else { "" };
+    Server::start(plimsoll(&format!("serve --device cpu --threads {THREADS} --draft-tokens 0 {quantize}")).arg(SMOLLM2))
+        .ready()
+}
+
+/// The servers take turns, and the machine is measured between them, so that a slow minute slows all three.
+fn race(work: Work, shape: &ModelShape) -> Outcome {
+    let (server, peer) = (serve(work.format), Peer::start(&work));
+    if work.format == Format::Half {
+        assert_eq!(answer(&server.api), answer(&peer.api), "the two do not serve the same model");
+    }
+    let rate = |api| work.counted_tokens() / seconds(api, work.clients, work.prompt, work.output);
+    let run = || {
+        let speed = Kernels::best().speed(THREADS).unwrap();
+        [rate(&server.api), rate(&peer.api), work.counted_tokens() / work.least_seconds(shape, speed)]
+    };
+    let runs: Vec<[f64; 3]> = std::iter::repeat_with(run).take(RUNS).collect();
+    let [ours, peers, limit] = [0, 1, 2].map(|column| runs.iter().map(|run| run[column]).collect::<Spread>());
+    let memory = [peak_memory(server.process.pid()) + peak_memory(server.worker()), peak_memory(peer.process.pid())];
+    Outcome { work, ours, peers, limit: limit.median, memory }
+}
+
+fn answer(api: &str) -> String {
+    let request = json!({"prompt": "The three primary colours are", "max_tokens": 12, "temperature": 0});
+    with_endpoint(api, async |endpoint| {
+        endpoint.post(COMPLETIONS, request).await.unwrap()["choices"][0]["text"].to_string()
+    })
+}
+
+fn print(outcome @ Outcome { work, ours, peers, limit, memory }: &Outcome) {
+    let (ratio, target) = (outcome.ratio(), work.target);
+    let [our_share, peers_share] = [ours, peers].map(|rate| 100.0 * rate.median / limit);
+    let [our_memory, peers_memory] = memory.map(|bytes| bytes >> 20);
+    println!(
+        "\n{work}: {ratio:.2} times llama-server, {} the target of {target}",
+        if ratio < target { "BELOW" } else { "meeting" }
+    );
+    println!("  Plimsoll     {ours:>20} {our_share:>4.0}% of the limit {our_memory:>5} MiB at its peak");
+    println!("  llama-server {peers:>20} {peers_share:>4.0}% of the limit {peers_memory:>5} MiB at its peak");
+    println!("  the limit    {limit:>20.0}");
+}
+
+fn main() {
+    let shape = ModelConfig::read(smollm2()).unwrap().shape;
+    peer::folder();
+    let kernels = Kernels::best();
+    println!(
+        "{SMOLLM2} on {THREADS} threads, with {}, which reach {}",
+        kernels.name(),
+        kernels.speed(THREADS).unwrap()
+    );
+    println!("Rates are in tokens/s: the median of {RUNS} runs, and their range\n");
+    report("Start to ready, model cached", "s", RUNS, || {
+        let (start, _server) = (Instant::now(), serve(Format::Half));
+        start.elapsed().as_secs_f64()
+    });
+
+    let outcomes: Vec<Outcome> = RACES.into_iter().map(|work| race(work, &shape)).inspect(print).collect();
+    if let Some(file) = std::env::var_os("CHART") {
+        std::fs::write(root().join(file), chart::draw(&outcomes)).unwrap();
+    }
+}

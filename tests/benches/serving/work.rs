@@ -1,0 +1,78 @@
+//! What is raced, and the least time that the machine could take over it.
+
+use std::fmt;
+
+use plimsoll_cpu::Speed;
+use plimsoll_plan::ModelShape;
+
+pub const RACES: [Work; 5] = [
+    Work { clients: 1, prompt: 8, output: 128, format: Format::Half, target: 1.3 },
+    Work { clients: 1, prompt: 1024, output: 1, format: Format::Half, target: 1.4 },
+    Work { clients: 16, prompt: 128, output: 64, format: Format::Half, target: 1.8 },
+    Work { clients: 64, prompt: 32, output: 32, format: Format::Half, target: 1.5 },
+    Work { clients: 1, prompt: 8, output: 128, format: Format::Int8, target: 1.3 },
+];
+
+/// Some requests that arrive at once.
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub clients: usize,
+    pub prompt: usize,
+    pub output: usize,
+    pub format: Format,
+    /// The ratio to the peer's rate that is aimed for.
+    pub target: f64,
+}
+
+/// How the weights are kept.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    /// Ours in bf16, and the peer's in f16, which is faster for it.
+    Half,
+    /// Ours in int8, and the peer's in Q8_0. Both take 8.5 bits a weight.
+    Int8,
+}
+
+impl Work {
+    fn is_prefill(&self) -> bool {
+        self.output == 1
+    }
+
+    /// The tokens that its rate counts. The time is always that of the prompts and the answers together.
+    pub fn counted_tokens(&self) -> f64 {
+        (self.clients * if self.is_prefill() { self.prompt } else { self.output }) as f64
+    }
+
+    /// One pass for all the prompts, and one for each further token. A pass takes as long as the slower of reading the
+    /// weights and the cache once, and multiplying in `f32`. Nothing else takes any time.
+    pub fn least_seconds(&self, shape: &ModelShape, speed: Speed) -> f64 {
+        let &ModelShape { layers, hidden, intermediate, vocab, .. } = shape;
+        let (qkv, rest, head) =
+            (hidden * shape.qkv_width(), hidden * (shape.query_width() + 3 * intermediate), hidden * vocab);
+        let weight_bytes =
+            (layers * (qkv + rest) + head) as f64 * if self.format == Format::Half { 2.0 } else { 8.5 / 8.0 };
+        let pass = |positions: std::ops::Range<usize>| {
+            let attention = |position: usize| 2 * shape.query_width() * (position + 1);
+            // Of the last layer, all but the last position need only their keys and values.
+            let each: usize =
+                positions.clone().map(|position| layers * qkv + (layers - 1) * (rest + attention(position))).sum();
+            let multiplications = self.clients * (each + rest + attention(positions.end - 1) + head);
+            let cache_bytes = self.clients * positions.start * layers * 2 * shape.kv_width() * size_of::<u16>();
+            (2.0 * multiplications as f64 / speed.flops)
+                .max((weight_bytes + cache_bytes as f64) / speed.bytes_per_second)
+        };
+        pass(0..self.prompt) + (self.prompt..self.prompt + self.output - 1).map(|at| pass(at..at + 1)).sum::<f64>()
+    }
+}
+
+impl fmt::Display for Work {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { clients, prompt, output, .. } = self;
+        match clients {
+            _ if self.is_prefill() => write!(f, "Prefill of {}", plimsoll_plan::Tokens(*prompt))?,
+            1 => write!(f, "1 stream, {prompt} in, {output} out")?,
+            _ => write!(f, "{clients} at once, {prompt} in, {output} out")?,
+        }
+        f.write_str(if self.format == Format::Int8 { ", in 8 bits" } else { "" })
+    }
+}
