@@ -9,7 +9,7 @@ use plimsoll_packed::int8::{GROUP, GROUP_VECTORS, LEVELS, round, vectors, weight
 use plimsoll_plan::LANES;
 
 use super::matmul::Multiplier;
-use super::tile::{Factor, Output, Sums, multiply};
+use super::tile::{Factor, Output, Sums, multiply, prefetch_distance};
 use crate::matrix::{Rows, RowsMut, slices};
 use crate::simd::{INPUT_ORDER, Simd};
 
@@ -81,8 +81,8 @@ impl Factor for Int8<'_> {
             for word in 0..words {
                 for panel in 0..PANELS {
                     let levels = simd.load_levels(&groups[panel][1 + word]);
-                    if PANELS == 1 {
-                        simd.prefetch(groups[0].as_ptr().wrapping_add(word + 2 * GROUP_VECTORS).cast());
+                    if let Some(bytes) = prefetch_distance(ROWS, PANELS) {
+                        simd.prefetch(groups[panel][1 + word].as_ptr().wrapping_byte_add(bytes).cast());
                     }
                     for row in 0..ROWS {
                         // SAFETY: each row was cut to this many words.

@@ -10,9 +10,11 @@ use crate::matrix::{Panels, Rows, RowsMut};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
-/// These two make a block of the input at most 264 KiB, which fits L2 while the weights stream past it.
+/// These two make a block of the input at most 198 KiB, which fits L2 while the weights stream past it.
 const BLOCK_ROWS: usize = 11 * TILE_ROWS;
-const BLOCK_DEPTH: usize = 1024;
+const BLOCK_DEPTH: usize = 768;
+/// The panels of a task that has few rows. It is bound by reading them, which is faster in long runs.
+const STREAMED_PANELS: usize = 96;
 
 /// A matrix of weights, in panels.
 pub(crate) trait Multiplier: Copy + Sync {
@@ -43,8 +45,9 @@ pub(crate) fn matmul(
 ) {
     let count = weights.panels();
     let output = RowsMut::new(output, count * LANES);
+    let task_panels = if input.count <= TILE_ROWS { STREAMED_PANELS } else { TILE_PANELS };
     // As many for each thread, or one would finish the last task alone.
-    let groups = count.div_ceil(TILE_PANELS).next_multiple_of(pool.threads()).min(count);
+    let groups = count.div_ceil(task_panels).next_multiple_of(pool.threads()).min(count);
     let (tiles, row_blocks) = (input.count.div_ceil(TILE_ROWS), input.count.div_ceil(BLOCK_ROWS));
     let depth = BLOCK_DEPTH * (BLOCK_ROWS / input.count.max(1)).max(1);
     pool.run(row_blocks * groups, &|task| {

@@ -1,5 +1,6 @@
 //! Turns a row of logits into a token and its log probabilities, with no sort and no memory but a row of scratch.
 
+use plimsoll_plan::LANES;
 use plimsoll_protocol::{Penalties, Sampling, TokenId};
 use plimsoll_scheduler::{Choice, Reading, Readout, Steering};
 
@@ -95,42 +96,58 @@ fn sample(simd: impl Simd, sampling: &Sampling, uniform: f64, logits: &[f32], we
         return logits.iter().position(|&logit| logit == max).unwrap_or(0);
     }
     weigh(simd, logits, max, sampling.temperature, weights);
-    filter(sampling, logits, weights);
+    simd.vectorize(
+        #[inline(always)]
+        || filter(sampling, logits, max, weights),
+    );
     draw(weights, uniform)
 }
 
 /// Zeroes the weights of the tokens that are ruled out. Tokens that tie with the last one kept are kept too.
-fn filter(sampling: &Sampling, logits: &[f32], weights: &mut [f32]) {
-    let keep_from = |weights: &mut [f32], floor: u32| {
-        weights
-            .iter_mut()
-            .zip(logits)
-            .for_each(|(weight, &logit)| *weight = if rank(logit) < floor { 0.0 } else { *weight });
-    };
+#[inline(always)]
+fn filter(sampling: &Sampling, logits: &[f32], max: f32, weights: &mut [f32]) {
     if (1..logits.len()).contains(&(sampling.top_k as usize)) {
-        keep_from(weights, floor(logits, |_| 1.0, sampling.top_k.into()));
+        keep_from(floor(logits, 0, |_| 1.0, sampling.top_k.into()), logits, weights);
     }
     if sampling.top_p < 1.0 {
         let wanted = f64::from(sampling.top_p) * total(weights);
-        keep_from(weights, floor(logits, |token| weights[token], wanted));
+        // The likeliest token's weight is 1. So all the tokens below this logit have less mass than is cut off.
+        let least =
+            (max + sampling.temperature * ((1.0 - sampling.top_p) / (2 * logits.len()) as f32).ln()).next_down();
+        keep_from(floor(logits, rank(least), |token| weights[token], wanted), logits, weights);
     }
-    // The likeliest token's weight is 1.
     weights.iter_mut().for_each(|weight| *weight = if *weight < sampling.min_p { 0.0 } else { *weight });
 }
 
+#[inline(always)]
+fn keep_from(floor: u32, logits: &[f32], weights: &mut [f32]) {
+    for (weight, &logit) in weights.iter_mut().zip(logits) {
+        *weight = if rank(logit) < floor { 0.0 } else { *weight };
+    }
+}
+
 /// An integer that orders as `logit` does.
+#[inline(always)]
 fn rank(logit: f32) -> u32 {
     if logit < 0.0 { !logit.to_bits() } else { logit.to_bits() | 1 << 31 }
 }
 
 /// The highest rank such that the tokens at or above it have `wanted` mass. A radix select: each pass settles a byte.
-fn floor(logits: &[f32], mass: impl Fn(usize) -> f32, mut wanted: f64) -> u32 {
+/// The answer must be at least `least`.
+#[inline(always)]
+fn floor(logits: &[f32], least: u32, mass: impl Fn(usize) -> f32, mut wanted: f64) -> u32 {
     let mut floor = 0;
     for shift in [24, 16, 8, 0] {
-        let mut histogram = [0.0; 256];
-        for (token, &logit) in logits.iter().enumerate() {
-            if let Some(bucket) = histogram.get_mut(((rank(logit) ^ floor) >> shift) as usize) {
-                *bucket += f64::from(mass(token));
+        let (mut histogram, least) = ([0.0; 256], least.max(floor));
+        for (vector, first) in logits.as_chunks::<LANES>().0.iter().zip((0..).step_by(LANES)) {
+            // Most vectors have no token in the running, which takes a few instructions to see.
+            if vector.iter().fold(true, |all, &logit| all & (rank(logit) < least)) {
+                continue;
+            }
+            for (&logit, token) in vector.iter().zip(first..) {
+                if let Some(bucket) = histogram.get_mut(((rank(logit) ^ floor) >> shift) as usize) {
+                    *bucket += f64::from(mass(token));
+                }
             }
         }
         // If rounding leaves the target just out of reach, the last bucket with any mass is the answer.
@@ -147,8 +164,13 @@ fn floor(logits: &[f32], mass: impl Fn(usize) -> f32, mut wanted: f64) -> u32 {
     floor
 }
 
+#[inline(always)]
 fn total(weights: &[f32]) -> f64 {
-    weights.iter().copied().map(f64::from).sum()
+    let mut lanes = [0.0; LANES];
+    for vector in weights.as_chunks::<LANES>().0 {
+        lanes.iter_mut().zip(vector).for_each(|(lane, &weight)| *lane += f64::from(weight));
+    }
+    lanes.iter().sum()
 }
 
 /// The token at `uniform` of the way through the weights.

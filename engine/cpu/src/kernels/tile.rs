@@ -2,18 +2,22 @@
 
 use std::ops::Range;
 
-use plimsoll_plan::LANES;
+use plimsoll_plan::{Dtype, LANES};
 
 use crate::element::Element;
-use crate::matrix::{Panels, Rows, RowsMut, slices};
+use crate::matrix::{Panels, Rows, RowsMut, array, slices};
 use crate::simd::Simd;
 
 /// Six rows of sums, one vector of weights and one input fill AVX2's sixteen registers.
 pub(super) const TILE_ROWS: usize = 6;
 /// With few rows, several panels keep enough sums in flight, and enough streams coming from memory.
 pub(super) const TILE_PANELS: usize = 4;
-/// How far ahead of its use a lone panel is asked for, in bytes.
-const PREFETCH_DISTANCE: usize = 1536;
+
+/// How many bytes ahead of their use a tile asks for its weights.
+/// One row leaves the processor so little else to do that it follows several streams faster by itself.
+pub(super) const fn prefetch_distance(rows: usize, panels: usize) -> Option<usize> {
+    if rows == 1 && panels > 1 { None } else { Some(1536 / panels) }
+}
 
 /// What becomes of the values that the output holds already.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,8 +63,8 @@ impl<E: Element> Factor for Panels<'_, E> {
     ) {
         let mut sums = Sums::<S, ROWS, PANELS>::new(simd, &mut output, mode);
         let panels = slices(|panel| &self.vectors[(first + panel) * self.stride..][..input.width]);
-        // The processor follows several streams faster when it is left to itself.
-        let ahead = (PANELS == 1).then(|| [panels[0].as_ptr().wrapping_byte_add(PREFETCH_DISTANCE); PANELS]);
+        let ahead = prefetch_distance(ROWS, PANELS)
+            .map(|bytes| array(std::ptr::null(), |panel| panels[panel].as_ptr().wrapping_byte_add(bytes)));
         sums.add_panels(&input.first(), panels, ahead);
         sums.store(&mut output);
     }
@@ -110,14 +114,29 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Sums<S, ROWS, PANELS> {
     ) {
         let (simd, depth) = (self.simd, panels[0].len());
         assert!(rows.iter().all(|row| row.len() == depth) && panels.iter().all(|panel| panel.len() == depth));
-        for index in 0..depth {
-            for panel in 0..PANELS {
-                if let Some(ahead) = ahead {
-                    simd.prefetch(ahead[panel].wrapping_add(index).cast());
+        // A core that shares its decoder with another thread is bound by the count of instructions. Only for `bf16`
+        // does the compiler keep a longer loop within the registers.
+        let turns = if PANELS == 1 && E::DTYPE == Dtype::Bf16 { depth / 4 } else { 0 };
+        let mut add = {
+            #[inline(always)]
+            |index: usize, starts_a_line: bool| {
+                for panel in 0..PANELS {
+                    if let Some(ahead) = ahead.filter(|_| starts_a_line) {
+                        simd.prefetch(ahead[panel].wrapping_add(index).cast());
+                    }
+                    // SAFETY: their lengths were checked above.
+                    unsafe { self.add(rows, index, panel, E::widen(simd, panels[panel].get_unchecked(index))) };
                 }
-                // SAFETY: their lengths were checked above.
-                unsafe { self.add(rows, index, panel, E::widen(simd, panels[panel].get_unchecked(index))) };
             }
+        };
+        for first in (0..turns).map(|turn| 4 * turn) {
+            add(first, true);
+            add(first + 1, false);
+            add(first + 2, true);
+            add(first + 3, false);
+        }
+        for index in 4 * turns..depth {
+            add(index, true);
         }
     }
 

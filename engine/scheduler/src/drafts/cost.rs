@@ -17,8 +17,8 @@ pub struct StepCost {
 
 /// Two cores. More have more arithmetic for each byte that they read, and so draft less than they could.
 mod cpu {
-    pub(super) const BYTES_A_SECOND: f32 = 32e9;
-    pub(super) const MULTIPLICATIONS_A_SECOND: f32 = 96e9;
+    pub(super) const BYTES_A_SECOND: f32 = 38e9;
+    pub(super) const MULTIPLICATIONS_A_SECOND: f32 = 85e9;
 }
 
 /// Round figures for a data-centre card, which are assumed and not measured.
