@@ -28,8 +28,9 @@ const NCCL_ON_DEVICE: Bytes = Bytes::mib(512);
 const NCCL_ON_HOST: Bytes = Bytes::mib(256);
 /// The files beside the weights: the tokenizer and the configs.
 const SMALL_FILES: Bytes = Bytes::mib(32);
-/// A step that has more tokens in use than this can index is too busy for drafts.
-const MOST_LOOKUP_SLOTS: usize = 1 << 20;
+/// The index is made once the weights are in, and takes the room of their staging buffer. A step that has more tokens
+/// in use than this can index is too busy for drafts.
+const MOST_LOOKUP_SLOTS: usize = STAGING.0 as usize / size_of::<u32>();
 
 /// A line of the plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -185,8 +186,7 @@ fn scheduler(limits: &Limits, requests: &RequestBudget) -> Bytes {
     let block_tables = Bytes(3 * 4) * limits.max_sequences * limits.max_context.blocks().0;
     let sequences = Bytes(512) * requests.max_open + Bytes(2 * 4) * requests.max_open_tokens().0;
     let step_and_results = Bytes::kib(1) * limits.max_step_tokens.0;
-    let lookup_index = Bytes(4) * limits.lookup_slots();
-    prefix_index + lookup_index + block_tables + sequences + step_and_results
+    prefix_index + block_tables + sequences + step_and_results
 }
 
 pub(crate) fn disk(shape: &ModelShape) -> Bytes {
