@@ -8,6 +8,7 @@ mod comparison;
 mod progress;
 mod recovery;
 mod remote;
+mod sizing;
 mod table;
 
 use std::process::ExitCode;
