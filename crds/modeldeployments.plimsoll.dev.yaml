@@ -207,7 +207,7 @@ spec:
                     nullable: true
                     type: string
                   threads:
-                    description: Threads of the CPU back end. The default follows the CPU limit, or else the node's cores.
+                    description: Threads of the CPU back end, of which the engine takes at most 128. The default follows the CPU limit, or else the node's cores.
                     format: int32
                     maximum: 256.0
                     minimum: 1.0

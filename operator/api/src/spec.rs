@@ -167,7 +167,7 @@ pub struct Limits {
     /// The most tokens that a step guesses from a sequence's earlier text. The default is 7, and 0 turns guessing off.
     #[schemars(range(min = 0, max = 31))]
     pub draft_tokens: Option<i32>,
-    /// Threads of the CPU back end. The default follows the CPU limit, or else the node's cores.
+    /// Threads of the CPU back end, of which the engine takes at most 128. The default follows the CPU limit, or else the node's cores.
     #[schemars(range(min = 1, max = 256))]
     pub threads: Option<i32>,
 }
