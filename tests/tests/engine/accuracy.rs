@@ -3,7 +3,7 @@
 use plimsoll_tests::models::*;
 use plimsoll_tests::program::root;
 use plimsoll_tests::reference::{Tolerance, assert_agrees, assert_scores_agree, cases};
-use plimsoll_tests::server::Server;
+use plimsoll_tests::server::{Server, peak_memory};
 
 #[test]
 fn smollm2_agrees_with_transformers() {
@@ -49,6 +49,30 @@ fn smollm2_in_awq_agrees_with_transformers_on_the_dequantised_weights() {
     assert_agrees(&server, &cases, Tolerance::CPU);
     // The embedding table takes 54 MiB, and in 16 bits the layers would take 203 more.
     assert!(server.report()["plan"]["host"]["items"]["weights"].as_u64().unwrap() < 112 << 20);
+}
+
+#[test]
+fn weights_in_int8_cost_smollm2_little_and_are_never_held_in_16_bits() {
+    let cases = cases(&root().join("tests/reference/smollm2-135m-instruct.json"));
+    let server = Server::serve(smollm2(), "--quantize int8 --kv-tokens 2048");
+    assert_scores_agree(&server, &cases, Tolerance { mean: 0.015, ..Tolerance::INT8 });
+
+    let host = server.report()["plan"]["host"].take();
+    let [total, sidecar, weights] =
+        [&host["totalBytes"], &host["items"]["sidecar"], &host["items"]["weights"]].map(|it| it.as_u64().unwrap());
+    let (peak, planned) = (peak_memory(server.worker()), total - sidecar);
+    println!("the worker's peak is {peak} bytes, of {planned} planned");
+    // In 16 bits the weights alone take 256 MiB.
+    assert!(weights < 137 << 20 && peak <= planned.min(256 << 20));
+}
+
+#[test]
+fn weights_in_int8_need_not_be_whole_groups_or_panels() {
+    for name in [RAGGED, TIED] {
+        print!("{name}: ");
+        let server = Server::serve(&tiny(name), "--quantize int8 --threads 3");
+        assert_agrees(&server, &cases(&tiny(name).with_extension("json")), Tolerance::INT8);
+    }
 }
 
 #[test]
