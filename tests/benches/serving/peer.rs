@@ -42,7 +42,11 @@ impl Peer {
     }
 }
 
+/// The fastest of those tried. One cache for all slots, smaller steps and attention without flash are each slower.
 fn settings(work: &Work) -> String {
     let context = work.clients * (work.prompt + work.output + 1).next_multiple_of(256);
-    format!("--threads {THREADS} --parallel {} --ctx-size {context}", work.clients)
+    format!(
+        "--threads {THREADS} --parallel {} --ctx-size {context} --flash-attn on --no-kv-unified --cache-ram 0",
+        work.clients
+    )
 }
