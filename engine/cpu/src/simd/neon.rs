@@ -30,7 +30,8 @@ impl Simd for Neon {
     /// For each input in turn, the first eight outputs and the last.
     type Levels = [[int16x8_t; 2]; 4];
     type Totals = [int32x4_t; 4];
-    const SUMS: usize = 6;
+    /// Six would fit the 32 registers, but a tile of three rows and two panels then spills.
+    const SUMS: usize = 4;
 
     fn name(self) -> &'static str {
         "NEON"
