@@ -1,4 +1,4 @@
-.PHONY: help demo demo-down test chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation gpu-check crds
+.PHONY: help demo demo-down test test-kernels chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation gpu-check crds
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -11,6 +11,9 @@ demo-down: ## End the demo's cluster
 
 test: ## Run everything that CI runs
 	@scripts/test
+
+test-kernels: ## Test the NEON and AVX-512 kernels on emulated processors (needs root the first time)
+	@scripts/test-kernels
 
 chaos: ## Check every answer through 1,000 kills, stalls and bursts; CHAOS_SEED picks another run
 	CHAOS_FAULTS=1000 cargo test --locked --workspace --test recovery chaos -- --nocapture

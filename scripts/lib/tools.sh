@@ -9,6 +9,8 @@ cluster_packages=("$helm_package" kubernetes-{server,node,client}"=1.34.3" etcd=
 # conda-forge's torch comes without CUDA, and so pip does not fetch its own.
 evaluation_packages=(python=3.12 pip pytorch-cpu=2.13.0)
 evaluation_wheels=("lm-eval[api]==0.4.13" guidellm==0.8.1 transformers==5.27.1 accelerate pytest)
+# With its source, from which cargo builds the standard library for Arm.
+cross_packages=(rust{,-src}"=1.95.0")
 # By CUDA's major version.
 nvrtc_wheels=([12]=nvidia-cuda-nvrtc-cu12==12.9.86 [13]=nvidia-cuda-nvrtc==13.0.88)
 
@@ -17,8 +19,10 @@ fingerprint() { cksum <<<"$*" | cut -d' ' -f1; }
 lint_tools=$cache/lint-$(fingerprint "${lint_packages[@]}")
 cluster_tools=$cache/cluster-$(fingerprint "${cluster_packages[@]}")
 evaluation_tools=$cache/evaluation-$(fingerprint "${evaluation_packages[@]}" "${evaluation_wheels[@]}")
+cross_tools=$cache/cross-$(fingerprint "${cross_packages[@]}")
 cni_plugins=/usr/lib/cni
 busybox=$cache/busybox
+linux=$cache/linux
 
 # Prints why this machine cannot run the cluster, or nothing when it can.
 cluster_obstacle() {
