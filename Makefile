@@ -21,7 +21,7 @@ chaos: ## Check every answer through 1,000 kills, stalls and bursts; CHAOS_SEED 
 evaluate: ## Run lm-eval and guidellm against a server, and compare the scores with transformers'
 	@scripts/test-clients --evaluation
 
-fuzz: ## Fuzz each parser for a minute (needs cargo-fuzz)
+fuzz: ## Fuzz each parser for a minute (needs a C++ compiler)
 	@scripts/fuzz
 
 lint: ## Check the Rust, the chart, the shell scripts and the Python

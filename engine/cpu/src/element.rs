@@ -17,6 +17,11 @@ pub(crate) trait Element: Pod + Send + Sync {
     fn to_f32(self) -> f32;
     fn widen<S: Simd>(simd: S, stored: &[Self; LANES]) -> S::Vector;
 
+    #[inline(always)]
+    fn widen_second<S: Simd>(simd: S, pair: &[[Self; LANES]; 2]) -> S::Vector {
+        Self::widen(simd, &pair[1])
+    }
+
     /// Where a stored vector keeps `lane`.
     fn slot(lane: usize) -> usize {
         lane
@@ -92,6 +97,11 @@ impl Element for bf16 {
     #[inline(always)]
     fn widen<S: Simd>(simd: S, stored: &[Self; LANES]) -> S::Vector {
         simd.load_bf16(stored)
+    }
+
+    #[inline(always)]
+    fn widen_second<S: Simd>(simd: S, pair: &[[Self; LANES]; 2]) -> S::Vector {
+        simd.load_second_bf16(pair)
     }
 
     /// Lanes 0 to 7 take the low halves of eight words and the rest the high, so a shift and a mask widen them all.

@@ -9,7 +9,8 @@ use plimsoll_packed::int8::{GROUP, GROUP_VECTORS, LEVELS, round, vectors, weight
 use plimsoll_plan::LANES;
 
 use super::matmul::Multiplier;
-use super::tile::{Factor, Output, Sums, multiply, prefetch_distance};
+use super::sums::Sums;
+use super::tile::{Factor, Output, multiply, prefetch_distance};
 use crate::matrix::{Rows, RowsMut, slices};
 use crate::simd::{INPUT_ORDER, Simd};
 

@@ -8,6 +8,7 @@ pub(crate) mod paged;
 pub(crate) mod pointwise;
 pub(crate) mod sampler;
 mod softmax;
+mod sums;
 mod tile;
 
 pub(crate) use tile::Output;

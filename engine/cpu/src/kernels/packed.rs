@@ -6,7 +6,8 @@ use plimsoll_packed::{LEVELS, NIBBLE, PANEL, Vector, scale, vectors};
 use plimsoll_plan::LANES;
 
 use super::matmul::Multiplier;
-use super::tile::{Factor, Output, Sums, multiply};
+use super::sums::Sums;
+use super::tile::{Factor, Output, multiply};
 use crate::matrix::{Panels, Rows, RowsMut, slices};
 use crate::simd::Simd;
 

@@ -6,7 +6,8 @@
 use plimsoll_plan::{BLOCK_TOKENS, LANES, ModelShape, padded};
 use plimsoll_scheduler::BlockId;
 
-use super::tile::{Factor, Output, Sums};
+use super::sums::Sums;
+use super::tile::{Factor, Output};
 use crate::element::Element;
 use crate::matrix::{Rows, RowsMut, Shared, array, slices};
 use crate::simd::Simd;

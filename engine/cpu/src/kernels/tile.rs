@@ -1,9 +1,10 @@
-//! The micro-kernel: a few rows times a few panels, with the sums in registers.
+//! Covers a product with tiles that fit the registers, however its weights are stored.
 
 use std::ops::Range;
 
-use plimsoll_plan::{Dtype, LANES};
+use plimsoll_plan::LANES;
 
+use super::sums::Sums;
 use crate::element::Element;
 use crate::matrix::{Panels, Rows, RowsMut, array, slices};
 use crate::simd::Simd;
@@ -67,86 +68,6 @@ impl<E: Element> Factor for Panels<'_, E> {
             .map(|bytes| array(std::ptr::null(), |panel| panels[panel].as_ptr().wrapping_byte_add(bytes)));
         sums.add_panels(&input.first(), panels, ahead);
         sums.store(&mut output);
-    }
-}
-
-/// A tile of the output, while it is in registers.
-pub(super) struct Sums<S: Simd, const ROWS: usize, const PANELS: usize> {
-    simd: S,
-    vectors: [[S::Vector; PANELS]; ROWS],
-}
-
-#[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and index registers")]
-impl<S: Simd, const ROWS: usize, const PANELS: usize> Sums<S, ROWS, PANELS> {
-    #[inline(always)]
-    pub(super) fn new(simd: S, output: &mut RowsMut, mode: Output) -> Self {
-        let mut vectors = [[simd.splat(0.0); PANELS]; ROWS];
-        if mode == Output::Add {
-            for row in 0..ROWS {
-                for panel in 0..PANELS {
-                    vectors[row][panel] = simd.load(output.vector(row, panel));
-                }
-            }
-        }
-        Self { simd, vectors }
-    }
-
-    /// Adds what input `index` of each row gives with its `weights` in one panel.
-    ///
-    /// # Safety
-    /// Each row must be longer than `index`.
-    #[inline(always)]
-    pub(super) unsafe fn add(&mut self, rows: &[&[f32]; ROWS], index: usize, panel: usize, weights: S::Vector) {
-        for row in 0..ROWS {
-            // SAFETY: the caller vouches for it.
-            let value = self.simd.splat(unsafe { *rows[row].get_unchecked(index) });
-            self.vectors[row][panel] = self.simd.mul_add(value, weights, self.vectors[row][panel]);
-        }
-    }
-
-    /// Adds the product of `rows` and `panels`, which are all as long. It asks for as much again from `ahead` on.
-    #[inline(always)]
-    pub(super) fn add_panels<E: Element>(
-        &mut self,
-        rows: &[&[f32]; ROWS],
-        panels: [&[[E; LANES]]; PANELS],
-        ahead: Option<[*const [E; LANES]; PANELS]>,
-    ) {
-        let (simd, depth) = (self.simd, panels[0].len());
-        assert!(rows.iter().all(|row| row.len() == depth) && panels.iter().all(|panel| panel.len() == depth));
-        // A core that shares its decoder with another thread is bound by the count of instructions. Only for `bf16`
-        // does the compiler keep a longer loop within the registers.
-        let turns = if PANELS == 1 && E::DTYPE == Dtype::Bf16 { depth / 4 } else { 0 };
-        let mut add = {
-            #[inline(always)]
-            |index: usize, starts_a_line: bool| {
-                for panel in 0..PANELS {
-                    if let Some(ahead) = ahead.filter(|_| starts_a_line) {
-                        simd.prefetch(ahead[panel].wrapping_add(index).cast());
-                    }
-                    // SAFETY: their lengths were checked above.
-                    unsafe { self.add(rows, index, panel, E::widen(simd, panels[panel].get_unchecked(index))) };
-                }
-            }
-        };
-        for first in (0..turns).map(|turn| 4 * turn) {
-            add(first, true);
-            add(first + 1, false);
-            add(first + 2, true);
-            add(first + 3, false);
-        }
-        for index in 4 * turns..depth {
-            add(index, true);
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn store(self, output: &mut RowsMut) {
-        for row in 0..ROWS {
-            for panel in 0..PANELS {
-                *output.vector(row, panel) = self.simd.store(self.vectors[row][panel]);
-            }
-        }
     }
 }
 

@@ -63,6 +63,17 @@ impl Simd for Avx2 {
         cast(unsafe { [_mm256_slli_epi32::<16>(words), _mm256_and_si256(words, _mm256_set1_epi32(!0xffff))] })
     }
 
+    /// Read one value early, the low halves of the words are high ones. That spares a shift, which would take a turn
+    /// from the multiplications.
+    #[inline(always)]
+    fn load_second_bf16(self, pair: &[[bf16; LANES]; 2]) -> Self::Vector {
+        let early = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&pair.as_flattened()[LANES - 1..][..LANES]));
+        cast(unsafe {
+            let high = _mm256_set1_epi32(!0xffff);
+            [_mm256_and_si256(early, high), _mm256_and_si256(cast(pair[1]), high)]
+        })
+    }
+
     #[inline(always)]
     fn load_fp8(self, values: &[Fp8; LANES]) -> Self::Vector {
         unsafe {

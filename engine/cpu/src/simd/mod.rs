@@ -45,6 +45,11 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn load_f16(self, values: &[f16; LANES]) -> Self::Vector;
     /// The values are in the order of `Element::slot`.
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Vector;
+    /// The second of two, which some sets widen in fewer instructions by reading a little of the first.
+    #[inline(always)]
+    fn load_second_bf16(self, pair: &[[bf16; LANES]; 2]) -> Self::Vector {
+        self.load_bf16(&pair[1])
+    }
     fn load_fp8(self, values: &[Fp8; LANES]) -> Self::Vector;
     /// One nibble of each word, as a number from 0 to 15.
     fn load_nibbles(self, words: &[u32; LANES], nibble: u32) -> Self::Vector;
