@@ -4,7 +4,7 @@
 //! kernel multiplies a few rows of `f32` by panels, widening them in registers, and every projection and both halves of
 //! attention are made of it. Each sum is taken in one fixed order, so a sequence's results do not depend on the batch
 //! that it is in, on how its prompt was cut into chunks, or on the number of threads.
-//! Weights in 4 or 8 bits stay so, and are widened as they are used.
+//! Weights in 4 bits stay so, and are widened as they are used. Those in 8 have a kernel of their own, in integers.
 #![allow(unsafe_code, reason = "vector instructions, the arena, and threads that write to one matrix")]
 
 mod arena;
@@ -90,7 +90,7 @@ impl Kernels {
         with_simd!(self, |simd| simd.name())
     }
 
-    /// Measures the most that `threads` can do with this instruction set. It takes 256 MiB for a moment.
+    /// Measures the most that `threads` can do with this instruction set. It takes 1 GiB for a moment.
     pub fn speed(self, threads: usize) -> std::io::Result<Speed> {
         with_simd!(self, |simd| Speed::with(simd, threads))
     }

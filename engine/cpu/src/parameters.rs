@@ -63,7 +63,7 @@ impl Parameters {
         self.matrices.iter().position(|(held, _)| *held == kind).expect("only matrices of weights are asked for")
     }
 
-    /// Fills the first `rows` rows of `residual` with the embeddings of their `tokens`.
+    /// Fills a row of `residual` with the embedding of each of `tokens`.
     pub(crate) fn embed(&self, pool: &mut Pool, tokens: &[u32], residual: &mut Region<f32>) {
         match &self.matrices[self.index(BufferKind::Embedding)].1 {
             Matrices::Bf16(table) => embed_plain(pool, tokens, residual, panels(table, 0)),

@@ -11,7 +11,7 @@ use crate::pool::Pool;
 use crate::simd::Simd;
 
 /// Enough to miss the caches.
-const MEMORY: Bytes = Bytes::mib(256);
+const MEMORY: Bytes = Bytes::mib(1024);
 /// A core reads several streams at once faster than one.
 const STREAMS: usize = 6;
 const MULTIPLICATIONS: usize = 1 << 21;

@@ -79,7 +79,8 @@ fn serve(
             sampling: Sampling { penalties, temperature: 0.8, top_k: 50, top_p: 0.9, min_p: 0.01, seed: id },
             logit_bias: vec![(5, 1.0)],
             logprobs: Some(20),
-            score_prompt: true,
+            // Its rows are not read out, so the last layer skips them.
+            score_prompt: id != 3,
             ..Generation::greedy(
                 (0..length).map(|position| position * 7 % config.shape.vocab as u32).collect(),
                 Tokens(20),
@@ -105,7 +106,7 @@ fn serve(
 fn steps_allocate_nothing_and_results_do_not_depend_on_the_batch_or_much_on_the_kernels() {
     let check = |model, kernels| {
         let (alone, allocations) = serve(model, kernels, 1, 1, 1);
-        assert_eq!((alone.len(), allocations), (299 + 46 + 3 * 20, 0));
+        assert_eq!((alone.len(), allocations), (299 + 3 * 20, 0));
         for (threads, step) in [(2, 13), (5, 400)] {
             let batched = serve(model, kernels, threads, 3, step);
             assert!(batched == (alone.clone(), 0), "{model:?}, {threads} threads, steps of {step}");

@@ -20,7 +20,7 @@ use serde_json::json;
 use crate::peer::Peer;
 use crate::work::{Format, RACES, Work};
 
-const RUNS: usize = 5;
+const RUNS: usize = 9;
 const THREADS: usize = 2;
 
 /// How one kind of work went. The rates are in tokens each second.
@@ -28,6 +28,7 @@ struct Outcome {
     work: Work,
     ours: Spread,
     peers: Spread,
+    /// From the best that the machine did between the runs.
     limit: f64,
     /// The most that each server had resident, in bytes.
     memory: [u64; 2],
@@ -60,7 +61,7 @@ fn race(work: Work, shape: &ModelShape) -> Outcome {
     let runs: Vec<[f64; 3]> = std::iter::repeat_with(run).take(RUNS).collect();
     let [ours, peers, limit] = [0, 1, 2].map(|column| runs.iter().map(|run| run[column]).collect::<Spread>());
     let memory = [peak_memory(server.process.pid()) + peak_memory(server.worker()), peak_memory(peer.process.pid())];
-    Outcome { work, ours, peers, limit: limit.median, memory }
+    Outcome { work, ours, peers, limit: limit.most, memory }
 }
 
 fn answer(api: &str) -> String {

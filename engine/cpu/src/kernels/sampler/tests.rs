@@ -71,6 +71,15 @@ proptest! {
 }
 
 #[test]
+fn top_p_reaches_into_a_long_tail_of_unlikely_tokens() {
+    let logits: Vec<f32> = [0.0].into_iter().chain((0..2000).map(|token| -7.0 - token as f32 / 2000.0)).collect();
+    let sampling = Sampling { temperature: 1.0, top_p: 0.9, ..Sampling::GREEDY };
+    let last = by_sorting(&logits, sampling).iter().rposition(|&probability| probability > 0.0).unwrap();
+    assert!((1000..2000).contains(&last));
+    with_each_simd!(|simd| assert_eq!(sample(simd, &logits, sampling, 1f64.next_down()).token, Some(last as TokenId)));
+}
+
+#[test]
 fn log_probabilities_come_before_the_temperature_and_the_best_equals_the_greedy_choice() {
     let logits = [0.1f32, 0.4, 0.1, 0.4].map(f32::ln);
     let greedy = sample(Portable, &logits, Sampling::GREEDY, 0.9);
