@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use plimsoll_plan::LANES;
 
-use super::tile::{Output, TILE_PANELS, TILE_ROWS, multiply};
+use super::tile::{Output, TILE_ROWS, multiply};
 use crate::element::Element;
 use crate::matrix::{Panels, Rows, RowsMut};
 use crate::pool::Pool;
@@ -13,8 +13,11 @@ use crate::simd::Simd;
 /// These two make a block of the input at most 198 KiB, which fits L2 while the weights stream past it.
 const BLOCK_ROWS: usize = 11 * TILE_ROWS;
 const BLOCK_DEPTH: usize = 768;
-/// The panels of a task that has few rows. It is bound by reading them, which is faster in long runs.
+/// The panels of a task. With few rows it is bound by reading them, which is faster in long runs.
+const TASK_PANELS: usize = 6;
 const STREAMED_PANELS: usize = 96;
+/// Each thread ends on this many tasks of one tile's width, so that none waits long for another's last.
+const SHORT_TASKS: usize = 3;
 
 /// A matrix of weights, in panels.
 pub(crate) trait Multiplier: Copy + Sync {
@@ -35,23 +38,20 @@ impl<E: Element> Multiplier for Panels<'_, E> {
 }
 
 /// Multiplies `input` by `weights`. The rows of `output` are as wide as the panels.
-pub(crate) fn matmul(
-    simd: impl Simd,
+pub(crate) fn matmul<S: Simd>(
+    simd: S,
     pool: &mut Pool,
     input: Rows,
     weights: impl Multiplier,
     output: &mut [f32],
     mode: Output,
 ) {
-    let count = weights.panels();
-    let output = RowsMut::new(output, count * LANES);
-    let task_panels = if input.count <= TILE_ROWS { STREAMED_PANELS } else { TILE_PANELS };
-    // As many for each thread, or one would finish the last task alone.
-    let groups = count.div_ceil(task_panels).next_multiple_of(pool.threads()).min(count);
+    let output = RowsMut::new(output, weights.panels() * LANES);
+    let groups = Groups::new::<S>(weights.panels(), input.count, pool.threads());
     let (tiles, row_blocks) = (input.count.div_ceil(TILE_ROWS), input.count.div_ceil(BLOCK_ROWS));
     let depth = BLOCK_DEPTH * (BLOCK_ROWS / input.count.max(1)).max(1);
-    pool.run(row_blocks * groups, &|task| {
-        let (tiles, panels) = (part(tiles, row_blocks, task / groups), part(count, groups, task % groups));
+    pool.run(row_blocks * groups.count(), &|task| {
+        let (tiles, panels) = (part(tiles, row_blocks, task / groups.count()), groups.get(task % groups.count()));
         let rows = tiles.start * TILE_ROWS..input.count.min(tiles.end * TILE_ROWS);
         for from in (0..input.width).step_by(depth) {
             // SAFETY: no other task has both these rows and these panels.
@@ -60,6 +60,40 @@ pub(crate) fn matmul(
             weights.multiply(simd, block, from, panels.clone(), sums, mode.after(from));
         }
     });
+}
+
+/// How a matrix's panels are shared out: some long groups, as many for each thread, and then some short ones.
+struct Groups {
+    panels: usize,
+    /// The panels of a short group. A long one is a multiple of it.
+    unit: usize,
+    long: usize,
+    short: usize,
+}
+
+impl Groups {
+    fn new<S: Simd>(panels: usize, rows: usize, threads: usize) -> Self {
+        let (length, unit, short) = match rows {
+            ..=TILE_ROWS => (STREAMED_PANELS, 1, 0),
+            _ => (TASK_PANELS, (S::SUMS / TILE_ROWS).max(1), SHORT_TASKS * threads),
+        };
+        let (units, short) = (panels.div_ceil(unit), short.min(panels.div_ceil(unit)));
+        let long = (units - short).div_ceil(length.div_ceil(unit)).next_multiple_of(threads).min(units - short);
+        Self { panels, unit, long, short }
+    }
+
+    fn count(&self) -> usize {
+        self.long + self.short
+    }
+
+    fn get(&self, index: usize) -> Range<usize> {
+        let in_long = self.panels.div_ceil(self.unit) - self.short;
+        let units = match index.checked_sub(self.long) {
+            None => part(in_long, self.long, index),
+            Some(short) => in_long + short..in_long + short + 1,
+        };
+        units.start * self.unit..self.panels.min(units.end * self.unit)
+    }
 }
 
 /// One of `parts` nearly equal parts of `0..whole`.
@@ -73,6 +107,7 @@ pub(super) mod tests {
     use plimsoll_plan::padded;
 
     use super::*;
+    use crate::kernels::tile::TILE_PANELS;
     use crate::kernels::with_each_simd;
     use crate::matrix::set_output;
 
@@ -88,7 +123,7 @@ pub(super) mod tests {
 
     /// Ragged sizes, and then every shape of tile.
     pub(crate) fn cases() -> impl Iterator<Item = Case> {
-        let ragged = [(1, 1, 1), (1, 70, 150), (2, 33, 50), (3, 1100, 81), (7, 5, 16), (11, 64, 170), (140, 2100, 70)];
+        let ragged = [(1, 1, 1), (1, 70, 150), (2, 33, 50), (3, 1100, 81), (7, 5, 16), (11, 64, 1700), (140, 2100, 70)];
         let tiles =
             (1..=TILE_ROWS).flat_map(|rows| (1..=TILE_PANELS).map(move |wide| (rows, 9, THREADS * wide * LANES)));
         let mut random = fastrand::Rng::with_seed(2);
@@ -136,6 +171,19 @@ pub(super) mod tests {
             let (input, weights) = (Rows::new(&case.input, depth, stride), Panels::new(&packed, depth));
             case.check(simd, input, weights, |output| row(output).map(E::to_f32).collect(), 1e-4);
         }
+    }
+
+    #[test]
+    fn groups_have_each_panel_once() {
+        fn check<S: Simd>(_: S) {
+            for (panels, rows, threads) in (1..220).flat_map(|panels| [(panels, 1, 2), (panels, 7, 1), (panels, 7, 5)])
+            {
+                let groups = Groups::new::<S>(panels, rows, threads);
+                let ranges = (0..groups.count()).map(|index| groups.get(index));
+                assert!(ranges.clone().all(|range| !range.is_empty()) && ranges.flatten().eq(0..panels));
+            }
+        }
+        with_each_simd!(|simd| check(simd));
     }
 
     #[test]
