@@ -108,8 +108,9 @@ fn steps_allocate_nothing_and_results_do_not_depend_on_the_batch_or_much_on_the_
         let (alone, allocations) = serve(model, kernels, 1, 1, 1);
         assert_eq!((alone.len(), allocations), (299 + 3 * 20, 0));
         for (threads, step) in [(2, 13), (5, 400)] {
-            let batched = serve(model, kernels, threads, 3, step);
-            assert!(batched == (alone.clone(), 0), "{model:?}, {threads} threads, steps of {step}");
+            let (batched, allocations) = serve(model, kernels, threads, 3, step);
+            assert!(batched == alone, "{model:?}, {threads} threads, steps of {step}");
+            assert_eq!(allocations, 0);
         }
         alone
     };

@@ -4,8 +4,8 @@ use crate::Outcome;
 
 const WIDTH: usize = 760;
 /// Where the bars start, and how long one that reached the limit would be.
-const LEFT: f64 = 220.0;
-const FULL: f64 = 470.0;
+const LEFT: f64 = 250.0;
+const FULL: f64 = 450.0;
 const TOP: usize = 56;
 const BAR: usize = 17;
 const ROW: usize = 2 * BAR + 16;

@@ -55,7 +55,7 @@ fn smollm2_in_awq_agrees_with_transformers_on_the_dequantised_weights() {
 fn weights_in_int8_cost_smollm2_little_and_are_never_held_in_16_bits() {
     let cases = cases(&root().join("tests/reference/smollm2-135m-instruct.json"));
     let server = Server::serve(smollm2(), "--quantize int8 --kv-tokens 2048");
-    assert_scores_agree(&server, &cases, Tolerance { mean: 0.015, ..Tolerance::INT8 });
+    assert_scores_agree(&server, &cases, Tolerance::INT8);
 
     let host = server.report()["plan"]["host"].take();
     let [total, sidecar, weights] =
