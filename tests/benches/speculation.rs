@@ -5,6 +5,7 @@
 use std::time::Instant;
 use std::{env, thread};
 
+use plimsoll_tests::bench::Spread;
 use plimsoll_tests::metrics::metric;
 use plimsoll_tests::models::{SMOLLM2, smollm2};
 use plimsoll_tests::server::{CHAT, Server};
@@ -98,12 +99,6 @@ impl Work {
     }
 }
 
-fn median(figures: impl Iterator<Item = f64>) -> f64 {
-    let mut figures: Vec<f64> = figures.collect();
-    figures.sort_by(f64::total_cmp);
-    figures[figures.len() / 2]
-}
-
 fn main() {
     let runs: usize = env::var("RUNS").map_or(5, |runs| runs.parse().expect("RUNS is a count"));
     let words: Vec<String> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
@@ -124,7 +119,7 @@ fn main() {
         in_turn(0);
         let before = counts();
         let figures: Vec<_> = (0..runs).map(in_turn).collect();
-        let [off, on, ratio] = [0, 1, 2].map(|column| median(figures.iter().map(|run| run[column])));
+        let [off, on, ratio] = [0, 1, 2].map(|column| Spread::from_iter(figures.iter().map(|run| run[column])).median);
         let [drafted, accepted] = [0, 1].map(|column| (counts()[column] - before[column]) / runs as u64);
         println!("{:<26}{off:>8.0}{on:>8.0}{ratio:>8.2}{drafted:>9}{accepted:>10}", work.name);
     }

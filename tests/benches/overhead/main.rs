@@ -10,6 +10,8 @@ mod steps;
 mod streams;
 mod usage;
 
+use plimsoll_tests::bench::Spread;
+
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
@@ -45,9 +47,5 @@ fn print(what: &str, figure: f64, unit: &str, target: Target) {
 /// The median of each figure, over three runs.
 fn medians<const N: usize>(mut run: impl FnMut() -> [f64; N]) -> [f64; N] {
     let runs = [run(), run(), run()];
-    std::array::from_fn(|figure| {
-        let mut figures = runs.map(|run| run[figure]);
-        figures.sort_by(f64::total_cmp);
-        figures[1]
-    })
+    std::array::from_fn(|figure| Spread::from_iter(runs.map(|run| run[figure])).median)
 }
