@@ -18,6 +18,9 @@ const HUGE_PAGE: usize = 2 << 20;
 /// A row is too little work for a task of its own.
 const ROWS_A_TASK: usize = 8;
 
+/// What is done to a row of activations, given its index, just before it is used.
+pub(crate) type Prepare<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
+
 /// Zeros in huge pages, each of which is in memory.
 pub(crate) fn touched_memory(size: Bytes, pool: &mut Pool) -> io::Result<MmapMut> {
     let mut memory = MmapMut::map_anon(size.as_usize())?;

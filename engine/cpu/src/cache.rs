@@ -4,7 +4,7 @@ use half::{bf16, f16};
 use plimsoll_plan::{BufferKind, Dtype, ModelShape};
 use plimsoll_scheduler::Step;
 
-use crate::arena::{Arena, Region};
+use crate::arena::{Arena, Prepare, Region};
 use crate::element::Element;
 use crate::fp8::Fp8;
 use crate::kernels::attention::Attention;
@@ -12,9 +12,6 @@ use crate::kernels::paged::{Pages, PagesMut};
 use crate::matrix::Shared;
 use crate::pool::Pool;
 use crate::simd::Simd;
-
-/// What is done to a row of queries, keys and values before it is cached.
-pub(crate) type Prepare<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 
 pub(crate) trait Cache {
     /// Prepares each of the step's rows of `qkv`, and stores its keys and values.

@@ -4,7 +4,9 @@
 //! kernel multiplies a few rows of `f32` by panels, widening them in registers, and every projection and both halves of
 //! attention are made of it. Each sum is taken in one fixed order, so a sequence's results do not depend on the batch
 //! that it is in, on how its prompt was cut into chunks, or on the number of threads.
-//! Weights in 4 bits stay so, and are widened as they are used. Those in 8 have a kernel of their own, in integers.
+//!
+//! Weights in 4 bits stay so, and are widened as they are used. Those in 8 have a second kernel, in integers, and so do
+//! those in 16 on processors where that is faster.
 #![allow(unsafe_code, reason = "vector instructions, the arena, and threads that write to one matrix")]
 
 mod arena;

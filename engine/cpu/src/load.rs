@@ -7,6 +7,7 @@ use plimsoll_plan::{BufferKind, Bytes, Dtype, STAGING};
 use plimsoll_protocol::{Failure, Progress, Reason};
 
 use crate::element::Element;
+use crate::kernels::int16::Int16;
 use crate::matrix::set_output;
 use crate::parameters::{Matrices, Parameters};
 
@@ -69,6 +70,11 @@ impl Parameters {
         match self.matrices_mut(kind) {
             Matrices::Bf16(region) => store_plain(&mut region[copy], tensor, output, row),
             Matrices::F16(region) => store_plain(&mut region[copy], tensor, output, row),
+            Matrices::Int16(region) => {
+                let panel = &mut region[copy][output / PANEL * PANEL * row.len()..][..PANEL * row.len()];
+                Int16::set_output(bytemuck::cast_slice_mut(panel), output % PANEL, row);
+                Ok(())
+            }
             Matrices::Int8(region) => {
                 let (stride, panels) = (region.width(), region[copy].as_chunks_mut().0);
                 int8::set_output(&mut panels[output / PANEL * stride..][..stride], output % PANEL, row, T::to_f32);

@@ -72,7 +72,7 @@ impl<S: Simd> Model<S> {
         })?;
         let mut arena = Arena::new(loader.layout, &mut pool)?;
         let shape = loader.config.shape;
-        let mut parameters = Parameters::take(&mut arena, loader.layout, &shape, loader.weights.matrix_dtype());
+        let mut parameters = Parameters::take::<S>(&mut arena, loader.layout, &shape, loader.weights.matrix_dtype());
         parameters.load(loader.weights, loader.on_progress)?;
         Ok(Self {
             simd,
@@ -106,11 +106,9 @@ impl<S: Simd> Model<S> {
 
     /// Works out the queries, keys and values, and caches the last two.
     fn cache_keys(&mut self, layer: usize, step: &Step) {
-        let (simd, shape, rows) = (self.simd, self.config.shape, step.tokens.len());
-        self.normalize(2 * layer, 0..rows);
+        let (shape, rows) = (self.config.shape, step.tokens.len());
+        self.normalize_and_multiply(2 * layer, 0..rows, (BufferKind::QkvWeights, layer));
         let (pool, parameters) = (&mut self.pool, &self.parameters);
-        let normed = Input { region: &mut self.normed, rows, width: shape.hidden };
-        parameters.multiply(simd, pool, normed, (BufferKind::QkvWeights, layer), &mut self.qkv[0], Output::Replace);
 
         let (rotation, epsilon) = (&self.rotation[0], self.config.norm_epsilon);
         let biases = if shape.qkv_bias { &parameters.biases[layer] } else { &[][..] };
@@ -137,25 +135,26 @@ impl<S: Simd> Model<S> {
     fn project_and_mlp(&mut self, layer: usize, rows: usize) {
         use BufferKind::*;
         let (simd, shape) = (self.simd, self.config.shape);
-        let (attended, residual) =
-            (Input { region: &mut self.attended, rows, width: shape.query_width() }, &mut self.residual[0]);
-        self.parameters.multiply(simd, &mut self.pool, attended, (OutWeights, layer), residual, Output::Add);
+        let attended = Input { region: &mut self.attended, rows, width: shape.query_width(), prepare: None };
+        self.parameters.multiply(
+            simd,
+            &mut self.pool,
+            attended,
+            (OutWeights, layer),
+            &mut self.residual[0],
+            Output::Add,
+        );
 
-        self.normalize(2 * layer + 1, 0..rows);
-        let (pool, parameters, gate_up) = (&mut self.pool, &self.parameters, &mut self.gate_up);
-        let normed = Input { region: &mut self.normed, rows, width: shape.hidden };
-        parameters.multiply(simd, pool, normed, (GateUpWeights, layer), &mut gate_up[0], Output::Replace);
-        gate_up.for_rows(pool, rows, |_, row| pointwise::swiglu(simd, row));
-        let gated = Input { region: gate_up, rows, width: shape.intermediate };
-        parameters.multiply(simd, pool, gated, (DownWeights, layer), &mut self.residual[0], Output::Add);
+        self.normalize_and_multiply(2 * layer + 1, 0..rows, (GateUpWeights, layer));
+        let gate = |_, row: &mut [f32]| pointwise::swiglu(simd, row);
+        let gated = Input { region: &mut self.gate_up, rows, width: shape.intermediate, prepare: Some(&gate) };
+        self.parameters.multiply(simd, &mut self.pool, gated, (DownWeights, layer), &mut self.residual[0], Output::Add);
     }
 
     /// Passes one tile of readouts, from the `first`, through the head and the sampler.
     fn read(&mut self, step: &Step, first: usize, readings: &mut [Reading]) {
         let (simd, shape, rows) = (self.simd, self.config.shape, readings.len());
-        self.normalize(2 * shape.layers, first..first + rows);
-        let (normed, head) = (Input { region: &mut self.normed, rows, width: shape.hidden }, (self.parameters.head, 0));
-        self.parameters.multiply(simd, &mut self.pool, normed, head, &mut self.logits[0], Output::Replace);
+        self.normalize_and_multiply(2 * shape.layers, first..first + rows, (self.parameters.head, 0));
 
         let (logits, scratch) = (Shared::new(&mut self.logits[0]), Shared::new(&mut self.sampler[0]));
         let cached_tokens = &self.cached_tokens[0];
@@ -172,13 +171,20 @@ impl<S: Simd> Model<S> {
         });
     }
 
-    /// Fills the first rows of `normed` from some `rows` of the residual stream.
-    fn normalize(&mut self, norm: usize, rows: Range<usize>) {
+    /// Multiplies some `rows` of the residual stream, after a norm, by a matrix. Its kind says where the product goes.
+    fn normalize_and_multiply(&mut self, norm: usize, rows: Range<usize>, matrix: (BufferKind, usize)) {
         let (simd, hidden, epsilon) = (self.simd, self.config.shape.hidden, self.config.norm_epsilon);
         let (residual, scales) = (&self.residual[0], &self.parameters.norms[norm]);
-        self.normed.for_rows(&mut self.pool, rows.len(), |row, normed| {
+        let normalize = |row, normed: &mut [f32]| {
             let input = &residual[(rows.start + row) * normed.len()..][..normed.len()];
             pointwise::rms_norm(simd, input, scales, hidden, epsilon, normed);
-        });
+        };
+        let normed = Input { region: &mut self.normed, rows: rows.len(), width: hidden, prepare: Some(&normalize) };
+        let output = match matrix.0 {
+            BufferKind::QkvWeights => &mut self.qkv,
+            BufferKind::GateUpWeights => &mut self.gate_up,
+            _ => &mut self.logits,
+        };
+        self.parameters.multiply(simd, &mut self.pool, normed, matrix, &mut output[0], Output::Replace);
     }
 }

@@ -1,15 +1,19 @@
 //! The model's weights, in whichever form they are kept, and the products with them.
 
+use bytemuck::{Pod, cast_slice};
 use half::{bf16, f16};
 use plimsoll_plan::{BufferKind, Dtype, Layout, ModelShape, padded};
 
-use crate::arena::{Arena, Region};
+use crate::arena::{Arena, Prepare, Region};
 use crate::element::Element;
 use crate::kernels::Output;
-use crate::kernels::int8::{Int8, round_inputs};
+use crate::kernels::int8::Int8;
+use crate::kernels::int16::Int16;
+use crate::kernels::integers::{Form, Integers};
 use crate::kernels::matmul::matmul;
 use crate::kernels::packed::Packed;
-use crate::matrix::Panels;
+use crate::kernels::rounding::round_inputs;
+use crate::matrix::{Panels, Rows};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
@@ -26,6 +30,7 @@ pub(crate) struct Parameters {
 pub(crate) enum Matrices {
     Bf16(Region<bf16>),
     F16(Region<f16>),
+    Int16(Region<i16>),
     Int8(Region<u32>),
     /// In 4 bits, with the inputs of a group.
     Packed(Region<u32>, usize),
@@ -36,23 +41,35 @@ pub(crate) struct Input<'a> {
     pub region: &'a mut Region<f32>,
     pub rows: usize,
     pub width: usize,
+    /// Works each row out first, so that the same thread can round it.
+    pub prepare: Option<Prepare<'a>>,
 }
 
 impl Parameters {
-    /// Takes their buffers from `arena`, still empty. Matrices that are not quantised are kept in `format`.
-    pub(crate) fn take(arena: &mut Arena, layout: &Layout, shape: &ModelShape, format: Dtype) -> Self {
+    /// Takes their buffers from `arena`, still empty. Matrices that stay floats are kept in `format`.
+    pub(crate) fn take<S: Simd>(arena: &mut Arena, layout: &Layout, shape: &ModelShape, format: Dtype) -> Self {
         use BufferKind::*;
+        let head = if shape.tied_embeddings { Embedding } else { Head };
+        // Levels lose about as much as a cache of 16 bits does, so one of 32 turns them off.
+        let takes_levels = |kind: BufferKind| {
+            let is_multiplied = kind.is_projection() || kind == head;
+            S::PREFERS_INTEGERS
+                && layout.kv_dtype != Dtype::F32
+                && is_multiplied
+                && Int16::holds(layout.buffer(kind).width)
+        };
         let matrices = [Embedding, Head, QkvWeights, OutWeights, GateUpWeights, DownWeights].map(|kind| {
             let matrices = match shape.quantization_group.filter(|_| kind.is_projection()) {
                 Some(group) => Matrices::Packed(arena.take(kind), group),
                 None if layout.quantize.is_some() => Matrices::Int8(arena.take(kind)),
+                None if takes_levels(kind) => Matrices::Int16(arena.take(kind)),
                 None if format == Dtype::Bf16 => Matrices::Bf16(arena.take(kind)),
                 None => Matrices::F16(arena.take(kind)),
             };
             (kind, matrices)
         });
         let [norms, head_norms, biases] = [Norm, HeadNorm, QkvBias].map(|kind| arena.take(kind));
-        Self { norms, head_norms, biases, matrices, head: if shape.tied_embeddings { Embedding } else { Head } }
+        Self { norms, head_norms, biases, matrices, head }
     }
 
     pub(crate) fn matrices_mut(&mut self, kind: BufferKind) -> &mut Matrices {
@@ -68,10 +85,8 @@ impl Parameters {
         match &self.matrices[self.index(BufferKind::Embedding)].1 {
             Matrices::Bf16(table) => embed_plain(pool, tokens, residual, panels(table, 0)),
             Matrices::F16(table) => embed_plain(pool, tokens, residual, panels(table, 0)),
-            Matrices::Int8(table) => {
-                let table = Int8::new(&table[0], table.width());
-                residual.for_rows(pool, tokens.len(), |row, values| fill(values, table.output(tokens[row] as usize)));
-            }
+            Matrices::Int16(table) => embed_integers(pool, tokens, residual, integers::<Int16, _>(table, 0)),
+            Matrices::Int8(table) => embed_integers(pool, tokens, residual, integers::<Int8, _>(table, 0)),
             Matrices::Packed(..) => unreachable!("only projections are in 4 bits"),
         }
     }
@@ -81,31 +96,55 @@ impl Parameters {
         &self,
         simd: impl Simd,
         pool: &mut Pool,
-        Input { region, rows, width }: Input,
+        input: Input,
         (kind, layer): (BufferKind, usize),
         output: &mut [f32],
         mode: Output,
     ) {
-        let input = region.input(rows, width);
-        match &self.matrices[self.index(kind)].1 {
+        let matrices = &self.matrices[self.index(kind)].1;
+        let input = match matrices {
+            Matrices::Int16(_) => input.rounded::<Int16>(simd, pool),
+            Matrices::Int8(_) => input.rounded::<Int8>(simd, pool),
+            Matrices::Bf16(_) | Matrices::F16(_) | Matrices::Packed(..) => input.plain(pool),
+        };
+        match matrices {
             Matrices::Bf16(all) => matmul(simd, pool, input, panels(all, layer), output, mode),
             Matrices::F16(all) => matmul(simd, pool, input, panels(all, layer), output, mode),
+            Matrices::Int16(all) => matmul(simd, pool, input, integers::<Int16, _>(all, layer), output, mode),
+            Matrices::Int8(all) => matmul(simd, pool, input, integers::<Int8, _>(all, layer), output, mode),
             Matrices::Packed(all, group) => {
                 matmul(simd, pool, input, Packed::new(&all[layer], all.width(), *group), output, mode);
             }
-            Matrices::Int8(all) => {
-                region.for_rows(pool, rows, |_, row| round_inputs(simd, row, width));
-                matmul(
-                    simd,
-                    pool,
-                    region.input(rows, padded(width)),
-                    Int8::new(&all[layer], all.width()),
-                    output,
-                    mode,
-                );
-            }
         }
     }
+}
+
+impl<'a> Input<'a> {
+    fn plain(self, pool: &mut Pool) -> Rows<'a> {
+        if let Some(prepare) = self.prepare {
+            self.region.for_rows(pool, self.rows, prepare);
+        }
+        self.region.input(self.rows, self.width)
+    }
+
+    fn rounded<F: Form>(self, simd: impl Simd, pool: &mut Pool) -> Rows<'a> {
+        let Self { region, rows, width, prepare } = self;
+        region.for_rows(pool, rows, |index, row| {
+            if let Some(prepare) = prepare {
+                prepare(index, row);
+            }
+            round_inputs::<F>(simd, row, width);
+        });
+        region.input(rows, padded(width))
+    }
+}
+
+fn integers<F: Form, T: Pod>(all: &Region<T>, copy: usize) -> Integers<'_, F> {
+    Integers::new(cast_slice(&all[copy]), all.width() * size_of::<T>() / size_of::<u32>())
+}
+
+fn embed_integers(pool: &mut Pool, tokens: &[u32], residual: &mut Region<f32>, table: Integers<impl Form>) {
+    residual.for_rows(pool, tokens.len(), |row, values| fill(values, table.output(tokens[row] as usize)));
 }
 
 fn panels<E: Element>(all: &Region<E>, copy: usize) -> Panels<'_, E> {

@@ -4,26 +4,32 @@ use std::hint::black_box;
 use std::time::Instant;
 use std::{fmt, io};
 
+use bytemuck::Zeroable;
 use plimsoll_plan::{Bytes, LANES};
 
 use crate::arena::touched_memory;
 use crate::pool::Pool;
-use crate::simd::Simd;
+use crate::simd::{INPUT_ORDER, Simd};
 
 /// Enough to miss the caches.
 const MEMORY: Bytes = Bytes::mib(1024);
 /// A core reads several streams at once faster than one.
 const STREAMS: usize = 6;
 const MULTIPLICATIONS: usize = 1 << 21;
+/// The rows and the quads of inputs that are multiplied again and again, in integers.
+const ROWS: usize = 4;
+const QUADS: usize = 128;
 const REPEATS: usize = 15;
 
-/// The two limits on a processor's speed. Each is the best of several tries.
+/// The limits on a processor's speed. Each is the best of several tries.
 #[derive(Clone, Copy, Debug)]
 pub struct Speed {
     /// The bytes that the threads read from memory each second.
     pub bytes_per_second: f64,
     /// Their operations each second on `f32`s that stay in registers. A multiply-add is two.
     pub flops: f64,
+    /// The same on 16-bit integers that stay in the first-level cache, with sums of 32 bits.
+    pub integer_operations: f64,
 }
 
 impl Speed {
@@ -34,9 +40,11 @@ impl Speed {
         let share = vectors.len() / threads / STREAMS * STREAMS;
         let reading = seconds(pool, &|thread| read(simd, &vectors[thread * share..][..share]));
         let multiplying = seconds(pool, &|_| multiply(simd));
+        let in_integers = seconds(pool, &|_| multiply_integers(simd));
         Ok(Self {
             bytes_per_second: size_of_val(&vectors[..threads * share]) as f64 / reading,
             flops: (threads * MULTIPLICATIONS * chains::<S>() * LANES * 2) as f64 / multiplying,
+            integer_operations: (threads * MULTIPLICATIONS * ROWS * INPUT_ORDER.len() * LANES * 2) as f64 / in_integers,
         })
     }
 }
@@ -88,8 +96,30 @@ fn multiply<S: Simd>(simd: S) {
     );
 }
 
+fn multiply_integers<S: Simd>(simd: S) {
+    #[repr(align(64))]
+    struct Weights([[[u32; LANES]; 2]; QUADS]);
+    let (weights, inputs) = (Weights([[[1; LANES]; 2]; QUADS]), [[[1; 2]; ROWS]; QUADS]);
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            let mut totals = [S::Totals::zeroed(); ROWS];
+            for _ in 0..MULTIPLICATIONS / QUADS {
+                for (words, inputs) in black_box(&weights.0).iter().zip(black_box(&inputs)) {
+                    let levels = simd.load_wide_levels(words);
+                    for (totals, inputs) in totals.iter_mut().zip(inputs) {
+                        *totals = simd.add_levels(levels, inputs, *totals);
+                    }
+                }
+            }
+            black_box(totals);
+        },
+    );
+}
+
 impl fmt::Display for Speed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:.0} GB/s and {:.0} GFLOP/s", self.bytes_per_second / 1e9, self.flops / 1e9)
+        let [bytes, floats, integers] = [self.bytes_per_second, self.flops, self.integer_operations].map(|it| it / 1e9);
+        write!(f, "{bytes:.0} GB/s, {floats:.0} GFLOP/s, and {integers:.0} GOP/s in 16-bit integers")
     }
 }

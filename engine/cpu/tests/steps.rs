@@ -114,8 +114,14 @@ fn steps_allocate_nothing_and_results_do_not_depend_on_the_batch_or_much_on_the_
         }
         alone
     };
-    for model in [(RAGGED, Dtype::F16, None), (RAGGED, Dtype::F16, Some(Quantization::Int8)), ("awq", Dtype::F16, None)]
-    {
+    let models = [
+        (RAGGED, Dtype::F16, None),
+        (RAGGED, Dtype::F16, Some(Quantization::Int8)),
+        // Its sizes let every matrix be multiplied in integers.
+        ("llama3-rope-bf16", Dtype::F16, None),
+        ("awq", Dtype::F16, None),
+    ];
+    for model in models {
         let results: Vec<_> = Kernels::available().map(|kernels| check(model, kernels)).collect();
         let (portable, vectorised) = results.split_last().unwrap();
         for (portable, other) in vectorised.iter().flat_map(|other| portable.iter().zip(other).take(299)) {

@@ -44,7 +44,8 @@ impl Work {
     }
 
     /// One pass for all the prompts, and one for each further token. A pass takes as long as the slower of reading the
-    /// weights and the cache once, and multiplying in `f32`. Nothing else takes any time.
+    /// weights and the cache once, and multiplying: attention in `f32`, and weights in that or in integers, whichever
+    /// is faster. Nothing else takes any time.
     pub fn least_seconds(&self, shape: &ModelShape, speed: Speed) -> f64 {
         let &ModelShape { layers, hidden, intermediate, vocab, .. } = shape;
         let (qkv, rest, head) =
@@ -52,14 +53,13 @@ impl Work {
         let weight_bytes =
             (layers * (qkv + rest) + head) as f64 * if self.format == Format::Half { 2.0 } else { 8.5 / 8.0 };
         let pass = |positions: std::ops::Range<usize>| {
-            let attention = |position: usize| 2 * shape.query_width() * (position + 1);
             // Of the last layer, all but the last position need only their keys and values.
-            let each: usize =
-                positions.clone().map(|position| layers * qkv + (layers - 1) * (rest + attention(position))).sum();
-            let multiplications = self.clients * (each + rest + attention(positions.end - 1) + head);
+            let by_weights = positions.len() * (layers * qkv + (layers - 1) * rest) + rest + head;
+            let seen = (layers - 1) * positions.clone().map(|position| position + 1).sum::<usize>() + positions.end;
+            let each = by_weights as f64 / speed.flops.max(speed.integer_operations)
+                + (2 * shape.query_width() * seen) as f64 / speed.flops;
             let cache_bytes = self.clients * positions.start * layers * 2 * shape.kv_width() * size_of::<u16>();
-            (2.0 * multiplications as f64 / speed.flops)
-                .max((weight_bytes + cache_bytes as f64) / speed.bytes_per_second)
+            (2.0 * self.clients as f64 * each).max((weight_bytes + cache_bytes as f64) / speed.bytes_per_second)
         };
         pass(0..self.prompt) + (self.prompt..self.prompt + self.output - 1).map(|at| pass(at..at + 1)).sum::<f64>()
     }

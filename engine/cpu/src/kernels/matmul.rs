@@ -10,14 +10,14 @@ use crate::matrix::{Panels, Rows, RowsMut};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
-/// These two make a block of the input at most 198 KiB, which fits L2 while the weights stream past it.
-const BLOCK_ROWS: usize = 11 * TILE_ROWS;
+/// These two make a block of the input at most 216 KiB, which fits L2 while the weights stream past it.
+const BLOCK_ROWS: usize = 6 * WHOLE_TILES;
 const BLOCK_DEPTH: usize = 768;
-/// The panels of a task. With few rows it is bound by reading them, which is faster in long runs.
-const TASK_PANELS: usize = 6;
+/// Rows that tiles of four and of six both cover.
+const WHOLE_TILES: usize = 12;
+/// The most panels of a task. With few rows it is bound by reading them, and with many their sums must fit L2 too.
 const STREAMED_PANELS: usize = 96;
-/// Each thread ends on this many tasks of one tile's width, so that none waits long for another's last.
-const SHORT_TASKS: usize = 3;
+const TASK_PANELS: usize = 48;
 
 /// A matrix of weights, in panels.
 pub(crate) trait Multiplier: Copy + Sync {
@@ -48,11 +48,11 @@ pub(crate) fn matmul<S: Simd>(
 ) {
     let output = RowsMut::new(output, weights.panels() * LANES);
     let groups = Groups::new::<S>(weights.panels(), input.count, pool.threads());
-    let (tiles, row_blocks) = (input.count.div_ceil(TILE_ROWS), input.count.div_ceil(BLOCK_ROWS));
+    let (tiles, row_blocks) = (input.count.div_ceil(WHOLE_TILES), input.count.div_ceil(BLOCK_ROWS));
     let depth = BLOCK_DEPTH * (BLOCK_ROWS / input.count.max(1)).max(1);
-    pool.run(row_blocks * groups.count(), &|task| {
-        let (tiles, panels) = (part(tiles, row_blocks, task / groups.count()), groups.get(task % groups.count()));
-        let rows = tiles.start * TILE_ROWS..input.count.min(tiles.end * TILE_ROWS);
+    pool.run(row_blocks * groups.count, &|task| {
+        let (tiles, panels) = (part(tiles, row_blocks, task / groups.count), groups.get(task % groups.count));
+        let rows = tiles.start * WHOLE_TILES..input.count.min(tiles.end * WHOLE_TILES);
         for from in (0..input.width).step_by(depth) {
             // SAFETY: no other task has both these rows and these panels.
             let sums = unsafe { output.alias(rows.clone(), panels.start * LANES..panels.end * LANES) };
@@ -62,37 +62,42 @@ pub(crate) fn matmul<S: Simd>(
     });
 }
 
-/// How a matrix's panels are shared out: some long groups, as many for each thread, and then some short ones.
+/// How a matrix's panels are shared out. Weights are read faster in long runs.
 struct Groups {
     panels: usize,
-    /// The panels of a short group. A long one is a multiple of it.
-    unit: usize,
-    long: usize,
-    short: usize,
+    threads: usize,
+    count: usize,
+    /// With many rows, the groups shrink down to this width of a tile, so that no thread waits long for another's last.
+    /// With few, they are all as long, and each thread has as many.
+    shortest: Option<usize>,
 }
 
 impl Groups {
     fn new<S: Simd>(panels: usize, rows: usize, threads: usize) -> Self {
-        let (length, unit, short) = match rows {
-            ..=TILE_ROWS => (STREAMED_PANELS, 1, 0),
-            _ => (TASK_PANELS, (S::SUMS / TILE_ROWS).max(1), SHORT_TASKS * threads),
+        let shortest = (rows > TILE_ROWS).then_some((S::SUMS / TILE_ROWS).max(1));
+        let even = Self {
+            panels,
+            threads,
+            count: panels.div_ceil(STREAMED_PANELS).next_multiple_of(threads).min(panels),
+            shortest,
         };
-        let (units, short) = (panels.div_ceil(unit), short.min(panels.div_ceil(unit)));
-        let long = (units - short).div_ceil(length.div_ceil(unit)).next_multiple_of(threads).min(units - short);
-        Self { panels, unit, long, short }
-    }
-
-    fn count(&self) -> usize {
-        self.long + self.short
+        Self { count: shortest.map_or(even.count, |shortest| even.shrinking(shortest).count()), ..even }
     }
 
     fn get(&self, index: usize) -> Range<usize> {
-        let in_long = self.panels.div_ceil(self.unit) - self.short;
-        let units = match index.checked_sub(self.long) {
-            None => part(in_long, self.long, index),
-            Some(short) => in_long + short..in_long + short + 1,
+        match self.shortest {
+            None => part(self.panels, self.count, index),
+            Some(shortest) => self.shrinking(shortest).nth(index).expect("the groups were counted"),
+        }
+    }
+
+    /// Each is two thirds of a thread's share of what is left.
+    fn shrinking(&self, shortest: usize) -> impl Iterator<Item = Range<usize>> {
+        let from = move |start: usize| {
+            let length = (2 * (self.panels - start)).div_ceil(3 * self.threads).min(TASK_PANELS);
+            (length > 0).then(|| start..self.panels.min(start + length.next_multiple_of(shortest)))
         };
-        units.start * self.unit..self.panels.min(units.end * self.unit)
+        std::iter::successors(from(0), move |last| from(last.end))
     }
 }
 
@@ -123,9 +128,18 @@ pub(super) mod tests {
 
     /// Ragged sizes, and then every shape of tile.
     pub(crate) fn cases() -> impl Iterator<Item = Case> {
-        let ragged = [(1, 1, 1), (1, 70, 150), (2, 33, 50), (3, 1100, 81), (7, 5, 16), (11, 64, 1700), (140, 2100, 70)];
-        let tiles =
-            (1..=TILE_ROWS).flat_map(|rows| (1..=TILE_PANELS).map(move |wide| (rows, 9, THREADS * wide * LANES)));
+        let ragged = [
+            (1, 1, 1),
+            (1, 70, 150),
+            (2, 33, 50),
+            (3, 1100, 81),
+            (7, 5, 16),
+            (9, 8, 20),
+            (11, 64, 1700),
+            (140, 2100, 70),
+        ];
+        let tiles = (1..=TILE_ROWS).flat_map(|rows| (1..=TILE_PANELS).map(move |wide| (rows, THREADS * wide * LANES)));
+        let tiles = tiles.flat_map(|(rows, outputs)| [(rows, 9, outputs), (rows, 140, outputs)]);
         let mut random = fastrand::Rng::with_seed(2);
         ragged.into_iter().chain(tiles).map(move |(rows, depth, outputs)| {
             // What lies between the rows must not count.
@@ -179,7 +193,7 @@ pub(super) mod tests {
             for (panels, rows, threads) in (1..220).flat_map(|panels| [(panels, 1, 2), (panels, 7, 1), (panels, 7, 5)])
             {
                 let groups = Groups::new::<S>(panels, rows, threads);
-                let ranges = (0..groups.count()).map(|index| groups.get(index));
+                let ranges = (0..groups.count).map(|index| groups.get(index));
                 assert!(ranges.clone().all(|range| !range.is_empty()) && ranges.flatten().eq(0..panels));
             }
         }

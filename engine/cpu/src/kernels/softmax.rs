@@ -24,7 +24,7 @@ pub(super) fn exp(simd: impl Simd, x: f32) -> f32 {
 
 /// Combines the lanes half by half, which takes four steps and not fifteen.
 #[inline(always)]
-fn fold_lanes(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+pub(super) fn fold_lanes(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
     for half in [8, 4, 2, 1] {
         for lane in 0..half {
             lanes[lane] = combine(lanes[lane], lanes[lane + half]);

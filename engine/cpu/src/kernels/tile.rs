@@ -34,12 +34,25 @@ impl Output {
     }
 }
 
+/// One of the passes that tiles of different rows make over a panel.
+#[derive(Clone, Copy)]
+pub(crate) struct Pass {
+    pub index: usize,
+    pub count: usize,
+}
+
 /// A matrix in panels, however it is stored.
 pub(crate) trait Factor: Copy {
     /// The most rows in one of its tiles.
     const ROWS: usize = TILE_ROWS;
     /// The vectors that it keeps in registers for each vector of sums, that one included.
     const REGISTERS: usize = 1;
+
+    /// The same matrix, for a tile that may want to know which pass it makes.
+    #[inline(always)]
+    fn during(self, _pass: Pass) -> Self {
+        self
+    }
 
     /// Multiplies `ROWS` rows by the `PANELS` panels from `first` on. It is inlined where `simd` is enabled.
     fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
@@ -81,18 +94,21 @@ pub(super) fn multiply<S: Simd, F: Factor>(
     mode: Output,
 ) {
     // Tiles differ in height by a row at most, since a low one would waste most of its pass over the weights.
-    let tiles = input.count.div_ceil(F::ROWS);
-    let (low, split) = (input.count / tiles, input.count % tiles * (input.count / tiles + 1));
-    for (height, rows) in [(low + 1, 0..split), (low, split..input.count)] {
-        let mut done = 0;
-        while done < panels.len() && !rows.is_empty() {
-            let left = panels.len() - done;
-            let wide = (2..=TILE_PANELS.min(left)).rfind(|&wide| fits::<S, F>(height, wide)).unwrap_or(1);
-            let (first, end) = (panels.start + done, done + left / wide * wide);
+    let count = input.count.div_ceil(F::ROWS);
+    let (low, taller) = (input.count / count, input.count % count);
+    let heights = [(low + 1, 0..taller * (low + 1), 0), (low, taller * (low + 1)..input.count, taller)];
+    let mut done = 0;
+    while done < panels.len() {
+        let (left, tallest) = (panels.len() - done, input.count.div_ceil(count));
+        let wide = (2..=TILE_PANELS.min(left)).rfind(|&wide| fits::<S, F>(tallest, wide)).unwrap_or(1);
+        // Both heights pass a panel while it is in the cache.
+        let end = done + if taller == 0 { left / wide * wide } else { wide };
+        for (height, rows, index) in heights.iter().filter(|(_, rows, _)| !rows.is_empty()).cloned() {
             let sums = output.window(rows.clone(), done * LANES..end * LANES);
-            shaped::<S, F>(height, wide)(simd, &input.window(rows.clone(), 0..input.width), &factor, first, sums, mode);
-            done = end;
+            let (input, first) = (input.window(rows, 0..input.width), (panels.start + done, Pass { index, count }));
+            shaped::<S, F>(height, wide)(simd, &input, &factor, first, sums, mode);
         }
+        done = end;
     }
 }
 
@@ -101,7 +117,7 @@ fn tiles<S: Simd, F: Factor, const ROWS: usize, const PANELS: usize>(
     simd: S,
     input: &Rows,
     factor: &F,
-    first: usize,
+    (first, pass): (usize, Pass),
     mut output: RowsMut,
     mode: Output,
 ) {
@@ -112,7 +128,7 @@ fn tiles<S: Simd, F: Factor, const ROWS: usize, const PANELS: usize>(
             for panel in (0..output.width() / LANES).step_by(PANELS) {
                 for row in (0..input.count).step_by(ROWS) {
                     let sums = output.window(row..row + ROWS, panel * LANES..(panel + PANELS) * LANES);
-                    factor.tile::<S, ROWS, PANELS>(
+                    factor.during(Pass { index: pass.index + row / ROWS, ..pass }).tile::<S, ROWS, PANELS>(
                         simd,
                         input.window(row..row + ROWS, 0..input.width),
                         first + panel,
@@ -130,9 +146,11 @@ const fn fits<S: Simd, F: Factor>(rows: usize, panels: usize) -> bool {
     rows <= F::ROWS && (panels == 1 || rows * panels * F::REGISTERS <= S::SUMS) && (panels != 3 || rows == 1)
 }
 
+type Tiles<S, F> = fn(S, &Rows, &F, (usize, Pass), RowsMut, Output);
+
 /// The code for one shape of tile. Only those that fit are compiled.
 #[inline(always)]
-fn shaped<S: Simd, F: Factor>(rows: usize, panels: usize) -> fn(S, &Rows, &F, usize, RowsMut, Output) {
+fn shaped<S: Simd, F: Factor>(rows: usize, panels: usize) -> Tiles<S, F> {
     macro_rules! among {
         ($($rows:literal x $panels:literal),*) => {
             match (rows, panels) {

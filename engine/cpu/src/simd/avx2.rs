@@ -27,6 +27,7 @@ impl Simd for Avx2 {
     type Levels = [[__m256i; 2]; 2];
     type Totals = [__m256i; 2];
     const SUMS: usize = 4;
+    const PREFERS_INTEGERS: bool = true;
 
     fn name(self) -> &'static str {
         "AVX2+FMA"
@@ -116,6 +117,11 @@ impl Simd for Avx2 {
             ];
             [even, [_mm256_srai_epi16::<8>(low), _mm256_srai_epi16::<8>(high)]]
         }
+    }
+
+    #[inline(always)]
+    fn load_wide_levels(self, words: &[[u32; LANES]; 2]) -> Self::Levels {
+        cast(*words)
     }
 
     #[inline(always)]

@@ -26,6 +26,7 @@ impl Simd for Avx512 {
     type Levels = [__m512i; 2];
     type Totals = __m512i;
     const SUMS: usize = 24;
+    const PREFERS_INTEGERS: bool = true;
 
     fn name(self) -> &'static str {
         "AVX-512"
@@ -94,6 +95,11 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn load_levels(self, words: &[u32; LANES]) -> Self::Levels {
         unsafe { [_mm512_srai_epi16::<8>(_mm512_slli_epi16::<8>(cast(*words))), _mm512_srai_epi16::<8>(cast(*words))] }
+    }
+
+    #[inline(always)]
+    fn load_wide_levels(self, words: &[[u32; LANES]; 2]) -> Self::Levels {
+        cast(*words)
     }
 
     #[inline(always)]

@@ -34,6 +34,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     type Totals: Pod;
     /// How many vectors of sums a tile of several panels can hold in registers, beside what is being added to them.
     const SUMS: usize;
+    /// Whether it multiplies 16-bit integers faster than floats.
+    const PREFERS_INTEGERS: bool;
 
     fn name(self) -> &'static str;
 
@@ -58,6 +60,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
 
     fn load_levels(self, words: &[u32; LANES]) -> Self::Levels;
+    /// Levels of 16 bits: each output's four in two words, in [`INPUT_ORDER`].
+    fn load_wide_levels(self, words: &[[u32; LANES]; 2]) -> Self::Levels;
     /// Adds each output's four levels times `inputs`, which are four `i16`s in [`INPUT_ORDER`].
     fn add_levels(self, levels: Self::Levels, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals;
     fn load_totals(self, totals: Self::Totals) -> Self::Vector;

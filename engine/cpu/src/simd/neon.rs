@@ -32,6 +32,7 @@ impl Simd for Neon {
     type Totals = [int32x4_t; 4];
     /// Six would fit the 32 registers, but a tile of three rows and two panels then spills.
     const SUMS: usize = 4;
+    const PREFERS_INTEGERS: bool = false;
 
     fn name(self) -> &'static str {
         "NEON"
@@ -99,6 +100,14 @@ impl Simd for Neon {
         let int8x16x4_t(first, second, third, fourth) = unsafe { vld4q_s8(words.as_ptr().cast()) };
         let widen = |levels| unsafe { [vmovl_s8(vget_low_s8(levels)), vmovl_high_s8(levels)] };
         [widen(first), widen(second), widen(third), widen(fourth)]
+    }
+
+    #[inline(always)]
+    fn load_wide_levels(self, words: &[[u32; LANES]; 2]) -> Self::Levels {
+        let [even, odd]: [[int16x8_t; 4]; 2] = cast(*words);
+        let firsts = |pairs: [_; 4]| unsafe { [vuzp1q_s16(pairs[0], pairs[1]), vuzp1q_s16(pairs[2], pairs[3])] };
+        let seconds = |pairs: [_; 4]| unsafe { [vuzp2q_s16(pairs[0], pairs[1]), vuzp2q_s16(pairs[2], pairs[3])] };
+        [firsts(even), firsts(odd), seconds(even), seconds(odd)]
     }
 
     #[inline(always)]

@@ -17,6 +17,7 @@ impl Simd for Portable {
     type Levels = [[i16; LANES]; 4];
     type Totals = [i32; LANES];
     const SUMS: usize = 2;
+    const PREFERS_INTEGERS: bool = false;
 
     fn name(self) -> &'static str {
         "portable"
@@ -71,6 +72,11 @@ impl Simd for Portable {
     #[inline(always)]
     fn load_levels(self, words: &[u32; LANES]) -> Self::Levels {
         INPUT_ORDER.map(|input| from_fn(|lane| i16::from((words[lane] >> (8 * input)) as i8)))
+    }
+
+    #[inline(always)]
+    fn load_wide_levels(self, words: &[[u32; LANES]; 2]) -> Self::Levels {
+        from_fn(|input| from_fn(|lane| (words[input / 2][lane] >> (16 * (input % 2))) as i16))
     }
 
     #[inline(always)]

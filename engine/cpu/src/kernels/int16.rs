@@ -1,0 +1,166 @@
+//! Weights of 16 bits as levels, which x86 multiplies half as fast again as floats. They take the same bytes.
+//!
+//! ```text
+//! panel = quad, quad, ...
+//! quad  = 2 vectors, whose words each have 2 of an output's levels, in `INPUT_ORDER`
+//! ```
+//!
+//! An output has one scale. It is a power of two, so all but the smallest `bf16` weights are kept exactly. Its
+//! exponent takes the place of the lowest bits of the first 8 levels.
+
+use bytemuck::cast;
+use plimsoll_packed::Vector;
+use plimsoll_plan::LANES;
+
+use super::integers::Form;
+use super::rounding::{QUAD, least_scale, nearest};
+use crate::element::Element;
+use crate::matrix::array;
+use crate::simd::{INPUT_ORDER, Portable, Simd};
+
+const GROUP: usize = 128;
+/// No sum of products exceeds the product of two lengths, and this is the root of `i32::MAX` less room for rounding.
+const LONGEST: f32 = 46_300.0;
+/// The bits of a word that the exponent takes, and the vectors in which it does.
+const EXPONENT_BITS: u32 = 0x0001_0001;
+const EXPONENT_VECTORS: usize = 4;
+const FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Int16;
+
+impl Int16 {
+    /// Whether a matrix with so many `inputs` can take this form.
+    pub(crate) fn holds(inputs: usize) -> bool {
+        inputs.is_multiple_of(QUAD) && inputs >= Self::SCALE_QUADS * QUAD
+    }
+
+    /// Rounds the weights of one output, and writes them to its place in `panel`.
+    pub(crate) fn set_output<E: Element>(panel: &mut [Vector], output: usize, weights: &[E]) {
+        assert!(Self::holds(weights.len()) && panel.len() * 2 == weights.len());
+        let exponent = exponent(weights);
+        let steps = f32::from_bits(exponent << FRACTION_BITS).recip();
+        let word = |levels: [i16; QUAD], half: usize| cast([0, 1].map(|it| levels[INPUT_ORDER[2 * half + it]]));
+        for (vectors, quad) in panel.as_chunks_mut::<2>().0.iter_mut().zip(weights.as_chunks().0) {
+            let levels = quad.map(|weight| nearest(weight.to_f32() * steps));
+            (vectors[0][output], vectors[1][output]) = (word(levels, 0), word(levels, 1));
+        }
+        for (index, vector) in panel[..EXPONENT_VECTORS].iter_mut().enumerate() {
+            let even = weights.as_chunks().0[index / 2].map(|weight| nearest(weight.to_f32() * steps / 2.0) << 1);
+            vector[output] = word(even, index % 2) | (exponent | exponent << 12) >> index & EXPONENT_BITS;
+        }
+    }
+}
+
+/// Of the least power of two that can scale each group of `weights`. If one is not finite, it is that of infinity.
+fn exponent<E: Element>(weights: &[E]) -> u32 {
+    let of_group = |group: &[E]| {
+        let mut wide = [0.0; GROUP];
+        wide.iter_mut().zip(group).for_each(|(wide, weight)| *wide = weight.to_f32());
+        least_scale(Portable, &wide, LONGEST).abs().to_bits().div_ceil(1 << FRACTION_BITS)
+    };
+    weights.chunks(GROUP).map(of_group).fold(0, u32::max).min(u8::MAX.into())
+}
+
+impl Form for Int16 {
+    const GROUP: usize = GROUP;
+    const HEADER: usize = 0;
+    const QUAD_VECTORS: usize = 2;
+    const SCALE_QUADS: usize = EXPONENT_VECTORS / 2;
+    const LONGEST_INPUTS: f32 = LONGEST;
+
+    #[inline(always)]
+    fn levels<S: Simd>(simd: S, quad: &[Vector], has_scale: bool) -> S::Levels {
+        simd.load_wide_levels(&array([0; LANES], |half| array(0, |lane| levels_of(quad[half][lane], has_scale))))
+    }
+
+    #[inline(always)]
+    fn scales(panel: &[Vector]) -> impl Fn(&[Vector]) -> [f32; LANES] + Copy {
+        let vectors = &panel[..EXPONENT_VECTORS];
+        let scales = array(0.0, |lane| {
+            let bits = (0..EXPONENT_VECTORS).fold(0, |bits, at| bits | (vectors[at][lane] & EXPONENT_BITS) << at);
+            f32::from_bits(((bits | bits >> 12) & 0xff) << FRACTION_BITS)
+        });
+        move |_| scales
+    }
+
+    fn weights(panel: &[Vector], output: usize) -> impl Iterator<Item = f32> {
+        let scale = Self::scales(panel)(panel)[output];
+        panel.as_chunks::<2>().0.iter().enumerate().flat_map(move |(quad, vectors)| {
+            let levels: [i16; QUAD] =
+                cast([0, 1].map(|half| levels_of(vectors[half][output], quad < Self::SCALE_QUADS)));
+            // The order is its own inverse.
+            INPUT_ORDER.map(|place| f32::from(levels[place]) * scale)
+        })
+    }
+}
+
+#[inline(always)]
+fn levels_of(word: u32, has_scale: bool) -> u32 {
+    if has_scale { word & !EXPONENT_BITS } else { word }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::bf16;
+
+    use super::*;
+    use crate::kernels::integers::tests::check;
+    use crate::kernels::matmul::tests::{Case, cases};
+
+    fn panels(outputs: usize, inputs: usize, mut weight: impl FnMut(usize) -> f32) -> Vec<Vector> {
+        let mut panels = vec![[0; LANES]; outputs.div_ceil(LANES) * inputs / 2];
+        for output in 0..outputs {
+            let panel = &mut panels[output / LANES * inputs / 2..][..inputs / 2];
+            Int16::set_output(panel, output % LANES, &Vec::from_iter((0..inputs).map(&mut weight)));
+        }
+        panels
+    }
+
+    fn rounded(weights: &[f32]) -> Vec<f32> {
+        Int16::weights(&panels(6, weights.len(), |input| weights[input]), 5).collect()
+    }
+
+    #[test]
+    fn weights_of_any_size_move_little_and_most_in_bf16_not_at_all() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for size in (-100..120).map(|exponent| 2f32.powi(exponent)) {
+            let weights = Vec::from_iter((0..300).map(|_| bf16::from_f32((random.f32() * 2.0 - 1.0) * size).to_f32()));
+            let errors =
+                Vec::from_iter(weights.iter().zip(rounded(&weights)).map(|(weight, got)| (weight - got).abs()));
+            assert!(errors.iter().all(|&error| error <= size / 4096.0), "{size}: {errors:?}");
+            assert!(errors.iter().filter(|&&error| error == 0.0).count() > 280, "{size}: {errors:?}");
+        }
+    }
+
+    #[test]
+    fn zeros_stay_zeros_and_damage_stays_visible() {
+        assert_eq!(rounded(&[0.0; 8]), [0.0; 8]);
+        for damaged in [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+            let weights = Vec::from_iter((0..200).map(|input| if input == 150 { damaged } else { 1.0 }));
+            assert!(rounded(&weights).iter().all(|weight| !weight.is_finite()));
+        }
+    }
+
+    #[test]
+    fn ragged_sizes_agree_with_the_rounded_weights_in_f64() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for case in cases().filter(|case| Int16::holds(case.depth)) {
+            check::<Int16>(&case, &panels(case.outputs, case.depth, |_| random.f32() - 0.5), 1.5e-3);
+        }
+    }
+
+    /// A sum is largest when the inputs are a multiple of the weights, and the weights only just fit their scale.
+    #[test]
+    fn the_largest_sums_do_not_overflow() {
+        for used in [1, 2, 3, 7, 8, 50, GROUP - 1, GROUP] {
+            let limit = (LONGEST / (used as f32).sqrt()).min(32_767.0) / 32_768.0;
+            for size in (-12..12).flat_map(|step| [1.0, -1.0].map(|sign| sign * limit * (1.0 + step as f32 / 1e4))) {
+                let value = |input: usize| if input < used { size } else { 0.0 };
+                let input = (0..GROUP).map(|input| value(input).abs()).collect();
+                let case = Case { input, depth: GROUP, stride: GROUP, outputs: 1 };
+                check::<Int16>(&case, &panels(1, GROUP, value), 1e-3);
+            }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Products in integers, for weights that are a *level* times a scale. The inputs are rounded to 16-bit levels, a
+//! group at a time. Each group is then summed exactly, and the two scales multiply its sum.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use bytemuck::{Zeroable, cast_slice};
+use plimsoll_packed::Vector;
+use plimsoll_plan::LANES;
+
+use super::matmul::Multiplier;
+use super::rounding::QUAD;
+use super::sums::Sums;
+use super::tile::{Factor, Output, Pass, multiply, prefetch_distance};
+use crate::matrix::{Rows, RowsMut, array, slices};
+use crate::simd::Simd;
+
+/// How a panel holds its levels and scales.
+pub(crate) trait Form: Copy + Sync {
+    /// The inputs that are summed in integers. A multiple of [`LANES`].
+    const GROUP: usize;
+    /// The vectors of a group before its levels, and those of each quad.
+    const HEADER: usize;
+    const QUAD_VECTORS: usize;
+    const GROUP_VECTORS: usize = Self::HEADER + Self::GROUP / QUAD * Self::QUAD_VECTORS;
+    /// The quads at the start of a panel that have bits of its scales among their levels.
+    const SCALE_QUADS: usize = 0;
+    /// The greatest Euclidean length of a group of inputs, in levels, at which no sum can overflow.
+    const LONGEST_INPUTS: f32;
+
+    /// The levels in the vectors of one `quad`, which may be one of the `SCALE_QUADS`.
+    fn levels<S: Simd>(simd: S, quad: &[Vector], has_scale: bool) -> S::Levels;
+    /// Gives the scales of any group of `panel`.
+    fn scales(panel: &[Vector]) -> impl Fn(&[Vector]) -> [f32; LANES] + Copy;
+    /// The weights of one output, the slow way.
+    fn weights(panel: &[Vector], output: usize) -> impl Iterator<Item = f32>;
+}
+
+/// A matrix in the form `F`. It takes rows that [`round_inputs`](super::rounding::round_inputs) has rounded.
+#[derive(Clone, Copy)]
+pub(crate) struct Integers<'a, F> {
+    vectors: &'a [Vector],
+    /// Vectors in one panel.
+    stride: usize,
+    /// The input that a row's first value is for.
+    from: usize,
+    pass: Pass,
+    form: PhantomData<F>,
+}
+
+impl<'a, F: Form> Integers<'a, F> {
+    /// All the panels in `words`, which have `width` for each output.
+    pub(crate) fn new(words: &'a [u32], width: usize) -> Self {
+        Self {
+            vectors: words.as_chunks().0,
+            stride: width,
+            from: 0,
+            pass: Pass { index: 0, count: 1 },
+            form: PhantomData,
+        }
+    }
+
+    /// The weights of one output, and then any that fill up its last group.
+    pub(crate) fn output(self, output: usize) -> impl Iterator<Item = f32> {
+        F::weights(self.panel(output / LANES), output % LANES)
+    }
+
+    /// Where a tile starts to ask for weights, and by how many bytes that moves with each quad. Of several passes only
+    /// the first would read memory, faster than it can deliver, so each asks for its share of the next tile's panels.
+    #[inline(always)]
+    fn ahead<const ROWS: usize, const PANELS: usize>(
+        self,
+        first: usize,
+        place: usize,
+        inputs: usize,
+    ) -> (*const Vector, usize) {
+        let (own, Pass { index, count }) = (self.panel(first).as_ptr().wrapping_add(place), self.pass);
+        let step = F::GROUP_VECTORS * size_of::<Vector>() / (F::GROUP / QUAD);
+        if count == 1 {
+            return (own.wrapping_byte_add(prefetch_distance(ROWS, PANELS).unwrap_or(0)), step);
+        }
+        let step = step.div_ceil(count);
+        (own.wrapping_add(PANELS * self.stride).wrapping_byte_add(index * step * (inputs / QUAD)), step)
+    }
+
+    #[inline(always)]
+    fn panel(self, index: usize) -> &'a [Vector] {
+        &self.vectors[index * self.stride..][..self.stride]
+    }
+}
+
+impl<F: Form> Factor for Integers<'_, F> {
+    /// A quad of weights takes twice the registers of a vector.
+    const ROWS: usize = 4;
+
+    #[inline(always)]
+    fn during(self, pass: Pass) -> Self {
+        Self { pass, ..self }
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and index registers")]
+    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
+        self,
+        simd: S,
+        input: Rows,
+        first: usize,
+        mut output: RowsMut,
+        mode: Output,
+    ) {
+        if mode == Output::Replace {
+            Sums::<S, ROWS, PANELS>::new(simd, &mut output, mode).store(&mut output);
+        }
+        let (rows, panels) = (input.first::<ROWS>(), slices::<_, PANELS>(|panel| self.panel(first + panel)));
+        let scales: [_; PANELS] = array(F::scales(panels[0]), |panel| F::scales(panels[panel]));
+        let mut place = self.from / F::GROUP * F::GROUP_VECTORS;
+        let (mut ahead, step) = self.ahead::<ROWS, PANELS>(first, place, input.width);
+        for start in (0..input.width).step_by(F::GROUP) {
+            let stored = (self.stride - place - F::HEADER) / F::QUAD_VECTORS;
+            let quads = stored.min(F::GROUP.min(input.width - start) / QUAD);
+            let groups: [_; PANELS] = slices(|panel| &panels[panel][place..][..F::HEADER + quads * F::QUAD_VECTORS]);
+            let inputs: [&[[i32; 2]]; ROWS] = slices(|row| cast_slice(&rows[row][start + 1..][..2 * quads]));
+            let mut totals = [[S::Totals::zeroed(); PANELS]; ROWS];
+            let mut add = {
+                #[inline(always)]
+                |quad: usize, has_scale: bool| {
+                    for panel in 0..PANELS {
+                        if prefetch_distance(ROWS, PANELS).is_some() {
+                            let ahead = ahead.wrapping_add(panel * self.stride);
+                            simd.prefetch(ahead.cast());
+                            if F::QUAD_VECTORS > 1 && step > size_of::<Vector>() {
+                                simd.prefetch(ahead.wrapping_add(1).cast());
+                            }
+                        }
+                        let at = F::HEADER + quad * F::QUAD_VECTORS;
+                        // SAFETY: each group was cut to this many quads.
+                        let stored = unsafe { groups[panel].get_unchecked(at..at + F::QUAD_VECTORS) };
+                        let levels = F::levels(simd, stored, has_scale);
+                        for row in 0..ROWS {
+                            // SAFETY: and so was each row.
+                            let inputs = unsafe { inputs[row].get_unchecked(quad) };
+                            totals[row][panel] = simd.add_levels(levels, inputs, totals[row][panel]);
+                        }
+                    }
+                    ahead = ahead.wrapping_byte_add(step);
+                }
+            };
+            let with_scale = if place == 0 { F::SCALE_QUADS.min(quads) } else { 0 };
+            for quad in 0..with_scale {
+                add(quad, true);
+            }
+            for quad in with_scale..quads {
+                add(quad, false);
+            }
+            place += F::GROUP_VECTORS;
+            for panel in 0..PANELS {
+                let scales = simd.load(&scales[panel](groups[panel]));
+                for row in 0..ROWS {
+                    let scaled = simd.mul_add(simd.load_totals(totals[row][panel]), scales, simd.splat(-0.0));
+                    let sums = output.vector(row, panel);
+                    *sums = simd.store(simd.mul_add(scaled, simd.splat(rows[row][start]), simd.load(sums)));
+                }
+            }
+        }
+    }
+}
+
+impl<F: Form> Multiplier for Integers<'_, F> {
+    fn panels(self) -> usize {
+        self.vectors.len() / self.stride
+    }
+
+    fn multiply(self, simd: impl Simd, input: Rows, from: usize, panels: Range<usize>, output: RowsMut, mode: Output) {
+        assert!(from.is_multiple_of(F::GROUP));
+        multiply(simd, input, Self { from, ..self }, panels, output, mode);
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use plimsoll_plan::padded;
+
+    use super::*;
+    use crate::kernels::matmul::tests::Case;
+    use crate::kernels::rounding::round_inputs;
+    use crate::kernels::with_each_simd;
+
+    /// Compares the product of the rounded inputs and `panels` with that of the inputs as they are.
+    pub(crate) fn check<F: Form>(case: &Case, panels: &[Vector], tolerance: f64) {
+        let matrix = Integers::<F>::new(panels.as_flattened(), panels.len() / case.outputs.div_ceil(LANES));
+        with_each_simd!(|simd| {
+            let mut input = case.input.clone();
+            input.chunks_mut(case.stride).for_each(|row| round_inputs::<F>(simd, row, case.depth));
+            let input = Rows::new(&input, padded(case.depth), case.stride);
+            case.check(simd, input, matrix, |output| matrix.output(output).collect(), tolerance);
+        });
+    }
+}

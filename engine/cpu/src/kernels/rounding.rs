@@ -1,0 +1,97 @@
+//! Rounds values to *levels* of 16 bits, of which each group shares a scale.
+
+use bytemuck::cast_slice_mut;
+use plimsoll_plan::{LANES, padded};
+
+use super::integers::Form;
+use super::softmax::fold_lanes;
+use crate::matrix::array;
+use crate::simd::{INPUT_ORDER, Simd};
+
+/// The inputs that are multiplied at a time.
+pub(super) const QUAD: usize = INPUT_ORDER.len();
+/// The highest level is even, so that rounding to an even level cannot pass it.
+const HIGHEST: f32 = 32_766.0;
+
+/// The level nearest to `value`, which must be within their range.
+#[inline(always)]
+pub(super) fn nearest(value: f32) -> i16 {
+    // Adding this leaves no bits for a fraction, so it rounds, and the low bits hold the level.
+    const ROUND: f32 = 12_582_912.0;
+    (value + ROUND).to_bits() as i16
+}
+
+/// The scale at which some whole vectors of `values` just fit levels, and their Euclidean length is at most `longest`.
+/// A value that is not finite leaves the scale so, and the damage shows in the logits as it would unrounded.
+#[inline(always)]
+pub(super) fn least_scale(simd: impl Simd, values: &[f32], longest: f32) -> f32 {
+    // Magnitudes sort as their bits do, with NaN last.
+    let largest = f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())));
+    let largest = largest.clamp(2.0 * HIGHEST * f32::MIN_POSITIVE, f32::INFINITY);
+    // As shares of the largest, the squares can neither overflow nor all vanish.
+    let (zero, unit) = (simd.splat(0.0), simd.splat(largest.recip()));
+    let mut squares = zero;
+    for vector in values.as_chunks().0 {
+        let shares = simd.mul_add(simd.load(vector), unit, zero);
+        squares = simd.mul_add(shares, shares, squares);
+    }
+    let length = fold_lanes(simd.store(squares), |sum, lane| sum + lane).sqrt();
+    largest * (length / longest).max(HIGHEST.recip())
+}
+
+/// Rounds the first `width` values of `row` where they lie. Each group becomes its scale, and then its levels in
+/// [`INPUT_ORDER`]. The row goes on to whole vectors, and so do the levels, with zeros.
+pub(crate) fn round_inputs<F: Form>(simd: impl Simd, row: &mut [f32], width: usize) {
+    let row = &mut row[..padded(width)];
+    row[width..].fill(0.0);
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            for group in row.chunks_mut(F::GROUP) {
+                let scale = least_scale(simd, group, F::LONGEST_INPUTS);
+                let steps = scale.recip();
+                // A vector's levels end before the next vector starts.
+                for index in 0..group.len() / LANES {
+                    let values = group.as_chunks::<LANES>().0[index];
+                    let levels: [i16; LANES] =
+                        array(0, |lane| nearest(values[lane / QUAD * QUAD + INPUT_ORDER[lane % QUAD]] * steps));
+                    cast_slice_mut(&mut group[1 + index * LANES / 2..][..LANES / 2]).copy_from_slice(&levels);
+                }
+                group[0] = scale;
+            }
+        },
+    );
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::int16::Int16;
+    use crate::kernels::with_each_simd;
+
+    #[test]
+    fn an_input_of_any_size_moves_by_at_most_half_a_level_of_its_own_group() {
+        let sizes = [1e-30, 3e38, 0.0, 1.0];
+        let values = Vec::from_iter((0..416).map(|input| (input as f32).sin() * sizes[input / Int16::GROUP]));
+        with_each_simd!(|simd| {
+            let mut row = values.clone();
+            round_inputs::<Int16>(simd, &mut row, values.len());
+            for (input, value) in values.iter().enumerate() {
+                let (group, at) = (&row[input / Int16::GROUP * Int16::GROUP..], input % Int16::GROUP);
+                let level = bytemuck::cast_slice::<_, i16>(&group[1..])[at / QUAD * QUAD + INPUT_ORDER[at % QUAD]];
+                let got = f32::from(level) * group[0];
+                assert!((got - value).abs() <= sizes[input / Int16::GROUP] * 9e-5, "{input}: {got}, not {value}");
+            }
+        });
+    }
+
+    #[test]
+    fn an_input_that_is_not_finite_leaves_its_scale_so() {
+        with_each_simd!(|simd| for damaged in [f32::NAN, f32::NEG_INFINITY] {
+            let mut row = [1.0; LANES];
+            row[3] = damaged;
+            round_inputs::<Int16>(simd, &mut row, 5);
+            assert!(!row[0].is_finite());
+        });
+    }
+}
