@@ -117,7 +117,11 @@ impl Scheduler {
         ids.sort_unstable();
         let Some(oldest) = ids.first() else { return };
         let from = self.running.partition_point(|sequence| sequence.id < *oldest);
-        let running = self.running.extract_if(from.., |sequence| ids.binary_search(&sequence.id).is_ok());
+        let mut later = ids.iter().peekable();
+        let running = self.running.extract_if(from.., |sequence| {
+            while later.next_if(|&&id| id < sequence.id).is_some() {}
+            later.peek() == Some(&&sequence.id)
+        });
         for mut sequence in running.chain(ids.iter().filter_map(|id| self.waiting.remove(id))) {
             self.open_tokens -= sequence.size();
             sequence.release(&mut self.pool);

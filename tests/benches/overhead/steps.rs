@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 
 use plimsoll_plan::{Sizing, Tokens};
 use plimsoll_protocol::{Event, Finish, Generation, Load, Orders, RequestId, ToSidecar, ToWorker, TokenId, frame};
+use plimsoll_tests::bench::Spread;
 use plimsoll_tests::models::smollm2;
 use plimsoll_tests::server::Process;
 
@@ -20,6 +21,7 @@ const OUTPUT: Range<usize> = 128..384;
 const TOKEN_IDS: Range<TokenId> = 0..49_152;
 /// In each run, and in the warm-up before them, which is long enough to fill the prefix cache.
 const TOKENS: usize = 800_000;
+const TURNS: usize = 15;
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -48,22 +50,26 @@ pub fn measure() {
         print(&format!("prompts of {what}, and packing the CUDA back end's records"), packing, "µs", Target::None);
     }
 
-    let many = time(Case { sequences: 2560, queue: 1000, ..USUAL });
-    print("ten times the sequences and the queue", many / usual, "times", tenfold);
-    print("ten times the queue", time(Case { queue: 1000, ..USUAL }) / usual, "times", tenfold);
-    print("ten times the prompt, from 400", long / time(Case { prompt: 400, ..USUAL }), "times", tenfold);
-    let [short, long] = [400, 4000].map(|prompt| time(Case { prompt, is_cramped: true, ..USUAL }));
-    print("the same, with a shared prefix and a full cache", long / short, "times", tenfold);
+    let [many, queued] = [2560, 256].map(|sequences| Case { sequences, queue: 1000, ..USUAL });
+    print("ten times the sequences and the queue", growth(USUAL, many), "times", tenfold);
+    print("ten times the queue", growth(USUAL, queued), "times", tenfold);
+    for (what, is_cramped) in
+        [("ten times the prompt, from 400", false), ("the same, with a shared prefix and a full cache", true)]
+    {
+        let [short, long] = [400, 4000].map(|prompt| Case { prompt, is_cramped, ..USUAL });
+        print(what, growth(short, long), "times", tenfold);
+    }
 }
 
 fn time(case: Case) -> f64 {
     let mut sidecar = Sidecar::start(case);
-    sidecar.steps_for(TOKENS);
-    let [microseconds] = medians(|| {
-        let meter = Meter::start(sidecar.worker.pid());
-        [meter.each(sidecar.steps_for(TOKENS)).microseconds]
-    });
-    microseconds
+    medians(|| [sidecar.time()])[0]
+}
+
+/// How many times as long a step of `larger` takes. The two take turns, so that a slow second slows both.
+fn growth(smaller: Case, larger: Case) -> f64 {
+    let [mut smaller, mut larger] = [smaller, larger].map(Sidecar::start);
+    (0..TURNS).map(|_| larger.time() / smaller.time()).collect::<Spread>().median
 }
 
 struct Sidecar {
@@ -97,7 +103,13 @@ impl Sidecar {
         sidecar.send(&ToWorker::Load(Orders { folder, sizing, random_weights: false, steps_down: 0, room: None }));
         while !matches!(sidecar.receive(), ToSidecar::Ready { .. }) {}
         (0..case.sequences + case.queue).for_each(|_| sidecar.submit());
+        sidecar.steps_for(TOKENS);
         sidecar
+    }
+
+    /// The microseconds of a step, over one run.
+    fn time(&mut self) -> f64 {
+        Meter::start(self.worker.pid()).each(self.steps_for(TOKENS)).microseconds
     }
 
     fn send(&mut self, message: &ToWorker) {
