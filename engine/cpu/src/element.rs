@@ -31,6 +31,10 @@ pub(crate) trait Element: Pod + Send + Sync {
         values.map(Self::from_f32)
     }
 
+    fn to_f32s(values: &[Self]) -> Vec<f32> {
+        values.iter().map(|value| value.to_f32()).collect()
+    }
+
     /// The nearest finite values, and then zeros: one outlier must not turn a whole head into NaN.
     #[inline(always)]
     fn narrow(values: &[f32]) -> [Self; LANES] {
@@ -74,6 +78,10 @@ impl Element for f16 {
 
     fn to_f32(self) -> f32 {
         f16::to_f32(self)
+    }
+
+    fn to_f32s(values: &[Self]) -> Vec<f32> {
+        values.to_f32_vec()
     }
 
     #[inline(always)]

@@ -1,12 +1,11 @@
 //! The CPU back end.
 //!
-//! Weights and cached keys and values are all kept as *panels*: 16 columns side by side, a row after a row. One small
-//! kernel multiplies a few rows of `f32` by panels, widening them in registers, and every projection and both halves of
-//! attention are made of it. Each sum is taken in one fixed order, so a sequence's results do not depend on the batch
-//! that it is in, on how its prompt was cut into chunks, or on the number of threads.
+//! Weights and cached keys and values are all kept as *panels*: 16 columns side by side, a row after a row. Two small
+//! kernels multiply a few rows by panels. One widens them to `f32` in registers, and does attention and weights of 4
+//! bits. The other works in integers, and does weights of 8. Those of 16 go to whichever is faster on the processor.
 //!
-//! Weights in 4 bits stay so, and are widened as they are used. Those in 8 have a second kernel, in integers, and so do
-//! those in 16 on processors where that is faster.
+//! Each sum is taken in one fixed order, so a sequence's results do not depend on the batch that it is in, on how its
+//! prompt was cut into chunks, or on the number of threads.
 #![allow(unsafe_code, reason = "vector instructions, the arena, and threads that write to one matrix")]
 
 mod arena;

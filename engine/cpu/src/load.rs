@@ -72,7 +72,7 @@ impl Parameters {
             Matrices::F16(region) => store_plain(&mut region[copy], tensor, output, row),
             Matrices::Int16(region) => {
                 let panel = &mut region[copy][output / PANEL * PANEL * row.len()..][..PANEL * row.len()];
-                Int16::set_output(bytemuck::cast_slice_mut(panel), output % PANEL, row);
+                Int16::set_output(bytemuck::cast_slice_mut(panel), output % PANEL, &T::to_f32s(row));
                 Ok(())
             }
             Matrices::Int8(region) => {

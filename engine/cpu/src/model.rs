@@ -183,7 +183,8 @@ impl<S: Simd> Model<S> {
         let output = match matrix.0 {
             BufferKind::QkvWeights => &mut self.qkv,
             BufferKind::GateUpWeights => &mut self.gate_up,
-            _ => &mut self.logits,
+            BufferKind::Embedding | BufferKind::Head => &mut self.logits,
+            kind => unreachable!("no norm comes before {kind:?}"),
         };
         self.parameters.multiply(simd, &mut self.pool, normed, matrix, &mut output[0], Output::Replace);
     }

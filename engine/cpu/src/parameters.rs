@@ -161,3 +161,34 @@ fn fill(row: &mut [f32], embedding: impl Iterator<Item = f32>) {
     row.fill(0.0);
     row.iter_mut().zip(embedding).for_each(|(value, stored)| *value = stored);
 }
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use std::path::Path;
+
+    use plimsoll_checkpoint::ModelConfig;
+    use plimsoll_plan::{HostLimit, Sizing};
+
+    use super::*;
+    use crate::simd::{Avx2, Portable};
+
+    fn in_levels<S: Simd>(model: &str, kv_dtype: Dtype) -> Vec<BufferKind> {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(model);
+        let (shape, sizing) =
+            (ModelConfig::read(&folder).unwrap().shape, Sizing { kv_dtype: Some(kv_dtype), ..Sizing::default() });
+        let layout = plimsoll_plan::plan(&shape, &sizing, HostLimit::Unknown).unwrap().layout;
+        let arena = &mut Arena::new(&layout, &mut Pool::new(1).unwrap()).unwrap();
+        let all = Parameters::take::<S>(arena, &layout, &shape, Dtype::Bf16).matrices;
+        all.iter().filter(|(_, matrices)| matches!(matrices, Matrices::Int16(_))).map(|(kind, _)| *kind).collect()
+    }
+
+    #[test]
+    fn only_matrices_that_gain_by_it_become_levels() {
+        use BufferKind::*;
+        let model = "mistral-window";
+        assert_eq!(in_levels::<Avx2>(model, Dtype::F16), [Head, QkvWeights, OutWeights, GateUpWeights, DownWeights]);
+        assert_eq!(in_levels::<Avx2>("ragged-f32-sharded", Dtype::F16), [OutWeights], "only its width is whole quads");
+        assert_eq!(in_levels::<Avx2>(model, Dtype::F32), []);
+        assert_eq!(in_levels::<Portable>(model, Dtype::F16), []);
+    }
+}

@@ -1,4 +1,4 @@
-//! Measures what the cores can do, as a yardstick for a benchmark. It uses none of the model's kernels.
+//! Measures what the cores can do, as a yardstick for a benchmark.
 
 use std::hint::black_box;
 use std::time::Instant;

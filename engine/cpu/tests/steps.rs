@@ -117,7 +117,7 @@ fn steps_allocate_nothing_and_results_do_not_depend_on_the_batch_or_much_on_the_
     let models = [
         (RAGGED, Dtype::F16, None),
         (RAGGED, Dtype::F16, Some(Quantization::Int8)),
-        // Its sizes let every matrix be multiplied in integers.
+        // Its sizes let x86 multiply every matrix in integers.
         ("llama3-rope-bf16", Dtype::F16, None),
         ("awq", Dtype::F16, None),
     ];

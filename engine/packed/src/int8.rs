@@ -8,7 +8,7 @@
 //!
 //! The last group of a row is filled up with zeros.
 
-use crate::{PANEL, Vector};
+use crate::{PANEL, Vector, nearest_level};
 
 /// The inputs that share a scale. With it, a weight takes 8.5 bits.
 pub const GROUP: usize = 64;
@@ -23,17 +23,15 @@ pub const fn vectors(inputs: usize) -> usize {
     inputs.div_ceil(GROUP) * GROUP_VECTORS
 }
 
-/// The scale that makes the largest of `values` the `highest` level, and the nearest level to each.
+/// The scale that makes the largest of `values` the highest level, and the nearest level to each.
 /// A value that is not finite leaves the scale so, and the damage shows in the logits as it would unrounded.
 #[inline(always)]
-pub fn round(values: &[f32; GROUP], highest: i16) -> (f32, [i16; GROUP]) {
-    // Adding this leaves no bits for a fraction, so it rounds, and the low bits hold the level.
-    const ROUND: f32 = 12_582_912.0;
+fn round(values: &[f32; GROUP]) -> (f32, [i16; GROUP]) {
     // Magnitudes sort as their bits do, with NaN last.
     let largest = f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())));
-    let scale = (largest / f32::from(highest)).clamp(f32::MIN_POSITIVE, f32::INFINITY);
+    let scale = (largest / f32::from(i8::MAX)).clamp(f32::MIN_POSITIVE, f32::INFINITY);
     let (mut levels, steps) = ([0; GROUP], scale.recip());
-    levels.iter_mut().zip(values).for_each(|(level, value)| *level = (value * steps + ROUND).to_bits() as i16);
+    levels.iter_mut().zip(values).for_each(|(level, value)| *level = nearest_level(value * steps));
     (scale, levels)
 }
 
@@ -43,7 +41,7 @@ pub fn set_output<T: Copy>(panel: &mut [Vector], output: usize, weights: &[T], w
     for (group, weights) in panel.as_chunks_mut::<GROUP_VECTORS>().0.iter_mut().zip(weights.chunks(GROUP)) {
         let mut wide = [0.0; GROUP];
         wide.iter_mut().zip(weights).for_each(|(wide, &weight)| *wide = widen(weight));
-        let (scale, levels) = round(&wide, i8::MAX.into());
+        let (scale, levels) = round(&wide);
         group[0][output] = scale.to_bits();
         for (vector, levels) in group[1..].iter_mut().zip(levels.map(|level| level as u8).as_chunks().0) {
             vector[output] = u32::from_le_bytes(*levels);

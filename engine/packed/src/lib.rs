@@ -34,6 +34,14 @@ pub const fn vectors(inputs: usize, group: usize) -> usize {
     inputs / LEVELS + inputs / group
 }
 
+/// The integer nearest to `value`, which must be within its range. Unlike `round`, this vectorises on any processor.
+#[inline(always)]
+pub fn nearest_level(value: f32) -> i16 {
+    // Adding this leaves no bits for a fraction, so it rounds, and the low bits hold the level.
+    const ROUND: f32 = 12_582_912.0;
+    (value + ROUND).to_bits() as i16
+}
+
 /// An output's word in a header. No bit of an `f16` or `bf16` scale is lost.
 #[inline]
 pub fn header(scale: f32, zero: u32) -> u32 {

@@ -36,7 +36,9 @@ fn each_family_and_each_scheme_of_4_bits_agrees() {
         // With nothing rounded to 16 bits, there is nothing to hide a wrong detail in.
         let server = Server::serve(&tiny(name), "--max-step-tokens 70 --threads 2 --kv-dtype f32");
         let exact = Tolerance { mean: 1e-4, worst: 1e-3, margin: 1e-3 };
-        assert_agrees(&server, &cases(&tiny(name).with_extension("json")), exact);
+        let cases = cases(&tiny(name).with_extension("json"));
+        assert_agrees(&server, &cases, exact);
+        assert_scores_agree(&Server::serve(&tiny(name), ""), &cases, Tolerance::CPU);
     }
 }
 

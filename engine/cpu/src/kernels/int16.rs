@@ -1,20 +1,20 @@
-//! Weights of 16 bits as levels, which x86 multiplies half as fast again as floats. They take the same bytes.
+//! Weights of 16 bits as levels, for processors that multiply those faster than floats. They take the same bytes.
 //!
 //! ```text
 //! panel = quad, quad, ...
 //! quad  = 2 vectors, whose words each have 2 of an output's levels, in `INPUT_ORDER`
 //! ```
 //!
+//! A group's sum must fit 32 bits, which leaves a typical weight or input 12 to 13: about as many as `f16` has.
 //! An output has one scale. It is a power of two, so all but the smallest `bf16` weights are kept exactly. Its
 //! exponent takes the place of the lowest bits of the first 8 levels.
 
 use bytemuck::cast;
-use plimsoll_packed::Vector;
+use plimsoll_packed::{Vector, nearest_level};
 use plimsoll_plan::LANES;
 
 use super::integers::Form;
-use super::rounding::{QUAD, least_scale, nearest};
-use crate::element::Element;
+use super::rounding::{QUAD, least_scale};
 use crate::matrix::array;
 use crate::simd::{INPUT_ORDER, Portable, Simd};
 
@@ -24,6 +24,8 @@ const LONGEST: f32 = 46_300.0;
 /// The bits of a word that the exponent takes, and the vectors in which it does.
 const EXPONENT_BITS: u32 = 0x0001_0001;
 const EXPONENT_VECTORS: usize = 4;
+/// How far up those that are in the words' high halves lie from their place in the exponent.
+const HIGH_HALF_SHIFT: u32 = i16::BITS - EXPONENT_VECTORS as u32;
 const FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
 
 #[derive(Clone, Copy)]
@@ -36,27 +38,28 @@ impl Int16 {
     }
 
     /// Rounds the weights of one output, and writes them to its place in `panel`.
-    pub(crate) fn set_output<E: Element>(panel: &mut [Vector], output: usize, weights: &[E]) {
+    pub(crate) fn set_output(panel: &mut [Vector], output: usize, weights: &[f32]) {
         assert!(Self::holds(weights.len()) && panel.len() * 2 == weights.len());
         let exponent = exponent(weights);
         let steps = f32::from_bits(exponent << FRACTION_BITS).recip();
         let word = |levels: [i16; QUAD], half: usize| cast([0, 1].map(|it| levels[INPUT_ORDER[2 * half + it]]));
         for (vectors, quad) in panel.as_chunks_mut::<2>().0.iter_mut().zip(weights.as_chunks().0) {
-            let levels = quad.map(|weight| nearest(weight.to_f32() * steps));
+            let levels = quad.map(|weight| nearest_level(weight * steps));
             (vectors[0][output], vectors[1][output]) = (word(levels, 0), word(levels, 1));
         }
         for (index, vector) in panel[..EXPONENT_VECTORS].iter_mut().enumerate() {
-            let even = weights.as_chunks().0[index / 2].map(|weight| nearest(weight.to_f32() * steps / 2.0) << 1);
-            vector[output] = word(even, index % 2) | (exponent | exponent << 12) >> index & EXPONENT_BITS;
+            let even = weights.as_chunks().0[index / 2].map(|weight| nearest_level(weight * steps / 2.0) << 1);
+            let bits = (exponent | (exponent << HIGH_HALF_SHIFT)) >> index;
+            vector[output] = word(even, index % 2) | (bits & EXPONENT_BITS);
         }
     }
 }
 
-/// Of the least power of two that can scale each group of `weights`. If one is not finite, it is that of infinity.
-fn exponent<E: Element>(weights: &[E]) -> u32 {
-    let of_group = |group: &[E]| {
+/// The exponent field of the least power of two that can scale all `weights`, or of infinity if one is not finite.
+fn exponent(weights: &[f32]) -> u32 {
+    let of_group = |group: &[f32]| {
         let mut wide = [0.0; GROUP];
-        wide.iter_mut().zip(group).for_each(|(wide, weight)| *wide = weight.to_f32());
+        wide[..group.len()].copy_from_slice(group);
         least_scale(Portable, &wide, LONGEST).abs().to_bits().div_ceil(1 << FRACTION_BITS)
     };
     weights.chunks(GROUP).map(of_group).fold(0, u32::max).min(u8::MAX.into())
@@ -79,7 +82,7 @@ impl Form for Int16 {
         let vectors = &panel[..EXPONENT_VECTORS];
         let scales = array(0.0, |lane| {
             let bits = (0..EXPONENT_VECTORS).fold(0, |bits, at| bits | (vectors[at][lane] & EXPONENT_BITS) << at);
-            f32::from_bits(((bits | bits >> 12) & 0xff) << FRACTION_BITS)
+            f32::from_bits(((bits | (bits >> HIGH_HALF_SHIFT)) & 0xff) << FRACTION_BITS)
         });
         move |_| scales
     }
@@ -105,8 +108,9 @@ mod tests {
     use half::bf16;
 
     use super::*;
-    use crate::kernels::integers::tests::check;
+    use crate::kernels::integers::tests::{check, product};
     use crate::kernels::matmul::tests::{Case, cases};
+    use crate::kernels::with_each_simd;
 
     fn panels(outputs: usize, inputs: usize, mut weight: impl FnMut(usize) -> f32) -> Vec<Vector> {
         let mut panels = vec![[0; LANES]; outputs.div_ceil(LANES) * inputs / 2];
@@ -134,12 +138,18 @@ mod tests {
     }
 
     #[test]
-    fn zeros_stay_zeros_and_damage_stays_visible() {
-        assert_eq!(rounded(&[0.0; 8]), [0.0; 8]);
-        for damaged in [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-            let weights = Vec::from_iter((0..200).map(|input| if input == 150 { damaged } else { 1.0 }));
-            assert!(rounded(&weights).iter().all(|weight| !weight.is_finite()));
-        }
+    fn zeros_give_zeros_and_damage_on_either_side_stays_visible() {
+        let row = |value| Vec::from_iter((0..208).map(|input| if input == 150 { value } else { 0.0 }));
+        with_each_simd!(|simd| {
+            let product = |input, weight| {
+                let (case, weights) = (Case { input: row(input), depth: 208, stride: 208, outputs: 1 }, row(weight));
+                product::<Int16>(simd, &case, &panels(1, 208, |input| weights[input]))[0]
+            };
+            assert_eq!([product(0.0, 0.0), product(5.0, 0.0), product(0.0, 5.0)], [0.0; 3]);
+            for damaged in [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+                assert!(!product(damaged, 1.0).is_finite() && !product(1.0, damaged).is_finite());
+            }
+        });
     }
 
     #[test]

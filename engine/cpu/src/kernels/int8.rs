@@ -15,7 +15,7 @@ impl Form for Int8 {
     const GROUP: usize = GROUP;
     const HEADER: usize = 1;
     const QUAD_VECTORS: usize = 1;
-    /// The largest levels cannot overflow.
+    /// 64 products of 8 bits and 16 cannot overflow 32.
     const LONGEST_INPUTS: f32 = f32::INFINITY;
 
     #[inline(always)]

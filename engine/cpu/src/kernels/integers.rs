@@ -44,6 +44,8 @@ pub(crate) struct Integers<'a, F> {
     stride: usize,
     /// The input that a row's first value is for.
     from: usize,
+    /// The panel that the task starts with, which no tile has asked for.
+    cold: usize,
     pass: Pass,
     form: PhantomData<F>,
 }
@@ -55,6 +57,7 @@ impl<'a, F: Form> Integers<'a, F> {
             vectors: words.as_chunks().0,
             stride: width,
             from: 0,
+            cold: 0,
             pass: Pass { index: 0, count: 1 },
             form: PhantomData,
         }
@@ -65,8 +68,10 @@ impl<'a, F: Form> Integers<'a, F> {
         F::weights(self.panel(output / LANES), output % LANES)
     }
 
-    /// Where a tile starts to ask for weights, and by how many bytes that moves with each quad. Of several passes only
-    /// the first would read memory, faster than it can deliver, so each asks for its share of the next tile's panels.
+    /// Where a tile starts to ask for weights, and by how many bytes that moves with each quad.
+    ///
+    /// Left alone, the first pass over a panel would wait for memory, and the others would leave it idle. So each
+    /// pass asks for its share of the next panels, unless its own are yet to come.
     #[inline(always)]
     fn ahead<const ROWS: usize, const PANELS: usize>(
         self,
@@ -76,7 +81,7 @@ impl<'a, F: Form> Integers<'a, F> {
     ) -> (*const Vector, usize) {
         let (own, Pass { index, count }) = (self.panel(first).as_ptr().wrapping_add(place), self.pass);
         let step = F::GROUP_VECTORS * size_of::<Vector>() / (F::GROUP / QUAD);
-        if count == 1 {
+        if count == 1 || (index == 0 && first == self.cold) {
             return (own.wrapping_byte_add(prefetch_distance(ROWS, PANELS).unwrap_or(0)), step);
         }
         let step = step.div_ceil(count);
@@ -110,6 +115,9 @@ impl<F: Form> Factor for Integers<'_, F> {
     ) {
         if mode == Output::Replace {
             Sums::<S, ROWS, PANELS>::new(simd, &mut output, mode).store(&mut output);
+        }
+        for row in 0..ROWS {
+            simd.prefetch(output.vector(row, 0).as_ptr().wrapping_add(PANELS * LANES).cast());
         }
         let (rows, panels) = (input.first::<ROWS>(), slices::<_, PANELS>(|panel| self.panel(first + panel)));
         let scales: [_; PANELS] = array(F::scales(panels[0]), |panel| F::scales(panels[panel]));
@@ -172,7 +180,7 @@ impl<F: Form> Multiplier for Integers<'_, F> {
 
     fn multiply(self, simd: impl Simd, input: Rows, from: usize, panels: Range<usize>, output: RowsMut, mode: Output) {
         assert!(from.is_multiple_of(F::GROUP));
-        multiply(simd, input, Self { from, ..self }, panels, output, mode);
+        multiply(simd, input, Self { from, cold: panels.start, ..self }, panels, output, mode);
     }
 }
 
@@ -181,16 +189,36 @@ pub(super) mod tests {
     use plimsoll_plan::padded;
 
     use super::*;
+    use crate::kernels::matmul::matmul;
     use crate::kernels::matmul::tests::Case;
     use crate::kernels::rounding::round_inputs;
     use crate::kernels::with_each_simd;
+    use crate::pool::Pool;
+
+    /// The case's input as a product takes it.
+    fn rounded<F: Form>(simd: impl Simd, case: &Case) -> Vec<f32> {
+        let mut input = case.input.clone();
+        input.chunks_mut(case.stride).for_each(|row| round_inputs::<F>(simd, row, case.depth));
+        input
+    }
+
+    fn matrix<'a, F: Form>(case: &Case, panels: &'a [Vector]) -> Integers<'a, F> {
+        Integers::new(panels.as_flattened(), panels.len() / case.outputs.div_ceil(LANES))
+    }
+
+    pub(crate) fn product<F: Form>(simd: impl Simd, case: &Case, panels: &[Vector]) -> Vec<f32> {
+        let input = rounded::<F>(simd, case);
+        let input = Rows::new(&input, padded(case.depth), case.stride);
+        let mut output = vec![0.0; input.count * padded(case.outputs)];
+        matmul(simd, &mut Pool::new(1).unwrap(), input, matrix::<F>(case, panels), &mut output, Output::Replace);
+        output
+    }
 
     /// Compares the product of the rounded inputs and `panels` with that of the inputs as they are.
     pub(crate) fn check<F: Form>(case: &Case, panels: &[Vector], tolerance: f64) {
-        let matrix = Integers::<F>::new(panels.as_flattened(), panels.len() / case.outputs.div_ceil(LANES));
+        let matrix = matrix::<F>(case, panels);
         with_each_simd!(|simd| {
-            let mut input = case.input.clone();
-            input.chunks_mut(case.stride).for_each(|row| round_inputs::<F>(simd, row, case.depth));
+            let input = rounded::<F>(simd, case);
             let input = Rows::new(&input, padded(case.depth), case.stride);
             case.check(simd, input, matrix, |output| matrix.output(output).collect(), tolerance);
         });

@@ -163,6 +163,9 @@ pub(super) mod tests {
             for (mode, start) in [(Output::Replace, 0.0), (Output::Add, 7.0)] {
                 let mut result = vec![7.0; input.count * padded(self.outputs)];
                 matmul(simd, pool, input, weights, &mut result, mode);
+                let (last, mut alone) = (input.count - 1, vec![7.0; padded(self.outputs)]);
+                matmul(simd, pool, input.window(last..last + 1, 0..input.width), weights, &mut alone, mode);
+                assert!(result.ends_with(&alone), "a row differs among {last} others");
                 for (row, result) in self.input.chunks(self.stride).zip(result.chunks(padded(self.outputs))) {
                     for (weights, &got) in plain.iter().zip(result) {
                         let terms = weights.iter().zip(&row[..self.depth]).map(|(&w, &x)| f64::from(w) * f64::from(x));

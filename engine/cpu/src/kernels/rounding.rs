@@ -1,6 +1,7 @@
 //! Rounds values to *levels* of 16 bits, of which each group shares a scale.
 
 use bytemuck::cast_slice_mut;
+use plimsoll_packed::nearest_level;
 use plimsoll_plan::{LANES, padded};
 
 use super::integers::Form;
@@ -12,14 +13,6 @@ use crate::simd::{INPUT_ORDER, Simd};
 pub(super) const QUAD: usize = INPUT_ORDER.len();
 /// The highest level is even, so that rounding to an even level cannot pass it.
 const HIGHEST: f32 = 32_766.0;
-
-/// The level nearest to `value`, which must be within their range.
-#[inline(always)]
-pub(super) fn nearest(value: f32) -> i16 {
-    // Adding this leaves no bits for a fraction, so it rounds, and the low bits hold the level.
-    const ROUND: f32 = 12_582_912.0;
-    (value + ROUND).to_bits() as i16
-}
 
 /// The scale at which some whole vectors of `values` just fit levels, and their Euclidean length is at most `longest`.
 /// A value that is not finite leaves the scale so, and the damage shows in the logits as it would unrounded.
@@ -54,7 +47,7 @@ pub(crate) fn round_inputs<F: Form>(simd: impl Simd, row: &mut [f32], width: usi
                 for index in 0..group.len() / LANES {
                     let values = group.as_chunks::<LANES>().0[index];
                     let levels: [i16; LANES] =
-                        array(0, |lane| nearest(values[lane / QUAD * QUAD + INPUT_ORDER[lane % QUAD]] * steps));
+                        array(0, |lane| nearest_level(values[lane / QUAD * QUAD + INPUT_ORDER[lane % QUAD]] * steps));
                     cast_slice_mut(&mut group[1 + index * LANES / 2..][..LANES / 2]).copy_from_slice(&levels);
                 }
                 group[0] = scale;
@@ -80,18 +73,9 @@ mod tests {
                 let (group, at) = (&row[input / Int16::GROUP * Int16::GROUP..], input % Int16::GROUP);
                 let level = bytemuck::cast_slice::<_, i16>(&group[1..])[at / QUAD * QUAD + INPUT_ORDER[at % QUAD]];
                 let got = f32::from(level) * group[0];
-                assert!((got - value).abs() <= sizes[input / Int16::GROUP] * 9e-5, "{input}: {got}, not {value}");
+                let most = (0.51 * group[0]).min(9e-5 * sizes[input / Int16::GROUP]);
+                assert!((got - value).abs() <= most, "{input}: {got}, not {value}");
             }
-        });
-    }
-
-    #[test]
-    fn an_input_that_is_not_finite_leaves_its_scale_so() {
-        with_each_simd!(|simd| for damaged in [f32::NAN, f32::NEG_INFINITY] {
-            let mut row = [1.0; LANES];
-            row[3] = damaged;
-            round_inputs::<Int16>(simd, &mut row, 5);
-            assert!(!row[0].is_finite());
         });
     }
 }

@@ -96,17 +96,19 @@ pub(super) fn multiply<S: Simd, F: Factor>(
     // Tiles differ in height by a row at most, since a low one would waste most of its pass over the weights.
     let count = input.count.div_ceil(F::ROWS);
     let (low, taller) = (input.count / count, input.count % count);
-    let heights = [(low + 1, 0..taller * (low + 1), 0), (low, taller * (low + 1)..input.count, taller)];
+    let split = taller * (low + 1);
     let mut done = 0;
     while done < panels.len() {
         let (left, tallest) = (panels.len() - done, input.count.div_ceil(count));
         let wide = (2..=TILE_PANELS.min(left)).rfind(|&wide| fits::<S, F>(tallest, wide)).unwrap_or(1);
         // Both heights pass a panel while it is in the cache.
         let end = done + if taller == 0 { left / wide * wide } else { wide };
-        for (height, rows, index) in heights.iter().filter(|(_, rows, _)| !rows.is_empty()).cloned() {
-            let sums = output.window(rows.clone(), done * LANES..end * LANES);
-            let (input, first) = (input.window(rows, 0..input.width), (panels.start + done, Pass { index, count }));
-            shaped::<S, F>(height, wide)(simd, &input, &factor, first, sums, mode);
+        for (height, rows, index) in [(low + 1, 0..split, 0), (low, split..input.count, taller)] {
+            if !rows.is_empty() {
+                let sums = output.window(rows.clone(), done * LANES..end * LANES);
+                let (input, pass) = (input.window(rows, 0..input.width), Pass { index, count });
+                shaped::<S, F>(height, wide)(simd, &input, &factor, panels.start + done, pass, sums, mode);
+            }
         }
         done = end;
     }
@@ -117,7 +119,8 @@ fn tiles<S: Simd, F: Factor, const ROWS: usize, const PANELS: usize>(
     simd: S,
     input: &Rows,
     factor: &F,
-    (first, pass): (usize, Pass),
+    first: usize,
+    pass: Pass,
     mut output: RowsMut,
     mode: Output,
 ) {
@@ -146,7 +149,7 @@ const fn fits<S: Simd, F: Factor>(rows: usize, panels: usize) -> bool {
     rows <= F::ROWS && (panels == 1 || rows * panels * F::REGISTERS <= S::SUMS) && (panels != 3 || rows == 1)
 }
 
-type Tiles<S, F> = fn(S, &Rows, &F, (usize, Pass), RowsMut, Output);
+type Tiles<S, F> = fn(S, &Rows, &F, usize, Pass, RowsMut, Output);
 
 /// The code for one shape of tile. Only those that fit are compiled.
 #[inline(always)]

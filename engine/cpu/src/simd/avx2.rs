@@ -23,10 +23,11 @@ impl Avx2 {
 #[allow(clippy::undocumented_unsafe_blocks, reason = "each needs only the features, which `self` proves")]
 impl Simd for Avx2 {
     type Vector = [__m256; 2];
-    /// The even bytes of both halves, and then the odd.
+    /// Both halves for the even inputs, and then for the odd.
     type Levels = [[__m256i; 2]; 2];
     type Totals = [__m256i; 2];
     const SUMS: usize = 4;
+    /// A multiplication and an addition do 16 products, and the addition has more ports to choose from.
     const PREFERS_INTEGERS: bool = true;
 
     fn name(self) -> &'static str {

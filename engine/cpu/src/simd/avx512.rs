@@ -1,4 +1,4 @@
-//! AVX-512 with its byte instructions: Intel's servers since Skylake, and AMD's since Zen 4.
+//! AVX-512 with its byte instructions and VNNI: Intel's servers since Cascade Lake, and AMD's since Zen 4.
 
 use std::arch::x86_64::*;
 
@@ -14,7 +14,9 @@ pub(crate) struct Avx512(());
 
 impl Avx512 {
     pub(crate) fn detect() -> Option<Self> {
-        let has_all = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
+        let has_all = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vnni");
         super::Avx2::detect().and(has_all.then_some(Self(())))
     }
 }
@@ -22,10 +24,11 @@ impl Avx512 {
 #[allow(clippy::undocumented_unsafe_blocks, reason = "each needs only the features, which `self` proves")]
 impl Simd for Avx512 {
     type Vector = __m512;
-    /// The even bytes, and the odd.
+    /// For the even inputs, and the odd.
     type Levels = [__m512i; 2];
     type Totals = __m512i;
     const SUMS: usize = 24;
+    /// One instruction does twice the products that it would in floats.
     const PREFERS_INTEGERS: bool = true;
 
     fn name(self) -> &'static str {
@@ -34,7 +37,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f,avx512bw,avx2,fma,f16c")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vnni,avx2,fma,f16c")]
         fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
             kernel()
         }
@@ -106,8 +109,8 @@ impl Simd for Avx512 {
     fn add_levels(self, levels: Self::Levels, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
         let (even, odd) = (inputs[0], inputs[1]);
         unsafe {
-            let totals = _mm512_add_epi32(totals, _mm512_madd_epi16(levels[0], _mm512_set1_epi32(even)));
-            _mm512_add_epi32(totals, _mm512_madd_epi16(levels[1], _mm512_set1_epi32(odd)))
+            let totals = _mm512_dpwssd_epi32(totals, levels[0], _mm512_set1_epi32(even));
+            _mm512_dpwssd_epi32(totals, levels[1], _mm512_set1_epi32(odd))
         }
     }
 

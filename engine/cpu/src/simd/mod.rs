@@ -21,14 +21,14 @@ pub(crate) use portable::Portable;
 
 use crate::fp8::Fp8;
 
-/// The order of the four inputs that go with a word of 8-bit weights. x86 takes its even bytes, and then its odd.
+/// The order of four inputs in a product of integers. From a word of 8-bit weights, x86 takes the even bytes first.
 pub(crate) const INPUT_ORDER: [usize; 4] = [0, 2, 1, 3];
 
 /// An instruction set. A value of the type is proof that the processor has it.
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// 16 `f32`s in registers.
     type Vector: Copy;
-    /// The 8-bit weights of 16 outputs and 4 inputs, widened.
+    /// The weights of 16 outputs and 4 inputs, as 16-bit integers.
     type Levels: Copy;
     /// 16 `i32`s in registers.
     type Totals: Pod;

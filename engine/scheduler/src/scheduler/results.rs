@@ -13,7 +13,8 @@ impl Scheduler {
         let (mut taken, mut place, mut ended) = (0, 0, Vec::new());
         for index in 0..self.next.owners.len() {
             let (id, chunk) = (self.next.owners[index], &self.next.step.chunks[index]);
-            let own = self.next.step.readouts[taken..].iter().take_while(|readout| readout.row < chunk.rows.end).count();
+            let own =
+                self.next.step.readouts[taken..].iter().take_while(|readout| readout.row < chunk.rows.end).count();
             let readings = &self.readings[taken..taken + own];
             taken += own;
 
