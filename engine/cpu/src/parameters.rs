@@ -162,7 +162,8 @@ fn fill(row: &mut [f32], embedding: impl Iterator<Item = f32>) {
     row.iter_mut().zip(embedding).for_each(|(value, stored)| *value = stored);
 }
 
-#[cfg(all(test, target_arch = "x86_64"))]
+#[cfg(test)]
+#[cfg(target_arch = "x86_64")]
 mod tests {
     use std::path::Path;
 
