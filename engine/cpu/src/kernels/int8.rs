@@ -41,6 +41,8 @@ mod tests {
     use super::*;
     use crate::kernels::integers::tests::check;
     use crate::kernels::matmul::tests::{Case, cases};
+    use crate::kernels::rounding::round_inputs;
+    use crate::kernels::with_each_simd;
 
     fn rounded(outputs: usize, inputs: usize, mut weight: impl FnMut() -> f32) -> Vec<Vector> {
         let stride = vectors(inputs);
@@ -62,5 +64,15 @@ mod tests {
     fn the_largest_levels_do_not_overflow() {
         let case = Case { input: vec![-1.0; GROUP], depth: GROUP, stride: GROUP, outputs: LANES };
         check::<Int8>(&case, &rounded(LANES, GROUP, || -1.0), 1e-4);
+    }
+
+    #[test]
+    fn an_input_that_is_not_finite_leaves_its_scale_so() {
+        with_each_simd!(|simd| for damaged in [f32::NAN, f32::NEG_INFINITY] {
+            let mut row = [1.0; LANES];
+            row[3] = damaged;
+            round_inputs::<Int8>(simd, &mut row, 5);
+            assert!(!row[0].is_finite());
+        });
     }
 }
