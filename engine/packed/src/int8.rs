@@ -8,7 +8,7 @@
 //!
 //! The last group of a row is filled up with zeros.
 
-use crate::{PANEL, Vector, nearest_level};
+use crate::{PANEL, Vector, largest_magnitude, nearest_level};
 
 /// The inputs that share a scale. With it, a weight takes 8.5 bits.
 pub const GROUP: usize = 64;
@@ -27,9 +27,7 @@ pub const fn vectors(inputs: usize) -> usize {
 /// A value that is not finite leaves the scale so, and the damage shows in the logits as it would unrounded.
 #[inline(always)]
 fn round(values: &[f32; GROUP]) -> (f32, [i16; GROUP]) {
-    // Magnitudes sort as their bits do, with NaN last.
-    let largest = f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())));
-    let scale = (largest / f32::from(i8::MAX)).clamp(f32::MIN_POSITIVE, f32::INFINITY);
+    let scale = (largest_magnitude(values) / f32::from(i8::MAX)).clamp(f32::MIN_POSITIVE, f32::INFINITY);
     let (mut levels, steps) = ([0; GROUP], scale.recip());
     levels.iter_mut().zip(values).for_each(|(level, value)| *level = nearest_level(value * steps));
     (scale, levels)

@@ -34,6 +34,13 @@ pub const fn vectors(inputs: usize, group: usize) -> usize {
     inputs / LEVELS + inputs / group
 }
 
+/// The largest magnitude among `values`, or NaN if one of them is.
+#[inline(always)]
+pub fn largest_magnitude(values: &[f32]) -> f32 {
+    // Magnitudes sort as their bits do, with NaN last.
+    f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())))
+}
+
 /// The integer nearest to `value`, which must be within its range. Unlike `round`, this vectorises on any processor.
 #[inline(always)]
 pub fn nearest_level(value: f32) -> i16 {

@@ -75,30 +75,30 @@ struct Groups {
 impl Groups {
     fn new<S: Simd>(panels: usize, rows: usize, threads: usize) -> Self {
         let shortest = (rows > TILE_ROWS).then_some((S::SUMS / TILE_ROWS).max(1));
-        let even = Self {
-            panels,
-            threads,
-            count: panels.div_ceil(STREAMED_PANELS).next_multiple_of(threads).min(panels),
-            shortest,
+        let count = match shortest {
+            None => panels.div_ceil(STREAMED_PANELS).next_multiple_of(threads).min(panels),
+            Some(shortest) => shrinking(panels, threads, shortest).count(),
         };
-        Self { count: shortest.map_or(even.count, |shortest| even.shrinking(shortest).count()), ..even }
+        Self { panels, threads, count, shortest }
     }
 
     fn get(&self, index: usize) -> Range<usize> {
         match self.shortest {
             None => part(self.panels, self.count, index),
-            Some(shortest) => self.shrinking(shortest).nth(index).expect("the groups were counted"),
+            Some(shortest) => {
+                shrinking(self.panels, self.threads, shortest).nth(index).expect("the groups were counted")
+            }
         }
     }
+}
 
-    /// Each is two thirds of a thread's share of what is left.
-    fn shrinking(&self, shortest: usize) -> impl Iterator<Item = Range<usize>> {
-        let from = move |start: usize| {
-            let length = (2 * (self.panels - start)).div_ceil(3 * self.threads).min(TASK_PANELS);
-            (length > 0).then(|| start..self.panels.min(start + length.next_multiple_of(shortest)))
-        };
-        std::iter::successors(from(0), move |last| from(last.end))
-    }
+/// Groups of `panels`, each of which is two thirds of a thread's share of what is left.
+fn shrinking(panels: usize, threads: usize, shortest: usize) -> impl Iterator<Item = Range<usize>> {
+    let from = move |start: usize| {
+        let length = (2 * (panels - start)).div_ceil(3 * threads).min(TASK_PANELS);
+        (length > 0).then(|| start..panels.min(start + length.next_multiple_of(shortest)))
+    };
+    std::iter::successors(from(0), move |last| from(last.end))
 }
 
 /// One of `parts` nearly equal parts of `0..whole`.

@@ -1,7 +1,7 @@
 //! Rounds values to *levels* of 16 bits, of which each group shares a scale.
 
 use bytemuck::cast_slice_mut;
-use plimsoll_packed::nearest_level;
+use plimsoll_packed::{largest_magnitude, nearest_level};
 use plimsoll_plan::{LANES, padded};
 
 use super::integers::Form;
@@ -18,9 +18,7 @@ const HIGHEST: f32 = 32_766.0;
 /// A value that is not finite leaves the scale so, and the damage shows in the logits as it would unrounded.
 #[inline(always)]
 pub(super) fn least_scale(simd: impl Simd, values: &[f32], longest: f32) -> f32 {
-    // Magnitudes sort as their bits do, with NaN last.
-    let largest = f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())));
-    let largest = largest.clamp(2.0 * HIGHEST * f32::MIN_POSITIVE, f32::INFINITY);
+    let largest = largest_magnitude(values).clamp(2.0 * HIGHEST * f32::MIN_POSITIVE, f32::INFINITY);
     // As shares of the largest, the squares can neither overflow nor all vanish.
     let (zero, unit) = (simd.splat(0.0), simd.splat(largest.recip()));
     let mut squares = zero;
