@@ -47,7 +47,7 @@ pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<(), Failur
 }
 
 /// The text of a file, if there is one, without its byte-order mark.
-pub(crate) fn read_text(path: &Path) -> Result<Option<String>, Failure> {
+pub fn read_text(path: &Path) -> Result<Option<String>, Failure> {
     let mut bytes = Vec::new();
     match File::open(path).and_then(|file| file.take(MAX_TEXT.0 + 1).read_to_end(&mut bytes)) {
         Err(error) if error.kind() == ErrorKind::NotFound && path.is_symlink() => return Err(missing(path)),

@@ -35,6 +35,7 @@ mod weights;
 pub use chat::{ChatPrompt, SpecialTokens};
 pub use config::ModelConfig;
 pub use detokenizer::Detokenizer;
+pub use files::read_text;
 pub use generation_defaults::GenerationDefaults;
 pub use inspect::inspect;
 pub use source::{Download, ModelSource, Snapshot, Wanted};

@@ -1,6 +1,6 @@
 //! The commands and their flags.
 
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
 use clap::builder::NonEmptyStringValueParser;
@@ -60,6 +60,19 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         output: PathBuf,
     },
+    /// Tell the gateway which requests have an API key, while the model has no replica to do so
+    #[command(hide = true)]
+    CheckKeys {
+        /// A folder with a file for each key
+        #[arg(long, value_name = "DIR")]
+        api_keys_dir: PathBuf,
+        /// Where to listen
+        #[arg(long)]
+        address: SocketAddr,
+        /// How long to do so
+        #[arg(long)]
+        seconds: u64,
+    },
     /// Measure a server's latency and throughput, through its public API
     ///
     /// It exits with 1 if any request fails.
@@ -112,9 +125,12 @@ pub struct Serving {
     /// The port of /livez, /readyz, /metrics and /report
     #[arg(long, value_name = "PORT", default_value_t = 9000)]
     pub admin_port: u16,
-    /// The key that clients must send, as `Authorization: Bearer KEY`
+    /// The key that clients must send, as `Authorization: Bearer KEY` or as `x-api-key`
     #[arg(long, value_name = "KEY", env = "PLIMSOLL_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     pub api_key: Option<String>,
+    /// A folder with a file for each key that clients may send, named for it. Changes take effect as it serves
+    #[arg(long, value_name = "DIR", conflicts_with = "api_key")]
+    pub api_keys_dir: Option<PathBuf>,
     /// The model's name in the API; repeat it for more [default: MODEL]
     #[arg(long = "served-name", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub served_names: Vec<String>,

@@ -7,13 +7,14 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use clap::CommandFactory;
 use plimsoll_checkpoint::{ModelConfig, ModelSource, Wanted};
 use plimsoll_keeper::Parting;
 use plimsoll_plan::{Device, GpuType, HostLimit, ModelShape, Sizing};
 use plimsoll_protocol::{Exit, Failure, Inspection, KeyVerifier, Reason};
-use plimsoll_sidecar::{Options, Workers};
+use plimsoll_sidecar::{KeySource, Options, Workers};
 
 use crate::args::{Cli, Command, Serving};
 use crate::comparison::Cards;
@@ -28,6 +29,9 @@ pub fn run(command: Command) -> Result<ExitCode, Failure> {
         Command::Pull(model) => pull(&model.source)?,
         Command::Inspect { model, output } => inspect(&model.source, output.as_deref())?,
         Command::KeyVerifier { salt, output } => key_verifier(&salt, &output)?,
+        Command::CheckKeys { api_keys_dir, address, seconds } => {
+            plimsoll_sidecar::check_keys(&KeySource::Folder(api_keys_dir), address, Duration::from_secs(seconds))?;
+        }
         Command::Bench(flags) => crate::bench::run(flags)?,
         Command::Chat(flags) => crate::chat::run(flags)?,
         Command::Completions { shell } => completions(shell)?,
@@ -128,7 +132,7 @@ fn keep(socket: &Path) -> Result<ExitCode, Failure> {
 }
 
 fn sidecar(sizing: Sizing, serving: Serving, workers: Workers) -> Result<(), Failure> {
-    let Serving { model, host, port, admin_port, api_key, mut served_names, random_weights, recovery, .. } = serving;
+    let Serving { model, host, port, admin_port, mut served_names, random_weights, recovery, .. } = serving;
     if served_names.is_empty() {
         served_names.push(model.source.to_string());
     }
@@ -142,7 +146,7 @@ fn sidecar(sizing: Sizing, serving: Serving, workers: Workers) -> Result<(), Fai
         host,
         port,
         admin_port,
-        api_key,
+        api_keys: serving.api_keys_dir.map(KeySource::Folder).or(serving.api_key.map(KeySource::One)),
         workers,
         recovery: recovery.into(),
         on_download,

@@ -15,6 +15,8 @@ pub struct Report {
     pub progress: Option<Progress>,
     /// Why it last failed to start, until it serves.
     pub failure: Option<Failure>,
+    /// Whether its folder of API keys holds none. It then refuses every request, and is unready.
+    pub has_no_keys: bool,
     /// The plan that the worker made where it runs.
     pub plan: Option<Plan>,
     /// On a GPU, the kernels that the worker tuned and tested.

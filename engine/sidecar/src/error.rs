@@ -12,7 +12,7 @@ pub(crate) enum ApiError {
     TooLong(String),
     #[error("{0}")]
     ConstraintFailed(String),
-    #[error("this API needs a key: send it as `Authorization: Bearer KEY`")]
+    #[error("this API needs a key: send it as `Authorization: Bearer KEY`, or as `x-api-key`")]
     Unauthorized,
     #[error("the model {asked:?} is not served here: use {}", served.join(" or "))]
     UnknownModel { asked: String, served: Vec<String> },

@@ -19,6 +19,7 @@ mod error;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod http;
+mod keys;
 mod markup;
 mod metrics;
 mod openai;
@@ -33,7 +34,7 @@ mod tgi;
 mod tokens;
 mod worker;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -44,6 +45,7 @@ use plimsoll_protocol::{Failure, Progress, Reason};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::error::ApiError;
+pub use crate::keys::KeySource;
 pub use crate::recovery::Recovery;
 use crate::replica::Replica;
 
@@ -68,8 +70,8 @@ pub struct Options {
     pub port: u16,
     /// The port of the probes, the metrics and the report, or 0 for any.
     pub admin_port: u16,
-    /// What every request to the API's port must bear, but for `/health`.
-    pub api_key: Option<String>,
+    /// Every request to the API's port must bear one of these, but for `/health`.
+    pub api_keys: Option<KeySource>,
     /// Where workers come from.
     pub workers: Workers,
     /// What is done when they die, stall or run short of memory.
@@ -88,9 +90,19 @@ pub enum Workers {
 
 /// Serves until SIGTERM or SIGINT, and then lets open requests finish.
 pub fn run(options: Options) -> Result<(), Failure> {
+    block_on(serve(options))
+}
+
+/// Answers 204 to any request that has one of the keys, and 401 to any other, for `duration`.
+/// The gateway asks this while a model has no replica.
+pub fn check_keys(source: &KeySource, address: SocketAddr, duration: Duration) -> Result<(), Failure> {
+    block_on(http::check_keys(source, address, duration))
+}
+
+fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.max_blocking_threads(TEXT_THREADS).enable_all().build().map_err(cannot("start"))?;
-    let outcome = runtime.block_on(serve(options));
+    let outcome = runtime.block_on(work);
     // A download may still be blocking a thread. The next start resumes it.
     runtime.shutdown_background();
     outcome

@@ -6,16 +6,13 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, Uri};
-use axum::middleware::from_fn_with_state;
 use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Json, Router};
-use plimsoll_protocol::Failure;
 use serde_json::json;
 
 use super::admin;
 use super::body::Incoming;
-use super::key::{self, ApiKey};
 use crate::dialect::{Dialect, Fields, ModelPath, Parsed, Parser, convert, generate};
 use crate::error::ApiError;
 use crate::replica::Replica;
@@ -27,18 +24,14 @@ const OPENAPI: &str = include_str!("openapi.json");
 
 type Route = MethodRouter<Arc<Replica>>;
 
-pub(super) fn routes(options: &Options) -> Result<Router<Arc<Replica>>, Failure> {
+pub(super) fn routes(options: &Options) -> Router<Arc<Replica>> {
     let router = table().into_iter().fold(Router::new(), |router, (path, route)| router.route(path, route));
-    let router = router
+    router
         .fallback(async |uri: Uri, body| refuse(&uri, body, ApiError::UnknownRoute(uri.path().into())).await)
         .method_not_allowed_fallback(async |method: Method, uri: Uri, body| {
             refuse(&uri, body, ApiError::WrongMethod(method.to_string())).await
         })
-        .layer(Extension(ModelPath(options.source.to_string())));
-    Ok(match &options.api_key {
-        Some(key) => router.layer(from_fn_with_state(ApiKey::new(key)?, key::require)),
-        None => router,
-    })
+        .layer(Extension(ModelPath(options.source.to_string())))
 }
 
 fn table() -> Vec<(&'static str, Route)> {

@@ -1,43 +1,42 @@
-//! The API key, if there is one.
+//! Lets in only requests that have an API key, and tells the handlers which.
 
+use axum::Router;
 use axum::extract::{Request, State};
+use axum::http::HeaderMap;
 use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
-use axum::middleware::Next;
+use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use plimsoll_protocol::{Failure, Reason};
-use sha2::{Digest, Sha256};
-use subtle::ConstantTimeEq;
 
 use super::api::refuse;
+use super::log::Entry;
 use crate::error::ApiError;
+use crate::keys::{KeyName, Keys};
 
-/// Only a digest is kept. Digests are of one length, so comparing them does not tell the key's.
-#[derive(Clone, Copy)]
-pub(super) struct ApiKey([u8; 32]);
-
-impl ApiKey {
-    /// A Secret that was made from a file ends in a newline. An empty key is refused, since it would mean an open API.
-    pub(super) fn new(key: &str) -> Result<Self, Failure> {
-        let key = key.trim_ascii();
-        if key.is_empty() || key.contains(char::is_control) {
-            let problem = "the API key (--api-key, or PLIMSOLL_API_KEY) must be one line of text, and not empty";
-            return Err(Failure::new(Reason::EngineError, problem));
-        }
-        Ok(Self(Sha256::digest(key).into()))
-    }
-
-    fn accepts(&self, authorization: &[u8]) -> bool {
-        authorization.split_at_checked("Bearer ".len()).is_some_and(|(scheme, key)| {
-            scheme.eq_ignore_ascii_case(b"Bearer ") && Sha256::digest(key.trim_ascii()).ct_eq(&self.0).into()
-        })
-    }
+/// Every request that reaches a handler of `routes` has a [`KeyName`] among its extensions.
+pub(super) fn guard<S: Clone + Send + Sync + 'static>(routes: Router<S>, keys: Option<Keys>) -> Router<S> {
+    routes.layer(from_fn_with_state(keys, require))
 }
 
-pub(super) async fn require(State(key): State<ApiKey>, request: Request, next: Next) -> Response {
-    let given = request.headers().get(AUTHORIZATION);
-    if request.uri().path() == "/health" || given.is_some_and(|given| key.accepts(given.as_bytes())) {
-        return next.run(request).await;
-    }
-    let (head, body) = request.into_parts();
-    ([(WWW_AUTHENTICATE, "Bearer")], refuse(&head.uri, body, ApiError::Unauthorized).await).into_response()
+async fn require(State(keys): State<Option<Keys>>, mut request: Request, next: Next) -> Response {
+    let name = match keys.filter(|_| request.uri().path() != "/health") {
+        Some(keys) => presented_keys(request.headers()).find_map(|key| keys.name_of(key)),
+        None => Some(KeyName::default()),
+    };
+    let Some(name) = name else {
+        let (head, body) = request.into_parts();
+        return ([(WWW_AUTHENTICATE, "Bearer")], refuse(&head.uri, body, ApiError::Unauthorized).await).into_response();
+    };
+    Entry::current().inspect(|entry| _ = entry.key.set(name.clone()));
+    request.extensions_mut().insert(name);
+    next.run(request).await
+}
+
+/// The keys in `Authorization: Bearer` and in `x-api-key`. Some clients fill both, one of them with a placeholder.
+fn presented_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let bearer = headers.get(AUTHORIZATION).and_then(|value| {
+        let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
+        scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key)
+    });
+    let plain = headers.get("x-api-key").map(|value| value.as_bytes());
+    bearer.into_iter().chain(plain).map(<[u8]>::trim_ascii).filter(|key| !key.is_empty())
 }

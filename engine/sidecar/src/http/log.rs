@@ -10,6 +10,7 @@ use axum::response::Response;
 use plimsoll_telemetry::{CLIENT_LEFT, RequestId, logged_path};
 
 use crate::answer::Usage;
+use crate::keys::KeyName;
 
 tokio::task_local! {
     static CURRENT: Arc<Entry>;
@@ -18,6 +19,7 @@ tokio::task_local! {
 /// The line is written when the last holder lets go, which for a stream is long after its handler has returned.
 pub(crate) struct Entry {
     pub arrived: Instant,
+    pub key: OnceLock<KeyName>,
     pub first_token: OnceLock<Duration>,
     /// How it ended, if it reached the worker.
     pub outcome: OnceLock<(&'static str, Usage)>,
@@ -37,6 +39,7 @@ impl Entry {
 pub(super) async fn log(request: Request, next: Next) -> Response {
     let entry = Arc::new(Entry {
         arrived: Instant::now(),
+        key: OnceLock::new(),
         first_token: OnceLock::new(),
         outcome: OnceLock::new(),
         status: OnceLock::new(),
@@ -61,6 +64,7 @@ impl Drop for Entry {
             request_id = self.id.as_str(),
             method = self.method.as_str(),
             path = self.path,
+            key = self.key.get().map(KeyName::as_str).filter(|name| !name.is_empty()),
             status = self.status.get().unwrap_or(&CLIENT_LEFT),
             outcome,
             prompt_tokens = usage.map(|usage| usage.prompt.0),

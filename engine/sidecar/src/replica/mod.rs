@@ -111,6 +111,7 @@ impl Replica {
             (State::Serving, (level, Some(shortage))) if level >= self.recovery.unready_at => {
                 Err(format!("memory pressure is {level:?}: {}", shortage.message))
             }
+            (State::Serving, _) if record.report.has_no_keys => Err("there is no API key in --api-keys-dir".into()),
             (State::Serving, _) => Ok(()),
             _ => Err(record.why_not_serving()),
         }

@@ -35,6 +35,10 @@ impl Replica {
         self.record().report.failure = Some(failure);
     }
 
+    pub(crate) fn note_keys(&self, count: usize) {
+        self.record().report.has_no_keys = count == 0;
+    }
+
     pub(crate) fn fail(&self, failure: Failure) {
         self.enter(State::Failed, None);
         self.note_failure(failure);
