@@ -15,9 +15,10 @@ write_config() (
 write_credentials() {
   openssl ecparam -name prime256v1 -genkey -noout -out "$cluster_dir/tls.key"
   openssl req -x509 -new -days 365 -subj /CN=plimsoll-cluster -key "$cluster_dir/tls.key" -out "$cluster_dir/ca.crt"
+  local names=IP:127.0.0.1,IP:${node_ips[0]},IP:10.96.0.1,IP:fd00:96::1,DNS:kubernetes.default.svc
   openssl req -new -subj /CN=kube-apiserver -key "$cluster_dir/tls.key" |
     openssl x509 -req -days 365 -set_serial 1 -CA "$cluster_dir/ca.crt" -CAkey "$cluster_dir/tls.key" \
-      -extfile <(echo "subjectAltName=IP:127.0.0.1,IP:$node_ip,IP:$api_service_ip,DNS:kubernetes.default.svc") \
+      -extfile <(echo "subjectAltName=$names") \
       -out "$cluster_dir/tls.crt" 2>"$cluster_dir/log/openssl.log"
 
   local token
@@ -47,10 +48,13 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
     conf_dir = "$cluster_dir/cni"
 END
   mkdir "$cluster_dir/cni"
+  local ranges routes
+  ranges=$(printf '[{"subnet": "%s"}],' "${pod_networks[@]}")
+  routes=$(printf '{"dst": "%s"},' "${default_routes[@]}")
   cat >"$cluster_dir/cni/10-pods.conflist" <<END
 {"cniVersion": "0.4.0", "name": "pods", "plugins": [{
   "type": "bridge", "bridge": "cni0", "isGateway": true, "hairpinMode": true,
-  "ipam": {"type": "host-local", "subnet": "$pod_network", "routes": [{"dst": "0.0.0.0/0"}]}
+  "ipam": {"type": "host-local", "ranges": [${ranges%,}], "routes": [${routes%,}]}
 }]}
 END
 }

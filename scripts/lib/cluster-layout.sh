@@ -12,14 +12,25 @@ cluster_cgroup=plimsoll-$(fingerprint "$cluster_dir")
 cluster_models=$cluster_dir/models
 
 node_name=node-1
-node_ip=10.99.0.1
-pod_network=10.244.0.0/24
-service_network=10.96.0.0/16
-api_service_ip=10.96.0.1
+# Each list has an entry for each IP family, the primary one first.
+node_ips=() pod_networks=() service_networks=() default_routes=()
+[[ ${CLUSTER_IP_FAMILY:=ipv4} =~ ^(ipv4|ipv6|dual)$ ]] ||
+  die "CLUSTER_IP_FAMILY is '$CLUSTER_IP_FAMILY'; it must be ipv4, ipv6 or dual"
+if [[ $CLUSTER_IP_FAMILY != ipv4 ]]; then
+  node_ips+=(fd00:99::1) pod_networks+=(fd00:244::/64) service_networks+=(fd00:96::/112) default_routes+=(::/0)
+fi
+if [[ $CLUSTER_IP_FAMILY != ipv6 ]]; then
+  node_ips+=(10.99.0.1) pod_networks+=(10.244.0.0/24) service_networks+=(10.96.0.0/16) default_routes+=(0.0.0.0/0)
+fi
 pause_image=localhost/pause:local
 containerd_socket=/run/containerd/containerd.sock
 # Seconds that any one step of starting may take.
 start_timeout=${CLUSTER_TIMEOUT:-120}
+
+with_commas() (IFS=, && echo "$*")
+
+# Prints an address as the host of a URL.
+url_host() { if [[ $1 == *:* ]]; then echo "[$1]"; else echo "$1"; fi; }
 
 # Points kubectl and helm at this cluster, and away from the user's own settings and state.
 use_cluster() {

@@ -11,28 +11,27 @@
 
 mod exchange;
 mod idle;
+mod listener;
 mod permits;
 
 use std::io;
-use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use rustix::io::Errno;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::exchange::exchange;
 use crate::idle::{Head, IdleConnections};
+pub use crate::listener::listen;
 use crate::permits::Permits;
 
 /// For each direction of a connection that has a request. It also bounds the request's headers.
 pub const BUFFER: usize = 16 << 10;
-/// Connections that cannot be accepted yet wait in the kernel, up to this many.
-const BACKLOG: u32 = 4096;
 /// Permits that only probes may take, so that a port that is full of slow requests is not taken for a dead one.
 const FOR_PROBES: usize = 2;
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(250);
@@ -69,16 +68,6 @@ struct Port {
     idle: IdleConnections,
     permits: Permits,
     for_probes: Permits,
-}
-
-/// Listens with room in the kernel for a burst of connections.
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    // The usual soft limit of 1,024 files is below any port's connections.
-    plimsoll_host::raise_open_file_limit();
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
 }
 
 /// Serves for ever. `limits` is asked as it goes, since a plan can change them.

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{
     Api, GKE_LIBRARIES, Model, Namespace, NodesGpus, OPERATOR_NAMESPACE, Pod, SimulatedGpu, TINY, assert_says, client,
-    eventually, kubectl, run, text, until,
+    eventually, kubectl, run, text, until, url_at,
 };
 
 pub const GATEWAYS: &str = "--selector=app.kubernetes.io/name=plimsoll-gateway";
@@ -16,7 +16,7 @@ pub fn url_of(model: &Model) -> String {
     let url = until(|| model.status()["url"].take(), Value::is_string);
     let path = format!("/{}/{}", model.namespace.name, model.name);
     assert_eq!(text(&url), format!("http://plimsoll-gateway.{OPERATOR_NAMESPACE}.svc{path}"));
-    format!("http://{}{path}", system(&["get", "service/plimsoll-gateway", "--output=jsonpath={.spec.clusterIP}"]))
+    url_at(&system(&["get", "service/plimsoll-gateway", "--output=jsonpath={.spec.clusterIP}"]), 80) + &path
 }
 
 pub fn system(args: &[&str]) -> String {

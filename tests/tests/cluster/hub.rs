@@ -1,21 +1,25 @@
 //! Models from a hub, which a stand-in plays on the node's address.
 
 use std::fs::Permissions;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 
 use plimsoll_tests::hub::StandInHub;
 use plimsoll_tests::models::{LLAMA3_ROPE, tiny};
 use serde_json::json;
 
-use crate::harness::{Namespace, assert_says, model_folder, restart_operator, text};
+use crate::harness::{NODE, Namespace, assert_says, kubectl, model_folder, restart_operator, text};
 
-const NODE_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 99, 0, 1));
+fn node_address() -> IpAddr {
+    kubectl(&["get", "node", NODE, "--output=jsonpath={.status.addresses[0].address}"])
+        .parse()
+        .expect("it is an address")
+}
 
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
 fn a_gated_model_answers_once_it_has_its_token_and_its_commit_stays_pinned() {
-    let hub = StandInHub::serve(NODE_ADDRESS, "org/smollm2", &model_folder());
+    let hub = StandInHub::serve(node_address(), "org/smollm2", &model_folder());
     hub.require_token("sesame");
     let namespace = Namespace::new("hub");
     let endpoint = json!({"name": "HF_ENDPOINT", "value": hub.url()});
@@ -49,7 +53,7 @@ fn a_gated_model_answers_once_it_has_its_token_and_its_commit_stays_pinned() {
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
 fn replicas_that_share_a_cache_download_once_and_later_ones_do_not_ask_the_hub() {
-    let hub = StandInHub::serve(NODE_ADDRESS, "org/tiny", &tiny(LLAMA3_ROPE));
+    let hub = StandInHub::serve(node_address(), "org/tiny", &tiny(LLAMA3_ROPE));
     let (namespace, cache) = (Namespace::new("cache"), tempfile::tempdir().unwrap());
     // The kubelet does not apply fsGroup to a hostPath.
     std::fs::set_permissions(cache.path(), Permissions::from_mode(0o777)).unwrap();

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::harness::{Namespace, Pod, TINY, client, list, run, text, until};
 
 fn metrics(operator: &Pod) -> String {
-    let url = format!("http://{}:8080/metrics", text(&operator.get()["status"]["podIP"]));
+    let url = format!("{}/metrics", operator.url(8080));
     client().get(url).send().and_then(|response| response.text()).unwrap_or_default()
 }
 

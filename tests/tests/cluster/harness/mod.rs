@@ -7,6 +7,7 @@ mod namespace;
 mod pod;
 
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -76,6 +77,12 @@ pub fn until<T: std::fmt::Debug>(mut read: impl FnMut() -> T, holds: impl Fn(&T)
         let value = read();
         if holds(&value) { Ok(value) } else { Err(format!("it is still {value:#?}")) }
     })
+}
+
+/// The URL of a port at a pod's or a Service's address, which may be of either family.
+#[track_caller]
+pub fn url_at(address: &str, port: u16) -> String {
+    format!("http://{}", SocketAddr::new(address.parse().expect("it has an address"), port))
 }
 
 pub fn text(value: &Value) -> &str {

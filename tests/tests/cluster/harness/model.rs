@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Api, Namespace, Pod, client, eventually, list, text, until};
+use super::{Api, Namespace, Pod, client, eventually, list, text, until, url_at};
 
 pub struct Model<'a> {
     pub namespace: &'a Namespace,
@@ -78,7 +78,7 @@ impl<'a> Model<'a> {
     #[track_caller]
     fn url(&self) -> String {
         // The cluster has no DNS.
-        let url = format!("http://{}", text(&self.namespace.get("service", &self.name)["spec"]["clusterIP"]));
+        let url = url_at(text(&self.namespace.get("service", &self.name)["spec"]["clusterIP"]), 80);
         let health = || client().get(format!("{url}/health")).send()?.error_for_status();
         eventually(|| health().map_err(|error| format!("{error:?}")));
         url

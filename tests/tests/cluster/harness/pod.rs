@@ -7,7 +7,7 @@ use std::process::Command;
 use plimsoll_tests::server::{Signal, signal};
 use serde_json::{Value, json};
 
-use super::{Api, Namespace, client, eventually, list, run, text, until};
+use super::{Api, Namespace, client, eventually, list, run, text, until, url_at};
 
 pub struct Pod<'a> {
     pub namespace: &'a Namespace,
@@ -29,8 +29,8 @@ impl Pod<'_> {
         list(&pod["status"]["conditions"]).iter().find(|it| it["type"] == "Ready").cloned().unwrap_or_default()
     }
 
-    fn url(&self, port: u16) -> String {
-        format!("http://{}:{port}", text(&self.get()["status"]["podIP"]))
+    pub fn url(&self, port: u16) -> String {
+        url_at(text(&until(|| self.get()["status"]["podIP"].take(), Value::is_string)), port)
     }
 
     /// Its API, whether or not it is in the Service.
