@@ -3,19 +3,33 @@
 #   docker build --tag plimsoll:0.1.0 .
 #   docker build --tag plimsoll:0.1.0-cuda --target cuda .
 #
+# With `docker buildx build --platform linux/amd64,linux/arm64`, each is made for both architectures.
 # The runtime image's glibc must be at least as new as the build image's.
 ARG BUILD_IMAGE=rust:1.95-bookworm
 ARG RUNTIME_IMAGE=debian:bookworm-slim
 ARG PIP_IMAGE=python:3.13-slim-bookworm
 
-FROM ${BUILD_IMAGE} AS build
+# It cross-compiles, since rustc under QEMU takes hours.
+FROM --platform=${BUILDPLATFORM} ${BUILD_IMAGE} AS build
+ARG TARGETARCH
 WORKDIR /src
 COPY . .
-RUN cargo build --locked --workspace --bins --release
+RUN set -eu; \
+    cpu=$(echo "$TARGETARCH" | sed 's/amd64/x86_64/; s/arm64/aarch64/'); \
+    if [ "$cpu" != "$(uname -m)" ]; then \
+      export CARGO_BUILD_TARGET="$cpu-unknown-linux-gnu"; \
+      export "CARGO_TARGET_$(echo "$cpu" | tr a-z A-Z)_UNKNOWN_LINUX_GNU_LINKER=$cpu-linux-gnu-gcc"; \
+      apt-get update; \
+      apt-get install --yes --no-install-recommends "crossbuild-essential-$TARGETARCH"; \
+      rustup target add "$CARGO_BUILD_TARGET"; \
+    fi; \
+    cargo build --locked --workspace --bins --release; \
+    mkdir /built; \
+    cp "target/${CARGO_BUILD_TARGET:-}/release/plimsoll" "target/${CARGO_BUILD_TARGET:-}/release/plimsoll-operator" /built
 
 # A build context named `binaries` replaces this stage, and the one above is then skipped.
 FROM scratch AS binaries
-COPY --from=build /src/target/release/plimsoll /src/target/release/plimsoll-operator /
+COPY --from=build /built /
 
 # Of all CUDA, the engine loads only these. The node provides the driver.
 FROM ${PIP_IMAGE} AS wheels

@@ -4,9 +4,12 @@
 # throwaway cluster. A chart that scripts/release has packaged names the image that it built.
 image:
   repository: localhost/plimsoll
+  # TAG, TAG@sha256:... or sha256:...
   tag: dev
   # The Dockerfile's cuda target, for the engine of a model with spec.gpu. Default: REPOSITORY:TAG-cuda.
   cuda: ""
+  # amd64 or arm64, if the images are built for only that one. Every pod then keeps to such nodes.
+  architecture: ""
   # For every pod, the models' too.
   pullPolicy: IfNotPresent
 
@@ -67,6 +70,8 @@ gateway:
   service:
     type: ClusterIP
     port: 80
+    # Default: PreferDualStack for a ClusterIP, and otherwise the cluster's primary family alone.
+    ipFamilyPolicy: ""
     annotations: {}
   resources:
     requests:
@@ -82,6 +87,9 @@ gateway:
   podAnnotations: {}
 
 monitoring:
+  # Only on OpenShift, where a PodMonitor or a rule sees no namespace but its own: those that have models.
+  # Default: watchNamespace, or else the gateway's default namespace.
+  modelNamespaces: []
   # These two need the Prometheus Operator. `labels` are those that your Prometheus selects by.
   podMonitor:
     enabled: false

@@ -4,7 +4,7 @@
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 helm_package=kubernetes-helm=4.2.0
-lint_packages=("$helm_package" actionlint=1.7.12 shellcheck=0.11.0 ruff=0.16.9 mypy=2.3.0)
+lint_packages=("$helm_package" actionlint=1.7.12 shellcheck=0.11.0 ruff=0.16.9 mypy=2.3.0 lua=5.4.8)
 cluster_packages=("$helm_package" kubernetes-{server,node,client}"=1.34.3" etcd=3.4.16 prometheus=2.34.0)
 # conda-forge's torch comes without CUDA, and so pip does not fetch its own.
 evaluation_packages=(python=3.12 pip pytorch-cpu=2.13.0)

@@ -2,12 +2,23 @@
 {{ .Release.Name }}-operator
 {{- end }}
 
+{{/* image.tag is TAG, TAG@DIGEST or DIGEST. */}}
 {{- define "plimsoll.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion | toString | trimPrefix "@" -}}
+{{ .Values.image.repository }}{{ regexMatch "^[a-z0-9]+:" $tag | ternary "@" ":" }}{{ $tag }}
 {{- end }}
 
+{{/* A digest names only the one image, so this goes by the tag, or else by the chart's version. */}}
 {{- define "plimsoll.cudaImage" -}}
-{{ .Values.image.cuda | default (printf "%s-cuda" (include "plimsoll.image" .)) }}
+{{- $tagged := include "plimsoll.image" . | splitList "@" | first -}}
+{{- $version := regexMatch ":[^/]+$" $tagged | ternary "" (print ":" .Chart.AppVersion) -}}
+{{ .Values.image.cuda | default (print $tagged $version "-cuda") }}
+{{- end }}
+
+{{/* Takes the values of a pod. A mesh's proxy must start before its container, and outlast its drain. */}}
+{{- define "plimsoll.podAnnotations" -}}
+{{- $native := dict "sidecar.istio.io/nativeSidecar" "true" "config.alpha.linkerd.io/proxy-enable-native-sidecar" "true" -}}
+{{ mergeOverwrite $native (.podAnnotations | default dict) | toJson }}
 {{- end }}
 
 {{- define "plimsoll.selector" -}}
@@ -84,7 +95,12 @@ securityContext:
 {{- with $root.Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
-{{- range $field := list "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- $nodes := $own.nodeSelector | default dict }}
+{{- with $root.Values.image.architecture }}{{ $nodes = merge (dict) $nodes (dict "kubernetes.io/arch" .) }}{{ end }}
+{{- with $nodes }}
+nodeSelector: {{ toJson . }}
+{{- end }}
+{{- range $field := list "tolerations" "affinity" "priorityClassName" }}
 {{- with get $own $field }}
 {{ $field }}: {{ toJson . }}
 {{- end }}

@@ -17,10 +17,7 @@ spec:
     metadata:
       labels:
         {{- include "plimsoll.labels" . | nindent 8 }}
-      {{- with .Values.podAnnotations }}
-      annotations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+      annotations: {{ include "plimsoll.podAnnotations" .Values }}
     spec:
       serviceAccountName: {{ include "plimsoll.name" . }}
       {{- include "plimsoll.pod" (list . .Values) | nindent 6 }}
@@ -32,7 +29,7 @@ spec:
             - --engine-cuda-image={{ include "plimsoll.cudaImage" . }}
             - --engine-pull-policy={{ .Values.image.pullPolicy }}
             - --engine-update={{ .Values.engineUpdate | default "Pinned" }}
-            - --health-address=0.0.0.0:8080
+            - --health-address=[::]:8080
             - --leader-election
             {{- if (.Values.gateway).enabled }}
             - {{ print "--gateway-url=" (include "plimsoll.gateway.url" .) | quote }}

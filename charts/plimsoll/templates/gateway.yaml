@@ -17,9 +17,7 @@ spec:
     metadata:
       labels:
         {{- include "plimsoll.gateway.labels" . | nindent 8 }}
-      {{- with $gateway.podAnnotations }}
-      annotations: {{ toJson . }}
-      {{- end }}
+      annotations: {{ include "plimsoll.podAnnotations" $gateway }}
     spec:
       serviceAccountName: {{ $name }}
       # It exits as soon as its requests are answered. The last may come at the end of the 5 s that it lingers.
@@ -36,8 +34,8 @@ spec:
         - name: gateway
           args:
             - gateway
-            - --address=0.0.0.0:8000
-            - --health-address=0.0.0.0:8080
+            - --address=[::]:8000
+            - --health-address=[::]:8080
             {{- with .Values.watchNamespace }}
             - --watch-namespace={{ . }}
             {{- end }}
@@ -62,6 +60,10 @@ metadata:
   {{- end }}
 spec:
   type: {{ $gateway.service.type }}
+  {{- /* A load balancer gets no second public address unasked. */}}
+  {{- with $gateway.service.ipFamilyPolicy | default (eq $gateway.service.type "ClusterIP" | ternary "PreferDualStack" "") }}
+  ipFamilyPolicy: {{ . }}
+  {{- end }}
   selector:
     {{- include "plimsoll.gateway.selector" . | nindent 4 }}
   ports:

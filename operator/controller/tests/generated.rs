@@ -11,7 +11,5 @@ fn no_copy_of_the_definition_has_drifted() {
     let read = |file: &str| std::fs::read_to_string(repository.join(file)).unwrap();
     assert!(read("crds/modeldeployments.plimsoll.dev.yaml") == generated, "crds/ is out of date: run make crds");
     assert!(read("docs/reference.md") == plimsoll_operator::reference_markdown(), "docs/reference.md: run make crds");
-    for file in ["charts/plimsoll/templates/crd.yaml", "manifests/install.yaml"] {
-        assert!(read(file).contains(&generated), "{file} is out of date: run make crds");
-    }
+    assert!(read("charts/plimsoll/templates/crd.yaml").contains(&generated), "the chart's CRD: run make crds");
 }

@@ -1,18 +1,21 @@
 //! The chart's options, and what the gateway is allowed to do.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::harness::{OPERATOR_NAMESPACE, assert_says, run, text};
+use crate::harness::{OPERATOR_NAMESPACE, assert_says, list, run, text};
 
 pub const EVERYTHING_ON: &str = "--values=tests/monitoring/values.yaml";
 
 /// The objects that the chart renders with these flags.
 pub fn rendered(flags: &[&str]) -> Vec<Value> {
     let template = ["template", "plimsoll", "charts/plimsoll", "--namespace", OPERATOR_NAMESPACE];
-    let yaml = run("helm", &[&template, flags].concat(), "").expect("the chart renders");
+    objects_in(&run("helm", &[&template, flags].concat(), "").expect("the chart renders"))
+}
+
+pub fn objects_in(yaml: &str) -> Vec<Value> {
     // This only turns them into JSON, and works for kinds that the cluster lacks.
     let json =
-        run("kubectl", &["annotate", "--local", "--filename=-", "--output=json", "none-"], &yaml).expect("it is YAML");
+        run("kubectl", &["annotate", "--local", "--filename=-", "--output=json", "none-"], yaml).expect("it is YAML");
     serde_json::Deserializer::from_str(&json).into_iter().map(|object| object.expect("kubectl writes JSON")).collect()
 }
 
@@ -85,4 +88,33 @@ fn a_release_for_one_namespace_makes_nothing_outside_it() {
 fn the_notes_name_the_gateways_service_and_port() {
     let notes = run("helm", &["get", "notes", "plimsoll", "--namespace", OPERATOR_NAMESPACE], "").unwrap();
     assert_says(&notes, &["kubectl apply", "service/plimsoll-gateway 8000:80", "/default/v1/chat/completions"]);
+}
+
+#[test]
+#[ignore = "needs the test cluster: run scripts/test-cluster"]
+fn a_digest_names_the_image_and_never_gets_a_suffix() {
+    let version = text(&rendered(&[])[0]["metadata"]["labels"]["app.kubernetes.io/version"]).to_owned();
+    for (tag, image, cuda) in [
+        ("1.2", ":1.2", ":1.2-cuda"),
+        ("1.2@sha256:ab", ":1.2@sha256:ab", ":1.2-cuda"),
+        ("sha256:ab", "@sha256:ab", &format!(":{version}-cuda")),
+    ] {
+        let values = format!("--set=image.repository=host:5000/p,image.tag={tag}");
+        let operator = rendered(&[&values, "--show-only=templates/deployment.yaml"]).remove(0);
+        let container = &operator["spec"]["template"]["spec"]["containers"][0];
+        assert_eq!(container["image"], format!("host:5000/p{image}"));
+        assert!(list(&container["args"]).contains(&json!(format!("--engine-cuda-image=host:5000/p{cuda}"))), "{tag}");
+    }
+}
+
+#[test]
+#[ignore = "needs the test cluster: run scripts/test-cluster"]
+fn only_a_gateway_inside_the_cluster_takes_both_ip_families_unasked() {
+    let policy = |values: &str| {
+        let service = rendered(&[values]).into_iter().find(|it| it["kind"] == "Service");
+        service.expect("the gateway has one")["spec"]["ipFamilyPolicy"].take()
+    };
+    assert_eq!(policy("--set=gateway.service.type=ClusterIP"), "PreferDualStack");
+    assert_eq!(policy("--set=gateway.service.type=LoadBalancer"), Value::Null);
+    assert_eq!(policy("--set=gateway.service.type=NodePort,gateway.service.ipFamilyPolicy=SingleStack"), "SingleStack");
 }

@@ -5,10 +5,21 @@ use crate::harness::{Namespace, OPERATOR_NAMESPACE, kubectl, repository, run};
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
 fn the_install_without_helm_is_what_the_chart_renders() {
-    let rendered = run("helm", &["template", "plimsoll", "charts/plimsoll", "--namespace", OPERATOR_NAMESPACE], "");
+    let template =
+        ["template", "plimsoll", "charts/plimsoll", "--set=installCRD=false", "--namespace", OPERATOR_NAMESPACE];
+    let rendered = run("helm", &template, "");
     let checked_in = std::fs::read_to_string(repository().join("manifests/install.yaml")).unwrap();
     let is_current = checked_in.trim_end().ends_with(rendered.unwrap().trim_end());
     assert!(is_current, "manifests/install.yaml is out of date: run make crds");
+}
+
+#[test]
+#[ignore = "needs the test cluster: run scripts/test-cluster"]
+fn deleting_the_install_leaves_the_definition_and_so_the_models() {
+    let deleted =
+        kubectl(&["delete", "--dry-run=server", "--wait=false", "--output=name", "--filename=manifests/install.yaml"]);
+    assert!(deleted.contains("deployment.apps/plimsoll-operator"), "{deleted}");
+    assert!(!deleted.contains("customresourcedefinition"), "{deleted}");
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod oom;
 mod operators;
 mod planning;
 mod pressure;
+mod release;
 mod scaling;
 mod schema;
 mod serving;

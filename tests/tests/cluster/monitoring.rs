@@ -1,14 +1,17 @@
 //! The alerts and the dashboard, against a real Prometheus.
 
 use std::collections::BTreeSet;
+use std::fs::read_to_string;
 use std::process::Command;
 
 use plimsoll_tests::server::Process;
 use serde_json::{Value, json};
 
-use crate::chart::{EVERYTHING_ON, rendered};
+use crate::chart::{EVERYTHING_ON, objects_in, rendered};
 use crate::gateway::url_of;
-use crate::harness::{Api, Namespace, TINY, client, eventually, list, run, text};
+use crate::harness::{
+    Api, Namespace, OPERATOR_NAMESPACE, TINY, assert_says, client, eventually, list, repository, run, text,
+};
 
 /// The cluster has a network of its own, so the port is free.
 const PROMETHEUS: &str = "127.0.0.1:9090";
@@ -17,6 +20,62 @@ const PROMETHEUS: &str = "127.0.0.1:9090";
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
 fn each_alert_fires_when_it_should_and_not_before() {
     run("promtool", &["test", "rules", "tests/monitoring/alerts.yaml"], "").unwrap();
+}
+
+/// Fails unless each expression gives its samples after two minutes of `series`.
+fn evaluates(series: &[(&str, &str)], expected: &[(&str, Value)]) {
+    let series = series.iter().map(|(series, values)| json!({"series": series, "values": values}));
+    let checks = expected.iter().map(|(it, samples)| json!({"expr": it, "eval_time": "2m", "exp_samples": samples}));
+    let test = json!({"interval": "15s", "input_series": Value::from_iter(series), "promql_expr_test": Value::from_iter(checks)});
+    run("promtool", &["test", "rules", "/dev/stdin"], &json!({"tests": [test]}).to_string()).expect("they do");
+}
+
+#[test]
+#[ignore = "needs the test cluster: run scripts/test-cluster"]
+fn keda_sees_demand_while_a_model_is_busy_or_waited_for_and_none_when_it_is_idle() {
+    let scaler = objects_in(&read_to_string(repository().join("manifests/integrations/keda.yaml")).unwrap()).remove(0);
+    let [open, ended] = [0, 1].map(|index| text(&scaler["spec"]["triggers"][index]["metadata"]["query"]));
+    for (metric, values, demand) in [
+        ("plimsoll_gateway_requests_held", "2+0x8", [2, 0]),
+        ("plimsoll_requests_running", "3+0x8", [3, 0]),
+        ("plimsoll_requests_waiting", "4+0x8", [4, 0]),
+        // Requests so short that no scrape finds one open.
+        ("plimsoll_request_seconds_sum", "0+15x8", [0, 1]),
+        ("plimsoll_request_seconds_sum", "9+0x8", [0, 0]),
+    ] {
+        let [ours, others] =
+            ["chat", "other"].map(|model| format!(r#"{metric}{{namespace="default",model="{model}"}}"#));
+        let [of_open, of_ended] = demand.map(|value| json!([{"labels": "{}", "value": value}]));
+        evaluates(&[(&ours, values), (&others, "50+50x8")], &[(open, of_open), (ended, of_ended)]);
+    }
+}
+
+#[test]
+#[ignore = "needs the test cluster: run scripts/test-cluster"]
+fn on_openshift_no_monitor_or_alert_needs_to_see_past_its_namespace() {
+    let on_openshift = "--api-versions=security.openshift.io/v1";
+    let objects = rendered(&[EVERYTHING_ON, on_openshift, "--set=monitoring.modelNamespaces={a,b}"]);
+    let find = |kind: &str, namespace: &str| {
+        let found = objects.iter().find(|it| it["kind"] == kind && it["metadata"]["namespace"] == namespace);
+        &found.unwrap_or_else(|| panic!("{namespace} has no {kind}"))["spec"]
+    };
+    let alerts = |namespace| find("PrometheusRule", namespace).to_string();
+    for namespace in ["a", "b"] {
+        assert_eq!(find("PodMonitor", namespace)["podMetricsEndpoints"][0]["port"], "admin");
+        assert!(alerts(namespace).contains("plimsoll_pressure") && !alerts(namespace).contains("plimsoll_model_"));
+    }
+    assert!(!alerts(OPERATOR_NAMESPACE).contains("plimsoll_pressure"));
+
+    // Models of one name in two namespaces, as that Prometheus stores them.
+    let stalled = &find("PrometheusRule", OPERATOR_NAMESPACE)["groups"][0]["rules"][0];
+    let [a, b] = ["a", "b"].map(|it| {
+        let labels = format!(r#"namespace="{OPERATOR_NAMESPACE}",exported_namespace="{it}",model="chat""#);
+        format!(r#"plimsoll_model_condition{{{labels},type="Stalled"}}"#)
+    });
+    let only_b = json!([{"labels": r#"{exported_namespace="b",model="chat"}"#, "value": 1}]);
+    evaluates(&[(&a, "0+0x8"), (&b, "1+0x8")], &[(text(&stalled["expr"]), only_b)]);
+    let dashboard = objects.iter().find(|it| it["kind"] == "ConfigMap").unwrap()["data"].to_string();
+    assert_says(&dashboard, &["plimsoll_model_replicas{exported_namespace=", "plimsoll_pressure{namespace="]);
 }
 
 /// What the Prometheus Operator makes of a PodMonitor. It is not packaged here, so this plays its part.
