@@ -1,4 +1,4 @@
-.PHONY: help demo demo-down test test-kernels chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation gpu-check crds
+.PHONY: help demo demo-down test test-upgrade test-kernels chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation gpu-check crds
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -11,6 +11,9 @@ demo-down: ## End the demo's cluster
 
 test: ## Run everything that CI runs
 	@scripts/test
+
+test-upgrade: ## Upgrade a real install of the released commit under load (needs root)
+	@scripts/test-upgrade
 
 test-kernels: ## Test the NEON and AVX-512 kernels on emulated processors (needs root the first time)
 	@scripts/test-kernels

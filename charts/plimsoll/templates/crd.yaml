@@ -65,7 +65,7 @@ spec:
             description: The model to serve, and how. What is left out is fitted; what is given is kept or refused.
             properties:
               apiKeySecret:
-                description: The key that requests must carry. Without this the API is open. Only the sidecar reads it, as its pod starts.
+                description: The one key that requests must carry. With neither this nor `apiKeysSecret`, the API is open.
                 nullable: true
                 properties:
                   key:
@@ -74,6 +74,18 @@ spec:
                     maxLength: 253
                     pattern: ^[-._a-zA-Z0-9]+$
                     type: string
+                  name:
+                    description: The Secret's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                type: object
+              apiKeysSecret:
+                description: Keys of which requests must carry one. A change to the Secret reaches every replica within two minutes.
+                nullable: true
+                properties:
                   name:
                     description: The Secret's name.
                     maxLength: 253
@@ -250,6 +262,13 @@ spec:
                     nullable: true
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
+                  fingerprint:
+                    description: |-
+                      The files on a claim are pinned to the fingerprint that they have when first inspected, and no pod serves
+                      others. To move to new files at the same path, set this to their fingerprint, which the status then gives.
+                    nullable: true
+                    pattern: ^[0-9a-f]{32}$
+                    type: string
                   tokenSecret:
                     description: The hub's token, for a private or gated model. Pods read it; the operator cannot.
                     nullable: true
@@ -276,7 +295,9 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be hf://org/name, hf://org/name@revision or pvc://claim/path
-                      rule: self.matches('^(hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/[^[:cntrl:]]*)?)$')
+                      rule: self.matches('^(hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/[^[:cntrl:]]*)?)$|^https://(huggingface|hf)[.]co/[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(/tree/[A-Za-z0-9_][A-Za-z0-9_.-]*)?')
+                    - messageExpression: '''that is the address of a web page: write hf://'' + self.find(''^https://(huggingface|hf)[.]co/[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(/tree/[A-Za-z0-9_][A-Za-z0-9_.-]*)?'').find(''[.]co/.*'').substring(4).replace(''/tree/'', ''@'')'
+                      rule: '!self.matches(''^https://(huggingface|hf)[.]co/[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(/tree/[A-Za-z0-9_][A-Za-z0-9_.-]*)?'')'
                     - message: 'the path must stay inside the claim: remove ''..'''
                       rule: '!self.matches(''/[.][.](/|$)'')'
                 required:
@@ -285,6 +306,8 @@ spec:
                 x-kubernetes-validations:
                 - message: 'cacheClaim is for a model on a hub: one on a claim is not downloaded'
                   rule: '!has(self.cacheClaim) || self.uri.startsWith(''hf://'')'
+                - message: 'fingerprint is for a model on a claim: pin one on a hub with hf://org/name@commit'
+                  rule: '!has(self.fingerprint) || self.uri.startsWith(''pvc://'')'
               pod:
                 default: {}
                 description: Settings for the pods, with Kubernetes's own names and types.
@@ -1854,13 +1877,16 @@ spec:
             required:
             - model
             type: object
+            x-kubernetes-validations:
+            - message: give apiKeySecret or apiKeysSecret, not both
+              rule: '!has(self.apiKeySecret) || !has(self.apiKeysSecret)'
           status:
             default:
               observedGeneration: -1
             description: What the operator has found and done.
             properties:
               apiKey:
-                description: How the gateway checks an API key while no replica can.
+                description: The last Job that checked API keys for the gateway, while no replica could.
                 nullable: true
                 properties:
                   checkTime:
@@ -1869,14 +1895,14 @@ spec:
                     nullable: true
                     type: string
                   failure:
-                    description: Why there is no verifier.
+                    description: Why it checked no keys.
                     nullable: true
                     type: string
                   secret:
-                    description: Where the key was read, as `name/key`.
+                    description: Where the keys were read, as `name` or `name/key`.
                     type: string
                   verifier:
-                    description: A salted, slow hash of the key.
+                    description: 'Never set: the operator removes it. Backups that have it can still be applied.'
                     nullable: true
                     type: string
                 type: object
@@ -1950,7 +1976,7 @@ spec:
                     description: The engine's image on a GPU, likewise.
                     type: string
                   image:
-                    description: The sidecar's image, and the engine's on the CPU, unless `spec.pod.image` is set.
+                    description: The sidecar's image, and the engine's on the CPU. It is empty while `spec.pod.image` is set.
                     type: string
                   inputs:
                     description: A digest of what that template was made from.
@@ -1962,6 +1988,9 @@ spec:
                   template:
                     description: A digest of the Deployment's pod template.
                     type: string
+                  untried:
+                    description: Whether no pod has yet been ready on them. If they cannot be pulled, the operator's then take their place.
+                    type: boolean
                 type: object
               failedInspection:
                 description: The last inspection, if it failed.
@@ -2111,6 +2140,10 @@ spec:
                     description: The size of its files.
                     format: int64
                     type: integer
+                  fingerprint:
+                    description: The fingerprint of the files that every replica serves, if the model is on a claim and its engine checks that.
+                    nullable: true
+                    type: string
                   shape:
                     description: The sizes that the plan is made from.
                     properties:

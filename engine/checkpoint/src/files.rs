@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use plimsoll_plan::Bytes;
@@ -21,6 +23,7 @@ pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// Twice the largest tokenizer in common use.
 const MAX_TEXT: Bytes = Bytes::mib(64);
+pub(crate) const BLOCK: u64 = 64 << 10;
 
 pub(crate) fn invalid(path: &Path, problem: impl Display) -> Failure {
     Failure::new(Reason::InvalidModel, format!("{}: {problem}", path.display()))
@@ -66,6 +69,22 @@ pub fn read_text(path: &Path) -> Result<Option<String>, Failure> {
         _ => String::from_utf8(bytes).ok(),
     };
     text.map(Some).ok_or_else(|| invalid(path, "it is not Unicode text: save it as UTF-8"))
+}
+
+/// Gives `add` the bytes of `file` in `span`, a [`BLOCK`] at a time.
+pub(crate) fn read_blocks(
+    file: &File,
+    path: &Path,
+    span: Range<u64>,
+    add: &mut impl FnMut(&[u8]),
+) -> Result<(), Failure> {
+    let mut buffer = vec![0; BLOCK as usize];
+    for offset in span.clone().step_by(BLOCK as usize) {
+        let block = &mut buffer[..BLOCK.min(span.end - offset) as usize];
+        file.read_exact_at(block, offset).map_err(|error| invalid(path, format!("at byte {offset}: {error}")))?;
+        add(block);
+    }
+    Ok(())
 }
 
 /// The contents of a JSON file, if there is one.

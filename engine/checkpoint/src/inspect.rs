@@ -2,10 +2,12 @@
 
 use plimsoll_protocol::{Failure, Inspected};
 
+use crate::fingerprint::{compare, fingerprint};
 use crate::{ChatTemplate, ModelConfig, ModelSource, Wanted, files};
 
-/// Finds the model's shape, commit and size. No weights are downloaded.
-pub fn inspect(source: &ModelSource) -> Result<Inspected, Failure> {
+/// Finds the model's shape, commit or fingerprint, and size. No weights are downloaded.
+/// A folder whose files are not the `pinned` ones is refused.
+pub fn inspect(source: &ModelSource, pinned: Option<&str>) -> Result<Inspected, Failure> {
     let (snapshot, listing) = match source.fetch(Wanted::Listing, &mut |_| {}) {
         Ok(snapshot) => (snapshot, Ok(())),
         Err(failure) if failure.reason.is_transient() => return Err(failure),
@@ -24,5 +26,9 @@ pub fn inspect(source: &ModelSource) -> Result<Inspected, Failure> {
             files::read_text(&tokenizer)?.map(|_| weights.size()).ok_or_else(|| files::missing(&tokenizer))
         }
     });
-    Ok(Inspected { shape, commit: snapshot.commit, disk_bytes: size.clone().unwrap_or_default(), flaw: size.err() })
+    let is_sound_folder = size.is_ok() && matches!(source, ModelSource::Folder(_));
+    let fingerprint = is_sound_folder.then(|| fingerprint(folder)).transpose()?;
+    fingerprint.iter().zip(pinned).try_for_each(|(found, pinned)| compare(folder, found, pinned))?;
+    let disk_bytes = size.clone().unwrap_or_default();
+    Ok(Inspected { shape, commit: snapshot.commit, fingerprint, disk_bytes, flaw: size.err() })
 }

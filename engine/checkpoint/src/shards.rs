@@ -14,10 +14,14 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 
-use crate::files::{WEIGHTS, WEIGHTS_INDEX, invalid, missing, read_json, refuse_lfs_pointer, unsupported};
+use crate::files::{
+    BLOCK, WEIGHTS, WEIGHTS_INDEX, invalid, missing, read_blocks, read_json, refuse_lfs_pointer, unsupported,
+};
 
 /// Far more than the names and shapes of any decoder take.
 const MAX_HEADER: Bytes = Bytes::mib(4);
+/// A shard with no more data than this is read whole for a fingerprint.
+const SMALL_SHARD: Bytes = Bytes::mib(64);
 
 /// The files, open, and each as long as its header says.
 pub(crate) struct Shards {
@@ -80,6 +84,21 @@ impl Shards {
     pub(crate) fn require(&self, name: &str, dimensions: &[usize], dtypes: &[Dtype]) -> Result<Extent, Failure> {
         let found = self.find(name, dimensions, dtypes)?;
         found.ok_or_else(|| invalid(&self.folder, format!("the tensor {name} is missing")))
+    }
+
+    /// Gives `add` each header, and a block from the middle of each tensor, or all of a small shard.
+    pub(crate) fn sample(&self, add: &mut impl FnMut(&[u8])) -> Result<(), Failure> {
+        for Shard { path, file, header, data_start } in &self.shards {
+            read_blocks(file, path, 0..*data_start, add)?;
+            let most = if header.data_len() <= SMALL_SHARD.as_usize() { u64::MAX } else { BLOCK };
+            let spans: BTreeSet<_> = header.tensors().values().map(|tensor| tensor.data_offsets).collect();
+            for (start, end) in spans {
+                let size = (end - start) as u64;
+                let from = data_start + start as u64 + size.saturating_sub(most) / 2;
+                read_blocks(file, path, from..from + size.min(most), add)?;
+            }
+        }
+        Ok(())
     }
 
     /// Fills `buffer` with `window` of a tensor, and reads nothing else.

@@ -42,23 +42,15 @@ pub enum Command {
     },
     /// Download a model into the cache, and print its folder
     Pull(Model),
-    /// Print a model's shape, commit and size as JSON, without downloading its weights
+    /// Print a model's shape, commit or fingerprint, and size as JSON, without downloading its weights
     Inspect {
         #[command(flatten)]
         model: Model,
+        #[command(flatten)]
+        pinned: Pinned,
         /// Write the JSON to this file too
         #[arg(long, value_name = "FILE")]
         output: Option<PathBuf>,
-    },
-    /// Write a slow hash of PLIMSOLL_API_KEY, with which the gateway checks keys
-    #[command(hide = true)]
-    KeyVerifier {
-        /// A text that is this model's alone
-        #[arg(long)]
-        salt: String,
-        /// Where to write it
-        #[arg(long, value_name = "FILE")]
-        output: PathBuf,
     },
     /// Tell the gateway which requests have an API key, while the model has no replica to do so
     #[command(hide = true)]
@@ -113,9 +105,18 @@ pub struct Model {
 }
 
 #[derive(Args)]
+pub struct Pinned {
+    /// Refuse the folder unless its files have this fingerprint, which `plimsoll inspect` prints
+    #[arg(long, value_name = "HEX")]
+    pub fingerprint: Option<String>,
+}
+
+#[derive(Args)]
 pub struct Serving {
     #[command(flatten)]
     pub model: Model,
+    #[command(flatten)]
+    pub pinned: Pinned,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1", value_parser = resolve)]
     pub host: IpAddr,

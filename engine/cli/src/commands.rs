@@ -13,7 +13,7 @@ use clap::CommandFactory;
 use plimsoll_checkpoint::{ModelConfig, ModelSource, Wanted};
 use plimsoll_keeper::Parting;
 use plimsoll_plan::{Device, GpuType, HostLimit, ModelShape, Sizing};
-use plimsoll_protocol::{Exit, Failure, Inspection, KeyVerifier, Reason};
+use plimsoll_protocol::{Exit, Failure, Inspection, Reason};
 use plimsoll_sidecar::{KeySource, Options, Workers};
 
 use crate::args::{Cli, Command, Serving};
@@ -27,8 +27,9 @@ pub fn run(command: Command) -> Result<ExitCode, Failure> {
         Command::Plan { model, json, sizing, .. } => return plan(&model.source, &sizing.into(), json),
         Command::Serve(serving) => serve(serving)?,
         Command::Pull(model) => pull(&model.source)?,
-        Command::Inspect { model, output } => inspect(&model.source, output.as_deref())?,
-        Command::KeyVerifier { salt, output } => key_verifier(&salt, &output)?,
+        Command::Inspect { model, pinned, output } => {
+            inspect(&model.source, pinned.fingerprint.as_deref(), output.as_deref())?
+        }
         Command::CheckKeys { api_keys_dir, address, seconds } => {
             plimsoll_sidecar::check_keys(&KeySource::Folder(api_keys_dir), address, Duration::from_secs(seconds))?;
         }
@@ -54,13 +55,6 @@ pub fn print(text: impl Display) -> Result<(), Failure> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(failed(format!("cannot print: {error}"))),
         _ => Ok(()),
     }
-}
-
-fn key_verifier(salt: &str, output: &Path) -> Result<(), Failure> {
-    let key = std::env::var_os("PLIMSOLL_API_KEY").unwrap_or_default();
-    let verifier = KeyVerifier::new(key.as_encoded_bytes(), salt).map_err(failed)?;
-    std::fs::write(output, verifier.to_string())
-        .map_err(|error| failed(format!("cannot write {}: {error}", output.display())))
 }
 
 fn shape(source: &ModelSource) -> Result<ModelShape, Failure> {
@@ -140,6 +134,7 @@ fn sidecar(sizing: Sizing, serving: Serving, workers: Workers) -> Result<(), Fai
     let on_download = Arc::new(move |progress| bar.show(progress));
     plimsoll_sidecar::run(Options {
         source: model.source,
+        fingerprint: serving.pinned.fingerprint,
         served_names,
         sizing,
         random_weights,
@@ -158,8 +153,8 @@ fn pull(source: &ModelSource) -> Result<(), Failure> {
     print(source.fetch(Wanted::Everything, &mut |download| bar.show(download.progress))?.folder.display())
 }
 
-fn inspect(source: &ModelSource, output: Option<&Path>) -> Result<(), Failure> {
-    let outcome = plimsoll_checkpoint::inspect(source);
+fn inspect(source: &ModelSource, pinned: Option<&str>, output: Option<&Path>) -> Result<(), Failure> {
+    let outcome = plimsoll_checkpoint::inspect(source, pinned);
     let json = serde_json::to_string(&Inspection::from(outcome.clone())).map_err(failed)?;
     if let Some(path) = output {
         std::fs::write(path, &json).map_err(|error| failed(format!("cannot write {}: {error}", path.display())))?;

@@ -30,7 +30,7 @@ fn exit_code(reason: Reason) -> ExitCode {
     use Reason::*;
     ExitCode::from(match reason {
         DeviceMemoryTooSmall | HostMemoryTooSmall | DiskTooSmall => 3,
-        ModelNotFound | ModelAccessDenied | InvalidModel | UnsupportedModel | InvalidSizing => 2,
+        ModelNotFound | ModelAccessDenied | InvalidModel | ModelChanged | UnsupportedModel | InvalidSizing => 2,
         HubUnavailable | WorkerStalled | EngineError => 1,
         DeviceUnavailable | DeviceOutOfMemory | DeviceFault | DeviceSelfTestFailed => 1,
     })

@@ -11,6 +11,7 @@
 
 mod exchange;
 mod idle;
+mod key;
 mod listener;
 mod permits;
 
@@ -27,6 +28,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::exchange::exchange;
 use crate::idle::{Head, IdleConnections};
+pub use crate::key::{KEY_HEADERS, presented_keys};
 pub use crate::listener::listen;
 use crate::permits::Permits;
 

@@ -16,6 +16,8 @@ pub enum Reason {
     HubUnavailable,
     /// A file is missing, cut off or malformed.
     InvalidModel,
+    /// The files are not those that were pinned.
+    ModelChanged,
     /// The model needs something that the engine does not implement.
     UnsupportedModel,
     /// The sizing makes no sense for this model.

@@ -58,7 +58,15 @@ mod tests {
     fn a_message_survives_the_trip() {
         let sizing = Sizing { gpu_type: Some(GpuType::LARGEST), threads: Some(2), ..Sizing::default() };
         let (folder, failed_kernels) = ("/models/a".into(), ["unpack".into()].into());
-        let orders = Orders { folder, sizing, random_weights: true, steps_down: 1, room: None, failed_kernels };
+        let orders = Orders {
+            folder,
+            fingerprint: None,
+            sizing,
+            random_weights: true,
+            steps_down: 1,
+            room: None,
+            failed_kernels,
+        };
         let sent = ToWorker::Load(orders);
         let mut wire = Vec::new();
         encode(&sent, &mut wire).unwrap();

@@ -23,6 +23,8 @@ pub struct Inspected {
     pub shape: ModelShape,
     /// The commit that its revision named, if it is on a hub.
     pub commit: Option<String>,
+    /// A digest of its files, if it is in a folder.
+    pub fingerprint: Option<String>,
     /// The size of the files that serving it reads.
     pub disk_bytes: Bytes,
     /// What is wrong with its files, if its config is sound. It cannot be served, but it can still be planned.

@@ -2,7 +2,6 @@
 //!
 //! ```text
 //! inspect Job ── Inspection (JSON, its termination message) ──► operator
-//! key Job ────── KeyVerifier (its termination message) ───────► operator, gateway
 //! sidecar ────── Report (JSON, at /report) ───────────────────► operator
 //! sidecar ◄───── ToSidecar, ToWorker (frames on a socket) ────► worker
 //! sidecar ◄───── FromKeeper, ToKeeper (frames on another) ────► keeper
@@ -18,7 +17,6 @@ mod generation;
 mod inspection;
 mod keeping;
 mod kernels;
-mod key;
 mod messages;
 mod packed;
 mod report;
@@ -31,7 +29,6 @@ pub use generation::{CacheScope, Event, Finish, Generation, Refusal, RequestId, 
 pub use inspection::{Inspected, Inspection};
 pub use keeping::{Exit, FromKeeper, HostMemory, ToKeeper, Vitals};
 pub use kernels::{KernelChoice, KernelReport, SelfTest, Tuning};
-pub use key::{KeyError, KeyVerifier};
 pub use messages::{Load, Orders, ToSidecar, ToWorker, VERSION, Work};
 pub use report::{
     Demand, KvUse, Oom, OomKind, Pressure, Progress, Report, RequestCounts, Shortage, ShortageReason, State,

@@ -37,6 +37,8 @@ pub enum ToWorker {
 pub struct Orders {
     /// The checkpoint.
     pub folder: PathBuf,
+    /// What its files must be, if they are pinned.
+    pub fingerprint: Option<String>,
     /// What the user asked for.
     pub sizing: Sizing,
     /// Whether to make up the weights, and read only the config.

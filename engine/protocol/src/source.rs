@@ -12,10 +12,19 @@ pub struct HubModel {
 
 /// Why some text does not name a model on a hub.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error(
-    "{0:?} is not a hub model: write hf://org/name or hf://org/name@revision, in letters, digits, '-', '_' and '.'"
-)]
+#[error("{:?} is not a hub model: write {}", .0, advice(.0))]
 pub struct ParseHubModelError(String);
+
+/// The uri itself, if `text` is the address of a model's page.
+fn advice(text: &str) -> String {
+    let page = ["https://huggingface.co/", "https://hf.co/"].iter().find_map(|site| text.strip_prefix(site));
+    let path = page.and_then(|page| page.split(['?', '#']).next()).unwrap_or_default();
+    match Vec::from_iter(path.split('/'))[..] {
+        [org, name, "tree", revision, ..] => format!("hf://{org}/{name}@{revision}"),
+        [org, name, ..] => format!("hf://{org}/{name}"),
+        _ => "hf://org/name or hf://org/name@revision, in letters, digits, '-', '_' and '.'".into(),
+    }
+}
 
 impl HubModel {
     /// `org/name`.
@@ -75,6 +84,15 @@ mod tests {
         assert_eq!(model.commit(), None);
         assert_eq!("hf://org/name@refs/pr/1".parse::<HubModel>().unwrap().revision(), "refs/pr/1");
         assert_eq!(model.at(&"a".repeat(40)).unwrap().commit(), Some("a".repeat(40).as_str()));
+    }
+
+    #[test]
+    fn the_address_of_a_models_page_is_answered_with_its_uri() {
+        let refusal =
+            |page: &str| format!("https://huggingface.co/{page}").parse::<HubModel>().unwrap_err().to_string();
+        assert!(
+            refusal("a/b?x=1").ends_with("write hf://a/b") && refusal("a/b/tree/v2").ends_with("write hf://a/b@v2")
+        );
     }
 
     #[test]

@@ -7,7 +7,7 @@ use plimsoll_checkpoint::{
 };
 use plimsoll_host::{MemoryCgroup, ProcessUsage};
 use plimsoll_plan::{Bytes, GpuType, Limits, Tokens};
-use plimsoll_protocol::{KeyVerifier, ToSidecar, ToWorker, frame};
+use plimsoll_protocol::{ToSidecar, ToWorker, frame};
 
 use crate::dialect::{Fields, Parser};
 use crate::markup::{CallFormat, Calls, Splitter, Thinking};
@@ -102,9 +102,6 @@ pub fn names(input: &[u8]) {
     let text = String::from_utf8_lossy(input.trim_ascii_end());
     if let Ok(size) = text.parse::<Bytes>() {
         assert!(size.quantity().parse::<Bytes>().is_ok_and(|rounded| rounded >= size));
-    }
-    if let Ok(verifier) = text.parse::<KeyVerifier>() {
-        assert_eq!(verifier.to_string().parse(), Ok(verifier));
     }
     _ = (text.parse::<ModelSource>(), text.parse::<GpuType>());
 }

@@ -58,6 +58,8 @@ const TICK: Duration = Duration::from_millis(250);
 pub struct Options {
     /// The model.
     pub source: ModelSource,
+    /// What its files must be, if they are pinned.
+    pub fingerprint: Option<String>,
     /// Its names in the API. There must be at least one.
     pub served_names: Vec<String>,
     /// What the worker plans by.

@@ -90,6 +90,8 @@ impl Engine {
             )?,
             None => start.on_cpu()?,
         };
+        // After the load, so that files that were overwritten during it are caught too.
+        plimsoll_checkpoint::check_fingerprint(folder, orders.fingerprint.as_deref())?;
         Self::around(Loaded { plan, shape: config.shape, backend }, orders, sidecar)
     }
 

@@ -18,12 +18,15 @@ pub enum EngineUpdate {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct PinnedEngine {
-    /// The sidecar's image, and the engine's on the CPU, unless `spec.pod.image` is set.
+    /// The sidecar's image, and the engine's on the CPU. It is empty while `spec.pod.image` is set.
     pub image: String,
     /// The engine's image on a GPU, likewise.
     pub cuda_image: String,
     /// The version of the flags that those images take.
     pub interface: i32,
+    /// Whether no pod has yet been ready on them. If they cannot be pulled, the operator's then take their place.
+    #[serde(rename = "untried", skip_serializing_if = "std::ops::Not::not")]
+    pub is_untried: bool,
     /// A digest of the Deployment's pod template.
     pub template: String,
     /// A digest of what that template was made from.

@@ -19,13 +19,15 @@ use crate::labels;
 pub struct HeldRequests {
     /// How many wait for each model. Only those with the model's key are counted.
     pub counts: BTreeMap<String, u32>,
-    /// When a request last made the gateway ask for a model's `status.apiKey` to be brought up to date.
+    /// When a request last made the gateway ask for a Job to check a model's API keys.
     pub key_checks: BTreeMap<String, Time>,
 }
 
 impl HeldRequests {
     /// How long a Lease counts after it was written, so that a gateway that dies keeps no model awake.
     pub const LIFETIME_SECONDS: i32 = 30;
+    /// How long a Job that checks keys answers, and so how often wrong keys can start one.
+    pub const KEY_CHECK_SECONDS: i64 = 30;
 
     /// The Lease of the gateway pod `holder`.
     pub fn to_lease(&self, holder: &str, now: Timestamp) -> Lease {

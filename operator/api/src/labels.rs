@@ -6,9 +6,11 @@ pub const PREFIX: &str = "plimsoll.dev/";
 pub const MODEL: &str = "plimsoll.dev/model";
 /// A digest of what an inspect Job asks, on the Job and its pod. Jobs with the same digest share their answer.
 pub const INSPECTION: &str = "plimsoll.dev/inspection";
-/// The resource's name, on the Job that hashes its API key and on that Job's pod.
+/// The resource's name, on the Job that checks its API keys and on that Job's pod.
 pub const KEY_OF: &str = "plimsoll.dev/key-of";
-/// An annotation on that Job: when a gateway asked for it.
+/// A digest of where its API keys are, on a model pod that has any.
+pub const KEYS: &str = "plimsoll.dev/keys";
+/// An annotation on the Job that checks keys: when a gateway asked for it.
 pub const ASKED: &str = "plimsoll.dev/asked";
 /// An annotation on a model pod: a digest of its template, which tells the new pods of a rollout from the old.
 pub const TEMPLATE: &str = "plimsoll.dev/template";
@@ -22,7 +24,7 @@ pub const RESETS: &str = "plimsoll.dev/recovery-resets";
 pub const DEMAND: &str = "plimsoll.dev/demand";
 /// The annotation of that Lease which counts the requests.
 pub const HELD: &str = "plimsoll.dev/held";
-/// The annotation of that Lease which asks for API keys to be hashed again.
+/// The annotation of that Lease which asks for a Job to check API keys.
 pub const KEY_CHECKS: &str = "plimsoll.dev/key-checks";
 /// The label that the operator's watches select on. Its value is [`MANAGER`].
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";

@@ -6,6 +6,7 @@
 mod definition;
 mod engine;
 mod held;
+mod keys;
 pub mod labels;
 mod pod;
 mod recovery;
@@ -16,13 +17,20 @@ mod status;
 pub use definition::definition;
 pub use engine::{EngineUpdate, PinnedEngine};
 pub use held::HeldRequests;
+pub use keys::ApiKeys;
 pub use pod::PodSettings;
 pub use recovery::{CountedPod, Incident, Incidents, Recovery, ReplacedPod};
 pub use spec::{
-    ApiKeySecret, Autoscaling, Gpu, KvDtype, Limits, MemoryPolicy, ModelDeployment, ModelDeploymentSpec, ModelSource,
-    PressureLevel, Quantization, Resources, TokenSecret,
+    ApiKeySecret, ApiKeysSecret, Autoscaling, Gpu, KvDtype, Limits, MemoryPolicy, ModelDeployment, ModelDeploymentSpec,
+    ModelSource, PressureLevel, Quantization, Resources, TokenSecret,
 };
 pub use status::{
     ApiKeyStatus, FailedInspection, InspectedModel, MemoryUse, ModelDeploymentStatus, PlanFigures, PlanStatus,
     ServedLimits, Shape, Warning,
 };
+
+/// Where several resources of a namespace serve a name, it means the one of least rank: its namesake, or else the
+/// first in the alphabet. Unlike their ages, that is the same after a restore.
+pub fn name_rank<'a>(resource: &'a str, served_name: &str) -> (bool, &'a str) {
+    (resource != served_name, resource)
+}

@@ -37,20 +37,36 @@ pub(crate) fn name() -> Value {
 pub(crate) fn uri() -> Value {
     let hub = format!("hf://{HUB_PART}/{HUB_PART}(@{HUB_PART}(/{HUB_PART})*)?");
     let claim = "pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/[^[:cntrl:]]*)?";
+    let page = format!("^https://(huggingface|hf)[.]co/{HUB_PART}/{HUB_PART}(/tree/{HUB_PART})?");
+    let corrected = format!("self.find('{page}').find('[.]co/.*').substring(4).replace('/tree/', '@')");
     json!([
         rule(
-            &format!("self.matches('^({hub}|{claim})$')"),
+            &format!("self.matches('^({hub}|{claim})$|{page}')"),
             "must be hf://org/name, hf://org/name@revision or pvc://claim/path",
         ),
+        {
+            "rule": format!("!self.matches('{page}')"),
+            "messageExpression": format!("'that is the address of a web page: write hf://' + {corrected}"),
+        },
         rule("!self.matches('/[.][.](/|$)')", "the path must stay inside the claim: remove '..'"),
     ])
 }
 
-pub(crate) fn cache_claim() -> Value {
-    json!([rule(
-        "!has(self.cacheClaim) || self.uri.startsWith('hf://')",
-        "cacheClaim is for a model on a hub: one on a claim is not downloaded",
-    )])
+pub(crate) fn source() -> Value {
+    json!([
+        rule(
+            "!has(self.cacheClaim) || self.uri.startsWith('hf://')",
+            "cacheClaim is for a model on a hub: one on a claim is not downloaded",
+        ),
+        rule(
+            "!has(self.fingerprint) || self.uri.startsWith('pvc://')",
+            "fingerprint is for a model on a claim: pin one on a hub with hf://org/name@commit",
+        ),
+    ])
+}
+
+pub(crate) fn keys() -> Value {
+    json!([rule("!has(self.apiKeySecret) || !has(self.apiKeysSecret)", "give apiKeySecret or apiKeysSecret, not both")])
 }
 
 pub(crate) fn size() -> Value {

@@ -47,6 +47,7 @@ use crate::{EngineUpdate, ModelDeploymentStatus, PodSettings, rules};
     printcolumn(name = "URL", type_ = "string", json_path = ".status.url", priority = 1)
 )]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules::keys()))]
 #[allow(clippy::duplicated_attributes, reason = "columns may have the same type")]
 pub struct ModelDeploymentSpec {
     /// Where the model is.
@@ -61,8 +62,10 @@ pub struct ModelDeploymentSpec {
     #[schemars(length(min = 1, max = 32), inner(length(min = 1, max = 256), regex(pattern = r"^[^\x00-\x1f]*$")))]
     #[schemars(extend("x-kubernetes-list-type" = "set"))]
     pub served_names: Option<Vec<String>>,
-    /// The key that requests must carry. Without this the API is open. Only the sidecar reads it, as its pod starts.
+    /// The one key that requests must carry. With neither this nor `apiKeysSecret`, the API is open.
     pub api_key_secret: Option<ApiKeySecret>,
+    /// Keys of which requests must carry one. A change to the Secret reaches every replica within two minutes.
+    pub api_keys_secret: Option<ApiKeysSecret>,
     /// Limits that the engine must keep. Those that are left out are fitted to the memory.
     #[serde(default)]
     #[schemars(extend("default" = {}))]
@@ -88,12 +91,16 @@ pub struct ModelDeploymentSpec {
 /// Where a model is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-validations" = rules::cache_claim()))]
+#[schemars(extend("x-kubernetes-validations" = rules::source()))]
 pub struct ModelSource {
     /// `hf://org/name`, `hf://org/name@revision` or `pvc://claim/path`.
     /// A hub's model is pinned to the commit that it has when first inspected, until this field changes.
     #[schemars(length(max = 1024), extend("x-kubernetes-validations" = rules::uri()))]
     pub uri: String,
+    /// The files on a claim are pinned to the fingerprint that they have when first inspected, and no pod serves
+    /// others. To move to new files at the same path, set this to their fingerprint, which the status then gives.
+    #[schemars(regex(pattern = "^[0-9a-f]{32}$"))]
+    pub fingerprint: Option<String>,
     /// The hub's token, for a private or gated model. Pods read it; the operator cannot.
     pub token_secret: Option<TokenSecret>,
     /// A PersistentVolumeClaim to keep the download on, so that later pods need not go to the hub.
@@ -124,6 +131,14 @@ pub struct ApiKeySecret {
     #[serde(default = "key")]
     #[schemars(length(max = 253), regex(pattern = rules::SECRET_KEY))]
     pub key: String,
+}
+
+/// A Secret in the resource's namespace. Each of its entries is an API key, and names it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ApiKeysSecret {
+    /// The Secret's name.
+    #[schemars(length(max = 253), regex(pattern = rules::OBJECT_NAME))]
+    pub name: String,
 }
 
 /// The GPUs of one replica.

@@ -7,6 +7,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_path_to_error::Segment;
 
 use crate::{CountedPod, Incidents, PinnedEngine, Recovery};
 
@@ -40,7 +42,7 @@ pub struct ModelDeploymentStatus {
     /// The model's names in the API.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub served_names: Vec<String>,
-    /// How the gateway checks an API key while no replica can.
+    /// The last Job that checked API keys for the gateway, while no replica could.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub api_key: Option<ApiKeyStatus>,
     /// The model that was last found. It stands for as long as `spec.model.uri` is the same.
@@ -67,9 +69,32 @@ pub struct ModelDeploymentStatus {
 }
 
 impl ModelDeploymentStatus {
+    /// What can be read of a stored status. A field that cannot is left out, and costs no other, such as a pin.
+    pub fn read(mut stored: Value) -> Self {
+        loop {
+            match serde_path_to_error::deserialize(&stored) {
+                Ok(status) => return status,
+                Err(error) if remove(&mut stored, &Vec::from_iter(error.path())).is_some() => {}
+                Err(_) => return Self::default(),
+            }
+        }
+    }
+
     /// The condition of this type.
     pub fn condition(&self, type_: &str) -> Option<&Condition> {
         self.conditions.iter().find(|condition| condition.type_ == type_)
+    }
+}
+
+fn remove(value: &mut Value, path: &[&Segment]) -> Option<Value> {
+    match path.split_first()? {
+        (Segment::Map { key }, []) => value.as_object_mut()?.remove(key),
+        (Segment::Seq { index }, []) => {
+            value.as_array_mut().filter(|all| *index < all.len()).map(|all| all.remove(*index))
+        }
+        (Segment::Map { key }, rest) => remove(value.get_mut(key)?, rest),
+        (Segment::Seq { index }, rest) => remove(value.get_mut(index)?, rest),
+        _ => None,
     }
 }
 
@@ -83,16 +108,16 @@ pub struct Warning {
     pub message: String,
 }
 
-/// What a Job made of the API key, so that neither the operator nor the gateway reads the Secret.
+/// How a Job that checked API keys ended. It has the Secret, so that neither the operator nor the gateway needs it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct ApiKeyStatus {
-    /// Where the key was read, as `name/key`.
+    /// Where the keys were read, as `name` or `name/key`.
     pub secret: String,
-    /// A salted, slow hash of the key.
+    /// Never set: the operator removes it. Backups that have it can still be applied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub verifier: Option<String>,
-    /// Why there is no verifier.
+    /// Why it checked no keys.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<String>,
     /// When a gateway asked for the check that this answers.
@@ -109,6 +134,9 @@ pub struct InspectedModel {
     /// The commit that every replica serves, if the model is on a hub.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
+    /// The fingerprint of the files that every replica serves, if the model is on a claim and its engine checks that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<String>,
     /// The size of its files.
     pub disk_bytes: i64,
     /// The sizes that the plan is made from.

@@ -11,6 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::runtime::reflector::Store;
 use kube::{Api, Resource, ResourceExt};
+use plimsoll_api::ApiKeys;
 use plimsoll_api::labels::MANAGER;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,7 +19,7 @@ use serde_json::json;
 
 use crate::cache::child;
 use crate::cause::{Cause, Halt, Reason};
-use crate::children::{Rollout, deployed_template, digest};
+use crate::children::{Rollout, deployed_template, digest, service, strategy};
 use crate::context::Context;
 use crate::model::{Model, owns};
 use crate::observe::{Circumstances, Sighting, rollout};
@@ -70,23 +71,43 @@ pub(crate) async fn budget(context: &Context, model: &Model, wanted: Option<PodD
     }
 }
 
-/// Scales a Deployment whose template is to stay as it is, and sees its last rollout through.
-pub(crate) async fn replicas_only(
+/// Whether a pod, or the template that the next is made from, lets in requests that the spec's keys would not.
+pub(crate) fn needs_fence(context: &Context, model: &Model, pods: &[Sighting]) -> bool {
+    let deployment = child(&context.cache.deployments, model);
+    pods.iter().any(|seen| seen.bypasses(model.keys())) || deployment.is_some_and(|it| bypasses_keys(&it, model))
+}
+
+fn bypasses_keys(deployment: &Deployment, model: &Model) -> bool {
+    let checked = deployment.spec.as_ref().and_then(|spec| ApiKeys::of_pod(spec.template.spec.as_ref()?));
+    !ApiKeys::are_enforced(model.keys(), checked.as_ref())
+}
+
+/// Keeps the Deployment's template as it is. It still scales, and sees its last rollout through.
+/// A template that lacks the spec's keys gets no pods, and the Service is fenced meanwhile.
+pub(crate) async fn all_but_template(
     context: &Context,
     model: &Model,
     replicas: Option<i32>,
     pods: &[Sighting],
 ) -> Result<(), Halt> {
-    let (Some(replicas), Some(deployment)) = (replicas, child(&context.cache.deployments, model)) else {
-        return Ok(());
+    let is_fenced = needs_fence(context, model, pods);
+    let routed = match child(&context.cache.services, model) {
+        Some(ours) => apply(context, model, service(model, is_fenced), Some(ours.metadata.clone())).await,
+        None => Ok(()),
     };
-    let how = deployed_template(&deployment).map(|it| rollout(pods, it, Circumstances::default(), Timestamp::now()));
+    let Some(deployment) = child(&context.cache.deployments, model) else { return routed };
+    let Some(deployed) = &deployment.spec else { return routed };
+    let replicas = if bypasses_keys(&deployment, model) { Some(0) } else { replicas.or(deployed.replicas) };
+    let given = Circumstances { is_fenced, ..Circumstances::default() };
+    let how = deployed_template(&deployment).map(|it| rollout(pods, it, given, Timestamp::now()));
     let paused = how == Some(Rollout::Paused);
-    let deployed = deployment.spec.as_ref().map(|it| (it.replicas, it.paused.unwrap_or_default()));
-    if deployed != Some((Some(replicas), paused)) {
+    let hurried = Some(strategy(Rollout::OldPodsFirst, false));
+    let hurried = hurried.filter(|wanted| is_fenced && deployed.strategy.as_ref() != Some(wanted));
+    if (deployed.replicas, deployed.paused.unwrap_or_default()) != (replicas, paused) || hurried.is_some() {
         // Not an apply, which would give up every field that it leaves out.
-        let changes =
+        let mut changes =
             json!({"replicas": replicas, "paused": paused, "minReadySeconds": how.map(Rollout::min_ready_seconds)});
+        hurried.into_iter().for_each(|strategy| changes["strategy"] = json!(strategy));
         let patch = Patch::Merge(json!({"metadata": {"uid": deployment.uid()}, "spec": changes}));
         let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
         api::<Deployment>(context, model)
@@ -94,7 +115,7 @@ pub(crate) async fn replicas_only(
             .await
             .map_err(Halt::api("Deployment"))?;
     }
-    Ok(())
+    routed
 }
 
 fn api<K: Child>(context: &Context, model: &Model) -> Api<K> {

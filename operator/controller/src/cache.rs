@@ -20,6 +20,7 @@ use plimsoll_api::{HeldRequests, labels};
 use serde::de::DeserializeOwned;
 
 use crate::model::{Model, owns};
+use crate::names::ServedNames;
 use crate::options::Installation;
 use crate::slim;
 
@@ -41,6 +42,8 @@ pub(crate) struct Cache {
 
 /// Which resources a change in the cluster bears on.
 enum Concern {
+    /// It has changed itself, which may bear on those that serve one of its names.
+    Resource(ObjectRef<Model>),
     Model(ObjectRef<Model>),
     Models(Vec<ObjectRef<Model>>),
     /// Those in this namespace that wait for an inspection.
@@ -58,8 +61,7 @@ pub(crate) fn watch(
     let ours = Watch { labels: format!("{}={}", labels::MANAGED_BY, labels::MANAGER), ..all };
     let gateways = Watch { namespace: Some(client.default_namespace()), labels: labels::DEMAND.into(), ..all };
 
-    let (models, model_changes) =
-        all.reflect(|model: &mut Model| model.metadata.annotations = None, |model| Some(Concern::Model(model.into())));
+    let (models, model_changes) = all.reflect(slim::model, |model| Some(Concern::Resource(model.into())));
     let (deployments, deployment_changes) = ours.reflect(slim::deployment, by_label);
     let (services, service_changes) = ours.reflect(|service: &mut Service| service.spec = None, by_label);
     let (budgets, budget_changes) =
@@ -72,8 +74,10 @@ pub(crate) fn watch(
     let cache = Cache { models: models.clone(), deployments, services, budgets, jobs, pods, leases };
     let changes = [model_changes, deployment_changes, service_changes, budget_changes, job_changes, pod_changes];
     let changes = stream::select_all(changes.into_iter().chain(lease_changes));
+    let mut served = ServedNames::default();
     let to_reconcile = changes.flat_map(move |concern| {
         stream::iter(match concern {
+            Concern::Resource(model) => [named(served.note(&models, &model)), vec![model]].concat(),
             Concern::Model(model) => vec![model],
             Concern::Models(models) => models,
             Concern::Inspection(namespace) => {

@@ -25,8 +25,6 @@ pub(crate) enum Reason {
     ApiError,
 
     InvalidSpec,
-    #[expect(dead_code, reason = "stored statuses have it, but every field of today's spec is implemented")]
-    UnsupportedSetting,
     /// With what is too small.
     DoesNotFit(protocol::Reason),
     NameTaken,
@@ -63,9 +61,9 @@ impl Reason {
             Recovering | UnderPressure | CrashLooping | InsufficientGpu | Unschedulable | NoNodeGroupFits
             | ScaleUpFailed | VolumeUnavailable | ApiError => Outlook::Trouble,
             Engine(reason) if reason.is_transient() => Outlook::Trouble,
-            Engine(_) | InvalidSpec | UnsupportedSetting | DoesNotFit(_) | NameTaken | ClaimNotFound
-            | SecretNotFound | ImageUnavailable | ContainerRefused | QuotaExceeded | PodSecurityViolation
-            | ApiRefused | RecoveryExhausted | RolloutStuck => Outlook::Stalled,
+            Engine(_) | InvalidSpec | DoesNotFit(_) | NameTaken | ClaimNotFound | SecretNotFound | ImageUnavailable
+            | ContainerRefused | QuotaExceeded | PodSecurityViolation | ApiRefused | RecoveryExhausted
+            | RolloutStuck => Outlook::Stalled,
         }
     }
 

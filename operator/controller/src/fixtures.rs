@@ -56,6 +56,7 @@ pub fn engine() -> Engine {
         image: "example.com/plimsoll:1".into(),
         cuda_image: "example.com/plimsoll:1-cuda".into(),
         pull_policy: "IfNotPresent".into(),
+        interface: Engine::INTERFACE,
     }
 }
 
@@ -75,7 +76,7 @@ pub fn smollm2() -> Inspected {
         qk_norm: false,
         quantization_group: None,
     };
-    Inspected { shape, commit: Some("c0".repeat(20)), disk_bytes: Bytes::mib(260), flaw: None }
+    Inspected { shape, commit: Some("c0".repeat(20)), fingerprint: None, disk_bytes: Bytes::mib(260), flaw: None }
 }
 
 pub fn llama_8b() -> Inspected {
@@ -90,5 +91,5 @@ pub fn llama_8b() -> Inspected {
         tied_embeddings: false,
         ..smollm2().shape
     };
-    Inspected { shape, commit: None, disk_bytes: Bytes::mib(15_400), flaw: None }
+    Inspected { shape, commit: None, fingerprint: None, disk_bytes: Bytes::mib(15_400), flaw: None }
 }

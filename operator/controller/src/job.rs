@@ -1,9 +1,9 @@
-//! Starts and deletes the short Jobs that do what the operator may not, and reads their last words.
+//! Starts and deletes the short Jobs that do what the operator may not, and reads how they ended.
 
 use std::sync::Arc;
 
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
 use kube::api::{DeleteParams, PostParams, Preconditions};
 use kube::{Api, ResourceExt};
 use plimsoll_api::labels;
@@ -20,8 +20,12 @@ pub(crate) struct Attempt {
 }
 
 impl Attempt {
-    /// What `read` makes of the container's termination message, or else how the Job ended. Nothing, while it runs.
-    pub fn last_words<T>(&self, container: &str, read: impl Fn(&str) -> Option<T>) -> Option<Result<T, String>> {
+    /// What `read` makes of the container's exit, or else how the Job ended. Nothing, while it runs.
+    pub fn outcome<T>(
+        &self,
+        container: &str,
+        read: impl Fn(&ContainerStateTerminated) -> Option<T>,
+    ) -> Option<Result<T, String>> {
         let silent = |how: &str| Some(Err(how.into()));
         let Some(pod) = &self.pod else {
             let mut conditions = self.job.status.as_ref()?.conditions.iter().flatten();
@@ -31,7 +35,7 @@ impl Attempt {
         let status = pod.status.as_ref()?;
         let container = status.container_statuses.iter().flatten().find(|it| it.name == container);
         match container.and_then(|container| container.state.as_ref()?.terminated.as_ref()) {
-            Some(exit) => Some(read(exit.message.as_deref().unwrap_or_default()).ok_or_else(|| describe_exit(exit))),
+            Some(exit) => Some(read(exit).ok_or_else(|| describe_exit(exit))),
             None if status.phase.as_deref() == Some("Failed") => {
                 silent(status.message.as_deref().unwrap_or("its pod failed"))
             }

@@ -1,13 +1,12 @@
-//! Brings `status.apiKey` up to date when a gateway asks, by running a Job.
+//! Runs the Job that checks API keys when a gateway asks, and records in `status.apiKey` how it went.
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use plimsoll_api::{ApiKeyStatus, labels};
-use plimsoll_protocol::KeyVerifier;
 
 use crate::cause::Halt;
-use crate::children::{self, HASHER};
+use crate::children::{self, CHECKER};
 use crate::context::Context;
 use crate::job::{self, Attempt};
 use crate::model::owns;
@@ -15,16 +14,17 @@ use crate::validate::Valid;
 
 /// A failure here does not keep the model from serving.
 pub(crate) async fn check(context: &Context, valid: &Valid<'_>, status: &mut Option<ApiKeyStatus>) {
-    let Some(secret) = &valid.spec.api_key_secret else {
+    let model = valid.model;
+    let Some(keys) = model.keys() else {
         *status = None;
         return;
     };
-    let (model, source) = (valid.model, format!("{}/{}", secret.name, secret.key));
-    status.take_if(|status| status.secret != source);
+    let secret = keys.to_string();
+    status.take_if(|status| status.secret != secret);
     let checked = status.as_ref().and_then(|status| status.check_time.clone());
 
     // Its name follows from the check before it, so one runs at a time, however many gateways ask.
-    let name = format!("plimsoll-key-{}", children::digest(&(model.uid(), &source, &checked)));
+    let name = format!("plimsoll-key-{}", children::digest(&(model.uid(), &secret, &checked)));
     let attempts = job::attempts(context, model, labels::KEY_OF).into_iter().filter(|it| owns(model, &*it.job));
     let (current, spent): (Vec<_>, Vec<_>) = attempts.partition(|attempt| attempt.job.name_any() == name);
     for attempt in spent {
@@ -34,25 +34,24 @@ pub(crate) async fn check(context: &Context, valid: &Valid<'_>, status: &mut Opt
 
     let asked = context.cache.held(Timestamp::now()).filter_map(|mut held| held.key_checks.remove(&model.path())).max();
     let outcome = match (current.first(), asked.filter(|asked| Some(asked) > checked.as_ref())) {
-        (Some(attempt), _) => answer(attempt),
+        (Some(attempt), _) => outcome(attempt),
         (None, Some(asked)) => {
-            let job = children::key_job(valid, &context.engine, secret, name, &asked);
+            let job = children::key_job(valid, &context.engine, keys, name, &asked);
             let refusal = job::start(context, model, &job).await.err().map(Halt::api("Job"));
             refusal.map(|refusal| (asked, Err(refusal.cause().message)))
         }
         (None, None) => None,
     };
-    if let Some((asked, hashed)) = outcome {
-        let failure = hashed.as_ref().err().map(|how| format!("The key in the Secret {source} was not hashed: {how}"));
-        let verifier = hashed.ok().map(|verifier| verifier.to_string());
-        *status = Some(ApiKeyStatus { secret: source, verifier, failure, check_time: Some(asked) });
+    if let Some((asked, ended)) = outcome {
+        let failure = ended.err().map(|how| format!("Keys were not checked against the Secret {secret}: {how}"));
+        *status = Some(ApiKeyStatus { secret, verifier: None, failure, check_time: Some(asked) });
     }
 }
 
-/// When it was asked for, and what came of it. Nothing, while it runs.
-fn answer(attempt: &Attempt) -> Option<(Time, Result<KeyVerifier, String>)> {
+/// When it was asked for, and how it ended. Nothing, while it runs.
+fn outcome(attempt: &Attempt) -> Option<(Time, Result<(), String>)> {
     let asked = attempt.job.annotations().get(labels::ASKED)?.parse().ok()?;
-    Some((Time(asked), attempt.last_words(HASHER, |message| message.parse().ok())?))
+    Some((Time(asked), attempt.outcome(CHECKER, |exit| (exit.exit_code == 0).then_some(()))?))
 }
 
 #[cfg(test)]
@@ -65,14 +64,14 @@ mod tests {
 
     fn job_for(pod: serde_json::Value) -> k8s_openapi::api::batch::v1::Job {
         let model = model(json!({"apiKeySecret": {"name": "keys"}, "gpu": {}, "pod": pod}));
-        let valid = validate(&model).unwrap();
-        children::key_job(&valid, &engine(), valid.spec.api_key_secret.as_ref().unwrap(), "j".into(), &Time(at(7)))
+        children::key_job(&validate(&model).unwrap(), &engine(), model.keys().unwrap(), "j".into(), &Time(at(7)))
     }
 
     #[test]
     fn nothing_in_the_job_leads_to_a_gpu_node_or_to_the_models_service() {
-        let placed =
-            json!({"nodeSelector": {"pool": "gpu"}, "priorityClassName": "high", "runtimeClassName": "nvidia"});
+        let placed = json!({
+            "nodeSelector": {"pool": "gpu"}, "priorityClassName": "high", "runtimeClassName": "nvidia", "image": "own",
+        });
         let job = job_for(placed);
         assert_eq!(job, job_for(json!({})));
         for word in [children::GPU, labels::MODEL, "persistentVolumeClaim"] {
@@ -81,14 +80,13 @@ mod tests {
     }
 
     #[test]
-    fn only_a_verifier_is_taken_as_one() {
-        let answered = |code: i32, message: &str| {
-            let ended = json!({"name": HASHER, "state": {"terminated": {"exitCode": code, "message": message}}});
+    fn a_job_that_fails_says_why() {
+        let ended = |code: i32, message: &str| {
+            let ended = json!({"name": CHECKER, "state": {"terminated": {"exitCode": code, "message": message}}});
             let pod = Some(pod("p", "", json!({"containerStatuses": [ended]})).into());
-            answer(&Attempt { job: job_for(json!({})).into(), pod }).unwrap()
+            outcome(&Attempt { job: job_for(json!({})).into(), pod }).unwrap()
         };
-        let verifier = KeyVerifier::new(b"key", "the-models-uid").unwrap();
-        assert_eq!(answered(0, &verifier.to_string()), (Time(at(7)), Ok(verifier)));
-        assert!(answered(1, "error: the API key is empty").1.unwrap_err().ends_with("the API key is empty"));
+        assert_eq!(ended(0, ""), (Time(at(7)), Ok(())));
+        assert!(ended(1, "error: there is no API key").1.unwrap_err().ends_with("there is no API key"));
     }
 }

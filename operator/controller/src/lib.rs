@@ -3,14 +3,14 @@
 //! ```text
 //! pods, /report ─► observe ─► scale ─────────────────────────┐
 //!                                                            ▼
-//! Model ─► validate ─► inspect ─► size ─► pin ─► children ─► apply ─► recover
-//!              │          │         │                          │         │   a step that cannot go on gives a Cause
-//!              └──────────┴────┬────┴──────────────────────────┴─────────┘
+//! Model ─► validate ─► pin ─► inspect ─► size ─► children ─► apply ─► recover
+//!              │                 │         │                   │         │   a step that cannot go on gives a Cause
+//!              └───────────────┬─┴─────────┴───────────────────┴─────────┘
 //!                            status ─► conditions, events
 //! ```
 //!
-//! `reconcile` drives the steps. What they decide and build is pure; only `job`, `pin`, `apply`, `recover`, `observe`
-//! and `status` call the API. Beside the steps, `key` hashes an API key when a gateway asks.
+//! `reconcile` drives the steps. What they decide and build is pure; only `job`, `apply`, `recover`, `observe`
+//! and `status` call the API. Beside the steps, `key` has API keys checked when a gateway asks.
 
 mod apply;
 mod cache;
@@ -29,12 +29,15 @@ mod leader;
 mod memo;
 mod metrics;
 mod model;
+mod names;
 mod observe;
 mod options;
 mod pin;
 mod reconcile;
 mod recover;
 mod reference;
+#[cfg(test)]
+mod released;
 mod scale;
 mod size;
 mod slim;

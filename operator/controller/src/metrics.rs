@@ -92,8 +92,9 @@ mod tests {
     fn only_the_leader_tells_of_the_models() {
         let stalled =
             json!({"type": "Stalled", "status": "True", "reason": "R", "message": "", "lastTransitionTime": at(0)});
-        let status = object(json!({"conditions": [stalled], "desiredReplicas": 2, "oom": {"count": 3}}));
-        let (metrics, models) = (Metrics::new().unwrap(), [Arc::new(Model { status, ..model(json!({})) })]);
+        let mut model = model(json!({}));
+        model.status = object(json!({"conditions": [stalled], "desiredReplicas": 2, "oom": {"count": 3}}));
+        let (metrics, models) = (Metrics::new().unwrap(), [Arc::new(model)]);
         assert!(!metrics.render(&models).unwrap().contains("plimsoll_model"));
 
         metrics.lead();

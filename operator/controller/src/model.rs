@@ -2,22 +2,40 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{Resource, ResourceExt};
-use plimsoll_api::{ModelDeployment, ModelDeploymentSpec, ModelDeploymentStatus};
-use serde::{Deserialize, Deserializer};
+use plimsoll_api::{ApiKeys, InspectedModel, ModelDeployment, ModelDeploymentSpec, ModelDeploymentStatus};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::children::digest;
+
+pub(crate) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// Reading one never fails, because a failure would end the watch for every resource in the cluster.
 /// The spec and the status are read apart, so that a bad spec does not lose the pinned commit.
 #[derive(Clone, Debug, Deserialize, Resource)]
 #[resource(inherit = ModelDeployment)]
+#[serde(from = "Stored")]
 pub(crate) struct Model {
     pub metadata: ObjectMeta,
-    #[serde(default = "missing", deserialize_with = "spec_or_error")]
     pub spec: Result<ModelDeploymentSpec, String>,
-    #[serde(default, deserialize_with = "status_or_default")]
     pub status: ModelDeploymentStatus,
+    keys: Option<ApiKeys>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Stored {
+    metadata: ObjectMeta,
+    spec: Value,
+    status: Value,
+}
+
+impl From<Stored> for Model {
+    fn from(Stored { metadata, spec, status }: Stored) -> Self {
+        let (keys, status) = (ApiKeys::of_spec(&spec), ModelDeploymentStatus::read(status));
+        let spec = serde_path_to_error::deserialize(spec).map_err(|error| format!("spec.{error}"));
+        Self { metadata, spec, status, keys }
+    }
 }
 
 impl Model {
@@ -32,6 +50,18 @@ impl Model {
     /// `NAMESPACE/NAME`, as the gateway knows it.
     pub fn path(&self) -> String {
         format!("{}/{}", self.namespace(), self.name())
+    }
+
+    /// The API keys that the spec asks for, even if the rest of it cannot be read.
+    pub fn keys(&self) -> Option<&ApiKeys> {
+        self.keys.as_ref()
+    }
+
+    /// The status in the backup that it was made from, until it has pins of its own. The API server drops the status
+    /// of a new object, but `kubectl apply` has also put all that it was given into an annotation.
+    pub fn backed_up_status(&self) -> Option<ModelDeploymentStatus> {
+        let applied = self.annotations().get(LAST_APPLIED).filter(|_| self.status.engine.is_none())?;
+        Some(ModelDeploymentStatus::read(serde_json::from_str::<Stored>(applied).ok()?.status))
     }
 
     pub fn autoscales(&self) -> bool {
@@ -55,10 +85,16 @@ impl Model {
         Some(digest(&spec))
     }
 
+    /// Whether the spec names the model that was `found`.
+    pub fn asks_for(&self, found: &InspectedModel) -> bool {
+        self.spec.as_ref().is_ok_and(|ModelDeploymentSpec { model, .. }| {
+            model.uri == found.uri && (model.fingerprint.is_none() || model.fingerprint == found.fingerprint)
+        })
+    }
+
     /// Whether the model that the spec names has yet to be found.
     pub fn awaits_inspection(&self) -> bool {
-        let found = self.status.model.as_ref().map(|found| &found.uri);
-        self.spec.as_ref().is_ok_and(|spec| found != Some(&spec.model.uri))
+        self.spec.is_ok() && !self.status.model.as_ref().is_some_and(|found| self.asks_for(found))
     }
 }
 
@@ -75,18 +111,6 @@ pub(crate) fn owns(owner: &impl Resource, object: &impl Resource) -> bool {
 
 pub(crate) fn is_ending(object: &impl Resource) -> bool {
     object.meta().deletion_timestamp.is_some()
-}
-
-fn missing() -> Result<ModelDeploymentSpec, String> {
-    Err("spec is missing".into())
-}
-
-fn spec_or_error<'de, D: Deserializer<'de>>(input: D) -> Result<Result<ModelDeploymentSpec, String>, D::Error> {
-    Ok(serde_path_to_error::deserialize(Value::deserialize(input)?).map_err(|error| format!("spec.{error}")))
-}
-
-fn status_or_default<'de, D: Deserializer<'de>>(input: D) -> Result<ModelDeploymentStatus, D::Error> {
-    Ok(serde_json::from_value(Value::deserialize(input)?).unwrap_or_default())
 }
 
 #[cfg(test)]
@@ -106,8 +130,19 @@ mod tests {
     }
 
     #[test]
-    fn an_unreadable_status_is_started_afresh() {
-        let object = json!({"metadata": {}, "spec": {"model": {"uri": "hf://a/b"}}, "status": {"replicas": "two"}});
-        assert!(serde_json::from_value::<Model>(object).unwrap().awaits_inspection());
+    fn an_unreadable_field_of_the_status_costs_no_other() {
+        let model = json!({"commit": "abc", "shape": {"layers": "two", "hidden": 8}});
+        let status =
+            json!({"replicas": "two", "conditions": [{"lastTransitionTime": 7}], "model": model, "oom": {"count": 3}});
+        let read = serde_json::from_value::<Model>(json!({"status": status})).unwrap().status;
+        let InspectedModel { commit, shape, .. } = read.model.unwrap();
+        assert_eq!((commit.as_deref(), shape.hidden, read.oom.count), (Some("abc"), 8, 3));
+    }
+
+    #[test]
+    fn an_unreadable_spec_still_asks_for_its_keys() {
+        let spec = json!({"replicas": "two", "apiKeysSecret": {"name": "clients"}});
+        let model: Model = serde_json::from_value(json!({"spec": spec})).unwrap();
+        assert!(model.spec.is_err() && model.keys().is_some());
     }
 }

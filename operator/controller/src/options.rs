@@ -18,6 +18,19 @@ pub struct Engine {
     #[arg(long = "engine-pull-policy", default_value = "IfNotPresent")]
     #[arg(value_parser = ["Always", "IfNotPresent", "Never"])]
     pub pull_policy: String,
+    /// The version of the flags that those images take.
+    #[arg(skip = Self::INTERFACE)]
+    pub interface: i32,
+}
+
+impl Engine {
+    /// Raise it when a pod is given a flag that the last release's image would refuse.
+    pub const INTERFACE: i32 = 3;
+
+    /// Whether it takes `--api-keys-dir` and `--fingerprint`.
+    pub(crate) fn checks_files(&self) -> bool {
+        self.interface >= 3
+    }
 }
 
 /// How the operator is installed.

@@ -11,11 +11,11 @@ use crate::claim::ExclusiveClaim;
 use crate::context::Context;
 use crate::model::{Model, is_ending};
 use crate::observe::{Circumstances, Sighting};
-use crate::pin::{Choice, Pin};
+use crate::pin::{Choice, Given, Pin};
 use crate::recover::{InPlace, Room};
 use crate::status::{Findings, Summary};
 use crate::validate::validate;
-use crate::{apply, children, inspect, key, observe, pin, recover, scale, size, status, warnings, wording};
+use crate::{apply, children, inspect, key, names, observe, recover, scale, size, status, warnings, wording};
 
 /// Goes as far towards the spec as it can, and then, however far that was, says how things stand.
 pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action, kube::Error> {
@@ -27,16 +27,22 @@ pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action
     let mut findings = Findings::remembered(model);
     (findings.news, findings.counted) = recover::count(&model.status, &pods, Timestamp::now());
     findings.replicas = scale::desired(context, model, &pods);
-    findings.engine = pin::pinned(context, model).await?;
     findings.url = Some(children::url(model, context.installation.gateway_url.as_deref()));
 
     let halt = match converge(model, context, &pods, &mut findings).await {
         Ok(()) => None,
         Err(Halt::Api { error, .. }) if namespace_is_ending(&error) => return Ok(Action::await_change()),
         Err(halt) if findings.template.is_some() => Some(halt),
-        // The pods that are serving stay as they are, but can still be scaled.
-        Err(halt) => Some(apply::replicas_only(context, model, findings.replicas, &pods).await.err().unwrap_or(halt)),
+        // The pods that are serving stay as they are, if they check the keys, but can still be scaled.
+        Err(halt) => {
+            Some(apply::all_but_template(context, model, findings.replicas, &pods).await.err().unwrap_or(halt))
+        }
     };
+    if context.has_gateway() {
+        let rivals = names::serving(&context.cache.models, model.namespace(), &findings.served_names);
+        findings.warnings.extend(names::warnings(model, &findings.served_names, &rivals));
+    }
+    findings.warnings.extend(model.keys().filter(|_| apply::needs_fence(context, model, &pods)).map(warnings::fenced));
     let fleet = observe::fleet(context, model, &pods, findings.template.as_deref()).await;
     let summary = Summary::new(model, findings, halt.as_ref().map(Halt::cause), &fleet, &pods, Timestamp::now());
     status::publish(&context.client, model, &summary).await?;
@@ -52,19 +58,21 @@ async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings:
     key::check(context, &valid, &mut findings.api_key).await;
     let exclusive_claim = ExclusiveClaim::of(context, &valid).await;
     findings.warnings = warnings::warnings(valid.spec, exclusive_claim.as_ref(), context.has_gateway());
-    let inspected = inspect::inspect(context, &valid, findings).await?;
 
-    let (recorded, deployment, engine) =
-        (findings.recovery.clone(), child(&context.cache.deployments, model), findings.engine.clone());
-    let pin = Pin {
-        pinned: engine.as_ref(),
+    let (recorded, deployment) = (findings.recovery.clone(), child(&context.cache.deployments, model));
+    let given = Given {
+        pinned: findings.engine.as_ref(),
         deployed: deployment.as_deref().and_then(children::deployed_template),
         offered: &context.engine,
         update: context.installation.engine_update,
     };
+    let pin = Pin::new(&valid, &recorded, given);
+    findings.warnings.extend(warnings::outdated(&valid, &pin.engine, &context.engine));
+    let inspected = inspect::inspect(context, &valid, &pin.engine, exclusive_claim.is_some(), findings).await?;
+
     let mut estimate = size::estimate(&valid, &inspected)?;
     // That engine plans for itself, and it fitted when it was pinned.
-    findings.planned = match pin.keeps_another_engine(&valid, &recorded) && estimate.waive_shortfall() {
+    findings.planned = match pin.keeps_another_engine && estimate.waive_shortfall() {
         true => model.status.plan.as_ref().and_then(|plan| plan.planned.clone()),
         false => Some(estimate.figures()),
     };
@@ -74,22 +82,22 @@ async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings:
         return Err(wording::failure(flaw).into());
     }
 
-    let Choice { template, pinned } =
-        pin.choose(&valid, &recorded, |engine| children::model_pod(&valid, engine, &inspected, &needs, &recorded));
+    let pod = children::model_pod(&valid, &pin.engine, &inspected, &needs, &recorded);
+    let Choice { template, mut pinned } = pin.choose(pod);
     let given = Circumstances {
         has_exclusive_claim: exclusive_claim.is_some(),
         has_gateway: context.has_gateway(),
-        is_steered: valid.sizing.gpu_type.is_some(),
+        is_fenced: apply::needs_fence(context, model, pods),
     };
     let rollout = observe::rollout(pods, &pinned.template, given, Timestamp::now());
     let deployment = template.map(|pod| children::deployment(&valid, pod, findings.replicas, rollout));
     let keeps_template = deployment.is_none();
-    apply::children(context, model, children::service(&valid), deployment).await?;
+    apply::children(context, model, children::service(model, given.is_fenced), deployment).await?;
     if keeps_template {
-        apply::replicas_only(context, model, findings.replicas, pods).await?;
+        apply::all_but_template(context, model, findings.replicas, pods).await?;
     }
     let current: Vec<_> = pods.iter().filter(|seen| seen.is_live() && seen.is_of(&pinned.template)).collect();
-    findings.warnings.extend(warnings::outdated(&valid, &pinned, &context.engine));
+    pinned.is_untried &= !current.iter().any(|seen| seen.is_ready());
     findings.served_names = valid.served_names();
     (findings.template, findings.engine) = (Some(pinned.template.clone()), Some(pinned));
 

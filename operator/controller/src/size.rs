@@ -33,6 +33,9 @@ pub(crate) struct Needs {
 }
 
 pub(crate) fn estimate(valid: &Valid, model: &Inspected) -> Result<Estimate, Cause> {
+    if let (Some(_), Err(problem)) = (&valid.spec.gpu, model.shape.check_for_gpu()) {
+        return Err(Cause::new(Reason::DoesNotFit(Kind::UnsupportedModel), format!("Its {problem}. Remove spec.gpu")));
+    }
     estimate_for(valid.sizing, valid, model)
 }
 
@@ -181,6 +184,17 @@ mod tests {
             assert!(message.starts_with("spec.limits.kvDtype is fp8, but this model's keys have a bias"), "{message}");
             assert!(message.contains("use auto, and lower spec.limits.maxContext"), "{message}");
         }
+    }
+
+    #[test]
+    fn a_model_that_the_cuda_kernels_cannot_run_fits_no_gpu() {
+        let mut odd = llama_8b();
+        odd.shape.head_dim = 100;
+        for gpu in [json!({"type": "l4"}), json!({})] {
+            let Cause { reason, message } = size(json!({"gpu": gpu}), &odd).unwrap_err();
+            assert!(reason == Reason::DoesNotFit(Kind::UnsupportedModel) && message.contains("head_dim is 100"));
+        }
+        assert!(size(json!({}), &odd).is_ok());
     }
 
     #[test]

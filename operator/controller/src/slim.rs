@@ -3,41 +3,56 @@
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
-use plimsoll_api::labels;
+use plimsoll_api::{ApiKeys, labels};
+
+use crate::model::{LAST_APPLIED, Model};
+
+/// What was last applied is of use only until the status has pins.
+pub(crate) fn model(model: &mut Model) {
+    let is_new = model.status.engine.is_none();
+    model.metadata.annotations.iter_mut().for_each(|all| all.retain(|key, _| is_new && key == LAST_APPLIED));
+}
 
 pub(crate) fn deployment(deployment: &mut Deployment) {
     deployment.metadata.annotations = None;
     let Some(spec) = &mut deployment.spec else { return };
-    (spec.selector, spec.strategy, spec.template.spec) = (LabelSelector::default(), None, None);
+    spec.selector = LabelSelector::default();
+    spec.template.spec = spec.template.spec.take().filter(|pod| ApiKeys::of_pod(pod).is_some()).map(pod_spec);
     if let Some(template) = &mut spec.template.metadata {
         template.labels = None;
         keep_our_annotations(template);
     }
 }
 
-/// Of the spec, only the node and the containers' limits are kept.
 pub(crate) fn pod(pod: &mut Pod) {
     keep_our_annotations(&mut pod.metadata);
-    let limits_only = |containers: Vec<Container>| {
-        let slimmed = containers.into_iter().map(|Container { name, resources, .. }| {
-            let resources = resources.map(|all| ResourceRequirements { requests: None, ..all });
-            Container { name, resources, ..Container::default() }
-        });
-        // Collected in place, a list of one would keep the room for four that it was parsed into.
-        slimmed.collect::<Box<[_]>>().into_vec()
-    };
-    pod.spec = pod.spec.take().map(|spec| PodSpec {
-        node_name: spec.node_name,
-        containers: limits_only(spec.containers),
-        init_containers: spec.init_containers.map(limits_only),
-        ..PodSpec::default()
-    });
+    pod.spec = pod.spec.take().map(pod_spec);
     let Some(status) = &mut pod.status else { return };
     for containers in [&mut status.init_container_statuses, &mut status.container_statuses].into_iter().flatten() {
         containers.shrink_to_fit();
         for container in containers {
             (container.resources, container.allocated_resources, container.volume_mounts) = (None, None, None);
         }
+    }
+}
+
+/// Only the node, the containers' limits and the source of the API keys are kept.
+fn pod_spec(spec: PodSpec) -> PodSpec {
+    let slim = |containers: Vec<Container>| {
+        let slimmed = containers.into_iter().map(|Container { name, resources, env, .. }| {
+            let resources = resources.map(|all| ResourceRequirements { requests: None, ..all });
+            let env = env.into_iter().flatten().find(|it| it.name == ApiKeys::VARIABLE).map(|key| vec![key]);
+            Container { name, resources, env, ..Container::default() }
+        });
+        // Collected in place, a list of one would keep the room for four that it was parsed into.
+        slimmed.collect::<Box<[_]>>().into_vec()
+    };
+    PodSpec {
+        node_name: spec.node_name,
+        containers: slim(spec.containers),
+        init_containers: spec.init_containers.map(slim),
+        volumes: spec.volumes.into_iter().flatten().find(|it| it.name == ApiKeys::VOLUME).map(|keys| vec![keys]),
+        ..PodSpec::default()
     }
 }
 

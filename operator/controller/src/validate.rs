@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use plimsoll_api::{Gpu, KvDtype, ModelDeploymentSpec};
+use plimsoll_api::{ApiKeys, Gpu, KvDtype, ModelDeploymentSpec};
 use plimsoll_plan::{Bytes, Device, Dtype, GpuType, Quantization, Sizing, Tokens};
 use plimsoll_protocol::HubModel;
 
 use crate::cause::{Cause, Reason};
-use crate::children::{API_KEY, CACHE_PATH, CLAIM_PATH, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX};
+use crate::children::{CACHE_PATH, CLAIM_PATH, KEYS_FOLDER, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX};
 use crate::model::Model;
 
 /// A resource whose spec can be acted on.
@@ -129,14 +129,14 @@ fn size(field: &str, quantity: Option<&Quantity>) -> Result<Option<Bytes>, Cause
 fn check_reserved_names(spec: &ModelDeploymentSpec) -> Result<(), Cause> {
     let pod = &spec.pod;
     let sets = |name: &str| pod.env.iter().flatten().any(|variable| variable.name == name);
-    let ours = [CACHE_PATH, CLAIM_PATH, SOCKET_FOLDER, STEPS_FOLDER];
+    let ours = [CACHE_PATH, CLAIM_PATH, KEYS_FOLDER, SOCKET_FOLDER, STEPS_FOLDER];
 
     let problem = if sets("HF_HOME") {
         "spec.pod.env sets HF_HOME, but downloads go to a volume that the plan has sized: remove it".into()
     } else if sets("HF_TOKEN") && spec.model.token_secret.is_some() {
         "spec.pod.env sets HF_TOKEN, and so does spec.model.tokenSecret: remove one".into()
-    } else if sets(API_KEY) {
-        format!("spec.pod.env sets {API_KEY}, which the gateway would not know of: use spec.apiKeySecret")
+    } else if sets(ApiKeys::VARIABLE) {
+        format!("spec.pod.env sets {}, which the gateway would not know of: use spec.apiKeySecret", ApiKeys::VARIABLE)
     } else if let Some(volume) = pod.volumes.iter().flatten().find(|volume| volume.name.starts_with(VOLUME_PREFIX)) {
         format!("spec.pod.volumes has {}, but names in {VOLUME_PREFIX} are the operator's: rename it", volume.name)
     } else if let Some(mount) = pod.volume_mounts.iter().flatten().find(|mount| ours.contains(&&*mount.mount_path)) {

@@ -1,6 +1,6 @@
 //! What does not stop a model from serving, but must not pass in silence.
 
-use plimsoll_api::{ModelDeploymentSpec, PinnedEngine, PlanFigures, Warning};
+use plimsoll_api::{ApiKeys, ModelDeploymentSpec, PlanFigures, Warning};
 use plimsoll_plan::Bytes;
 
 use crate::children::is_reserved_label;
@@ -45,16 +45,22 @@ pub(crate) fn warnings(spec: &ModelDeploymentSpec, claim: Option<&ExclusiveClaim
 }
 
 /// That the pods are pinned to another engine than the operator's.
-pub(crate) fn outdated(valid: &Valid, pinned: &PinnedEngine, offered: &Engine) -> Option<Warning> {
+pub(crate) fn outdated(valid: &Valid, pinned: &Engine, offered: &Engine) -> Option<Warning> {
     let (has, could_have) = match valid.spec.gpu.is_some() && pinned.image == offered.image {
         true => (&pinned.cuda_image, &offered.cuda_image),
         false => (&pinned.image, &offered.image),
     };
-    let is_blind = pinned.interface == 0 && valid.spec.autoscaling.is_some();
-    let loss = if is_blind { ", which reports no demand, so the model cannot sleep" } else { "" };
+    let keeps_old_key = valid.model.keys().is_some() && !pinned.checks_files();
+    let loss = if keeps_old_key { ", which reads its API key only as a pod starts" } else { "" };
     let advice = format!("To roll them onto {could_have}, set spec.engineUpdate: Automatic");
-    (has != could_have && valid.spec.pod.image.is_none())
+    ((has != could_have || keeps_old_key) && valid.spec.pod.image.is_none())
         .then(|| warning("EnginePinned", format!("The pods stay on {has}{loss}. {advice}")))
+}
+
+/// That pods are stopped before others are ready, since they would answer without `keys`.
+pub(crate) fn fenced(keys: &ApiKeys) -> Warning {
+    let message = format!("The pods that do not check the keys in the Secret {keys} get no requests, and are stopped");
+    warning("KeysNotEnforced", message)
 }
 
 /// That a replica has found a GPU with other memory than `spec.gpu` describes.

@@ -50,6 +50,10 @@ pub(crate) fn failure(failure: &Failure) -> Cause {
         Kind::ModelAccessDenied => {
             Cause::new(Reason::Engine(*kind), advised("Check spec.model.uri, and the token in spec.model.tokenSecret"))
         }
+        Kind::ModelChanged => Cause::new(
+            Reason::Engine(*kind),
+            advised("Put the pinned files back, or roll out the new ones by setting spec.model.fingerprint to theirs"),
+        ),
         Kind::DeviceUnavailable => Cause::new(Reason::Engine(*kind), advised("To serve on the CPU, remove spec.gpu")),
         _ => Cause::new(Reason::Engine(*kind), message),
     }

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use plimsoll_api::name_rank;
+
 use crate::error::Error;
+use crate::key::KeyChecker;
 use crate::lock;
 use crate::model::{Listing, Model, ModelId, View};
 use crate::replica::{Endpoint, Replica};
@@ -21,10 +24,18 @@ impl Directory {
     /// Records where the pod `name` takes requests, or that it takes none. Those that it has go on.
     pub fn set_replica(&self, id: &ModelId, name: &str, endpoint: Option<Endpoint>) {
         self.change(id, |view| {
-            view.replicas.retain(|replica| replica.name != name || Some(replica.endpoint) == endpoint);
+            view.replicas.retain(|replica| replica.name != name || Some(&replica.endpoint) == endpoint.as_ref());
             if view.replicas.iter().all(|replica| replica.name != name) {
                 view.replicas.extend(endpoint.map(|endpoint| Replica::new(id, name, endpoint)));
             }
+        });
+    }
+
+    /// Records where the pod `name` checks API keys, or that it does not.
+    pub fn set_checker(&self, id: &ModelId, name: &str, checker: Option<KeyChecker>) {
+        self.change(id, |view| {
+            view.checkers.remove(name);
+            view.checkers.extend(checker.map(|checker| (name.into(), checker)));
         });
     }
 
@@ -32,7 +43,8 @@ impl Directory {
         let mut models = lock(&self.0);
         let model = models.entry(id.clone()).or_insert_with(|| Arc::new(Model { id: id.clone(), ..Model::default() }));
         model.view.send_modify(change);
-        if matches!(&*model.view.borrow(), View { listing: None, replicas } if replicas.is_empty()) {
+        if matches!(&*model.view.borrow(), View { listing: None, replicas, checkers } if replicas.is_empty() && checkers.is_empty())
+        {
             models.remove(id);
         }
     }
@@ -46,18 +58,14 @@ impl Directory {
         model.filter(|model| model.listing().is_ok()).ok_or_else(|| Error::unknown_model(namespace, name))
     }
 
-    /// The models of one namespace, oldest first.
+    /// The models of one namespace, in the order of their names.
     pub(crate) fn within(&self, namespace: &str) -> Vec<(Arc<Model>, Arc<Listing>)> {
         let models = lock(&self.0);
         let within = models.range(ModelId::new(namespace, "")..).take_while(|(id, _)| id.namespace == namespace);
-        let mut listed: Vec<_> = within.filter_map(|(_, it)| Some((it.clone(), it.listing().ok()?))).collect();
-        listed.sort_by_key(|(_, listing)| listing.created);
-        listed
+        within.filter_map(|(_, it)| Some((it.clone(), it.listing().ok()?))).collect()
     }
 
     /// The model that `name` means in `namespace`, and a name that its replicas answer to.
-    ///
-    /// If several serve the name, it means the resource that is called so, or else the oldest.
     pub(crate) fn named(&self, namespace: &str, name: &str) -> Result<(Arc<Model>, String), Error> {
         let serves = |listing: &Listing| listing.served_names.iter().any(|served| served == name);
         let namesake = self.get(namespace, name).and_then(|model| Ok((model.listing()?, model)));
@@ -66,8 +74,10 @@ impl Directory {
         {
             return Ok((model.clone(), name.into()));
         }
-        match self.within(namespace).into_iter().find(|(_, listing)| serves(listing)) {
-            Some((model, _)) => Ok((model, name.into())),
+        let listed = self.within(namespace);
+        let serving = listed.iter().filter(|(_, listing)| serves(listing));
+        match serving.min_by_key(|(model, _)| name_rank(&model.id.name, name)) {
+            Some((model, _)) => Ok((model.clone(), name.into())),
             None => namesake.map(|(listing, model)| (model, listing.served_names.first().map_or(name, |it| it).into())),
         }
     }
@@ -78,11 +88,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_means_its_namesake_or_the_oldest_that_serves_it_and_never_a_neighbours() {
+    fn a_name_means_its_namesake_or_the_first_by_name_whatever_their_ages_and_never_a_neighbours() {
         let directory = Directory::default();
         for (created, namespace, name, served) in [
-            (1, "team", "old", &["old", "org/id", "new"][..]),
-            (2, "team", "new", &["new", "org/id"]),
+            (2, "team", "first", &["first", "org/id", "new"][..]),
+            (1, "team", "new", &["new", "org/id"]),
             (3, "team", "renamed", &["alias"]),
             (0, "team-b", "other", &["other", "org/id"]),
         ] {
@@ -92,11 +102,11 @@ mod tests {
         }
         let find = |name| directory.named("team", name).map(|(model, served)| format!("{} as {served}", model.id));
         assert_eq!(find("new").unwrap(), "team/new as new");
-        assert_eq!(find("org/id").unwrap(), "team/old as org/id");
+        assert_eq!(find("org/id").unwrap(), "team/first as org/id");
         assert_eq!(find("renamed").unwrap(), "team/renamed as alias");
         assert!(find("other").is_err() && find("team-b/other").is_err());
 
-        directory.set_model(&ModelId::new("team", "old"), None);
+        directory.set_model(&ModelId::new("team", "first"), None);
         assert_eq!(find("org/id").unwrap(), "team/new as org/id");
         assert_eq!(directory.all().len(), 3);
     }

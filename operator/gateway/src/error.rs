@@ -22,10 +22,10 @@ pub(crate) enum Error {
     WrongMethod(http::Method),
     #[error("there is no model {name:?} in the namespace {namespace:?}: /{namespace}/v1/models lists those there are")]
     UnknownModel { namespace: String, name: String },
-    #[error("{0} needs its API key, as `Authorization: Bearer KEY`")]
+    #[error("{0} needs its API key, as `Authorization: Bearer KEY` or as `x-api-key`")]
     WrongKey(ModelId),
-    #[error("{0} is asleep, and its API key cannot be checked: {1}")]
-    KeyUnchecked(ModelId, String),
+    #[error("{0} has no replica, and its API key cannot be checked: {1}")]
+    KeyUnchecked(ModelId, &'static str),
     #[error("the request body is over the gateway's limit of {} bytes", .0.0)]
     BodyTooLarge(Bytes),
     #[error("the request body did not arrive within {0} s")]

@@ -79,7 +79,7 @@ async fn reply(
     let peek = Peek::of(&sent);
     let seen = peek.as_ref().ok();
     record.dialect = seen.map(Peek::dialect).unwrap_or_default();
-    let prefixes = seen.map_or_else(Prefixes::default, Peek::prefixes);
+    let prefixes = seen.map_or_else(Prefixes::default, |peek| peek.prefixes(&head.headers));
 
     let uri = std::mem::take(&mut head.uri);
     let unknown_route = || Error::unknown_route(uri.path());

@@ -60,9 +60,9 @@ pub(crate) async fn hold(
 ) -> Result<(), Error> {
     let wait_in_turn = async {
         if model.listing()?.key.is_some() {
-            let key = key::bearer(headers).ok_or_else(|| Error::WrongKey(model.id.clone()))?;
+            plimsoll_http::presented_keys(headers).next().ok_or_else(|| Error::WrongKey(model.id.clone()))?;
             let _place = model.unchecked.enter(gateway, model, bytes)?;
-            key::check(gateway, model, key).await?;
+            key::check(gateway, model, headers).await?;
         }
         let _place = model.held.enter(gateway, model, bytes)?;
         std::future::pending().await
@@ -87,14 +87,14 @@ async fn a_replica_is_usable(model: &Model) -> Result<(), Error> {
 }
 
 impl Gateway {
-    /// What the operator needs to know: which models are waited for, and which keys it must hash again.
+    /// What the operator needs to know: which models are waited for, and whose keys need a checker.
     pub fn held_requests(&self) -> HeldRequests {
         let mut held = HeldRequests::default();
         for model in self.directory.all() {
             if let count @ 1.. = model.held.count() {
                 held.counts.insert(model.id.to_string(), count.try_into().unwrap_or(u32::MAX));
             }
-            if let Some(time) = model.keyring.asked().filter(|_| model.unchecked.count() > 0) {
+            if let Some(time) = lock(&model.checker_asked).filter(|_| model.unchecked.count() > 0) {
                 held.key_checks.insert(model.id.to_string(), Time(time));
             }
         }

@@ -1,87 +1,99 @@
 //! Checks an API key while no replica can.
 //!
-//! Nobody here may read the Secret, or even see that it has changed. So a request with a key asks the operator for a
-//! fresh verifier, which a Job makes from the Secret. A key that was rotated while the model slept then works at once,
-//! and the old one wakes nothing.
+//! Nobody here may read the Secret. So a request with a key has the operator start a small pod that mounts it, and
+//! the gateway asks that pod. A key that was rotated while the model slept then works at once, and the old one wakes
+//! nothing.
 
-use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::net::SocketAddr;
+use std::time::Duration;
 
+use http::{HeaderMap, StatusCode};
+use http_body_util::Full;
 use jiff::{SignedDuration, Timestamp};
-use plimsoll_protocol::KeyVerifier;
-use sha2::{Digest, Sha256};
+use plimsoll_api::{ApiKeys, HeldRequests};
+use tokio::time::{Instant, timeout};
 
 use crate::error::Error;
 use crate::model::Model;
 use crate::{Gateway, lock};
 
-/// How long a verifier is trusted, and so how often wrong keys can make a Job run.
-const FRESH_FOR: SignedDuration = SignedDuration::from_secs(30);
-const VERDICTS_KEPT: usize = 16;
+const FRESH_FOR: SignedDuration = SignedDuration::from_secs(HeldRequests::KEY_CHECK_SECONDS);
+/// A pod is ready a moment before it listens, and for a moment after it has ended.
+const REACH_WITHIN: Duration = Duration::from_secs(10);
+const ANSWER_WITHIN: Duration = Duration::from_secs(3);
+const LOOK_EVERY: Duration = Duration::from_millis(200);
 
-/// What the status says of a model's key.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// The keys that a model's spec asks for.
+#[derive(Clone, Debug, PartialEq)]
 pub struct KeyState {
-    /// When the last check was asked for, and its verifier or why it gave none. A new model has had no check.
-    pub checked: Option<(Timestamp, Result<KeyVerifier, String>)>,
+    /// Where they are.
+    pub keys: ApiKeys,
+    /// When the last check was asked for, if it failed.
+    pub failed: Option<Timestamp>,
 }
 
-#[derive(Default)]
-pub(crate) struct Keyring {
-    asked: Mutex<Option<Timestamp>>,
-    /// By a digest of the verifier and the key. Its lock gives each model one place in the queue for the hasher.
-    verdicts: tokio::sync::Mutex<VecDeque<([u8; 32], bool)>>,
+/// A pod that says whether a key is right.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeyChecker {
+    /// Where it listens.
+    pub address: SocketAddr,
+    /// The keys that it has.
+    pub keys: ApiKeys,
 }
 
-impl Keyring {
-    pub fn asked(&self) -> Option<Timestamp> {
-        *lock(&self.asked)
-    }
-
-    async fn accepts(&self, gateway: &Gateway, verifier: KeyVerifier, key: &[u8]) -> bool {
-        let pair = Sha256::new().chain_update(verifier.to_string()).chain_update(key).finalize().into();
-        let mut verdicts = self.verdicts.lock().await;
-        if let Some((_, verdict)) = verdicts.iter().find(|(known, _)| *known == pair) {
-            return *verdict;
+impl KeyChecker {
+    /// Nothing, if it does not say.
+    async fn accepts(&self, gateway: &Gateway, headers: &HeaderMap) -> Option<bool> {
+        let mut request = http::Request::get(format!("http://{}/", self.address)).body(Full::default()).ok()?;
+        for name in plimsoll_http::KEY_HEADERS {
+            request.headers_mut().extend(headers.get(&name).map(|value| (name, value.clone())));
         }
-        // The work goes on if the client leaves, so it holds the permit itself.
-        let (permit, key) = (gateway.hasher.clone().acquire_owned().await, key.to_vec());
-        let hashed = tokio::task::spawn_blocking(move || (verifier.accepts(&key), permit)).await;
-        let verdict = hashed.is_ok_and(|(verdict, _)| verdict);
-        verdicts.truncate(VERDICTS_KEPT - 1);
-        verdicts.push_front((pair, verdict));
-        verdict
+        match timeout(ANSWER_WITHIN, gateway.client.request(request)).await.ok()?.ok()?.status() {
+            StatusCode::NO_CONTENT => Some(true),
+            StatusCode::UNAUTHORIZED => Some(false),
+            _ => None,
+        }
     }
 }
 
-pub(crate) fn bearer(headers: &http::HeaderMap) -> Option<&[u8]> {
-    let (scheme, key) = headers.get(http::header::AUTHORIZATION)?.as_bytes().split_at_checked("Bearer ".len())?;
-    Some(key.trim_ascii()).filter(|key| scheme.eq_ignore_ascii_case(b"Bearer ") && !key.is_empty())
-}
-
-/// Waits for a fresh verifier if there is none, and judges by it.
-pub(crate) async fn check(gateway: &Gateway, model: &Model, key: &[u8]) -> Result<(), Error> {
-    // The status stores whole seconds.
-    let now = Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default();
-    let is_fresh = |time: &Timestamp| now.duration_since(*time) < FRESH_FOR;
-    let mut view = model.view.subscribe();
+/// Waits for a checker if there is none, and asks it.
+pub(crate) async fn check(gateway: &Gateway, model: &Model, headers: &HeaderMap) -> Result<(), Error> {
+    let (mut view, mut silent_since) = (model.view.subscribe(), None);
     loop {
         let listing = model.listing()?;
-        let Some(state) = listing.key.clone() else { return Ok(()) };
-        match state.checked.filter(|(time, _)| is_fresh(time)) {
-            Some((_, Ok(verifier))) => {
-                let is_right = model.keyring.accepts(gateway, verifier, key).await;
-                return if is_right { Ok(()) } else { Err(Error::WrongKey(model.id.clone())) };
-            }
-            Some((_, Err(why))) if listing.is_asleep => return Err(Error::KeyUnchecked(model.id.clone(), why)),
-            // A replica is on its way, and will judge.
-            Some((_, Err(_))) => {}
+        let Some(KeyState { keys, failed }) = &listing.key else { return Ok(()) };
+        let checker = model.view.borrow().checkers.values().find(|checker| checker.keys == *keys).cloned();
+        let failure = match checker {
+            Some(checker) => match checker.accepts(gateway, headers).await {
+                Some(true) => return Ok(()),
+                Some(false) => return Err(Error::WrongKey(model.id.clone())),
+                None => (silent_since.get_or_insert_with(Instant::now).elapsed() > REACH_WITHIN)
+                    .then_some("the gateway cannot reach the pod that checks it, which a NetworkPolicy must allow"),
+            },
+            None if failed.is_some_and(is_fresh) => Some("the resource's status.apiKey says why"),
             None => {
-                let mut asked = lock(&model.keyring.asked);
-                *asked = asked.filter(is_fresh).or(Some(now));
-                gateway.held_changed.notify_one();
+                silent_since = None;
+                ask_for_checker(gateway, model);
+                None
             }
+        };
+        // Otherwise a replica is on its way, and will judge.
+        if let Some(why) = failure.filter(|_| listing.is_asleep || listing.is_stalled) {
+            return Err(Error::KeyUnchecked(model.id.clone(), why));
         }
-        _ = view.changed().await;
+        _ = timeout(LOOK_EVERY, view.changed()).await;
+    }
+}
+
+fn is_fresh(time: Timestamp) -> bool {
+    Timestamp::now().duration_since(time) < FRESH_FOR
+}
+
+fn ask_for_checker(gateway: &Gateway, model: &Model) {
+    let mut asked = lock(&model.checker_asked);
+    if !asked.is_some_and(is_fresh) {
+        // The status stores whole seconds.
+        *asked = Timestamp::from_second(Timestamp::now().as_second()).ok();
+        gateway.held_changed.notify_one();
     }
 }

@@ -37,7 +37,7 @@ use std::sync::Arc;
 use tokio::sync::{Notify, Semaphore, watch};
 
 pub use crate::directory::Directory;
-pub use crate::key::KeyState;
+pub use crate::key::{KeyChecker, KeyState};
 pub use crate::model::{Listing, ModelId};
 pub use crate::replica::Endpoint;
 pub use crate::server::Stage;
@@ -54,8 +54,6 @@ pub struct Gateway {
     prefixes: prefix::Table,
     /// A permit for each byte of request bodies that may be kept.
     buffer: Arc<Semaphore>,
-    /// Hashing a key is dear on purpose, so one is hashed at a time.
-    hasher: Arc<Semaphore>,
     held_changed: Notify,
     /// Of the requests that name no model that exists.
     unrouted: Arc<metrics::Metrics>,
@@ -70,7 +68,6 @@ impl Gateway {
             client: replica::client(),
             prefixes: prefix::Table::new(),
             buffer: Arc::new(Semaphore::new(settings.max_buffered.as_usize().min(Semaphore::MAX_PERMITS))),
-            hasher: Arc::new(Semaphore::new(1)),
             held_changed: Notify::new(),
             unrouted: Arc::new(metrics::Metrics::new(&ModelId::default())),
             settings,

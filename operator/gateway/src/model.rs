@@ -1,13 +1,16 @@
 //! What the gateway knows of one model.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use jiff::Timestamp;
+use plimsoll_api::ApiKeys;
 use tokio::sync::watch;
 
 use crate::error::Error;
 use crate::hold::Room;
-use crate::key::{KeyState, Keyring};
+use crate::key::{KeyChecker, KeyState};
 use crate::metrics::Metrics;
 use crate::replica::Replica;
 
@@ -44,9 +47,11 @@ pub struct Listing {
     pub max_context: Option<i64>,
     /// Whether it is meant to have no replicas just now.
     pub is_asleep: bool,
+    /// Whether it waits for somebody to change something.
+    pub is_stalled: bool,
     /// How it stands, in words, for a client that has waited in vain.
     pub state: String,
-    /// What is known of its API key, if it has one.
+    /// Its API keys, if it has any.
     pub key: Option<KeyState>,
 }
 
@@ -55,6 +60,8 @@ pub struct Listing {
 pub(crate) struct View {
     pub listing: Option<Arc<Listing>>,
     pub replicas: Vec<Arc<Replica>>,
+    /// By their pods' names.
+    pub checkers: BTreeMap<String, KeyChecker>,
 }
 
 #[derive(Default)]
@@ -65,7 +72,8 @@ pub(crate) struct Model {
     pub held: Room,
     /// Those whose key has yet to be checked wait apart, so that wrong keys cannot crowd out the right one.
     pub unchecked: Room,
-    pub keyring: Keyring,
+    /// When a request last found no checker.
+    pub checker_asked: Mutex<Option<Timestamp>>,
     /// Made by its first request, so that idle models cost no series.
     pub metrics: OnceLock<Arc<Metrics>>,
 }
@@ -76,9 +84,13 @@ impl Model {
         self.view.borrow().listing.clone().ok_or_else(|| Error::unknown_model(&self.id.namespace, &self.id.name))
     }
 
-    /// The replicas that may be sent a request now.
+    /// The replicas that may be sent a request now. One from before the spec had its keys never is.
     pub fn usable_replicas(&self) -> Vec<Arc<Replica>> {
-        self.view.borrow().replicas.iter().filter(|replica| replica.is_usable()).cloned().collect()
+        let view = self.view.borrow();
+        let Some(listing) = &view.listing else { return Vec::new() };
+        let wanted = listing.key.as_ref().map(|state| &state.keys);
+        let has_keys = |replica: &Replica| ApiKeys::are_enforced(wanted, replica.endpoint.keys.as_ref());
+        view.replicas.iter().filter(|replica| has_keys(replica) && replica.is_usable()).cloned().collect()
     }
 
     pub fn metrics(&self) -> &Arc<Metrics> {

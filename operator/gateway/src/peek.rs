@@ -54,10 +54,11 @@ impl<'a> Peek<'a> {
         given.map_or(&[], |prompt| prompt.get().as_bytes())
     }
 
-    /// Which replica answers shows who has sent a prompt before, so that is as private to a salt as the cache is.
-    pub fn prefixes(&self) -> Prefixes {
+    /// Which replica answers shows who has sent a prompt before, so that is as private to a key and a salt as the cache is.
+    pub fn prefixes(&self, headers: &http::HeaderMap) -> Prefixes {
         let nested = self.parameters.and_then(|it| serde_json::from_str::<Parameters>(it.get()).ok()?.cache_salt);
-        Prefixes::of([self.cache_salt, self.extra_key, nested].map(|salt| salt.map(RawValue::get)), self.prompt())
+        let salts = [self.cache_salt, self.extra_key, nested].map(|salt| salt.map(RawValue::get));
+        Prefixes::of((Vec::from_iter(plimsoll_http::presented_keys(headers)), salts), self.prompt())
     }
 
     pub fn dialect(&self) -> Dialect {
@@ -84,10 +85,11 @@ mod tests {
     }
 
     #[test]
-    fn a_prompt_leads_to_its_replica_only_with_the_same_salt() {
-        let prefixes = |salt: &str| {
+    fn a_prompt_leads_to_its_replica_only_with_the_same_key_and_salt() {
+        let prefixes = |(key, salt): (&str, &str)| {
             let body = format!(r#"{{"prompt": "{}", {salt}}}"#, "a".repeat(300));
-            Peek::of(body.as_bytes()).unwrap().prefixes()
+            let headers = [(http::header::AUTHORIZATION, format!("Bearer {key}").parse().unwrap())];
+            Peek::of(body.as_bytes()).unwrap().prefixes(&headers.into_iter().collect())
         };
         let salts = [
             r#""cache_salt": null"#,
@@ -96,10 +98,11 @@ mod tests {
             r#""extra_key": "c""#,
             r#""parameters": {"cache_salt": "d"}"#,
         ];
-        for sent in salts {
+        let salts = [salts.map(|salt| ("alice", salt)), salts.map(|salt| ("bob", salt))].concat();
+        for &sent in &salts {
             let table = crate::prefix::Table::new();
             table.remember(1, &prefixes(sent));
-            assert_eq!(salts.map(|salt| table.known(1, &prefixes(salt))), salts.map(|it| 2 * usize::from(it == sent)));
+            salts.iter().for_each(|&it| assert_eq!(table.known(1, &prefixes(it)), 2 * usize::from(it == sent)));
         }
     }
 

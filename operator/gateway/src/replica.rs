@@ -8,6 +8,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use plimsoll_api::ApiKeys;
 use plimsoll_protocol::{Pressure, Report, State};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -40,13 +41,15 @@ pub(crate) fn client() -> Client {
     client.http1_max_buf_size(plimsoll_http::BUFFER).build(connector)
 }
 
-/// Where a replica listens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Where a replica listens, and whom it lets in.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     /// The API.
     pub api: SocketAddr,
     /// The port of `/report`.
     pub admin: SocketAddr,
+    /// The API keys that it checks.
+    pub keys: Option<ApiKeys>,
 }
 
 pub(crate) struct Replica {

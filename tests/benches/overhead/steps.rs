@@ -102,6 +102,7 @@ impl Sidecar {
         let folder = smollm2().into();
         sidecar.send(&ToWorker::Load(Orders {
             folder,
+            fingerprint: None,
             sizing,
             random_weights: false,
             steps_down: 0,

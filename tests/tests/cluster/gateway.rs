@@ -1,12 +1,10 @@
-//! The gateway in front of real pods: nothing fails while they come and go, and only the right key wakes a model.
-
-use std::thread;
+//! The gateway in front of real pods: nothing fails while they come and go.
 
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Api, GKE_LIBRARIES, Model, Namespace, NodesGpus, OPERATOR_NAMESPACE, Pod, SimulatedGpu, TINY, assert_says, client,
-    eventually, kubectl, run, text, until, url_at,
+    Api, GKE_LIBRARIES, Model, Namespace, NodesGpus, OPERATOR_NAMESPACE, Pod, SimulatedGpu, TINY, eventually, kubectl,
+    run, text, until, url_at,
 };
 
 pub const GATEWAYS: &str = "--selector=app.kubernetes.io/name=plimsoll-gateway";
@@ -83,67 +81,4 @@ fn no_request_fails_through_a_rollout_of_one_replica_with_no_spare_gpu() {
     assert_ne!(model.pod_names(), before);
     // Or the node would still count its GPU as taken.
     model.scale(0);
-}
-
-#[test]
-#[ignore = "needs the test cluster: run scripts/test-cluster"]
-fn only_the_current_key_wakes_a_model_and_each_waking_request_is_answered() {
-    let namespace = Namespace::with_tiny("wake");
-    let set_key = |key: &str| {
-        let metadata = json!({"name": "keys"});
-        namespace
-            .apply(&json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"key": key}}));
-    };
-    set_key("first\n");
-    let autoscaling = json!({"minReplicas": 0, "maxReplicas": 1, "idleSeconds": 2});
-    let model = namespace
-        .deploy("chat", json!({"model": {"uri": TINY}, "apiKeySecret": {"name": "keys"}, "autoscaling": autoscaling}));
-    let url = format!("{}/v1/completions", url_of(&model));
-    let ask = |key: &str| {
-        let question = json!({"prompt": "A confidential tide", "max_tokens": 4});
-        let response = client().post(&url).bearer_auth(key).json(&question).send();
-        response.unwrap().status().as_u16()
-    };
-    // Each change of the Deployment's replicas makes a new generation of it.
-    let scalings = || namespace.get("deployment", "chat")["metadata"]["generation"].take();
-    let sleeps = || {
-        model.reaches("Ready=True ScaledToZero");
-        until(|| model.pod_names(), Vec::is_empty);
-        scalings()
-    };
-
-    let asleep = sleeps();
-    assert_eq!([ask(""), ask("wrong")], [401; 2]);
-    assert_eq!(scalings(), asleep);
-    let status = model.status();
-    assert_says(text(&status["apiKey"]["verifier"]), &["argon2id"]);
-    assert!(!status.to_string().contains("first"), "{status:#}");
-
-    thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(|| assert_eq!(ask("first"), 200))));
-    // Wrong keys, whether the replica or the gateway refuses them, do not keep it awake.
-    until(|| (ask("wrong"), model.status()["desiredReplicas"].take()), |seen| *seen == (401, json!(0)));
-
-    set_key("the second");
-    sleeps();
-    until(|| ask("the second"), |status| *status != 401);
-    assert_eq!([ask("the second"), ask("first")], [200, 401]);
-
-    // Again, if another test is replacing the gateways.
-    let read = || (ask(""), run("kubectl", &["logs", GATEWAYS, "--tail=-1", "--namespace", OPERATOR_NAMESPACE], ""));
-    let logs = until(read, |(_, logs)| logs.as_ref().is_ok_and(|logs| logs.contains(&namespace.name))).1.unwrap();
-    assert!(logs.lines().all(|line| line.parse::<Value>().is_ok()), "{logs}");
-    assert!(!logs.contains("confidential") && !logs.contains("the second"), "{logs}");
-}
-
-#[test]
-#[ignore = "needs the test cluster: run scripts/test-cluster"]
-fn a_model_whose_secret_is_missing_is_not_woken_and_says_why() {
-    let namespace = Namespace::with_tiny("nokey");
-    let model =
-        namespace.deploy("chat", json!({"model": {"uri": TINY}, "apiKeySecret": {"name": "keys"}, "replicas": 0}));
-    let url = format!("{}/v1/completions", url_of(&model));
-    let response = client().post(url).bearer_auth("any").body("{}").send().unwrap();
-    assert_eq!(response.status(), 503);
-    assert_says(&response.text().unwrap(), &["key_unchecked", "status.apiKey"]);
-    assert_says(text(&model.status()["apiKey"]["failure"]), &["keys/key", "the API key is empty"]);
 }

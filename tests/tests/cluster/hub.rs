@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::harness::{NODE, Namespace, assert_says, kubectl, model_folder, restart_operator, text};
 
-fn node_address() -> IpAddr {
+pub fn node_address() -> IpAddr {
     kubectl(&["get", "node", NODE, "--output=jsonpath={.status.addresses[0].address}"])
         .parse()
         .expect("it is an address")

@@ -21,6 +21,10 @@ fn a_spec_that_can_never_work_is_refused_with_the_reason() {
     for (spec, reason) in [
         (json!({"model": {}}), "spec.model.uri: Required"),
         (json!({"model": {"uri": "pvc://claim/a/../../b"}}), "inside the claim"),
+        (json!({"model": {"uri": "https://huggingface.co/org/name?x=1"}}), "write hf://org/name"),
+        (json!({"model": {"uri": "https://hf.co/org/name/tree/v2"}}), "write hf://org/name@v2"),
+        (json!({"model": {"uri": "hf://org/name", "fingerprint": "0".repeat(32)}}), "for a model on a claim"),
+        (json!({"apiKeySecret": {"name": "a"}, "apiKeysSecret": {"name": "b"}}), "not both"),
         (json!({"replicas": -1}), "spec.replicas"),
         (json!({"gpu": {"count": 0}}), "spec.gpu.count"),
         (json!({"gpu": {"memory": 24}}), "with a unit"),

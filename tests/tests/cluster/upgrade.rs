@@ -9,6 +9,13 @@ fn helm(args: &[&str]) {
     run("helm", &[args, &["--wait", "--namespace", OPERATOR_NAMESPACE]].concat(), "").expect("Helm succeeds");
 }
 
+/// Upgrades to this checkout's chart, and returns once the old gateways have gone.
+pub fn upgrade_to(values: &str) {
+    let gateways = system(&["get", "pods", GATEWAYS, "--output=name"]);
+    helm(&["upgrade", "plimsoll", "charts/plimsoll", "--reset-then-reuse-values", values]);
+    until(|| system(&["get", "pods", "--output=name"]), |now| gateways.lines().all(|old| !now.contains(old)));
+}
+
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
 fn no_request_fails_and_no_model_pod_restarts_until_its_engine_is_rolled_forward() {
@@ -22,10 +29,8 @@ fn no_request_fails_and_no_model_pod_restarts_until_its_engine_is_rolled_forward
     let (service, gateway) = (model.api(), Api::new(url_of(&model), "chat"));
 
     let upgrade = || {
-        let (pods, gateways) = (model.pod_names(), system(&["get", "pods", GATEWAYS, "--output=name"]));
-        let values = "--set=image.tag=next,gateway.url=https://models.example.com/";
-        helm(&["upgrade", "plimsoll", "charts/plimsoll", "--reset-then-reuse-values", values]);
-        until(|| system(&["get", "pods", "--output=name"]), |now| gateways.lines().all(|old| !now.contains(old)));
+        let pods = model.pod_names();
+        upgrade_to("--set=image.tag=next,gateway.url=https://models.example.com/");
         model.events("Warning EnginePinned");
         assert_eq!(text(&model.status()["url"]), format!("https://models.example.com/{}/chat", namespace.name));
         assert_eq!((model.pod_names(), images()), (pods, (json!(old), json!(old))));

@@ -8,13 +8,6 @@ use plimsoll_protocol::{Failure, Reason};
 use super::cache::digest;
 use crate::gemm::{Tiling, WeightFormat};
 
-/// An mma takes 16 dimensions at a time.
-const HEAD_DIM_STEP: usize = 16;
-/// A wider head's accumulators would not stay in registers.
-const MAX_HEAD_DIM: usize = 128;
-/// The row that a norm holds in registers.
-const MAX_HIDDEN: usize = 16_384;
-
 /// A file's name and text.
 pub(crate) type Source = (&'static str, &'static str);
 
@@ -39,15 +32,7 @@ pub(crate) const HEADERS: [Source; 10] = [
 
 /// Refuses a model that the kernels cannot run.
 pub fn check_shape(shape: &ModelShape) -> Result<(), Failure> {
-    let &ModelShape { head_dim, hidden, .. } = shape;
-    let problem = if !head_dim.is_multiple_of(HEAD_DIM_STEP) || head_dim > MAX_HEAD_DIM {
-        format!("head_dim is {head_dim}, but on a GPU it must be a multiple of {HEAD_DIM_STEP}, up to {MAX_HEAD_DIM}")
-    } else if hidden > MAX_HIDDEN {
-        format!("hidden_size is {hidden}, but on a GPU it must be at most {MAX_HIDDEN}")
-    } else {
-        return Ok(());
-    };
-    Err(Failure::new(Reason::UnsupportedModel, format!("{problem}: this model runs only on the CPU")))
+    shape.check_for_gpu().map_err(|problem| Failure::new(Reason::UnsupportedModel, problem))
 }
 
 /// The formats that the kernels work in.

@@ -2,10 +2,10 @@
 
 use axum::Router;
 use axum::extract::{Request, State};
-use axum::http::HeaderMap;
-use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use axum::http::header::WWW_AUTHENTICATE;
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
+use plimsoll_http::presented_keys;
 
 use super::api::refuse;
 use super::log::Entry;
@@ -29,14 +29,4 @@ async fn require(State(keys): State<Option<Keys>>, mut request: Request, next: N
     Entry::current().inspect(|entry| _ = entry.key.set(name.clone()));
     request.extensions_mut().insert(name);
     next.run(request).await
-}
-
-/// The keys in `Authorization: Bearer` and in `x-api-key`. Some clients fill both, one of them with a placeholder.
-fn presented_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
-    let bearer = headers.get(AUTHORIZATION).and_then(|value| {
-        let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
-        scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key)
-    });
-    let plain = headers.get("x-api-key").map(|value| value.as_bytes());
-    bearer.into_iter().chain(plain).map(<[u8]>::trim_ascii).filter(|key| !key.is_empty())
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use plimsoll_checkpoint::{Download, Wanted};
+use plimsoll_checkpoint::{Download, Wanted, check_fingerprint};
 use plimsoll_protocol::{Failure, Reason, State};
 use tokio::sync::watch;
 
@@ -19,7 +19,7 @@ pub(super) struct Fetched {
 
 /// The hub's client retries a transfer that stalls. This says so meanwhile, but only if it is the hub that is silent.
 pub(super) async fn fetch(options: &Options, replica: &Arc<Replica>) -> Result<Fetched, Failure> {
-    let (source, told) = (options.source.clone(), Arc::clone(replica));
+    let (source, pinned, told) = (options.source.clone(), options.fingerprint.clone(), Arc::clone(replica));
     let on_download = Arc::clone(&options.on_download);
     let (wanted, read): (_, fn(&Path) -> _) = match options.random_weights {
         true => (Wanted::Config, TextModel::stand_in),
@@ -32,6 +32,7 @@ pub(super) async fn fetch(options: &Options, replica: &Arc<Replica>) -> Result<F
             told.enter(State::Downloading, Some(progress));
             on_download(progress);
         })?;
+        check_fingerprint(&snapshot.folder, pinned.as_deref())?;
         Ok(Fetched { model: Arc::new(read(&snapshot.folder)?), folder: snapshot.folder })
     });
     let patience = options.recovery.stall_after;

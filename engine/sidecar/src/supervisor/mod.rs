@@ -123,6 +123,7 @@ impl Supervisor<'_> {
         let memory = self.replica.vitals().memory;
         Orders {
             folder: from.folder.clone(),
+            fingerprint: self.options.fingerprint.clone(),
             sizing: *sizing,
             random_weights: *random_weights,
             steps_down: self.setbacks.steps_down(steps_asked),

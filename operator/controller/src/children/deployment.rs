@@ -16,7 +16,7 @@ const PROGRESS_DEADLINE_SECONDS: i32 = 3600;
 pub(crate) enum Rollout {
     /// As new ones become ready.
     Gradual,
-    /// At once: they do not serve, or they have a claim for one node, or the only GPU.
+    /// At once: they do not serve, or lack the API keys, or have a claim for one node, or the only GPU.
     OldPodsFirst,
     /// Not yet: one of them holds requests for a worker that is restarting.
     Paused,
@@ -35,19 +35,10 @@ pub(crate) fn deployment(
     replicas: Option<i32>,
     rollout: Rollout,
 ) -> Deployment {
-    let max_unavailable = if rollout == Rollout::OldPodsFirst {
-        // Kubernetes would keep them until the new ones are ready, which may need the GPU, memory or claim that they hold.
-        IntOrString::String("100%".into())
-    } else {
-        // With a second replica to serve meanwhile, a rollout need not wait for a spare GPU.
-        IntOrString::Int((valid.spec.gpu.is_some() && replicas > Some(1)).into())
-    };
-    let rolling =
-        RollingUpdateDeployment { max_surge: Some(IntOrString::Int(1)), max_unavailable: Some(max_unavailable) };
     let spec = DeploymentSpec {
         replicas,
         selector: LabelSelector { match_labels: Some(selector(valid.model)), match_expressions: None },
-        strategy: Some(DeploymentStrategy { type_: Some("RollingUpdate".into()), rolling_update: Some(rolling) }),
+        strategy: Some(strategy(rollout, valid.spec.gpu.is_some() && replicas > Some(1))),
         progress_deadline_seconds: Some(PROGRESS_DEADLINE_SECONDS),
         revision_history_limit: Some(2),
         paused: Some(rollout == Rollout::Paused),
@@ -55,6 +46,18 @@ pub(crate) fn deployment(
         template,
     };
     Deployment { metadata: child_of(valid.model), spec: Some(spec), status: None }
+}
+
+/// With a second GPU replica to serve meanwhile, a rollout `can_spare_one`, and need not wait for a spare GPU.
+pub(crate) fn strategy(rollout: Rollout, can_spare_one: bool) -> DeploymentStrategy {
+    let max_unavailable = match rollout {
+        // Kubernetes would keep them until the new ones are ready, which may need the GPU, memory or claim that they hold.
+        Rollout::OldPodsFirst => IntOrString::String("100%".into()),
+        Rollout::Gradual | Rollout::Paused => IntOrString::Int(can_spare_one.into()),
+    };
+    let rolling =
+        RollingUpdateDeployment { max_surge: Some(IntOrString::Int(1)), max_unavailable: Some(max_unavailable) };
+    DeploymentStrategy { type_: Some("RollingUpdate".into()), rolling_update: Some(rolling) }
 }
 
 /// The digest of the template that a Deployment has.

@@ -19,9 +19,10 @@ const KEPT_SECONDS: i32 = 120;
 
 /// Its label is a digest of the question, so any Job with that label can answer for this resource. Its name is a
 /// digest of its whole pod, so resources share one Job unless one of them could keep the others from running it.
-pub(crate) fn inspect_job(valid: &Valid, engine: &Engine) -> Job {
-    let model = pod::model_argument(&valid.source, None);
-    let args = ["inspect".into(), model, "--output=/dev/termination-log".into()];
+pub(crate) fn inspect_job(valid: &Valid, engine: &Engine, commit: Option<&str>, fingerprint: Option<&str>) -> Job {
+    let model = pod::model_argument(&valid.source, commit);
+    let mut args = vec!["inspect".into(), model, "--output=/dev/termination-log".into()];
+    args.extend(pod::fingerprint_flag(engine, fingerprint));
     let container = Container {
         resources: Some(pod::fixed_resources("50m", Bytes::mib(128))),
         ..pod::container(valid, engine, "inspect", &args, pod::fetching_env(valid))

@@ -4,6 +4,7 @@ mod budget;
 mod deployment;
 mod job;
 mod key_job;
+mod keys;
 mod model_pod;
 mod placement;
 mod pod;
@@ -18,13 +19,12 @@ use plimsoll_api::labels;
 use sha2::{Digest, Sha256};
 
 pub(crate) use budget::disruption_budget;
-pub(crate) use deployment::{Rollout, deployed_template, deployment};
+pub(crate) use deployment::{Rollout, deployed_template, deployment, strategy};
 pub(crate) use job::inspect_job;
-pub(crate) use key_job::{HASHER, key_job};
+pub(crate) use key_job::{CHECKER, key_job};
+pub(crate) use keys::KEYS_FOLDER;
 pub(crate) use model_pod::{ENGINE, model_pod, template_digest};
-pub(crate) use pod::{
-    API_KEY, CACHE_PATH, CLAIM_PATH, GPU, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX, is_reserved_label,
-};
+pub(crate) use pod::{CACHE_PATH, CLAIM_PATH, GPU, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX, is_reserved_label};
 pub(crate) use service::{service, url};
 pub(crate) use sidecar::{ADMIN_PORT, SIDECAR};
 

@@ -14,7 +14,7 @@ use plimsoll_protocol::Inspected;
 
 use super::pod::{self, GPU, SOCKET_FOLDER, VOLUME_PREFIX};
 use super::sidecar::{sidecar, steps_volume};
-use super::{digest, placement, watched};
+use super::{digest, keys, placement, watched};
 use crate::options::Engine;
 use crate::size::Needs;
 use crate::validate::Valid;
@@ -57,11 +57,14 @@ pub(crate) fn model_pod(
         termination_grace_period_seconds: Some(grace),
         ..pod::pod_spec(valid, [socket, steps_volume()].into_iter().chain(pod.volumes.iter().flatten().cloned()))
     };
+    let api_keys = valid.model.keys();
+    spec.volumes.get_or_insert_default().extend(api_keys.filter(|_| engine.checks_files()).map(keys::volume));
     share_memory(valid, &mut spec);
     if let Some(claim) = &valid.spec.model.cache_claim {
         pod::cache_on(&mut spec, claim);
     }
-    let labels = pod::pod_labels(valid, watched(labels::MODEL, valid.model.name()));
+    let mut labels = pod::pod_labels(valid, watched(labels::MODEL, valid.model.name()));
+    labels.extend(api_keys.map(keys::label));
     let mut annotations = pod.annotations.clone().unwrap_or_default();
     let_node_go(&spec, &mut annotations);
     annotations.insert(labels::PLACEMENT.into(), digest(&(&spec.node_selector, &spec.affinity, &spec.tolerations)));

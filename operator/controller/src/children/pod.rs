@@ -16,7 +16,6 @@ use crate::options::Engine;
 use crate::validate::{Source, Valid};
 
 pub(crate) const GPU: &str = "nvidia.com/gpu";
-pub(crate) const API_KEY: &str = "PLIMSOLL_API_KEY";
 pub(crate) const CLAIM_PATH: &str = "/models";
 pub(crate) const CACHE_PATH: &str = "/var/cache/plimsoll";
 pub(crate) const SOCKET_FOLDER: &str = "/run/plimsoll";
@@ -92,6 +91,10 @@ pub(super) fn model_argument(source: &Source, commit: Option<&str>) -> String {
         Source::Hub(model) => commit.and_then(|commit| model.at(commit).ok()).as_ref().unwrap_or(model).to_string(),
         Source::Claim { path, .. } => format!("{CLAIM_PATH}/{path}"),
     }
+}
+
+pub(super) fn fingerprint_flag(engine: &Engine, fingerprint: Option<&str>) -> Option<String> {
+    fingerprint.filter(|_| engine.checks_files()).map(|fingerprint| format!("--fingerprint={fingerprint}"))
 }
 
 /// A container that runs `plimsoll` with the model in reach, at the `restricted` level. `env` goes over the user's.

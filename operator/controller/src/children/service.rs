@@ -4,11 +4,11 @@ use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::sidecar::API_PORT;
-use super::{child_of, selector};
+use super::{child_of, keys, selector};
 use crate::model::Model;
-use crate::validate::Valid;
 
-pub(crate) fn service(valid: &Valid) -> Service {
+/// While `is_fenced`, it leaves out the pods that were not made for the keys that the spec asks for.
+pub(crate) fn service(model: &Model, is_fenced: bool) -> Service {
     let port = ServicePort {
         name: Some("http".into()),
         port: 80,
@@ -17,8 +17,10 @@ pub(crate) fn service(valid: &Valid) -> Service {
         target_port: Some(IntOrString::Int(API_PORT.into())),
         ..ServicePort::default()
     };
-    let spec = ServiceSpec { selector: Some(selector(valid.model)), ports: Some(vec![port]), ..ServiceSpec::default() };
-    Service { metadata: child_of(valid.model), spec: Some(spec), status: None }
+    let mut selector = selector(model);
+    selector.extend(model.keys().filter(|_| is_fenced).map(keys::label));
+    let spec = ServiceSpec { selector: Some(selector), ports: Some(vec![port]), ..ServiceSpec::default() };
+    Service { metadata: child_of(model), spec: Some(spec), status: None }
 }
 
 /// The Service's leaves out the cluster's domain, which the pods' search path supplies.

@@ -5,11 +5,12 @@ use k8s_openapi::api::core::v1::{
     Probe, Volume,
 };
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use plimsoll_api::{PressureLevel, labels};
+use plimsoll_api::{ApiKeys, PressureLevel, labels};
 use plimsoll_plan::Sizing;
 use plimsoll_protocol::Inspected;
 
-use super::pod::{self, API_KEY, STEPS_FOLDER};
+use super::keys;
+use super::pod::{self, STEPS_FOLDER};
 use crate::options::Engine;
 use crate::size::Needs;
 use crate::validate::Valid;
@@ -40,6 +41,7 @@ pub(super) fn sidecar(
         format!("--admin-port={ADMIN_PORT}"),
     ];
     args.extend(valid.served_names().iter().map(|name| format!("--served-name={name}")));
+    args.extend(pod::fingerprint_flag(engine, model.fingerprint.as_deref()));
     args.extend(sizing_flags(Sizing { host_memory: needs.host_memory, ..valid.sizing }));
     args.extend([
         format!("--unready-at={unready_at}"),
@@ -48,14 +50,12 @@ pub(super) fn sidecar(
     ]);
     let mut env = pod::fetching_env(valid);
     env.extend(pod::json_logs(valid));
-    env.extend(valid.spec.api_key_secret.iter().map(|it| pod::from_secret(API_KEY, &it.name, &it.key)));
-    let port = |name: &str, number: u16| ContainerPort {
-        name: Some(name.into()),
-        container_port: number.into(),
-        protocol: Some("TCP".into()),
-        ..ContainerPort::default()
-    };
+    let variable = valid.spec.api_key_secret.iter().filter(|_| !engine.checks_files());
+    env.extend(variable.map(|it| pod::from_secret(ApiKeys::VARIABLE, &it.name, &it.key)));
     let mut container = pod::container(valid, engine, SIDECAR, &args, env);
+    if valid.model.keys().is_some() && engine.checks_files() {
+        keys::read_by(&mut container);
+    }
     container.volume_mounts.get_or_insert_default().push(pod::mount(STEPS_VOLUME, STEPS_FOLDER));
     Container {
         restart_policy: Some("Always".into()),
@@ -66,6 +66,15 @@ pub(super) fn sidecar(
         readiness_probe: Some(probe("/readyz", 1, 2)),
         resources: Some(pod::fixed_resources(SIDECAR_CPU, needs.sidecar_memory)),
         ..container
+    }
+}
+
+pub(super) fn port(name: &str, number: u16) -> ContainerPort {
+    ContainerPort {
+        name: Some(name.into()),
+        container_port: number.into(),
+        protocol: Some("TCP".into()),
+        ..ContainerPort::default()
     }
 }
 

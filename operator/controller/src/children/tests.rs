@@ -1,12 +1,13 @@
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::batch::v1::Job;
 use kube::ResourceExt;
-use plimsoll_api::Recovery;
+use plimsoll_api::{ApiKeys, Recovery};
 use plimsoll_plan::Bytes;
 use serde_json::{Value, json};
 
 use super::*;
 use crate::fixtures::{engine, model, smollm2};
+use crate::options::Engine;
 use crate::size::Needs;
 use crate::validate::validate;
 use crate::yaml::to_yaml;
@@ -35,13 +36,14 @@ fn field(spec: Value, pointer: &str) -> Value {
 }
 
 fn job(spec: Value) -> Job {
-    inspect_job(&validate(&model(spec)).unwrap(), &engine())
+    inspect_job(&validate(&model(spec)).unwrap(), &engine(), None, None)
 }
 
 fn with_everything() -> Value {
     json!({
         "model": {"uri": "hf://org/name", "tokenSecret": {"name": "hf"}},
         "replicas": 2,
+        "apiKeySecret": {"name": "clients", "key": "search"},
         "memory": {"unreadyAt": "High"},
         "gpu": {"count": 2, "type": "l4"},
         "limits": {
@@ -94,7 +96,7 @@ fn an_inspect_job_with_every_setting() {
 
 #[test]
 fn a_service() {
-    insta::assert_snapshot!(to_yaml(&service(&validate(&model(json!({}))).unwrap())));
+    insta::assert_snapshot!(to_yaml(&service(&model(json!({})), false)));
 }
 
 #[test]
@@ -105,12 +107,19 @@ fn the_users_text_is_not_expanded() {
 }
 
 #[test]
-fn only_the_sidecar_gets_the_api_key() {
-    let spec = json!({"apiKeySecret": {"name": "clients"}});
-    let variable = json!({"name": API_KEY, "valueFrom": {"secretKeyRef": {"name": "clients", "key": "key"}}});
-    assert_eq!(field(spec.clone(), "/spec/template/spec/initContainers/0/env/2"), variable);
-    for other in [field(spec.clone(), "/spec/template/spec/containers"), json!(job(spec))] {
-        assert!(!other.to_string().contains("clients"), "{other}");
+fn only_the_sidecar_gets_the_api_keys_in_the_way_that_its_engine_takes_them() {
+    for (field, interface) in [("apiKeySecret", 2), ("apiKeySecret", 3), ("apiKeysSecret", 3)] {
+        let spec = json!({field: {"name": "clients"}});
+        let (model, engine) = (model(spec.clone()), Engine { interface, ..engine() });
+        let template = model_pod(&validate(&model).unwrap(), &engine, &smollm2(), &NEEDS, &Recovery::default());
+        let (labels, pod) = (template.metadata.unwrap().labels.unwrap(), template.spec.unwrap());
+        assert_eq!(ApiKeys::of_pod(&pod).as_ref(), Some(model.keys().unwrap()));
+        assert_eq!(json!(pod.init_containers).to_string().contains("--api-keys-dir"), interface == 3);
+        for other in [json!(pod.containers), json!(job(spec))].map(|other| other.to_string()) {
+            assert!(!other.contains("clients") && !other.contains(ApiKeys::VOLUME), "{other}");
+        }
+        let fenced = service(&model, true).spec.unwrap().selector.unwrap();
+        assert!(fenced.len() == 2 && fenced.iter().all(|(key, value)| labels[key] == *value));
     }
 }
 

@@ -9,7 +9,7 @@ impl Attempt {
     pub(super) fn answer(&self) -> Option<Inspection> {
         let silent =
             |how| Err(Failure::new(Reason::EngineError, format!("The inspect Job gave no answer: {how}"))).into();
-        Some(self.last_words("inspect", |message| serde_json::from_str(message).ok())?.unwrap_or_else(silent))
+        Some(self.outcome("inspect", |exit| serde_json::from_str(exit.message.as_ref()?).ok())?.unwrap_or_else(silent))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Learns a model's shape and commit: from the status if it is there, or else from a Job.
+//! Learns a model's shape, and its commit or fingerprint: from the status if it is there, or else from a Job.
 
 mod attempt;
 mod decide;
@@ -15,27 +15,44 @@ use self::decide::{Next, decide};
 use crate::cause::{Cause, Halt, Reason};
 use crate::context::Context;
 use crate::model::{Model, owns};
+use crate::options::Engine;
 use crate::status::Findings;
-use crate::validate::Valid;
+use crate::validate::{Source, Valid};
 use crate::{children, job, observe, wording};
 
 const JOB: &str = "inspect Job";
 
 /// A model that is returned with a flaw may be planned, but must not be served.
-pub(crate) async fn inspect(context: &Context, valid: &Valid<'_>, findings: &mut Findings) -> Result<Inspected, Halt> {
+/// `engine` is the one that would serve it, so that it refuses now what it would refuse then.
+pub(crate) async fn inspect(
+    context: &Context,
+    valid: &Valid<'_>,
+    engine: &Engine,
+    has_exclusive_claim: bool,
+    findings: &mut Findings,
+) -> Result<Inspected, Halt> {
     let (model, uri) = (valid.model, &valid.spec.model.uri);
     let attempts = job::attempts(context, model, labels::INSPECTION);
-    if let Some(known) = findings.model.as_ref().filter(|known| known.uri == *uri).and_then(stored::read_model) {
+    let pinned = findings.model.clone().filter(|known| model.asks_for(known));
+    let takes_fingerprint = engine.checks_files() && matches!(valid.source, Source::Claim { .. });
+    // A model that has moved to such an engine gets one too, unless its pods may keep a Job from the claim.
+    let lacks_fingerprint =
+        takes_fingerprint && !has_exclusive_claim && pinned.as_ref().is_some_and(|it| it.fingerprint.is_none());
+    if let Some(known) = pinned.as_ref().filter(|_| !lacks_fingerprint).and_then(stored::read_model) {
         findings.failed_inspection = None;
         abandon(context, model, &attempts, None).await?;
         return Ok(known);
     }
 
-    let job = children::inspect_job(valid, &context.engine);
+    let (commit, fingerprint) = pinned.map(|it| (it.commit, it.fingerprint)).unwrap_or_default();
+    let fingerprint = valid.spec.model.fingerprint.clone().or(fingerprint).filter(|it| !it.is_empty());
+    let job = children::inspect_job(valid, engine, commit.as_deref(), fingerprint.as_deref());
     abandon(context, model, &attempts, Some(&job)).await?;
     match decide(&job, &attempts, findings.failed_inspection.as_ref(), model.generation(), Timestamp::now()) {
         Next::Use(found) => {
-            findings.model = Some(stored::write_model(uri, &found));
+            let known = findings.model.insert(stored::write_model(uri, &found));
+            // An image of the user's may give none, and is not asked again.
+            known.fingerprint = known.fingerprint.take().or(takes_fingerprint.then(String::new));
             findings.failed_inspection = None;
             return Ok(found);
         }

@@ -9,13 +9,20 @@ use crate::status::figures::signed;
 
 pub(super) fn write_model(uri: &str, found: &Inspected) -> InspectedModel {
     let (disk_bytes, shape) = (signed(found.disk_bytes.0), write_shape(&found.shape));
-    InspectedModel { uri: uri.into(), commit: found.commit.clone(), disk_bytes, shape }
+    InspectedModel {
+        uri: uri.into(),
+        commit: found.commit.clone(),
+        fingerprint: found.fingerprint.clone(),
+        disk_bytes,
+        shape,
+    }
 }
 
 /// Nothing, if this release cannot plan from what is stored. The model is then inspected again.
 pub(super) fn read_model(stored: &InspectedModel) -> Option<Inspected> {
     let (disk_bytes, shape) = (Bytes(stored.disk_bytes.try_into().ok()?), read_shape(&stored.shape)?);
-    Some(Inspected { shape, commit: stored.commit.clone(), disk_bytes, flaw: None })
+    let fingerprint = stored.fingerprint.clone().filter(|it| !it.is_empty());
+    Some(Inspected { shape, commit: stored.commit.clone(), fingerprint, disk_bytes, flaw: None })
 }
 
 /// A model that can be planned but not served, or else why there is none.
@@ -23,7 +30,9 @@ pub(super) fn read_failure(stored: &FailedInspection) -> Result<Inspected, Failu
     let reason = serde_json::from_value(json!(stored.reason)).unwrap_or(Reason::EngineError);
     let failure = Failure::new(reason, &stored.message);
     match stored.shape.as_ref().and_then(read_shape) {
-        Some(shape) => Ok(Inspected { shape, commit: None, disk_bytes: Bytes(0), flaw: Some(failure) }),
+        Some(shape) => {
+            Ok(Inspected { shape, commit: None, fingerprint: None, disk_bytes: Bytes(0), flaw: Some(failure) })
+        }
         None => Err(failure),
     }
 }
@@ -47,7 +56,7 @@ pub(super) fn write_shape(shape: &ModelShape) -> Shape {
 }
 
 fn read_shape(stored: &Shape) -> Option<ModelShape> {
-    let size = |size: i64| usize::try_from(size).ok();
+    let size = |size: i64| usize::try_from(size).ok().filter(|size| *size > 0);
     Some(ModelShape {
         layers: size(stored.layers)?,
         hidden: size(stored.hidden)?,
@@ -71,7 +80,7 @@ mod tests {
     use crate::fixtures::{object, smollm2};
 
     #[test]
-    fn the_stored_form_of_the_first_release_is_written_and_read() {
+    fn the_stored_form_is_written_and_read() {
         let stored: InspectedModel = object(json!({
             "uri": "hf://org/name",
             "commit": "c0".repeat(20),

@@ -105,6 +105,10 @@ pub(super) fn from_report(seen: &Sighting) -> Cause {
         Some((container, format!("its {} container {}", container.name, describe_exit(exit))))
     });
     let known = seen.report();
+    if let Some(keys) = seen.keys().filter(|_| known.is_some_and(|report| report.has_no_keys)) {
+        let advice = "Create it in this namespace, or correct its name in the spec";
+        return says(Reason::SecretNotFound, &format!("finds no API key in the Secret {keys}. {advice}"));
+    }
     // The sidecar keeps its failure while it retries, so the conditions do not flap.
     if let Some(failure) = known.and_then(|report| report.failure.as_ref()) {
         // A kill while loading has its remedies like any other, so it is not yet a plan that does not fit.

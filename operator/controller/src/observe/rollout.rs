@@ -18,18 +18,18 @@ pub(crate) struct Circumstances {
     pub has_exclusive_claim: bool,
     /// A gateway holds requests while no replica is ready.
     pub has_gateway: bool,
-    /// `gpu.type` narrows the nodes, which it did not for pods of the first release.
-    pub is_steered: bool,
+    /// An old pod lets in requests that the spec's keys would not. Nothing may keep it going.
+    pub is_fenced: bool,
 }
 
 pub(crate) fn rollout(pods: &[Sighting], template: &str, given: Circumstances, now: Timestamp) -> Rollout {
     let (new, old): (Vec<_>, Vec<_>) = pods.iter().filter(|seen| seen.is_live()).partition(|seen| seen.is_of(template));
     let are_down = !old.is_empty() && !old.iter().any(|seen| seen.is_ready());
     let must_hand_over =
-        matches!((&old[..], &new[..]), ([old], [new]) if given.has_gateway && awaits_gpu_of(new, old, given, now));
-    if old.iter().any(|seen| seen.holds_requests()) {
+        matches!((&old[..], &new[..]), ([old], [new]) if given.has_gateway && awaits_gpu_of(new, old, now));
+    if !given.is_fenced && old.iter().any(|seen| seen.holds_requests()) {
         Rollout::Paused
-    } else if given.has_exclusive_claim || are_down || must_hand_over {
+    } else if given.is_fenced || given.has_exclusive_claim || are_down || must_hand_over {
         Rollout::OldPodsFirst
     } else {
         Rollout::Gradual
@@ -37,7 +37,7 @@ pub(crate) fn rollout(pods: &[Sighting], template: &str, given: Circumstances, n
 }
 
 /// Whether `new` has no prospect of GPUs but those of `old`, and could use those. If not, stopping `old` is an outage.
-fn awaits_gpu_of(new: &Sighting, old: &Sighting, given: Circumstances, now: Timestamp) -> bool {
+fn awaits_gpu_of(new: &Sighting, old: &Sighting, now: Timestamp) -> bool {
     let Some(refused) = condition(&new.pod, "PodScheduled").filter(|it| it.status == "False") else { return false };
     let waited = refused.last_transition_time.as_ref().map_or(0, |since| now.duration_since(since.0).as_secs());
     let no_node_is_coming = match &new.verdict {
@@ -46,8 +46,8 @@ fn awaits_gpu_of(new: &Sighting, old: &Sighting, given: Circumstances, now: Time
     };
     let said = refused.message.as_deref().unwrap_or_default();
     let placement = |seen: &Sighting| seen.pod.annotations().get(labels::PLACEMENT).cloned();
-    let suits_its_node = placement(old).map_or(!given.is_steered, |old| Some(old) == placement(new))
-        || !["didn't", "taint", "conflict"].iter().any(|word| said.contains(word));
+    let suits_its_node =
+        placement(old) == placement(new) || !["didn't", "taint", "conflict"].iter().any(|word| said.contains(word));
     // If every node that lacks a GPU may lack memory too, only a pod that is no larger is sure to fit the old one's place.
     let has_room = nodes_short_of(said, "memory") < nodes_short_of(said, GPU)
         || new.memory_limit(ENGINE) <= old.memory_limit(ENGINE);
@@ -75,7 +75,7 @@ mod tests {
     use crate::fixtures::{at, object, ready, sighting, unschedulable};
 
     const WITH_GATEWAY: Circumstances =
-        Circumstances { has_exclusive_claim: false, has_gateway: true, is_steered: false };
+        Circumstances { has_exclusive_claim: false, has_gateway: true, is_fenced: false };
 
     fn on_gpus(template: &str, placement: &str, count: u32, status: Value) -> Sighting {
         let mut seen = sighting(status, Value::Null);
@@ -105,6 +105,8 @@ mod tests {
         assert_eq!(rollout(&[down(1)], "t", WITH_GATEWAY, at(0)), Rollout::Gradual);
         assert_eq!(rollout(&[up(), down(0)], "new", WITH_GATEWAY, at(0)), Rollout::Gradual);
         assert_eq!(rollout(&[up(), down(1)], "new", exclusive, at(0)), Rollout::Paused);
+        let fenced = Circumstances { is_fenced: true, ..WITH_GATEWAY };
+        assert_eq!(rollout(&[up(), down(1)], "new", fenced, at(0)), Rollout::OldPodsFirst);
     }
 
     #[test]

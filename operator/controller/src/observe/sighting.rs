@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use plimsoll_api::labels;
+use plimsoll_api::{ApiKeys, labels};
 use plimsoll_plan::Bytes;
 use plimsoll_protocol::Report;
 
@@ -54,6 +54,16 @@ impl Sighting {
 
     pub fn is_of(&self, template: &str) -> bool {
         template_digest(&self.pod.metadata) == Some(template)
+    }
+
+    /// The API keys that it checks.
+    pub fn keys(&self) -> Option<ApiKeys> {
+        ApiKeys::of_pod(self.pod.spec.as_ref()?)
+    }
+
+    /// Whether it may answer a request that has none of the `wanted` keys. One that is ending does while it is ready.
+    pub fn bypasses(&self, wanted: Option<&ApiKeys>) -> bool {
+        (self.is_live() || self.is_ready()) && !ApiKeys::are_enforced(wanted, self.keys().as_ref())
     }
 
     /// Whether requests wait in it for a worker. The kubelet restarts nothing in an ending pod, so they would fail.

@@ -41,8 +41,13 @@ impl Findings {
     /// What earlier passes learned that this one cannot work out again.
     pub fn remembered(model: &Model) -> Self {
         let recovery = recover::in_force(model);
-        let ModelDeploymentStatus { model, failed_inspection, served_names, api_key, .. } = model.status.clone();
-        Self { model, failed_inspection, served_names, api_key, recovery, ..Self::default() }
+        let backup = model.backed_up_status().unwrap_or_default();
+        let ModelDeploymentStatus { model, engine, failed_inspection, served_names, api_key, .. } =
+            model.status.clone();
+        let (model, engine) = (model.or(backup.model), engine.or(backup.engine));
+        // Whoever may read the resource could test guesses against it.
+        let api_key = api_key.map(|status| ApiKeyStatus { verifier: None, ..status });
+        Self { model, engine, failed_inspection, served_names, api_key, recovery, ..Self::default() }
     }
 }
 

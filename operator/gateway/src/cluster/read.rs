@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{Resource, ResourceExt};
-use plimsoll_api::{ApiKeyStatus, ModelDeployment, ModelDeploymentStatus, labels};
+use plimsoll_api::{ApiKeys, ModelDeployment, ModelDeploymentStatus, labels};
 use plimsoll_protocol::HubModel;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Endpoint, KeyState, Listing, ModelId};
+use crate::{Endpoint, KeyChecker, KeyState, Listing, ModelId};
 
 /// Reading one never fails, because a failure would end the watch for every model.
 #[derive(Clone, Debug, Deserialize, Resource)]
@@ -25,20 +25,22 @@ pub(super) struct Stored {
 
 pub(super) fn listing(model: &Stored) -> Option<(ModelId, Listing)> {
     let id = ModelId { namespace: model.namespace()?, name: model.name_any() };
-    let status = ModelDeploymentStatus::deserialize(&model.status).unwrap_or_default();
+    let status = ModelDeploymentStatus::read(model.status.clone());
     let stalled = status.condition("Stalled").filter(|stalled| stalled.status == "True");
     let state = stalled.or(status.condition("Ready")).map_or("The operator has yet to see it", |it| &it.reason);
-    let secret = model
-        .spec
-        .get("apiKeySecret")
-        .map(|secret| ["name", "key"].map(|field| secret[field].as_str().unwrap_or_default()).join("/"));
+    let key = ApiKeys::of_spec(&model.spec).map(|keys| {
+        let failed =
+            status.api_key.as_ref().filter(|check| check.secret == keys.to_string() && check.failure.is_some());
+        KeyState { keys, failed: failed.and_then(|check| Some(check.check_time.as_ref()?.0)) }
+    });
     let listing = Listing {
         created: model.creation_timestamp().map_or(0, |time| time.0.as_second()),
         max_context: status.plan.as_ref().and_then(|plan| plan.limits).map(|limits| limits.max_context),
         is_asleep: model.status["desiredReplicas"] == 0,
+        is_stalled: stalled.is_some(),
         // Only the reason, since a condition's message is for those who may read the resource.
         state: format!("Its state: {state}"),
-        key: secret.map(|secret| key_state(status.api_key.filter(|checked| checked.secret == secret))),
+        key,
         served_names: if status.served_names.is_empty() { names_in_spec(model) } else { status.served_names },
     };
     model.metadata.deletion_timestamp.is_none().then_some((id, listing))
@@ -52,26 +54,29 @@ fn names_in_spec(model: &Stored) -> Vec<String> {
     })
 }
 
-fn key_state(status: Option<ApiKeyStatus>) -> KeyState {
-    let checked = status.and_then(|status| {
-        let verifier = status.verifier.and_then(|verifier| verifier.parse().ok());
-        Some((status.check_time?.0, verifier.ok_or_else(|| "the resource's status.apiKey says why".into())))
-    });
-    KeyState { checked }
+pub(super) fn endpoint(pod: &Pod) -> Option<(ModelId, Endpoint)> {
+    let keys = ApiKeys::of_pod(pod.spec.as_ref()?);
+    Some((model_by(pod, labels::MODEL)?, Endpoint { api: address(pod, "http")?, admin: address(pod, "admin")?, keys }))
 }
 
-/// Nothing, unless the pod is ready and not ending.
-pub(super) fn endpoint(pod: &Pod) -> Option<(ModelId, Endpoint)> {
-    let status = pod.status.as_ref().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
+pub(super) fn checker(pod: &Pod) -> Option<(ModelId, KeyChecker)> {
+    let checker = KeyChecker { address: address(pod, "http")?, keys: ApiKeys::of_pod(pod.spec.as_ref()?)? };
+    Some((model_by(pod, labels::KEY_OF)?, checker))
+}
+
+fn model_by(pod: &Pod, label: &str) -> Option<ModelId> {
+    Some(ModelId::new(pod.metadata.namespace.as_ref()?, pod.labels().get(label)?))
+}
+
+/// Nothing, unless the pod is ready and not ending. A mesh may add containers, with ports of the same names.
+fn address(pod: &Pod, port_name: &str) -> Option<SocketAddr> {
+    let (spec, status) =
+        (pod.spec.as_ref()?, pod.status.as_ref().filter(|_| pod.metadata.deletion_timestamp.is_none())?);
     status.conditions.as_ref()?.iter().find(|it| it.type_ == "Ready" && it.status == "True")?;
-    let host = status.pod_ip.as_ref()?.parse().ok()?;
-    let sidecar = pod.spec.as_ref()?.init_containers.as_ref()?.iter().find(|it| it.name == "sidecar")?;
-    let port = |name| {
-        let port = sidecar.ports.as_ref()?.iter().find(|port| port.name.as_deref() == Some(name))?;
-        Some(SocketAddr::new(host, port.container_port.try_into().ok()?))
-    };
-    let id = ModelId::new(pod.metadata.namespace.as_ref()?, pod.labels().get(labels::MODEL)?);
-    Some((id, Endpoint { api: port("http")?, admin: port("admin")? }))
+    let mut containers = spec.init_containers.iter().flatten().chain(&spec.containers);
+    let ours = containers.find(|container| ["sidecar", "check-keys"].contains(&&*container.name))?;
+    let port = ours.ports.as_ref()?.iter().find(|port| port.name.as_deref() == Some(port_name))?;
+    Some(SocketAddr::new(status.pod_ip.as_ref()?.parse().ok()?, port.container_port.try_into().ok()?))
 }
 
 #[cfg(test)]
@@ -88,11 +93,12 @@ mod tests {
     #[test]
     fn a_key_is_needed_whatever_the_status_says_and_a_check_of_another_secret_does_not_count() {
         let spec = json!({"apiKeySecret": {"name": "keys", "key": "chat"}});
-        let checked = |secret| json!({"apiKey": {"secret": secret, "checkTime": "2026-01-01T00:00:00Z"}});
-        assert!(listed(spec.clone(), checked("keys/chat")).key.unwrap().checked.is_some());
+        let checked =
+            |secret| json!({"apiKey": {"secret": secret, "failure": "f", "checkTime": "2026-01-01T00:00:00Z"}});
+        assert!(listed(spec.clone(), checked("keys/chat")).key.unwrap().failed.is_some());
         for status in [checked("keys/other"), json!({"replicas": "unreadable"}), json!(null)] {
             let listing = listed(spec.clone(), status);
-            assert_eq!((listing.key, listing.served_names), (Some(KeyState::default()), vec!["chat".into()]));
+            assert_eq!((listing.key.unwrap().failed, listing.served_names), (None, vec!["chat".into()]));
         }
         assert_eq!(listed(json!({}), checked("keys/chat")).key, None);
     }

@@ -16,14 +16,18 @@ use crate::{Gateway, ModelId, Stage};
 
 pub(super) async fn follow(gateway: &Gateway, client: &Client, namespace: Option<&str>) {
     let (all, directory) = (Config::default().page_size(100), &gateway.directory);
-    let ours = all.clone().labels(&format!("{}={},{}", labels::MANAGED_BY, labels::MANAGER, labels::MODEL));
+    let ours = all.clone().labels(&format!("{}={}", labels::MANAGED_BY, labels::MANAGER));
     let mut models = Mirror::new(read::listing, |id, _, listing| directory.set_model(id, listing));
     let mut pods = Mirror::new(read::endpoint, |id, pod, endpoint| directory.set_replica(id, pod, endpoint));
+    let mut checkers = Mirror::new(read::checker, |id, pod, checker| directory.set_checker(id, pod, checker));
     let (mut model_events, mut pod_events) = (events(client, namespace, all), events(client, namespace, ours));
     loop {
         tokio::select! {
-            Some(event) = model_events.next() => models.apply(event),
-            Some(event) = pod_events.next() => pods.apply(event),
+            Some(event) = model_events.next() => models.apply(&event),
+            Some(event) = pod_events.next() => {
+                pods.apply(&event);
+                checkers.apply(&event);
+            }
             else => return,
         }
         if models.is_filled && pods.is_filled && *gateway.stage.borrow() == Stage::Starting {
@@ -58,12 +62,12 @@ impl<K: Resource, T, F: Fn(&ModelId, &str, Option<T>)> Mirror<K, T, F> {
         Self { read, set, known: HashMap::new(), unseen: HashSet::new(), is_filled: false }
     }
 
-    fn apply(&mut self, event: Event<K>) {
+    fn apply(&mut self, event: &Event<K>) {
         let key = |object: &K| (object.namespace().unwrap_or_default(), object.name_any());
         match event {
             Event::Init => self.unseen = self.known.keys().cloned().collect(),
-            Event::InitApply(object) | Event::Apply(object) => self.update(key(&object), (self.read)(&object)),
-            Event::Delete(object) => self.update(key(&object), None),
+            Event::InitApply(object) | Event::Apply(object) => self.update(key(object), (self.read)(object)),
+            Event::Delete(object) => self.update(key(object), None),
             Event::InitDone => {
                 std::mem::take(&mut self.unseen).into_iter().for_each(|key| self.update(key, None));
                 self.is_filled = true;
@@ -104,7 +108,7 @@ mod tests {
         for listing in [[pod("a", "x"), pod("b", "x")], [pod("b", "y"), pod("c", "x")]] {
             said.take();
             let pods = listing.map(|pod| Event::InitApply(serde_json::from_value(pod).unwrap()));
-            [Event::Init].into_iter().chain(pods).chain([Event::InitDone]).for_each(|event| mirror.apply(event));
+            [Event::Init].into_iter().chain(pods).chain([Event::InitDone]).for_each(|event| mirror.apply(&event));
         }
         assert_eq!(said.take(), ["-b team/x", "+b team/y", "+c team/x", "-a team/x"]);
     }

@@ -51,7 +51,7 @@ fn a_client_that_leaves_closes_the_replicas_connection_before_or_after_its_answe
 #[test]
 fn no_request_fails_when_a_replica_is_dead_full_or_refusing_while_another_is_well() {
     let (front, (_well, endpoint)) = (Front::start(""), real(""));
-    front.add("well", endpoint);
+    front.add("well", endpoint.clone());
     let mut dead = endpoint;
     // Nothing listens at the near end of a connection, and nothing else can while it is open.
     let held_open = TcpStream::connect(front.address).unwrap();

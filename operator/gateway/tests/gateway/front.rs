@@ -39,7 +39,7 @@ pub fn listing(names: &[&str]) -> Listing {
 /// A real server of a tiny checkpoint, and where it listens.
 pub fn real(flags: &str) -> (Server, Endpoint) {
     let server = Server::serve(&tiny(TIED), &format!("--threads 1 {flags}"));
-    let endpoint = Endpoint { api: server.api.parse().unwrap(), admin: server.admin.parse().unwrap() };
+    let endpoint = Endpoint { api: server.api.parse().unwrap(), admin: server.admin.parse().unwrap(), keys: None };
     (server, endpoint)
 }
 

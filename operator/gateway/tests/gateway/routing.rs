@@ -15,7 +15,7 @@ fn a_model_is_reached_by_its_path_or_its_name_and_never_from_another_namespace()
     for (model, names) in [("team/chat", &["chat", "org/id"][..]), ("other/chat", &["chat"]), ("other/mine", &["mine"])]
     {
         front.gateway.directory.set_model(&id(model), Some(listing(names)));
-        front.gateway.directory.set_replica(&id(model), &model.replace('/', "-"), Some(endpoint));
+        front.gateway.directory.set_replica(&id(model), &model.replace('/', "-"), Some(endpoint.clone()));
     }
     let ask = |path: &str, model: &str| front.post(path, &merged(question(), &json!({"model": model})));
     for (path, model, replica) in [
@@ -91,8 +91,8 @@ fn opening(number: usize, rest: &str) -> Value {
 fn two_gateways_send_a_conversation_to_the_replica_that_has_it_cached() {
     let (fronts, replicas) = ([(); 2].map(|()| Front::start("")), [(); 2].map(|()| real("")));
     for front in &fronts {
-        front.add("one", replicas[0].1);
-        front.add("other", replicas[1].1);
+        front.add("one", replicas[0].1.clone());
+        front.add("other", replicas[1].1.clone());
     }
     let mut used = std::collections::BTreeSet::new();
     for number in 0..12 {

@@ -38,7 +38,7 @@ impl Scripted {
                 }
             }
         });
-        Self { endpoint: Endpoint { api: address, admin: address }, report, calls }
+        Self { endpoint: Endpoint { api: address, admin: address, keys: None }, report, calls }
     }
 
     pub fn next(&self) -> Call {
@@ -104,6 +104,6 @@ pub fn idle_client(address: std::net::SocketAddr, path: &str) -> TcpStream {
 /// A gateway whose model has one replica, called `only`.
 pub fn with_scripted(flags: &str) -> (Front, Scripted) {
     let (front, replica) = (Front::start(flags), Scripted::start());
-    front.add("only", replica.endpoint);
+    front.add("only", replica.endpoint.clone());
     (front, replica)
 }

@@ -66,7 +66,7 @@ fn a_keep_alive_reaches_the_client_and_does_not_end_retries() {
     front.await_held(1);
     assert_eq!(lines.next().unwrap(), ":", "comments go on while it is held");
 
-    front.add("next", replica.endpoint);
+    front.add("next", replica.endpoint.clone());
     replica.next().begin_events(&[COMMENT, &error(503), DONE, ""]);
     replica.next().begin_events(&[COMMENT, TOKEN, DONE, ""]);
     assert_eq!(Vec::from_iter(lines.filter(|line| line != ":")), [TOKEN.trim(), DONE.trim()]);

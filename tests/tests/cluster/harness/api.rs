@@ -14,11 +14,16 @@ use super::{PATIENCE, text};
 pub struct Api {
     url: String,
     model: String,
+    key: String,
 }
 
 impl Api {
     pub fn new(url: String, model: &str) -> Self {
-        Self { url, model: model.into() }
+        Self { url, model: model.into(), key: String::new() }
+    }
+
+    pub fn with_key(self, key: &str) -> Self {
+        Self { key: key.into(), ..self }
     }
 
     /// The pieces of a greedy completion of `tokens` tokens, as they come. It panics unless they end well.
@@ -28,7 +33,8 @@ impl Api {
             "model": self.model, "prompt": "Once upon a time", "max_tokens": tokens,
             "temperature": 0, "ignore_eos": true, "stream": true,
         });
-        let response = client().post(format!("{}/v1/completions", self.url)).json(&request).send();
+        let response =
+            client().post(format!("{}/v1/completions", self.url)).bearer_auth(&self.key).json(&request).send();
         let response = response.expect("the request is taken");
         assert_eq!(response.status(), 200, "{:?}", response.text());
         let mut lines = BufReader::new(response).lines().map(|line| line.expect("the stream broke off"));
