@@ -20,7 +20,7 @@ fn a_backup_that_is_applied_serves_its_commit_and_not_the_branchs() {
     let model = namespace.deploy("chat", json!({"model": {"uri": "hf://org/tiny"}, "replicas": 0, "pod": pod}));
     model.reaches("Ready=True ScaledToZero");
     // As it would be had the branch moved on since, and the operator been upgraded.
-    let (commit, image) = ("0".repeat(40), "example.com/plimsoll:then");
+    let (commit, image) = ("ab".repeat(20), "example.com/plimsoll:then");
     let backup = namespace.kubectl(&["get", "md", "chat", "--output=yaml"]);
     let backup = backup.replace(hub.commit(), &commit).replace("localhost/plimsoll:dev", image);
 

@@ -20,6 +20,10 @@ pub(super) fn write_model(uri: &str, found: &Inspected) -> InspectedModel {
 
 /// Nothing, if this release cannot plan from what is stored. The model is then inspected again.
 pub(super) fn read_model(stored: &InspectedModel) -> Option<Inspected> {
+    // Without its commit, each replica would take whichever the branch named as it started.
+    if stored.uri.starts_with("hf://") && stored.commit.is_none() {
+        return None;
+    }
     let (disk_bytes, shape) = (Bytes(stored.disk_bytes.try_into().ok()?), read_shape(&stored.shape)?);
     let fingerprint = stored.fingerprint.clone().filter(|it| !it.is_empty());
     Some(Inspected { shape, commit: stored.commit.clone(), fingerprint, disk_bytes, flaw: None })
@@ -92,6 +96,7 @@ mod tests {
         }));
         assert_eq!(write_model("hf://org/name", &smollm2()), stored);
         assert_eq!(read_model(&stored), Some(smollm2()));
+        assert_eq!(read_model(&InspectedModel { commit: None, ..stored }), None);
     }
 
     #[test]
