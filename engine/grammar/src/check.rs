@@ -1,27 +1,32 @@
 //! Tries a constraint out before it is accepted.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
-use plimsoll_plan::GuideBudget;
-use plimsoll_protocol::{Constraint, RequestId};
+use plimsoll_protocol::Constraint;
 
-use crate::Rejection;
 use crate::messages::Setup;
 use crate::process::Process;
-use crate::vocabulary::Vocabulary;
+use crate::{Cause, Deaths, Rejection};
 
 /// Far more than the largest schemas in use take.
 const COMPILE_WITHIN: Duration = Duration::from_secs(2);
 
+static DEATHS: LazyLock<Deaths> = LazyLock::new(Deaths::default);
 /// It tries one constraint at a time, which is what the plan has memory for.
-static TRIALS: Mutex<Process> =
-    Mutex::new(Process::new(Setup { vocabulary: Vocabulary::Bytes, heap: GuideBudget::TRIAL }, COMPILE_WITHIN));
+static TRIALS: LazyLock<Mutex<Process>> =
+    LazyLock::new(|| Mutex::new(Process::new(Setup::for_trials(), COMPILE_WITHIN, DEATHS.clone())));
 
-/// Refuses a constraint that is invalid or too costly, by compiling it and computing its first mask.
-/// It blocks, and this program must be `plimsoll`.
+/// Refuses a constraint that is invalid or too costly. It blocks, and this program must be `plimsoll`.
 pub fn check(constraint: &Constraint) -> Result<(), Rejection> {
     constraint.check().map_err(|refusal| Rejection::Invalid(refusal.to_string()))?;
-    // Each trial replaces the one before.
-    TRIALS.lock().unwrap_or_else(PoisonError::into_inner).allowed(RequestId(0), constraint, &[]).map(drop)
+    TRIALS.lock().unwrap_or_else(PoisonError::into_inner).check(constraint)
+}
+
+/// The cause of each death of [`check`]'s process since the last call. It does not wait for a trial.
+pub fn take_trial_deaths() -> impl Iterator<Item = Cause> {
+    if let Ok(mut process) = TRIALS.try_lock() {
+        process.reap();
+    }
+    DEATHS.take()
 }

@@ -8,19 +8,21 @@
 //! llguidance limits the work of one mask, but not that of compiling: a small grammar can overflow the stack, and a
 //! small schema can fill the heap. Neither can be caught within a process. So it runs only in a child, whose heap and
 //! stack the kernel limits, and which is killed when it is late. Each child is started when it is first needed.
+//!
+//! All that a child holds follows from the requests' constraints and output. So it can drop any of it to make room, and
+//! a new child can take over from a dead one.
 
 mod check;
 mod child;
-mod compile;
 mod guide;
-mod matchers;
 mod messages;
 mod process;
 mod vocabulary;
 
-pub use check::check;
+pub use check::{check, take_trial_deaths};
 pub use child::serve;
 pub use guide::ProcessGuide;
+pub use process::{Cause, Deaths};
 
 /// Why a constraint cannot be followed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

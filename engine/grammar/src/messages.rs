@@ -1,9 +1,8 @@
-//! The conversation with a child: a [`Setup`] and its outcome, and then an answer to each [`Job`].
+//! The conversation with a child: a [`Setup`] and its outcome, and then a [`Reply`] to each [`Job`].
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::net::UnixStream;
+use std::io::{self, BufReader, Read, Write};
 
-use plimsoll_plan::Bytes;
+use plimsoll_plan::{Bytes, GuideBudget};
 use plimsoll_protocol::{Constraint, RequestId, TokenId, frame};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -13,44 +12,81 @@ use crate::vocabulary::Vocabulary;
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Setup {
     pub vocabulary: Vocabulary,
+    /// What the kernel holds it to.
     pub heap: Bytes,
+    /// The part of that for grammars and matchers.
+    pub room: Bytes,
+    /// A trial allows a mask less work, and compiles a schema just as it was given, so that errors quote it rightly.
+    pub is_trial: bool,
+}
+
+impl Setup {
+    pub(crate) fn for_trials() -> Self {
+        Self { vocabulary: Vocabulary::Bytes, heap: GuideBudget::TRIAL, room: GuideBudget::TRIAL, is_trial: true }
+    }
+
+    pub(crate) fn for_masks(vocabulary: Vocabulary, budget: GuideBudget) -> Self {
+        Self { vocabulary, heap: budget.heap, room: budget.matchers, is_trial: false }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Job {
-    /// With the output so far. It replaces whatever had that id.
+    Check(Constraint),
+    /// With the output so far.
     Open(RequestId, Constraint, Vec<TokenId>),
-    Advance(RequestId, TokenId),
-    /// It alone has no answer.
+    /// With the output that is new, if any is.
+    Advance(RequestId, Vec<TokenId>),
+    /// It alone has no reply.
     Close(RequestId),
 }
 
-/// The words of a mask, and whether the text may end.
-pub(crate) type Answer = Result<(Vec<u32>, bool), String>;
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Passed,
+    Masked(Masked),
+    /// The matcher is being rebuilt from a long output, which goes in slices so that other requests get their turns.
+    Unfinished {
+        /// Whether those others have evicted the slices before this one.
+        was_evicted: bool,
+    },
+    Failed(String),
+}
+
+/// What may come next.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Masked {
+    pub words: Vec<u32>,
+    pub may_end: bool,
+    pub footprint: Footprint,
+}
+
+/// What a request takes of the child's heap.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Footprint {
+    /// Together with all others that have its constraint.
+    pub shared: Bytes,
+    pub own: Bytes,
+}
 
 /// Either end of the socket.
-pub(crate) struct Channel {
-    socket: BufReader<UnixStream>,
+pub(crate) struct Channel<S> {
+    socket: BufReader<S>,
     buffer: Vec<u8>,
 }
 
-impl Channel {
-    pub(crate) fn new(socket: UnixStream) -> Self {
+impl<S: Read + Write> Channel<S> {
+    pub(crate) fn new(socket: S) -> Self {
         Self { socket: BufReader::new(socket), buffer: Vec::new() }
     }
 
-    pub(crate) fn socket(&self) -> &UnixStream {
-        self.socket.get_ref()
+    pub(crate) fn socket(&mut self) -> &mut S {
+        self.socket.get_mut()
     }
 
     pub(crate) fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
         frame::encode(message, &mut self.buffer)?;
         self.socket.get_mut().write_all(&self.buffer)
-    }
-
-    /// Waits until a message begins, or the socket closes. A time-out here loses nothing.
-    pub(crate) fn wait(&mut self) -> io::Result<()> {
-        self.socket.fill_buf().map(drop)
     }
 
     pub(crate) fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {

@@ -5,8 +5,6 @@ use crate::{Bytes, Limits, Processor};
 
 /// The tries of a vocabulary.
 const TRIES_PER_ENTRY: Bytes = Bytes(256);
-/// A compiled grammar with its tables: this much, and so many times its text.
-const MATCHER: (Bytes, usize) = (Bytes::kib(96), 48);
 
 /// What the worker's guide may hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,11 +31,6 @@ impl GuideBudget {
         let tries = TRIES_PER_ENTRY * vocab;
         let heap = (tries + least).max(TOKENIZER_PER_ENTRY * vocab);
         Self { heap, matchers: heap - tries }
-    }
-
-    /// What a running request's constraint of `size` bytes is expected to take of `matchers`.
-    pub fn matcher(size: usize) -> Bytes {
-        MATCHER.0 + Bytes(size as u64) * MATCHER.1
     }
 
     /// A bit for each of `vocab` tokens, in whole words.

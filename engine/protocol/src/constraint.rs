@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::Refusal;
 
 /// What the whole text of the output must be. Special tokens are not text, so no constraint allows one.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Constraint {
     /// JSON that this schema, itself JSON, accepts. Properties come in the schema's order.
     JsonSchema(String),
@@ -17,6 +17,13 @@ pub enum Constraint {
     Choice(Vec<String>),
     /// A sentence of this grammar, in llguidance's variant of Lark.
     Lark(String),
+    /// A JSON list of at least one `{"name": .., "arguments": ..}`.
+    ToolCalls {
+        /// Each tool's name, and the JSON schema of its arguments.
+        tools: Vec<(String, String)>,
+        /// Whether the list may have more than one call.
+        are_parallel: bool,
+    },
 }
 
 impl Constraint {
@@ -30,6 +37,7 @@ impl Constraint {
             Self::Regex(_) => "regex",
             Self::Choice(_) => "list of choices",
             Self::Lark(_) => "grammar",
+            Self::ToolCalls { .. } => "list of tools",
         }
     }
 
@@ -39,6 +47,9 @@ impl Constraint {
             Self::JsonSchema(text) | Self::Regex(text) | Self::Lark(text) => text.len(),
             Self::JsonObject => 0,
             Self::Choice(choices) => choices.iter().map(|choice| size_of::<String>() + choice.len()).sum(),
+            Self::ToolCalls { tools, .. } => {
+                tools.iter().map(|tool| size_of_val(tool) + tool.0.len() + tool.1.len()).sum()
+            }
         }
     }
 

@@ -5,6 +5,7 @@ mod accuracy;
 mod api;
 mod checkpoints;
 mod commands;
+mod constraint_limits;
 mod hub;
 mod lifecycle;
 mod memory;

@@ -3,13 +3,17 @@
 use std::{fs, thread};
 
 use plimsoll_tests::cgroup::Cgroup;
+use plimsoll_tests::eventually;
 use plimsoll_tests::gpu::Gpu;
+use plimsoll_tests::metrics::metric;
 use plimsoll_tests::models::{LLAMA3_ROPE, RAGGED, TIED, merged, smollm2, tiny};
 use plimsoll_tests::program::plimsoll;
-use plimsoll_tests::server::{CHAT, COMPLETIONS, Server, Signal, peak_memory, signal};
+use plimsoll_tests::server::{CHAT, COMPLETIONS, Server, Signal, signal};
 use serde_json::{Value, json};
 
-fn constrained(outputs: Value) -> Value {
+use crate::constraint_limits::assert_within_plan;
+
+pub fn constrained(outputs: Value) -> Value {
     json!({"prompt": "a", "max_tokens": 400, "temperature": 1.5, "seed": 1, "structured_outputs": outputs})
 }
 
@@ -32,14 +36,14 @@ fn assert_is_ship(text: &str) {
 }
 
 #[track_caller]
-fn finished_text(server: &Server, request: &Value) -> String {
+pub fn finished_text(server: &Server, request: &Value) -> String {
     let choice = server.complete(request);
     assert_eq!(choice["finish_reason"], "stop", "{choice}");
     choice["text"].as_str().unwrap().into()
 }
 
 /// The process that runs grammars for `parent`.
-fn guide_of(parent: u32) -> Option<u32> {
+pub fn guide_of(parent: u32) -> Option<u32> {
     fs::read_dir("/proc").unwrap().flatten().find_map(|entry| {
         let read = |name| fs::read_to_string(entry.path().join(name)).ok();
         let is_it = read("cmdline")? == "plimsoll\0guide\0" && read("status")?.contains(&format!("PPid:\t{parent}\n"));
@@ -114,16 +118,19 @@ fn slow_trials_hold_up_neither_plain_requests_nor_constraints_that_have_passed()
     let server = Server::serve(&tiny(TIED), "");
     let known = constrained(json!({"regex": "a"}));
     finished_text(&server, &known);
-    let guide = guide_of(server.process.pid()).unwrap();
-    signal(guide, Signal::STOP);
-    let _clients = server.send_unread(COMPLETIONS, &constrained(json!({"regex": "b"})), 8);
-    for _ in 0..3 {
-        server.complete(&json!({"prompt": "a", "max_tokens": 1}));
-        assert_eq!(finished_text(&server, &known), "a");
-    }
-    assert_eq!(guide_of(server.process.pid()), Some(guide), "the first trial has not been given up yet");
-    signal(guide, Signal::CONT);
-    assert_eq!(finished_text(&server, &constrained(json!({"regex": "b"}))), "b");
+    let slow = |index| server.send_unread(COMPLETIONS, &constrained(ambiguous(&format!("{index}"))), 1);
+    let _clients: Vec<_> = (0..200).map(slow).collect();
+    let refused = || metric(&server, r#"refusals_total{reason="invalid_request_error"}"#);
+    eventually("the trials have begun", || (refused() > 0).then_some(()));
+    server.complete(&json!({"prompt": "a", "max_tokens": 1}));
+    assert_eq!(finished_text(&server, &known), "a");
+    assert!(refused() < 200);
+}
+
+/// After its opening it is so ambiguous that each byte costs far more than the one before.
+fn ambiguous(opening: &str) -> Value {
+    let splits: Vec<String> = (2..30).map(|parts| "part ".repeat(parts)).collect();
+    json!({"grammar": format!("start: \"{opening}\" part\npart: \"7\" | {}", splits.join("| "))})
 }
 
 /// Its text is small, but each part doubles the schema that it stands for.
@@ -145,16 +152,15 @@ fn a_constraint_that_is_bad_or_too_costly_gets_400_and_harms_nobody() {
         (json!({"grammar": format!("start: T0\n{chain}T9000: \"a\"")}), "the limit of"),
         (json!({"json": exploding_schema()}), "schema too large"),
         (json!({"grammar": format!("start: {}", lexemes.join(" | "))}), "the limit of"),
+        (ambiguous("1 2 3"), "the grammar cannot be used"),
     ] {
         let (status, answer) = server.post(COMPLETIONS, &constrained(outputs));
         assert!(status == 400 && answer["error"]["message"].as_str().unwrap().contains(words), "{answer}");
     }
     assert_eq!(guide_of(server.worker()), None, "none of them reached the worker");
 
-    // After its opening it is so ambiguous that the parser soon has too many items.
-    let splits: Vec<String> = (2..30).map(|parts| "part ".repeat(parts)).collect();
-    let late = format!("start: \"1 2 3\" part\npart: \"7\" | {}", splits.join("| "));
-    let late = merged(constrained(json!({"grammar": late})), &json!({"ignore_eos": true}));
+    // No trial can see all of a grammar, and this one turns ambiguous only after the text that a trial makes up.
+    let late = merged(constrained(ambiguous(&"1".repeat(300))), &json!({"ignore_eos": true}));
     thread::scope(|scope| {
         scope.spawn(|| assert_is_ship(&finished_text(&server, &constrained(json!({"json": ship()})))));
         let (status, answer) = server.post(COMPLETIONS, &late);
@@ -175,13 +181,7 @@ fn a_real_model_keeps_to_its_schema_and_its_plan_and_outlasts_kills() {
     let messages = json!([{"role": "user", "content": "Describe a ship in JSON."}]);
     let answer = server.answer(CHAT, &json!({"messages": messages, "response_format": format, "temperature": 0}));
     assert_is_ship(answer["choices"][0]["message"]["content"].as_str().unwrap());
-    // The program's own pages are shared with the worker, and are counted there.
-    let guide = guide_of(server.worker()).unwrap();
-    let status = fs::read_to_string(format!("/proc/{guide}/status")).unwrap();
-    let shared: u64 = status.split_once("RssFile:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
-    let (peak, planned) = (peak_memory(guide) - (shared << 10), plan["host"]["items"]["grammar"].as_u64().unwrap());
-    println!("the guide's peak is {peak} bytes, and its plan {planned}");
-    assert!(peak <= planned);
+    assert_within_plan(&server);
 
     let request = constrained(json!({"regex": r"(\d[a-z]){30}"}));
     let undisturbed = finished_text(&server, &request);

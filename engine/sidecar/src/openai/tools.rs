@@ -1,7 +1,7 @@
 //! The tools that a chat offers, and whether the model must call one.
 
 use plimsoll_protocol::Constraint;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::dialect::Fields;
 use crate::dialect::json::TreeBudget;
@@ -65,12 +65,15 @@ impl Tools {
 
     /// The constraint that forces a call, if one must be made.
     pub(super) fn structure(&self) -> Option<Structure> {
-        let schema = match self.choice {
+        let constraint = match self.choice {
             ToolChoice::None | ToolChoice::Auto => return None,
-            ToolChoice::Named(index) => parameters(&self.offered[index]),
-            ToolChoice::Required => self.list_schema(),
+            ToolChoice::Named(index) => Constraint::JsonSchema(parameters(&self.offered[index])),
+            ToolChoice::Required => Constraint::ToolCalls {
+                tools: self.offered.iter().map(|tool| (name_of(tool).into(), parameters(tool))).collect(),
+                are_parallel: self.are_parallel,
+            },
         };
-        Some(Structure { parameter: "tool_choice".into(), constraint: Constraint::JsonSchema(schema.to_string()) })
+        Some(Structure { parameter: "tool_choice".into(), constraint })
     }
 
     /// How to find the calls in the output. `format` is the model's own, and `is_constrained` says that it cannot be used.
@@ -91,48 +94,34 @@ impl Tools {
             }
         }))
     }
-
-    fn list_schema(&self) -> Value {
-        let (mut calls, mut definitions) = (Vec::new(), Map::new());
-        for (index, tool) in self.offered.iter().enumerate() {
-            let (mut schema, place) = (parameters(tool), format!("#/$defs/tool{index}"));
-            move_references(&mut schema, &place);
-            definitions.insert(format!("tool{index}"), schema);
-            calls.push(json!({
-                "type": "object",
-                "properties": {"name": {"const": name_of(tool)}, "arguments": {"$ref": place}},
-                "required": ["name", "arguments"],
-                "additionalProperties": false,
-            }));
-        }
-        let mut list = json!({"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions});
-        if !self.are_parallel {
-            list["maxItems"] = 1.into();
-        }
-        list
-    }
 }
 
 /// The schema of a tool's arguments, which are always an object.
-fn parameters(tool: &Value) -> Value {
+fn parameters(tool: &Value) -> String {
     let given = tool["function"]["parameters"].as_object().filter(|schema| !schema.is_empty());
     let mut schema = given.map_or(json!({"additionalProperties": false}), |schema| schema.clone().into());
     schema["type"] = "object".into();
-    schema
+    drop_annotations(&mut schema);
+    schema.to_string()
 }
 
-/// Keeps a schema's references to its own parts true, once it stands at `place` in another.
-fn move_references(schema: &mut Value, place: &str) {
+/// They are most of a tool's text and constrain nothing, so they do not count towards the limit on a constraint.
+fn drop_annotations(schema: &mut Value) {
     match schema {
-        Value::Array(items) => items.iter_mut().for_each(|item| move_references(item, place)),
-        Value::Object(fields) => {
-            for (name, value) in fields {
-                match value.as_str().and_then(|target| target.strip_prefix('#')) {
-                    Some(path) if name == "$ref" => *value = format!("{place}{path}").into(),
-                    _ => move_references(value, place),
+        Value::Array(schemas) => schemas.iter_mut().for_each(drop_annotations),
+        Value::Object(keywords) => keywords.retain(|keyword, value| {
+            match (keyword.as_str(), value) {
+                ("description" | "title" | "default" | "examples" | "$comment", _) => return false,
+                ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
+                    named.values_mut().for_each(drop_annotations);
                 }
+                ("items" | "prefixItems" | "additionalProperties" | "anyOf" | "allOf" | "oneOf", inner) => {
+                    drop_annotations(inner);
+                }
+                _ => {}
             }
-        }
+            true
+        }),
         _ => {}
     }
 }

@@ -1,4 +1,21 @@
 //! The child's side: `plimsoll guide`.
+//!
+//! ```text
+//! Matchers ─┬─ a request ─► its constraint and its Output, from which all the rest can be made again
+//!           └─ a Compiled grammar ─► the lexer's tables, and a Matcher for each request that shares them
+//! ```
+
+mod calls;
+mod compiled;
+mod compiler;
+mod lengths;
+mod matcher;
+mod matchers;
+mod output;
+mod syntax;
+#[cfg(test)]
+mod tests;
+mod trial;
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -9,7 +26,7 @@ use std::{process, thread};
 use plimsoll_plan::{Bytes, GuideBudget};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::matchers::Matchers;
+use self::matchers::Matchers;
 use crate::messages::{Channel, Setup};
 
 /// Answers the process at the other end of `socket`, until it fails or the socket closes.
@@ -17,7 +34,7 @@ pub fn serve(socket: UnixStream) -> io::Result<()> {
     let mut parent = Channel::new(socket);
     let setup: Setup = parent.receive()?;
     exit_with_parent()?;
-    let loaded = setup.vocabulary.load().map_err(|failure| failure.to_string()).and_then(|trie| Matchers::new(&trie));
+    let loaded = Matchers::new(&setup);
     for (resource, most) in
         [(Resource::Data, setup.heap), (Resource::Stack, GuideBudget::STACK), (Resource::Core, Bytes(0))]
     {
@@ -27,8 +44,8 @@ pub fn serve(socket: UnixStream) -> io::Result<()> {
     parent.send(&loaded.as_ref().map(drop))?;
     let mut matchers = loaded.map_err(io::Error::other)?;
     loop {
-        if let Some(answer) = matchers.run(parent.receive()?) {
-            parent.send(&answer)?;
+        if let Some(reply) = matchers.run(parent.receive()?) {
+            parent.send(&reply)?;
         }
     }
 }
