@@ -101,6 +101,23 @@ fn requests_are_held_through_the_kubelets_back_off_and_an_edit_waits_for_them() 
 
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
+fn a_kill_of_all_the_engines_processes_at_its_limit_is_an_oom_though_the_runtime_says_error() {
+    let namespace = Namespace::with_tiny("group");
+    let model = namespace.deploy("chat", json!({"model": {"uri": TINY}, "limits": {"kvTokens": 512}}));
+    model.serves();
+    let (pod, engine) = (model.pod(), model.pod().cgroup("engine"));
+    let filler = engine.nearly_fill();
+    pod.reports(|report| report["pressure"] == "Critical");
+    engine.signal_first(Signal::KILL);
+    drop(filler);
+
+    assert_says(&model.reaches("OutOfMemory=True HostOOMKilled"), &["engine container", "Raised its memory limit"]);
+    let exit = until(|| pod.container("engine")["lastState"]["terminated"].take(), |exit| exit.is_object());
+    assert_eq!((&exit["reason"], &model.status()["kills"]["count"]), (&json!("Error"), &json!(0)));
+}
+
+#[test]
+#[ignore = "needs the test cluster: run scripts/test-cluster"]
 fn under_the_users_limit_the_plan_steps_down_and_with_nothing_left_it_is_stalled() {
     let namespace = Namespace::with_tiny("limit");
     let deploy = |name, limits| {

@@ -13,7 +13,7 @@ use self::cache::CacheGauge;
 const CLEAR_AFTER: Duration = Duration::from_secs(3);
 
 /// What a cgroup holds when it is near its limit.
-fn alarm_level(limit: Bytes) -> Bytes {
+pub(crate) fn alarm_level(limit: Bytes) -> Bytes {
     Bytes(limit.0 / 100 * 95)
 }
 

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use plimsoll_plan::Plan;
 use plimsoll_protocol::{Exit, Failure, FromKeeper, Reason, ToKeeper, VERSION};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
 
 use super::Launcher;
+use super::group_kill::MemoryTrend;
 use super::socket::{self, Reader, Writer};
 use crate::replica::Replica;
 
@@ -83,12 +85,22 @@ impl Keeper {
 }
 
 async fn listen(mut reader: Reader, replica: Arc<Replica>, ended: mpsc::Sender<Exit>, told: watch::Sender<bool>) {
+    let mut trend = MemoryTrend::default();
     while let Ok(Some(message)) = reader.receive().await {
         match message {
-            FromKeeper::Vitals(vitals) => replica.set_vitals(vitals),
-            FromKeeper::Ended(exit) => _ = ended.send(exit).await,
+            FromKeeper::Vitals(vitals) => {
+                trend.observe(vitals.memory);
+                replica.set_vitals(vitals);
+            }
+            FromKeeper::Ended(exit) => {
+                trend = MemoryTrend::default();
+                _ = ended.send(exit).await;
+            }
             FromKeeper::ToldToStop => _ = told.send(true),
             FromKeeper::Hello { .. } => {}
         }
+    }
+    if replica.is_in_pod && trend.was_running_out(replica.planned(Plan::worker_bytes).unwrap_or_default()) {
+        _ = ended.try_send(Exit { description: Exit::OOM_KILLED.into(), was_oom_killed: true });
     }
 }

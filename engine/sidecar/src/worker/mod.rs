@@ -2,6 +2,7 @@
 
 mod conversation;
 mod docket;
+mod group_kill;
 mod keeper;
 mod launcher;
 mod link;

@@ -5,7 +5,7 @@
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use plimsoll_api::{CountedPod, ModelDeploymentStatus};
+use plimsoll_api::{CountedPod, Incident, ModelDeploymentStatus};
 use plimsoll_plan::Bytes;
 use plimsoll_protocol::{Oom, OomKind};
 
@@ -19,6 +19,11 @@ use crate::status::figures::signed;
 const KEPT_CONTAINERS: usize = 8;
 /// Evicted pods can lie about for ever. After this long they are passed over, and so need not be remembered.
 const EVICTION_SECONDS: i64 = 3600;
+/// After this many kills of one container with no cause shown, the next are taken for OOM kills. On cgroup v2 the kernel
+/// leaves no process to tell of one, and containerd can miss it.
+const UNEXPLAINED_KILLS: usize = 2;
+/// How far the sidecar's time for an OOM may lie from the runtime's for the exit.
+const SAME_EXIT_SECONDS: i64 = 5;
 const RESTARTED: &str = "The kubelet restarts the container";
 
 /// The news, oldest first, and what will have been counted once they are stored.
@@ -47,7 +52,7 @@ pub(crate) fn count(status: &ModelDeploymentStatus, pods: &[Sighting], now: Time
 fn container_exits(status: &ModelDeploymentStatus, seen: &Sighting, counted: &mut CountedPod) -> Vec<News> {
     let mut news = Vec::new();
     for exit in exits(&seen.pod) {
-        let kind = exit.kind(&seen.pod);
+        let mut kind = exit.kind(&seen.pod);
         // The last exit of a pod that ends in good order is not worth a write.
         if counted.containers.contains(&exit.id) || (kind.is_none() && !seen.is_live()) {
             continue;
@@ -56,15 +61,33 @@ fn container_exits(status: &ModelDeploymentStatus, seen: &Sighting, counted: &mu
         if exit.container == ENGINE {
             news.extend(missed_kills(status, seen, &exit, exit.ordinal - counted.engine_exits - 1));
             counted.engine_exits = exit.ordinal;
-            let during = |time| exit.started.is_some_and(|start| start <= time) && time <= exit.finished;
-            reported = host_ooms(seen).filter(|&(time, _)| during(time)).last().map(|(_, oom)| phase(oom));
+            let is_this_exit = |time: Timestamp| {
+                exit.started <= Some(time) && time.duration_since(exit.finished).abs().as_secs() <= SAME_EXIT_SECONDS
+            };
+            reported = host_ooms(seen).filter(|&(time, _)| is_this_exit(time)).last().map(|(_, oom)| phase(oom));
+            kind = kind.map(|kind| if reported.is_some() { Kind::Host } else { kind });
         }
         let phase = reported.or_else(|| exit.phase(&seen.pod).map(String::from));
-        news.extend(kind.map(|kind| killed(kind, seen, exit.container, exit.finished, phase)));
+        let kill = kind.map(|kind| killed(kind, seen, exit.container, exit.finished, phase));
+        news.extend(kill.map(|kill| presume_oom_if_repeated(status, kill)));
         counted.containers.push(exit.id);
     }
     counted.containers.drain(..counted.containers.len().saturating_sub(KEPT_CONTAINERS));
     news
+}
+
+fn presume_oom_if_repeated(status: &ModelDeploymentStatus, mut kill: News) -> News {
+    let Incident { kind, pod, container, .. } = &kill.incident;
+    let earlier = status.kills.recent.iter().filter(|it| (&it.kind, &it.pod, &it.container) == (kind, pod, container));
+    if earlier.count() >= UNEXPLAINED_KILLS {
+        let container = container.as_deref().unwrap_or_default();
+        kill.incident.message = format!(
+            "The {container} container of the pod {pod} keeps being killed (exit code 137) with no cause shown, \
+             most likely for want of memory"
+        );
+        (kill.kind, kill.incident.kind) = (Kind::Host, format!("{:?}", Kind::Host));
+    }
+    kill
 }
 
 /// Of `missed` exits that came and went before `next` while no operator looked, those that the sidecar knows were OOMs.

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
 use plimsoll_tests::server::{Signal, signal};
 use serde_json::{Value, json};
@@ -123,14 +123,35 @@ impl Cgroup {
         for (pid, _) in &victims {
             fs::write(format!("/proc/{pid}/oom_score_adj"), "1000").expect("the tests run as root");
         }
-        let limit = self.limit().expect("the container runs");
-        let fill = format!(r#"echo $$ >"$0" && exec dd if=/dev/zero of=/dev/null bs={limit} count=1 status=none"#);
-        let filler = Command::new("sh").args(["-c", &fill]).arg(self.0.join("cgroup.procs")).spawn();
-        let mut filler = filler.expect("there is a shell");
-        // It outlives the container, and would count against the pod's limit while the next one loads.
+        let _filler = self.hold(self.limit().expect("the container runs"));
         let is_gone = |&(pid, _): &(u32, bool)| fs::read_link(format!("/proc/{pid}/exe")).is_err();
         plimsoll_tests::eventually("the kernel kills a process", || victims.iter().any(is_gone).then_some(()));
-        _ = filler.kill();
-        _ = filler.wait();
+    }
+
+    /// Takes it to 98% of its limit, short of a kill.
+    pub fn nearly_fill(&self) -> Filler {
+        let stat = fs::read_to_string(self.0.join("memory.stat")).expect("the container runs");
+        let used = stat.lines().find_map(|line| line.strip_prefix("rss ").or(line.strip_prefix("anon ")));
+        let used: u64 = used.and_then(|it| it.parse().ok()).expect("it is listed");
+        self.hold(self.limit().expect("the container runs") / 100 * 98 - used)
+    }
+
+    fn hold(&self, bytes: u64) -> Filler {
+        // Nothing reads what it writes, so it keeps its buffer.
+        let fill = format!(r#"echo $$ >"$0" && exec dd if=/dev/zero bs={bytes} count=1 status=none"#);
+        let mut shell = Command::new("sh");
+        Filler(
+            shell.args(["-c", &fill]).arg(self.0.join("cgroup.procs")).stdout(Stdio::piped()).spawn().expect("it runs"),
+        )
+    }
+}
+
+/// A process of the test's in a container's cgroup. It would outlive the container, and count against the pod's limit.
+pub struct Filler(Child);
+
+impl Drop for Filler {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
     }
 }

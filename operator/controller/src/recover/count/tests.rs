@@ -32,6 +32,7 @@ fn reporting(instance: &str, ooms: &[(&str, i64)]) -> Value {
 fn pass(status: &mut ModelDeploymentStatus, seen: Sighting) -> Vec<Kind> {
     let (news, counted) = count(status, &[seen], at(100));
     (status.oom, status.counted) = (record(&status.oom, &news, [Kind::Host, Kind::Device]), counted);
+    status.kills = record(&status.kills, &news, [Kind::Eviction, Kind::Unknown]);
     news.iter().map(|news| news.kind).collect()
 }
 
@@ -49,6 +50,25 @@ fn each_way_of_ending_is_told_apart() {
     assert_eq!(kinds(restarted(1, ended(1, 0, "OOMKilled"))), []);
     let sidecar = json!({"name": "sidecar", "restartCount": 0, "state": ended(1, 137, "OOMKilled")});
     assert_eq!(kinds(json!({"initContainerStatuses": [sidecar]})), [Kind::Host]);
+}
+
+#[test]
+fn a_group_kill_that_the_runtime_calls_an_error_is_an_oom_if_the_sidecar_saw_it_coming() {
+    let kinds = |code, second| {
+        let seen = sighting(restarted(1, ended(2, code, "Error")), reporting("a", &[("Host", second)]));
+        pass(&mut ModelDeploymentStatus::default(), seen)
+    };
+    assert_eq!([kinds(137, 20), kinds(137, 21)], [[Kind::Host]; 2]);
+    assert_eq!([kinds(137, 10), kinds(137, 30)], [[Kind::Unknown]; 2]);
+    assert_eq!(kinds(1, 20), []);
+}
+
+#[test]
+fn kills_with_no_cause_are_taken_for_ooms_from_the_third_on() {
+    let mut status = ModelDeploymentStatus::default();
+    let kill = |id| pass(&mut status, sighting(restarted(id, ended(id.into(), 137, "Error")), json!({})))[0];
+    assert_eq!([1, 2, 3, 4].map(kill), [Kind::Unknown, Kind::Unknown, Kind::Host, Kind::Host]);
+    assert!(status.oom.recent[0].kind == "Host" && status.oom.recent[0].message.contains("most likely"));
 }
 
 #[test]
