@@ -1,7 +1,8 @@
 //! Steers a pod to nodes with the card that `gpu.type` names, by labels that autoscalers know before a node exists.
 //!
 //! The cluster autoscaler ignores preferences, so the rule is a required one. Karpenter refuses to require a label that
-//! it does not know, so each cloud has a term to itself, and the last term asks only for labels to be absent or different.
+//! it does not know, so each source of labels has a term to itself, and the last term, for a node that none of them
+//! describes, asks only for labels to be absent or different.
 
 use k8s_openapi::api::core::v1::{Affinity, NodeSelectorRequirement, NodeSelectorTerm};
 use plimsoll_plan::GpuType;
@@ -13,38 +14,48 @@ const GKE: &str = "cloud.google.com/gke-accelerator";
 const AWS: [&str; 2] = ["karpenter.k8s.aws", "eks.amazonaws.com"];
 /// The cluster autoscaler's on AWS. An administrator chooses its values, usually from GKE's.
 const AWS_GROUP: &str = "k8s.amazonaws.com/accelerator";
+/// On every node of AKS.
+const AKS: &str = "kubernetes.azure.com/cluster";
+/// Karpenter's on Azure. It comes from the size's name, so the V100's sizes lack it, and its absence proves nothing.
+const AKS_GPU: &str = "karpenter.azure.com/sku-gpu-name";
 const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 /// From NVIDIA's GPU feature discovery, on any cluster.
 const PRODUCT: &str = "nvidia.com/gpu.product";
+/// From the same, where `nvidia.com/gpu` is a MIG slice.
+const MIG_SLICES: &str = "nvidia.com/gpu.slices.gi";
+/// Azure's sizes with a V100. A node group that is at zero may be known by nothing else.
+const AZURE_V100: &str = "Standard_NC6s_v3 Standard_NC12s_v3 Standard_NC24s_v3 Standard_NC24rs_v3 Standard_ND40rs_v2";
 
 /// What each source of labels calls a card, separated by spaces.
 struct Names {
     card: &'static str,
     gke: &'static str,
     aws: &'static str,
-    /// Azure's nodes tell their card only by their size.
+    aks: &'static str,
+    /// Without Karpenter, Azure's nodes tell their card only by their size.
     azure: &'static str,
     products: &'static str,
 }
 
 #[rustfmt::skip]
 const NAMES: [Names; 10] = [
-    Names { card: "t4", gke: "nvidia-tesla-t4", aws: "t4", products: "Tesla-T4",
+    Names { card: "t4", gke: "nvidia-tesla-t4", aws: "t4", aks: "T4", products: "Tesla-T4",
         azure: "Standard_NC4as_T4_v3 Standard_NC8as_T4_v3 Standard_NC16as_T4_v3 Standard_NC64as_T4_v3" },
-    Names { card: "a10g", gke: "", aws: "a10g", products: "NVIDIA-A10G", azure: "" },
-    Names { card: "l4", gke: "nvidia-l4", aws: "l4", products: "NVIDIA-L4", azure: "" },
-    Names { card: "rtx-4090", gke: "", aws: "", products: "NVIDIA-GeForce-RTX-4090", azure: "" },
-    Names { card: "rtx-3090", gke: "", aws: "", products: "NVIDIA-GeForce-RTX-3090", azure: "" },
-    Names { card: "a100-40gb", gke: "nvidia-tesla-a100", aws: "a100",
-        products: "NVIDIA-A100-SXM4-40GB NVIDIA-A100-PCIE-40GB", azure: "Standard_ND96asr_v4" },
-    Names { card: "l40s", gke: "", aws: "l40s", products: "NVIDIA-L40S", azure: "" },
-    Names { card: "h100", gke: "nvidia-h100-80gb nvidia-h100-mega-80gb", aws: "h100",
+    Names { card: "a10g", gke: "", aws: "a10g", aks: "", products: "NVIDIA-A10G", azure: "" },
+    Names { card: "l4", gke: "nvidia-l4", aws: "l4", aks: "", products: "NVIDIA-L4", azure: "" },
+    Names { card: "rtx-4090", gke: "", aws: "", aks: "", products: "NVIDIA-GeForce-RTX-4090", azure: "" },
+    Names { card: "rtx-3090", gke: "", aws: "", aks: "", products: "NVIDIA-GeForce-RTX-3090", azure: "" },
+    Names { card: "a100-40gb", gke: "nvidia-tesla-a100", aws: "a100", aks: "",
+        products: "NVIDIA-A100-SXM4-40GB NVIDIA-A100-PCIE-40GB A100-SXM4-40GB A100-PCIE-40GB",
+        azure: "Standard_ND96asr_v4" },
+    Names { card: "l40s", gke: "", aws: "l40s", aks: "", products: "NVIDIA-L40S", azure: "" },
+    Names { card: "h100", gke: "nvidia-h100-80gb nvidia-h100-mega-80gb", aws: "h100", aks: "H100",
         products: "NVIDIA-H100-80GB-HBM3 NVIDIA-H100-PCIe NVIDIA-H100-NVL",
         azure: "Standard_NC40ads_H100_v5 Standard_NC80adis_H100_v5 Standard_ND96isr_H100_v5" },
-    Names { card: "a100-80gb", gke: "nvidia-a100-80gb", aws: "a100",
-        products: "NVIDIA-A100-SXM4-80GB NVIDIA-A100-80GB-PCIe",
+    Names { card: "a100-80gb", gke: "nvidia-a100-80gb", aws: "a100", aks: "A100",
+        products: "NVIDIA-A100-SXM4-80GB NVIDIA-A100-80GB-PCIe A100-SXM4-80GB",
         azure: "Standard_NC24ads_A100_v4 Standard_NC48ads_A100_v4 Standard_NC96ads_A100_v4 Standard_ND96amsr_A100_v4" },
-    Names { card: "h200", gke: "nvidia-h200-141gb", aws: "h200", products: "NVIDIA-H200",
+    Names { card: "h200", gke: "nvidia-h200-141gb", aws: "h200", aks: "H200", products: "NVIDIA-H200 NVIDIA-H200-NVL",
         azure: "Standard_ND96isr_H200_v5" },
 ];
 
@@ -60,8 +71,7 @@ pub(super) fn affinity(valid: &Valid) -> Option<Affinity> {
     let required =
         terms.iter().flat_map(|term| term.match_expressions.iter().flatten()).filter(|it| it.operator == "In");
     let mut keys = required.map(|it| &it.key).chain(pod.node_selector.iter().flat_map(|labels| labels.keys()));
-    if keys.any(|key| [GKE, AWS_GROUP, INSTANCE_TYPE, PRODUCT].contains(&&**key) || key.ends_with("/instance-gpu-name"))
-    {
+    if keys.any(|key| names_a_card(key)) {
         return pod.affinity.clone();
     }
     if terms.is_empty() {
@@ -69,7 +79,7 @@ pub(super) fn affinity(valid: &Valid) -> Option<Affinity> {
     }
     // Terms are alternatives, so each of theirs is paired with each of ours.
     let paired = terms.iter().flat_map(|theirs| {
-        alternatives(names).into_iter().map(|ours| {
+        alternatives(names, valid.sizing.device_memory.is_some()).into_iter().map(|ours| {
             let mut term = theirs.clone();
             term.match_expressions.get_or_insert_default().extend(ours);
             term
@@ -83,27 +93,40 @@ fn names_of(card: GpuType) -> Option<&'static Names> {
     NAMES.iter().find(|names| names.card == card.name())
 }
 
-fn alternatives(names: &Names) -> Vec<Vec<NodeSelectorRequirement>> {
+fn names_a_card(label: &str) -> bool {
+    let of_a_machine = ["/instance-gpu-name", "/sku-gpu-name", "/sku-name"];
+    [GKE, AWS_GROUP, INSTANCE_TYPE, PRODUCT].contains(&label) || of_a_machine.iter().any(|end| label.ends_with(end))
+}
+
+/// A plan for the whole card would starve those that it is shared with, so that takes `gpu.memory`, or `may_share`.
+fn alternatives(names: &Names, may_share: bool) -> Vec<Vec<NodeSelectorRequirement>> {
+    let shared = names.products.split_whitespace().map(|it| format!("{it}-SHARED ")).collect::<String>();
+    let [aws, eks] = AWS.map(|prefix| format!("{prefix}/instance-gpu-name"));
+    let clouds =
+        [(GKE, names.gke), (&aws, names.aws), (&eks, names.aws), (AKS_GPU, names.aks), (INSTANCE_TYPE, names.azure)];
+
     let mut terms = Vec::new();
-    let mut elsewhere = vec![rule(GKE, "DoesNotExist", "")];
-    terms.extend((!names.gke.is_empty()).then(|| vec![rule(GKE, "In", names.gke)]));
-    for prefix in AWS {
-        let name = format!("{prefix}/instance-gpu-name");
-        let mut term = vec![rule(&name, "In", names.aws)];
-        // Both sizes of the A100 have one name there. The figure is in MiB.
-        term.extend((names.card == "a100-80gb").then(|| rule(&format!("{prefix}/instance-gpu-memory"), "Gt", "60000")));
-        terms.extend((!names.aws.is_empty()).then_some(term));
-        elsewhere.push(rule(&name, "DoesNotExist", ""));
+    for (label, values) in clouds.into_iter().filter(|(_, values)| !values.is_empty()) {
+        let mut term = vec![rule(label, "In", values), rule(MIG_SLICES, "DoesNotExist", "")];
+        term.extend((!may_share).then(|| rule(PRODUCT, "NotIn", &shared)));
+        // Both sizes of the A100 have one name on AWS. The figure is in MiB.
+        if let Some(prefix) = label.strip_suffix("/instance-gpu-name").filter(|_| names.card == "a100-80gb") {
+            term.push(rule(&format!("{prefix}/instance-gpu-memory"), "Gt", "60000"));
+        }
+        terms.push(term);
     }
+    terms.push(vec![rule(PRODUCT, "In", &format!("{} {}", names.products, if may_share { &shared } else { "" }))]);
+
     let others = |of: fn(&Names) -> &'static str| {
         NAMES.iter().filter(|other| other.card != names.card).map(of).collect::<Vec<_>>().join(" ")
     };
-    elsewhere.extend([
+    let mut undescribed =
+        Vec::from([GKE, &aws, &eks, AKS, AKS_GPU, PRODUCT].map(|label| rule(label, "DoesNotExist", "")));
+    undescribed.extend([
         rule(AWS_GROUP, "NotIn", &others(|names| names.gke)),
-        rule(INSTANCE_TYPE, "NotIn", &others(|names| names.azure)),
-        rule(PRODUCT, "NotIn", &others(|names| names.products)),
+        rule(INSTANCE_TYPE, "NotIn", &format!("{} {AZURE_V100}", others(|names| names.azure))),
     ]);
-    terms.push(elsewhere);
+    terms.push(undescribed);
     terms
 }
 
@@ -117,44 +140,4 @@ fn rule(key: &str, operator: &str, values: &str) -> NodeSelectorRequirement {
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::{Value, json};
-
-    use super::*;
-    use crate::fixtures::model;
-    use crate::validate::validate;
-
-    fn terms(spec: Value) -> Vec<Value> {
-        let mut affinity = json!(affinity(&validate(&model(spec)).unwrap()));
-        let terms =
-            affinity["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"].take();
-        terms.as_array().cloned().unwrap_or_default()
-    }
-
-    #[test]
-    fn every_card_has_its_names_and_a_term_that_needs_no_label() {
-        for card in GpuType::ALL {
-            let last = alternatives(names_of(card).unwrap()).pop().unwrap();
-            assert!(last.iter().all(|rule| matches!(&*rule.operator, "NotIn" | "DoesNotExist")), "{card}");
-        }
-    }
-
-    #[test]
-    fn each_of_the_users_terms_still_holds() {
-        let zone = |name| json!({"key": "zone", "operator": "In", "values": [name]});
-        let required =
-            json!({"nodeSelectorTerms": [{"matchExpressions": [zone("a")]}, {"matchExpressions": [zone("b")]}]});
-        let pod = json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}});
-        let firsts: Vec<_> = terms(json!({"gpu": {"type": "l4"}, "pod": pod}))
-            .iter()
-            .map(|it| it["matchExpressions"][0].clone())
-            .collect();
-        assert_eq!(firsts, [vec![zone("a"); 4], vec![zone("b"); 4]].concat());
-    }
-
-    #[test]
-    fn nothing_is_added_without_a_type_or_over_the_users_own_choice_of_card() {
-        assert!(terms(json!({"gpu": {"memory": "22Gi"}})).is_empty());
-        assert!(terms(json!({"gpu": {"type": "l4"}, "pod": {"nodeSelector": {PRODUCT: "NVIDIA-A10G"}}})).is_empty());
-    }
-}
+mod tests;
