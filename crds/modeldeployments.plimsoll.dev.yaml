@@ -11,6 +11,7 @@ spec:
     kind: ModelDeployment
     plural: modeldeployments
     shortNames:
+    - pmd
     - md
     singular: modeldeployment
   scope: Namespaced

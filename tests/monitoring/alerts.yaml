@@ -21,7 +21,7 @@ tests:
         eval_time: 5m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, model: ill, reason: DoesNotFit}
-            exp_annotations: {summary: "a/ill is stalled: DoesNotFit. kubectl describe md says what to change."}
+            exp_annotations: {summary: "a/ill is stalled: DoesNotFit. kubectl describe pmd says what to change."}
       - {alertname: PlimsollModelNotReady, eval_time: 29m}
       - alertname: PlimsollModelNotReady
         eval_time: 30m

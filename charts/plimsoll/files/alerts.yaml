@@ -7,7 +7,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.model }} is stalled: {{ $labels.reason }}. kubectl describe md says what to change."
+          summary: "{{ $labels.namespace }}/{{ $labels.model }} is stalled: {{ $labels.reason }}. kubectl describe pmd says what to change."
       # A new node and a large download take a while. A model that sleeps counts as Ready.
       - alert: PlimsollModelNotReady
         expr: max by (namespace, model) (plimsoll_model_condition{type="Ready"}) == 0

@@ -12,6 +12,7 @@ spec:
     kind: ModelDeployment
     plural: modeldeployments
     shortNames:
+    - pmd
     - md
     singular: modeldeployment
   scope: Namespaced

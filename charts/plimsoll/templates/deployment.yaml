@@ -28,6 +28,9 @@ spec:
             - --engine-image={{ include "plimsoll.image" . }}
             - --engine-cuda-image={{ include "plimsoll.cudaImage" . }}
             - --engine-pull-policy={{ .Values.image.pullPolicy }}
+            {{- with .Values.image.architecture }}
+            - --engine-architecture={{ . }}
+            {{- end }}
             - --engine-update={{ .Values.engineUpdate | default "Pinned" }}
             - --health-address=[::]:8080
             - --leader-election

@@ -24,6 +24,10 @@ rules:
   - apiGroups: [apps]
     resources: [deployments]
     verbs: [get, list, watch, create, patch]
+  # They tell the new pods of a restart from the old, and say why a pod is refused.
+  - apiGroups: [apps]
+    resources: [replicasets]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch, create, patch]
@@ -34,6 +38,7 @@ rules:
     resources: [jobs]
     verbs: [list, watch, create, delete]
   # After an OOM kill it raises a pod's limit or lowers its plan, and it deletes a pod whose GPU keeps failing.
+  # It also gives them their resource's labels.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch, delete]

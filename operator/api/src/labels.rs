@@ -14,8 +14,8 @@ pub const KEYS: &str = "plimsoll.dev/keys";
 pub const ASKED: &str = "plimsoll.dev/asked";
 /// An annotation on a model pod: a digest of its template, which tells the new pods of a rollout from the old.
 pub const TEMPLATE: &str = "plimsoll.dev/template";
-/// An annotation on a model pod: a digest of what decides which nodes suit it.
-pub const PLACEMENT: &str = "plimsoll.dev/placement";
+/// A label on a Deployment or a model pod: a digest of the labels that it has from its resource.
+pub const INHERITED: &str = "plimsoll.dev/inherited-labels";
 /// An annotation on a model pod: how many steps its plan is to be lowered by. Its sidecar reads it as a file.
 pub const STEP_DOWN: &str = "plimsoll.dev/step-down";
 /// An annotation on a model pod: `status.recovery.resets`, so that taking remedies back replaces the pods.

@@ -15,6 +15,8 @@ use crate::{EngineUpdate, ModelDeploymentStatus, PodSettings, rules};
     group = "plimsoll.dev",
     version = "v1alpha1",
     kind = "ModelDeployment",
+    shortname = "pmd",
+    // Cluster API has this one too, and kubectl then takes whichever it finds first.
     shortname = "md",
     namespaced,
     doc = "A language model, served behind a Service of the same name.",

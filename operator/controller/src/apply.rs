@@ -1,10 +1,10 @@
-//! Writes the Service, the Deployment and the PodDisruptionBudget, by server-side apply, when they differ from what was last written.
+//! Writes the Services, the Deployment and the PodDisruptionBudget, by server-side apply, when they differ from what was last written.
 
 use std::fmt::Debug;
 
 use jiff::Timestamp;
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::apps::v1::{Deployment, DeploymentStrategy};
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -17,12 +17,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::cache::child;
+use crate::cache::{child, child_named};
 use crate::cause::{Cause, Halt, Reason};
-use crate::children::{Rollout, deployed_template, digest, service, strategy};
+use crate::children::{self, Rollout, deployed_template, digest, service, strategy};
 use crate::context::Context;
 use crate::model::{Model, owns};
 use crate::observe::{Circumstances, Sighting, rollout};
+use crate::revert::{self, Edit, RESTARTED_AT};
 
 trait Child:
     Resource<DynamicType = (), Scope = NamespaceResourceScope>
@@ -45,20 +46,32 @@ pub(crate) async fn children(
     service: Service,
     deployment: Option<Deployment>,
 ) -> Result<(), Halt> {
-    let existing_service = existing(context, model, &context.cache.services).await?;
-    let existing_deployment = existing(context, model, &context.cache.deployments).await?;
+    let existing_service = existing(context, model, &context.cache.services, model.name()).await?;
+    let existing_deployment = existing(context, model, &context.cache.deployments, model.name()).await?;
     apply(context, model, service, existing_service).await?;
     let Some(deployment) = deployment else { return Ok(()) };
     apply(context, model, deployment, existing_deployment).await
 }
 
-/// A budget of this name that is not ours is the user's way of having their own, and stops nothing.
+/// It stays once the pods have gone, so that the mesh knows the next ones from their start.
+pub(crate) async fn headless_service(context: &Context, model: &Model, pods: &[Sighting]) -> Result<(), Halt> {
+    match children::headless_service(model, pods.iter().map(|seen| &*seen.pod)) {
+        Some(wanted) => unless_taken(context, model, &context.cache.services, wanted).await,
+        None => Ok(()),
+    }
+}
+
+/// An object of this name that is not ours is the user's way of having their own, and stops nothing.
+async fn unless_taken<K: Child>(context: &Context, model: &Model, store: &Store<K>, wanted: K) -> Result<(), Halt> {
+    match existing(context, model, store, &wanted.name_any()).await {
+        Err(Halt::Because(_)) => Ok(()),
+        existing => apply(context, model, wanted, existing?).await,
+    }
+}
+
 pub(crate) async fn budget(context: &Context, model: &Model, wanted: Option<PodDisruptionBudget>) -> Result<(), Halt> {
     match (wanted, child(&context.cache.budgets, model)) {
-        (Some(wanted), _) => match existing(context, model, &context.cache.budgets).await {
-            Err(Halt::Because(_)) => Ok(()),
-            existing => apply(context, model, wanted, existing?).await,
-        },
+        (Some(wanted), _) => unless_taken(context, model, &context.cache.budgets, wanted).await,
         (None, Some(ours)) => {
             let this_one =
                 DeleteParams::default().preconditions(Preconditions { uid: ours.uid(), resource_version: None });
@@ -84,11 +97,13 @@ fn bypasses_keys(deployment: &Deployment, model: &Model) -> bool {
 
 /// Keeps the Deployment's template as it is. It still scales, and sees its last rollout through.
 /// A template that lacks the spec's keys gets no pods, and the Service is fenced meanwhile.
+/// `planned` is the strategy for a restart, if the pass came far enough to know it.
 pub(crate) async fn all_but_template(
     context: &Context,
     model: &Model,
     replicas: Option<i32>,
     pods: &[Sighting],
+    planned: Option<DeploymentStrategy>,
 ) -> Result<(), Halt> {
     let is_fenced = needs_fence(context, model, pods);
     let routed = match child(&context.cache.services, model) {
@@ -101,21 +116,24 @@ pub(crate) async fn all_but_template(
     let given = Circumstances { is_fenced, ..Circumstances::default() };
     let how = deployed_template(&deployment).map(|it| rollout(pods, it, given, Timestamp::now()));
     let paused = how == Some(Rollout::Paused);
-    let hurried = Some(strategy(Rollout::OldPodsFirst, false));
-    let hurried = hurried.filter(|wanted| is_fenced && deployed.strategy.as_ref() != Some(wanted));
-    if (deployed.replicas, deployed.paused.unwrap_or_default()) != (replicas, paused) || hurried.is_some() {
+    let new_strategy = is_fenced.then(|| strategy(Rollout::OldPodsFirst, false)).or(planned);
+    let new_strategy = new_strategy.filter(|wanted| deployed.strategy.as_ref() != Some(wanted));
+    if (deployed.replicas, deployed.paused.unwrap_or_default()) != (replicas, paused) || new_strategy.is_some() {
         // Not an apply, which would give up every field that it leaves out.
         let mut changes =
             json!({"replicas": replicas, "paused": paused, "minReadySeconds": how.map(Rollout::min_ready_seconds)});
-        hurried.into_iter().for_each(|strategy| changes["strategy"] = json!(strategy));
+        new_strategy.into_iter().for_each(|strategy| changes["strategy"] = json!(strategy));
         let patch = Patch::Merge(json!({"metadata": {"uid": deployment.uid()}, "spec": changes}));
-        let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
         api::<Deployment>(context, model)
-            .patch(model.name(), &params, &patch)
+            .patch(model.name(), &patch_as(MANAGER), &patch)
             .await
             .map_err(Halt::api("Deployment"))?;
     }
     routed
+}
+
+fn patch_as(manager: &str) -> PatchParams {
+    PatchParams { field_manager: Some(manager.into()), ..PatchParams::default() }
 }
 
 fn api<K: Child>(context: &Context, model: &Model) -> Api<K> {
@@ -123,11 +141,16 @@ fn api<K: Child>(context: &Context, model: &Model) -> Api<K> {
 }
 
 /// The metadata of our child, if there is one yet. The cache cannot show a stranger's object, so the API is asked.
-async fn existing<K: Child>(context: &Context, model: &Model, store: &Store<K>) -> Result<Option<ObjectMeta>, Halt> {
-    if let Some(ours) = child(store, model) {
+async fn existing<K: Child>(
+    context: &Context,
+    model: &Model,
+    store: &Store<K>,
+    name: &str,
+) -> Result<Option<ObjectMeta>, Halt> {
+    if let Some(ours) = child_named(store, model, name) {
         return Ok(Some(ours.meta().clone()));
     }
-    let found = api::<K>(context, model).get_opt(model.name()).await.map_err(Halt::api(K::KIND))?;
+    let found = api::<K>(context, model).get_opt(name).await.map_err(Halt::api(K::KIND))?;
     Ok(found.map(|object| claim(model, &object)).transpose()?)
 }
 
@@ -155,19 +178,43 @@ async fn apply<K: Child>(
 ) -> Result<(), Halt> {
     let wanted_digest = digest(&wanted);
     let record = |stored: &ObjectMeta| digest(&(&wanted_digest, &stored.uid, version(stored)));
-    let mut params = PatchParams::apply(MANAGER);
+    let key = (K::KIND, wanted.name_any());
     if let Some(existing) = existing {
-        if context.memos.with(model, |memo| memo.applied.get(K::KIND) == Some(&record(&existing))) {
+        if context.memos.with(model, |memo| memo.applied.get(&key) == Some(&record(&existing))) {
             return Ok(());
         }
-        // Force undoes others' edits, and the uid confines it to the object that was seen to be ours.
-        params = params.force();
+        // It confines the write to the object that was seen to be ours.
         wanted.meta_mut().uid = existing.uid;
     }
-    let patch = Patch::Apply(wanted);
-    let stored = api::<K>(context, model).patch(model.name(), &params, &patch).await.map_err(Halt::api(K::KIND))?;
-    context.memos.with(model, |memo| memo.applied.insert(K::KIND, record(stored.meta())));
+    let stored = write(context, model, &wanted).await.map_err(Halt::api(K::KIND))?;
+    context.memos.with(model, |memo| memo.applied.insert(key, record(stored.meta())));
     Ok(())
+}
+
+/// First without force, to learn whether it undoes an edit of somebody's.
+async fn write<K: Child>(context: &Context, model: &Model, wanted: &K) -> Result<K, kube::Error> {
+    let (api, name, params) = (api::<K>(context, model), wanted.name_any(), PatchParams::apply(MANAGER));
+    let stored = match api.patch(&name, &params, &Patch::Apply(wanted)).await {
+        Err(kube::Error::Api(conflict)) if conflict.is_conflict() && wanted.uid().is_some() => {
+            let edit = Edit::of(&conflict);
+            if let Some(warning) = edit.warning(K::KIND, Timestamp::now()) {
+                context.memos.with(model, |memo| memo.reverted = Some((model.generation(), warning)));
+            }
+            if edit.is_rollback() {
+                let template =
+                    child(&context.cache.deployments, model).and_then(|it| it.spec.clone()?.template.metadata);
+                let restarted_at = template.as_ref().and_then(|it| it.annotations.as_ref()?.get(RESTARTED_AT));
+                let patch = Patch::Strategic(revert::whole_template(json!(wanted), restarted_at));
+                api.patch(&name, &patch_as(revert::MANAGER), &patch).await?;
+            }
+            api.patch(&name, &params.force(), &Patch::Apply(wanted)).await?
+        }
+        outcome => outcome?,
+    };
+    match revert::release_fields(stored.meta()) {
+        Some(patch) => api.patch(&name, &patch_as(MANAGER), &Patch::Merge(patch)).await,
+        None => Ok(stored),
+    }
 }
 
 /// It changes when anybody edits the object. The generation, where there is one, passes over changes of status.

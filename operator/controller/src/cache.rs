@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::stream::{self, BoxStream, Stream, StreamExt};
 use jiff::Timestamp;
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Pod, Service};
@@ -32,6 +32,7 @@ const PAGE: u32 = 25;
 pub(crate) struct Cache {
     pub models: Store<Model>,
     pub deployments: Store<Deployment>,
+    pub replica_sets: Store<ReplicaSet>,
     pub services: Store<Service>,
     pub budgets: Store<PodDisruptionBudget>,
     pub jobs: Store<Job>,
@@ -63,6 +64,7 @@ pub(crate) fn watch(
 
     let (models, model_changes) = all.reflect(slim::model, |model| Some(Concern::Resource(model.into())));
     let (deployments, deployment_changes) = ours.reflect(slim::deployment, by_label);
+    let (replica_sets, replica_set_changes) = ours.reflect(slim::replica_set, by_label);
     let (services, service_changes) = ours.reflect(|service: &mut Service| service.spec = None, by_label);
     let (budgets, budget_changes) =
         ours.reflect(|budget: &mut PodDisruptionBudget| (budget.spec, budget.status) = (None, None), by_label);
@@ -71,8 +73,16 @@ pub(crate) fn watch(
     let (leases, lease_changes) =
         installation.gateway_url.as_ref().map(|_| gateways.reflect(|_| {}, by_request)).unzip();
 
-    let cache = Cache { models: models.clone(), deployments, services, budgets, jobs, pods, leases };
-    let changes = [model_changes, deployment_changes, service_changes, budget_changes, job_changes, pod_changes];
+    let cache = Cache { models: models.clone(), deployments, replica_sets, services, budgets, jobs, pods, leases };
+    let changes = [
+        model_changes,
+        deployment_changes,
+        replica_set_changes,
+        service_changes,
+        budget_changes,
+        job_changes,
+        pod_changes,
+    ];
     let changes = stream::select_all(changes.into_iter().chain(lease_changes));
     let mut served = ServedNames::default();
     let to_reconcile = changes.flat_map(move |concern| {
@@ -172,6 +182,7 @@ impl Cache {
         let _ = futures::try_join!(
             self.models.wait_until_ready(),
             self.deployments.wait_until_ready(),
+            self.replica_sets.wait_until_ready(),
             self.services.wait_until_ready(),
             self.budgets.wait_until_ready(),
             self.jobs.wait_until_ready(),
@@ -199,5 +210,13 @@ impl Cache {
 
 /// The object in `store` that has the name of `model`, if `model` owns it.
 pub(crate) fn child<K: Resource<DynamicType = ()> + Clone>(store: &Store<K>, model: &Model) -> Option<Arc<K>> {
-    store.get(&ObjectRef::new(model.name()).within(model.namespace())).filter(|object| owns(model, &**object))
+    child_named(store, model, model.name())
+}
+
+pub(crate) fn child_named<K: Resource<DynamicType = ()> + Clone>(
+    store: &Store<K>,
+    model: &Model,
+    name: &str,
+) -> Option<Arc<K>> {
+    store.get(&ObjectRef::new(name).within(model.namespace())).filter(|object| owns(model, &**object))
 }

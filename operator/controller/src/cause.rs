@@ -108,6 +108,13 @@ impl Cause {
             (Reason::QuotaExceeded, "Give the namespace a LimitRange with defaults for what the quota requires")
         } else if refusal.contains("violates PodSecurity") {
             (Reason::PodSecurityViolation, "Change spec.pod, or the namespace's Pod Security level")
+        } else if ["usage per Container", "usage per Pod", "limit to request ratio"]
+            .iter()
+            .any(|it| refusal.contains(it))
+        {
+            (Reason::ApiRefused, "Change spec.resources, or the namespace's LimitRange")
+        } else if refusal.contains("autogke-gpu-limitation") {
+            (Reason::ApiRefused, "Set spec.gpu.type to a card that Autopilot has")
         } else {
             (Reason::ApiRefused, "Change the spec, or what refuses it")
         };

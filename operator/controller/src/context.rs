@@ -1,10 +1,14 @@
 //! What every reconciliation shares.
 
+use tokio::sync::OnceCell;
+
 use crate::cache::Cache;
+use crate::cause::Halt;
 use crate::memo::Memos;
 use crate::metrics::Metrics;
 use crate::observe::{Reports, Verdicts};
 use crate::options::{Engine, Installation};
+use crate::platform::Platform;
 
 pub(crate) struct Context {
     pub client: kube::Client,
@@ -13,11 +17,18 @@ pub(crate) struct Context {
     pub installation: Installation,
     pub memos: Memos,
     pub metrics: Metrics,
+    /// Asked for when it is first needed, so that the operator can start before the API server answers.
+    pub platform: OnceCell<Platform>,
     pub reports: Reports,
     pub verdicts: Verdicts,
 }
 
 impl Context {
+    pub async fn platform(&self) -> Result<Platform, Halt> {
+        let discovered = self.platform.get_or_try_init(|| Platform::discover(&self.client)).await;
+        discovered.copied().map_err(Halt::api("cluster's list of APIs"))
+    }
+
     pub fn has_gateway(&self) -> bool {
         self.installation.gateway_url.is_some()
     }

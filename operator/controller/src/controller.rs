@@ -10,6 +10,7 @@ use futures::{FutureExt, Stream, StreamExt, stream};
 use kube::runtime::controller::{Action, Config, applier};
 use kube::runtime::reflector::ObjectRef;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::OnceCell;
 use tokio::task::JoinSet;
 use tracing::Instrument;
 
@@ -82,7 +83,9 @@ pub async fn run_with(Options { engine, installation, health_address }: Options)
     let identity = installation.pod_name.as_deref().filter(|_| installation.leader_election);
     let election = identity.map(|identity| Election::new(&client, installation.watch_namespace.as_deref(), identity));
     let (memos, metrics, reports, verdicts) = (Memos::default(), Metrics::new()?, Reports::new()?, Verdicts::default());
-    let context = Arc::new(Context { client, cache, engine, installation, memos, metrics, reports, verdicts });
+    let platform = OnceCell::new();
+    let context =
+        Arc::new(Context { client, cache, engine, installation, memos, metrics, platform, reports, verdicts });
     let is_ready = Arc::new(AtomicBool::new(false));
     tokio::select! {
         () = lead(&context, changes, election.as_ref(), &is_ready) => return Err(StartError::Deposed),

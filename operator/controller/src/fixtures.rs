@@ -40,7 +40,8 @@ pub fn sighting(status: Value, report: Value) -> Sighting {
     let spec = json!({"nodeName": "n", "containers": engine, "initContainers": sidecar});
     let mut pod = Pod { spec: object(spec), ..pod("p", "t", status) };
     crate::slim::pod(&mut pod);
-    Sighting { pod: pod.into(), heard: object::<Option<Report>>(report).map(|report| Ok(report.into())), verdict: None }
+    let heard = object::<Option<Report>>(report).map(|report| Ok(report.into()));
+    Sighting { pod: pod.into(), heard, verdict: None, is_superseded: false }
 }
 
 pub fn ready() -> Value {
@@ -56,6 +57,7 @@ pub fn engine() -> Engine {
         image: "example.com/plimsoll:1".into(),
         cuda_image: "example.com/plimsoll:1-cuda".into(),
         pull_policy: "IfNotPresent".into(),
+        architecture: None,
         interface: Engine::INTERFACE,
     }
 }

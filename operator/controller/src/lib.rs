@@ -9,8 +9,9 @@
 //!                            status ─► conditions, events
 //! ```
 //!
-//! `reconcile` drives the steps. What they decide and build is pure; only `job`, `apply`, `recover`, `observe`
-//! and `status` call the API. Beside the steps, `key` has API keys checked when a gateway asks.
+//! `reconcile` drives the steps. What they decide and build is pure; only `job`, `apply`, `revert`,
+//! `inherit`, `recover`, `observe`, `platform` and `status` call the API.
+//! Beside the steps, `key` has API keys checked when a gateway asks.
 
 mod apply;
 mod cache;
@@ -22,6 +23,7 @@ mod controller;
 #[cfg(test)]
 mod fixtures;
 mod health;
+mod inherit;
 mod inspect;
 mod job;
 mod key;
@@ -33,11 +35,13 @@ mod names;
 mod observe;
 mod options;
 mod pin;
+mod platform;
 mod reconcile;
 mod recover;
 mod reference;
 #[cfg(test)]
 mod released;
+mod revert;
 mod scale;
 mod size;
 mod slim;

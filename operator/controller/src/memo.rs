@@ -6,6 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use kube::runtime::reflector::{ObjectRef, Store};
+use plimsoll_api::Warning;
 
 use crate::claim::KnownClaim;
 use crate::model::Model;
@@ -15,8 +16,10 @@ use crate::scale::Scaler;
 pub(crate) struct Memo {
     /// Passes that have failed in a row.
     pub errors: u32,
-    /// For each kind of child, a digest of what was last applied and of the version that resulted.
-    pub applied: HashMap<&'static str, String>,
+    /// For each child's kind and name, a digest of what was last applied and of the version that resulted.
+    pub applied: HashMap<(&'static str, String), String>,
+    /// The last edit of a child that was put back, with the resource's generation then. The status may not have it yet.
+    pub reverted: Option<(i64, Warning)>,
     pub scaler: Option<Scaler>,
     pub claim: Option<KnownClaim>,
     /// A resource that is made again under the same name starts afresh.

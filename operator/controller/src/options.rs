@@ -18,6 +18,9 @@ pub struct Engine {
     #[arg(long = "engine-pull-policy", default_value = "IfNotPresent")]
     #[arg(value_parser = ["Always", "IfNotPresent", "Never"])]
     pub pull_policy: String,
+    /// The one architecture that those images are built for [default: every node's]
+    #[arg(long = "engine-architecture", value_name = "ARCH")]
+    pub architecture: Option<String>,
     /// The version of the flags that those images take.
     #[arg(skip = Self::INTERFACE)]
     pub interface: i32,
@@ -30,6 +33,11 @@ impl Engine {
     /// Whether it takes `--api-keys-dir` and `--fingerprint`.
     pub(crate) fn checks_files(&self) -> bool {
         self.interface >= 3
+    }
+
+    /// Whether an engine of this interface can be told `--host=::` on any node. An older one fails where there is no IPv6.
+    pub(crate) fn is_dual_stack(interface: i32) -> bool {
+        interface >= 3
     }
 }
 

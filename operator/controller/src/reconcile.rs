@@ -14,8 +14,10 @@ use crate::observe::{Circumstances, Sighting};
 use crate::pin::{Choice, Given, Pin};
 use crate::recover::{InPlace, Room};
 use crate::status::{Findings, Summary};
-use crate::validate::validate;
-use crate::{apply, children, inspect, key, names, observe, recover, scale, size, status, warnings, wording};
+use crate::validate::{Valid, validate};
+use crate::{
+    apply, children, inherit, inspect, key, names, observe, recover, revert, scale, size, status, warnings, wording,
+};
 
 /// Goes as far towards the spec as it can, and then, however far that was, says how things stand.
 pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action, kube::Error> {
@@ -35,9 +37,11 @@ pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action
         Err(halt) if findings.template.is_some() => Some(halt),
         // The pods that are serving stay as they are, if they check the keys, but can still be scaled.
         Err(halt) => {
-            Some(apply::all_but_template(context, model, findings.replicas, &pods).await.err().unwrap_or(halt))
+            Some(apply::all_but_template(context, model, findings.replicas, &pods, None).await.err().unwrap_or(halt))
         }
     };
+    inherit::relabel(context, model, &pods).await;
+    findings.warnings.extend(revert::standing(model, context.memos.with(model, |memo| memo.reverted.clone())));
     if context.has_gateway() {
         let rivals = names::serving(&context.cache.models, model.namespace(), &findings.served_names);
         findings.warnings.extend(names::warnings(model, &findings.served_names, &rivals));
@@ -54,7 +58,7 @@ pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action
 }
 
 async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings: &mut Findings) -> Result<(), Halt> {
-    let valid = validate(model)?;
+    let valid = Valid { platform: context.platform().await?, ..validate(model)? };
     key::check(context, &valid, &mut findings.api_key).await;
     let exclusive_claim = ExclusiveClaim::of(context, &valid).await;
     findings.warnings = warnings::warnings(valid.spec, exclusive_claim.as_ref(), context.has_gateway());
@@ -94,7 +98,8 @@ async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings:
     let keeps_template = deployment.is_none();
     apply::children(context, model, children::service(model, given.is_fenced), deployment).await?;
     if keeps_template {
-        apply::all_but_template(context, model, findings.replicas, pods).await?;
+        let strategy = children::strategy(rollout, children::can_spare_one(&valid, findings.replicas));
+        apply::all_but_template(context, model, findings.replicas, pods, Some(strategy)).await?;
     }
     let current: Vec<_> = pods.iter().filter(|seen| seen.is_live() && seen.is_of(&pinned.template)).collect();
     pinned.is_untried &= !current.iter().any(|seen| seen.is_ready());
@@ -110,6 +115,7 @@ async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings:
     }
     apply::budget(context, model, children::disruption_budget(&valid, findings.replicas, findings.engine.as_ref()))
         .await?;
+    apply::headless_service(context, model, pods).await?;
     recover::exhausted(&findings.recovery, &current, Timestamp::now()).map_or(Ok(()), |cause| Err(cause.into()))
 }
 

@@ -1,11 +1,17 @@
 //! Drops from cached objects the large parts that no step reads.
 
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use plimsoll_api::{ApiKeys, labels};
 
+use crate::children::{DISK, placement_digest};
 use crate::model::{LAST_APPLIED, Model};
+use crate::observe::REVISION;
+use crate::revert::RESTARTED_AT;
+
+/// An annotation that only the cache's pods have. It stands for the parts of the spec that decide which nodes suit them.
+pub(crate) const PLACEMENT: &str = "plimsoll.dev/placement";
 
 /// What was last applied is of use only until the status has pins.
 pub(crate) fn model(model: &mut Model) {
@@ -24,8 +30,22 @@ pub(crate) fn deployment(deployment: &mut Deployment) {
     }
 }
 
+pub(crate) fn replica_set(set: &mut ReplicaSet) {
+    set.metadata.annotations.iter_mut().for_each(|all| all.retain(|key, _| key == REVISION));
+    set.metadata.labels.iter_mut().for_each(|all| all.retain(|key, _| key == labels::MODEL));
+    let Some(spec) = &mut set.spec else { return };
+    spec.selector = LabelSelector::default();
+    if let Some(template) = &mut spec.template {
+        let annotations = template.metadata.take().and_then(|it| it.annotations?.remove_entry(labels::TEMPLATE));
+        let metadata = ObjectMeta { annotations: annotations.map(|digest| [digest].into()), ..ObjectMeta::default() };
+        (template.metadata, template.spec) = (Some(metadata), None);
+    }
+}
+
 pub(crate) fn pod(pod: &mut Pod) {
     keep_our_annotations(&mut pod.metadata);
+    let placement = pod.spec.as_ref().map(|spec| (PLACEMENT.into(), placement_digest(spec)));
+    pod.metadata.annotations.get_or_insert_default().extend(placement);
     pod.spec = pod.spec.take().map(pod_spec);
     let Some(status) = &mut pod.status else { return };
     for containers in [&mut status.init_container_statuses, &mut status.container_statuses].into_iter().flatten() {
@@ -36,11 +56,14 @@ pub(crate) fn pod(pod: &mut Pod) {
     }
 }
 
-/// Only the node, the containers' limits and the source of the API keys are kept.
+/// Only the node, the containers' limits, the request for disk and the source of the API keys are kept.
 fn pod_spec(spec: PodSpec) -> PodSpec {
     let slim = |containers: Vec<Container>| {
         let slimmed = containers.into_iter().map(|Container { name, resources, env, .. }| {
-            let resources = resources.map(|all| ResourceRequirements { requests: None, ..all });
+            let resources = resources.map(|all| {
+                let disk = all.requests.and_then(|mut requests| requests.remove_entry(DISK));
+                ResourceRequirements { requests: disk.map(|disk| [disk].into()), ..all }
+            });
             let env = env.into_iter().flatten().find(|it| it.name == ApiKeys::VARIABLE).map(|key| vec![key]);
             Container { name, resources, env, ..Container::default() }
         });
@@ -58,6 +81,6 @@ fn pod_spec(spec: PodSpec) -> PodSpec {
 
 fn keep_our_annotations(metadata: &mut ObjectMeta) {
     if let Some(annotations) = &mut metadata.annotations {
-        annotations.retain(|key, _| key.starts_with(labels::PREFIX));
+        annotations.retain(|key, _| key.starts_with(labels::PREFIX) || key == RESTARTED_AT);
     }
 }

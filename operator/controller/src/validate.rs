@@ -10,6 +10,7 @@ use plimsoll_protocol::HubModel;
 use crate::cause::{Cause, Reason};
 use crate::children::{CACHE_PATH, CLAIM_PATH, KEYS_FOLDER, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX};
 use crate::model::Model;
+use crate::platform::Platform;
 
 /// A resource whose spec can be acted on.
 #[derive(Debug)]
@@ -22,6 +23,8 @@ pub(crate) struct Valid<'a> {
     pub memory: Given,
     pub disk: Given,
     pub grow_to: Option<Bytes>,
+    /// The kind of cluster that its children are for.
+    pub platform: Platform,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -48,6 +51,7 @@ pub(crate) fn validate(model: &Model) -> Result<Valid<'_>, Cause> {
         memory: given(spec, "memory")?,
         disk: given(spec, "ephemeral-storage")?,
         grow_to: size("spec.memory.growTo", spec.memory.as_ref().and_then(|memory| memory.grow_to.as_ref()))?,
+        platform: Platform::default(),
     })
 }
 

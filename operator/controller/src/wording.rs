@@ -55,6 +55,12 @@ pub(crate) fn failure(failure: &Failure) -> Cause {
             advised("Put the pinned files back, or roll out the new ones by setting spec.model.fingerprint to theirs"),
         ),
         Kind::DeviceUnavailable => Cause::new(Reason::Engine(*kind), advised("To serve on the CPU, remove spec.gpu")),
+        // Many drivers of ReadWriteMany volumes ignore fsGroup.
+        Kind::EngineError if message.contains("model cache") && message.contains("Permission denied") => {
+            let advice = "Make the claim in spec.model.cacheClaim writable by the pod's user, or put the group that \
+                          owns it in spec.pod.securityContext.supplementalGroups";
+            Cause::new(Reason::VolumeUnavailable, advised(advice))
+        }
         _ => Cause::new(Reason::Engine(*kind), message),
     }
 }

@@ -66,19 +66,28 @@ fn no_request_fails_through_scaling_a_rollout_an_eviction_or_a_kill_of_the_opera
 
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
-fn no_request_fails_through_a_rollout_of_one_replica_with_no_spare_gpu() {
+fn no_request_fails_through_an_edit_or_a_restart_of_one_replica_with_no_spare_gpu() {
     let _gpus = NodesGpus::take(1);
     let namespace = Namespace::with_tiny("nospare");
     let gpu = SimulatedGpu::claim(&namespace);
     let model =
         namespace.deploy("chat", json!({"model": {"uri": TINY}, "gpu": {}, "pod": gpu.pod(GKE_LIBRARIES, "12080")}));
     model.serves();
-    let before = model.pod_names();
-    Api::new(url_of(&model), "chat").under_load(2, 100, || {
-        model.edit(json!({"limits": {"maxContext": 256}}));
+    let replaces_its_pod = |change: &dyn Fn()| {
+        let old = model.pod().name;
+        change();
+        let name = until(|| model.pod_names().into_iter().find(|name| *name != old), Option::is_some).unwrap();
+        model.reaches("Reconciling=True InsufficientGpu");
+        // With no word from one, the operator would wait a minute for it.
+        let new = Pod { namespace: &namespace, name };
+        new.hears_from_an_autoscaler("cluster-autoscaler", "NotTriggerScaleUp", "1 max node group size reached");
         settles(&model, 1);
+        assert_eq!(model.pod_names(), [new.name]);
+    };
+    Api::new(url_of(&model), "chat").under_load(2, 100, || {
+        replaces_its_pod(&|| model.edit(json!({"limits": {"maxContext": 256}})));
+        replaces_its_pod(&|| _ = namespace.kubectl(&["rollout", "restart", "deployment/chat"]));
     });
-    assert_ne!(model.pod_names(), before);
     // Or the node would still count its GPU as taken.
     model.scale(0);
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::harness::{
-    GKE_LIBRARIES, NODE, Namespace, NodesGpus, Pod, SimulatedGpu, TINY, assert_says, kubectl, list, text, until,
+    GKE_LIBRARIES, NODE, Namespace, NodesGpus, SimulatedGpu, TINY, assert_says, kubectl, list, text, until,
 };
 
 #[test]
@@ -34,16 +34,6 @@ fn a_gpu_model_waits_with_the_reason_and_is_placed_when_a_node_offers_one() {
     assert_ne!(model.pod_names(), first);
 }
 
-/// No autoscaler is packaged here, so the test plays its part: it says what one would, in an event about the pod.
-fn as_an_autoscaler(pod: &Pod, source: &str, reason: &str, message: &str) {
-    let uid = pod.get()["metadata"]["uid"].take();
-    pod.namespace.apply(&json!({
-        "apiVersion": "v1", "kind": "Event", "metadata": {"name": reason.to_lowercase()},
-        "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace.name, "name": pod.name, "uid": uid},
-        "source": {"component": source}, "type": "Normal", "reason": reason, "message": message,
-    }));
-}
-
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
 fn a_model_waits_for_its_card_shows_the_autoscalers_verdicts_and_says_if_it_finds_another() {
@@ -62,7 +52,7 @@ fn a_model_waits_for_its_card_shows_the_autoscalers_verdicts_and_says_if_it_find
         ("karpenter", "FailedScheduling", "no instance type has enough resources", "NoNodeGroupFits"),
         ("cluster-autoscaler", "TriggeredScaleUp", "pod triggered scale-up: [{l4 0->1 (max: 4)}]", "WaitingForScaleUp"),
     ] {
-        as_an_autoscaler(&model.pod(), source, reason, message);
+        model.pod().hears_from_an_autoscaler(source, reason, message);
         assert_says(&model.reaches(&format!("Scheduled=False {condition}")), &[message]);
     }
 

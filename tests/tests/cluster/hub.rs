@@ -55,12 +55,15 @@ fn a_gated_model_answers_once_it_has_its_token_and_its_commit_stays_pinned() {
 fn replicas_that_share_a_cache_download_once_and_later_ones_do_not_ask_the_hub() {
     let hub = StandInHub::serve(node_address(), "org/tiny", &tiny(LLAMA3_ROPE));
     let (namespace, cache) = (Namespace::new("cache"), tempfile::tempdir().unwrap());
-    // The kubelet does not apply fsGroup to a hostPath.
-    std::fs::set_permissions(cache.path(), Permissions::from_mode(0o777)).unwrap();
+    // The kubelet does not apply fsGroup to a hostPath, nor do many drivers to a shared volume.
+    let set_mode = |mode| std::fs::set_permissions(cache.path(), Permissions::from_mode(mode)).unwrap();
+    set_mode(0o755);
     namespace.claim("cache", cache.path(), "ReadWriteMany");
     let source = json!({"uri": "hf://org/tiny", "cacheClaim": "cache"});
     let pod = json!({"env": [{"name": "HF_ENDPOINT", "value": hub.url()}]});
     let model = namespace.deploy("chat", json!({"model": source, "replicas": 2, "pod": pod}));
+    assert_says(&model.reaches("Reconciling=True VolumeUnavailable"), &["spec.model.cacheClaim", "supplementalGroups"]);
+    set_mode(0o777);
     model.serves();
     assert_eq!(hub.take_download_starts(), [0]);
     assert!(model.pods()[0]["spec"]["containers"][0]["resources"]["requests"]["ephemeral-storage"].is_null());

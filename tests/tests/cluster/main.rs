@@ -3,6 +3,7 @@
 //! `scripts/test-cluster` starts the cluster, installs the chart, and runs these inside its network.
 
 mod chart;
+mod children;
 mod gateway;
 mod gpu;
 mod harness;

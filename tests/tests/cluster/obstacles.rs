@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Namespace, SMOLLM2, assert_says};
+use crate::harness::{Namespace, SMOLLM2, TINY, assert_says, until};
 
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
@@ -60,4 +60,29 @@ fn a_strangers_service_is_left_alone() {
 
     namespace.kubectl(&["delete", "service", "chat", "--wait=false"]);
     model.reaches("Ready=True ScaledToZero");
+}
+
+#[test]
+#[ignore = "needs the test cluster: run scripts/test-cluster"]
+fn the_status_quotes_what_a_limit_range_refuses_now_and_not_what_it_refused_first() {
+    let namespace = Namespace::with_tiny("range");
+    let model = namespace.deploy("chat", json!({"model": {"uri": TINY}, "replicas": 0}));
+    model.reaches("Ready=True ScaledToZero");
+    let allow = |cpu: &str, memory: &str| {
+        let limits = json!([{"type": "Container", "max": {"cpu": cpu, "memory": memory}}]);
+        namespace.apply(
+            &json!({"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "r"}, "spec": {"limits": limits}}),
+        );
+    };
+    let is_refused_for =
+        |why: &str| until(|| model.reaches("Stalled=True ApiRefused"), |message| message.contains(why));
+    allow("200m", "8Gi");
+    model.edit(json!({"replicas": 1, "resources": {"requests": {"cpu": null}}}));
+    is_refused_for("300m");
+
+    // The edit makes a new ReplicaSet, and the change of the range a new error of the same one.
+    model.edit(json!({"resources": {"requests": {"cpu": "10m"}, "limits": {"memory": "9Gi"}}}));
+    assert_says(&is_refused_for("per Container is 8Gi"), &["LimitRange"]);
+    allow("200m", "7Gi");
+    is_refused_for("per Container is 7Gi");
 }

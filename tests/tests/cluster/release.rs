@@ -43,5 +43,6 @@ fn a_release_is_for_both_architectures_or_keeps_its_pods_to_the_one() {
         let pods = objects.iter().filter(|it| it["kind"] == "Deployment").map(|it| &it["spec"]["template"]["spec"]);
         let pods: Vec<_> = pods.inspect(|pod| assert_says(&pod.to_string(), &["registry.invalid/plimsoll:"])).collect();
         assert_eq!([&pods[0]["nodeSelector"], &pods[1]["nodeSelector"]], [&selector; 2]);
+        assert_eq!(pods[0].to_string().contains("--engine-architecture=arm64"), !selector.is_null());
     }
 }

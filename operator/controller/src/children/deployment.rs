@@ -38,7 +38,7 @@ pub(crate) fn deployment(
     let spec = DeploymentSpec {
         replicas,
         selector: LabelSelector { match_labels: Some(selector(valid.model)), match_expressions: None },
-        strategy: Some(strategy(rollout, valid.spec.gpu.is_some() && replicas > Some(1))),
+        strategy: Some(strategy(rollout, can_spare_one(valid, replicas))),
         progress_deadline_seconds: Some(PROGRESS_DEADLINE_SECONDS),
         revision_history_limit: Some(2),
         paused: Some(rollout == Rollout::Paused),
@@ -48,7 +48,11 @@ pub(crate) fn deployment(
     Deployment { metadata: child_of(valid.model), spec: Some(spec), status: None }
 }
 
-/// With a second GPU replica to serve meanwhile, a rollout `can_spare_one`, and need not wait for a spare GPU.
+/// With a second GPU replica to serve meanwhile, a rollout need not wait for a spare GPU.
+pub(crate) fn can_spare_one(valid: &Valid, replicas: Option<i32>) -> bool {
+    valid.spec.gpu.is_some() && replicas > Some(1)
+}
+
 pub(crate) fn strategy(rollout: Rollout, can_spare_one: bool) -> DeploymentStrategy {
     let max_unavailable = match rollout {
         // Kubernetes would keep them until the new ones are ready, which may need the GPU, memory or claim that they hold.

@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use plimsoll_api::labels;
 use plimsoll_plan::Bytes;
 
-use super::{child_of, digest, pod, strings, watched};
+use super::{child_of, digest, inheriting, pod, strings, watched};
 use crate::options::Engine;
 use crate::validate::Valid;
 
@@ -27,7 +27,7 @@ pub(crate) fn inspect_job(valid: &Valid, engine: &Engine, commit: Option<&str>, 
         resources: Some(pod::fixed_resources("50m", Bytes::mib(128))),
         ..pod::container(valid, engine, "inspect", &args, pod::fetching_env(valid))
     };
-    let spec = placed(valid, container);
+    let spec = placed(valid, engine, container);
     let ours = watched(labels::INSPECTION, &digest(&(&spec.containers, &spec.volumes)));
     let template = outside_the_mesh(valid, ours.clone(), spec);
     one_attempt(valid, format!("plimsoll-inspect-{}", digest(&template)), ours, template, DEADLINE_SECONDS)
@@ -56,7 +56,7 @@ pub(super) fn one_attempt(
     deadline_seconds: i64,
 ) -> Job {
     Job {
-        metadata: ObjectMeta { name: Some(name), labels: Some(ours), ..child_of(valid.model) },
+        metadata: ObjectMeta { name: Some(name), labels: Some(inheriting(valid.model, ours)), ..child_of(valid.model) },
         spec: Some(JobSpec {
             template,
             // The operator retries, at its own pace.
@@ -69,7 +69,7 @@ pub(super) fn one_attempt(
     }
 }
 
-fn placed(valid: &Valid, container: Container) -> PodSpec {
+fn placed(valid: &Valid, engine: &Engine, container: Container) -> PodSpec {
     let pod = &valid.spec.pod;
     let is_mounted = |name: &str| pod.volume_mounts.iter().flatten().any(|mount| mount.name == name);
     // Rules about other pods are meant for the replicas, and could leave the Job with no node.
@@ -77,6 +77,6 @@ fn placed(valid: &Valid, container: Container) -> PodSpec {
     PodSpec {
         containers: vec![container],
         affinity: node_affinity.map(|nodes| Affinity { node_affinity: Some(nodes), ..Affinity::default() }),
-        ..pod::pod_spec(valid, pod.volumes.iter().flatten().filter(|volume| is_mounted(&volume.name)).cloned())
+        ..pod::pod_spec(valid, engine, pod.volumes.iter().flatten().filter(|volume| is_mounted(&volume.name)).cloned())
     }
 }

@@ -33,12 +33,12 @@ pub(crate) fn key_job(valid: &Valid, engine: &Engine, api_keys: &ApiKeys, name: 
     keys::read_by(&mut container);
     let spec = PodSpec {
         containers: vec![container],
-        node_selector: None,
+        node_selector: pod::architecture_selector(engine),
         tolerations: valid.spec.pod.tolerations.clone(),
         priority_class_name: None,
         runtime_class_name: valid.spec.pod.runtime_class_name.clone().filter(|_| valid.spec.gpu.is_none()),
         volumes: Some(vec![keys::volume(api_keys)]),
-        ..pod::pod_spec(valid, [])
+        ..pod::pod_spec(valid, engine, [])
     };
     let ours = watched(labels::KEY_OF, valid.model.name());
     let mut job = one_attempt(valid, name, ours.clone(), outside_the_mesh(valid, ours, spec), DEADLINE_SECONDS);

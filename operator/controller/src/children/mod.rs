@@ -5,6 +5,7 @@ mod deployment;
 mod job;
 mod key_job;
 mod keys;
+mod mesh;
 mod model_pod;
 mod placement;
 mod pod;
@@ -19,15 +20,20 @@ use plimsoll_api::labels;
 use sha2::{Digest, Sha256};
 
 pub(crate) use budget::disruption_budget;
-pub(crate) use deployment::{Rollout, deployed_template, deployment, strategy};
+pub(crate) use deployment::{Rollout, can_spare_one, deployed_template, deployment, strategy};
 pub(crate) use job::inspect_job;
 pub(crate) use key_job::{CHECKER, key_job};
 pub(crate) use keys::KEYS_FOLDER;
+pub(crate) use mesh::headless_service;
 pub(crate) use model_pod::{ENGINE, model_pod, template_digest};
-pub(crate) use pod::{CACHE_PATH, CLAIM_PATH, GPU, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX, is_reserved_label};
+pub(crate) use placement::placement_digest;
+pub(crate) use pod::{
+    CACHE_PATH, CLAIM_PATH, DISK, GPU, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX, is_reserved_label,
+};
 pub(crate) use service::{service, url};
 pub(crate) use sidecar::{ADMIN_PORT, SIDECAR};
 
+use crate::inherit;
 use crate::model::Model;
 
 /// Sixteen hex digits that change when `value` does.
@@ -45,6 +51,10 @@ fn watched(key: &str, value: &str) -> BTreeMap<String, String> {
     strings([(labels::MANAGED_BY, labels::MANAGER), (key, value)])
 }
 
+fn inheriting(model: &Model, ours: BTreeMap<String, String>) -> BTreeMap<String, String> {
+    inherit::for_children(model).into_iter().chain(ours).collect()
+}
+
 fn selector(model: &Model) -> BTreeMap<String, String> {
     strings([(labels::MODEL, model.name())])
 }
@@ -54,7 +64,7 @@ fn child_of(model: &Model) -> ObjectMeta {
     ObjectMeta {
         name: model.metadata.name.clone(),
         namespace: model.metadata.namespace.clone(),
-        labels: Some(watched(labels::MODEL, model.name())),
+        labels: Some(inheriting(model, watched(labels::MODEL, model.name()))),
         owner_references: model
             .controller_owner_ref(&())
             .map(|owner| vec![OwnerReference { block_owner_deletion: Some(true), ..owner }]),

@@ -12,9 +12,9 @@ use plimsoll_api::{Recovery, labels};
 use plimsoll_plan::{Bytes, shared_memory};
 use plimsoll_protocol::Inspected;
 
-use super::pod::{self, GPU, SOCKET_FOLDER, VOLUME_PREFIX};
+use super::pod::{self, DISK, GPU, SOCKET_FOLDER, VOLUME_PREFIX};
 use super::sidecar::{sidecar, steps_volume};
-use super::{digest, keys, placement, watched};
+use super::{digest, keys, mesh, placement, watched};
 use crate::options::Engine;
 use crate::size::Needs;
 use crate::validate::Valid;
@@ -52,22 +52,26 @@ pub(crate) fn model_pod(
     let mut spec = PodSpec {
         init_containers: Some(vec![with_socket(sidecar(valid, engine, model, needs, drain))]),
         containers: vec![with_socket(worker(valid, engine, needs, grace))],
-        affinity: placement::affinity(valid),
         topology_spread_constraints: pod.topology_spread_constraints.clone(),
         termination_grace_period_seconds: Some(grace),
-        ..pod::pod_spec(valid, [socket, steps_volume()].into_iter().chain(pod.volumes.iter().flatten().cloned()))
+        ..pod::pod_spec(
+            valid,
+            engine,
+            [socket, steps_volume()].into_iter().chain(pod.volumes.iter().flatten().cloned()),
+        )
     };
     let api_keys = valid.model.keys();
     spec.volumes.get_or_insert_default().extend(api_keys.filter(|_| engine.checks_files()).map(keys::volume));
+    placement::steer(valid, &mut spec);
     share_memory(valid, &mut spec);
     if let Some(claim) = &valid.spec.model.cache_claim {
-        pod::cache_on(&mut spec, claim);
+        pod::cache_on(&mut spec, claim, valid.platform);
     }
     let mut labels = pod::pod_labels(valid, watched(labels::MODEL, valid.model.name()));
     labels.extend(api_keys.map(keys::label));
-    let mut annotations = pod.annotations.clone().unwrap_or_default();
+    let mut annotations = mesh::native_proxy();
+    annotations.extend(pod.annotations.clone().unwrap_or_default());
     let_node_go(&spec, &mut annotations);
-    annotations.insert(labels::PLACEMENT.into(), digest(&(&spec.node_selector, &spec.affinity, &spec.tolerations)));
     annotations.extend((recovery.resets > 0).then(|| (labels::RESETS.into(), recovery.resets.to_string())));
     annotations.insert(labels::TEMPLATE.into(), digest(&(&labels, &annotations, &spec)));
     let metadata = ObjectMeta { labels: Some(labels), annotations: Some(annotations), ..ObjectMeta::default() };
@@ -148,7 +152,7 @@ fn worker_resources(valid: &Valid, needs: &Needs) -> ResourceRequirements {
     });
     requests.entry("cpu".into()).or_insert(cpu);
     // In bytes, since rounding up could pass the user's limit.
-    requests.extend(needs.disk.map(|disk| ("ephemeral-storage".into(), Quantity(disk.0.to_string()))));
+    requests.extend(needs.disk.map(|disk| (DISK.into(), Quantity(disk.0.to_string()))));
     if let Some(gpu) = &valid.spec.gpu {
         for list in [&mut requests, &mut limits] {
             list.insert(GPU.into(), Quantity(gpu.count.to_string()));

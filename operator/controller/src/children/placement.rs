@@ -4,14 +4,18 @@
 //! it does not know, so each source of labels has a term to itself, and the last term, for a node that none of them
 //! describes, asks only for labels to be absent or different.
 
-use k8s_openapi::api::core::v1::{Affinity, NodeSelectorRequirement, NodeSelectorTerm};
+use k8s_openapi::api::core::v1::{Affinity, NodeSelectorRequirement, NodeSelectorTerm, PodSpec};
 use plimsoll_plan::GpuType;
 
+use super::digest;
+use crate::platform::Platform;
 use crate::validate::Valid;
 
 const GKE: &str = "cloud.google.com/gke-accelerator";
+const GKE_CLASS: &str = "cloud.google.com/compute-class";
 /// The prefixes of Karpenter's labels on AWS, and of EKS Auto Mode's.
 const AWS: [&str; 2] = ["karpenter.k8s.aws", "eks.amazonaws.com"];
+const AWS_MEMORY: &str = "/instance-gpu-memory";
 /// The cluster autoscaler's on AWS. An administrator chooses its values, usually from GKE's.
 const AWS_GROUP: &str = "k8s.amazonaws.com/accelerator";
 /// On every node of AKS.
@@ -59,21 +63,19 @@ const NAMES: [Names; 10] = [
         azure: "Standard_ND96isr_H200_v5" },
 ];
 
-/// The user's affinity, narrowed to the card. If they have named a card or a machine themselves, that decides.
-pub(super) fn affinity(valid: &Valid) -> Option<Affinity> {
-    let pod = &valid.spec.pod;
-    let Some(names) = valid.sizing.gpu_type.and_then(names_of) else { return pod.affinity.clone() };
-    let mut affinity = pod.affinity.clone().unwrap_or_default();
-    let nodes = affinity.node_affinity.get_or_insert_default();
+/// Gives `pod` the user's affinity, narrowed to the card. If they have named a card or a machine themselves, that decides.
+pub(super) fn steer(valid: &Valid, pod: &mut PodSpec) {
+    pod.affinity = valid.spec.pod.affinity.clone();
+    let Some(names) = valid.sizing.gpu_type.and_then(names_of).filter(|_| !has_own_choice(valid)) else { return };
+    if valid.platform == Platform::GkeAutopilot {
+        // For a card that GKE lacks, its refusal lists those that it has.
+        let card = names.gke.split_whitespace().next().map_or_else(|| format!("nvidia-{}", names.card), String::from);
+        pod.node_selector.get_or_insert_default().insert(GKE.into(), card);
+        return;
+    }
+    let nodes = pod.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
     let terms =
         &mut nodes.required_during_scheduling_ignored_during_execution.get_or_insert_default().node_selector_terms;
-
-    let required =
-        terms.iter().flat_map(|term| term.match_expressions.iter().flatten()).filter(|it| it.operator == "In");
-    let mut keys = required.map(|it| &it.key).chain(pod.node_selector.iter().flat_map(|labels| labels.keys()));
-    if keys.any(|key| names_a_card(key)) {
-        return pod.affinity.clone();
-    }
     if terms.is_empty() {
         terms.push(NodeSelectorTerm::default());
     }
@@ -86,7 +88,44 @@ pub(super) fn affinity(valid: &Valid) -> Option<Affinity> {
         })
     });
     *terms = paired.collect();
-    Some(affinity)
+}
+
+fn required_terms(affinity: &mut Option<Affinity>) -> Option<&mut Vec<NodeSelectorTerm>> {
+    let nodes = affinity.as_mut()?.node_affinity.as_mut()?;
+    Some(&mut nodes.required_during_scheduling_ignored_during_execution.as_mut()?.node_selector_terms)
+}
+
+fn has_own_choice(valid: &Valid) -> bool {
+    let (mut affinity, selector) = (valid.spec.pod.affinity.clone(), &valid.spec.pod.node_selector);
+    // Any class but this one lists its own cards.
+    let has_class = selector.iter().flatten().any(|(label, class)| label == GKE_CLASS && class != "Accelerator");
+    let rules =
+        required_terms(&mut affinity).into_iter().flatten().flat_map(|term| term.match_expressions.iter().flatten());
+    let mut labels =
+        rules.filter(|it| it.operator == "In").map(|it| &it.key).chain(selector.iter().flat_map(|it| it.keys()));
+    has_class || labels.any(|label| names_a_card(label))
+}
+
+/// A digest of what the spec has asked of a pod's node. The rules for the card are left out, and the card's name stands
+/// for them, so that the pods of two releases compare equal.
+pub(crate) fn placement_digest(pod: &PodSpec) -> String {
+    let flags = pod.init_containers.iter().flatten().flat_map(|container| container.args.iter().flatten());
+    let flags: Vec<_> = flags.filter_map(|flag| flag.split_once('=')).collect();
+    let card = flags.iter().find(|(flag, _)| *flag == "--gpu-type");
+    let may_share = card.is_some() && flags.iter().any(|(flag, _)| *flag == "--device-memory");
+
+    let mut affinity = pod.affinity.clone();
+    let undescribed = rule(GKE, "DoesNotExist", "");
+    let is_ours = |term: &NodeSelectorTerm| term.match_expressions.iter().flatten().any(|it| *it == undescribed);
+    if let Some(terms) = required_terms(&mut affinity).filter(|terms| card.is_some() && terms.iter().any(is_ours)) {
+        for rules in terms.iter_mut().flat_map(|term| &mut term.match_expressions) {
+            rules.retain(|it| {
+                !names_a_card(&it.key) && ![AKS, MIG_SLICES].contains(&&*it.key) && !it.key.ends_with(AWS_MEMORY)
+            });
+        }
+        terms.dedup();
+    }
+    digest(&(&pod.node_selector, affinity, &pod.tolerations, card, may_share))
 }
 
 fn names_of(card: GpuType) -> Option<&'static Names> {
@@ -111,7 +150,7 @@ fn alternatives(names: &Names, may_share: bool) -> Vec<Vec<NodeSelectorRequireme
         term.extend((!may_share).then(|| rule(PRODUCT, "NotIn", &shared)));
         // Both sizes of the A100 have one name on AWS. The figure is in MiB.
         if let Some(prefix) = label.strip_suffix("/instance-gpu-name").filter(|_| names.card == "a100-80gb") {
-            term.push(rule(&format!("{prefix}/instance-gpu-memory"), "Gt", "60000"));
+            term.push(rule(&format!("{prefix}{AWS_MEMORY}"), "Gt", "60000"));
         }
         terms.push(term);
     }

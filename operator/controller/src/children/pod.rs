@@ -13,9 +13,11 @@ use plimsoll_api::labels;
 use plimsoll_plan::Bytes;
 
 use crate::options::Engine;
+use crate::platform::Platform;
 use crate::validate::{Source, Valid};
 
 pub(crate) const GPU: &str = "nvidia.com/gpu";
+pub(crate) const DISK: &str = "ephemeral-storage";
 pub(crate) const CLAIM_PATH: &str = "/models";
 pub(crate) const CACHE_PATH: &str = "/var/cache/plimsoll";
 pub(crate) const SOCKET_FOLDER: &str = "/run/plimsoll";
@@ -35,7 +37,7 @@ pub(super) fn pod_labels(valid: &Valid, ours: BTreeMap<String, String>) -> BTree
 }
 
 /// A pod with the user's placement and identity, and the model's volume, but no containers yet.
-pub(super) fn pod_spec(valid: &Valid, more_volumes: impl IntoIterator<Item = Volume>) -> PodSpec {
+pub(super) fn pod_spec(valid: &Valid, engine: &Engine, more_volumes: impl IntoIterator<Item = Volume>) -> PodSpec {
     let pod = &valid.spec.pod;
     let mut security = PodSecurityContext {
         run_as_non_root: Some(true),
@@ -47,8 +49,12 @@ pub(super) fn pod_spec(valid: &Valid, more_volumes: impl IntoIterator<Item = Vol
     let gpu_taint = Toleration { key: Some(GPU.into()), operator: Some("Exists".into()), ..Toleration::default() };
     let gpu_taint = valid.spec.gpu.as_ref().map(|_| gpu_taint);
     let tolerations: Vec<_> = pod.tolerations.iter().flatten().cloned().chain(gpu_taint).collect();
+    let mut node_selector = architecture_selector(engine).filter(|_| pod.image.is_none());
+    if let Some(own) = &pod.node_selector {
+        node_selector.get_or_insert_default().extend(own.clone());
+    }
     PodSpec {
-        node_selector: pod.node_selector.clone(),
+        node_selector,
         tolerations: (!tolerations.is_empty()).then_some(tolerations),
         priority_class_name: pod.priority_class_name.clone(),
         runtime_class_name: pod.runtime_class_name.clone(),
@@ -62,14 +68,21 @@ pub(super) fn pod_spec(valid: &Valid, more_volumes: impl IntoIterator<Item = Vol
     }
 }
 
+pub(super) fn architecture_selector(engine: &Engine) -> Option<BTreeMap<String, String>> {
+    engine.architecture.as_ref().map(|architecture| [("kubernetes.io/arch".into(), architecture.clone())].into())
+}
+
 /// Keeps the downloads of `pod` on a claim, which a new volume's owner would not let it write to.
-pub(super) fn cache_on(pod: &mut PodSpec, claim: &str) {
+pub(super) fn cache_on(pod: &mut PodSpec, claim: &str, platform: Platform) {
     let claim = PersistentVolumeClaimVolumeSource { claim_name: claim.into(), read_only: None };
     for volume in pod.volumes.iter_mut().flatten().filter(|volume| volume.name == MODEL_VOLUME) {
         (volume.empty_dir, volume.persistent_volume_claim) = (None, Some(claim.clone()));
     }
     let security = pod.security_context.get_or_insert_default();
-    security.fs_group.get_or_insert(USER);
+    // OpenShift sets the namespace's own group.
+    if platform != Platform::OpenShift {
+        security.fs_group.get_or_insert(USER);
+    }
     security.fs_group_change_policy.get_or_insert_with(|| "OnRootMismatch".into());
 }
 

@@ -6,6 +6,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use super::sidecar::API_PORT;
 use super::{child_of, keys, selector};
 use crate::model::Model;
+use crate::options::Engine;
 
 /// While `is_fenced`, it leaves out the pods that were not made for the keys that the spec asks for.
 pub(crate) fn service(model: &Model, is_fenced: bool) -> Service {
@@ -19,7 +20,10 @@ pub(crate) fn service(model: &Model, is_fenced: bool) -> Service {
     };
     let mut selector = selector(model);
     selector.extend(model.keys().filter(|_| is_fenced).map(keys::label));
-    let spec = ServiceSpec { selector: Some(selector), ports: Some(vec![port]), ..ServiceSpec::default() };
+    let is_dual_stack = model.status.engine.as_ref().is_none_or(|pinned| Engine::is_dual_stack(pinned.interface));
+    let ip_family_policy = is_dual_stack.then(|| "PreferDualStack".into());
+    let spec =
+        ServiceSpec { selector: Some(selector), ports: Some(vec![port]), ip_family_policy, ..ServiceSpec::default() };
     Service { metadata: child_of(model), spec: Some(spec), status: None }
 }
 

@@ -36,7 +36,7 @@ pub(super) fn sidecar(
     let mut args = vec![
         "sidecar".into(),
         pod::model_argument(&valid.source, model.commit.as_deref()),
-        "--host=0.0.0.0".into(),
+        format!("--host={}", if Engine::is_dual_stack(engine.interface) { "::" } else { "0.0.0.0" }),
         format!("--port={API_PORT}"),
         format!("--admin-port={ADMIN_PORT}"),
     ];
@@ -60,8 +60,8 @@ pub(super) fn sidecar(
     Container {
         restart_policy: Some("Always".into()),
         ports: Some(vec![port("http", API_PORT), port("admin", ADMIN_PORT)]),
-        // The engine starts only once this passes, so it must not wait for the model.
-        startup_probe: Some(probe("/livez", 1, 60)),
+        // No startup probe: the engine can wait for the socket. With one, the first kubelets of 1.35 may never restart
+        // the engine, and a pod waits in Init for a mesh's proxy that answers the probe but starts after it.
         liveness_probe: Some(probe("/livez", 10, 3)),
         readiness_probe: Some(probe("/readyz", 1, 2)),
         resources: Some(pod::fixed_resources(SIDECAR_CPU, needs.sidecar_memory)),

@@ -6,10 +6,11 @@ use plimsoll_plan::Bytes;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::fixtures::{engine, model, smollm2};
+use crate::fixtures::{engine, model, object, smollm2};
 use crate::options::Engine;
+use crate::platform::Platform;
 use crate::size::Needs;
-use crate::validate::validate;
+use crate::validate::{Valid, validate};
 use crate::yaml::to_yaml;
 
 /// Round figures, so that the snapshots do not follow the planner's.
@@ -150,6 +151,38 @@ fn the_pods_download_to_the_cache_claim_and_the_job_does_not_need_it() {
     assert_eq!(pod["volumes"][0], json!({"name": "plimsoll-model", "persistentVolumeClaim": {"claimName": "cache"}}));
     assert_eq!(pod["securityContext"]["fsGroup"], 65532);
     assert_eq!(job(spec), job(json!({"model": {"uri": "hf://org/name"}})));
+}
+
+/// The pod of a spec, as an operator with `engine` makes it on `platform`.
+fn pod_for(spec: Value, engine: &Engine, platform: Platform) -> Value {
+    let model = model(spec);
+    let valid = Valid { platform, ..validate(&model).unwrap() };
+    json!(model_pod(&valid, engine, &smollm2(), &NEEDS, &Recovery::default()))["spec"].take()
+}
+
+#[test]
+fn openshift_is_left_to_choose_the_caches_group() {
+    let spec = json!({"model": {"uri": "hf://org/name", "cacheClaim": "cache"}});
+    assert_eq!(pod_for(spec, &engine(), Platform::OpenShift)["securityContext"]["fsGroup"], Value::Null);
+}
+
+#[test]
+fn an_image_for_one_architecture_keeps_its_pods_to_it() {
+    let engine = Engine { architecture: Some("arm64".into()), ..engine() };
+    let selector = |pod: Value| pod_for(json!({"pod": pod}), &engine, Platform::Other)["nodeSelector"].take();
+    assert_eq!(selector(json!({"nodeSelector": {"pool": "a"}})), json!({"kubernetes.io/arch": "arm64", "pool": "a"}));
+    assert_eq!(selector(json!({"image": "own"})), Value::Null);
+    let job = json!(inspect_job(&validate(&model(json!({}))).unwrap(), &engine, None, None));
+    assert_eq!(job["spec"]["template"]["spec"]["nodeSelector"], json!({"kubernetes.io/arch": "arm64"}));
+}
+
+#[test]
+fn the_released_engine_stays_on_ipv4_and_so_does_its_service() {
+    let pod = pod_for(json!({}), &Engine { interface: 2, ..engine() }, Platform::Other);
+    assert_eq!(pod["initContainers"][0]["args"][2], "--host=0.0.0.0");
+    let mut pinned = model(json!({}));
+    pinned.status = object(json!({"engine": {"interface": 2}}));
+    assert_eq!(service(&pinned, false).spec.unwrap().ip_family_policy, None);
 }
 
 #[test]

@@ -1,13 +1,13 @@
 //! Says why one pod is not ready, and what to change.
 
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodCondition};
 use kube::ResourceExt;
 use plimsoll_protocol::{Exit, Failure, Progress, Reason as Kind, State};
 
 use super::Sighting;
 use crate::cause::{Cause, Reason};
-use crate::children::{ADMIN_PORT, GPU};
+use crate::children::{ADMIN_PORT, DISK, GPU};
 use crate::status::shortened;
 use crate::wording;
 
@@ -52,6 +52,8 @@ pub(super) fn unschedulable(pod: &Pod) -> Option<Cause> {
         (Reason::Unschedulable, "Check that the claim is bound, and that no other pod has it to itself")
     } else if verdict.contains(&format!("Insufficient {GPU}")) {
         (Reason::InsufficientGpu, "It starts when a node has enough free GPUs: add one, or free some")
+    } else if verdict.contains(&format!("Insufficient {DISK}")) {
+        (Reason::Unschedulable, "Add a node with room on its disk for the download, or set spec.model.cacheClaim")
     } else {
         (
             Reason::Unschedulable,
@@ -82,11 +84,9 @@ pub(super) fn from_mount_failure(pod: &Pod, warning: &str) -> Cause {
     Cause::new(Reason::VolumeUnavailable, format!("The pod {} lacks a volume: {warning}. {advice}", pod.name_any()))
 }
 
-/// Why the Deployment cannot create a pod.
-pub(super) fn refused_replica(deployment: &Deployment) -> Option<Cause> {
-    let mut conditions = deployment.status.as_ref()?.conditions.iter().flatten();
-    let failure = conditions.find(|it| it.type_ == "ReplicaFailure" && it.status == "True")?;
-    Some(Cause::refusal("A pod", failure.message.as_deref()?))
+pub(super) fn replica_failure(set: &ReplicaSet) -> Option<&str> {
+    let mut conditions = set.status.as_ref()?.conditions.iter().flatten();
+    conditions.find(|it| it.type_ == "ReplicaFailure" && it.status == "True")?.message.as_deref()
 }
 
 pub(super) fn is_overdue(deployment: &Deployment) -> bool {
@@ -134,7 +134,10 @@ pub(super) fn from_report(seen: &Sighting) -> Cause {
             says(Reason::CrashLooping, &format!("keeps failing: {how}"))
         }
         (None, _) if seen.heard.is_some() => {
-            says(Reason::Starting, &format!("gives no report: the operator must be let through to port {ADMIN_PORT}"))
+            let advice = format!(
+                "the operator must be let through to port {ADMIN_PORT}, and be in the pod's mesh if it has one"
+            );
+            says(Reason::Starting, &format!("gives no report: {advice}"))
         }
         _ => says(Reason::Starting, "is starting"),
     }

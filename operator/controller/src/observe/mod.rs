@@ -3,6 +3,7 @@
 mod diagnose;
 mod fleet;
 mod reports;
+mod revisions;
 mod rollout;
 mod sighting;
 mod verdicts;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::api::ListParams;
@@ -19,6 +21,8 @@ use kube::{Api, Resource, ResourceExt};
 pub(crate) use self::diagnose::{condition, containers, describe_exit};
 pub(crate) use self::fleet::{Fleet, Replica};
 pub(crate) use self::reports::Reports;
+pub(crate) use self::revisions::REVISION;
+use self::revisions::Revisions;
 pub(crate) use self::rollout::{Circumstances, rollout};
 pub(crate) use self::sighting::Sighting;
 pub(crate) use self::verdicts::Verdicts;
@@ -32,9 +36,10 @@ const PODS_AT_ONCE: usize = 16;
 
 /// The model's pods, oldest first, with those that are ending or have ended.
 pub(crate) async fn pods(context: &Context, model: &Model) -> Vec<Sighting> {
+    let revisions = Revisions::of(&context.cache, model);
     let sight = async |pod: Arc<Pod>| {
         let (heard, verdict) = (context.reports.fetch(&pod).await, verdict(context, &pod).await);
-        Sighting { pod, heard, verdict }
+        Sighting { is_superseded: revisions.has_superseded(&pod), pod, heard, verdict }
     };
     let sightings: Vec<_> = context.cache.pods_of(model).into_iter().map(sight).collect();
     stream::iter(sightings).buffered(PODS_AT_ONCE).collect().await
@@ -59,10 +64,19 @@ pub(crate) async fn fleet(context: &Context, model: &Model, pods: &[Sighting], a
         is_deployed: true,
         current: stream::iter(replicas).buffered(PODS_AT_ONCE).collect().await,
         old: old.iter().map(|seen| seen.pod.clone()).collect(),
-        refusal: up_to_date.and_then(diagnose::refused_replica),
+        refusal: refusal(context, Revisions::of(&context.cache, model).latest(template)).await,
         is_overdue: up_to_date.is_some_and(diagnose::is_overdue),
         is_paused: old.iter().any(|seen| seen.holds_requests()),
     }
+}
+
+/// Why no pod can be made. The conditions of a Deployment and a ReplicaSet keep the first error for as long as there is
+/// any, so the latest is only in the events.
+async fn refusal(context: &Context, set: Option<&ReplicaSet>) -> Option<Cause> {
+    let first = diagnose::replica_failure(set?)?;
+    let latest = last_warning(context, set?, &["FailedCreate"]).await;
+    let latest = latest.as_deref().and_then(|said| said.split_once("Error creating: ")).map(|(_, error)| error);
+    Some(Cause::refusal("A pod", latest.unwrap_or(first)))
 }
 
 async fn replica(context: &Context, seen: &Sighting) -> Replica {

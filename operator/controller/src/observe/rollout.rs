@@ -2,14 +2,15 @@
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use plimsoll_api::labels;
 
 use super::{Sighting, condition};
 use crate::cause::Reason;
 use crate::children::{ENGINE, GPU, Rollout};
+use crate::slim::PLACEMENT;
 
-/// How long an autoscaler has to say that it is adding a node, which would spare the model its gap. It looks every 10 s.
-const AUTOSCALERS_TURN_SECONDS: i64 = 15;
+/// How long an autoscaler has to say that it is adding a node, which would spare the model its gap. The cluster
+/// autoscaler passes over a GPU pod for its first 30 s, looks every 10 s, and then takes some seconds to decide.
+const AUTOSCALERS_TURN_SECONDS: i64 = 60;
 
 /// What bears on a rollout, beside the pods.
 #[derive(Clone, Copy, Debug, Default)]
@@ -45,7 +46,7 @@ fn awaits_gpu_of(new: &Sighting, old: &Sighting, now: Timestamp) -> bool {
         None => waited >= AUTOSCALERS_TURN_SECONDS,
     };
     let said = refused.message.as_deref().unwrap_or_default();
-    let placement = |seen: &Sighting| seen.pod.annotations().get(labels::PLACEMENT).cloned();
+    let placement = |seen: &Sighting| seen.pod.annotations().get(PLACEMENT).cloned();
     let suits_its_node =
         placement(old) == placement(new) || !["didn't", "taint", "conflict"].iter().any(|word| said.contains(word));
     // If every node that lacks a GPU may lack memory too, only a pod that is no larger is sure to fit the old one's place.
@@ -68,6 +69,7 @@ fn gpus(seen: &Sighting) -> Option<u32> {
 mod tests {
     use std::sync::Arc;
 
+    use plimsoll_api::labels;
     use serde_json::{Value, json};
 
     use super::*;
@@ -80,7 +82,7 @@ mod tests {
     fn on_gpus(template: &str, placement: &str, count: u32, status: Value) -> Sighting {
         let mut seen = sighting(status, Value::Null);
         let pod = Arc::make_mut(&mut seen.pod);
-        pod.metadata.annotations = object(json!({labels::TEMPLATE: template, labels::PLACEMENT: placement}));
+        pod.metadata.annotations = object(json!({labels::TEMPLATE: template, PLACEMENT: placement}));
         pod.spec = object(json!({"containers": [{"name": ENGINE, "resources": {"limits": {GPU: count.to_string()}}}]}));
         seen
     }
@@ -112,8 +114,8 @@ mod tests {
     #[test]
     fn the_only_gpu_is_handed_over_once_no_node_is_coming_and_only_behind_a_gateway() {
         let told = |reason| Sighting { verdict: Some(Cause::new(reason, "m")), ..waiting("here", 1, "") };
-        assert!(!hands_over(waiting("here", 1, ""), WITH_GATEWAY, 14));
-        assert!(hands_over(waiting("here", 1, ""), WITH_GATEWAY, 15));
+        assert!(!hands_over(waiting("here", 1, ""), WITH_GATEWAY, 59));
+        assert!(hands_over(waiting("here", 1, ""), WITH_GATEWAY, 60));
         assert!(!hands_over(waiting("here", 1, ""), Circumstances::default(), 99));
         assert!(!hands_over(told(Reason::WaitingForScaleUp), WITH_GATEWAY, 99));
         assert!(hands_over(told(Reason::NoNodeGroupFits), WITH_GATEWAY, 0));

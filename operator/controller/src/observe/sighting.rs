@@ -21,6 +21,8 @@ pub(crate) struct Sighting {
     pub heard: Option<Result<Arc<Report>, Unreachable>>,
     /// What an autoscaler has said of it, if it has no node.
     pub verdict: Option<Cause>,
+    /// Whether a restart of the Deployment is to replace it with a pod of the same template.
+    pub is_superseded: bool,
 }
 
 /// Whether the pod is neither ending nor ended.
@@ -53,7 +55,7 @@ impl Sighting {
     }
 
     pub fn is_of(&self, template: &str) -> bool {
-        template_digest(&self.pod.metadata) == Some(template)
+        template_digest(&self.pod.metadata) == Some(template) && !self.is_superseded
     }
 
     /// The API keys that it checks.

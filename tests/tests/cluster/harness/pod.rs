@@ -57,6 +57,17 @@ impl Pod<'_> {
         run("kubectl", &["create", "--raw", &route, "--filename=-"], &eviction.to_string())
     }
 
+    /// No autoscaler is packaged here, so the test plays its part: it says what one would, in an event about the pod.
+    pub fn hears_from_an_autoscaler(&self, source: &str, reason: &str, message: &str) {
+        let (name, uid) = (format!("{}.{}", self.name, reason.to_lowercase()), self.get()["metadata"]["uid"].take());
+        let pod =
+            json!({"apiVersion": "v1", "kind": "Pod", "namespace": self.namespace.name, "name": self.name, "uid": uid});
+        self.namespace.apply(&json!({
+            "apiVersion": "v1", "kind": "Event", "metadata": {"name": name}, "involvedObject": pod,
+            "source": {"component": source}, "type": "Normal", "reason": reason, "message": message,
+        }));
+    }
+
     /// The memory cgroup of a container, once it runs.
     #[track_caller]
     pub fn cgroup(&self, container: &str) -> Cgroup {

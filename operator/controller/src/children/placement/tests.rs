@@ -1,12 +1,17 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::fixtures::model;
+use crate::fixtures::{model, object};
 use crate::validate::validate;
 
+fn steered(spec: Value, platform: Platform) -> PodSpec {
+    let (model, mut pod) = (model(spec), PodSpec::default());
+    steer(&Valid { platform, ..validate(&model).unwrap() }, &mut pod);
+    pod
+}
+
 fn terms(spec: Value) -> Vec<NodeSelectorTerm> {
-    let nodes = affinity(&validate(&model(spec)).unwrap()).and_then(|it| it.node_affinity);
-    nodes.and_then(|it| it.required_during_scheduling_ignored_during_execution).unwrap_or_default().node_selector_terms
+    required_terms(&mut steered(spec, Platform::Other).affinity).cloned().unwrap_or_default()
 }
 
 /// What the scheduler makes of a node with these labels.
@@ -85,4 +90,38 @@ fn nothing_is_added_without_a_type_or_over_the_users_own_choice_of_card() {
     for label in [PRODUCT, AKS_GPU] {
         assert!(terms(json!({"gpu": {"type": "l4"}, "pod": {"nodeSelector": {label: "A10"}}})).is_empty());
     }
+}
+
+#[test]
+fn autopilot_gets_one_node_selector_and_no_affinity() {
+    let on_autopilot = |selector: Value| {
+        json!(steered(json!({"gpu": {"type": "h100"}, "pod": {"nodeSelector": selector}}), Platform::GkeAutopilot))
+    };
+    for selector in [json!({}), json!({GKE_CLASS: "Accelerator"})] {
+        assert_eq!(on_autopilot(selector), json!({"containers": [], "nodeSelector": {GKE: "nvidia-h100-80gb"}}));
+    }
+    assert_eq!(on_autopilot(json!({GKE_CLASS: "own"})), json!({"containers": []}));
+}
+
+#[test]
+fn pods_have_one_placement_if_their_specs_ask_the_same_whichever_release_made_them() {
+    let digest_of = |card: &str, affinity: Value| {
+        let sidecar = json!({"name": "sidecar", "args": [format!("--gpu-type={card}")]});
+        placement_digest(&object(json!({"containers": [], "initContainers": [sidecar], "affinity": affinity})))
+    };
+    let requiring = |terms: &[&[&NodeSelectorRequirement]]| {
+        let terms = Value::from_iter(terms.iter().map(|rules| json!({"matchExpressions": rules})));
+        json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}})
+    };
+    let now = |card: &str, own: NodeSelectorRequirement| {
+        let spec = json!({"gpu": {"type": card}, "pod": {"affinity": requiring(&[&[&own]])}});
+        digest_of(card, json!(steered(spec, Platform::Other).affinity))
+    };
+    let zone = |name| rule("zone", "In", name);
+    let (named, absent) = (rule(GKE, "In", "nvidia-a100-80gb"), rule(GKE, "DoesNotExist", ""));
+    let released = digest_of("a100-80gb", requiring(&[&[&zone("a"), &named], &[&zone("a"), &absent]]));
+    assert_eq!(now("a100-80gb", zone("a")), released);
+    assert_ne!(now("a100-80gb", zone("b")), released);
+    assert_ne!(now("h100", zone("a")), released);
+    assert_ne!(now("l4", rule(GKE, "In", "a")), now("l4", rule(GKE, "In", "b")));
 }
