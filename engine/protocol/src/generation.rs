@@ -21,6 +21,19 @@ impl RequestId {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CacheScope(pub [u8; 32]);
 
+/// Stands for an API key. The default is for an API that has one key or none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct KeyId(pub u64);
+
+/// Whose work a generation is. The worker is shared fairly among keys, and among the requests of one key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Owner {
+    /// The key.
+    pub key: KeyId,
+    /// The client's request, whose choices all have the same number.
+    pub request: u64,
+}
+
 /// A request, as the worker sees it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
@@ -49,6 +62,8 @@ pub struct Generation {
     pub constraint: Option<Constraint>,
     /// Whose cached blocks it may reuse, and who may reuse its own.
     pub cache_scope: CacheScope,
+    /// Whose share it runs in.
+    pub owner: Owner,
 }
 
 impl Generation {
@@ -69,6 +84,7 @@ impl Generation {
             min_tokens: Tokens(0),
             constraint: None,
             cache_scope: CacheScope::default(),
+            owner: Owner::default(),
         }
     }
 

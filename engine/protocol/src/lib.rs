@@ -25,7 +25,9 @@ mod source;
 
 pub use constraint::Constraint;
 pub use failure::{DeviceFailure, DevicePhase, Failure, Reason};
-pub use generation::{CacheScope, Event, Finish, Generation, Refusal, RequestId, Scored, TokenId, TopLogprobs};
+pub use generation::{
+    CacheScope, Event, Finish, Generation, KeyId, Owner, Refusal, RequestId, Scored, TokenId, TopLogprobs,
+};
 pub use inspection::{Inspected, Inspection};
 pub use keeping::{Exit, FromKeeper, HostMemory, ToKeeper, Vitals};
 pub use kernels::{KernelChoice, KernelReport, SelfTest, Tuning};

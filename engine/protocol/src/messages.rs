@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Event, Failure, Generation, KernelReport, Progress, RequestId};
 
 /// Changes whenever a frame's encoding does.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;
 
 /// From the sidecar to the worker. When the socket closes, the worker exits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -112,4 +112,6 @@ pub struct Load {
     pub drafted: u64,
     /// Those of them that were right.
     pub accepted: u64,
+    /// The latest request that it has taken in.
+    pub last_id: Option<RequestId>,
 }

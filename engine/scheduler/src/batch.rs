@@ -16,10 +16,9 @@ impl Batch {
         Self { step: Step::with_room_for(limits), owners: Vec::with_capacity(limits.max_sequences) }
     }
 
-    pub(crate) fn add(&mut self, sequence: &mut Sequence, budget: Tokens) {
-        if sequence.join(&mut self.step, budget) {
-            self.owners.push(sequence.id);
-        }
+    pub(crate) fn add(&mut self, sequence: &mut Sequence, rows: Tokens) {
+        sequence.join(&mut self.step, rows);
+        self.owners.push(sequence.id);
     }
 
     pub(crate) fn is_empty(&self) -> bool {

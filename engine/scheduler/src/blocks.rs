@@ -79,6 +79,10 @@ impl BlockPool {
         self.blocks[id as usize].holders > 0
     }
 
+    pub(crate) fn is_shared(&self, id: BlockId) -> bool {
+        self.blocks[id as usize].holders > 1
+    }
+
     /// The cached blocks that hold the start of `tokens` in `scope`, each with the prefix that ends in it.
     pub(crate) fn matches(&self, scope: CacheScope, tokens: &[TokenId]) -> impl Iterator<Item = (BlockId, Prefix)> {
         tokens.as_chunks().0.iter().scan(Prefix::root(scope), |prefix, tokens| {

@@ -2,23 +2,27 @@
 //!
 //! ```text
 //! submit ─► waiting ──admit──► running ──► Step ─► Backend::run ─► Readings ─► events
-//!              ▲                  │ the youngest gives up its blocks when an older one needs them
+//!              ▲                  │ one whose key or request has the most gives up its slot and its blocks
 //!              └────pre-empt──────┘
 //! ```
 //!
-//! Requests keep their order of arrival through both lists, and one request of full length always fits the cache.
-//! So the oldest request is never pre-empted and takes part in every step: nobody starves.
+//! Slots, blocks and rows are shared among API keys, and among the requests of a key. `shares` says who is next, `claim`
+//! whom that may pre-empt, and `rows` how a step is divided. Nobody starves: one request of full length always fits the
+//! cache, the oldest soon takes back what later ones hold, and it is not pre-empted again before it has advanced.
 //! A request with a constraint also needs a mask from the [`Guide`] for each draw, and sits out until it has one.
 //! Rows and blocks that nobody needs can go to drafts: guessed tokens, which the step's own draws then check.
 
 mod backend;
 mod batch;
 mod blocks;
+mod claim;
 mod drafts;
 mod draw;
 mod guide;
+mod rows;
 mod scheduler;
 mod sequence;
+mod shares;
 mod steering;
 
 pub use backend::{Backend, BlockId, Carried, Choice, Chunk, Reading, Readout, Step};

@@ -1,9 +1,10 @@
 //! Decides which tokens each step runs.
 
+mod admission;
 mod filling;
 mod results;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use plimsoll_plan::{Limits, RequestBudget, Tokens};
 use plimsoll_protocol::{Event, Failure, Finish, Generation, Load, Refusal, RequestId};
@@ -12,6 +13,7 @@ use crate::batch::Batch;
 use crate::blocks::BlockPool;
 use crate::drafts::Drafter;
 use crate::sequence::Sequence;
+use crate::shares::Shares;
 use crate::{Backend, Guide, Reading, Step, StepCost};
 
 /// Continuous batching over a paged KV cache. It holds every request to the plan, whoever sent it.
@@ -24,10 +26,18 @@ pub struct Scheduler {
     drafter: Option<Drafter>,
     /// Whether the last step had nothing to run, and nothing to wait for but the guide.
     is_stalled: bool,
-    /// Oldest first. Only the last can be more than a row short of the end of its prompt.
+    /// Oldest first. Ids rise with arrival.
     running: Vec<Sequence>,
-    /// Ids rise with arrival, so a pre-empted request goes back ahead of all that have never run.
     waiting: BTreeMap<RequestId, Sequence>,
+    /// Those of `waiting` whose constraints the guide still follows.
+    waiting_in_guide: BTreeSet<RequestId>,
+    /// Those that the step being made has pre-empted.
+    preempted: Vec<Sequence>,
+    shares: Shares,
+    /// The rows that each of `running` has in the step being made.
+    rows: Vec<usize>,
+    steps: u64,
+    guide_relieved_at: u64,
     last_id: Option<RequestId>,
     /// The tokens that the open requests have so far.
     open_tokens: usize,
@@ -56,6 +66,12 @@ impl Scheduler {
             is_stalled: false,
             running: Vec::with_capacity(limits.max_sequences),
             waiting: BTreeMap::new(),
+            waiting_in_guide: BTreeSet::new(),
+            preempted: Vec::new(),
+            shares: Shares::new(&limits),
+            rows: Vec::with_capacity(limits.max_sequences),
+            steps: 0,
+            guide_relieved_at: 0,
             last_id: None,
             open_tokens: 0,
             kv_full: false,
@@ -87,9 +103,20 @@ impl Scheduler {
                 self.last_id = Some(id);
                 let sequence = Sequence::new(id, generation, self.vocab);
                 self.open_tokens += sequence.size();
-                self.waiting.insert(id, sequence);
+                self.enqueue(sequence);
             }
         }
+    }
+
+    fn enqueue(&mut self, sequence: Sequence) {
+        self.shares.enqueue(&sequence);
+        self.waiting_in_guide.extend(sequence.steerer.is_open().then_some(sequence.id));
+        self.waiting.insert(sequence.id, sequence);
+    }
+
+    fn dequeue(&mut self, id: RequestId) -> Option<Sequence> {
+        self.waiting_in_guide.remove(&id);
+        self.waiting.remove(&id).inspect(|sequence| self.shares.dequeue(sequence))
     }
 
     fn check(&self, id: RequestId, generation: &Generation) -> Result<(), Refusal> {
@@ -122,12 +149,13 @@ impl Scheduler {
             while later.next_if(|&&id| id < sequence.id).is_some() {}
             later.peek() == Some(&&sequence.id)
         });
-        for mut sequence in running.chain(ids.iter().filter_map(|id| self.waiting.remove(id))) {
+        let mut ended: Vec<Sequence> = running.inspect(|sequence| self.shares.stop(sequence)).collect();
+        ended.extend(ids.drain(..).filter_map(|id| self.dequeue(id)));
+        for mut sequence in ended {
             self.open_tokens -= sequence.size();
             sequence.release(&mut self.pool);
-            self.guide.iter_mut().filter(|_| sequence.steerer.is_open()).for_each(|guide| guide.close(sequence.id));
+            self.guide.iter_mut().for_each(|guide| sequence.leave_guide(guide.as_mut()));
         }
-        ids.clear();
     }
 
     /// Whether no request is open, and no step is in flight.
@@ -200,6 +228,7 @@ impl Scheduler {
             preemptions: self.preemptions,
             drafted: self.drafted,
             accepted: self.accepted,
+            last_id: self.last_id,
         }
     }
 }

@@ -1,19 +1,35 @@
 //! One request's tokens, and how far the model has got with them.
 
 mod draft;
+mod guided;
 mod results;
 
 use plimsoll_plan::{Blocks, Tokens};
-use plimsoll_protocol::{Event, Finish, Generation, RequestId, Sampling, TokenId};
+use plimsoll_protocol::{Constraint, Event, Generation, Owner, RequestId, Sampling, TokenId};
 
 use crate::blocks::{BlockPool, Prefix};
 use crate::drafts::Lookup;
 use crate::draw::uniform;
 use crate::steering::Steerer;
-use crate::{Allowed, BlockId, Carried, Choice, Chunk, Guide, Readout, Step};
+use crate::{BlockId, Carried, Choice, Chunk, Readout, Step};
+
+/// What a sequence that may stop at any token is expected to generate, until it has generated more.
+pub(crate) const SHORT_OUTPUT: usize = 64;
+/// A sequence that has computed tokens again keeps its place for a step for each so many, so that it is worth doing.
+const REDONE_PER_STEP: usize = 64;
 
 pub(crate) struct Sequence {
     pub id: RequestId,
+    pub owner: Owner,
+    /// The latest step that it sat out.
+    pub last_missed: u64,
+    /// The most tokens that it has ever had computed.
+    furthest: usize,
+    /// The steps that take it further, before it can be pre-empted for another's share.
+    grace: usize,
+    /// Its constraint while the guide follows that, and how many times the guide has been made to forget it.
+    followed: Option<Box<Constraint>>,
+    closings: u16,
     /// The most tokens that it can come to.
     longest: Tokens,
     /// The prompt, then the output so far.
@@ -53,6 +69,12 @@ impl Sequence {
         let first_readout = if score_prompt { 1 } else { tokens.len() };
         Self {
             id,
+            owner: generation.owner,
+            last_missed: 0,
+            furthest: 0,
+            grace: 0,
+            followed: None,
+            closings: 0,
             longest,
             tokens,
             prompt_length,
@@ -78,43 +100,40 @@ impl Sequence {
         self.tokens.len() + self.steering_tokens.0
     }
 
-    /// Gives `guide` its constraint, or its latest token, if it is yet to hear of either.
-    pub(crate) fn tell(&mut self, guide: &mut dyn Guide) {
-        if let Some(constraint) = self.steerer.open() {
-            guide.open(self.id, constraint, self.tokens[self.prompt_length..].to_vec());
-        } else if self.next_report == self.next_readout && self.steerer.drawn() {
-            guide.advance(self.id, self.tokens[self.tokens.len() - 1]);
-        }
+    /// Logits come only from rows that run, so the cache cannot stand in for the row before the next readout.
+    fn reusable(&self) -> usize {
+        self.next_readout - 1
     }
 
-    /// Takes in what may come next. Returns how it ended, if it has.
-    pub(crate) fn hear(&mut self, answer: Result<Allowed, String>) -> Option<Finish> {
-        self.steerer.hear(answer, self.tokens.len());
-        self.constraint_ending()
+    /// How many more blocks must be free before it can be admitted.
+    pub(crate) fn blocks_lacking(&self, pool: &BlockPool) -> usize {
+        let matches = pool.matches(self.prefix.scope, &self.tokens[..self.reusable()]);
+        let shared = matches.filter(|&(block, _)| pool.is_held(block)).count();
+        self.blocks_needed().0.saturating_sub(shared + pool.free().0)
     }
 
-    /// A prompt is scored to its end first.
-    fn constraint_ending(&self) -> Option<Finish> {
-        self.steerer.ending().filter(|_| self.next_report >= self.prompt_length)
+    /// How many more blocks it can take in the next `steps`.
+    pub(crate) fn growth(&self, steps: usize) -> usize {
+        Tokens(self.length() + self.output_left().min(steps)).blocks().0 - self.blocks_needed().0
     }
 
-    /// Takes blocks for all the tokens so far, or for none: a prefill that has begun never waits for room.
-    pub(crate) fn admit(&mut self, pool: &mut BlockPool) -> bool {
-        // Logits come only from rows that run, so the cache cannot stand in for the row before the next readout.
-        let reusable = &self.tokens[..self.next_readout - 1];
-        let shared = pool.matches(self.prefix.scope, reusable).filter(|&(block, _)| pool.is_held(block)).count();
-        if self.blocks_needed().0 - shared > pool.free().0 {
-            return false;
-        }
+    /// How many blocks its release would free.
+    pub(crate) fn own_blocks(&self, pool: &BlockPool) -> usize {
+        self.table.iter().filter(|&&block| !pool.is_shared(block)).count()
+    }
+
+    /// Takes blocks for all the tokens so far, of which it must lack none: a prefill that has begun never waits for room.
+    pub(crate) fn admit(&mut self, pool: &mut BlockPool, grace: usize) {
         self.table.reserve_exact(self.longest.blocks().0);
-        for (block, prefix) in pool.matches(self.prefix.scope, reusable) {
+        for (block, prefix) in pool.matches(self.prefix.scope, &self.tokens[..self.reusable()]) {
             self.table.push(block);
             self.prefix = prefix;
         }
         self.table.iter().for_each(|&block| pool.hold(block));
         self.published = self.table.len();
         self.computed = Blocks(self.published).tokens().0;
-        self.grow(pool)
+        self.grace = grace + self.furthest.saturating_sub(self.computed) / REDONE_PER_STEP;
+        self.grow(pool);
     }
 
     /// The event that says it has begun, the first time that it is admitted.
@@ -143,7 +162,7 @@ impl Sequence {
         self.tokens.len().max(self.next_readout)
     }
 
-    fn blocks_needed(&self) -> Blocks {
+    pub(crate) fn blocks_needed(&self) -> Blocks {
         Tokens(self.length()).blocks()
     }
 
@@ -153,14 +172,40 @@ impl Sequence {
             && (self.longest.0 > self.prompt_length || self.computed == self.prompt_length)
     }
 
-    /// Adds as many of its uncomputed tokens as fit in a step of `budget`, and its draft. Returns whether there were any.
-    pub(crate) fn join(&mut self, step: &mut Step, budget: Tokens) -> bool {
-        let (first_row, first_block, start) = (step.tokens.len(), step.blocks.len(), self.computed);
-        // Its last row draws a token, and so has to wait for the mask.
+    /// How many rows it could give the next step. Its last draws a token, and so has to wait for the mask.
+    pub(crate) fn rows_ready(&self) -> usize {
         let ready = self.length() - usize::from(!self.steerer.can_draw());
-        let end = ready.min(start + budget.0 - first_row);
-        if end <= start {
-            return false;
+        if self.is_fully_scheduled() { 0 } else { ready.saturating_sub(self.computed) }
+    }
+
+    pub(crate) fn output(&self) -> usize {
+        self.length() - self.prompt_length
+    }
+
+    pub(crate) fn output_left(&self) -> usize {
+        self.longest.0 - self.length()
+    }
+
+    pub(crate) fn runs_to_its_limit(&self) -> bool {
+        !self.steerer.has_stop_tokens()
+    }
+
+    /// How many more tokens it is likely to generate. One that may stop is taken to be half way there.
+    pub(crate) fn expected_output(&self) -> usize {
+        let likely = self.output().max(SHORT_OUTPUT);
+        if self.runs_to_its_limit() { self.output_left() } else { self.output_left().min(likely) }
+    }
+
+    pub(crate) fn has_grace(&self) -> bool {
+        self.grace > 0
+    }
+
+    /// Adds `rows` of those that it has ready to `step`, and its draft.
+    pub(crate) fn join(&mut self, step: &mut Step, rows: Tokens) {
+        let (first_row, first_block, start) = (step.tokens.len(), step.blocks.len(), self.computed);
+        let end = start + rows.0;
+        if end > self.furthest {
+            (self.furthest, self.grace) = (end, self.grace.saturating_sub(1));
         }
         step.tokens.extend(&self.tokens[start..end.min(self.tokens.len())]);
         if end > self.tokens.len() {
@@ -194,6 +239,5 @@ impl Sequence {
             step.readouts.push(Readout { row: first_row + position - 1 - start, choice, logprobs });
         }
         self.computed = end;
-        true
     }
 }

@@ -79,6 +79,15 @@ impl Steerer {
         }
     }
 
+    /// The guide has forgotten `constraint`, and must be given it again.
+    pub(crate) fn close(&mut self, constraint: Constraint) {
+        self.following = Following::Unopened(constraint);
+    }
+
+    pub(crate) fn has_stop_tokens(&self) -> bool {
+        !self.stop_tokens.is_empty()
+    }
+
     pub(crate) fn is_open(&self) -> bool {
         !matches!(self.following, Following::Nothing | Following::Unopened(_))
     }

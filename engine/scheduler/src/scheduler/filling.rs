@@ -1,66 +1,68 @@
-//! Fills a step: the running sequences first, then prompts, or else drafts.
+//! Fills a step: the running sequences get their blocks, waiting ones join them, and the rows are divided.
 
 use plimsoll_plan::Tokens;
 
 use super::Scheduler;
+use crate::rows;
 use crate::sequence::Sequence;
 
 impl Scheduler {
-    /// Each was admitted only when its elders had left some room, so all have a place unless one was waiting for a mask.
     pub(super) fn fill(&mut self) {
+        self.steps += 1;
         self.kv_full = false;
+        self.shares.prune();
         self.grow_running();
-        self.draft();
-        for sequence in self.running.iter_mut().filter(|sequence| !sequence.is_fully_scheduled()) {
-            self.next.add(sequence, self.limits.max_step_tokens);
+        let admits_none = self.waiting.len() + self.preempted.len() == 0 || !self.has_free_slot();
+        let may_draft = self.follow_for_drafts();
+        let has_admitted = self.admit_waiting();
+        // Only now, so that none is admitted again in the step that it was pre-empted for.
+        while let Some(sequence) = self.preempted.pop() {
+            self.enqueue(sequence);
         }
-        self.admit_waiting();
+
+        // A prompt has a sure use for the rows and the blocks, so there are no drafts while one could run.
+        if may_draft && admits_none && !has_admitted && self.running.iter().all(Sequence::is_decoding) {
+            self.drafter.iter_mut().for_each(|drafter| drafter.draft(&mut self.running, &mut self.pool));
+        }
+        rows::divide(&self.running, self.limits.max_step_tokens.0, &mut self.rows);
+        for (sequence, &rows) in self.running.iter_mut().zip(&self.rows) {
+            match rows {
+                0 => sequence.last_missed = self.steps,
+                _ => self.next.add(sequence, Tokens(rows)),
+            }
+        }
     }
 
+    /// The oldest never gives way here. One request of full length fits the cache, so that one can always go on.
     fn grow_running(&mut self) {
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
             if sequence.is_fully_scheduled() || sequence.grow(&mut self.pool) {
                 index += 1;
-            } else if let Some(mut youngest) = self.running.pop() {
-                youngest.release(&mut self.pool);
-                self.waiting.insert(youngest.id, youngest);
-                self.preemptions += 1;
-                self.kv_full = true;
+                continue;
             }
+            if !std::mem::replace(&mut self.kv_full, true) {
+                self.shares.recount(&self.running);
+            }
+            let victim = (1..self.running.len()).max_by_key(|&place| self.shares.excess(&self.running[place]));
+            let victim = victim.unwrap_or(0);
+            self.preempt(victim);
+            index -= usize::from(victim < index);
         }
     }
 
-    /// A prompt has a sure use for the rows and the blocks, so there are no drafts while one could run.
-    fn draft(&mut self) {
-        let Some(drafter) = self.drafter.as_mut().filter(|drafter| !drafter.is_too_busy(&self.running)) else { return };
-        drafter.follow(&mut self.running);
-        let admits_none = self.waiting.is_empty() || self.running.len() == self.limits.max_sequences;
-        if admits_none && self.running.iter().all(Sequence::is_decoding) {
-            drafter.draft(&mut self.running, &mut self.pool);
-        }
+    /// Takes the slot and the blocks of the running sequence at `place`.
+    pub(super) fn preempt(&mut self, place: usize) {
+        let mut sequence = self.running.remove(place);
+        self.shares.stop(&sequence);
+        sequence.release(&mut self.pool);
+        self.preempted.push(sequence);
+        self.preemptions += 1;
     }
 
-    /// Strictly in order, or a stream of short prompts could keep a long one out for ever.
-    fn admit_waiting(&mut self) {
-        while !self.kv_full
-            && self.running.len() < self.limits.max_sequences
-            && Tokens(self.next.step.tokens.len()) < self.limits.max_step_tokens
-            && let Some(mut oldest) = self.waiting.first_entry()
-        {
-            let mut constraints = self.guide.iter().zip(oldest.get().steerer.unopened());
-            if constraints.any(|(guide, constraint)| !guide.has_room_for(constraint)) {
-                return;
-            }
-            if !oldest.get_mut().admit(&mut self.pool) {
-                self.kv_full = true;
-                return;
-            }
-            let mut sequence = oldest.remove();
-            self.events.extend(sequence.announce().map(|started| (sequence.id, started)));
-            self.guide.iter_mut().for_each(|guide| sequence.tell(guide.as_mut()));
-            self.next.add(&mut sequence, self.limits.max_step_tokens);
-            self.running.push(sequence);
-        }
+    /// Returns whether drafts could pay in this step.
+    fn follow_for_drafts(&mut self) -> bool {
+        let drafter = self.drafter.as_mut().filter(|drafter| !drafter.is_too_busy(&self.running));
+        drafter.map(|drafter| drafter.follow(&mut self.running)).is_some()
     }
 }

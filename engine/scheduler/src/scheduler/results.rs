@@ -43,10 +43,12 @@ impl Scheduler {
 
     pub(super) fn hear_guide(&mut self) {
         let mut is_stalled = self.is_stalled;
-        while let Some((id, answer)) = self.guide.as_mut().and_then(|guide| guide.next(std::mem::take(&mut is_stalled)))
+        while let Some((name, answer)) =
+            self.guide.as_mut().and_then(|guide| guide.next(std::mem::take(&mut is_stalled)))
         {
+            let id = Sequence::id_in(name);
             let sequence = find(&mut self.running, &mut self.waiting, id);
-            if let Some(finish) = sequence.and_then(|sequence| sequence.hear(answer)) {
+            if let Some(finish) = sequence.and_then(|sequence| sequence.hear(name, answer)) {
                 self.events.push((id, Event::Finished(finish)));
                 self.cancel(id);
             }

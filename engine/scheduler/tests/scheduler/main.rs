@@ -3,6 +3,7 @@
 
 mod behaviour;
 mod drafts;
+mod fairness;
 mod fake;
 mod guide;
 mod properties;
@@ -50,9 +51,18 @@ struct Engine {
 
 impl Engine {
     fn new(limits: Limits) -> Self {
+        Self::within(limits, BUDGET)
+    }
+
+    /// One whose queue takes all that a test sends.
+    fn roomy(limits: Limits) -> Self {
+        Self::within(limits, RequestBudget { max_open: 2000, output_bytes: Bytes::mib(32), ..BUDGET })
+    }
+
+    fn within(limits: Limits, budget: RequestBudget) -> Self {
         let guide = FakeGuide::default();
         Self {
-            scheduler: Scheduler::new(limits, BUDGET, VOCAB).with_guide(guide.clone()),
+            scheduler: Scheduler::new(limits, budget, VOCAB).with_guide(guide.clone()),
             guide,
             backend: FakeBackend::new(limits),
             told: BTreeMap::new(),

@@ -1,7 +1,7 @@
 //! Random requests, arrivals and cancellations, under random limits.
 
 use plimsoll_plan::{Blocks, Tokens};
-use plimsoll_protocol::{Event, Finish, Generation, RequestId};
+use plimsoll_protocol::{Event, Finish, Generation, KeyId, Owner, RequestId};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -48,7 +48,9 @@ fn steered_generations() -> impl Strategy<Value = Generation> {
 
 fn actions(generations: impl Strategy<Value = Generation> + 'static) -> impl Strategy<Value = Vec<Action>> {
     let action = prop_oneof![
-        5 => generations.prop_map(Box::new).prop_map(Action::Submit),
+        5 => (generations, 0..3u64, 0..4u64).prop_map(|(generation, key, request)| {
+            Action::Submit(Box::new(Generation { owner: Owner { key: KeyId(key), request }, ..generation }))
+        }),
         1 => any::<Index>().prop_map(Action::Cancel),
         3 => (1..20usize).prop_map(Action::Steps),
     ];
@@ -67,9 +69,10 @@ fn checked_step(engine: &mut Engine) {
     }
     assert_eq!(was_idle, engine.backend.rows_run == rows_before, "open requests must make progress");
     if !was_idle && ended(engine) == ended_before && engine.scheduler.load().drafted == drafted_before {
-        // All that is held is in the step's tables, but for the rest of one prompt.
+        // All that is held is in the step's tables, but for the rest of the prompts and those that sat it out.
         let (held, seen) = (engine.scheduler.load().kv_used.blocks().0, engine.backend.blocks_seen);
-        assert!((seen..seen + Tokens(CONTEXT).blocks().0).contains(&held), "{held} blocks held, {seen} in use");
+        let most = engine.scheduler.load().running * Tokens(CONTEXT).blocks().0;
+        assert!((seen..=most).contains(&held), "{held} blocks held, {seen} in use");
     }
 }
 
@@ -113,7 +116,7 @@ proptest! {
                 Action::Steps(count) => (0..count).for_each(|_| checked_step(&mut engine)),
             }
         }
-        // The oldest request computes a token in every step, so none takes longer than its length.
+        // Every step computes a token, and so little is redone that they take no longer than at full length in turn.
         // With a constraint, a token can take a step, one to drain it, and the guide's delay. A draft is drained too.
         let is_guided = open.iter().any(|(_, generation)| generation.constraint.is_some());
         for _ in 0..=open.len() * CONTEXT * if is_guided { 3 + guide_delay } else { 1 + usize::from(runs_ahead && draft_tokens > 0) } {

@@ -1,0 +1,55 @@
+//! A sequence's dealings with the guide.
+
+use plimsoll_protocol::{Finish, RequestId};
+
+use super::Sequence;
+use crate::{Allowed, Guide};
+
+/// The guide knows a sequence by a new name each time that it is opened, so that a late answer is not taken for a
+/// new one. A name is the sequence's id in these low bits, under the count of its closings.
+const ID_BITS: u32 = 48;
+
+impl Sequence {
+    fn name(&self) -> RequestId {
+        RequestId(self.id.0 | u64::from(self.closings) << ID_BITS)
+    }
+
+    /// The id of the sequence that the guide knows by `name`.
+    pub(crate) fn id_in(name: RequestId) -> RequestId {
+        RequestId(name.0 & ((1 << ID_BITS) - 1))
+    }
+
+    /// Gives `guide` its constraint, or its latest token, if it is yet to hear of either.
+    pub(crate) fn tell(&mut self, guide: &mut dyn Guide) {
+        // One that has been pre-empted is opened only once there is room for it.
+        let is_running = !self.table.is_empty();
+        if is_running && let Some(constraint) = self.steerer.open() {
+            self.followed = Some(Box::new(constraint.clone()));
+            guide.open(self.name(), constraint, self.tokens[self.prompt_length..].to_vec());
+        } else if self.next_report == self.next_readout && self.steerer.drawn() {
+            guide.advance(self.name(), self.tokens[self.tokens.len() - 1]);
+        }
+    }
+
+    /// Makes `guide` forget it, until it is told again.
+    pub(crate) fn leave_guide(&mut self, guide: &mut dyn Guide) {
+        if let Some(constraint) = self.followed.take() {
+            guide.close(self.name());
+            self.steerer.close(*constraint);
+            self.closings = self.closings.wrapping_add(1);
+        }
+    }
+
+    /// Takes in what may come next. Returns how it ended, if it has.
+    pub(crate) fn hear(&mut self, name: RequestId, answer: Result<Allowed, String>) -> Option<Finish> {
+        if name == self.name() {
+            self.steerer.hear(answer, self.tokens.len());
+        }
+        self.constraint_ending()
+    }
+
+    /// A prompt is scored to its end first.
+    pub(super) fn constraint_ending(&self) -> Option<Finish> {
+        self.steerer.ending().filter(|_| self.next_report >= self.prompt_length)
+    }
+}
