@@ -34,6 +34,8 @@ use crate::permits::Permits;
 
 /// For each direction of a connection that has a request. It also bounds the request's headers.
 pub const BUFFER: usize = 16 << 10;
+/// Left to itself, the kernel keeps up to 4 MiB for a client that does not read, and charges that to the container.
+const SEND_BUFFER: usize = 64 << 10;
 /// Permits that only probes may take, so that a port that is full of slow requests is not taken for a dead one.
 const FOR_PROBES: usize = 2;
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(250);
@@ -122,6 +124,7 @@ fn is_out_of_files(error: &io::Error) -> bool {
 
 async fn converse(mut socket: TcpStream, mut idle_id: u64, port: Arc<Port>) {
     _ = socket.set_nodelay(true);
+    _ = rustix::net::sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER);
     // Cuts off a client that has vanished, or takes no bytes for 60 s, which frees what its request holds.
     #[cfg(target_os = "linux")]
     {
