@@ -101,3 +101,10 @@ pub fn merged(mut object: Value, changes: &Value) -> Value {
     object.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     object
 }
+
+/// A copy of [`TIED`] with a context of `tokens`.
+pub fn with_context(tokens: usize) -> TempDir {
+    let model = copy_of(TIED);
+    patch(&model.path().join("config.json"), &json!({"max_position_embeddings": tokens}));
+    model
+}

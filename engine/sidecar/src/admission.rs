@@ -2,10 +2,14 @@
 
 use std::sync::Arc;
 
+use plimsoll_protocol::KeyId;
+
 use crate::answer::{Answer, Order};
+use crate::budget::Ask;
 use crate::dialect::{Fields, Parser, Reply};
-use crate::error::{ApiError, offload};
+use crate::error::ApiError;
 use crate::http::body::Incoming;
+use crate::keys::KeyName;
 use crate::replica::{Replica, Ticket};
 use crate::text::prompt;
 use crate::worker::Link;
@@ -16,37 +20,41 @@ const ANY_MODEL: [&str; 3] = ["tgi", "default", "dummy"];
 /// Opens a request, reads its body, and gives that to `work` on the text threads.
 pub(crate) async fn receive<T: Send + 'static>(
     replica: &Arc<Replica>,
+    key: KeyId,
     body: &mut Incoming,
     work: impl FnOnce(&Fields, &Replica, &Link) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<(T, Arc<Link>, Ticket), ApiError> {
-    let (link, ticket) = match replica.open_request() {
+    let (link, ticket) = match replica.open_request(key) {
         Ok(opened) => opened,
         Err(error) => return Err(body.refuse(error).await),
     };
-    let body = body.read(link.plan().requests.max_body_bytes, &link.budget.queue).await?;
+    let body = body.read(link.plan().requests.max_body_bytes, &link.budget, key).await?;
 
-    let working = link.budget.text.wait_for(prompt::worst_cost(body.bytes.len())).await?;
+    let working = link.budget.text.wait_for(Ask::bytes(key, prompt::worst_cost(body.bytes.len()))).await;
     let (replica, model) = (Arc::clone(replica), Arc::clone(&link));
-    let outcome = offload(move || {
+    let outcome = link.budget.offload(key, body.bytes.len(), move || {
         // The work goes on if the client leaves, so it holds the reservations itself.
         let (_working, body) = (working, body);
         work(&Fields::of_body(&body.bytes)?, &replica, &model)
     });
-    Ok((outcome.await??, link, ticket))
+    let outcome = outcome.await??;
+    Ok((outcome, link, ticket))
 }
 
 /// Returns an answer that has yet to wait for its room. Dropping the future or the answer cancels the request.
 pub(crate) async fn admit(
     replica: &Arc<Replica>,
+    key: KeyName,
     body: &mut Incoming,
     parse: Parser,
 ) -> Result<(Answer, Box<dyn Reply>), ApiError> {
+    let id = key.id();
     let prepare = move |fields: &Fields, replica: &Replica, link: &Link| {
         let (request, reply) = parse(fields, &link.model)?;
         let name = model_name(replica, request.model.as_deref())?;
-        Ok((Order::prepare(request, link)?, name, reply))
+        Ok((Order::prepare(request, &key, link)?, name, reply))
     };
-    let ((mut order, name, reply), link, ticket) = receive(replica, body, prepare).await?;
+    let ((mut order, name, reply), link, ticket) = receive(replica, id, body, prepare).await?;
     order.try_constraints().await?;
     Ok((Answer::new(order, name, link, ticket), reply))
 }

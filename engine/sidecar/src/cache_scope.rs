@@ -4,6 +4,8 @@
 use plimsoll_protocol::CacheScope;
 use sha2::{Digest, Sha256};
 
+use crate::keys::KeyName;
+
 /// A digest of the salts that a request gave, so that it has one size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct CacheSalt([u8; 32]);
@@ -18,8 +20,8 @@ impl CacheSalt {
 }
 
 /// The scope of a prompt. Everything that the cache is private to is one part of this digest.
-pub(crate) fn derive(salt: CacheSalt) -> CacheScope {
-    CacheScope(digest(&[&salt.0]))
+pub(crate) fn derive(key: &KeyName, salt: CacheSalt) -> CacheScope {
+    CacheScope(digest(&[key.as_str().as_bytes(), &salt.0]))
 }
 
 /// Each part comes after its length, so no two lists of parts run together alike.
@@ -37,7 +39,8 @@ mod tests {
     #[test]
     fn salts_that_run_together_alike_have_different_scopes() {
         let lists: [&[&str]; 6] = [&[], &["ab"], &["a", "b"], &["b", "a"], &["ab\0"], &["AB"]];
-        let scopes = lists.map(|salts| derive(salts.iter().copied().fold(CacheSalt::default(), CacheSalt::and)));
+        let scopes = lists
+            .map(|salts| derive(&KeyName::default(), salts.iter().copied().fold(CacheSalt::default(), CacheSalt::and)));
         assert_eq!(HashSet::from(scopes).len(), lists.len());
         assert_ne!(digest(&[b"a", b"bc"]), digest(&[b"ab", b"c"]));
     }

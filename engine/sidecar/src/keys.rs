@@ -1,11 +1,12 @@
 //! The API keys: one that was given, or those in a folder, which is read again as it changes.
 
 use std::collections::{BTreeSet, HashMap};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
-use plimsoll_protocol::{Failure, Reason};
+use plimsoll_protocol::{Failure, KeyId, Reason};
 use sha2::{Digest, Sha256};
 
 use crate::cannot;
@@ -31,6 +32,15 @@ pub(crate) struct KeyName(Arc<str>);
 impl KeyName {
     pub(crate) fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// What its share of the replica goes by.
+    pub(crate) fn id(&self) -> KeyId {
+        if self.0.is_empty() {
+            KeyId::default()
+        } else {
+            KeyId(BuildHasherDefault::<DefaultHasher>::new().hash_one(self))
+        }
     }
 }
 

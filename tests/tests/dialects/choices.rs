@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::thread;
 
 use plimsoll_tests::cgroup::Cgroup;
-use plimsoll_tests::models::{RAGGED, TIED, merged, tiny};
+use plimsoll_tests::models::{RAGGED, TIED, merged, tiny, with_context};
 use plimsoll_tests::program::plimsoll;
 use plimsoll_tests::server::{CHAT, COMPLETIONS, Server, Signal, peak_memory, signal};
 use serde_json::{Value, json};
@@ -76,14 +76,17 @@ fn a_burst_of_large_n_is_answered_within_the_plan() {
 
 #[test]
 fn a_stream_that_waits_for_room_is_kept_alive_and_those_that_leave_free_theirs() {
-    let server = Server::serve(&tiny(TIED), "--stall-after 600");
+    let model = with_context(4096);
+    let server = Server::serve(model.path(), "--stall-after 600");
     signal(server.worker(), Signal::STOP);
     let filling = json!({"prompt": [5], "n": 1000, "max_tokens": 400, "ignore_eos": true});
     let clients = server.send_unread(COMPLETIONS, &filling, 2);
     let lanes = server.report()["plan"]["limits"]["maxSequences"].as_u64().unwrap();
     server.await_report("one has the pool, and one waits", |report| report["requests"]["waiting"] == lanes + 1);
 
-    let waiting = server.post_raw(COMPLETIONS, json!({"prompt": [5], "max_tokens": 1, "stream": true}).to_string());
+    // Far more than is left of the pool, for its prompt's scores.
+    let large = json!({"prompt": vec![5; 4000], "max_tokens": 1, "echo": true, "logprobs": 20, "stream": true});
+    let waiting = server.post_raw(COMPLETIONS, large.to_string());
     let mut lines = BufReader::new(waiting).lines().map(Result::unwrap);
     assert_eq!(lines.next().unwrap(), ":", "it has its headers, and a comment keeps the connection open");
     drop(clients);

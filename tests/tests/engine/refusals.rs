@@ -133,7 +133,7 @@ fn past_the_queue_comes_429_and_clients_that_leave_give_their_places_back() {
 }
 
 #[test]
-fn answers_with_no_limit_take_memory_as_they_grow_and_end_in_an_error_if_it_runs_out() {
+fn answers_take_memory_as_they_grow_and_a_limit_that_can_never_fit_is_refused() {
     let model = copy_of(RAGGED);
     patch(&model.path().join("config.json"), &json!({"max_position_embeddings": 131_072}));
     let server = Server::serve(model.path(), "");
@@ -142,8 +142,7 @@ fn answers_with_no_limit_take_memory_as_they_grow_and_end_in_an_error_if_it_runs
     server.await_report("all of them run", |report| report["requests"]["running"] == 32);
     drop(clients);
 
-    let scored = merged(chat, &json!({"logprobs": true, "top_logprobs": 20}));
-    assert_refused(server.post(CHAT, &merged(scored.clone(), &json!({"max_tokens": 20_000}))), 400, "fewer logprobs");
-    assert_refused(server.post(CHAT, &scored), 429, "answers with no max_tokens fill the 16.0 MiB");
+    let scored = merged(chat, &json!({"logprobs": true, "top_logprobs": 20, "max_tokens": 20_000}));
+    assert_refused(server.post(CHAT, &scored), 400, "fewer logprobs");
     server.await_report("no KV is held", |report| report["kv"]["usedTokens"] == 0);
 }

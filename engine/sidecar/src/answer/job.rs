@@ -7,9 +7,9 @@ use plimsoll_plan::{Bytes, Limits, Tokens};
 use plimsoll_protocol::{CacheScope, Generation, Sampling, TokenId};
 
 use super::echo::Echo;
-use crate::allowance::Allowance;
 use crate::cache_scope;
 use crate::error::ApiError;
+use crate::keys::KeyName;
 use crate::request::{Length, Prompt, Settings, Truncation};
 use crate::text::{TextModel, prompt};
 
@@ -29,6 +29,7 @@ impl Job {
     pub(super) fn new(
         given: &Prompt,
         settings: Arc<Settings>,
+        key: &KeyName,
         model: &TextModel,
         limits: &Limits,
         budget: Bytes,
@@ -48,7 +49,7 @@ impl Job {
             echo: Echo::default(),
             detokenizer: Detokenizer::default(),
             seed: settings.seed.unwrap_or_else(|| fastrand::u64(..)),
-            cache_scope: cache_scope::derive(settings.cache_salt),
+            cache_scope: cache_scope::derive(key, settings.cache_salt),
             prompt,
             settings,
         };
@@ -82,8 +83,9 @@ impl Job {
         }
     }
 
-    pub(super) fn allowance(&self, generation: &Generation, budget: Bytes) -> Result<Allowance, ApiError> {
-        Allowance::new(generation, matches!(self.settings.length, Length::UpTo(_)), budget)
+    /// Whether the user gave no `max_tokens`.
+    pub(super) fn is_open_ended(&self) -> bool {
+        matches!(self.settings.length, Length::UpTo(_))
     }
 
     /// The memory that it holds, but for its settings, which it may share.

@@ -6,6 +6,7 @@ mod job;
 mod meter;
 mod order;
 mod piece;
+mod room;
 mod running;
 mod trial;
 mod writer;
@@ -18,11 +19,12 @@ pub(crate) use order::Order;
 pub(crate) use piece::{Ending, Piece, Placed, Usage};
 use plimsoll_checkpoint::Tokenizer;
 use plimsoll_plan::Tokens;
+use plimsoll_protocol::{Generation, KeyId, Owner};
 
 use self::meter::Metered;
 use self::running::{Choice, Running};
 use self::writer::Writer;
-use crate::allowance::Holdings;
+use crate::allowance::{Account, Allowance, Cost};
 use crate::error::ApiError;
 use crate::replica::Ticket;
 use crate::request::Delivery;
@@ -38,8 +40,10 @@ pub(crate) struct Answer {
     running: Running,
     order: Order,
     next: Cursor,
-    /// What the ended choices of a whole answer took as they grew.
-    grown: Vec<Holdings>,
+    lanes: usize,
+    /// What the choices of a whole answer take as they grow.
+    account: Option<Arc<Account>>,
+    steps_waited_for_room: u64,
     is_over: bool,
     link: Arc<Link>,
     ticket: Ticket,
@@ -61,7 +65,9 @@ impl Answer {
             running: Running::default(),
             order,
             next: Cursor::default(),
-            grown: Vec::new(),
+            lanes: 0,
+            account: None,
+            steps_waited_for_room: 0,
             is_over: false,
             link,
             ticket: ticket.accepted(),
@@ -74,6 +80,11 @@ impl Answer {
 
     pub(crate) fn delivery(&self) -> Delivery {
         self.order.delivery
+    }
+
+    /// Its key, and the way to the budget.
+    pub(crate) fn payer(&self) -> (KeyId, Arc<Link>) {
+        (self.ticket.owner.key, Arc::clone(&self.link))
     }
 
     /// The next piece of any choice. There is none after each choice's ending, or after an error.
@@ -105,17 +116,13 @@ impl Answer {
 
     async fn advance(&mut self) -> Result<Piece, ApiError> {
         if self.next.choice == 0 {
-            let room = self.link.budget.output.wait_for(self.order.room.size).await?;
-            self.ticket.hold(room);
-            self.order.queued = Vec::new();
-            for _ in 0..self.order.room.lanes {
-                self.start_next()?;
-            }
+            self.begin().await?;
         }
         let (mut choice, piece) = self.running.next().await.expect("an answer that is not over has a choice running");
         let piece = piece?;
         if !piece.tokens.is_empty() {
-            self.ticket.time_token(choice.last_token.replace(Instant::now()));
+            let steps = self.steps_waited_for_room + choice.events.events.steps_to_first_token;
+            self.ticket.time_token(choice.last_token.replace(Instant::now()), steps);
         }
         self.usage.output.0 += piece.tokens.len();
         if piece.is_first && choice.is_first_sample {
@@ -125,12 +132,35 @@ impl Answer {
             self.running.push(choice);
             return Ok(piece);
         }
-        if self.order.delivery == Delivery::Whole {
-            self.grown.push(Arc::clone(&choice.holdings));
-        }
         // The worker must hear that it is over before it hears of the next.
         drop(choice);
-        self.start_next().map(|()| piece)
+        self.start_next().and_then(|()| self.add_lanes()).map(|()| piece)
+    }
+
+    async fn begin(&mut self) -> Result<(), ApiError> {
+        let (room, key, step) = (self.order.room, self.ticket.owner.key, self.link.steps());
+        let (lanes, taken) = match self.link.budget.output.take(room.ask(key, 0, room.most_lanes)) {
+            Some(taken) => (room.most_lanes, taken),
+            None => (1, self.link.wait_to_start(room.ask(key, 0, 1)).await),
+        };
+        self.ticket.hold(taken);
+        (self.lanes, self.order.queued, self.steps_waited_for_room) = (lanes, Vec::new(), self.link.steps() - step);
+        (0..lanes).try_for_each(|_| self.start_next())?;
+        self.add_lanes()
+    }
+
+    /// One that began when the pool was busy speeds up as that empties.
+    fn add_lanes(&mut self) -> Result<(), ApiError> {
+        let (room, key) = (self.order.room, self.ticket.owner.key);
+        while self.lanes < room.most_lanes
+            && self.next.job < self.order.jobs.len()
+            && let Some(taken) = self.link.budget.output.take(room.ask(key, self.lanes, self.lanes + 1))
+        {
+            self.ticket.hold(taken);
+            self.lanes += 1;
+            self.start_next()?;
+        }
+        Ok(())
     }
 
     fn start_next(&mut self) -> Result<(), ApiError> {
@@ -143,10 +173,15 @@ impl Answer {
             sample: if is_last_sample { 0 } else { sample + 1 },
         };
 
-        let generation = job.generation(sample, &self.link.model);
-        let allowance = job.allowance(&generation, self.link.budget.output.size())?;
+        let (room, owner @ Owner { key, .. }) = (self.order.room, self.ticket.owner);
+        let generation = Generation { owner, ..job.generation(sample, &self.link.model) };
+        let (cost, deposits) = (Cost::of(&generation, self.order.delivery), room.size(room.most_lanes));
+        let account = match self.order.delivery {
+            Delivery::Whole => Arc::clone(self.account.get_or_insert_with(|| Account::new(key, deposits, room.rest))),
+            Delivery::Pieces | Delivery::Cumulative => Account::new(key, deposits, cost.rest),
+        };
+        let allowance = Allowance::new(cost, job.is_open_ended(), room.is_prepaid && !job.is_open_ended(), account);
         let choice = Choice {
-            holdings: allowance.holdings(),
             writer: Writer::new(choice, Arc::clone(job), Arc::clone(&self.link.model)),
             last_token: None,
             is_first_sample: sample == 0,

@@ -9,14 +9,12 @@ use futures::{FutureExt, StreamExt};
 use super::Piece;
 use super::meter::Metered;
 use super::writer::Writer;
-use crate::allowance::Holdings;
 use crate::error::ApiError;
 
 pub(super) struct Choice {
     pub events: Metered,
     pub writer: Writer,
     pub is_first_sample: bool,
-    pub holdings: Holdings,
     pub last_token: Option<Instant>,
 }
 

@@ -15,11 +15,13 @@ pub(crate) use constraint::{Form, at_most_one};
 pub(crate) use errors::Dialect;
 pub(crate) use fields::{Fields, Unsupported, decode};
 use plimsoll_plan::{Bytes, Limits};
+use plimsoll_protocol::KeyId;
 
 use crate::admission::{admit, model_name, receive};
 use crate::answer::{Answer, Piece};
 use crate::error::ApiError;
 use crate::http::body::Incoming;
+use crate::keys::KeyName;
 use crate::replica::Replica;
 use crate::request::Request;
 use crate::text::TextModel;
@@ -60,24 +62,30 @@ pub(crate) trait Reply: Send {
 pub(crate) struct ModelPath(pub String);
 
 /// Answers a request to generate that came to `path`.
-pub(crate) async fn generate(replica: Arc<Replica>, path: &str, body: Body, parse: Parser) -> Response {
+pub(crate) async fn generate(replica: Arc<Replica>, key: KeyName, path: &str, body: Body, parse: Parser) -> Response {
     let mut body = Incoming::from(body);
-    match admit(&replica, &mut body, parse).await {
+    match admit(&replica, key, &mut body, parse).await {
         Ok((answer, reply)) => send::respond(answer, reply).await,
         Err(error) => refuse(&replica, path, &body, &error),
     }
 }
 
 /// Answers a request that the tokenizer alone can serve.
-pub(crate) async fn convert(replica: Arc<Replica>, path: &str, body: Body, converter: Converter) -> Response {
+pub(crate) async fn convert(
+    replica: Arc<Replica>,
+    key: KeyId,
+    path: &str,
+    body: Body,
+    converter: Converter,
+) -> Response {
     let work = move |fields: &Fields, replica: &Replica, link: &Link| {
         model_name(replica, fields.get::<String>("model")?.as_deref())?;
         let json = converter(fields, &link.model, &link.plan().limits, link.budget.text.size())?;
         // A client that is slow to read must not keep others from the text pool.
-        Ok((link.budget.queue.take(Bytes(json.capacity() as u64))?, json))
+        Ok((link.budget.enqueue(key, Bytes(json.capacity() as u64))?, json))
     };
     let mut body = Incoming::from(body);
-    match receive(&replica, &mut body, work).await {
+    match receive(&replica, key, &mut body, work).await {
         Ok(((reservation, json), _, ticket)) => send::json_holding(json, (reservation, ticket)),
         Err(error) => refuse(&replica, path, &body, &error),
     }

@@ -11,7 +11,7 @@ use futures::{StreamExt, stream};
 
 use super::{Dialect, Reply};
 use crate::answer::{Answer, Piece};
-use crate::error::{ApiError, offload};
+use crate::error::ApiError;
 use crate::request::Delivery;
 
 /// More tokens than this are written on the text threads.
@@ -55,25 +55,31 @@ pub(super) fn json_holding(json: String, held: impl Send + 'static) -> Response 
     ([(CONTENT_TYPE, "application/json")], bytes::Bytes::from_owner(Unsent(json, held))).into_response()
 }
 
-async fn write<T: Send + 'static>(tokens: usize, work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
-    if tokens > LARGE { offload(work).await } else { Ok(work()) }
-}
-
 fn weight(piece: &Piece) -> usize {
     1 + piece.prompt.len() + piece.tokens.len()
 }
 
 impl Sender {
+    async fn write<T: Send + 'static>(
+        self,
+        tokens: usize,
+        work: impl FnOnce(Self) -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        if tokens <= LARGE {
+            return Ok(work(self));
+        }
+        let (key, link) = self.answer.payer();
+        // Boxed, or every token's future would have room for it.
+        Box::pin(link.budget.offload(key, tokens, move || work(self))).await
+    }
+
     async fn whole(mut self) -> Result<Response, ApiError> {
         let choices = self.answer.whole().await?;
-        let respond = |choices: Vec<Piece>| {
-            move || {
-                let Self { answer, reply, .. } = self;
-                let (headers, json) = (reply.headers(&answer), reply.whole(&answer, &choices));
-                (AppendHeaders(headers), json_holding(json, answer)).into_response()
-            }
-        };
-        write(choices.iter().map(weight).sum(), respond(choices)).await
+        self.write(choices.iter().map(weight).sum(), move |Self { answer, reply, .. }| {
+            let (headers, json) = (reply.headers(&answer), reply.whole(&answer, &choices));
+            (AppendHeaders(headers), json_holding(json, answer)).into_response()
+        })
+        .await
     }
 
     /// The data of the next events, and the sender, if there may be more.
@@ -85,13 +91,13 @@ impl Sender {
             so_far.append(piece);
             piece = so_far;
         }
-        write(weight(&piece), move || {
-            let mut data = self.reply.events_before(&self.answer, &mut piece);
-            data.extend(self.reply.event(&self.answer, &piece));
-            if self.answer.delivery() == Delivery::Cumulative && piece.ending.is_none() {
-                self.so_far.insert(piece.choice, piece);
+        self.write(weight(&piece), move |mut sender| {
+            let mut data = sender.reply.events_before(&sender.answer, &mut piece);
+            data.extend(sender.reply.event(&sender.answer, &piece));
+            if sender.answer.delivery() == Delivery::Cumulative && piece.ending.is_none() {
+                sender.so_far.insert(piece.choice, piece);
             }
-            (data, Some(self))
+            (data, Some(sender))
         })
         .await
     }

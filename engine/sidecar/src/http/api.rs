@@ -15,6 +15,7 @@ use super::admin;
 use super::body::Incoming;
 use crate::dialect::{Dialect, Fields, ModelPath, Parsed, Parser, convert, generate};
 use crate::error::ApiError;
+use crate::keys::KeyName;
 use crate::replica::Replica;
 use crate::text::TextModel;
 use crate::tokens::{self, Converter};
@@ -59,11 +60,15 @@ fn table() -> Vec<(&'static str, Route)> {
 }
 
 fn generating(parse: Parser) -> Route {
-    post(async move |State(replica), uri: Uri, body| generate(replica, uri.path(), body, parse).await)
+    post(async move |State(replica), Extension(key), uri: Uri, body| {
+        generate(replica, key, uri.path(), body, parse).await
+    })
 }
 
 fn converting(converter: Converter) -> Route {
-    post(async move |State(replica), uri: Uri, body| convert(replica, uri.path(), body, converter).await)
+    post(async move |State(replica), Extension::<KeyName>(key), uri: Uri, body| {
+        convert(replica, key.id(), uri.path(), body, converter).await
+    })
 }
 
 fn sglang_or_tgi(fields: &Fields, _: &TextModel) -> Parsed {

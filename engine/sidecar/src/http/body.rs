@@ -5,9 +5,10 @@ use std::time::Duration;
 use axum::body::{Body, BodyDataStream, HttpBody};
 use futures::StreamExt;
 use plimsoll_plan::Bytes;
+use plimsoll_protocol::KeyId;
 use tokio::time::timeout;
 
-use crate::budget::{Pool, Reservation};
+use crate::budget::{Budget, Reservation};
 use crate::error::ApiError;
 
 const READ_WITHIN: Duration = Duration::from_secs(60);
@@ -42,8 +43,8 @@ impl Incoming {
         &self.opening
     }
 
-    pub(crate) async fn read(&mut self, limit: Bytes, queue: &Pool) -> Result<HeldBody, ApiError> {
-        match timeout(READ_WITHIN, self.collect(limit, queue)).await {
+    pub(crate) async fn read(&mut self, limit: Bytes, budget: &Budget, key: KeyId) -> Result<HeldBody, ApiError> {
+        match timeout(READ_WITHIN, self.collect(limit, budget, key)).await {
             Ok(Ok(held)) => Ok(held),
             Ok(Err(error)) => Err(self.refuse(error).await),
             Err(_) => Err(ApiError::BodyTimedOut(READ_WITHIN.as_secs())),
@@ -70,7 +71,7 @@ impl Incoming {
     }
 
     /// Room is taken as bytes come, so a client cannot hold any by promising a body that it does not send.
-    async fn collect(&mut self, limit: Bytes, queue: &Pool) -> Result<HeldBody, ApiError> {
+    async fn collect(&mut self, limit: Bytes, budget: &Budget, key: KeyId) -> Result<HeldBody, ApiError> {
         let most = self.declared.unwrap_or(limit);
         if most > limit {
             return Err(ApiError::BodyTooLarge(limit));
@@ -84,7 +85,7 @@ impl Incoming {
             }
             if length > held.bytes.capacity() {
                 let capacity = (2 * length).min(most.as_usize());
-                held.reservations.push(queue.take(Bytes((capacity - held.bytes.capacity()) as u64))?);
+                held.reservations.push(budget.enqueue(key, Bytes((capacity - held.bytes.capacity()) as u64))?);
                 held.bytes.reserve_exact(capacity - held.bytes.len());
             }
             held.bytes.extend_from_slice(&chunk);

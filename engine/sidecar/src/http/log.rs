@@ -20,7 +20,8 @@ tokio::task_local! {
 pub(crate) struct Entry {
     pub arrived: Instant,
     pub key: OnceLock<KeyName>,
-    pub first_token: OnceLock<Duration>,
+    /// How long it took, in time and in the worker's steps.
+    pub first_token: OnceLock<(Duration, u64)>,
     /// How it ended, if it reached the worker.
     pub outcome: OnceLock<(&'static str, Usage)>,
     status: OnceLock<u16>,
@@ -70,7 +71,8 @@ impl Drop for Entry {
             prompt_tokens = usage.map(|usage| usage.prompt.0),
             cached_tokens = usage.map(|usage| usage.cached.0),
             output_tokens = usage.map(|usage| usage.output.0),
-            first_token_seconds = self.first_token.get().map(Duration::as_secs_f64),
+            first_token_seconds = self.first_token.get().map(|(time, _)| time.as_secs_f64()),
+            first_token_steps = self.first_token.get().map(|(_, steps)| steps),
             seconds = self.arrived.elapsed().as_secs_f64(),
             "request"
         );

@@ -6,11 +6,14 @@ mod news;
 mod ticket;
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use plimsoll_plan::Plan;
-use plimsoll_protocol::{Demand, KernelReport, KvUse, Load, Pressure, Report, RequestCounts, State, Vitals};
+use plimsoll_protocol::{
+    Demand, KernelReport, KeyId, KvUse, Load, Owner, Pressure, Report, RequestCounts, State, Vitals,
+};
 pub(crate) use ticket::Ticket;
 use tokio::sync::watch;
 
@@ -30,6 +33,7 @@ pub(crate) struct Replica {
     record: Mutex<Record>,
     /// Requests from their first byte until their last has been written.
     open: watch::Sender<usize>,
+    opened: AtomicU64,
 }
 
 #[derive(Default)]
@@ -66,6 +70,7 @@ impl Replica {
             recovery,
             record: Mutex::new(Record { report, ..Record::default() }),
             open: watch::Sender::new(0),
+            opened: AtomicU64::new(0),
         })
     }
 
@@ -125,13 +130,12 @@ impl Replica {
     }
 
     /// A replica that is recovering is unready, but it holds the requests that still reach it.
-    pub(crate) fn open_request(self: &Arc<Self>) -> Result<(Arc<Link>, Ticket), ApiError> {
+    pub(crate) fn open_request(self: &Arc<Self>, key: KeyId) -> Result<(Arc<Link>, Ticket), ApiError> {
         let link = self.record().admitting()?;
-        let most = link.plan().requests.max_open;
-        if !self.open.send_if_modified(|open| (*open < most).then(|| *open += 1).is_some()) {
-            return Err(ApiError::Overloaded(format!("{most} requests are open, which is the limit")));
-        }
-        Ok((link, Ticket::new(Arc::clone(self))))
+        let place = link.budget.open_request(key)?;
+        self.open.send_modify(|open| *open += 1);
+        let owner = Owner { key, request: self.opened.fetch_add(1, Ordering::Relaxed) };
+        Ok((link, Ticket::new(Arc::clone(self), owner, place)))
     }
 
     /// Returns when no request is open.

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use plimsoll_protocol::Owner;
+
 use super::Replica;
 use crate::answer::{Meter, Usage};
 use crate::budget::Reservation;
@@ -13,16 +15,17 @@ use crate::http::log::Entry;
 pub(crate) struct Ticket {
     /// What is counted if the client leaves.
     pub meter: Meter,
+    pub owner: Owner,
     replica: Arc<Replica>,
     /// Whether it has been accepted, and its end is yet to be counted.
     is_due: bool,
-    output: Option<Reservation>,
+    held: Vec<Reservation>,
     log: Option<Arc<Entry>>,
 }
 
 impl Ticket {
-    pub(super) fn new(replica: Arc<Replica>) -> Self {
-        Self { meter: Meter::default(), replica, is_due: false, output: None, log: Entry::current() }
+    pub(super) fn new(replica: Arc<Replica>, owner: Owner, place: Reservation) -> Self {
+        Self { meter: Meter::default(), owner, replica, is_due: false, held: vec![place], log: Entry::current() }
     }
 
     /// From now on its end is counted, even if its client leaves while it waits for room.
@@ -32,16 +35,16 @@ impl Ticket {
     }
 
     pub(crate) fn hold(&mut self, output: Reservation) {
-        self.output = Some(output);
+        self.held.push(output);
     }
 
-    /// Times a token. `before` is when the same choice had its last.
-    pub(crate) fn time_token(&self, before: Option<Instant>) {
+    /// Times a token. `before` is when the same choice had its last, and `steps` how many its first took.
+    pub(crate) fn time_token(&self, before: Option<Instant>, steps: u64) {
         let metrics = &self.replica.metrics;
         if let Some(before) = before {
             metrics.between_tokens.observe(before.elapsed().as_secs_f64());
         } else if let Some(log) = &self.log
-            && log.first_token.set(log.arrived.elapsed()).is_ok()
+            && log.first_token.set((log.arrived.elapsed(), steps)).is_ok()
         {
             metrics.first_token.observe(log.arrived.elapsed().as_secs_f64());
         }

@@ -12,6 +12,7 @@ pub(crate) use parameters::parse;
 use serde_json::{Value, json};
 
 use crate::dialect::{Dialect, ModelPath, planned_limits};
+use crate::keys::KeyName;
 use crate::replica::Replica;
 
 /// SGLang's front end chooses a chat template by `model_path`.
@@ -47,8 +48,11 @@ pub(crate) async fn server_info(
     })))
 }
 
-pub(crate) async fn flush_cache(State(replica): State<Arc<Replica>>) -> Result<&'static str, Response> {
-    let (link, _ticket) = replica.open_request().map_err(|error| Dialect::Sglang.refuse(&error))?;
+pub(crate) async fn flush_cache(
+    State(replica): State<Arc<Replica>>,
+    Extension(key): Extension<KeyName>,
+) -> Result<&'static str, Response> {
+    let (link, _ticket) = replica.open_request(key.id()).map_err(|error| Dialect::Sglang.refuse(&error))?;
     link.shed();
     Ok("The prefix cache is flushed as soon as no request is open.\n")
 }

@@ -92,7 +92,7 @@ impl Conversation<'_> {
                     ToSidecar::Stepped { events, load, next } => {
                         watchdog.borrow_mut().beat(std::mem::replace(&mut last_beat, Instant::now()).elapsed(), next);
                         self.replica.set_load(load);
-                        link.deliver(events);
+                        link.deliver(events, load.last_id, next.is_some());
                     }
                     ToSidecar::DeviceFree(free) => self.replica.set_device_free(free),
                     _ => return Err(out_of_turn()),

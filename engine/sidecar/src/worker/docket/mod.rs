@@ -3,6 +3,9 @@
 //! A worker's death counts against each request that had started in it, and any progress wipes a request's count.
 //! At two it is a suspect: the suspects run alone, in turn, until each has made progress, while the rest wait. A third
 //! death can then be nobody else's doing, and ends that request.
+//!
+//! A request that is paused is taken back from the worker, where it then holds nothing, and is later resumed like one
+//! whose worker has died.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -30,6 +33,8 @@ pub(crate) struct Docket<Route> {
     is_failing_all: bool,
     last_key: Key,
     last_id: RequestId,
+    /// The latest id that a worker has said it has.
+    acknowledged: RequestId,
 }
 
 struct Entry<Route> {
@@ -50,6 +55,14 @@ struct Attempt {
     id: RequestId,
     has_started: bool,
     scored: usize,
+}
+
+/// What is to become of a request that has had news.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flow {
+    GoOn,
+    Pause,
+    End,
 }
 
 /// What came of a worker's end.
@@ -74,16 +87,18 @@ impl<Route> Docket<Route> {
             is_failing_all: false,
             last_key: Key::default(),
             last_id: RequestId::WARM_UP,
+            acknowledged: RequestId::WARM_UP,
         }
     }
 
+    /// How many requests are open and not paused.
     pub(crate) fn len(&self) -> usize {
-        self.open.len()
+        self.unsent.len() + self.sent.len()
     }
 
-    /// The tokens that the requests have so far.
+    /// The tokens that those have so far.
     pub(crate) fn tokens(&self) -> Tokens {
-        Tokens(self.open.values().map(|entry| entry.generation.size().0).sum())
+        Tokens(self.unsent.iter().chain(self.sent.values()).map(|key| self.open[key].generation.size().0).sum())
     }
 
     pub(crate) fn add(&mut self, generation: Generation, is_open_ended: bool, route: Route) -> Key {
@@ -117,6 +132,21 @@ impl<Route> Docket<Route> {
         }
     }
 
+    /// Lets a request that was paused go on, if it is open.
+    pub(crate) fn resume(&mut self, key: Key) {
+        self.unsent.extend(self.open.get(&key).filter(|entry| entry.attempt.is_none()).map(|_| key));
+    }
+
+    /// The worker has taken in all up to `last_id`. `note` gets each of those that this is news of.
+    pub(crate) fn acknowledge(&mut self, last_id: RequestId, mut note: impl FnMut(&mut Route)) {
+        while self.acknowledged < last_id {
+            self.acknowledged.0 += 1;
+            if let Some(entry) = self.sent.get(&self.acknowledged).and_then(|key| self.open.get_mut(key)) {
+                note(&mut entry.route);
+            }
+        }
+    }
+
     pub(crate) fn may_have_orders(&self) -> bool {
         !(self.cancellations.is_empty() && self.unsent.is_empty())
     }
@@ -138,11 +168,11 @@ impl<Route> Docket<Route> {
         Some(ToWorker::Submit(self.last_id, entry.what_is_left(max_context)))
     }
 
-    /// Takes in a step's events. `pass_on` gets those that are news, and says whether the request is still wanted.
+    /// Takes in a step's events. `pass_on` gets those that are news.
     pub(crate) fn deliver(
         &mut self,
         events: Vec<(RequestId, Event)>,
-        mut pass_on: impl FnMut(&mut Route, Event) -> bool,
+        mut pass_on: impl FnMut(&mut Route, Event) -> Flow,
     ) {
         for (id, event) in events {
             // What was cancelled or recalled meanwhile is not here.
@@ -156,9 +186,12 @@ impl<Route> Docket<Route> {
                 entry.attempt = None;
                 self.sent.remove(&id);
             }
-            let is_wanted = !entry.note(&event) || pass_on(&mut entry.route, event);
-            if is_last || !is_wanted {
+            let flow = if entry.note(&event) { pass_on(&mut entry.route, event) } else { Flow::GoOn };
+            if is_last || flow == Flow::End {
                 self.remove(key);
+            } else if flow == Flow::Pause {
+                self.recall(key);
+                self.unsent.remove(&key);
             }
         }
         // Only now, since a request's last token and its end come together.

@@ -85,14 +85,20 @@ proptest! {
     fn nothing_is_lost_or_repeated_and_only_a_request_that_kills_is_ended(
         requests in vec(generations(), 1..10),
         restarts in vec(0..40usize, 0..8),
+        pauses in vec(0..40usize, 0..8),
     ) {
         let (mut docket, mut worker) = (Docket::new(), Worker::default());
-        requests.iter().enumerate().for_each(|(index, request)| _ = docket.add(request.clone(), false, index));
+        let keys = Vec::from_iter((0..).zip(&requests).map(|(index, request)| docket.add(request.clone(), false, index)));
         let (mut told, mut condemned) = (vec![Vec::new(); requests.len()], Vec::new());
         for step in 0..1000 {
+            if step % 5 == 0 {
+                keys.iter().for_each(|&key| docket.resume(key));
+            }
             let mut pass_on = |&mut index: &mut usize, event| {
+                let has_more = told[index].len() + 2 < undisturbed(&requests[index]).0.len();
+                let is_paused = pauses.contains(&step) && has_more && matches!(event, Event::Output(_));
                 told[index].push(event);
-                true
+                if is_paused { Flow::Pause } else { Flow::GoOn }
             };
             let started = worker.admit(&mut docket);
             docket.deliver(started, &mut pass_on);
@@ -105,7 +111,7 @@ proptest! {
                 }
             }
         }
-        prop_assert_eq!((docket.len(), docket.sent.len(), docket.unsent.len(), docket.suspects.len()), (0, 0, 0, 0));
+        prop_assert_eq!((docket.open.len(), docket.sent.len(), docket.unsent.len(), docket.suspects.len()), (0, 0, 0, 0));
         for (index, request) in requests.iter().enumerate() {
             let (events, fatal) = undisturbed(request);
             prop_assert_eq!(&told[index][..], &events[..fatal.unwrap_or(events.len())]);
@@ -121,7 +127,7 @@ fn a_request_is_ended_at_the_third_death_with_no_progress_between() {
     let mut is_ended_after = |steps| {
         let mut events = worker.admit(&mut docket);
         (0..steps).for_each(|_| events.extend(worker.step().unwrap()));
-        docket.deliver(events, |_, _| true);
+        docket.deliver(events, |_, _| Flow::GoOn);
         worker = Worker::default();
         docket.lose_worker(true).condemned.is_some()
     };
@@ -145,7 +151,7 @@ fn two_suspects() -> (Docket<usize>, [Key; 2]) {
     let keys = [0, 1].map(|index| docket.add(Generation::greedy(vec![0], Tokens(9)), false, index));
     for _ in 0..2 {
         let started = Worker::default().admit(&mut docket);
-        docket.deliver(started, |_, _| true);
+        docket.deliver(started, |_, _| Flow::GoOn);
         docket.lose_worker(true);
     }
     (docket, keys)
@@ -155,7 +161,7 @@ fn two_suspects() -> (Docket<usize>, [Key; 2]) {
 fn a_suspect_is_not_blamed_for_a_worker_that_the_one_before_it_hung() {
     let (mut docket, [first, _]) = two_suspects();
     let started = Worker::default().admit(&mut docket);
-    docket.deliver(started, |_, _| true);
+    docket.deliver(started, |_, _| Flow::GoOn);
     docket.remove(first);
     while docket.next_order(CONTEXT, MAX_OPEN).is_some() {}
     assert_eq!((docket.lose_worker(true).condemned, docket.len()), (None, 1));
@@ -166,7 +172,7 @@ fn two_that_are_condemned_in_a_row_put_the_machine_in_doubt() {
     let (mut docket, _) = two_suspects();
     let losses = [(); 2].map(|()| {
         let started = Worker::default().admit(&mut docket);
-        docket.deliver(started, |_, _| true);
+        docket.deliver(started, |_, _| Flow::GoOn);
         let loss = docket.lose_worker(true);
         (loss.condemned, loss.is_failing_all)
     });
@@ -179,6 +185,9 @@ fn an_answer_with_no_limit_that_has_passed_a_smaller_context_just_ends() {
     docket.add(Generation { resumed: vec![0; 70], ..Generation::greedy(vec![0], Tokens(99)) }, true, ());
     let Some(ToWorker::Submit(id, left)) = docket.next_order(CONTEXT, MAX_OPEN) else { panic!() };
     let refusal = Refusal::TooLong { prompt: Tokens(1), max_tokens: left.max_tokens, max_context: CONTEXT };
-    docket.deliver(vec![(id, Event::Finished(Finish::Refused(refusal)))], |_, event| told.replace(event).is_none());
+    docket.deliver(vec![(id, Event::Finished(Finish::Refused(refusal)))], |_, event| {
+        told = Some(event);
+        Flow::GoOn
+    });
     assert_eq!(told, Some(Event::Finished(Finish::Length)));
 }

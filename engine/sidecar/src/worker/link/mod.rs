@@ -1,15 +1,19 @@
 //! Requests' way to whichever worker is serving, and its events' way back. It outlasts the workers, and holds the
 //! requests while there is none.
 
+mod subscription;
+
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use plimsoll_plan::{Plan, Tokens};
 use plimsoll_protocol::{Event, Generation, RequestId, ToWorker};
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 
+use self::subscription::Route;
+pub(crate) use self::subscription::Subscription;
 use super::docket::{CONDEMNED_AT, Docket, Key};
 use crate::allowance::Allowance;
-use crate::budget::Budget;
+use crate::budget::{Ask, Budget, Reservation};
 use crate::error::ApiError;
 use crate::text::TextModel;
 
@@ -19,6 +23,8 @@ pub(crate) struct Link {
     state: Mutex<State>,
     /// There may be something to tell the worker.
     orders: Notify,
+    /// Each request that waits to start holds a clone, so one that is dropped stops being counted.
+    starting: Arc<()>,
 }
 
 struct State {
@@ -27,11 +33,8 @@ struct State {
     /// What every request gets, from the time that holding is given up until there is a worker again.
     closed: Option<ApiError>,
     must_shed: bool,
-}
-
-struct Route {
-    events: mpsc::Sender<Result<Event, ApiError>>,
-    allowance: Allowance,
+    /// How many steps all workers have begun.
+    steps: u64,
 }
 
 /// What a worker's end did to the requests in it.
@@ -45,8 +48,8 @@ pub(crate) struct Toll {
 impl Link {
     pub(crate) fn new(plan: Plan, model: Arc<TextModel>) -> Arc<Self> {
         let budget = Budget::new(&plan.requests);
-        let state = State { plan: Arc::new(plan), docket: Docket::new(), closed: None, must_shed: false };
-        Arc::new(Self { model, budget, state: Mutex::new(state), orders: Notify::new() })
+        let state = State { plan: Arc::new(plan), docket: Docket::new(), closed: None, must_shed: false, steps: 0 };
+        Arc::new(Self { model, budget, state: Mutex::new(state), orders: Notify::new(), starting: Arc::default() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -63,15 +66,35 @@ impl Link {
         generation: Generation,
         allowance: Allowance,
     ) -> Result<Subscription, ApiError> {
-        // Room for every event that it can have, so that a client that does not read holds up nobody.
-        let (sender, events) = mpsc::channel(generation.longest().0 + 2);
         let mut state = self.state();
         if let Some(error) = &state.closed {
             return Err(error.clone());
         }
-        let key = state.docket.add(generation, allowance.is_open_ended(), Route { events: sender, allowance });
+        let (is_open_ended, longest) = (allowance.is_open_ended, generation.longest());
+        let add = |route| state.docket.add(generation, is_open_ended, route);
+        let subscription = Subscription::open(Arc::clone(self), longest, allowance, add);
         self.orders.notify_one();
-        Ok(Subscription { link: Arc::clone(self), key, events })
+        Ok(subscription)
+    }
+
+    fn resume(&self, key: Key) {
+        self.state().docket.resume(key);
+        self.orders.notify_one();
+    }
+
+    fn cancel(&self, key: Key) {
+        self.state().docket.remove(key);
+        self.orders.notify_one();
+    }
+
+    pub(crate) fn steps(&self) -> u64 {
+        self.state().steps
+    }
+
+    /// Waits for a request's first room in the output pool.
+    pub(crate) async fn wait_to_start(&self, ask: Ask) -> Reservation {
+        let _starting = Arc::clone(&self.starting);
+        self.budget.output.wait_for(ask).await
     }
 
     /// Asks the worker to give up its caches.
@@ -95,14 +118,12 @@ impl Link {
         }
     }
 
-    pub(crate) fn deliver(&self, events: Vec<(RequestId, Event)>) {
-        let docket = &mut self.state().docket;
-        docket.deliver(events, |route, event| {
-            let is_output = matches!(event, Event::Output(_));
-            let paid = if is_output { route.allowance.spend_token(&self.budget.growth) } else { Ok(()) };
-            let is_paid = paid.is_ok();
-            route.events.try_send(paid.map(|()| event)).is_ok() && is_paid
-        });
+    /// Takes in a heartbeat: the news, the latest request that the worker has, and whether a step now begins.
+    pub(crate) fn deliver(&self, events: Vec<(RequestId, Event)>, last_id: Option<RequestId>, is_stepping: bool) {
+        let State { docket, steps, .. } = &mut *self.state();
+        docket.acknowledge(last_id.unwrap_or(RequestId::WARM_UP), |route| route.arrive(*steps));
+        docket.deliver(events, |route, event| route.pass_on(event, *steps, &self.budget));
+        *steps += u64::from(is_stepping);
         if docket.may_have_orders() {
             self.orders.notify_one();
         }
@@ -110,7 +131,7 @@ impl Link {
 
     /// How many requests are in the worker, or wait for room there.
     pub(crate) fn unfinished(&self) -> usize {
-        self.state().docket.len() + self.budget.output.waiting()
+        self.state().docket.len() + Arc::strong_count(&self.starting) - 1
     }
 
     /// The KV cache that the requests would hold if all ran now.
@@ -122,7 +143,7 @@ impl Link {
     pub(crate) fn lose_worker(&self, cause: Option<&str>) -> Toll {
         let loss = self.state().docket.lose_worker(cause.is_some());
         if let Some((route, cause)) = loss.condemned.as_ref().zip(cause) {
-            _ = route.events.try_send(Err(ApiError::KilledWorker { times: CONDEMNED_AT, cause: cause.into() }));
+            route.fail(ApiError::KilledWorker { times: CONDEMNED_AT, cause: cause.into() });
         }
         Toll { resumed: loss.resumed, has_culprit: loss.condemned.is_some() && !loss.is_failing_all }
     }
@@ -137,37 +158,12 @@ impl Link {
     /// Ends every request with `error`. Those that wait for room get it as the others leave.
     pub(crate) fn close(&self, error: ApiError) {
         let mut state = self.state();
-        state.docket.remove_all().iter().for_each(|route| _ = route.events.try_send(Err(error.clone())));
+        state.docket.remove_all().iter().for_each(|route| route.fail(error.clone()));
         state.closed = Some(error);
         self.orders.notify_one();
     }
 
     pub(crate) fn is_closed(&self) -> bool {
         self.state().closed.is_some()
-    }
-}
-
-/// One request's events, from as many workers as it takes. Dropping it cancels the request.
-pub(crate) struct Subscription {
-    link: Arc<Link>,
-    key: Key,
-    events: mpsc::Receiver<Result<Event, ApiError>>,
-}
-
-impl Subscription {
-    pub(crate) async fn next(&mut self) -> Result<Event, ApiError> {
-        self.events.recv().await.ok_or_else(|| ApiError::Internal("the request has ended already".into()))?
-    }
-
-    /// An event that has come already.
-    pub(crate) fn try_next(&mut self) -> Option<Event> {
-        self.events.try_recv().ok()?.ok()
-    }
-}
-
-impl Drop for Subscription {
-    fn drop(&mut self) {
-        self.link.state().docket.remove(self.key);
-        self.link.orders.notify_one();
     }
 }
