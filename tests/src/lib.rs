@@ -3,6 +3,7 @@
 
 pub mod bench;
 pub mod cgroup;
+pub mod clients;
 pub mod gpu;
 pub mod hub;
 pub mod metrics;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use reqwest::blocking::{Body, Client, Response};
+use reqwest::blocking::{Body, Client, RequestBuilder, Response};
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 use serde_json::{Value, json};
@@ -238,19 +238,19 @@ impl Server {
         serde_json::from_value(self.report()["workerPid"].take()).unwrap()
     }
 
+    /// A POST that is yet to be sent.
+    pub fn request(&self, route: &str) -> RequestBuilder {
+        self.client.post(format!("http://{}{route}", self.api))
+    }
+
     /// Posts any bytes.
     pub fn post_raw(&self, route: &str, body: impl Into<Body>) -> Response {
-        self.client.post(format!("http://{}{route}", self.api)).body(body).send().unwrap()
+        self.request(route).body(body).send().unwrap()
     }
 
     /// Sends `count` copies of a request, each on a connection of its own. They are open until those are dropped.
     pub fn send_unread(&self, route: &str, body: &Value, count: u64) -> Vec<TcpStream> {
-        plimsoll_host::raise_open_file_limit();
-        let body = body.to_string();
-        let request = format!("POST {route} HTTP/1.1\r\nhost: test\r\ncontent-length: {}\r\n\r\n{body}", body.len());
-        let clients: Vec<TcpStream> = (0..count).map(|_| TcpStream::connect(&self.api).unwrap()).collect();
-        clients.iter().for_each(|mut client| client.write_all(request.as_bytes()).unwrap());
-        clients
+        (0..count).map(|_| crate::clients::Client { server: self, key: "none" }.send_unread(route, body)).collect()
     }
 
     /// Posts JSON, and returns the status and the JSON that come back.

@@ -1,9 +1,10 @@
 //! Times all that the host does round the back end, and prints each figure beside its target.
 //!
 //! The worker's loop and the sidecar are the real ones. This program is also their worker, with a back end that takes
-//! no time. A word on the command line picks one part: `steps`, `streams` or `stalls`.
+//! no time. A word on the command line picks one part: `steps`, `streams`, `stalls` or `fairness`.
 #![allow(clippy::unwrap_used)]
 
+mod fairness;
 mod stalls;
 mod stand_in;
 mod steps;
@@ -20,8 +21,11 @@ fn main() {
         ["steps"] => steps::measure(),
         ["streams"] => streams::measure(),
         ["stalls"] => stalls::measure(),
-        [] => [steps::measure, streams::measure, stalls::measure].iter().for_each(|measure| measure()),
-        _ => panic!("give steps, streams, stalls or nothing, not {arguments:?}"),
+        ["fairness"] => fairness::measure(),
+        [] => {
+            [steps::measure, streams::measure, stalls::measure, fairness::measure].iter().for_each(|measure| measure())
+        }
+        _ => panic!("give steps, streams, stalls, fairness or nothing, not {arguments:?}"),
     }
 }
 

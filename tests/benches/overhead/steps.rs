@@ -135,6 +135,7 @@ impl Sidecar {
         let prompt = (0..shared as TokenId).chain(own).take(self.case.prompt).collect();
         let mut generation = Generation::greedy(prompt, Tokens(self.random.usize(OUTPUT)));
         generation.sampling.seed = self.submitted;
+        generation.owner.request = self.submitted;
         self.submitted += 1;
         self.send(&ToWorker::Submit(RequestId(self.submitted), generation));
     }
