@@ -77,6 +77,8 @@ struct Share {
     held: u64,
     held_by_small: u64,
     served_at: u64,
+    /// When it began to wait, or last had the blocked waiter.
+    blocked_at: u64,
     by_size: BTreeSet<(u64, usize, u64)>,
     is_turn_of_smallest: bool,
 }
@@ -122,7 +124,11 @@ impl<Waker> Ledger<Waker> {
 
     pub(super) fn wait(&mut self, ask: Ask, waker: Waker) -> Place {
         self.clock += 1;
-        self.shares.entry(ask.key).or_default().by_size.insert(ask.rank(self.clock));
+        let share = self.shares.entry(ask.key).or_default();
+        if share.by_size.is_empty() {
+            share.blocked_at = self.clock;
+        }
+        share.by_size.insert(ask.rank(self.clock));
         self.waiting.insert((ask.key, self.clock), (ask, waker));
         (ask.key, self.clock)
     }
@@ -138,6 +144,9 @@ impl<Waker> Ledger<Waker> {
     /// The next waiter that can be served now.
     pub(super) fn serve(&mut self) -> Option<(Waker, Grant)> {
         self.shares.retain(|_, share| share.held > 0 || !share.by_size.is_empty());
+        if self.blocked.is_none() {
+            self.block_next();
+        }
         let place = self.unblocked().or_else(|| self.next_that_fits())?;
         self.shares.get_mut(&place.0)?.is_turn_of_smallest = self.oldest(place.0) == Some(place);
         let (ask, waker) = self.leave(place)?;
@@ -150,23 +159,29 @@ impl<Waker> Ledger<Waker> {
         (self.size_of(ask) <= self.free() && self.need(ask) <= self.free() + by_small).then_some(place)
     }
 
-    fn next_that_fits(&mut self) -> Option<Place> {
-        let waiting = self.shares.iter().filter(|(_, share)| !share.by_size.is_empty());
-        let mut keys = Vec::from_iter(waiting.map(|(&key, share)| (share.held, share.served_at, key)));
-        keys.sort_unstable();
-        for (.., key) in keys {
-            let share = &self.shares[&key];
-            let mut places = [self.oldest(key)?, (key, share.by_size.first()?.2)];
-            places.rotate_left(share.is_turn_of_smallest.into());
-            for place in places {
-                let ask = self.waiting[&place].0;
-                if self.may_have(ask) {
-                    return Some(place);
-                }
-                self.blocked.get_or_insert(Blocked { place, ask, overtaken: 0, by_small: 0 });
-            }
-        }
-        None
+    /// Keys take turns at this, or one whose small asks keep it busy would never get room for a large one.
+    fn block_next(&mut self) -> Option<()> {
+        let firsts = self.shares.iter().filter_map(|(&key, share)| Some((share.blocked_at, self.candidates(key)?[0])));
+        let (_, place) = firsts.filter(|(_, place)| !self.may_have(self.waiting[place].0)).min()?;
+        self.blocked = Some(Blocked { place, ask: self.waiting[&place].0, overtaken: 0, by_small: 0 });
+        self.clock += 1;
+        self.shares.get_mut(&place.0).map(|share| share.blocked_at = self.clock)
+    }
+
+    fn next_that_fits(&self) -> Option<Place> {
+        let fitting = self.shares.iter().filter_map(|(&key, share)| {
+            let place = self.candidates(key)?.into_iter().find(|place| self.may_have(self.waiting[place].0))?;
+            Some((share.held, share.served_at, place))
+        });
+        fitting.min().map(|(.., place)| place)
+    }
+
+    /// The oldest and the smallest of a key's waiters, the one whose turn it is first.
+    fn candidates(&self, key: KeyId) -> Option<[Place; 2]> {
+        let share = self.shares.get(&key)?;
+        let mut places = [(key, share.by_size.first()?.2), self.oldest(key)?];
+        places.rotate_left(usize::from(!share.is_turn_of_smallest));
+        Some(places)
     }
 
     fn oldest(&self, key: KeyId) -> Option<Place> {
