@@ -79,3 +79,24 @@ fn a_model_and_the_gateway_answer_on_each_ip_family_of_the_cluster() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs the test cluster: run scripts/test-cluster"]
+fn a_pod_with_istios_proxy_is_listed_by_a_headless_service_even_while_it_is_not_ready() {
+    let namespace = Namespace::with_tiny("mesh");
+    let model = namespace.deploy("chat", json!({"model": {"uri": TINY}, "replicas": 0}));
+    model.reaches("Ready=True ScaledToZero");
+    assert_eq!(namespace.names("services"), ["Service/chat"]);
+
+    // Istio is not packaged here, so this is the pod that its webhook would leave, with a proxy that only exits.
+    let mut pod = namespace.get("deployment", "chat")["spec"]["template"].take();
+    let mut proxy = pod["spec"]["containers"][0].clone();
+    (proxy["name"], proxy["args"]) = (json!("istio-proxy"), json!(["--version"]));
+    pod["spec"]["containers"].as_array_mut().unwrap().push(proxy);
+    (pod["apiVersion"], pod["kind"], pod["metadata"]["name"]) = (json!("v1"), json!("Pod"), json!("meshed"));
+    namespace.apply(&pod);
+
+    let slices =
+        || namespace.get("endpointslices", "--selector=kubernetes.io/service-name=chat-headless")["items"].take();
+    until(slices, |slices| slices[0]["endpoints"][0]["conditions"]["ready"] == true);
+}
