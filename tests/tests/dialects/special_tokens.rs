@@ -145,6 +145,11 @@ fn no_token_comes_together_in_the_template() {
         ("'<' ~ a ~ b ~ '>'", "|e", "nd|", "<|end|>"),
         ("'<|' ~ a ~ '|>'", "user", "", "<|user|>"),
         ("a ~ b", "<｜Us", "er｜>", "<｜User｜>"),
+        ("a ~ b", "xST", "OPy", "xSTOPy"),
+        ("a | trim ~ b | trim", "S \n", " TOP", "STOP"),
+        ("a.split() | join", "xST\nOPy", "", "xSTOPy"),
+        ("'ST' ~ a ~ b", "O", "P", "STOP"),
+        ("a ~ 'OP'", "xST", "", "xSTOP"),
     ] {
         let template = format!(
             "{{% set a, b = messages[0].content, messages[1].content %}}\

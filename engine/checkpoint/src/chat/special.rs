@@ -23,6 +23,10 @@ pub struct SpecialTokens {
     tags: BTreeMap<String, bool>,
     /// What would begin a token's name if the template put it between delimiters, as in `'<' ~ key ~ '>'`.
     names: HashSet<String>,
+    /// The tokens that have no delimiter, without their white space.
+    bare: Vec<Vec<char>>,
+    /// The words of the template.
+    words: HashSet<String>,
 }
 
 struct Token {
@@ -56,8 +60,11 @@ impl SpecialTokens {
         let delimiters: BTreeSet<char> = ends.filter(|&end| !is_in_word(end) && !end.is_whitespace()).collect();
 
         let delimiters = Vec::from_iter(delimiters);
-        let (tags, names) = (tags(&source, &tokens, &delimiters), names(&source, &tokens, &delimiters));
-        Ok(Self { tokens, matcher, delimiters, tags, names })
+        let bare = spellings().filter(|spelling| !spelling.contains(&delimiters[..]));
+        let bare = bare.map(|spelling| Vec::from_iter(visible(spelling))).filter(|token| !token.is_empty()).collect();
+        let words = source.split(|character| !is_in_word(character)).map(String::from).collect();
+        let (tags, names) = (tags(&source, &tokens, &delimiters), names(&source, &words, &tokens, &delimiters));
+        Ok(Self { tokens, matcher, delimiters, tags, names, bare, words })
     }
 
     pub(super) fn contains(&self, id: TokenId) -> bool {
@@ -89,11 +96,27 @@ impl SpecialTokens {
         })
     }
 
-    /// Where the tokens begin that `text` spells and that have no delimiter, in order.
-    pub(super) fn bare_tokens_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = usize> + 'a {
-        let is_bare = move |place: &Range<usize>| !text[place.clone()].contains(&self.delimiters[..]);
-        self.find(text).map(|(_, place)| place).filter(is_bare).map(|place| place.start)
+    /// Where `text` has a token with no delimiter, or a piece of one that joining or trimming could complete, in order.
+    pub(super) fn bare_tokens_in(&self, text: &str) -> impl Iterator<Item = usize> + use<> {
+        let is_bare = |place: &Range<usize>| !text[place.clone()].contains(&self.delimiters[..]);
+        let mut places: Vec<usize> =
+            self.find(text).map(|(_, place)| place).filter(is_bare).map(|it| it.start).collect();
+        // Masking a key that the template reads, or a word that it compares with, would change what it writes.
+        for token in self.bare.iter().filter(|_| !self.words.contains(text)) {
+            // White space does not keep pieces apart: a message's parts have some between them, which templates strip.
+            let agrees = |at: usize, piece: &[char]| visible(&text[at..]).zip(piece).all(|(one, &other)| one == other);
+            places.extend(text.match_indices(token[0]).map(|(at, _)| at).filter(|&at| agrees(at, token)));
+            let start = text.find(|character: char| !character.is_whitespace());
+            places.extend(start.filter(|&at| (1..token.len()).any(|cut| agrees(at, &token[cut..]))));
+        }
+        places.sort_unstable();
+        places.dedup();
+        places.into_iter()
     }
+}
+
+fn visible(text: &str) -> impl Iterator<Item = char> {
+    text.chars().filter(|character| !character.is_whitespace())
 }
 
 fn is_in_word(character: char) -> bool {
@@ -130,7 +153,7 @@ fn tags(source: &str, tokens: &[Token], delimiters: &[char]) -> BTreeMap<String,
     allowed.map(|tag| (tag.clone(), of_markers.contains(&fold(&tag)))).collect()
 }
 
-fn names(source: &str, tokens: &[Token], delimiters: &[char]) -> HashSet<String> {
+fn names(source: &str, words: &HashSet<String>, tokens: &[Token], delimiters: &[char]) -> HashSet<String> {
     // What the template writes from a delimiter up to a value, and from a value up to a delimiter.
     let (mut heads, mut tails) = (HashSet::new(), HashSet::new());
     for (at, delimiter) in source.match_indices(delimiters) {
@@ -138,7 +161,6 @@ fn names(source: &str, tokens: &[Token], delimiters: &[char]) -> HashSet<String>
         tails.extend(source[..at + delimiter.len()].rsplit(['\'', '"', '}']).next());
     }
     // Masking a key that the template reads, or a word that it compares with, would change what it writes.
-    let words: HashSet<&str> = source.split(|character| !is_in_word(character)).collect();
     let is_key = |word: &str| {
         let follows =
             |access| source.split(access).skip(1).any(|rest| rest.split(|it| !is_in_word(it)).next() == Some(word));
@@ -152,7 +174,7 @@ fn names(source: &str, tokens: &[Token], delimiters: &[char]) -> HashSet<String>
             for end in cuts().filter(|&end| end > start && tails.contains(&spelling[end..])) {
                 // Several strings may make up the name, and masking the first is enough.
                 let begun = cuts().filter(|cut| (start + 1..=end).contains(cut)).map(|cut| &spelling[start..cut]);
-                let is_free = |name: &&str| !words.contains(name) || (name.len() == end - start && !is_key(name));
+                let is_free = |name: &&str| !words.contains(*name) || (name.len() == end - start && !is_key(name));
                 names.extend(begun.filter(is_free).map(fold));
             }
         }
