@@ -1,5 +1,6 @@
 //! What `/metrics` serves. Gauges are read from the report when they are scraped, so the two cannot disagree.
 
+use plimsoll_grammar::Cause;
 use plimsoll_plan::BLOCK_TOKENS;
 use plimsoll_protocol::{OomKind, Pressure, Report, State};
 use plimsoll_telemetry::LATENCY_BUCKETS;
@@ -20,6 +21,7 @@ pub(crate) struct Metrics {
     pub between_tokens: Histogram,
     pub whole_request: Histogram,
     ooms: IntCounterVec,
+    grammar_deaths: IntCounterVec,
     refusals: IntCounterVec,
     generations: IntCounterVec,
     tokens: IntCounterVec,
@@ -35,10 +37,16 @@ impl Metrics {
         let ooms = by("kind", "ooms_total", "Times that a worker ran out of memory, as far as the sidecar saw.")?;
         // A series that appears at 1 shows no increase.
         ["host", "device"].iter().for_each(|kind| ooms.with_label_values(&[kind]).reset());
+        let deaths = opts("grammar_deaths_total", "Times that a process which runs constraints has died.");
+        let grammar_deaths = IntCounterVec::new(deaths, &["process", "cause"])?;
+        for process in ["trials", "masks"] {
+            Cause::ALL.iter().for_each(|cause| grammar_deaths.with_label_values(&[process, cause.name()]).reset());
+        }
         let latency =
             |name, help| Histogram::with_opts(HistogramOpts::from(opts(name, help)).buckets(LATENCY_BUCKETS.into()));
         Ok(Self {
             ooms,
+            grammar_deaths,
             first_token: latency("time_to_first_token_seconds", "From a request's arrival to its first token.")?,
             between_tokens: latency("time_between_tokens_seconds", "Between the tokens of one choice.")?,
             whole_request: latency("request_seconds", "From arrival to the last token, of the requests that succeed.")?,
@@ -71,12 +79,15 @@ impl Metrics {
     }
 
     pub(crate) fn render(&self, report: &Report) -> Result<String> {
+        for cause in plimsoll_grammar::take_trial_deaths() {
+            self.grammar_deaths.with_label_values(&["trials", cause.name()]).inc();
+        }
         let registry = Registry::new();
         let add = |collector: Box<dyn Collector>| registry.register(collector);
         [&self.preemptions, &self.resumes, &self.drafted, &self.accepted]
             .into_iter()
             .try_for_each(|counter| add(Box::new(counter.clone())))?;
-        [&self.ooms, &self.refusals, &self.generations, &self.tokens]
+        [&self.ooms, &self.grammar_deaths, &self.refusals, &self.generations, &self.tokens]
             .into_iter()
             .try_for_each(|counter| add(Box::new(counter.clone())))?;
         [&self.first_token, &self.between_tokens, &self.whole_request]

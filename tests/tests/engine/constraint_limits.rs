@@ -2,8 +2,10 @@
 
 use std::{fs, thread};
 
+use plimsoll_tests::eventually;
+use plimsoll_tests::metrics::metric;
 use plimsoll_tests::models::{TIED, copy_of, merged, patch, smollm2};
-use plimsoll_tests::server::{CHAT, Server, peak_memory};
+use plimsoll_tests::server::{CHAT, Server, Signal, peak_memory, signal, try_signal};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
@@ -33,6 +35,10 @@ fn with_real_vocabulary() -> TempDir {
     let length = (header.len() as u64).to_le_bytes();
     fs::write(file, [&length, header.as_bytes(), &repeated[..size + added], &data[size..]].concat()).unwrap();
     model
+}
+
+fn deaths(server: &Server, process: &str, cause: &str) -> u64 {
+    metric(server, &format!(r#"grammar_deaths_total{{cause="{cause}",process="{process}"}}"#))
 }
 
 /// No grammar process has died, and the worker's has kept to its plan.
@@ -108,4 +114,45 @@ fn a_call_can_be_required_of_128_tools() {
         }
     }
     assert_within_plan(server);
+}
+
+/// Sends `sent` to the grammar process of `parent`, and to each of the next that `parent` starts as soon as it is seen.
+fn harass(parent: u32, sent: &[Signal]) {
+    let mut last = None;
+    for &sent in sent {
+        last = Some(eventually("there is another process", || guide_of(parent).filter(|&next| Some(next) != last)));
+        try_signal(last.unwrap(), sent);
+    }
+}
+
+#[test]
+fn a_process_that_is_killed_or_stopped_is_counted_and_logged_and_costs_no_request_anything() {
+    let model = with_real_vocabulary();
+    let server = Server::serve(model.path(), "--threads 1");
+    let request = merged(constrained(json!({"regex": r"(\d[a-z]){100}"})), &json!({"max_tokens": 300}));
+    let undisturbed = finished_text(&server, &request);
+    // Until it is killed it holds up the requests, so that they cannot be over too soon.
+    signal(guide_of(server.worker()).unwrap(), Signal::STOP);
+    thread::scope(|scope| {
+        (0..4).for_each(|_| _ = scope.spawn(|| assert_eq!(finished_text(&server, &request), undisturbed)));
+    });
+
+    // A replacement has the tokenizer to read, so it is mostly caught as it starts. One that is missed is kept in work.
+    let worker = server.worker();
+    thread::scope(|scope| {
+        let killer = scope.spawn(|| harass(worker, &[Signal::KILL, Signal::KILL, Signal::TERM]));
+        while !killer.is_finished() {
+            assert_eq!(finished_text(&server, &request), undisturbed);
+        }
+    });
+    eventually("the last is logged", || server.process.log().contains("SIGTERM").then_some(()));
+
+    for (sent, cause) in [(Signal::STOP, "stalled"), (Signal::KILL, "killed")] {
+        signal(guide_of(server.process.pid()).unwrap(), sent);
+        assert_eq!(finished_text(&server, &constrained(json!({"choice": [cause]}))), cause);
+        assert_eq!(deaths(&server, "trials", cause), 1);
+    }
+    let log = server.process.log();
+    let lines = |cause| log.lines().filter(|line| line.contains("grammar process") && line.contains(cause)).count();
+    assert_eq!([lines("stalled"), lines("killed"), lines("SIGTERM")], [2, 4, 1]);
 }

@@ -59,6 +59,6 @@ impl Trial {
 fn compile(Structure { parameter, constraint }: &Structure) -> Result<(), ApiError> {
     plimsoll_grammar::check(constraint).map_err(|rejection| match rejection {
         Rejection::Invalid(problem) => ApiError::invalid(parameter, format!("{parameter}: {problem}")),
-        Rejection::Unavailable(problem) => ApiError::Internal(problem),
+        Rejection::Unavailable(_) => ApiError::NotReady(rejection.to_string()),
     })
 }
