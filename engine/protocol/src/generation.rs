@@ -232,6 +232,8 @@ pub enum Finish {
     Matched,
     /// Its constraint could not be followed any further, for this reason.
     ConstraintFailed(String),
+    /// No constraint can be followed for now, for this reason.
+    GuideUnavailable(String),
 }
 
 /// News of a request. Unless it is cancelled, each gets exactly one `Finished`, and nothing after that.

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Event, Failure, Generation, KernelReport, Progress, RequestId};
 
 /// Changes whenever a frame's encoding does.
-pub const VERSION: u32 = 8;
+pub const VERSION: u32 = 9;
 
 /// From the sidecar to the worker. When the socket closes, the worker exits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,6 +87,8 @@ pub enum ToSidecar {
     },
     /// What is free on the fullest of its GPUs.
     DeviceFree(Bytes),
+    /// Its grammar process has died, of the cause with this name.
+    GrammarDied(String),
     /// The worker cannot go on, and exits.
     Failed(Failure),
 }

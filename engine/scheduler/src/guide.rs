@@ -1,6 +1,6 @@
 //! What follows the constraints of running requests, beside the steps.
 
-use plimsoll_protocol::{Constraint, RequestId, TokenId};
+use plimsoll_protocol::{Constraint, Finish, RequestId, TokenId};
 
 /// Says which tokens a constraint allows next. It works while steps run, so a slow constraint holds up no step.
 ///
@@ -18,9 +18,9 @@ pub trait Guide {
     /// Forgets the request.
     fn close(&mut self, id: RequestId);
 
-    /// An answer, or why the request's constraint cannot be followed. It waits only as long as is worth it: briefly for
+    /// An answer, or how the request must end for want of one. It waits only as long as is worth it: briefly for
     /// one that was just asked for, and a little longer if the caller `is_stalled` with nothing else to do.
-    fn next(&mut self, is_stalled: bool) -> Option<(RequestId, Result<Allowed, String>)>;
+    fn next(&mut self, is_stalled: bool) -> Option<(RequestId, Result<Allowed, Finish>)>;
 }
 
 /// What may come next.

@@ -138,8 +138,8 @@ impl Steerer {
     }
 
     /// Takes in the guide's answer about `position`.
-    pub(crate) fn hear(&mut self, answer: Result<Allowed, String>, position: usize) {
-        let mask = answer.map_err(Finish::ConstraintFailed).and_then(|allowed| self.with_stops(allowed, position));
+    pub(crate) fn hear(&mut self, answer: Result<Allowed, Finish>, position: usize) {
+        let mask = answer.and_then(|allowed| self.with_stops(allowed, position));
         self.following = mask.map_or_else(Following::Over, Following::Ready);
     }
 

@@ -55,7 +55,7 @@ pub(crate) async fn admit(
         Ok((Order::prepare(request, &key, link)?, name, reply))
     };
     let ((mut order, name, reply), link, ticket) = receive(replica, id, body, prepare).await?;
-    order.try_constraints().await?;
+    order.try_constraints(&link).await?;
     Ok((Answer::new(order, name, link, ticket), reply))
 }
 

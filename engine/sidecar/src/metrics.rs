@@ -67,6 +67,11 @@ impl Metrics {
         self.ooms.with_label_values(&[if kind == OomKind::Host { "host" } else { "device" }]).inc();
     }
 
+    /// One of the worker's process. Those of the sidecar's own are counted when they are scraped.
+    pub(crate) fn count_grammar_death(&self, cause: &str) {
+        self.grammar_deaths.with_label_values(&["masks", cause]).inc();
+    }
+
     pub(crate) fn count_refusal(&self, reason: &str) {
         self.refusals.with_label_values(&[reason]).inc();
     }

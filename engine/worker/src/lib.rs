@@ -67,7 +67,7 @@ fn out_of_turn() -> Failure {
 }
 
 fn serve(engine: Engine, sidecar: &Connection) -> Result<Infallible, Failure> {
-    let Engine { mut scheduler, mut backend, shape } = engine;
+    let Engine { mut scheduler, mut backend, shape, grammar_deaths } = engine;
     let (mut patience, mut must_shed, mut device_seen) = (Duration::ZERO, false, Instant::now());
     let mut cancelled = Vec::new();
     loop {
@@ -89,6 +89,7 @@ fn serve(engine: Engine, sidecar: &Connection) -> Result<Infallible, Failure> {
         }
 
         let next = scheduler.prepare().map(|step| work::of(step, &shape));
+        grammar_deaths.take().try_for_each(|cause| sidecar.send(&ToSidecar::GrammarDied(cause.name().into())))?;
         sidecar.send(&ToSidecar::Stepped { events: scheduler.take_events(), load: scheduler.load(), next })?;
         if next.is_some() {
             scheduler.run(backend.as_mut())?;

@@ -5,6 +5,7 @@ use std::time::Instant;
 use plimsoll_checkpoint::{ModelConfig, Weights};
 use plimsoll_cpu::Kernels;
 use plimsoll_cuda::{Gpu, Settings};
+use plimsoll_grammar::{Deaths, ProcessGuide};
 use plimsoll_plan::{Bytes, Card, HostLimit, Limits, ModelShape, Plan, Planned, RuntimeMemory, Sizing, Tokens};
 use plimsoll_protocol::{Event, Failure, Finish, Generation, Orders, Progress, Reason, RequestId, ToSidecar, Work};
 use plimsoll_scheduler::{Backend, Scheduler, StepCost};
@@ -20,6 +21,7 @@ pub(crate) struct Engine {
     pub scheduler: Scheduler,
     pub backend: Box<dyn Backend>,
     pub shape: ModelShape,
+    pub grammar_deaths: Deaths,
 }
 
 /// Plans `shape`, unless it is for a GPU whose kernels cannot run it.
@@ -98,11 +100,12 @@ impl Engine {
     /// Puts a scheduler round a back end whose plan the sidecar has heard, and warms both up.
     pub(crate) fn around(loaded: Loaded, orders: &Orders, sidecar: &Connection) -> Result<Self, Failure> {
         let Loaded { plan, shape, backend } = loaded;
-        let guide = plimsoll_grammar::ProcessGuide::start(orders, &plan, shape.vocab)?;
+        let guide = ProcessGuide::start(orders, &plan, shape.vocab)?;
+        let grammar_deaths = guide.deaths();
         let scheduler = Scheduler::new(plan.limits, plan.requests, shape.vocab)
             .with_guide(guide)
             .with_drafts(orders.sizing.most_drafted(), StepCost::of(&shape, &plan, orders.sizing.gpu_count()));
-        let (mut engine, start) = (Self { scheduler, backend, shape }, Instant::now());
+        let (mut engine, start) = (Self { scheduler, backend, shape, grammar_deaths }, Instant::now());
         let work = engine.warm_up(&plan.limits)?;
         sidecar.send(&ToSidecar::Ready { work, took: start.elapsed() })?;
         Ok(engine)

@@ -4,8 +4,8 @@ use std::{fs, thread};
 
 use plimsoll_tests::eventually;
 use plimsoll_tests::metrics::metric;
-use plimsoll_tests::models::{TIED, copy_of, merged, patch, smollm2};
-use plimsoll_tests::server::{CHAT, Server, Signal, peak_memory, signal, try_signal};
+use plimsoll_tests::models::{TIED, copy_of, merged, patch, smollm2, tiny};
+use plimsoll_tests::server::{CHAT, COMPLETIONS, Server, Signal, peak_memory, signal, try_signal};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
@@ -136,6 +136,7 @@ fn a_process_that_is_killed_or_stopped_is_counted_and_logged_and_costs_no_reques
     thread::scope(|scope| {
         (0..4).for_each(|_| _ = scope.spawn(|| assert_eq!(finished_text(&server, &request), undisturbed)));
     });
+    assert_eq!(eventually("it is counted", || Some(deaths(&server, "masks", "stalled")).filter(|&it| it > 0)), 1);
 
     // A replacement has the tokenizer to read, so it is mostly caught as it starts. One that is missed is kept in work.
     let worker = server.worker();
@@ -145,7 +146,7 @@ fn a_process_that_is_killed_or_stopped_is_counted_and_logged_and_costs_no_reques
             assert_eq!(finished_text(&server, &request), undisturbed);
         }
     });
-    eventually("the last is logged", || server.process.log().contains("SIGTERM").then_some(()));
+    eventually("all are counted", || (deaths(&server, "masks", "killed") == 3).then_some(()));
 
     for (sent, cause) in [(Signal::STOP, "stalled"), (Signal::KILL, "killed")] {
         signal(guide_of(server.process.pid()).unwrap(), sent);
@@ -155,4 +156,17 @@ fn a_process_that_is_killed_or_stopped_is_counted_and_logged_and_costs_no_reques
     let log = server.process.log();
     let lines = |cause| log.lines().filter(|line| line.contains("grammar process") && line.contains(cause)).count();
     assert_eq!([lines("stalled"), lines("killed"), lines("SIGTERM")], [2, 4, 1]);
+}
+
+#[test]
+fn a_process_that_never_starts_is_the_servers_fault() {
+    let model = copy_of(TIED);
+    let server = Server::serve(model.path(), "");
+    let (tokenizer, request) = (model.path().join("tokenizer.json"), constrained(json!({"regex": "a"})));
+    fs::remove_file(&tokenizer).unwrap();
+    let (status, answer) = server.post(COMPLETIONS, &request);
+    assert!(status == 503 && answer.to_string().contains("died 21 times in a row"), "{answer}");
+    fs::copy(tiny(TIED).join("tokenizer.json"), tokenizer).unwrap();
+    assert_eq!(finished_text(&server, &request), "a");
+    assert_eq!(deaths(&server, "masks", "failed"), 21);
 }

@@ -114,7 +114,7 @@ fn in_chat_a_sentencepiece_model_keeps_the_space_that_a_constraint_opens_with() 
 }
 
 #[test]
-fn slow_trials_hold_up_neither_plain_requests_nor_constraints_that_have_passed() {
+fn slow_trials_hold_up_neither_plain_requests_nor_other_constraints() {
     let server = Server::serve(&tiny(TIED), "");
     let known = constrained(json!({"regex": "a"}));
     finished_text(&server, &known);
@@ -124,7 +124,8 @@ fn slow_trials_hold_up_neither_plain_requests_nor_constraints_that_have_passed()
     eventually("the trials have begun", || (refused() > 0).then_some(()));
     server.complete(&json!({"prompt": "a", "max_tokens": 1}));
     assert_eq!(finished_text(&server, &known), "a");
-    assert!(refused() < 200);
+    assert_eq!(finished_text(&server, &constrained(json!({"regex": "b"}))), "b");
+    assert!(refused() < 100);
 }
 
 /// After its opening it is so ambiguous that each byte costs far more than the one before.

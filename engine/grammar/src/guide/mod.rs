@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use plimsoll_plan::{GuideBudget, Plan, Processor};
-use plimsoll_protocol::{Constraint, Failure, Orders, Reason, RequestId, TokenId};
+use plimsoll_protocol::{Constraint, Failure, Finish, Orders, Reason, RequestId, TokenId};
 use plimsoll_scheduler::{Allowed, Guide, Mask};
 
 use self::admission::Admission;
@@ -103,7 +103,7 @@ impl Guide for ProcessGuide {
         self.send(id, Ask::Close);
     }
 
-    fn next(&mut self, is_stalled: bool) -> Option<(RequestId, Result<Allowed, String>)> {
+    fn next(&mut self, is_stalled: bool) -> Option<(RequestId, Result<Allowed, Finish>)> {
         while !self.admission.is_empty() {
             let patience = match self.unanswered.len() {
                 _ if is_stalled => STALLED_PATIENCE,
@@ -115,10 +115,17 @@ impl Guide for ProcessGuide {
                 (id, Answer::Mask(mask)) => {
                     self.unanswered.remove(&id);
                     let allowed = mask.and_then(|masked| self.allowed(id, masked));
-                    return Some((id, allowed.map_err(|rejection| rejection.to_string())));
+                    return Some((id, allowed.map_err(ending)));
                 }
             }
         }
         None
+    }
+}
+
+fn ending(rejection: Rejection) -> Finish {
+    match rejection {
+        Rejection::Invalid(problem) => Finish::ConstraintFailed(problem),
+        Rejection::Unavailable(_) => Finish::GuideUnavailable(rejection.to_string()),
     }
 }

@@ -41,7 +41,7 @@ impl Sequence {
     }
 
     /// Takes in what may come next. Returns how it ended, if it has.
-    pub(crate) fn hear(&mut self, name: RequestId, answer: Result<Allowed, String>) -> Option<Finish> {
+    pub(crate) fn hear(&mut self, name: RequestId, answer: Result<Allowed, Finish>) -> Option<Finish> {
         if name == self.name() {
             self.steerer.hear(answer, self.tokens.len());
         }

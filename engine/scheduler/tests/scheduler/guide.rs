@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
-use plimsoll_protocol::{Constraint, RequestId, TokenId};
+use plimsoll_protocol::{Constraint, Finish, RequestId, TokenId};
 use plimsoll_scheduler::{Allowed, Guide, Mask};
 
 use crate::fake::{VOCAB, hash};
@@ -38,14 +38,14 @@ pub struct State {
     /// How many times each answer has to be asked for in vain.
     pub delay: usize,
     waited: usize,
-    answers: VecDeque<(RequestId, Result<Allowed, String>)>,
+    answers: VecDeque<(RequestId, Result<Allowed, Finish>)>,
 }
 
 impl State {
     fn answer(&mut self, id: RequestId) {
         assert!(self.answers.iter().all(|(other, _)| *other != id), "{id:?} asked twice");
         let (constraint, output) = &self.open[&id];
-        self.answers.push_back((id, allowed(constraint, output)));
+        self.answers.push_back((id, allowed(constraint, output).map_err(Finish::ConstraintFailed)));
     }
 }
 
@@ -74,7 +74,7 @@ impl Guide for FakeGuide {
         self.0.lock().unwrap().open.remove(&id).unwrap();
     }
 
-    fn next(&mut self, _: bool) -> Option<(RequestId, Result<Allowed, String>)> {
+    fn next(&mut self, _: bool) -> Option<(RequestId, Result<Allowed, Finish>)> {
         let mut state = self.0.lock().unwrap();
         state.waited = if state.waited < state.delay { state.waited + 1 } else { 0 };
         if state.waited == 0 { state.answers.pop_front() } else { None }

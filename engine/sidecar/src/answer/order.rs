@@ -48,7 +48,7 @@ impl Order {
             let cost = Cost::of(&generation, request.delivery);
             needs.add(&job, size, cost, generation.steering_bytes(), request.delivery);
             if !is_shared {
-                trials.extend(Trial::of(&job.settings));
+                trials.extend(Trial::of(&job.settings, key.id()));
             }
             jobs.push(Arc::new(job));
         }
@@ -57,9 +57,9 @@ impl Order {
     }
 
     /// Refuses it if one of its constraints is invalid or too costly.
-    pub(crate) async fn try_constraints(&mut self) -> Result<(), ApiError> {
+    pub(crate) async fn try_constraints(&mut self, link: &Link) -> Result<(), ApiError> {
         for trial in std::mem::take(&mut self.trials) {
-            trial.run().await?;
+            trial.run(&link.budget).await?;
         }
         Ok(())
     }

@@ -5,17 +5,16 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use plimsoll_grammar::Rejection;
+use plimsoll_protocol::KeyId;
 use sha2::{Digest, Sha256};
-use tokio::sync::Semaphore;
 
+use crate::budget::Budget;
 use crate::dialect::json;
 use crate::error::{ApiError, offload};
 use crate::request::{Settings, Structure};
 
 const MAX_REMEMBERED: usize = 1024;
 
-/// First come, first served, and for one constraint: a request with many goes to the back after each.
-static TURN: Semaphore = Semaphore::const_new(1);
 /// The digests of the last constraints to pass. Clients send the same few again and again, and those wait for nobody.
 static PASSED: Mutex<VecDeque<[u8; 32]>> = Mutex::new(VecDeque::new());
 
@@ -25,21 +24,26 @@ fn passed() -> MutexGuard<'static, VecDeque<[u8; 32]>> {
 
 pub(super) struct Trial {
     settings: Arc<Settings>,
+    key: KeyId,
+    size: usize,
     digest: [u8; 32],
 }
 
 impl Trial {
     /// That of the constraint in `settings`, if there is one.
-    pub(super) fn of(settings: &Arc<Settings>) -> Option<Self> {
-        let digest = Sha256::digest(json::write(&settings.structure.as_ref()?.constraint)).into();
-        Some(Self { settings: Arc::clone(settings), digest })
+    pub(super) fn of(settings: &Arc<Settings>, key: KeyId) -> Option<Self> {
+        let constraint = &settings.structure.as_ref()?.constraint;
+        // With the key in it, the time that a trial takes says nothing of another key's constraints.
+        let digest = Sha256::digest(json::write(&(key, constraint))).into();
+        Some(Self { settings: Arc::clone(settings), key, size: constraint.size(), digest })
     }
 
-    pub(super) async fn run(self) -> Result<(), ApiError> {
+    /// A turn is for one constraint: a request with many goes to the back after each.
+    pub(super) async fn run(self, budget: &Budget) -> Result<(), ApiError> {
         if passed().contains(&self.digest) {
             return Ok(());
         }
-        let turn = TURN.acquire().await.map_err(|closed| ApiError::Internal(closed.to_string()))?;
+        let turn = budget.trial(self.key, self.size).await;
         let work = move || {
             // The work goes on if the client leaves, so it holds the turn itself.
             let _turn = turn;

@@ -68,6 +68,7 @@ impl Writer {
             }
             Event::Finished(Finish::Matched) => return Ok(Some(self.give(String::new(), Some(Ending::Matched)))),
             Event::Finished(Finish::ConstraintFailed(problem)) => return Err(ApiError::ConstraintFailed(problem)),
+            Event::Finished(Finish::GuideUnavailable(problem)) => return Err(ApiError::NotReady(problem)),
             Event::Finished(Finish::Refused(refusal)) => return Err(refusal.into()),
             Event::Finished(Finish::NotFinite) => {
                 return Err(ApiError::Internal("the model's logits for this request are not finite numbers".into()));

@@ -22,6 +22,8 @@ pub(crate) struct Budget {
     /// For answers that cannot grow in `output`. Each takes all that it can come to at once, and so never waits again.
     pub growth: Pool,
     threads: Pool,
+    /// The one process that tries constraints out.
+    trials: Pool,
 }
 
 impl Budget {
@@ -39,6 +41,7 @@ impl Budget {
         self.output.resize(plan.output_bytes.0);
         self.growth.resize(plan.growth_bytes().0);
         self.threads.resize(TEXT_THREADS as u64);
+        self.trials.resize(1);
     }
 
     pub(crate) fn open_request(&self, key: KeyId) -> Result<Reservation, ApiError> {
@@ -55,6 +58,11 @@ impl Budget {
         let whose = if key == KeyId::default() { "" } else { "this key's share of " };
         let full = || ApiError::Overloaded(format!("waiting requests fill {whose}the queue's {}", self.queue.size()));
         self.queue.take(Ask::bytes(key, size)).ok_or_else(full)
+    }
+
+    /// The turn to try out a constraint of `size` bytes.
+    pub(crate) async fn trial(&self, key: KeyId, size: usize) -> Reservation {
+        self.trials.wait_for(Ask::one(key, size)).await
     }
 
     /// Runs `work` on the text threads when its turn comes. `effort` is a measure of it, in bytes or tokens.

@@ -95,6 +95,7 @@ impl Conversation<'_> {
                         link.deliver(events, load.last_id, next.is_some());
                     }
                     ToSidecar::DeviceFree(free) => self.replica.set_device_free(free),
+                    ToSidecar::GrammarDied(cause) => self.replica.metrics.count_grammar_death(&cause),
                     _ => return Err(out_of_turn()),
                 }
             }
