@@ -3,6 +3,7 @@
 {{- $here := dict "matchLabels" (dict "kubernetes.io/metadata.name" .Release.Namespace) }}
 {{- $operators := dict "matchLabels" (include "plimsoll.selector" . | fromYaml) }}
 {{- $gateways := dict "matchLabels" (include "plimsoll.gateway.selector" . | fromYaml) }}
+{{- $keyChecks := dict "matchExpressions" (list (dict "key" "plimsoll.dev/key-of" "operator" "Exists")) }}
 {{- $fromOperator := dict "namespaceSelector" $here "podSelector" $operators }}
 {{- $fromGateway := dict "namespaceSelector" $here "podSelector" $gateways }}
 
@@ -20,6 +21,7 @@
 {{- end }}
 {{- range $policy.modelNamespaces | default (list .Values.watchNamespace | compact) }}
 {{- $all = append $all (list "models" . (include "plimsoll.modelPods" $ | fromYaml) $modelRules) }}
+{{- $all = append $all (list "key-checks" . $keyChecks (list (dict "from" (list $fromGateway) "ports" (list (dict "port" 8000))))) }}
 {{- end }}
 
 {{- range $all }}

@@ -50,7 +50,7 @@ fn the_api_server_accepts_the_network_policies_and_the_dashboard() {
     let objects = rendered(&[EVERYTHING_ON]);
     let optional: Vec<_> =
         objects.iter().filter(|it| matches!(text(&it["kind"]), "NetworkPolicy" | "ConfigMap")).collect();
-    assert_eq!(optional.len(), 4);
+    assert_eq!(optional.len(), 5);
     for object in optional {
         run("kubectl", &["apply", "--dry-run=server", "--filename=-"], &object.to_string()).unwrap();
     }
