@@ -1,4 +1,4 @@
-# Generated from the chart. Do not edit: docs/install.md shows how to set the image.
+# Generated from the chart. Do not edit: docs/start/install.md shows how to set the image.
 # Apply the CRD first. It is in a file apart, so that deleting this one leaves the models.
 apiVersion: v1
 kind: Namespace

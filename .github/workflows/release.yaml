@@ -1,5 +1,5 @@
 # A tag such as v0.1.0 builds the images and the chart, pushes them, and makes a release.
-# docs/install.md names the variable and the secrets that it needs.
+# docs/start/install.md names the variable and the secrets that it needs.
 name: Release
 
 on:

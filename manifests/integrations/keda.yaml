@@ -1,4 +1,5 @@
-# KEDA scales the model `chat` in the namespace `default`, from zero and back. docs/autoscaling.md says what it needs.
+# KEDA scales the model `chat` in the namespace `default`, from zero and back.
+# docs/guides/autoscaling.md says what it needs.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata: {name: chat, namespace: default}

@@ -3,7 +3,7 @@
 # install_manifest HELM CHART: prints the install without Helm.
 install_manifest() {
   cat <<END
-# Generated from the chart. Do not edit: docs/install.md shows how to set the image.
+# Generated from the chart. Do not edit: docs/start/install.md shows how to set the image.
 # Apply the CRD first. It is in a file apart, so that deleting this one leaves the models.
 apiVersion: v1
 kind: Namespace

@@ -43,5 +43,5 @@ require_cluster_support() {
   obstacle=$(cluster_obstacle)
   [[ -z $obstacle ]] || die "the throwaway cluster cannot run: $obstacle.
 Without Kubernetes:       cargo run --release -p plimsoll -- serve HuggingFaceTB/SmolLM2-135M-Instruct
-On a cluster of your own: follow the Helm steps in docs/install.md"
+On a cluster of your own: follow the Helm steps in docs/start/install.md"
 }

@@ -29,7 +29,7 @@ def is_current(docs: Path) -> bool:
 
 
 def test_stages_merge_a_new_build_replaces_them_and_a_stale_table_is_caught(tmp_path: Path) -> None:
-    shutil.copy(REPO / "docs/gpu-check.md", tmp_path)
+    shutil.copy(REPO / "docs/guides/gpu-check.md", tmp_path)
     ours = [RATE | {"target": 8500, "isMet": False}]
     table_after(tmp_path, "abc", benchmark=stage("passed", "1", targets=ours), kernels=stage("failed", "1", a=[]))
     peer = stage("passed", "2", peer=[RATE | {"name": "vLLM 1.0"}])

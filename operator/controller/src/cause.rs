@@ -4,7 +4,7 @@ use std::fmt;
 
 use plimsoll_protocol as protocol;
 
-/// The reason of a condition or an event. docs/troubleshooting.md says what to do about each.
+/// The reason of a condition or an event. docs/guides/troubleshooting.md says what to do about each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reason {
     Inspecting,

@@ -1,4 +1,4 @@
-"""Checks and measures the CUDA back end on this machine's GPU, with no network. docs/gpu-check.md has the stages."""
+"""Checks and measures the CUDA back end on this machine's GPU, with no network. See docs/guides/gpu-check.md."""
 
 import argparse
 import json

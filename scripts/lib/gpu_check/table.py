@@ -1,4 +1,4 @@
-"""Writes the table of cards in docs/gpu-check.md from the reports in docs/cards."""
+"""Writes the table of cards in docs/guides/gpu-check.md from the reports in docs/guides/cards."""
 
 import argparse
 import re
@@ -73,9 +73,9 @@ def table(folder: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("gpu-table", description=__doc__)
-    parser.add_argument("reports", nargs="*", type=Path, metavar="REPORT", help="to add to docs/cards first")
+    parser.add_argument("reports", nargs="*", type=Path, metavar="REPORT", help="to add to docs/guides/cards first")
     parser.add_argument("--check", action="store_true", help="change nothing, and fail if the table is out of date")
-    parser.add_argument("--docs", type=Path, default=Path(__file__).parents[3] / "docs", help=argparse.SUPPRESS)
+    parser.add_argument("--docs", type=Path, default=Path(__file__).parents[3] / "docs/guides", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.check and given.reports:
         parser.error("--check takes no reports")

@@ -7,7 +7,7 @@
 //! ```
 //!
 //! Where hardware may do either of two things, it does the less friendly one, so that a mistake shows every time.
-//! `docs/simulated-gpu.md` says how to use it, and what it cannot tell.
+//! `docs/internals/simulated-gpu.md` says how to use it, and what it cannot tell.
 
 #![cfg(target_os = "linux")]
 #![expect(unsafe_code, reason = "a C interface, and memory that kernels address by number")]
