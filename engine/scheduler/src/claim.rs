@@ -77,7 +77,7 @@ impl Claim {
     }
 
     /// Whether it may pre-empt `other`.
-    pub(crate) fn beats(&self, other: &Sequence, shares: &Shares) -> bool {
+    fn beats(&self, other: &Sequence, shares: &Shares) -> bool {
         let is_same_key = other.owner.key == self.owner.key;
         if other.id > self.id && self.overdue.is_some_and(|reach| is_same_key || reach == Reach::AllKeys) {
             return true;
@@ -116,17 +116,10 @@ impl Claim {
         pool: &BlockPool,
         lacking: impl FnOnce() -> usize,
     ) -> Vec<RequestId> {
-        let are_all_alike = shares.keys().len() == 1 && !shares.of(self.owner.key).has_batch();
-        if are_all_alike && self.brevity.is_none() && self.overdue.is_none() {
-            return Vec::new();
-        }
-        let mut beaten: Vec<&Sequence> = running.iter().filter(|other| self.beats(other, shares)).collect();
+        let beaten = self.beaten(running.iter(), shares);
         if beaten.is_empty() {
             return Vec::new();
         }
-        beaten.sort_by_cached_key(|other| Reverse(shares.excess(other)));
-
-        // Each victim lowers its owner's share, and so weakens the claim on the next.
         let (lacking, mut freed, mut victims) = (lacking(), 0, Vec::new());
         for other in beaten {
             if (victims.is_empty() || freed < lacking) && self.beats(other, shares) {
@@ -138,5 +131,25 @@ impl Claim {
         victims.iter().for_each(|victim| shares.restart(victim));
         let is_enough = freed >= lacking || victims.len() == running.len();
         victims.iter().filter(|_| is_enough).map(|victim| victim.id).collect()
+    }
+
+    /// All the sequences that it could pre-empt for their room in the guide, in order.
+    pub(crate) fn constrained_victims<'a>(&self, running: &'a [Sequence], shares: &mut Shares) -> Vec<&'a Sequence> {
+        let mut victims = self.beaten(running.iter().filter(|other| other.steerer.is_open()), shares);
+        victims.retain(|other| self.beats(other, shares).then(|| shares.stop(other)).is_some());
+        victims.iter().for_each(|victim| shares.restart(victim));
+        victims
+    }
+
+    /// Those of `others` that it beats, the first to go first. Each that goes lowers its owner's share, and so weakens
+    /// the claim on the next.
+    fn beaten<'a>(&self, others: impl Iterator<Item = &'a Sequence>, shares: &Shares) -> Vec<&'a Sequence> {
+        let are_all_alike = shares.keys().len() == 1 && !shares.of(self.owner.key).has_batch();
+        if are_all_alike && self.brevity.is_none() && self.overdue.is_none() {
+            return Vec::new();
+        }
+        let mut beaten: Vec<&Sequence> = others.filter(|other| self.beats(other, shares)).collect();
+        beaten.sort_by_cached_key(|other| Reverse(shares.excess(other)));
+        beaten
     }
 }

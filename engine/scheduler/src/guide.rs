@@ -9,13 +9,16 @@ pub trait Guide {
     /// Whether it can take `constraint` now. It can if it has no other.
     fn has_room_for(&self, constraint: &Constraint) -> bool;
 
+    /// How many of `open`, from the first on, must be closed for it to take `constraint`. None, if all are not enough.
+    fn closings_for(&self, constraint: &Constraint, open: &[RequestId]) -> Option<usize>;
+
     /// Starts to follow a request, which has generated `output` so far.
     fn open(&mut self, id: RequestId, constraint: Constraint, output: Vec<TokenId>);
 
     /// The request has generated `token`.
     fn advance(&mut self, id: RequestId, token: TokenId);
 
-    /// Forgets the request.
+    /// Forgets the request. Its room is free at once.
     fn close(&mut self, id: RequestId);
 
     /// An answer, or how the request must end for want of one. It waits only as long as is worth it: briefly for

@@ -37,7 +37,6 @@ pub struct Scheduler {
     /// The rows that each of `running` has in the step being made.
     rows: Vec<usize>,
     steps: u64,
-    guide_relieved_at: u64,
     last_id: Option<RequestId>,
     /// The tokens that the open requests have so far.
     open_tokens: usize,
@@ -71,7 +70,6 @@ impl Scheduler {
             shares: Shares::new(&limits),
             rows: Vec::with_capacity(limits.max_sequences),
             steps: 0,
-            guide_relieved_at: 0,
             last_id: None,
             open_tokens: 0,
             kv_full: false,

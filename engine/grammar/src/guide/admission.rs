@@ -14,6 +14,7 @@ const GRAMMAR: (Bytes, usize) = (Bytes::kib(96), 200);
 /// The least that a request is charged, since its matcher will grow.
 const MATCHER: Bytes = Bytes::kib(32);
 
+#[derive(Clone)]
 pub(super) struct Admission {
     room: Bytes,
     /// Each constraint's grammar, and all of its requests' matchers.
@@ -22,21 +23,54 @@ pub(super) struct Admission {
     total: Bytes,
     /// The part of the total that light constraints have.
     light: Bytes,
+    /// What each request gave back whose closing is yet to be confirmed, and their sum.
+    closing: HashMap<RequestId, Bytes>,
+    unconfirmed: Bytes,
 }
 
 impl Admission {
     pub(super) fn new(budget: GuideBudget) -> Self {
         // What is admitted must stay in the cache while another grammar compiles.
         let room = budget.matchers - GuideBudget::TRIAL;
-        Self { room, constraints: BTreeMap::new(), requests: HashMap::new(), total: Bytes(0), light: Bytes(0) }
+        Self {
+            room,
+            constraints: BTreeMap::new(),
+            requests: HashMap::new(),
+            total: Bytes(0),
+            light: Bytes(0),
+            closing: HashMap::new(),
+            unconfirmed: Bytes(0),
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.requests.is_empty()
+        self.requests.is_empty() && self.closing.is_empty()
+    }
+
+    pub(super) fn has_room_for(&self, constraint: &Constraint) -> bool {
+        !self.is_behind() && self.fits(constraint)
+    }
+
+    /// How many of `open`, from the first on, must be released for `constraint` to fit.
+    pub(super) fn releases_for(&self, constraint: &Constraint, open: &[RequestId]) -> Option<usize> {
+        if open.is_empty() || self.is_behind() {
+            return None;
+        }
+        let mut trial = self.clone();
+        let is_enough = |&id: &RequestId| {
+            trial.release(id);
+            trial.fits(constraint)
+        };
+        open.iter().position(is_enough).map(|last| last + 1)
+    }
+
+    /// The child hears of a closing before any later request, so room is free at once. But messages must not pile up.
+    fn is_behind(&self) -> bool {
+        self.unconfirmed > self.room
     }
 
     /// A quarter of the room is kept for light constraints, so that heavy ones cannot shut them out.
-    pub(super) fn has_room_for(&self, constraint: &Constraint) -> bool {
+    fn fits(&self, constraint: &Constraint) -> bool {
         let (held, added) = match self.constraints.get(constraint) {
             Some(charge) => (charge.shared + charge.own, MATCHER),
             None => (Bytes(0), self.expected(constraint) + MATCHER),
@@ -62,8 +96,16 @@ impl Admission {
     }
 
     pub(super) fn release(&mut self, id: RequestId) {
+        let before = self.total;
         self.charge(id, None, Bytes(0));
         self.requests.remove(&id);
+        self.closing.insert(id, before - self.total);
+        self.unconfirmed = self.unconfirmed + (before - self.total);
+    }
+
+    /// The child has been told of a release.
+    pub(super) fn confirm(&mut self, id: RequestId) {
+        self.unconfirmed = self.unconfirmed - self.closing.remove(&id).unwrap_or_default();
     }
 
     /// Sets what a request is charged, and its grammar too if `shared` is given. A grammar goes with its last request.
@@ -124,6 +166,7 @@ mod tests {
         let mut admission = smallest();
         assert_eq!(fill(&mut admission, 0, |_| heavy(0)), 122);
         (0..122).for_each(|id| admission.release(RequestId(id)));
+        (0..122).for_each(|id| admission.confirm(RequestId(id)));
         assert!(admission.is_empty() && admission.constraints.is_empty());
         assert_eq!(fill(&mut admission, 0, heavy), 6);
     }
@@ -137,6 +180,28 @@ mod tests {
         assert_eq!(fill(&mut admission, 1, heavy), 3);
         (1..4).for_each(|id| admission.measured(RequestId(id), huge));
         assert_eq!(fill(&mut admission, 4, |id| Constraint::Regex(id.to_string())), 11);
+    }
+
+    #[test]
+    fn a_grammar_that_requests_share_makes_room_only_with_the_last_of_them() {
+        let mut admission = smallest();
+        fill(&mut admission, 0, |id| heavy(id / 2));
+        let releases =
+            |open: &[u64]| admission.releases_for(&heavy(99), &Vec::from_iter(open.iter().copied().map(RequestId)));
+        assert_eq!([releases(&[0, 2, 4]), releases(&[0, 2, 1, 3])], [None, Some(3)]);
+    }
+
+    #[test]
+    fn room_is_free_as_soon_as_it_is_released_until_the_child_falls_behind() {
+        let mut admission = smallest();
+        let open_and_close = |&id: &u64| {
+            admission.admit(RequestId(id), heavy(id));
+            admission.release(RequestId(id));
+            admission.has_room_for(&heavy(id + 1))
+        };
+        assert_eq!((0..99).take_while(open_and_close).count(), 8);
+        admission.confirm(RequestId(0));
+        assert!(admission.has_room_for(&heavy(9)));
     }
 
     #[test]

@@ -29,8 +29,8 @@ const STALLED_PATIENCE: Duration = Duration::from_millis(20);
 
 /// Follows constraints in `plimsoll guide`.
 ///
-/// Its queues hold at most two messages for each request that is admitted, and a request stays so until the thread has
-/// seen it closed.
+/// Its queues hold a few messages for each request that is admitted, or that the thread is yet to see closed. Both
+/// kinds are bounded by the room.
 pub struct ProcessGuide {
     asks: Sender<(RequestId, Ask)>,
     answers: Receiver<(RequestId, Answer)>,
@@ -90,6 +90,10 @@ impl Guide for ProcessGuide {
         self.admission.has_room_for(constraint)
     }
 
+    fn closings_for(&self, constraint: &Constraint, open: &[RequestId]) -> Option<usize> {
+        self.admission.releases_for(constraint, open)
+    }
+
     fn open(&mut self, id: RequestId, constraint: Constraint, output: Vec<TokenId>) {
         let constraint = self.admission.admit(id, constraint);
         self.send(id, Ask::Open(constraint, output));
@@ -100,6 +104,7 @@ impl Guide for ProcessGuide {
     }
 
     fn close(&mut self, id: RequestId) {
+        self.admission.release(id);
         self.send(id, Ask::Close);
     }
 
@@ -111,7 +116,7 @@ impl Guide for ProcessGuide {
                 _ => PATIENCE.saturating_sub(self.last_asked.elapsed()),
             };
             match self.answers.recv_timeout(patience).ok()? {
-                (id, Answer::Closed) => self.admission.release(id),
+                (id, Answer::Closed) => self.admission.confirm(id),
                 (id, Answer::Mask(mask)) => {
                     self.unanswered.remove(&id);
                     let allowed = mask.and_then(|masked| self.allowed(id, masked));

@@ -8,9 +8,6 @@ use crate::rows;
 use crate::sequence::Sequence;
 use crate::shares::Line;
 
-/// The guide gives room back some time after it is asked to, so it is asked only once in this many steps.
-const GUIDE_LAG: u64 = 4;
-
 /// What a sequence could not get.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Lack {
@@ -112,25 +109,33 @@ impl Scheduler {
             self.kv_full |= lack == Lack::Room;
             return Err(lack);
         }
-        if self.lacks_guide(id) {
-            self.relieve_guide(&claim);
-            if self.lacks_guide(id) {
+        let mut victims = Vec::new();
+        if !self.has_slot_and_blocks(id) {
+            self.kv_full |= self.has_free_slot() && !self.lacks_guide(id);
+            let blocks = || self.waiting[&id].blocks_lacking(&self.pool);
+            victims = claim.victims(&self.running, &mut self.shares, &self.pool, blocks);
+            if victims.is_empty() {
                 return Err(lack);
             }
         }
-        if self.has_free_slot() && self.waiting[&id].blocks_lacking(&self.pool) == 0 {
-            return Ok(());
+        // All at once or none: those that left one at a time would be back before the next had gone.
+        if self.lacks_guide(id) {
+            self.guide_victims(id, &claim).ok_or(lack)?.into_iter().for_each(|victim| self.take_from_guide(victim));
         }
-
-        self.kv_full |= self.has_free_slot();
-        let blocks = || self.waiting[&id].blocks_lacking(&self.pool);
-        for victim in claim.victims(&self.running, &mut self.shares, &self.pool, blocks) {
-            self.preempt(self.running.partition_point(|sequence| sequence.id < victim));
-            if self.waiting[&id].blocks_lacking(&self.pool) == 0 {
-                return Ok(());
+        for victim in victims {
+            if let Some(place) = self.place_of(victim).filter(|_| !self.has_slot_and_blocks(id)) {
+                self.preempt(place);
             }
         }
-        Err(lack)
+        if self.has_slot_and_blocks(id) { Ok(()) } else { Err(lack) }
+    }
+
+    fn place_of(&self, id: RequestId) -> Option<usize> {
+        self.running.binary_search_by_key(&id, |sequence| sequence.id).ok()
+    }
+
+    fn has_slot_and_blocks(&self, id: RequestId) -> bool {
+        self.has_free_slot() && self.waiting[&id].blocks_lacking(&self.pool) == 0
     }
 
     pub(super) fn has_free_slot(&self) -> bool {
@@ -148,23 +153,23 @@ impl Scheduler {
         constraints.any(|(guide, constraint)| !guide.has_room_for(constraint))
     }
 
-    /// Takes a constraint back from the guide: that of a sequence that waits, or else of one that `claim` can pre-empt.
-    fn relieve_guide(&mut self, claim: &Claim) {
-        if self.steps < self.guide_relieved_at + GUIDE_LAG {
-            return;
+    /// Whose constraints must go for that of `id`: first of sequences that wait, then of those that `claim` can pre-empt.
+    fn guide_victims(&mut self, id: RequestId, claim: &Claim) -> Option<Vec<RequestId>> {
+        let waiting = self.waiting_in_guide.iter().rev().map(|id| &self.waiting[id]);
+        let preempted = self.preempted.iter().filter(|sequence| sequence.steerer.is_open());
+        let running = claim.constrained_victims(&self.running, &mut self.shares);
+        let names = Vec::from_iter(waiting.chain(preempted).chain(running).map(Sequence::name));
+        let count = self.guide.as_ref()?.closings_for(self.waiting[&id].steerer.unopened()?, &names)?;
+        Some(names[..count].iter().copied().map(Sequence::id_in).collect())
+    }
+
+    /// Closes the constraint of `id`, which then sits this step out.
+    fn take_from_guide(&mut self, id: RequestId) {
+        match self.place_of(id) {
+            Some(place) => self.preempt(place),
+            None => self.dequeue(id).into_iter().for_each(|sequence| self.preempted.push(sequence)),
         }
-        let mut sequence = match self.waiting_in_guide.last().copied().and_then(|id| self.dequeue(id)) {
-            Some(sequence) => sequence,
-            None => {
-                let victims = self.running.iter().enumerate();
-                let victims = victims.filter(|(_, other)| other.steerer.is_open() && claim.beats(other, &self.shares));
-                let Some((place, _)) = victims.max_by_key(|(_, other)| self.shares.excess(other)) else { return };
-                self.preempt(place);
-                self.preempted.pop().expect("it has just been pre-empted")
-            }
-        };
-        self.guide.iter_mut().for_each(|guide| sequence.leave_guide(guide.as_mut()));
-        self.preempted.push(sequence);
-        self.guide_relieved_at = self.steps;
+        let sequence = self.preempted.iter_mut().rfind(|sequence| sequence.id == id);
+        sequence.into_iter().zip(&mut self.guide).for_each(|(sequence, guide)| sequence.leave_guide(guide.as_mut()));
     }
 }

@@ -10,7 +10,8 @@ use crate::{Allowed, Guide};
 const ID_BITS: u32 = 48;
 
 impl Sequence {
-    fn name(&self) -> RequestId {
+    /// What the guide knows it by.
+    pub(crate) fn name(&self) -> RequestId {
         RequestId(self.id.0 | u64::from(self.closings) << ID_BITS)
     }
 

@@ -7,7 +7,7 @@ use proptest::test_runner::RngSeed;
 
 use crate::behaviour::outputs;
 use crate::fake::VOCAB;
-use crate::guide::up_to;
+use crate::guide::{up_to, weighing};
 use crate::{Engine, limits, request};
 
 /// With one to queue a step behind another, and one for a sequence that has just started to make some use of that.
@@ -162,6 +162,33 @@ fn constraints_that_fill_the_guide_hold_up_neither_a_plain_chat_nor_another_keys
     }
     let alone = Engine::new(limits(256, 1, 64, 256)).run(constrained(1, 3));
     assert_eq!(engine.told[&batch[3]], alone, "the one that left the guide goes on unchanged");
+}
+
+#[test]
+fn a_heavy_constraint_starts_under_an_endless_stream_of_light_ones_and_pre_empts_only_as_many_as_it_needs() {
+    // With its own key, or if it is short, it has a claim at once. Otherwise it has one when it is overdue.
+    for (key, max_tokens, most_steps) in [(2, 99, A_FEW_STEPS), (1, 4, 20), (1, 99, 200)] {
+        let mut engine = Engine::roomy(limits(256, 16, 64, 4096));
+        engine.guide.0.lock().unwrap().most_open = Some(8);
+        let mut numbers = 0..;
+        let mut step = |engine: &mut Engine| {
+            while engine.scheduler.load().waiting < 4 {
+                let number = numbers.next().unwrap();
+                let light = distinct(number, 4, 70 + number as usize % 8 * 4);
+                engine.submit(owned(1, number, Generation { constraint: up_to(99), ..light }));
+            }
+            engine.step();
+        };
+        (0..10).for_each(|_| step(&mut engine));
+        let heavy = Generation { constraint: weighing(4, up_to(99)), ..distinct(9999, 40, max_tokens) };
+        let heavy = engine.submit(owned(key, 9999, heavy));
+        let has_token = |_: &usize| {
+            step(&mut engine);
+            engine.output(heavy) > 0
+        };
+        assert!((0..most_steps).find(has_token).is_some(), "{key} {max_tokens}");
+        assert!(engine.scheduler.load().preemptions <= 4, "{key} {max_tokens}");
+    }
 }
 
 /// How 1,000 batch prompts are sent.

@@ -18,9 +18,22 @@ pub fn failing_at(length: usize) -> Option<Constraint> {
     Some(Constraint::Lark(length.to_string()))
 }
 
+/// The same constraint, but taking the room of `weight` others.
+pub fn weighing(weight: usize, mut constraint: Option<Constraint>) -> Option<Constraint> {
+    if let Some(Constraint::Regex(text) | Constraint::Lark(text)) = &mut constraint {
+        *text += &" ".repeat(weight - 1);
+    }
+    constraint
+}
+
+fn weight(constraint: &Constraint) -> usize {
+    let (Constraint::Regex(text) | Constraint::Lark(text)) = constraint else { panic!("{constraint:?}") };
+    1 + text.matches(' ').count()
+}
+
 pub fn allowed(constraint: &Constraint, output: &[TokenId]) -> Result<Allowed, String> {
     let (Constraint::Regex(length) | Constraint::Lark(length)) = constraint else { panic!("{constraint:?}") };
-    let is_last = output.len() == length.parse().unwrap();
+    let is_last = output.len() == length.trim().parse().unwrap();
     if is_last && matches!(constraint, Constraint::Lark(_)) {
         return Err("too costly".into());
     }
@@ -34,6 +47,7 @@ pub struct FakeGuide(pub Arc<Mutex<State>>);
 #[derive(Default)]
 pub struct State {
     pub open: BTreeMap<RequestId, (Constraint, Vec<TokenId>)>,
+    /// By weight.
     pub most_open: Option<usize>,
     /// How many times each answer has to be asked for in vain.
     pub delay: usize,
@@ -42,6 +56,12 @@ pub struct State {
 }
 
 impl State {
+    fn fits(&self, constraint: &Constraint, closed: &[RequestId]) -> bool {
+        let kept = self.open.iter().filter(|(id, _)| !closed.contains(id));
+        let held: usize = kept.map(|(_, (constraint, _))| weight(constraint)).sum();
+        held == 0 || self.most_open.is_none_or(|most| held + weight(constraint) <= most)
+    }
+
     fn answer(&mut self, id: RequestId) {
         assert!(self.answers.iter().all(|(other, _)| *other != id), "{id:?} asked twice");
         let (constraint, output) = &self.open[&id];
@@ -50,9 +70,12 @@ impl State {
 }
 
 impl Guide for FakeGuide {
-    fn has_room_for(&self, _: &Constraint) -> bool {
-        let state = self.0.lock().unwrap();
-        state.most_open.is_none_or(|most| state.open.len() < most)
+    fn has_room_for(&self, constraint: &Constraint) -> bool {
+        self.0.lock().unwrap().fits(constraint, &[])
+    }
+
+    fn closings_for(&self, constraint: &Constraint, open: &[RequestId]) -> Option<usize> {
+        (0..=open.len()).find(|&count| self.0.lock().unwrap().fits(constraint, &open[..count]))
     }
 
     fn open(&mut self, id: RequestId, constraint: Constraint, output: Vec<TokenId>) {

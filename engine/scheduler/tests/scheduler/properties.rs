@@ -8,7 +8,7 @@ use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
 use crate::fake::REPETITIVE_SEED;
-use crate::guide::{failing_at, up_to};
+use crate::guide::{failing_at, up_to, weighing};
 use crate::{Engine, FREE_ROWS, limits, request};
 
 const CONTEXT: usize = 96;
@@ -36,6 +36,7 @@ fn generations() -> impl Strategy<Value = Generation> {
 fn steered_generations() -> impl Strategy<Value = Generation> {
     let constraints =
         prop_oneof![3 => (0..70usize).prop_map(up_to), 1 => (0..30usize).prop_map(failing_at), 2 => Just(None)];
+    let constraints = (1..4usize, constraints).prop_map(|(weight, constraint)| weighing(weight, constraint));
     (generations(), constraints, 0..30usize, btree_map(0..50u32, -1f32..0.1, 0..3)).prop_map(
         |(plain, constraint, min_tokens, biases)| Generation {
             min_tokens: plain.max_tokens.min(Tokens(min_tokens)),
