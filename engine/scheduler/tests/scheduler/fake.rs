@@ -25,6 +25,8 @@ pub struct FakeBackend {
     pub longest_draft: usize,
     /// The distinct blocks in the tables of the latest step.
     pub blocks_seen: usize,
+    /// How many sequences drew a token in it.
+    pub draws: usize,
 }
 
 pub fn hash(value: impl Hash) -> u64 {
@@ -54,6 +56,7 @@ impl FakeBackend {
             rows_run: 0,
             longest_draft: 0,
             blocks_seen: 0,
+            draws: 0,
         }
     }
 
@@ -80,6 +83,7 @@ impl Backend for FakeBackend {
         let earlier = std::mem::replace(&mut self.latest, vec![Reading::default(); step.readouts.len()]);
         self.rows_run += step.tokens.len();
         self.blocks_seen = step.blocks.iter().collect::<HashSet<_>>().len();
+        self.draws = step.readouts.iter().filter(|readout| matches!(readout.choice, Choice::Sample { .. })).count();
 
         for (row, token) in tokens.iter().enumerate() {
             let (chunk, position) = step.locate(row);

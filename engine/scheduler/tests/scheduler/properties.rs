@@ -70,9 +70,9 @@ fn checked_step(engine: &mut Engine) {
     }
     assert_eq!(was_idle, engine.backend.rows_run == rows_before, "open requests must make progress");
     if !was_idle && ended(engine) == ended_before && engine.scheduler.load().drafted == drafted_before {
-        // All that is held is in the step's tables, but for the rest of the prompts and those that sat it out.
+        // A sequence that drew a token has all of its blocks in the step's tables. Only the others can hold more.
         let (held, seen) = (engine.scheduler.load().kv_used.blocks().0, engine.backend.blocks_seen);
-        let most = engine.scheduler.load().running * Tokens(CONTEXT).blocks().0;
+        let most = seen + (engine.scheduler.load().running - engine.backend.draws) * Tokens(CONTEXT).blocks().0;
         assert!((seen..=most).contains(&held), "{held} blocks held, {seen} in use");
     }
 }
