@@ -35,6 +35,11 @@ pub fn threads() -> usize {
     std::thread::available_parallelism().map_or(1, |threads| threads.get().min(MAX_THREADS))
 }
 
+/// How many files this process may have open, unless there is no limit.
+pub fn open_file_limit() -> Option<usize> {
+    getrlimit(Resource::Nofile).current?.try_into().ok()
+}
+
 /// Lets this process open as many files as its hard limit allows. If that is refused, the soft limit stays.
 pub fn raise_open_file_limit() {
     let files = getrlimit(Resource::Nofile);

@@ -38,6 +38,8 @@ pub const BUFFER: usize = 16 << 10;
 const SEND_BUFFER: usize = 64 << 10;
 /// Permits that only probes may take, so that a port that is full of slow requests is not taken for a dead one.
 const FOR_PROBES: usize = 2;
+/// One port's idle connections get at most this part of the process's files, so that it can still read and spawn.
+const FILES_TO_IDLE: usize = 4;
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(250);
 
 /// What one port may hold.
@@ -86,9 +88,13 @@ pub async fn serve_until(
     limits: impl Fn() -> Limits + Send + Sync + 'static,
     stop: impl Future<Output = ()>,
 ) {
+    let most_idle = plimsoll_host::open_file_limit().map_or(usize::MAX, |files| files / FILES_TO_IDLE);
     let port = Arc::new(Port {
         routes,
-        limits: Box::new(limits),
+        limits: Box::new(move || {
+            let Limits { requests, idle } = limits();
+            Limits { requests, idle: idle.min(most_idle) }
+        }),
         idle: IdleConnections::default(),
         permits: Permits::new(),
         for_probes: Permits::new(),

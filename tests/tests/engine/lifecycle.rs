@@ -1,8 +1,10 @@
 //! Starting, clients that leave, and orders to stop.
 
+use std::process::Command;
+
 use plimsoll_tests::models::{TIED, copy_of, smollm2, tiny};
 use plimsoll_tests::pod::Pod;
-use plimsoll_tests::program::{plimsoll, run};
+use plimsoll_tests::program::{plimsoll, run, wrapped};
 use plimsoll_tests::server::{COMPLETIONS, Server, Signal, anonymous_memory, idle_connections, probe, signal};
 use serde_json::{Value, json};
 
@@ -35,6 +37,16 @@ fn probes_are_answered_whatever_idle_connections_are_open_and_no_stream_is_cut()
     assert!(taken < 10 << 20, "they take {taken} bytes");
     signal(server.worker(), Signal::CONT);
     assert_eq!(stream.last().unwrap()["choices"][0]["finish_reason"], "length");
+}
+
+#[test]
+fn idle_connections_leave_files_to_start_a_process_with() {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", r#"ulimit -n 512 && exec "$0" "$@""#]);
+    let server = Server::start(&mut wrapped(shell, plimsoll("serve").arg(tiny(TIED)))).ready();
+    let _idle = [idle_connections(&server.api, 600), idle_connections(&server.admin, 600)];
+    assert_eq!([probe(&server.api, "/health"), probe(&server.admin, "/readyz")], [200; 2]);
+    assert_eq!(server.complete(&json!({"prompt": "a", "structured_outputs": {"regex": "b"}}))["text"], "b");
 }
 
 #[test]
