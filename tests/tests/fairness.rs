@@ -53,6 +53,23 @@ fn slow_readers_are_paused_with_no_slot_and_no_blocks_and_go_on_unchanged_though
 }
 
 #[test]
+fn a_scored_prompt_does_not_pass_for_unread_output_and_cost_its_stream_the_slot() {
+    let model = with_context(8192);
+    let server = Server::serve(model.path(), "--max-sequences 1 --max-step-tokens 512 --threads 1 --stall-after 600");
+    let [client, ..] = clients(&server);
+    let await_waiting = |count| server.await_report("it waits", |report| report["requests"]["waiting"] == count);
+    let scored = json!({"prompt": vec![7; 500], "echo": true, "logprobs": 0, "max_tokens": 100, "ignore_eos": true});
+    signal(server.worker(), Signal::STOP);
+    let stream = server.stream(COMPLETIONS, &scored);
+    await_waiting(1);
+    let _long = client.send_unread(COMPLETIONS, &json!({"prompt": [7], "max_tokens": 8000, "ignore_eos": true}));
+    await_waiting(2);
+    signal(server.worker(), Signal::CONT);
+    assert_eq!(stream.last().unwrap()["choices"][0]["finish_reason"], "length");
+    assert_eq!(metric(&server, "generations_total"), 1);
+}
+
+#[test]
 fn a_chat_behind_a_thousand_prompts_waits_for_a_few_steps_however_they_are_sent_and_whatever_its_key() {
     let model = with_context(8192);
     let (server, _keys) = serve_with_keys(model.path(), "--threads 1 --max-sequences 64 --kv-tokens 8192");

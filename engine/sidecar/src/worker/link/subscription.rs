@@ -26,7 +26,7 @@ pub(super) struct Route {
     allowance: Allowance,
     /// The step before which a worker first had it.
     arrived: Option<u64>,
-    has_output: bool,
+    outputs: usize,
 }
 
 impl Route {
@@ -36,13 +36,15 @@ impl Route {
 
     pub(super) fn pass_on(&mut self, event: Event, step: u64, budget: &Budget) -> Flow {
         let is_output = matches!(event, Event::Output(_));
-        if is_output && !std::mem::replace(&mut self.has_output, true) {
+        self.outputs += usize::from(is_output);
+        if is_output && self.outputs == 1 {
             _ = self.messages.try_send(Message::Waited(step - self.arrived.unwrap_or(step)));
         }
         if self.messages.try_send(Message::Event(event)).is_err() {
             return Flow::End;
         }
-        let unsent = self.messages.max_capacity() - self.messages.capacity();
+        // A prompt's scores come a step's worth at a time, however fast the client reads, and are paid for already.
+        let unsent = (self.messages.max_capacity() - self.messages.capacity()).min(self.outputs);
         let Some(owed) = is_output.then(|| self.allowance.spend_token(unsent, budget)).flatten() else {
             return Flow::GoOn;
         };
@@ -70,7 +72,7 @@ impl Subscription {
         // Room for an event for each token, its start and its end, and one of each other message.
         let (sender, messages) = mpsc::channel(longest.0 + 5);
         let account = Arc::clone(&allowance.account);
-        let key = add(Route { messages: sender, allowance, arrived: None, has_output: false });
+        let key = add(Route { messages: sender, allowance, arrived: None, outputs: 0 });
         Self { steps_to_first_token: 0, link, key, messages, account }
     }
 
