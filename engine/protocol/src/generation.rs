@@ -64,6 +64,8 @@ pub struct Generation {
     pub cache_scope: CacheScope,
     /// Whose share it runs in.
     pub owner: Owner,
+    /// The id that it was first submitted with. One that is resumed keeps its place in line by this.
+    pub first_id: Option<RequestId>,
 }
 
 impl Generation {
@@ -85,6 +87,7 @@ impl Generation {
             constraint: None,
             cache_scope: CacheScope::default(),
             owner: Owner::default(),
+            first_id: None,
         }
     }
 

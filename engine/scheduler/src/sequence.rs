@@ -21,6 +21,8 @@ const REDONE_PER_STEP: usize = 64;
 pub(crate) struct Sequence {
     pub id: RequestId,
     pub owner: Owner,
+    /// Its id, or the one that it had before it was resumed.
+    pub first_id: RequestId,
     /// The latest step that it sat out.
     pub last_missed: u64,
     /// The most tokens that it has ever had computed.
@@ -70,6 +72,7 @@ impl Sequence {
         Self {
             id,
             owner: generation.owner,
+            first_id: generation.first_id.unwrap_or(id),
             last_missed: 0,
             furthest: 0,
             grace: 0,

@@ -12,6 +12,7 @@ use crate::sequence::Sequence;
 /// The lines that a key's requests stand in. In all but the last, one with fewer sequences running is ahead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Line {
+    /// By its first submission, so that a stream that was paused does not queue twice.
     Oldest,
     /// By the tokens that it is expected to come to, with its constraint counted as some more.
     Shortest,
@@ -21,11 +22,12 @@ pub(crate) enum Line {
     Smallest,
 }
 
-type Place = (Line, u32, u32, RequestId);
+type Place = (Line, u32, u64, RequestId);
 
 /// A waiting sequence, as it was when it began to wait.
 #[derive(Clone, Copy)]
 struct Demand {
+    first_id: RequestId,
     length: u32,
     expected_length: u32,
     needs_guide: bool,
@@ -74,9 +76,9 @@ impl Share {
         let running = self.running_of(request) as u32;
         let shortest = if demand.needs_guide { Line::ShortestGuided } else { Line::Shortest };
         Some([
-            (Line::Oldest, running, 0, id),
-            (shortest, running, demand.expected_length, id),
-            (Line::Smallest, demand.needs_guide.into(), demand.length, id),
+            (Line::Oldest, running, demand.first_id.0, id),
+            (shortest, running, demand.expected_length.into(), id),
+            (Line::Smallest, demand.needs_guide.into(), demand.length.into(), id),
         ])
     }
 
@@ -147,6 +149,7 @@ impl Shares {
 
     pub(crate) fn enqueue(&mut self, sequence: &Sequence) {
         let demand = Demand {
+            first_id: sequence.first_id,
             length: sequence.length() as u32,
             expected_length: (sequence.size() + sequence.expected_output()) as u32,
             needs_guide: sequence.steerer.unopened().is_some(),

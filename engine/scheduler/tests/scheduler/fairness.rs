@@ -124,6 +124,20 @@ fn requests_that_are_alike_run_in_order_and_nothing_is_redone() {
 }
 
 #[test]
+fn one_that_is_resumed_keeps_its_place_ahead_of_those_that_came_later() {
+    let mut engine = Engine::roomy(limits(512, 1, 64, 4096));
+    let stream = owned(0, 0, distinct(0, 4, 400));
+    let paused = engine.submit(stream.clone());
+    (1..9).for_each(|number| _ = engine.submit(owned(0, number, distinct(number, 4, 100))));
+    engine.steps(130);
+    engine.scheduler.cancel(paused);
+    engine.steps(90);
+    let resumed = Generation { resumed: outputs(&engine.told[&paused]), first_id: Some(paused), ..stream };
+    // The one that runs has 10 steps left, and the shortest may have its turn.
+    assert!(engine.steps_to_first_token(resumed) <= 110 + A_FEW_STEPS);
+}
+
+#[test]
 fn a_chat_with_no_limit_takes_the_slot_of_one_that_has_run_for_long() {
     let mut engine = Engine::roomy(limits(512, 2, 64, 4096));
     (0..2).for_each(|number| _ = engine.submit(owned(0, number, free_to_stop(distinct(number, 4, 500)))));

@@ -164,6 +164,7 @@ impl<Route> Docket<Route> {
         self.last_id.0 += 1;
         self.sent.insert(self.last_id, key);
         let entry = self.open.get_mut(&key)?;
+        entry.generation.first_id.get_or_insert(self.last_id);
         entry.attempt = Some(Attempt { id: self.last_id, has_started: false, scored: 0 });
         Some(ToWorker::Submit(self.last_id, entry.what_is_left(max_context)))
     }

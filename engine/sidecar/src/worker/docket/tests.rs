@@ -145,6 +145,18 @@ fn only_a_limit_that_the_user_did_not_give_follows_a_smaller_context() {
     assert_eq!(max_tokens, [Tokens(54), Tokens(90)]);
 }
 
+#[test]
+fn a_request_that_is_resumed_names_its_first_id() {
+    let mut docket = Docket::new();
+    let key = docket.add(Generation::greedy(vec![0], Tokens(9)), false, ());
+    let Some(ToWorker::Submit(first, _)) = docket.next_order(CONTEXT, MAX_OPEN) else { panic!() };
+    docket.deliver(vec![(first, Event::Output(scored(1)))], |_, _| Flow::Pause);
+    docket.resume(key);
+    assert!(matches!(docket.next_order(CONTEXT, MAX_OPEN), Some(ToWorker::Cancel(_))));
+    let Some(ToWorker::Submit(second, resumed)) = docket.next_order(CONTEXT, MAX_OPEN) else { panic!() };
+    assert!(second > first && resumed.first_id == Some(first));
+}
+
 /// Two requests that have each been in two deaths.
 fn two_suspects() -> (Docket<usize>, [Key; 2]) {
     let mut docket = Docket::new();
