@@ -71,16 +71,22 @@ impl Directory {
         let namesake = self.get(namespace, name).and_then(|model| Ok((model.listing()?, model)));
         if let Ok((listing, model)) = &namesake
             && serves(listing)
+            && !listing.is_pending
         {
             return Ok((model.clone(), name.into()));
         }
         let listed = self.within(namespace);
         let serving = listed.iter().filter(|(_, listing)| serves(listing));
-        match serving.min_by_key(|(model, _)| name_rank(&model.id.name, name)) {
+        match serving.min_by_key(|(model, listing)| rank(model, listing, name)) {
             Some((model, _)) => Ok((model.clone(), name.into())),
             None => namesake.map(|(listing, model)| (model, listing.served_names.first().map_or(name, |it| it).into())),
         }
     }
+}
+
+/// A name means the model of least rank. One that is pending may never serve, so it takes no name from one that does.
+pub(crate) fn rank<'a>(model: &'a Model, listing: &Listing, name: &str) -> impl Ord + use<'a> {
+    (listing.is_pending, name_rank(&model.id.name, name))
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use http::{Method, Request};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
+use crate::directory::rank;
 use crate::error::{Dialect, Error};
 use crate::forward::{KeepAlive, Outgoing, forward};
 use crate::model::{Listing, Model};
@@ -131,15 +132,14 @@ fn list(gateway: &Gateway, namespace: Option<&str>, name: Option<&str>) -> Resul
     if let Some(name) = name.map(decoded) {
         return Ok(Json(card(&name, &*find(gateway, namespace, &name)?.0.listing()?)).into_response());
     }
-    let mut cards = std::collections::BTreeMap::new();
-    for (model, listing) in gateway.directory.within(namespace.unwrap_or(&gateway.settings.default_namespace)) {
-        for name in &listing.served_names {
-            if *name == model.id.name || !cards.contains_key(name) {
-                cards.insert(name.clone(), card(name, &listing));
-            }
-        }
+    let listed = gateway.directory.within(namespace.unwrap_or(&gateway.settings.default_namespace));
+    let mut names = Vec::new();
+    for (model, listing) in &listed {
+        names.extend(listing.served_names.iter().map(|name| (name, rank(model, listing, name), listing)));
     }
-    Ok(catalogue(cards.into_values()))
+    names.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
+    names.dedup_by_key(|(name, ..)| *name);
+    Ok(catalogue(names.into_iter().map(|(name, _, listing)| card(name, listing))))
 }
 
 /// Answers for a model with no replica what clients poll it for, so that they neither wait nor wake it.

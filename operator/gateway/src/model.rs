@@ -41,6 +41,8 @@ impl fmt::Display for ModelId {
 pub struct Listing {
     /// The names that its replicas answer to.
     pub served_names: Vec<String>,
+    /// Whether the operator has yet to apply it, so that those are only the names that its spec asks for.
+    pub is_pending: bool,
     /// When it was created, in seconds since 1970.
     pub created: i64,
     /// The most tokens in a request, once that is known.

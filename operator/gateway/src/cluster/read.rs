@@ -41,6 +41,7 @@ pub(super) fn listing(model: &Stored) -> Option<(ModelId, Listing)> {
         // Only the reason, since a condition's message is for those who may read the resource.
         state: format!("Its state: {state}"),
         key,
+        is_pending: status.served_names.is_empty(),
         served_names: if status.served_names.is_empty() { names_in_spec(model) } else { status.served_names },
     };
     model.metadata.deletion_timestamp.is_none().then_some((id, listing))
@@ -109,6 +110,8 @@ mod tests {
         assert_eq!(names(json!({"model": {"uri": "hf://acme/tiny@v2"}})), ["chat", "acme/tiny"]);
         assert_eq!(names(json!({"model": {"uri": "hf://acme/tiny"}, "servedNames": ["acme/own"]})), ["acme/own"]);
         assert_eq!(names(json!({"model": {"uri": "pvc://acme/tiny"}})), ["chat"]);
+        let statuses = [json!(null), json!({"servedNames": ["chat"]})];
+        assert_eq!(statuses.map(|status| listed(json!({}), status).is_pending), [true, false]);
     }
 
     #[test]

@@ -69,6 +69,25 @@ fn no_other_namespace_can_take_a_name_that_the_default_one_serves() {
 }
 
 #[test]
+fn a_resource_that_has_not_been_applied_takes_no_name_from_one_that_has() {
+    let front = Front::start("--hold-seconds 0");
+    let set = |model, listing| front.gateway.directory.set_model(&id(model), Some(listing));
+    let newcomer = |is_pending| Listing { is_pending, created: 2, ..listing(&["a", "org/id"]) };
+    set("default/b", Listing { created: 1, ..listing(&["a", "org/id"]) });
+    front.gateway.directory.set_replica(&id("default/b"), "b-0", Some(Scripted::start().always(200)));
+    let listed = || [0, 1].map(|at| front.get("/v1/models").json::<Value>().unwrap()["data"][at]["created"].take());
+    let answers = || ["a", "org/id"].map(|name| front.post("/v1/completions", &json!({"model": name})));
+
+    set("default/a", newcomer(true));
+    assert_eq!(answers().map(answerer), ["b-0"; 2]);
+    assert_eq!(listed(), [1, 1]);
+
+    set("default/a", newcomer(false));
+    answers().into_iter().for_each(|answer| assert_refused(answer, 503, "default/a has had no ready replica"));
+    assert_eq!(listed(), [2, 2]);
+}
+
+#[test]
 fn a_route_that_the_gateway_does_not_know_is_not_taken_for_a_model() {
     let front = Front::start("--default-namespace team");
     for path in ["/v1/embeddings", "/team/v1/embeddings", "/v1/audio/speech", "/v2/rerank", "/v1beta/models", "/embed"]
