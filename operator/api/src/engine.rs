@@ -22,6 +22,9 @@ pub struct PinnedEngine {
     pub image: String,
     /// The engine's image on a GPU, likewise.
     pub cuda_image: String,
+    /// `spec.pod.image`, while that takes the place of both.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub own_image: Option<String>,
     /// The version of the flags that those images take.
     pub interface: i32,
     /// Whether no pod has yet been ready on them. If they cannot be pulled, the operator's then take their place.

@@ -52,15 +52,17 @@ pub(crate) struct Choice {
 
 impl Pin {
     pub fn new(valid: &Valid, recovery: &Recovery, Given { pinned, deployed, offered, update }: Given) -> Self {
-        let (inputs, has_own_image) = (inputs(valid.model, recovery), valid.spec.pod.image.is_some());
+        let (inputs, own_image) = (inputs(valid.model, recovery), &valid.spec.pod.image);
+        let has_own_image = own_image.is_some();
         let stalled = valid.model.status.condition("Stalled");
         let cannot_pull = stalled.is_some_and(|it| it.reason == Reason::ImageUnavailable.to_string());
         let can_take_edit = |pinned: &PinnedEngine| {
             let has_flags = (least_interface(valid)..=offered.interface).contains(&pinned.interface);
-            has_flags && !has_own_image && !pinned.image.is_empty()
+            has_flags && pinned.own_image == *own_image && (has_own_image || !pinned.image.is_empty())
         };
         let kept = pinned
-            .filter(|_| valid.spec.engine_update.unwrap_or(update) == EngineUpdate::Pinned)
+            // No upgrade changes an image of the user's, so none may change the flags that it is given.
+            .filter(|_| has_own_image || valid.spec.engine_update.unwrap_or(update) == EngineUpdate::Pinned)
             // Mending the chart's values must mend a model that has never run. One that has waits for its registry.
             .filter(|pinned| !(pinned.is_untried && cannot_pull))
             .filter(|pinned| pinned.inputs == inputs || can_take_edit(pinned));
@@ -81,6 +83,7 @@ impl Pin {
             record: PinnedEngine {
                 image,
                 cuda_image,
+                own_image: own_image.clone(),
                 interface: engine.interface,
                 is_untried: is_untried && !has_own_image,
                 inputs,
@@ -165,6 +168,24 @@ mod tests {
         let own = pass(&model(json!({"pod": {"image": "own"}})), Some(&first()), "newer", 1).pinned;
         assert_eq!(upgraded(&own, &model(json!({"pod": {"image": "own"}})), 2), (String::new(), false));
         assert_eq!(upgraded(&own, &model(json!({})), 2), ("new".into(), true));
+    }
+
+    #[test]
+    fn the_users_own_image_is_given_no_newer_flag_until_it_is_replaced() {
+        let with_image = |image: &str, mut spec: Value| {
+            model({
+                spec["pod"] = json!({"image": image});
+                spec
+            })
+        };
+        let unedited = with_image("own", json!({}));
+        let released = PinnedEngine { interface: 2, inputs: inputs(&unedited, &Recovery::default()), ..first() };
+        let upgraded = pass(&unedited, Some(&released), "new", 2).pinned;
+        let interface = |image, spec| pin(&with_image(image, spec), Some(&upgraded), "new").engine.interface;
+        assert_eq!(interface("own", json!({"apiKeySecret": {"name": "s"}})), 2);
+        assert_eq!(interface("own", json!({"engineUpdate": "Automatic"})), 2);
+        assert_eq!(interface("own", json!({"apiKeysSecret": {"name": "s"}})), Engine::INTERFACE);
+        assert_eq!(interface("newer", json!({})), Engine::INTERFACE);
     }
 
     #[test]

@@ -52,9 +52,14 @@ pub(crate) fn outdated(valid: &Valid, pinned: &Engine, offered: &Engine) -> Opti
     };
     let keeps_old_key = valid.model.keys().is_some() && !pinned.checks_files();
     let loss = if keeps_old_key { ", which reads its API key only as a pod starts" } else { "" };
-    let advice = format!("To roll them onto {could_have}, set spec.engineUpdate: Automatic");
-    ((has != could_have || keeps_old_key) && valid.spec.pod.image.is_none())
-        .then(|| warning("EnginePinned", format!("The pods stay on {has}{loss}. {advice}")))
+    let message = match &valid.spec.pod.image {
+        Some(own) => keeps_old_key
+            .then(|| format!("The pods stay on {own}{loss}. Put an image of the operator's release in spec.pod.image")),
+        None => (has != could_have || keeps_old_key).then(|| {
+            format!("The pods stay on {has}{loss}. To roll them onto {could_have}, set spec.engineUpdate: Automatic")
+        }),
+    };
+    message.map(|message| warning("EnginePinned", message))
 }
 
 /// That pods are stopped before others are ready, since they would answer without `keys`.
@@ -110,7 +115,8 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::fixtures::{model, object, ready, sighting};
+    use crate::fixtures::{engine, model, object, ready, sighting};
+    use crate::validate::validate;
 
     fn reasons(spec: Value, modes: &[&str]) -> Vec<String> {
         let claim = object(json!({"metadata": {"name": "c"}, "spec": {"accessModes": modes}}));
@@ -125,6 +131,16 @@ mod tests {
         assert_eq!(reasons(json!({"replicas": 2}), &["ReadWriteOnce"]), ["ReadWriteOnceClaim"]);
         assert!(reasons(json!({"replicas": 1}), &["ReadWriteOnce"]).is_empty());
         assert!(reasons(json!({"replicas": 2}), &["ReadWriteOnce", "ReadOnlyMany"]).is_empty());
+    }
+
+    #[test]
+    fn an_engine_that_misses_a_revoked_key_is_warned_of_whoever_chose_its_image() {
+        for pod in [json!({}), json!({"image": "own"})] {
+            let model = model(json!({"apiKeySecret": {"name": "s"}, "pod": pod}));
+            let said = |interface| outdated(&validate(&model).unwrap(), &Engine { interface, ..engine() }, &engine());
+            assert!(said(2).unwrap().message.contains("reads its API key only as a pod starts"));
+            assert_eq!(said(3), None);
+        }
     }
 
     #[test]
