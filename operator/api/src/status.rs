@@ -48,6 +48,9 @@ pub struct ModelDeploymentStatus {
     /// The model that was last found. It stands for as long as `spec.model.uri` is the same.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<InspectedModel>,
+    /// The model that was served before an edit named another, until its pods are gone. Undoing the edit returns to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub previous_model: Option<InspectedModel>,
     /// The last inspection, if it failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failed_inspection: Option<FailedInspection>,

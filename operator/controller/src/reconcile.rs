@@ -103,6 +103,7 @@ async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings:
     }
     let current: Vec<_> = pods.iter().filter(|seen| seen.is_live() && seen.is_of(&pinned.template)).collect();
     pinned.is_untried &= !current.iter().any(|seen| seen.is_ready());
+    findings.previous_model.take_if(|_| pods.iter().filter(|seen| seen.is_live()).count() == current.len());
     findings.served_names = valid.served_names();
     (findings.template, findings.engine) = (Some(pinned.template.clone()), Some(pinned));
 

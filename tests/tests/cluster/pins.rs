@@ -36,6 +36,36 @@ fn a_backup_that_is_applied_serves_its_commit_and_not_the_branchs() {
 
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
+fn undoing_a_refused_edit_of_the_uri_keeps_the_commit() {
+    let hub = StandInHub::serve(node_address(), "org/tiny", &tiny(TIED));
+    let namespace = Namespace::new("undone");
+    let pod = json!({"env": [{"name": "HF_ENDPOINT", "value": hub.url()}]});
+    let model = namespace.deploy("chat", json!({"model": {"uri": "hf://org/tiny"}, "replicas": 0, "pod": pod}));
+    let edit = |uri: &str, context: u32, outcome: &str| {
+        model.edit(json!({"model": {"uri": uri}, "limits": {"maxContext": context}}));
+        model.reaches(outcome);
+        let mut deployment = namespace.get("deployment", "chat");
+        let deployed = deployment["spec"]["template"]["spec"]["initContainers"][0]["args"][1].take();
+        (text(&deployed).rsplit('@').next().unwrap().to_owned(), model.status()["previousModel"]["commit"].take())
+    };
+    let (applied, refused) = ("Ready=True ScaledToZero", "Stalled=True InvalidSizing");
+    model.reaches(applied);
+    // As it would be had the branch moved on since.
+    let commit = "ab".repeat(20);
+    let patch = json!({"status": {"model": {"commit": commit}}}).to_string();
+    namespace.kubectl(&["patch", "md", "chat", "--subresource=status", "--type=merge", "--patch", &patch]);
+    assert_eq!(edit("hf://org/tiny", 64, applied), (commit.clone(), Value::Null));
+
+    let newer = format!("hf://org/tiny@{}", hub.commit());
+    for uri in ["hf://org/tiny@main", &newer] {
+        assert_eq!(edit(uri, 99_999, refused), (commit.clone(), json!(commit)));
+    }
+    assert_eq!(edit("hf://org/tiny", 64, applied), (commit, Value::Null));
+    assert_eq!(edit(&newer, 64, applied), (hub.commit().into(), Value::Null));
+}
+
+#[test]
+#[ignore = "needs the test cluster: run scripts/test-cluster"]
 fn what_the_released_operator_stored_keeps_its_pins_and_its_history() {
     let stored: Value = serde_yaml::from_str(include_str!("../../released/resources-87d105b.yaml")).unwrap();
     let namespace = Namespace::new("stored");

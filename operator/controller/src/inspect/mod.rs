@@ -50,6 +50,9 @@ pub(crate) async fn inspect(
     abandon(context, model, &attempts, Some(&job)).await?;
     match decide(&job, &attempts, findings.failed_inspection.as_ref(), model.generation(), Timestamp::now()) {
         Next::Use(found) => {
+            // The edit may yet be refused or undone, and the branch may have moved since the pods' commit.
+            let served = findings.model.take().filter(|known| findings.engine.is_some() && !model.asks_for(known));
+            findings.previous_model = findings.previous_model.take().or(served);
             let known = findings.model.insert(stored::write_model(uri, &found));
             // An image of the user's may give none, and is not asked again.
             known.fingerprint = known.fingerprint.take().or(takes_fingerprint.then(String::new));

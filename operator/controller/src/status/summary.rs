@@ -21,6 +21,7 @@ use crate::warnings;
 pub(crate) struct Findings {
     pub warnings: Vec<Warning>,
     pub model: Option<InspectedModel>,
+    pub previous_model: Option<InspectedModel>,
     pub failed_inspection: Option<FailedInspection>,
     pub api_key: Option<ApiKeyStatus>,
     pub planned: Option<PlanFigures>,
@@ -42,12 +43,16 @@ impl Findings {
     pub fn remembered(model: &Model) -> Self {
         let recovery = recover::in_force(model);
         let backup = model.backed_up_status().unwrap_or_default();
-        let ModelDeploymentStatus { model, engine, failed_inspection, served_names, api_key, .. } =
-            model.status.clone();
-        let (model, engine) = (model.or(backup.model), engine.or(backup.engine));
+        let ModelDeploymentStatus { engine, failed_inspection, served_names, api_key, .. } = model.status.clone();
+        let found = if model.status.model.is_some() { &model.status } else { &backup };
+        let (latest, previous) = (found.model.clone(), found.previous_model.clone());
+        let is_asked_for = |found: &Option<_>| found.as_ref().is_some_and(|found| model.asks_for(found));
+        let is_undone = !is_asked_for(&latest) && is_asked_for(&previous);
+        let (model, previous_model) = if is_undone { (previous, None) } else { (latest, previous) };
+        let engine = engine.or(backup.engine);
         // Whoever may read the resource could test guesses against it.
         let api_key = api_key.map(|status| ApiKeyStatus { verifier: None, ..status });
-        Self { model, engine, failed_inspection, served_names, api_key, recovery, ..Self::default() }
+        Self { model, previous_model, engine, failed_inspection, served_names, api_key, recovery, ..Self::default() }
     }
 }
 
@@ -106,6 +111,7 @@ impl Summary {
             served_names: findings.served_names,
             api_key: findings.api_key,
             model: findings.model,
+            previous_model: findings.previous_model,
             failed_inspection: findings.failed_inspection,
             plan: (planned.is_some() || measured.is_some()).then_some(PlanStatus { limits, planned, measured }),
             oom,
