@@ -44,5 +44,7 @@ fn a_backup_of_it_that_is_applied_keeps_its_commit_and_its_engine() {
         assert_eq!(json!(Findings::remembered(&restored).model), backup["status"]["model"]);
         let engine = json!(pinned_now(&restored, false));
         assert!(["image", "cudaImage", "interface"].iter().all(|it| engine[it] == backup["status"]["engine"][it]));
+        // That engine listens on IPv4 only.
+        assert_eq!(crate::children::service(&restored, false).spec.unwrap().ip_family_policy, None);
     }
 }

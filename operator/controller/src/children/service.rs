@@ -20,7 +20,9 @@ pub(crate) fn service(model: &Model, is_fenced: bool) -> Service {
     };
     let mut selector = selector(model);
     selector.extend(model.keys().filter(|_| is_fenced).map(keys::label));
-    let is_dual_stack = model.status.engine.as_ref().is_none_or(|pinned| Engine::is_dual_stack(pinned.interface));
+    // A restored resource has its pin before its status does, and a Service keeps a second family once it has one.
+    let pinned = model.status.engine.clone().or_else(|| model.backed_up_status()?.engine);
+    let is_dual_stack = pinned.is_none_or(|pinned| Engine::is_dual_stack(pinned.interface));
     let ip_family_policy = is_dual_stack.then(|| "PreferDualStack".into());
     let spec =
         ServiceSpec { selector: Some(selector), ports: Some(vec![port]), ip_family_policy, ..ServiceSpec::default() };
