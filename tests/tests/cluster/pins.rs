@@ -17,17 +17,21 @@ fn a_backup_that_is_applied_serves_its_commit_and_not_the_branchs() {
     let hub = StandInHub::serve(node_address(), "org/tiny", &tiny(TIED));
     let namespace = Namespace::new("backup");
     let pod = json!({"env": [{"name": "HF_ENDPOINT", "value": hub.url()}]});
-    let model = namespace.deploy("chat", json!({"model": {"uri": "hf://org/tiny"}, "replicas": 0, "pod": pod}));
+    let spec = json!({"model": {"uri": "hf://org/tiny"}, "replicas": 0, "pod": pod});
+    let model = namespace.deploy("chat", spec.clone());
     model.reaches("Ready=True ScaledToZero");
     // As it would be had the branch moved on since, and the operator been upgraded.
     let (commit, image) = ("ab".repeat(20), "example.com/plimsoll:then");
-    let backup = namespace.kubectl(&["get", "md", "chat", "--output=yaml"]);
+    let backup = namespace.kubectl(&["get", "md", "--output=yaml"]);
+    let backup = run("grep", &["-vE", "^    (resourceVersion|uid):"], &backup).unwrap();
     let backup = backup.replace(hub.commit(), &commit).replace("localhost/plimsoll:dev", image);
 
     for how in ["--server-side=false", "--server-side"] {
         namespace.kubectl(&["delete", "md", "chat", "--cascade=foreground"]);
-        let fresh: String = backup.split_inclusive('\n').filter(|line| !line.starts_with("  uid:")).collect();
-        run("kubectl", &["apply", how, "--filename=-"], &fresh).unwrap();
+        run("kubectl", &["apply", how, "--filename=-"], &backup).unwrap();
+        model.reaches("Ready=True ScaledToZero");
+        // The manifest still applies over it, and that takes the backup out of the annotation.
+        namespace.deploy("chat", plimsoll_tests::models::merged(spec.clone(), &json!({"limits": {"maxContext": 64}})));
         model.reaches("Ready=True ScaledToZero");
         let sidecar = &namespace.get("deployment", "chat")["spec"]["template"]["spec"]["initContainers"][0];
         assert_eq!((text(&sidecar["args"][1]), text(&sidecar["image"])), (&*format!("hf://org/tiny@{commit}"), image));
