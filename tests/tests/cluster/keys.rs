@@ -57,8 +57,12 @@ fn no_pod_answers_without_the_specs_keys_whatever_stalls_the_rollout() {
     // An edit that cannot be applied at all.
     set_secret(&namespace, "second", json!({"key": "two"}));
     let with_first = model.pod_names();
+    let first_label = model.pods()[0]["metadata"]["labels"]["plimsoll.dev/keys"].take();
     model.edit(json!({"apiKeySecret": {"name": "second"}, "limits": {"maxContext": 99_999}}));
     model.reaches("Ready=False InvalidSizing");
+    // An ending pod still takes requests for a moment, so stopping it is not enough.
+    let selected = namespace.get("service", "chat")["spec"]["selector"]["plimsoll.dev/keys"].take();
+    assert!(selected.is_string() && selected != first_label, "{selected}");
     locks_out(&model, &with_first, "one");
     model.edit(json!({"limits": {"maxContext": null}}));
     model.serves();
