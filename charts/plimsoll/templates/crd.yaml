@@ -1986,6 +1986,10 @@ spec:
                     description: The version of the flags that those images take.
                     format: int32
                     type: integer
+                  ownImage:
+                    description: '`spec.pod.image`, while that takes the place of both.'
+                    nullable: true
+                    type: string
                   template:
                     description: A digest of the Deployment's pod template.
                     type: string
@@ -2428,6 +2432,79 @@ spec:
                         nullable: true
                         type: string
                     type: object
+                type: object
+              previousModel:
+                description: The model that was served before an edit named another, until its pods are gone. Undoing the edit returns to it.
+                nullable: true
+                properties:
+                  commit:
+                    description: The commit that every replica serves, if the model is on a hub.
+                    nullable: true
+                    type: string
+                  diskBytes:
+                    description: The size of its files.
+                    format: int64
+                    type: integer
+                  fingerprint:
+                    description: The fingerprint of the files that every replica serves, if the model is on a claim and its engine checks that.
+                    nullable: true
+                    type: string
+                  shape:
+                    description: The sizes that the plan is made from.
+                    properties:
+                      dtype:
+                        description: How the weights are stored.
+                        type: string
+                      headDim:
+                        description: Width of one head.
+                        format: int64
+                        type: integer
+                      heads:
+                        description: Query heads.
+                        format: int64
+                        type: integer
+                      hidden:
+                        description: Width of the residual stream.
+                        format: int64
+                        type: integer
+                      intermediate:
+                        description: Width of the MLP.
+                        format: int64
+                        type: integer
+                      kvHeads:
+                        description: Key and value heads.
+                        format: int64
+                        type: integer
+                      layers:
+                        description: Decoder layers.
+                        format: int64
+                        type: integer
+                      maxPositions:
+                        description: The longest context that the model supports.
+                        format: int64
+                        type: integer
+                      qkNorm:
+                        description: Whether each head's query and key are normalised.
+                        type: boolean
+                      qkvBias:
+                        description: Whether the query, key and value projections add a bias.
+                        type: boolean
+                      quantizationGroup:
+                        description: If the layers' matrices are quantised to 4 bits, how many inputs share a scale.
+                        format: int64
+                        nullable: true
+                        type: integer
+                      tiedEmbeddings:
+                        description: Whether the output head is the embedding table.
+                        type: boolean
+                      vocab:
+                        description: Rows of the embedding table.
+                        format: int64
+                        type: integer
+                    type: object
+                  uri:
+                    description: The uri that was inspected.
+                    type: string
                 type: object
               readyReplicas:
                 description: Pods that take requests.
