@@ -1,4 +1,4 @@
-# docs/start/install.md describes each value.
+# docs/start/install.md shows how to install the chart.
 
 # One image holds the operator, the gateway and the engine. The default is the one that scripts/image loads into the
 # throwaway cluster. A chart that scripts/release has packaged names the image that it built.
