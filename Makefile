@@ -1,4 +1,4 @@
-.PHONY: help demo demo-down test test-upgrade test-kernels chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation gpu-check crds
+.PHONY: help demo demo-down test test-upgrade test-kernels test-granite chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation gpu-check crds
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -17,6 +17,9 @@ test-upgrade: ## Upgrade a real install of the released commit under load (needs
 
 test-kernels: ## Test the NEON and AVX-512 kernels on emulated processors (needs root the first time)
 	@scripts/test-kernels
+
+test-granite: ## Compare Granite MoE's real weights with transformers (downloads 2.5 GiB)
+	cargo test --locked --workspace --test engine granite_moe -- --ignored --nocapture
 
 chaos: ## Check every answer through 1,000 kills, stalls and bursts; CHAOS_SEED picks another run
 	CHAOS_FAULTS=1000 cargo test --locked --workspace --test recovery chaos -- --nocapture

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Make the tiny random checkpoints in tiny/, and record what transformers computes for each.
 
-usage: make_tiny.py     (needs the packages torch, transformers and compressed-tensors)
+usage: make_tiny.py [NAME...]     (needs the packages torch, transformers and compressed-tensors)
 
 Their sizes are awkward on purpose, and their weights are large, so that a wrong detail shows.
 """
@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import string
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import tokenizers
 import torch
 import transformers
 from quantized import Tensors, quantize
-from record import Case, record
+from record import Case, model_class, record
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
@@ -82,13 +83,24 @@ def randomize(model: torch.nn.Module) -> None:
         elif weight.dim() == 1:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
         else:
-            torch.nn.init.normal_(weight, std=1.5 / weight.shape[1] ** 0.5)
+            # A sharp router gives its last choice little weight, so a tie that rounding breaks changes little.
+            is_router = weight_name.endswith(("gate.weight", "router.weight", "router.layer.weight"))
+            torch.nn.init.normal_(weight, std=(4 if is_router else 1.5) / weight.shape[-1] ** 0.5)
+
+
+def is_wanted(name: str) -> bool:
+    return name in sys.argv[1:] or len(sys.argv) == 1
 
 
 def make(name: str, tokenizer: tokenizers.Tokenizer, dtype: torch.dtype, shard: str, **sizes: Any) -> None:
+    if not is_wanted(name):
+        return
     torch.manual_seed(1)
     settings = {"model_type": "llama", "num_hidden_layers": 2, "max_position_embeddings": 512} | sizes
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
+    if wrapper := settings.pop("wrapper", None):
+        settings = wrapper | {"text_config": settings}
+    config = transformers.AutoConfig.for_model(**settings)
+    model = model_class(config).from_config(config)
     randomize(model)
     shutil.rmtree(name, ignore_errors=True)
     model.to(dtype).save_pretrained(name, max_shard_size=shard)
@@ -110,14 +122,15 @@ def sizes(hidden: int, intermediate: int, heads: int, kv_heads: int, head_dim: i
 
 def edit(file: str, **changes: Any) -> None:
     """Sets keys of a JSON file, and removes those that are given as an ellipsis."""
+    if not is_wanted(Path(file).parent.name):
+        return
     edited = json.loads(Path(file).read_text()) | changes
     Path(file).write_text(json.dumps({key: it for key, it in edited.items() if it is not ...}, indent=2) + "\n")
 
 
 def make_shared(name: str, dtype: torch.dtype, hidden: int, intermediate: int, **settings: Any) -> None:
     """With heads that divide among 2, 4 and 8 GPUs."""
-    shape = sizes(hidden, intermediate, 8, 2, 32, 272) | {"eos_token_id": 2}
-    make(name, byte_level(), dtype, "1GB", **shape, **settings)
+    make(name, byte_level(), dtype, "1GB", **sizes(hidden, intermediate, 8, 2, 32, 272) | {"eos_token_id": 2} | settings)
 
 
 def make_families() -> None:
@@ -136,6 +149,48 @@ def make_families() -> None:
     edit("qwen3-own-head/config.json", tie_word_embeddings=True)
 
 
+def make_experts() -> None:
+    qwen3 = {"moe_intermediate_size": 24, "num_experts": 6, "num_experts_per_tok": 3, "norm_topk_prob": True}
+    layers = {"num_hidden_layers": 3, "mlp_only_layers": [1]}
+    make_shared("qwen3-moe", torch.bfloat16, 32, 40, model_type="qwen3_moe", **qwen3, **layers)
+
+    multipliers = {"embedding_multiplier": 6.0, "residual_multiplier": 0.44, "logits_scaling": 0.7}
+    granite = multipliers | {"attention_multiplier": 0.125, "tie_word_embeddings": False}
+    make_shared("granite", torch.bfloat16, 32, 40, model_type="granite", **granite)
+    experts = {"num_local_experts": 5, "num_experts_per_tok": 3}
+    make_shared("granite-moe", torch.bfloat16, 32, 20, model_type="granitemoe", **granite, **experts)
+
+
+def make_gemma() -> None:
+    ropes = {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    }
+    common = {"model_type": "gemma3_text", "sliding_window": 21, "rope_parameters": ropes, "eos_token_id": 2}
+    common |= {"layer_types": ["sliding_attention", "full_attention"]}
+    wide = sizes(32, 40, 2, 1, 256, 272) | {"query_pre_attn_scalar": 4096}
+    make("gemma3-wide-heads", byte_level(), torch.bfloat16, "1GB", **wide, **common)
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    wrapper = {"model_type": "gemma3", "vision_config": vision | {"image_size": 28, "patch_size": 14}}
+    wrapper |= {"mm_tokens_per_image": 4, "eos_token_id": 2}
+    make_shared("gemma3-with-vision", torch.bfloat16, 32, 40, wrapper=wrapper, query_pre_attn_scalar=600, **common)
+
+
+def make_phi_and_vl() -> None:
+    factors = {"short_factor": [1 + pair / 4 for pair in range(12)], "long_factor": [9.0] * 12}
+    rope = factors | {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75}
+    contexts = {"max_position_embeddings": 8192, "original_max_position_embeddings": 512, "sliding_window": 75}
+    phi = sizes(128, 16, 4, 2, 32, 272) | {"pad_token_id": 0, "eos_token_id": 2, "tie_word_embeddings": True}
+    make("phi4-mini", byte_level(), torch.bfloat16, "1GB", model_type="phi3", rope_parameters=rope, **phi, **contexts)
+
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+    vision |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
+    wrapper = {"model_type": "qwen3_vl", "vision_config": vision, "tie_word_embeddings": True}
+    axes = {"rope_type": "default", "rope_theta": 500.0, "mrope_interleaved": True, "mrope_section": [6, 5, 5]}
+    make_shared("qwen3-vl", torch.bfloat16, 32, 40, model_type="qwen3_vl_text", wrapper=wrapper, rope_parameters=axes)
+
+
 def compressed_tensors(**weights: Any) -> dict[str, Any]:
     group = {"targets": ["Linear"], "input_activations": None, "weights": {"num_bits": 4, "type": "int"} | weights}
     common = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"]}
@@ -147,15 +202,20 @@ def make_quantized() -> dict[str, Tensors]:
     gptq = {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": False, "sym": False}
     by_group = compressed_tensors(strategy="group", group_size=32, symmetric=False)
     by_channel = compressed_tensors(strategy="channel", group_size=None, symmetric=True)
+    mixtral = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 3}
+    qwen3_moe = {"model_type": "qwen3_moe", "moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 3}
     dequantized = {}
-    for name, model_type, dtype, hidden, intermediate, settings in [
-        ("awq", "llama", torch.float16, 64, 160, awq),
-        ("gptq", "qwen2", torch.float16, 64, 64, gptq),
-        ("compressed-by-group", "qwen3", torch.bfloat16, 64, 32, by_group),
-        ("compressed-by-channel", "llama", torch.bfloat16, 32, 96, by_channel),
+    for name, family, dtype, hidden, intermediate, settings in [
+        ("awq", {"model_type": "llama"}, torch.float16, 64, 160, awq),
+        ("gptq", {"model_type": "qwen2"}, torch.float16, 64, 64, gptq),
+        ("compressed-by-group", {"model_type": "qwen3"}, torch.bfloat16, 64, 32, by_group),
+        ("compressed-by-channel", {"model_type": "llama"}, torch.bfloat16, 32, 96, by_channel),
+        ("mixtral-awq", mixtral, torch.float16, 64, 64, awq | {"modules_to_not_convert": ["gate"]}),
+        ("qwen3-moe-gptq", qwen3_moe, torch.float16, 64, 64, gptq),
     ]:
-        make_shared(name, dtype, hidden, intermediate, model_type=model_type, tie_word_embeddings=name != "awq")
-        dequantized[name] = quantize(Path(name), settings)
+        if is_wanted(name):
+            make_shared(name, dtype, hidden, intermediate, tie_word_embeddings=name != "awq", **family)
+            dequantized[name] = quantize(Path(name), settings)
     return dequantized
 
 
@@ -175,9 +235,12 @@ def main() -> None:
     overrides = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "added_tokens_decoder": added}
     edit("wide-heads-f16/tokenizer_config.json", **overrides)
     make_families()
+    make_experts()
+    make_gemma()
+    make_phi_and_vl()
     dequantized = make_quantized()
 
-    for checkpoint in sorted(path for path in Path().iterdir() if path.is_dir()):
+    for checkpoint in sorted(path for path in Path().iterdir() if path.is_dir() and is_wanted(path.name)):
         record(checkpoint.name, CASES, checkpoint.with_suffix(".json"), dequantized.get(checkpoint.name))
 
 

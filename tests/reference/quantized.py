@@ -1,6 +1,7 @@
 """Checkpoints in 4 bits: writing each scheme, and giving transformers the weights that they stand for."""
 
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ Tensors = dict[str, torch.Tensor]
 # The column that each nibble of a word holds, from the lowest up.
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 PLAIN_ORDER = list(range(8))
+# The layers' matrices, but for the routers.
+QUANTIZED = ("_proj.weight", "w1.weight", "w2.weight", "w3.weight")
 
 
 def pack(levels: torch.Tensor, order: list[int]) -> torch.Tensor:
@@ -53,7 +56,7 @@ def quantize(folder: Path, settings: dict[str, Any]) -> Tensors:
     """Rewrites the checkpoint in `folder` in 4 bits. Returns the weights that it then stands for."""
     own = settings["config_groups"]["group_0"]["weights"] if "config_groups" in settings else settings
     weights = load_file(folder / "model.safetensors")
-    written = {name: weight for name, weight in weights.items() if not name.endswith("_proj.weight")}
+    written = {name: weight for name, weight in weights.items() if not name.endswith(QUANTIZED)}
     for name in weights.keys() - written.keys():
         dtype, (outputs, inputs) = weights[name].dtype, weights[name].shape
         groups = weights[name].float().reshape(outputs, -1, own["group_size"] or inputs)
@@ -86,8 +89,9 @@ def model_with(folder: Path, weights: Tensors) -> transformers.PreTrainedModel:
     """The model of the config in `folder`, with plain `weights` in float32."""
     config = transformers.AutoConfig.from_pretrained(folder)
     del config.quantization_config
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    tied = {"lm_head.weight": weights["model.embed_tokens.weight"]} if config.tie_word_embeddings else {}
-    model.load_state_dict(tied | weights)
-    model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return model.eval()
+    # By way of a file, since transformers renames and stacks experts as it loads them.
+    with tempfile.TemporaryDirectory() as plain:
+        save_file({name: it.contiguous() for name, it in weights.items()}, Path(plain, "model.safetensors"))
+        config.save_pretrained(plain)
+        transformers.GenerationConfig.from_pretrained(folder).save_pretrained(plain)
+        return transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)

@@ -21,6 +21,11 @@ from quantized import Tensors, dequantize_awq, model_with
 Case = dict[str, Any]
 
 
+def model_class(config: transformers.PretrainedConfig) -> Any:
+    has_vision = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+
+
 def rounded(values: torch.Tensor) -> list[float]:
     return [round(value, 4) for value in values.tolist()]
 
@@ -50,10 +55,11 @@ def record_case(
 
 def record(name: str, cases: list[Case], out: Path, dequantized: Tensors | None = None) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    if dequantized is None and hasattr(transformers.AutoConfig.from_pretrained(name), "quantization_config"):
+    config = transformers.AutoConfig.from_pretrained(name)
+    if dequantized is None and hasattr(config, "quantization_config"):
         dequantized = dequantize_awq(Path(name))
     if dequantized is None:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model = model_class(config).from_pretrained(name, dtype=torch.float32)
     else:
         model = model_with(Path(name), dequantized)
     with torch.no_grad():

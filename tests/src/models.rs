@@ -33,13 +33,47 @@ pub const GPTQ: &str = "gptq";
 pub const COMPRESSED_BY_GROUP: &str = "compressed-by-group";
 /// A tiny Llama in compressed-tensors, with one scale for each output and no zero points.
 pub const COMPRESSED_BY_CHANNEL: &str = "compressed-by-channel";
+/// A tiny Qwen3 with experts in its first and last layers.
+pub const QWEN3_MOE: &str = "qwen3-moe";
+/// A tiny Granite whose experts are stacked in one tensor.
+pub const GRANITE_MOE: &str = "granite-moe";
+/// A tiny Mixtral in AWQ.
+pub const MIXTRAL_AWQ: &str = "mixtral-awq";
+/// A tiny Gemma 3, with its vision tower beside it.
+pub const GEMMA3: &str = "gemma3-with-vision";
+/// A tiny Phi-4-mini, with fused tensors and a rotary embedding over part of each of its 4 heads.
+pub const PHI4: &str = "phi4-mini";
+/// Each family, and each scheme of 4 bits.
+pub const FAMILIES: [&str; 16] = [
+    MISTRAL,
+    QWEN2,
+    QWEN3,
+    AWQ,
+    GPTQ,
+    COMPRESSED_BY_GROUP,
+    COMPRESSED_BY_CHANNEL,
+    QWEN3_MOE,
+    "qwen3-moe-gptq",
+    "qwen3-vl",
+    MIXTRAL_AWQ,
+    "granite",
+    GRANITE_MOE,
+    GEMMA3,
+    "gemma3-wide-heads",
+    PHI4,
+];
 /// A folder with only the config of Llama-3-8B.
 pub const LLAMA_8B: &str = "tests/models/llama-3-8b-instruct";
 
 /// The real model's folder, downloaded if need be.
 pub fn smollm2() -> &'static Path {
-    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| run(plimsoll("pull").arg(SMOLLM2)).success().trim().into());
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| pulled(SMOLLM2));
     &FOLDER
+}
+
+/// The folder of a model on the hub, downloaded if need be.
+pub fn pulled(id: &str) -> PathBuf {
+    run(plimsoll("pull").arg(id)).success().trim().into()
 }
 
 /// The real model, quantised into the AWQ format.

@@ -7,8 +7,9 @@ use std::thread;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::metrics::metric;
 use crate::models::merged;
-use crate::server::{CHAT, COMPLETIONS, Server};
+use crate::server::{CHAT, COMPLETIONS, Server, Signal, signal};
 
 /// One prompt, and its greedy continuation.
 #[derive(Deserialize)]
@@ -82,6 +83,51 @@ fn compare(server: &Server, cases: &[Case], tolerance: Tolerance, generates: boo
     let (mean, worst) = mean_and_worst(&all);
     println!("{} log probabilities: mean error {mean:.5}, worst {worst:.4}", all.len());
     assert!(mean <= tolerance.mean && worst <= tolerance.worst);
+}
+
+/// Asserts that an answer from the prefix cache, with drafts and across a kill, scores as its tokens do in a plain prefill.
+pub fn assert_consistent_however_it_is_computed(server: &Server, tolerance: Tolerance) {
+    const PROMPT: usize = 100;
+    server.allow_faults();
+    let prompt: Vec<u64> = (0..PROMPT as u64).map(|index| 5 + index * index % 200).collect();
+    server.complete(&json!({"prompt": prompt, "max_tokens": 1}));
+    // With two tokens to choose from, some drafts are right and some are wrong.
+    let request = json!({"prompt": prompt, "max_tokens": 300, "temperature": 0, "logit_bias": {"70": 100, "71": 100},
+        "logprobs": 0, "return_token_ids": true});
+    let once = server.answer(COMPLETIONS, &merged(request.clone(), &json!({"max_tokens": 60})));
+    assert_eq!(once["usage"]["prompt_tokens_details"]["cached_tokens"], 96);
+    assert!(metric(server, "draft_tokens_accepted_total") > 0);
+
+    // So small a model can be done before the signal arrives.
+    let killed = (1..=10).find_map(|restarts| {
+        let (worker, mut stream) = (server.worker(), server.stream(COMPLETIONS, &request));
+        let mut chunks: Vec<Value> = stream.by_ref().take(3).collect();
+        signal(worker, Signal::KILL);
+        chunks.extend(stream);
+        server.await_report("it serves again", |report| report["restarts"] == restarts && report["state"] == "Serving");
+        (metric(server, "resumes_total") > 0).then_some(chunks)
+    });
+    for chunks in [vec![once], killed.expect("no kill fell within the answer")] {
+        let column = |path: &str| -> Vec<Value> {
+            chunks.iter().filter_map(|chunk| chunk["choices"][0].pointer(path)?.as_array()).flatten().cloned().collect()
+        };
+        let (tokens, logprobs) = (
+            [json!(prompt).as_array().unwrap().clone(), column("/token_ids")].concat(),
+            column("/logprobs/token_logprobs"),
+        );
+        let scored = server.complete(&json!({"prompt": tokens, "echo": true, "logprobs": 0, "max_tokens": 0}));
+        let wanted = &scored["logprobs"]["token_logprobs"].as_array().unwrap()[PROMPT..];
+        let errors: Vec<f64> = logprobs
+            .iter()
+            .zip(wanted)
+            .map(|(got, wanted)| (got.as_f64().unwrap() - wanted.as_f64().unwrap()).abs())
+            .collect();
+        let (mean, worst) = mean_and_worst(&errors);
+        assert!(
+            [60, 300].contains(&errors.len()) && mean <= tolerance.mean && worst <= tolerance.worst,
+            "{mean}, {worst}"
+        );
+    }
 }
 
 /// The mean of `errors`, and the largest.

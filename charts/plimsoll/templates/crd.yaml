@@ -2005,6 +2005,10 @@ spec:
                     description: How many have failed in a row.
                     format: int32
                     type: integer
+                  config:
+                    description: The keys of its `config.json` that the plan depends on, as JSON with a `version`.
+                    nullable: true
+                    type: string
                   generation:
                     description: The generation of the spec that it failed for. An edit is tried at once.
                     format: int64
@@ -2024,59 +2028,10 @@ spec:
                     nullable: true
                     type: string
                   shape:
-                    description: The model's sizes, if its config is sound and only its other files are not. It can then be planned.
+                    description: Its sizes, in place of `config`, if an earlier release inspected it.
                     nullable: true
-                    properties:
-                      dtype:
-                        description: How the weights are stored.
-                        type: string
-                      headDim:
-                        description: Width of one head.
-                        format: int64
-                        type: integer
-                      heads:
-                        description: Query heads.
-                        format: int64
-                        type: integer
-                      hidden:
-                        description: Width of the residual stream.
-                        format: int64
-                        type: integer
-                      intermediate:
-                        description: Width of the MLP.
-                        format: int64
-                        type: integer
-                      kvHeads:
-                        description: Key and value heads.
-                        format: int64
-                        type: integer
-                      layers:
-                        description: Decoder layers.
-                        format: int64
-                        type: integer
-                      maxPositions:
-                        description: The longest context that the model supports.
-                        format: int64
-                        type: integer
-                      qkNorm:
-                        description: Whether each head's query and key are normalised.
-                        type: boolean
-                      qkvBias:
-                        description: Whether the query, key and value projections add a bias.
-                        type: boolean
-                      quantizationGroup:
-                        description: If the layers' matrices are quantised to 4 bits, how many inputs share a scale.
-                        format: int64
-                        nullable: true
-                        type: integer
-                      tiedEmbeddings:
-                        description: Whether the output head is the embedding table.
-                        type: boolean
-                      vocab:
-                        description: Rows of the embedding table.
-                        format: int64
-                        type: integer
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                 type: object
               kills:
                 description: Evictions, and containers that were killed for no known reason.
@@ -2141,6 +2096,10 @@ spec:
                     description: The commit that every replica serves, if the model is on a hub.
                     nullable: true
                     type: string
+                  config:
+                    description: The keys of its `config.json` that the plan depends on, as JSON with a `version`.
+                    nullable: true
+                    type: string
                   diskBytes:
                     description: The size of its files.
                     format: int64
@@ -2150,58 +2109,10 @@ spec:
                     nullable: true
                     type: string
                   shape:
-                    description: The sizes that the plan is made from.
-                    properties:
-                      dtype:
-                        description: How the weights are stored.
-                        type: string
-                      headDim:
-                        description: Width of one head.
-                        format: int64
-                        type: integer
-                      heads:
-                        description: Query heads.
-                        format: int64
-                        type: integer
-                      hidden:
-                        description: Width of the residual stream.
-                        format: int64
-                        type: integer
-                      intermediate:
-                        description: Width of the MLP.
-                        format: int64
-                        type: integer
-                      kvHeads:
-                        description: Key and value heads.
-                        format: int64
-                        type: integer
-                      layers:
-                        description: Decoder layers.
-                        format: int64
-                        type: integer
-                      maxPositions:
-                        description: The longest context that the model supports.
-                        format: int64
-                        type: integer
-                      qkNorm:
-                        description: Whether each head's query and key are normalised.
-                        type: boolean
-                      qkvBias:
-                        description: Whether the query, key and value projections add a bias.
-                        type: boolean
-                      quantizationGroup:
-                        description: If the layers' matrices are quantised to 4 bits, how many inputs share a scale.
-                        format: int64
-                        nullable: true
-                        type: integer
-                      tiedEmbeddings:
-                        description: Whether the output head is the embedding table.
-                        type: boolean
-                      vocab:
-                        description: Rows of the embedding table.
-                        format: int64
-                        type: integer
+                    description: Its sizes, in place of `config`, if an earlier release inspected it.
+                    nullable: true
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   uri:
                     description: The uri that was inspected.
                     type: string
@@ -2441,6 +2352,10 @@ spec:
                     description: The commit that every replica serves, if the model is on a hub.
                     nullable: true
                     type: string
+                  config:
+                    description: The keys of its `config.json` that the plan depends on, as JSON with a `version`.
+                    nullable: true
+                    type: string
                   diskBytes:
                     description: The size of its files.
                     format: int64
@@ -2450,58 +2365,10 @@ spec:
                     nullable: true
                     type: string
                   shape:
-                    description: The sizes that the plan is made from.
-                    properties:
-                      dtype:
-                        description: How the weights are stored.
-                        type: string
-                      headDim:
-                        description: Width of one head.
-                        format: int64
-                        type: integer
-                      heads:
-                        description: Query heads.
-                        format: int64
-                        type: integer
-                      hidden:
-                        description: Width of the residual stream.
-                        format: int64
-                        type: integer
-                      intermediate:
-                        description: Width of the MLP.
-                        format: int64
-                        type: integer
-                      kvHeads:
-                        description: Key and value heads.
-                        format: int64
-                        type: integer
-                      layers:
-                        description: Decoder layers.
-                        format: int64
-                        type: integer
-                      maxPositions:
-                        description: The longest context that the model supports.
-                        format: int64
-                        type: integer
-                      qkNorm:
-                        description: Whether each head's query and key are normalised.
-                        type: boolean
-                      qkvBias:
-                        description: Whether the query, key and value projections add a bias.
-                        type: boolean
-                      quantizationGroup:
-                        description: If the layers' matrices are quantised to 4 bits, how many inputs share a scale.
-                        format: int64
-                        nullable: true
-                        type: integer
-                      tiedEmbeddings:
-                        description: Whether the output head is the embedding table.
-                        type: boolean
-                      vocab:
-                        description: Rows of the embedding table.
-                        format: int64
-                        type: integer
+                    description: Its sizes, in place of `config`, if an earlier release inspected it.
+                    nullable: true
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   uri:
                     description: The uri that was inspected.
                     type: string

@@ -109,8 +109,3 @@ fn make_integers(value: &mut serde_json::Value) {
         }
     }
 }
-
-/// Some of the contents of the JSON file at `path`.
-pub(crate) fn parse<T: DeserializeOwned>(contents: &serde_json::Value, path: &Path) -> Result<T, Failure> {
-    serde_path_to_error::deserialize(contents).map_err(|error| invalid(path, error))
-}

@@ -1,11 +1,12 @@
 //! Looks at a model without loading it.
 
+use plimsoll_model::Model;
 use plimsoll_protocol::{Failure, Inspected};
 
 use crate::fingerprint::{compare, fingerprint};
-use crate::{ChatTemplate, ModelConfig, ModelSource, Wanted, files};
+use crate::{ChatTemplate, ModelSource, Wanted, eos_tokens, files, read_model};
 
-/// Finds the model's shape, commit or fingerprint, and size. No weights are downloaded.
+/// Finds the model's config, commit or fingerprint, and size. No weights are downloaded.
 /// A folder whose files are not the `pinned` ones is refused.
 pub fn inspect(source: &ModelSource, pinned: Option<&str>) -> Result<Inspected, Failure> {
     let (snapshot, listing) = match source.fetch(Wanted::Listing, &mut |_| {}) {
@@ -14,12 +15,13 @@ pub fn inspect(source: &ModelSource, pinned: Option<&str>) -> Result<Inspected, 
         Err(flaw) => (source.fetch(Wanted::Config, &mut |_| {})?, Err(flaw)),
     };
     let folder = &snapshot.folder;
-    let mut shape = ModelConfig::read(folder)?.shape;
+    let Model { mut config, vocab, .. } = read_model(folder)?;
+    eos_tokens(folder, vocab)?;
     let size = listing.and_then(|()| match source {
         ModelSource::Hub(_) => Ok(snapshot.hub_bytes),
         ModelSource::Folder(_) => {
-            let (config, weights) = crate::open(folder)?;
-            shape = config.shape;
+            let (model, weights) = crate::open(folder)?;
+            config = model.config;
             ChatTemplate::read(folder)?;
             // Loading a large tokenizer would take more memory than an inspect Job has.
             let tokenizer = folder.join(files::TOKENIZER);
@@ -30,5 +32,5 @@ pub fn inspect(source: &ModelSource, pinned: Option<&str>) -> Result<Inspected, 
     let fingerprint = is_sound_folder.then(|| fingerprint(folder)).transpose()?;
     fingerprint.iter().zip(pinned).try_for_each(|(found, pinned)| compare(folder, found, pinned))?;
     let disk_bytes = size.clone().unwrap_or_default();
-    Ok(Inspected { shape, commit: snapshot.commit, fingerprint, disk_bytes, flaw: size.err() })
+    Ok(Inspected { config, commit: snapshot.commit, fingerprint, disk_bytes, flaw: size.err() })
 }

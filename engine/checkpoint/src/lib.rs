@@ -1,7 +1,7 @@
 //! Finds, downloads and reads model checkpoints.
 //!
 //! ```text
-//! ModelSource ──fetch──► Snapshot (a folder) ─┬─► ModelConfig          config.json, generation_config.json
+//! ModelSource ──fetch──► Snapshot (a folder) ─┬─► Model                config.json, generation_config.json
 //!                                             ├─► Weights              *.safetensors
 //!                                             ├─► Tokenizer            tokenizer.json
 //!                                             └─► ChatTemplate         chat_template.jinja, tokenizer_config.json
@@ -12,7 +12,6 @@
 mod chat;
 mod config;
 mod detokenizer;
-mod family;
 mod files;
 mod fingerprint;
 mod generation_defaults;
@@ -21,10 +20,7 @@ mod inspect;
 mod jinja;
 mod locate;
 mod noise;
-mod quantization;
-mod rope;
 mod shards;
-mod share;
 mod source;
 mod template;
 mod tensors;
@@ -34,7 +30,7 @@ mod tokenizer_config;
 mod weights;
 
 pub use chat::{ChatPrompt, SpecialTokens};
-pub use config::ModelConfig;
+pub use config::{eos_tokens, read_model};
 pub use detokenizer::Detokenizer;
 pub use files::read_text;
 pub use fingerprint::check_fingerprint;
@@ -42,6 +38,6 @@ pub use generation_defaults::GenerationDefaults;
 pub use inspect::inspect;
 pub use source::{Download, ModelSource, Snapshot, Wanted};
 pub use template::{ChatOptions, ChatTemplate, Message, Turn};
-pub use tensors::{Place, Tensor};
+pub use tensors::Tensor;
 pub use tokenizer::Tokenizer;
 pub use weights::{Weights, open};

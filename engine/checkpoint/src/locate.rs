@@ -1,16 +1,15 @@
-//! Finds the tensors that a config implies in a checkpoint's files.
+//! Finds the tensors that a program reads in a checkpoint's files.
 
 use std::path::Path;
 
+use plimsoll_model::{Dtype, Model, Program, Role, StoredQuantization, TensorSpec};
 use plimsoll_packed::{Scheme, Tile, Window};
-use plimsoll_plan::{BufferKind, Dtype, ModelShape};
 use plimsoll_protocol::Failure;
 use safetensors::Dtype::{BF16, F16, F32, I32};
 
-use crate::files::{CONFIG, read_json, unsupported};
-use crate::quantization::Quantization;
+use crate::files::unsupported;
 use crate::shards::{Extent, Shards};
-use crate::tensors::{Source, Tensor, expected};
+use crate::tensors::{Source, Tensor};
 
 const FLOATS: &[safetensors::Dtype] = &[BF16, F16, F32];
 const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -18,18 +17,19 @@ const HEAD: &str = "lm_head.weight";
 /// Rows of the two tables that are compared at a time: at most 1 MiB of each, for the widest real models.
 const COMPARED_ROWS: usize = 16;
 
-/// Every tensor of `shape`.
-pub(crate) fn tensors(shards: &Shards, folder: &Path, shape: &ModelShape) -> Result<Vec<Tensor>, Failure> {
-    let path = &folder.join(CONFIG);
-    let quantization = Quantization::of(&read_json(path)?.unwrap_or_default(), path)?;
-    let locate = |tensor: Tensor| {
-        check_form(shards, &tensor).map_err(|problem| unsupported(folder, problem))?;
-        match quantization.filter(|_| tensor.group.is_some()) {
-            Some(quantization) => packed(shards, folder, quantization, tensor),
-            None => plain(shards, shape, tensor),
-        }
-    };
-    expected(shape, shape.dtype).into_iter().map(locate).collect()
+/// All of the tensor that `spec` takes a part of.
+pub(crate) fn tensor(
+    shards: &Shards,
+    program: &Program,
+    quantization: Option<StoredQuantization>,
+    spec: &TensorSpec,
+) -> Result<Tensor, Failure> {
+    let (tensor, folder) = (Tensor::whole(spec, program, program.dtype), shards.folder());
+    check_form(shards, &tensor).map_err(|problem| unsupported(folder, problem))?;
+    match quantization.filter(|_| tensor.group.is_some()) {
+        Some(quantization) => packed(shards, folder, quantization, tensor),
+        None => plain(shards, program, &spec.dimensions, tensor),
+    }
 }
 
 /// A tensor that is quantised where a plain one is expected, or the other way round, is not a missing one.
@@ -38,7 +38,7 @@ fn check_form(shards: &Shards, tensor: &Tensor) -> Result<(), String> {
     let is_packed = ["qweight", "weight_packed"].iter().any(|levels| shards.has(&format!("{module}.{levels}")));
     let problem = match (shards.has(&tensor.name), is_packed, tensor.group) {
         (true, false, Some(_)) => "is not quantised: a layer that is left out is not supported",
-        (false, true, None) if tensor.place.kind.is_projection() => {
+        (false, true, None) if tensor.place.param.role.is_quantizable() => {
             "is quantised, but config.json has no quantization_config: add one, with quant_method and the settings \
              in quantize_config.json or quant_config.json"
         }
@@ -48,12 +48,10 @@ fn check_form(shards: &Shards, tensor: &Tensor) -> Result<(), String> {
     Err(format!("{module} {problem}"))
 }
 
-fn plain(shards: &Shards, shape: &ModelShape, tensor: Tensor) -> Result<Tensor, Failure> {
-    let (kind, matrix, vector) = (tensor.place.kind, [tensor.rows, tensor.width], [tensor.rows * tensor.width]);
-    let dimensions = if kind.is_vector() { &vector[..] } else { &matrix };
+fn plain(shards: &Shards, program: &Program, dimensions: &[usize], tensor: Tensor) -> Result<Tensor, Failure> {
     let mut found = shards.find(&tensor.name, dimensions, FLOATS)?;
     // A tied pair is saved under either name.
-    if found.is_none() && shape.tied_embeddings && kind == BufferKind::Embedding {
+    if found.is_none() && [tensor.place.param.role, program.readout.head.weights.role] == [Role::Embedding; 2] {
         found = shards.find(HEAD, dimensions, FLOATS)?;
     }
     let mut extent = found.map_or_else(|| shards.require(&tensor.name, dimensions, FLOATS), Ok)?;
@@ -61,7 +59,7 @@ fn plain(shards: &Shards, shape: &ModelShape, tensor: Tensor) -> Result<Tensor, 
     Ok(Tensor { dtype: float(&extent), source: Source::Plain(extent), ..tensor })
 }
 
-fn packed(shards: &Shards, folder: &Path, quantization: Quantization, tensor: Tensor) -> Result<Tensor, Failure> {
+fn packed(shards: &Shards, folder: &Path, quantization: StoredQuantization, tensor: Tensor) -> Result<Tensor, Failure> {
     let (scheme, stored_group) = (quantization.scheme, quantization.group.unwrap_or(tensor.width));
     let name = |suffix: &str| format!("{}{suffix}", tensor.name.trim_end_matches("weight"));
     let require =
@@ -96,11 +94,11 @@ fn float(extent: &Extent) -> Dtype {
 }
 
 /// Whether the files have a head and an embedding table, and they are not the same.
-pub(crate) fn has_own_head(shards: &Shards, shape: &ModelShape) -> Result<bool, Failure> {
-    let find = |name| shards.find(name, &[shape.vocab, shape.hidden], FLOATS);
+pub(crate) fn has_own_head(shards: &Shards, model: &Model) -> Result<bool, Failure> {
+    let find = |name| shards.find(name, &[model.vocab, model.hidden], FLOATS);
     let (Some(table), Some(head)) = (find(EMBEDDING)?, find(HEAD)?) else { return Ok(false) };
-    for first in (0..shape.vocab).step_by(COMPARED_ROWS) {
-        let window = [first..shape.vocab.min(first + COMPARED_ROWS), 0..shape.hidden];
+    for first in (0..model.vocab).step_by(COMPARED_ROWS) {
+        let window = [first..model.vocab.min(first + COMPARED_ROWS), 0..model.hidden];
         let read = |extent: &Extent| {
             let mut bytes = vec![0; extent.size(&window)];
             shards.read(extent, &window, &mut bytes).map(|()| (extent.dtype, bytes))

@@ -54,14 +54,17 @@ impl Shards {
         Ok(Self { folder: folder.into(), shards })
     }
 
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     pub(crate) fn has(&self, name: &str) -> bool {
         self.entry(name).is_some()
     }
 
     fn entry(&self, name: &str) -> Option<(usize, &Shard, &TensorInfo)> {
-        // A model saved without its head has no prefix.
-        let names = [name, name.strip_prefix("model.").unwrap_or(name)];
-        let mut places = self.shards.iter().enumerate().flat_map(|shard| names.map(|name| (shard, name)));
+        let names = plimsoll_model::spellings(name);
+        let mut places = self.shards.iter().enumerate().flat_map(|shard| names.iter().map(move |name| (shard, name)));
         places.find_map(|((index, shard), name)| Some((index, shard, shard.header.info(name)?)))
     }
 

@@ -1,9 +1,9 @@
-//! The tensors of a decoder, and where each belongs in the layout.
+//! A tensor that a program reads, and the pieces to read it in.
 
 use std::ops::Range;
 
+use plimsoll_model::{Bytes, Dtype, Place, Program, TensorSpec};
 use plimsoll_packed::{LEVELS, PANEL, Scheme, Tile};
-use plimsoll_plan::{BufferKind, Bytes, Dtype, ModelShape, padded};
 
 use crate::shards::Extent;
 
@@ -11,17 +11,6 @@ use crate::shards::Extent;
 const TILE_WEIGHTS: usize = 4 << 20;
 /// A tile is about square in bytes, so that neither its reads nor its copies are short.
 const TILE_SIDE: usize = 4096;
-
-/// Where a tensor goes: several share one matrix where projections are merged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
-    /// The buffer.
-    pub kind: BufferKind,
-    /// Which of its matrices.
-    pub copy: usize,
-    /// The row of that matrix that takes the tensor's first row.
-    pub first_row: usize,
-}
 
 /// A tensor that was found in the checkpoint, with the shape that the config implies, or a part of one.
 #[derive(Clone, Debug)]
@@ -41,6 +30,7 @@ pub struct Tensor {
     /// Where it starts in the whole tensor.
     pub(crate) origin: (usize, usize),
     pub(crate) source: Source,
+    pub(crate) affine: [f32; 2],
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +41,23 @@ pub(crate) enum Source {
 }
 
 impl Tensor {
+    /// All of the tensor that `spec` takes a part of, in `dtype` and with no file yet.
+    pub(crate) fn whole(spec: &TensorSpec, program: &Program, dtype: Dtype) -> Self {
+        let TensorSpec { whole: [rows, width], place, affine, .. } = *spec;
+        let group = program.int4_group.filter(|_| place.param.role.is_quantizable());
+        Self {
+            name: spec.name.clone(),
+            place,
+            rows,
+            width,
+            dtype,
+            group,
+            origin: (0, 0),
+            source: Source::Noise,
+            affine,
+        }
+    }
+
     /// Its size on disk.
     pub fn size(&self) -> Bytes {
         let whole = Tile { outputs: 0..self.rows, inputs: 0..self.width };
@@ -93,52 +100,4 @@ impl Tensor {
         cut(width, inputs)
             .flat_map(move |inputs| cut(rows, outputs).map(move |outputs| Tile { outputs, inputs: inputs.clone() }))
     }
-}
-
-/// Each tensor that `shape` needs, in `dtype` and with no file yet. The embedding table comes first.
-pub(crate) fn expected(shape: &ModelShape, dtype: Dtype) -> Vec<Tensor> {
-    use BufferKind::*;
-    let &ModelShape { layers, hidden, intermediate, head_dim, vocab, .. } = shape;
-    let (query, kv) = (shape.query_width(), shape.kv_width());
-    let mut tensors = Vec::new();
-    let mut add = |name: &str, [rows, width]: [usize; 2], kind: BufferKind, copy, first_row| {
-        tensors.push(Tensor {
-            name: format!("{name}.{}", if kind == QkvBias { "bias" } else { "weight" }),
-            place: Place { kind, copy, first_row },
-            rows,
-            width,
-            dtype,
-            group: shape.quantization_group.filter(|_| kind.is_projection()),
-            origin: (0, 0),
-            source: Source::Noise,
-        });
-    };
-
-    add("model.embed_tokens", [vocab, hidden], Embedding, 0, 0);
-    for layer in 0..layers {
-        let name = |part| format!("model.layers.{layer}.{part}");
-        add(&name("input_layernorm"), [1, hidden], Norm, 2 * layer, 0);
-        for (part, outputs, first_row) in
-            [("self_attn.q_proj", query, 0), ("self_attn.k_proj", kv, query), ("self_attn.v_proj", kv, query + kv)]
-        {
-            add(&name(part), [outputs, hidden], QkvWeights, layer, first_row);
-            if shape.qkv_bias {
-                add(&name(part), [outputs, 1], QkvBias, layer, first_row);
-            }
-        }
-        if shape.qk_norm {
-            add(&name("self_attn.q_norm"), [1, head_dim], HeadNorm, layer, 0);
-            add(&name("self_attn.k_norm"), [1, head_dim], HeadNorm, layer, 1);
-        }
-        add(&name("self_attn.o_proj"), [hidden, query], OutWeights, layer, 0);
-        add(&name("post_attention_layernorm"), [1, hidden], Norm, 2 * layer + 1, 0);
-        add(&name("mlp.gate_proj"), [intermediate, hidden], GateUpWeights, layer, 0);
-        add(&name("mlp.up_proj"), [intermediate, hidden], GateUpWeights, layer, padded(intermediate));
-        add(&name("mlp.down_proj"), [hidden, intermediate], DownWeights, layer, 0);
-    }
-    add("model.norm", [1, hidden], Norm, 2 * layers, 0);
-    if !shape.tied_embeddings {
-        add("lm_head", [vocab, hidden], Head, 0, 0);
-    }
-    tensors
 }

@@ -4,58 +4,60 @@ use std::path::Path;
 use std::sync::Arc;
 
 use half::{bf16, f16};
+use plimsoll_model::{Bytes, Dtype, Model, Program, StoredQuantization, TensorSpec};
 use plimsoll_packed::{Stored, Tile, Vector, Window};
-use plimsoll_plan::{Bytes, Dtype, ModelShape};
 use plimsoll_protocol::Failure;
 
 use crate::noise::Noise;
 use crate::shards::{Extent, Shards};
-use crate::tensors::{self, Source, Tensor};
-use crate::{ModelConfig, locate};
+use crate::tensors::{Source, Tensor};
+use crate::{locate, read_model};
 
-/// A checkpoint's tensors, all found and all of the right shape.
+/// What a program reads of a checkpoint, all found and all of the right shape.
 pub struct Weights {
     store: Arc<Store>,
     tensors: Vec<Tensor>,
 }
 
 enum Store {
-    Files(Shards),
-    Noise(Noise),
+    Files(Shards, Option<StoredQuantization>),
+    Noise(Noise, Dtype),
 }
 
 /// Reads the config in `folder`, and finds its weights.
 /// As in transformers, a head that differs from the embedding table is used even if the config ties the two.
-pub fn open(folder: &Path) -> Result<(ModelConfig, Weights), Failure> {
-    let (mut config, shards) = (ModelConfig::read(folder)?, Shards::open(folder)?);
-    if config.shape.tied_embeddings && locate::has_own_head(&shards, &config.shape)? {
+pub fn open(folder: &Path) -> Result<(Model, Weights), Failure> {
+    let (mut model, shards) = (read_model(folder)?, Shards::open(folder)?);
+    if model.tied_embeddings && locate::has_own_head(&shards, &model)? {
         tracing::warn!("tie_word_embeddings is true, but lm_head.weight is not the embedding table: using both");
-        config.shape.tied_embeddings = false;
+        model.untie_embeddings();
     }
-    let weights = Weights::among(shards, folder, &config.shape)?;
-    Ok((config, weights))
+    let weights = Weights::within(Store::Files(shards, model.stored_quantization).into(), &model.program())?;
+    Ok((model, weights))
 }
 
 impl Weights {
-    /// Reads the headers in `folder`, and checks them against `shape`.
-    pub fn open(folder: &Path, shape: &ModelShape) -> Result<Self, Failure> {
-        Self::among(Shards::open(folder)?, folder, shape)
+    /// Random weights for `model`, the same every time. No file is read.
+    pub fn random(model: &Model) -> Self {
+        let dtype = if model.dtype == Dtype::Bf16 { Dtype::Bf16 } else { Dtype::F16 };
+        let store = Store::Noise(Noise::new(dtype, model.int4_group), dtype);
+        Self::within(store.into(), &model.program()).expect("noise has every tensor")
     }
 
-    fn among(shards: Shards, folder: &Path, shape: &ModelShape) -> Result<Self, Failure> {
-        Ok(Self { tensors: locate::tensors(&shards, folder, shape)?, store: Store::Files(shards).into() })
+    /// What one shard of the same model needs, placed in its own layout. Nothing else of the files is read.
+    pub fn of_shard(&self, program: &Program) -> Result<Self, Failure> {
+        Self::within(Arc::clone(&self.store), program)
     }
 
-    /// Random weights for `shape`, the same every time. No file is read.
-    pub fn random(shape: &ModelShape) -> Self {
-        let dtype = if shape.dtype == Dtype::Bf16 { Dtype::Bf16 } else { Dtype::F16 };
-        let noise = Noise::new(dtype, shape.quantization_group);
-        Self { store: Store::Noise(noise).into(), tensors: tensors::expected(shape, dtype) }
-    }
-
-    /// The same files, with `parts` of their tensors in place of the tensors.
-    pub fn with_tensors(&self, parts: Vec<Tensor>) -> Self {
-        Self { store: Arc::clone(&self.store), tensors: parts }
+    fn within(store: Arc<Store>, program: &Program) -> Result<Self, Failure> {
+        let find = |spec: TensorSpec| {
+            let whole = match &*store {
+                Store::Files(shards, quantization) => locate::tensor(shards, program, *quantization, &spec)?,
+                Store::Noise(_, dtype) => Tensor::whole(&spec, program, *dtype),
+            };
+            Ok(whole.part(spec.rows, spec.columns))
+        };
+        Ok(Self { tensors: program.tensors().map(find).collect::<Result<_, Failure>>()?, store })
     }
 
     /// Every tensor that the model needs.
@@ -71,7 +73,7 @@ impl Weights {
     /// The 16-bit format to keep the matrices in: their own, or else f16, which rounds the least.
     pub fn matrix_dtype(&self) -> Dtype {
         let mut matrices =
-            self.tensors.iter().filter(|tensor| !tensor.place.kind.is_vector() && tensor.group.is_none());
+            self.tensors.iter().filter(|tensor| !tensor.place.param.role.is_vector() && tensor.group.is_none());
         if matrices.all(|tensor| tensor.dtype == Dtype::Bf16) { Dtype::Bf16 } else { Dtype::F16 }
     }
 
@@ -81,11 +83,19 @@ impl Weights {
         let rows = buffer.len() / row_size.as_usize().max(1);
         let window = [first_row + row..first_row + row + rows, column..column + tensor.width];
         match (&*self.store, &tensor.source) {
-            (Store::Files(shards), Source::Plain(extent)) => shards.read(extent, &window, buffer)?,
-            (Store::Noise(noise), _) => noise.fill(tensor, &window, buffer),
+            (Store::Files(shards, _), Source::Plain(extent)) => shards.read(extent, &window, buffer)?,
+            (Store::Noise(noise, _), _) => noise.fill(tensor, &window, buffer),
             _ => unreachable!("{} is read by its tiles", tensor.name),
         }
         Ok(())
+    }
+
+    /// The values of a norm or a bias, as they are to be used.
+    pub fn read_vector(&self, tensor: &Tensor) -> Result<Vec<f32>, Failure> {
+        let mut bytes = vec![0; tensor.size().as_usize()];
+        self.read(tensor, 0, &mut bytes)?;
+        let [offset, scale] = tensor.affine;
+        Ok(widen(tensor.dtype, &bytes).into_iter().map(|value| (value + offset) * scale).collect())
     }
 
     /// Packs one of the tiles of `tensor` into `panels`, `stride` vectors apart.
@@ -97,13 +107,15 @@ impl Weights {
             inputs: column + inputs.start..column + inputs.end,
         };
         match (&*self.store, tensor.source, tensor.group) {
-            (Store::Files(shards), Source::Packed { scheme, stored_group, levels, scales, zeros }, Some(group)) => {
+            (Store::Files(shards, _), Source::Packed { scheme, stored_group, levels, scales, zeros }, Some(group)) => {
                 let windows = scheme.windows(tile, stored_group);
-                let (levels, scales) = (&read(shards, &levels, &windows[0])?, &floats(shards, &scales, &windows[1])?);
+                let (levels, scales) =
+                    (&read(shards, &levels, &windows[0])?, &read::<u8>(shards, &scales, &windows[1])?);
+                let scales = &widen(tensor.dtype, scales);
                 let zeros = &zeros.map(|zeros| read(shards, &zeros, &windows[2])).transpose()?.unwrap_or_default();
                 Stored { scheme, tile, group: stored_group, levels, scales, zeros }.pack(group, panels, stride);
             }
-            (Store::Noise(noise), _, Some(group)) => noise.fill_panels(tensor, tile, group, panels, stride),
+            (Store::Noise(noise, _), _, Some(group)) => noise.fill_panels(tensor, tile, group, panels, stride),
             _ => unreachable!("{} is read by its rows", tensor.name),
         }
         Ok(())
@@ -116,11 +128,11 @@ fn read<T: bytemuck::Pod>(shards: &Shards, extent: &Extent, window: &Window) -> 
     Ok(values)
 }
 
-fn floats(shards: &Shards, extent: &Extent, window: &Window) -> Result<Vec<f32>, Failure> {
-    use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-    Ok(match extent.dtype {
-        safetensors::Dtype::BF16 => read::<u16>(shards, extent, window)?.reinterpret_cast::<bf16>().to_f32_vec(),
-        safetensors::Dtype::F16 => read::<u16>(shards, extent, window)?.reinterpret_cast::<f16>().to_f32_vec(),
-        _ => read(shards, extent, window)?,
-    })
+fn widen(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
+    match dtype {
+        Dtype::Bf16 => bytes.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect(),
+        Dtype::F16 => bytes.as_chunks().0.iter().map(|&value| f16::from_le_bytes(value).to_f32()).collect(),
+        Dtype::F32 => bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect(),
+        Dtype::Fp8 => unreachable!("no checkpoint in fp8 is opened"),
+    }
 }

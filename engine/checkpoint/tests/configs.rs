@@ -4,14 +4,15 @@
 use std::fs;
 use std::path::Path;
 
-use plimsoll_checkpoint::{ModelConfig, Tensor, Weights};
+use plimsoll_checkpoint::{Tensor, Weights, eos_tokens, read_model};
+use plimsoll_model::{Attend, Model};
 use plimsoll_packed::{PANEL, vectors, weight};
 use plimsoll_plan::{Dtype, Tokens};
 use serde_json::{Value, json};
 
-const NONE: usize = ModelConfig::NO_WINDOW.0;
+const NONE: usize = Attend::NO_WINDOW.0;
 
-fn read(model_type: &str, more: Value) -> ModelConfig {
+fn folder(model_type: &str, more: Value) -> tempfile::TempDir {
     let mut config = json!({
         "model_type": model_type, "num_hidden_layers": 3, "hidden_size": 2048, "intermediate_size": 576,
         "num_attention_heads": 32, "vocab_size": 100,
@@ -20,17 +21,20 @@ fn read(model_type: &str, more: Value) -> ModelConfig {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     fs::write(folder.path().join("generation_config.json"), r#"{"eos_token_id": [9, 2]}"#).unwrap();
-    ModelConfig::read(folder.path()).unwrap()
+    folder
+}
+
+fn read(model_type: &str, more: Value) -> Model {
+    read_model(folder(model_type, more).path()).unwrap()
 }
 
 #[test]
 fn each_family_has_its_own_defaults() {
-    let shape = |model_type, more| read(model_type, more).shape;
-    let heads = ["llama", "mistral", "qwen2", "qwen3"].map(|name| shape(name, json!({})));
+    let heads = ["llama", "mistral", "qwen2", "qwen3"].map(|name| read(name, json!({})).program().cache.heads);
     assert_eq!(heads.map(|shape| (shape.kv_heads, shape.head_dim)), [(32, 64), (8, 64), (32, 64), (32, 128)]);
-    assert_eq!(shape("mistral", json!({"head_dim": null, "torch_dtype": "float16"})).dtype, Dtype::F16);
-    assert_eq!(shape("qwen2", json!({"dtype": "bfloat16", "torch_dtype": "float16"})).dtype, Dtype::Bf16);
-    assert_eq!(read("llama", json!({"eos_token_id": [2, 7, 100]})).eos_tokens, [2, 7, 9]);
+    assert_eq!(read("mistral", json!({"head_dim": null, "torch_dtype": "float16"})).dtype, Dtype::F16);
+    assert_eq!(read("qwen2", json!({"dtype": "bfloat16", "torch_dtype": "float16"})).dtype, Dtype::Bf16);
+    assert_eq!(eos_tokens(folder("llama", json!({"eos_token_id": [2, 7, 100]})).path(), 100).unwrap(), [2, 7, 9]);
 }
 
 #[test]
@@ -38,7 +42,7 @@ fn a_whole_number_may_have_a_point() {
     let [plain, pointed] = [json!(64), json!(64.0)].map(|number| {
         read("mistral", json!({"max_position_embeddings": number, "sliding_window": number, "eos_token_id": [number]}))
     });
-    assert_eq!((plain.shape.max_positions, &plain), (Tokens(64), &pointed));
+    assert_eq!((plain.max_positions, &plain), (Tokens(64), &pointed));
 }
 
 #[test]
@@ -54,7 +58,8 @@ fn a_window_applies_where_transformers_applies_it() {
         ("qwen2", json!({"sliding_window": 8, "max_window_layers": 1, "use_sliding_window": true}), [NONE, 8, 8]),
         ("qwen3", json!({"sliding_window": 8, "layer_types": types, "use_sliding_window": true}), [8, NONE, 8]),
     ] {
-        assert_eq!(read(model_type, more.clone()).windows, windows.map(Tokens), "{model_type} {more}");
+        let got: Vec<_> = read(model_type, more.clone()).program().attends().map(|it| it.window).collect();
+        assert_eq!(got, windows.map(Tokens), "{model_type} {more}");
     }
 }
 
@@ -63,16 +68,16 @@ fn yarn_lengthens_the_context_once() {
     let scaling = json!({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768});
     for given in [32_768, 40_960, 131_072] {
         let config = read("qwen3", json!({"rope_scaling": scaling, "max_position_embeddings": given}));
-        assert_eq!((config.shape.max_positions, config.rope_gain), (Tokens(131_072), 1.138_629_4));
+        assert_eq!((config.max_positions, config.ropes[0].gain), (Tokens(131_072), 1.138_629_4));
     }
 }
 
 #[test]
 fn attn_factor_multiplies_the_gain_unless_that_is_given() {
     let mut scaling = json!({"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.878_248_856_286_941_9});
-    assert!((read("qwen3", json!({"rope_scaling": scaling})).rope_gain - 1.0).abs() < 1e-6);
+    assert!((read("qwen3", json!({"rope_scaling": scaling})).ropes[0].gain - 1.0).abs() < 1e-6);
     scaling["attention_factor"] = json!(1.5);
-    assert_eq!(read("qwen3", json!({"rope_scaling": scaling})).rope_gain, 1.5);
+    assert_eq!(read("qwen3", json!({"rope_scaling": scaling})).ropes[0].gain, 1.5);
 }
 
 #[test]
@@ -84,7 +89,7 @@ fn the_context_ends_where_dual_chunk_attention_would_start() {
     ] {
         let config =
             read("qwen2", json!({"dual_chunk_attention_config": chunks, "max_position_embeddings": 1_010_000}));
-        assert_eq!(config.shape.max_positions, Tokens(longest));
+        assert_eq!(config.max_positions, Tokens(longest));
     }
 }
 
@@ -96,7 +101,7 @@ fn what_is_read_unquantised_may_be_listed_as_left_out() {
         json!({"quant_method": "awq", "group_size": 64, "modules_to_not_convert": plain}),
         json!({"quant_method": "compressed-tensors", "config_groups": groups, "ignore": plain}),
     ] {
-        assert_eq!(read("llama", json!({"quantization_config": quantization})).shape.quantization_group, Some(64));
+        assert_eq!(read("llama", json!({"quantization_config": quantization})).int4_group, Some(64));
     }
 }
 
@@ -106,7 +111,7 @@ fn the_group_in_memory_divides_the_stored_one_and_every_width() {
     {
         let quantization = json!({"quant_method": "gptq", "bits": 4, "group_size": stored});
         let config = read("llama", json!({"quantization_config": quantization, "intermediate_size": intermediate}));
-        assert_eq!(config.shape.quantization_group, Some(kept));
+        assert_eq!(config.int4_group, Some(kept));
     }
 }
 
@@ -134,7 +139,7 @@ fn a_part_of_a_tensor_has_the_values_of_the_whole_there() {
     for name in ["qwen2-yarn", "awq", "gptq", "compressed-by-group", "compressed-by-channel"] {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(name);
         let (config, stored) = plimsoll_checkpoint::open(&folder).unwrap();
-        for weights in [stored, Weights::random(&config.shape)] {
+        for weights in [stored, Weights::random(&config)] {
             for tensor in weights.tensors() {
                 let last_half = |all: usize, unit: usize| all / unit / 2 * unit..all;
                 let rows = last_half(tensor.rows, tensor.group.map_or(1, |_| PANEL));

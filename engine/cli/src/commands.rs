@@ -10,9 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::CommandFactory;
-use plimsoll_checkpoint::{ModelConfig, ModelSource, Wanted};
+use plimsoll_checkpoint::{ModelSource, Wanted, read_model};
 use plimsoll_keeper::Parting;
-use plimsoll_plan::{Device, GpuType, HostLimit, ModelShape, Sizing};
+use plimsoll_model::Model;
+use plimsoll_plan::{Device, HostLimit, Sizing};
 use plimsoll_protocol::{Exit, Failure, Inspection, Reason};
 use plimsoll_sidecar::{KeySource, Options, Workers};
 
@@ -57,32 +58,25 @@ pub fn print(text: impl Display) -> Result<(), Failure> {
     }
 }
 
-fn shape(source: &ModelSource) -> Result<ModelShape, Failure> {
-    Ok(ModelConfig::read(&source.fetch(Wanted::Config, &mut |_| {})?.folder)?.shape)
+fn describe(source: &ModelSource) -> Result<Model, Failure> {
+    read_model(&source.fetch(Wanted::Config, &mut |_| {})?.folder)
 }
 
 fn plan(source: &ModelSource, sizing: &Sizing, as_json: bool) -> Result<ExitCode, Failure> {
-    let shape = shape(source)?;
+    let model = describe(source)?;
     let (host, card) = (plimsoll_host::host_limit(HostLimit::Shared), plimsoll_worker::card_to_plan_for(sizing)?);
-    let planned = plimsoll_worker::plan_for(&shape, sizing, host, card)?;
+    let planned = plimsoll_plan::plan_on(&model, sizing, host, card)?;
     if as_json {
         print(serde_json::to_string_pretty(&planned.plan).map_err(failed)?)?;
     } else {
-        print(Table { name: &source.to_string(), shape: &shape, planned: &planned })?;
+        print(Table { name: &source.to_string(), model: &model, planned: &planned })?;
     }
     Ok(planned.shortfall.map_or(ExitCode::SUCCESS, |shortfall| crate::exit_code(shortfall.memory.into())))
 }
 
 fn compare(source: &ModelSource, sizing: &Sizing, as_json: bool) -> Result<ExitCode, Failure> {
-    let shape = shape(source)?;
-    let cards = plimsoll_plan::compare(&shape, sizing)?;
-    // It refuses a model that runs only on the CPU.
-    plimsoll_worker::plan_for(
-        &shape,
-        &Sizing { gpu_type: Some(GpuType::LARGEST), ..*sizing },
-        HostLimit::Unknown,
-        None,
-    )?;
+    let model = describe(source)?;
+    let cards = plimsoll_plan::compare(&model, sizing)?;
     if as_json {
         print(serde_json::to_string_pretty(&cards).map_err(failed)?)?;
     } else {
@@ -99,10 +93,10 @@ fn serve(serving: Serving) -> Result<(), Failure> {
     let card = plimsoll_worker::choose_card(&sizing)?;
     // Settled here, so that no later worker comes to another answer.
     sizing.device = if card.is_some() { Device::Cuda } else { Device::Cpu };
-    let shape = shape(source)?;
-    let planned = plimsoll_worker::plan_within(&shape, &sizing, HostLimit::Shared, card)?;
+    let model = describe(source)?;
+    let planned = plimsoll_worker::plan_within(&model, &sizing, HostLimit::Shared, card)?;
     if let Some(shortfall) = &planned.shortfall {
-        eprintln!("{}\n", Table { name: &source.to_string(), shape: &shape, planned: &planned });
+        eprintln!("{}\n", Table { name: &source.to_string(), model: &model, planned: &planned });
         return Err(shortfall.into());
     }
     // Left to itself, the worker would take the cgroup for its own.

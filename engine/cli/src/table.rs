@@ -2,35 +2,44 @@
 
 use std::fmt;
 
-use plimsoll_plan::{Bytes, Item, Ledger, Limits, ModelShape, Planned, grouped};
+use plimsoll_model::{CacheSpec, Model};
+use plimsoll_plan::{Bytes, Item, Ledger, Limits, Planned, Window, grouped};
 
 const BAR_WIDTH: usize = 56;
 
 pub struct Table<'a> {
     pub name: &'a str,
-    pub shape: &'a ModelShape,
+    pub model: &'a Model,
     pub planned: &'a Planned,
 }
 
 impl fmt::Display for Table<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Planned { plan, layout, shortfall, .. } = self.planned;
-        let parameters = match self.shape.parameters() as f64 {
+        let program = self.model.program();
+        let counts = program.weight_counts();
+        let [all, active] = [counts.all, counts.active()].map(|count| match count as f64 {
             count @ 1e9.. => format!("{:.1}B", count / 1e9),
             count => format!("{:.1}M", count / 1e6),
-        };
+        });
+        let active = if counts.experts > 0 { format!(" ({active} active)") } else { String::new() };
         let rounded = plan.quantize.map(|format| format!(", rounded to {format} in memory")).unwrap_or_default();
-        writeln!(f, "{}: {parameters} parameters, {} on disk{rounded}\n", self.name, plan.disk_bytes)?;
+        writeln!(f, "{}: {all} parameters{active}, {} on disk{rounded}\n", self.name, plan.disk_bytes)?;
         if let Some(device) = &plan.device {
             ledger(f, "Device memory, each GPU", device)?;
         }
         ledger(f, "Host memory", &plan.host)?;
 
         let Some(shortfall) = shortfall else {
-            let Limits { max_context, max_sequences, max_step_tokens, kv_tokens } = plan.limits;
+            let Limits { max_context, max_sequences, max_step_tokens, kv_tokens, window } = plan.limits;
             writeln!(f, "It fits.")?;
-            writeln!(f, "  context    {max_context:>11} tokens, of the model's {}", self.shape.max_positions)?;
+            writeln!(f, "  context    {max_context:>11} tokens, of the model's {}", self.model.max_positions)?;
             writeln!(f, "  KV cache   {kv_tokens:>11} tokens, in {}", layout.kv_dtype)?;
+            if let Some(Window { length, kv_tokens }) = window {
+                let CacheSpec { layers, window_layers, .. } = program.cache;
+                let whose = format!("in the {window_layers} of its {layers} layers that see only the last {length}");
+                writeln!(f, "  windows    {kv_tokens:>11} tokens, {whose}")?;
+            }
             writeln!(f, "  step       {max_step_tokens:>11} tokens")?;
             return write!(f, "  sequences  {:>11} at once", grouped(max_sequences));
         };

@@ -50,7 +50,8 @@ impl Arena {
     }
 
     /// Each buffer can be taken once, so no two regions overlap.
-    pub(crate) fn take<T: Pod>(&mut self, kind: BufferKind) -> Region<T> {
+    pub(crate) fn take<T: Pod>(&mut self, kind: impl Into<BufferKind>) -> Region<T> {
+        let kind = kind.into();
         let index = self.untaken.iter().position(|buffer| buffer.kind == kind).expect("each buffer is taken once");
         let buffer = self.untaken.swap_remove(index);
         assert_eq!(buffer.value_size.as_usize(), size_of::<T>(), "{kind:?} was laid out for another type");

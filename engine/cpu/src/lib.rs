@@ -11,6 +11,7 @@
 mod arena;
 mod cache;
 mod element;
+mod experts;
 mod fp8;
 mod kernels;
 mod load;
@@ -21,7 +22,7 @@ mod pool;
 mod simd;
 mod speed;
 
-use plimsoll_checkpoint::{ModelConfig, Weights};
+use plimsoll_checkpoint::Weights;
 use plimsoll_plan::Layout;
 use plimsoll_protocol::{Failure, Progress};
 use plimsoll_scheduler::Backend;
@@ -99,11 +100,11 @@ impl Kernels {
 
 /// All that it takes to make a back end.
 pub struct Loader<'a> {
-    /// The model's config.
-    pub config: &'a ModelConfig,
+    /// The model.
+    pub model: &'a plimsoll_model::Model,
     /// Its weights.
     pub weights: &'a Weights,
-    /// What to allocate. It must be for the same shape, and for the CPU.
+    /// What to allocate. It must be for the same model, and for the CPU.
     pub layout: &'a Layout,
     /// The kernels to run.
     pub kernels: Kernels,

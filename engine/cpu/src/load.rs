@@ -1,9 +1,10 @@
 //! Reads the model's weights into the arena, through the staging buffer.
 
 use half::{bf16, f16};
-use plimsoll_checkpoint::{Place, Tensor, Weights};
+use plimsoll_checkpoint::{Tensor, Weights};
+use plimsoll_model::{Param, Place};
 use plimsoll_packed::{PANEL, int8, vectors};
-use plimsoll_plan::{BufferKind, Bytes, Dtype, STAGING};
+use plimsoll_plan::{Bytes, Dtype, STAGING};
 use plimsoll_protocol::{Failure, Progress, Reason};
 
 use crate::element::Element;
@@ -21,6 +22,7 @@ impl Parameters {
         let mut progress = Progress { done_bytes: Bytes(0), total_bytes: weights.size() };
         for tensor in weights.tensors() {
             match tensor.dtype {
+                _ if tensor.place.param.role.is_vector() => self.read_vector(weights, tensor)?,
                 _ if tensor.group.is_some() => self.read_tiles(weights, tensor)?,
                 Dtype::Bf16 => self.read::<bf16>(weights, tensor, bytemuck::cast_slice_mut(&mut staging))?,
                 Dtype::F16 => self.read::<f16>(weights, tensor, bytemuck::cast_slice_mut(&mut staging))?,
@@ -33,9 +35,17 @@ impl Parameters {
         Ok(())
     }
 
+    fn read_vector(&mut self, weights: &Weights, tensor: &Tensor) -> Result<(), Failure> {
+        let Place { param: Param { role, copy }, first_row } = tensor.place;
+        let (values, region) = (weights.read_vector(tensor)?, self.vectors_mut(role));
+        let start = first_row * region.width();
+        region[copy][start..][..values.len()].copy_from_slice(&values);
+        Ok(())
+    }
+
     fn read_tiles(&mut self, weights: &Weights, tensor: &Tensor) -> Result<(), Failure> {
-        let Place { kind, copy, first_row } = tensor.place;
-        let Matrices::Packed(region, group) = self.matrices_mut(kind) else { unreachable!() };
+        let Place { param: Param { role, copy }, first_row } = tensor.place;
+        let Matrices::Packed(region, group) = self.matrices_mut(role) else { unreachable!() };
         let (stride, panels) = (region.width(), region[copy].as_chunks_mut().0);
         tensor.tiles().try_for_each(|tile| {
             let start = (first_row + tile.outputs.start) / PANEL * stride + vectors(tile.inputs.start, *group);
@@ -56,18 +66,8 @@ impl Parameters {
     }
 
     fn store<T: Element>(&mut self, tensor: &Tensor, output: usize, row: &[T]) -> Result<(), Failure> {
-        let Place { kind, copy, .. } = tensor.place;
-        if kind.is_vector() {
-            let region = match kind {
-                BufferKind::HeadNorm => &mut self.head_norms,
-                BufferKind::QkvBias => &mut self.biases,
-                _ => &mut self.norms,
-            };
-            let values = &mut region[copy][output * row.len()..];
-            values.iter_mut().zip(row).for_each(|(value, stored)| *value = stored.to_f32());
-            return Ok(());
-        }
-        match self.matrices_mut(kind) {
+        let Param { role, copy } = tensor.place.param;
+        match self.matrices_mut(role) {
             Matrices::Bf16(region) => store_plain(&mut region[copy], tensor, output, row),
             Matrices::F16(region) => store_plain(&mut region[copy], tensor, output, row),
             Matrices::Int16(region) => {

@@ -1,15 +1,16 @@
-//! The decoder: one step, from token ids to readings.
+//! Runs a program's operations: one step, from token ids to readings.
 
 use std::ops::Range;
 
-use plimsoll_checkpoint::ModelConfig;
+use plimsoll_model::{Attend, CacheGroup, Epilogue, Gate, Linear, Normalize, Op, Param, Program, Value};
 use plimsoll_plan::{BufferKind, padded};
 use plimsoll_protocol::{Failure, Reason, TokenId};
 use plimsoll_scheduler::{Backend, Reading, Step};
 
 use crate::Loader;
-use crate::arena::{Arena, Region};
+use crate::arena::{Arena, Prepare, Region};
 use crate::cache::{self, Cache};
+use crate::experts::ExpertScratch;
 use crate::kernels::attention::Attention;
 use crate::kernels::{Output, pointwise, sampler};
 use crate::matrix::Shared;
@@ -18,174 +19,213 @@ use crate::pool::Pool;
 use crate::simd::Simd;
 
 pub(crate) struct Model<S> {
-    simd: S,
-    pool: Pool,
-    config: ModelConfig,
-    parameters: Parameters,
-    cache: Box<dyn Cache>,
+    program: Program,
+    machine: Machine<S>,
+}
+
+/// What operations work on. A norm or a gate is left to the GEMM that reads it, whose threads then have its rows.
+pub(crate) struct Machine<S> {
+    pub simd: S,
+    pub pool: Pool,
+    pub parameters: Parameters,
+    pub values: Values,
+    pub experts: Option<ExpertScratch>,
+    /// The scales of the norm that `Normed` stands for.
+    pub norm: Param,
+    /// By group.
+    caches: [Option<Box<dyn Cache>>; 2],
     cached_tokens: Region<TokenId>,
-    residual: Region<f32>,
-    normed: Region<f32>,
-    qkv: Region<f32>,
-    attended: Region<f32>,
-    gate_up: Region<f32>,
     rotation: Region<f32>,
-    logits: Region<f32>,
     sampler: Region<f32>,
+}
+
+pub(crate) struct Values(Vec<(Value, Region<f32>)>);
+
+impl Values {
+    pub(crate) fn get<const N: usize>(&mut self, values: [Value; N]) -> [&mut Region<f32>; N] {
+        let places =
+            values.map(|value| self.0.iter().position(|(held, _)| *held == value).expect("the program has it"));
+        self.0.get_disjoint_mut(places).expect("an operation's values differ").map(|(_, region)| region)
+    }
 }
 
 impl<S: Simd> Backend for Model<S> {
     fn run(&mut self, step: &Step, readings: &mut [Reading]) -> Result<(), Failure> {
-        self.embed(step);
-        let last = self.config.shape.layers - 1;
-        for layer in 0..last {
-            self.cache_keys(layer, step);
-            self.attend(layer, step);
-            self.project_and_mlp(layer, step.tokens.len());
-        }
-        // Once the last layer has its keys and values, only the rows that are read out matter.
-        self.cache_keys(last, step);
-        if !step.readouts.is_empty() {
-            self.attend(last, step);
-            for region in [&mut self.residual, &mut self.attended] {
-                region.keep_rows(step.readouts.iter().map(|readout| readout.row));
+        let (Self { program, machine }, mut rows) = (self, step.tokens.len());
+        for op in program.ops() {
+            match op {
+                Op::Embed { scale, norm } => machine.embed(program, step, *scale, *norm),
+                Op::Normalize(normalize) => machine.normalize(program, normalize, rows),
+                Op::Linear(linear) => machine.multiply(program, linear, 0..rows),
+                Op::Attend(attend) => {
+                    machine.cache_keys(program, attend, step);
+                    // Once the last layer has its keys and values, only the rows that are read out matter.
+                    let is_last = attend.layer + 1 == program.cache.layers;
+                    if is_last && step.readouts.is_empty() {
+                        return Ok(());
+                    }
+                    machine.attend(program, attend, step);
+                    if is_last {
+                        for region in machine.values.get([Value::Residual, Value::Attended]) {
+                            region.keep_rows(step.readouts.iter().map(|readout| readout.row));
+                        }
+                        rows = step.readouts.len();
+                    }
+                }
+                Op::Experts(experts) => machine.run_experts(program, experts, rows),
+                Op::AllReduce(_) => unreachable!("the CPU runs a whole model"),
             }
-            self.project_and_mlp(last, step.readouts.len());
         }
-        let tile = self.logits.rows();
+        machine.normalize(program, &program.readout.normalize, rows);
+        let tile = machine.sampler.rows();
         for (index, readings) in readings.chunks_mut(tile).enumerate() {
-            self.read(step, index * tile, readings);
+            machine.read(program, step, index * tile, readings);
         }
         Ok(())
     }
 
     fn discard_cache(&mut self) {
-        self.cache.discard();
+        self.machine.caches.iter_mut().flatten().for_each(|cache| cache.discard());
     }
 }
 
 impl<S: Simd> Model<S> {
     pub(crate) fn new(simd: S, loader: Loader) -> Result<Self, Failure> {
-        use BufferKind::*;
         let mut pool = Pool::new(loader.threads).map_err(|error| {
             Failure::new(Reason::EngineError, format!("cannot start {} threads: {error}", loader.threads))
         })?;
-        let mut arena = Arena::new(loader.layout, &mut pool)?;
-        let shape = loader.config.shape;
-        let mut parameters = Parameters::take::<S>(&mut arena, loader.layout, &shape, loader.weights.matrix_dtype());
+        let (mut arena, program) = (Arena::new(loader.layout, &mut pool)?, loader.model.program());
+        let mut parameters = Parameters::take::<S>(&mut arena, loader.layout, &program, loader.weights.matrix_dtype());
         parameters.load(loader.weights, loader.on_progress)?;
-        Ok(Self {
+        let mut caches = [None, None];
+        for (group, _) in program.cache.groups() {
+            caches[group as usize] =
+                Some(cache::take(simd, &mut arena, program.cache.heads, group, loader.layout.kv_dtype));
+        }
+        let machine = Machine {
             simd,
             pool,
-            config: loader.config.clone(),
             parameters,
-            cache: cache::take(simd, &mut arena, shape, loader.layout.kv_dtype),
-            cached_tokens: arena.take(CachedTokens),
-            residual: arena.take(Residual),
-            normed: arena.take(Normed),
-            qkv: arena.take(Qkv),
-            attended: arena.take(Attended),
-            gate_up: arena.take(GateUp),
-            rotation: arena.take(Rotation),
-            logits: arena.take(Logits),
-            sampler: arena.take(Sampler),
-        })
+            values: Values(program.values.iter().map(|spec| (spec.value, arena.take(spec.value))).collect()),
+            experts: program.experts().next().map(|_| ExpertScratch::take(&mut arena)),
+            norm: program.readout.normalize.norm,
+            caches,
+            cached_tokens: arena.take(BufferKind::CachedTokens),
+            rotation: arena.take(BufferKind::Rotation),
+            sampler: arena.take(BufferKind::Sampler),
+        };
+        Ok(Self { program, machine })
     }
+}
 
-    fn embed(&mut self, step: &Step) {
+impl<S: Simd> Machine<S> {
+    fn embed(&mut self, program: &Program, step: &Step, scale: f32, norm: Param) {
         for (row, &token) in step.tokens.iter().enumerate() {
             let (chunk, position) = step.locate(row);
-            self.cached_tokens[0][step.slot(chunk, position)] = token;
+            self.cached_tokens[0][step.slot(chunk, CacheGroup::Paged, position)] = token;
         }
-        self.parameters.embed(&mut self.pool, &step.tokens, &mut self.residual);
-        let (frequencies, gain) = (&self.config.rope_frequencies, self.config.rope_gain);
-        self.rotation.for_rows(&mut self.pool, step.tokens.len(), |row, rotation| {
-            pointwise::rotation(frequencies, gain, step.locate(row).1, rotation);
+        let [residual] = self.values.get([Value::Residual]);
+        self.parameters.embed(&mut self.pool, &step.tokens, scale, residual);
+        let ropes = &program.ropes;
+        self.rotation.for_rows(&mut self.pool, step.tokens.len() * ropes.len(), |index, rotation| {
+            pointwise::rotation(&ropes[index % ropes.len()], step.locate(index / ropes.len()).1, rotation);
+        });
+        self.norm = norm;
+    }
+
+    fn normalize(&mut self, program: &Program, &Normalize { update, norm }: &Normalize, rows: usize) {
+        self.norm = norm;
+        let Some(update) = update else { return };
+        let ([residual, projected], simd) = (self.values.get([Value::Residual, Value::Projected]), self.simd);
+        let (projected, scales) = (&projected[0], update.norm.map(|norm| self.parameters.vector(norm)));
+        residual.for_rows(&mut self.pool, rows, |row, residual| {
+            let projected = &projected[row * residual.len()..][..residual.len()];
+            let norm = scales.map(|scales| (scales, program.hidden, program.norm_epsilon));
+            pointwise::add_update(simd, projected, norm, update.scale, residual);
         });
     }
 
-    /// Works out the queries, keys and values, and caches the last two.
-    fn cache_keys(&mut self, layer: usize, step: &Step) {
-        let (shape, rows) = (self.config.shape, step.tokens.len());
-        self.normalize_and_multiply(2 * layer, 0..rows, (BufferKind::QkvWeights, layer));
-        let (pool, parameters) = (&mut self.pool, &self.parameters);
-
-        let (rotation, epsilon) = (&self.rotation[0], self.config.norm_epsilon);
-        let biases = if shape.qkv_bias { &parameters.biases[layer] } else { &[][..] };
-        let head_norms = shape.qk_norm.then(|| parameters.head_norms[layer].split_at(shape.head_dim));
-        self.cache.write(pool, layer, step, &mut self.qkv, &|row, qkv| {
+    /// Biases, normalises and turns the heads, and caches the keys and values.
+    fn cache_keys(&mut self, program: &Program, attend: &Attend, step: &Step) {
+        let (heads, epsilon, ropes) = (program.cache.heads, program.norm_epsilon, program.ropes.len());
+        let ([qkv], rotation) = (self.values.get([Value::Qkv]), &self.rotation[0]);
+        let biases = attend.bias.map_or(&[][..], |bias| self.parameters.vector(bias));
+        let head_norms = attend.qk_norm.map(|norms| self.parameters.vector(norms).split_at(heads.head_dim));
+        let cache = self.caches[attend.group as usize].as_mut().expect("the group has this layer");
+        cache.write(&mut self.pool, attend, step, qkv, &|row, qkv| {
             qkv.iter_mut().zip(biases).for_each(|(value, bias)| *value += bias);
-            let queries_and_keys = &mut qkv[..shape.query_width() + shape.kv_width()];
+            let queries_and_keys = &mut qkv[..heads.query_width() + heads.kv_width()];
             if let Some((of_queries, of_keys)) = head_norms {
-                let (queries, keys) = queries_and_keys.split_at_mut(shape.query_width());
+                let (queries, keys) = queries_and_keys.split_at_mut(heads.query_width());
                 pointwise::normalize_heads(of_queries, epsilon, queries);
                 pointwise::normalize_heads(of_keys, epsilon, keys);
             }
-            pointwise::rotate(&rotation[row * shape.head_dim..][..shape.head_dim], queries_and_keys);
+            let rotation = &rotation[(row * ropes + attend.rope) * heads.head_dim..][..heads.head_dim];
+            pointwise::rotate(rotation, queries_and_keys);
         });
     }
 
-    fn attend(&mut self, layer: usize, step: &Step) {
-        let attention =
-            Attention { shape: &self.config.shape, step, window: self.config.windows[layer].0, qkv: &self.qkv[0] };
-        self.cache.attend(&mut self.pool, layer, &attention, &mut self.attended[0]);
+    fn attend(&mut self, program: &Program, attend: &Attend, step: &Step) {
+        let ([qkv, attended], shape) = (self.values.get([Value::Qkv, Value::Attended]), program.cache.heads);
+        let scale = (shape.head_dim as f32).sqrt().recip() * attend.query_scale;
+        let attention = Attention { shape, step, group: attend.group, window: attend.window.0, scale, qkv: &qkv[0] };
+        let cache = self.caches[attend.group as usize].as_ref().expect("the group has this layer");
+        cache.attend(&mut self.pool, attend.copy, &attention, &mut attended[0]);
     }
 
-    /// Adds the output of attention to the residual stream, and then that of the MLP.
-    fn project_and_mlp(&mut self, layer: usize, rows: usize) {
-        use BufferKind::*;
-        let (simd, shape) = (self.simd, self.config.shape);
-        let attended = Input { region: &mut self.attended, rows, width: shape.query_width(), prepare: None };
-        self.parameters.multiply(
-            simd,
-            &mut self.pool,
-            attended,
-            (OutWeights, layer),
-            &mut self.residual[0],
-            Output::Add,
-        );
-
-        self.normalize_and_multiply(2 * layer + 1, 0..rows, (GateUpWeights, layer));
-        let gate = |_, row: &mut [f32]| pointwise::swiglu(simd, row);
-        let gated = Input { region: &mut self.gate_up, rows, width: shape.intermediate, prepare: Some(&gate) };
-        self.parameters.multiply(simd, &mut self.pool, gated, (DownWeights, layer), &mut self.residual[0], Output::Add);
+    /// Takes some `rows` of the residual stream if its input is their norm, and puts the results first in the output.
+    fn multiply(&mut self, program: &Program, linear: &Linear, rows: Range<usize>) {
+        let (simd, pool, parameters) = (self.simd, &mut self.pool, &self.parameters);
+        let mut multiply = |region: &mut Region<f32>, prepare: Option<Prepare>, output: &mut Region<f32>| {
+            let input = Input { region, rows: rows.len(), width: linear.inputs, prepare };
+            let mode = if linear.epilogue == Epilogue::Accumulate { Output::Add } else { Output::Replace };
+            parameters.multiply(simd, pool, input, (linear.weights, None), &mut output[0], mode);
+        };
+        if linear.input == Value::Normed {
+            let [residual, normed, output] = self.values.get([Value::Residual, Value::Normed, linear.output]);
+            let normalize = normalizer(simd, program, &residual[0], parameters.vector(self.norm));
+            multiply(normed, Some(&|row, normed| normalize(rows.start + row, normed)), output);
+        } else {
+            let ([input, output], gate) = (self.values.get([linear.input, linear.output]), gater(simd, program.gate));
+            multiply(input, (linear.input == Value::GateUp).then_some(&gate), output);
+        }
     }
 
     /// Passes one tile of readouts, from the `first`, through the head and the sampler.
-    fn read(&mut self, step: &Step, first: usize, readings: &mut [Reading]) {
-        let (simd, shape, rows) = (self.simd, self.config.shape, readings.len());
-        self.normalize_and_multiply(2 * shape.layers, first..first + rows, (self.parameters.head, 0));
+    fn read(&mut self, program: &Program, step: &Step, first: usize, readings: &mut [Reading]) {
+        let (simd, vocab) = (self.simd, program.vocab);
+        self.multiply(program, &program.readout.head, first..first + readings.len());
 
-        let (logits, scratch) = (Shared::new(&mut self.logits[0]), Shared::new(&mut self.sampler[0]));
+        let [logits] = self.values.get([Value::Logits]);
+        let (logits, scratch) = (Shared::new(&mut logits[0]), Shared::new(&mut self.sampler[0]));
         let cached_tokens = &self.cached_tokens[0];
         self.pool.for_chunks(readings, 1, |index, reading| {
             let row = |width| index * width..(index + 1) * width;
             // SAFETY: each reading has its own row of the tile and of the scratch.
-            let (logits, scratch) =
-                unsafe { (logits.part(row(padded(shape.vocab))), scratch.part(row(2 * padded(shape.vocab)))) };
+            let (logits, scratch) = unsafe { (logits.part(row(padded(vocab))), scratch.part(row(2 * padded(vocab)))) };
             let readout = &step.readouts[first + index];
             let (chunk, last) = step.locate(readout.row);
-            let history = (0..=last).map(|position| cached_tokens[step.slot(chunk, position)]);
+            let history = (0..=last).map(|position| cached_tokens[step.slot(chunk, CacheGroup::Paged, position)]);
             let steering = step.steering_of(readout.row);
-            reading[0] = sampler::read(simd, readout, steering, history, shape.vocab, logits, scratch);
+            reading[0] = sampler::read(simd, readout, steering, history, vocab, logits, scratch);
         });
     }
+}
 
-    /// Multiplies some `rows` of the residual stream, after a norm, by a matrix. Its kind says where the product goes.
-    fn normalize_and_multiply(&mut self, norm: usize, rows: Range<usize>, matrix: (BufferKind, usize)) {
-        let (simd, hidden, epsilon) = (self.simd, self.config.shape.hidden, self.config.norm_epsilon);
-        let (residual, scales) = (&self.residual[0], &self.parameters.norms[norm]);
-        let normalize = |row, normed: &mut [f32]| {
-            let input = &residual[(rows.start + row) * normed.len()..][..normed.len()];
-            pointwise::rms_norm(simd, input, scales, hidden, epsilon, normed);
-        };
-        let normed = Input { region: &mut self.normed, rows: rows.len(), width: hidden, prepare: Some(&normalize) };
-        let output = match matrix.0 {
-            BufferKind::QkvWeights => &mut self.qkv,
-            BufferKind::GateUpWeights => &mut self.gate_up,
-            BufferKind::Embedding | BufferKind::Head => &mut self.logits,
-            kind => unreachable!("no norm comes before {kind:?}"),
-        };
-        self.parameters.multiply(simd, &mut self.pool, normed, matrix, &mut output[0], Output::Replace);
+/// What fills a row with the norm of one row of `residual`.
+pub(crate) fn normalizer(
+    simd: impl Simd,
+    program: &Program,
+    residual: &[f32],
+    scales: &[f32],
+) -> impl Fn(usize, &mut [f32]) + Sync {
+    move |row, normed| {
+        let input = &residual[row * normed.len()..][..normed.len()];
+        pointwise::rms_norm(simd, input, scales, program.hidden, program.norm_epsilon, normed);
     }
+}
+
+/// What applies the gate in a row.
+pub(crate) fn gater(simd: impl Simd, gate: Gate) -> impl Fn(usize, &mut [f32]) + Sync {
+    move |_, row| pointwise::gate(simd, gate, row)
 }

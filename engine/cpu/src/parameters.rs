@@ -1,8 +1,9 @@
-//! The model's weights, in whichever form they are kept, and the products with them.
+//! The model's weights, in whichever form they are kept, and the GEMMs with them.
 
 use bytemuck::{Pod, cast_slice};
 use half::{bf16, f16};
-use plimsoll_plan::{BufferKind, Dtype, Layout, ModelShape, padded};
+use plimsoll_model::{Param, Program, Role};
+use plimsoll_plan::{Dtype, Layout, Processor, padded};
 
 use crate::arena::{Arena, Prepare, Region};
 use crate::element::Element;
@@ -18,12 +19,8 @@ use crate::pool::Pool;
 use crate::simd::Simd;
 
 pub(crate) struct Parameters {
-    pub norms: Region<f32>,
-    pub head_norms: Region<f32>,
-    pub biases: Region<f32>,
-    matrices: [(BufferKind, Matrices); 6],
-    /// The table that serves as the output head.
-    pub head: BufferKind,
+    vectors: Vec<(Role, Region<f32>)>,
+    matrices: Vec<(Role, Matrices)>,
 }
 
 /// A matrix of each layer, or one table, in panels.
@@ -47,76 +44,87 @@ pub(crate) struct Input<'a> {
 
 impl Parameters {
     /// Takes their buffers from `arena`, still empty. Matrices that stay floats are kept in `format`.
-    pub(crate) fn take<S: Simd>(arena: &mut Arena, layout: &Layout, shape: &ModelShape, format: Dtype) -> Self {
-        use BufferKind::*;
-        let head = if shape.tied_embeddings { Embedding } else { Head };
+    pub(crate) fn take<S: Simd>(arena: &mut Arena, layout: &Layout, program: &Program, format: Dtype) -> Self {
         // Levels lose about as much as a cache of 16 bits does, so one of 32 turns them off.
-        let takes_levels = |kind: BufferKind| {
-            let is_multiplied = kind.is_projection() || kind == head;
+        // A router stays in floats, since a small error there chooses another expert.
+        let takes_levels = |role: Role| {
+            let is_multiplied = role.is_quantizable() || role == program.readout.head.weights.role;
             S::PREFERS_INTEGERS
                 && layout.kv_dtype != Dtype::F32
                 && is_multiplied
-                && Int16::holds(layout.buffer(kind).width)
+                && Int16::holds(layout.buffer(role).width)
         };
-        let matrices = [Embedding, Head, QkvWeights, OutWeights, GateUpWeights, DownWeights].map(|kind| {
-            let matrices = match shape.quantization_group.filter(|_| kind.is_projection()) {
-                Some(group) => Matrices::Packed(arena.take(kind), group),
-                None if layout.quantize.is_some() => Matrices::Int8(arena.take(kind)),
-                None if takes_levels(kind) => Matrices::Int16(arena.take(kind)),
-                None if format == Dtype::Bf16 => Matrices::Bf16(arena.take(kind)),
-                None => Matrices::F16(arena.take(kind)),
-            };
-            (kind, matrices)
-        });
-        let [norms, head_norms, biases] = [Norm, HeadNorm, QkvBias].map(|kind| arena.take(kind));
-        Self { norms, head_norms, biases, matrices, head }
+        let (vectors, matrices): (Vec<_>, Vec<_>) =
+            program.params.iter().map(|it| it.role).partition(|it| it.is_vector());
+        let mut take = |role: Role| match program.int4_group.filter(|_| role.is_quantizable()) {
+            Some(group) => Matrices::Packed(arena.take(role), group),
+            None if layout.quantize.is_some_and(|it| it.applies_to(role, Processor::Cpu)) => {
+                Matrices::Int8(arena.take(role))
+            }
+            None if takes_levels(role) => Matrices::Int16(arena.take(role)),
+            None if format == Dtype::Bf16 => Matrices::Bf16(arena.take(role)),
+            None => Matrices::F16(arena.take(role)),
+        };
+        let matrices = matrices.into_iter().map(|role| (role, take(role))).collect();
+        Self { matrices, vectors: vectors.into_iter().map(|role| (role, arena.take(role))).collect() }
     }
 
-    pub(crate) fn matrices_mut(&mut self, kind: BufferKind) -> &mut Matrices {
-        &mut self.matrices[self.index(kind)].1
+    pub(crate) fn vector(&self, Param { role, copy }: Param) -> &[f32] {
+        &self.vectors[index(&self.vectors, role)].1[copy]
     }
 
-    fn index(&self, kind: BufferKind) -> usize {
-        self.matrices.iter().position(|(held, _)| *held == kind).expect("only matrices of weights are asked for")
+    pub(crate) fn vectors_mut(&mut self, role: Role) -> &mut Region<f32> {
+        let index = index(&self.vectors, role);
+        &mut self.vectors[index].1
     }
 
-    /// Fills a row of `residual` with the embedding of each of `tokens`.
-    pub(crate) fn embed(&self, pool: &mut Pool, tokens: &[u32], residual: &mut Region<f32>) {
-        match &self.matrices[self.index(BufferKind::Embedding)].1 {
-            Matrices::Bf16(table) => embed_plain(pool, tokens, residual, panels(table, 0)),
-            Matrices::F16(table) => embed_plain(pool, tokens, residual, panels(table, 0)),
-            Matrices::Int16(table) => embed_integers(pool, tokens, residual, integers::<Int16, _>(table, 0)),
-            Matrices::Int8(table) => embed_integers(pool, tokens, residual, integers::<Int8, _>(table, 0)),
-            Matrices::Packed(..) => unreachable!("only projections are in 4 bits"),
+    pub(crate) fn matrices_mut(&mut self, role: Role) -> &mut Matrices {
+        let index = index(&self.matrices, role);
+        &mut self.matrices[index].1
+    }
+
+    /// Fills a row of `residual` with the embedding of each of `tokens`, times `scale`.
+    pub(crate) fn embed(&self, pool: &mut Pool, tokens: &[u32], scale: f32, residual: &mut Region<f32>) {
+        let (mut rows, all) = (Embedded { pool, tokens, scale, residual }, (0, None));
+        match &self.matrices[index(&self.matrices, Role::Embedding)].1 {
+            Matrices::Bf16(table) => rows.plain(panels(table, all)),
+            Matrices::F16(table) => rows.plain(panels(table, all)),
+            Matrices::Int16(table) => rows.integers(integers::<Int16, _>(table, all)),
+            Matrices::Int8(table) => rows.integers(integers::<Int8, _>(table, all)),
+            Matrices::Packed(..) => unreachable!("only the layers' matrices are in 4 bits"),
         }
     }
 
-    /// Multiplies `input` by one layer's matrix of `kind`, which may leave the input spoilt.
+    /// Multiplies `input` by a matrix, or by one expert's part of it. That may leave the input spoilt.
     pub(crate) fn multiply(
         &self,
         simd: impl Simd,
         pool: &mut Pool,
         input: Input,
-        (kind, layer): (BufferKind, usize),
+        (Param { role, copy }, expert): (Param, Expert),
         output: &mut [f32],
         mode: Output,
     ) {
-        let matrices = &self.matrices[self.index(kind)].1;
+        let (matrices, which) = (&self.matrices[index(&self.matrices, role)].1, (copy, expert));
         let input = match matrices {
             Matrices::Int16(_) => input.rounded::<Int16>(simd, pool),
             Matrices::Int8(_) => input.rounded::<Int8>(simd, pool),
             Matrices::Bf16(_) | Matrices::F16(_) | Matrices::Packed(..) => input.plain(pool),
         };
         match matrices {
-            Matrices::Bf16(all) => matmul(simd, pool, input, panels(all, layer), output, mode),
-            Matrices::F16(all) => matmul(simd, pool, input, panels(all, layer), output, mode),
-            Matrices::Int16(all) => matmul(simd, pool, input, integers::<Int16, _>(all, layer), output, mode),
-            Matrices::Int8(all) => matmul(simd, pool, input, integers::<Int8, _>(all, layer), output, mode),
+            Matrices::Bf16(all) => matmul(simd, pool, input, panels(all, which), output, mode),
+            Matrices::F16(all) => matmul(simd, pool, input, panels(all, which), output, mode),
+            Matrices::Int16(all) => matmul(simd, pool, input, integers::<Int16, _>(all, which), output, mode),
+            Matrices::Int8(all) => matmul(simd, pool, input, integers::<Int8, _>(all, which), output, mode),
             Matrices::Packed(all, group) => {
-                matmul(simd, pool, input, Packed::new(&all[layer], all.width(), *group), output, mode);
+                matmul(simd, pool, input, Packed::new(part(all, which), all.width(), *group), output, mode);
             }
         }
     }
+}
+
+fn index<T>(held: &[(Role, T)], role: Role) -> usize {
+    held.iter().position(|(own, _)| *own == role).expect("an operation names only its program's weights")
 }
 
 impl<'a> Input<'a> {
@@ -139,27 +147,49 @@ impl<'a> Input<'a> {
     }
 }
 
-fn integers<F: Form, T: Pod>(all: &Region<T>, copy: usize) -> Integers<'_, F> {
-    Integers::new(cast_slice(&all[copy]), all.width() * size_of::<T>() / size_of::<u32>())
+/// Which expert, and of how many, if the matrix has experts.
+type Expert = Option<(usize, usize)>;
+
+/// Each expert has whole panels, and those lie end to end.
+fn part<T: Pod>(all: &Region<T>, (copy, expert): (usize, Expert)) -> &[T] {
+    let (expert, count) = expert.unwrap_or((0, 1));
+    let size = all[copy].len() / count;
+    &all[copy][expert * size..][..size]
 }
 
-fn embed_integers(pool: &mut Pool, tokens: &[u32], residual: &mut Region<f32>, table: Integers<impl Form>) {
-    residual.for_rows(pool, tokens.len(), |row, values| fill(values, table.output(tokens[row] as usize)));
+fn integers<F: Form, T: Pod>(all: &Region<T>, which: (usize, Expert)) -> Integers<'_, F> {
+    Integers::new(cast_slice(part(all, which)), all.width() * size_of::<T>() / size_of::<u32>())
 }
 
-fn panels<E: Element>(all: &Region<E>, copy: usize) -> Panels<'_, E> {
-    Panels::new(&all[copy], all.width())
+fn panels<E: Element>(all: &Region<E>, which: (usize, Expert)) -> Panels<'_, E> {
+    Panels::new(part(all, which), all.width())
 }
 
-fn embed_plain<E: Element>(pool: &mut Pool, tokens: &[u32], residual: &mut Region<f32>, table: Panels<E>) {
-    residual
-        .for_rows(pool, tokens.len(), |row, values| fill(values, table.output(tokens[row] as usize).map(E::to_f32)));
+/// The rows that take embeddings.
+struct Embedded<'a> {
+    pool: &'a mut Pool,
+    tokens: &'a [u32],
+    scale: f32,
+    residual: &'a mut Region<f32>,
 }
 
-/// The padding is cleared too, or a NaN from one step would stay in it.
-fn fill(row: &mut [f32], embedding: impl Iterator<Item = f32>) {
-    row.fill(0.0);
-    row.iter_mut().zip(embedding).for_each(|(value, stored)| *value = stored);
+impl Embedded<'_> {
+    fn integers(&mut self, table: Integers<impl Form>) {
+        self.fill(|token| table.output(token));
+    }
+
+    fn plain<E: Element>(&mut self, table: Panels<E>) {
+        self.fill(|token| table.output(token).map(E::to_f32));
+    }
+
+    /// The padding is cleared too, or a NaN from one step would stay in it.
+    fn fill<I: Iterator<Item = f32>>(&mut self, embedding: impl Fn(usize) -> I + Sync) {
+        let &mut Self { tokens, scale, .. } = self;
+        self.residual.for_rows(self.pool, tokens.len(), |row, values| {
+            values.fill(0.0);
+            values.iter_mut().zip(embedding(tokens[row] as usize)).for_each(|(value, stored)| *value = stored * scale);
+        });
+    }
 }
 
 #[cfg(test)]
@@ -167,28 +197,34 @@ fn fill(row: &mut [f32], embedding: impl Iterator<Item = f32>) {
 mod tests {
     use std::path::Path;
 
-    use plimsoll_checkpoint::ModelConfig;
+    use plimsoll_model::Projection;
     use plimsoll_plan::{HostLimit, Sizing};
 
     use super::*;
     use crate::simd::{Avx2, Portable};
 
-    fn in_levels<S: Simd>(model: &str, kv_dtype: Dtype) -> Vec<BufferKind> {
+    fn in_levels<S: Simd>(model: &str, kv_dtype: Dtype) -> Vec<Role> {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(model);
-        let (shape, sizing) =
-            (ModelConfig::read(&folder).unwrap().shape, Sizing { kv_dtype: Some(kv_dtype), ..Sizing::default() });
-        let layout = plimsoll_plan::plan(&shape, &sizing, HostLimit::Unknown).unwrap().layout;
+        let (model, sizing) = (
+            plimsoll_checkpoint::read_model(&folder).unwrap(),
+            Sizing { kv_dtype: Some(kv_dtype), ..Sizing::default() },
+        );
+        let layout = plimsoll_plan::plan(&model, &sizing, HostLimit::Unknown).unwrap().layout;
         let arena = &mut Arena::new(&layout, &mut Pool::new(1).unwrap()).unwrap();
-        let all = Parameters::take::<S>(arena, &layout, &shape, Dtype::Bf16).matrices;
+        let all = Parameters::take::<S>(arena, &layout, &model.program(), Dtype::Bf16).matrices;
         all.iter().filter(|(_, matrices)| matches!(matrices, Matrices::Int16(_))).map(|(kind, _)| *kind).collect()
     }
 
     #[test]
     fn only_matrices_that_gain_by_it_become_levels() {
-        use BufferKind::*;
+        use Projection::*;
         let model = "mistral-window";
-        assert_eq!(in_levels::<Avx2>(model, Dtype::F16), [Head, QkvWeights, OutWeights, GateUpWeights, DownWeights]);
-        assert_eq!(in_levels::<Avx2>("ragged-f32-sharded", Dtype::F16), [OutWeights], "only its width is whole quads");
+        assert_eq!(in_levels::<Avx2>(model, Dtype::F16), [Qkv, Out, GateUp, Down, Head].map(Role::Matrix));
+        assert_eq!(
+            in_levels::<Avx2>("ragged-f32-sharded", Dtype::F16),
+            [Role::Matrix(Out)],
+            "only its width is whole quads"
+        );
         assert_eq!(in_levels::<Avx2>(model, Dtype::F32), []);
         assert_eq!(in_levels::<Portable>(model, Dtype::F16), []);
     }

@@ -6,7 +6,6 @@ use std::path::Path;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use plimsoll_checkpoint::{ModelConfig, Weights};
 use plimsoll_cpu::{Kernels, Loader};
 use plimsoll_plan::{Dtype, HostLimit, Planned, Quantization, Sizing, Tokens};
 use plimsoll_protocol::{Event, Failure, Generation, Penalties, RequestId, Sampling, Scored};
@@ -59,8 +58,7 @@ fn serve(
     max_step_tokens: usize,
 ) -> (Vec<Scored>, usize) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(name);
-    let config = &ModelConfig::read(&folder).unwrap();
-    let weights = &Weights::open(&folder, &config.shape).unwrap();
+    let (model, weights) = &plimsoll_checkpoint::open(&folder).unwrap();
     let sizing = Sizing {
         max_sequences: Some(max_sequences),
         max_step_tokens: Some(Tokens(max_step_tokens)),
@@ -68,11 +66,11 @@ fn serve(
         quantize,
         ..Sizing::default()
     };
-    let Planned { plan, layout, .. } = plimsoll_plan::plan(&config.shape, &sizing, HostLimit::Unknown).unwrap();
+    let Planned { plan, layout, .. } = plimsoll_plan::plan(model, &sizing, HostLimit::Unknown).unwrap();
     let backend =
-        Loader { config, weights, layout: &layout, kernels, threads, on_progress: &mut |_| {} }.load().unwrap();
+        Loader { model, weights, layout: &layout, kernels, threads, on_progress: &mut |_| {} }.load().unwrap();
 
-    let mut scheduler = Scheduler::new(plan.limits, plan.requests, config.shape.vocab);
+    let mut scheduler = Scheduler::new(plan.limits, plan.requests, model.vocab);
     let penalties = Penalties { repetition: 1.2, frequency: 0.1, presence: 0.1 };
     for (id, length) in [(1, 300), (2, 1), (3, 47)] {
         let generation = Generation {
@@ -81,10 +79,7 @@ fn serve(
             logprobs: Some(20),
             // Its rows are not read out, so the last layer skips them.
             score_prompt: id != 3,
-            ..Generation::greedy(
-                (0..length).map(|position| position * 7 % config.shape.vocab as u32).collect(),
-                Tokens(20),
-            )
+            ..Generation::greedy((0..length).map(|position| position * 7 % model.vocab as u32).collect(), Tokens(20))
         };
         scheduler.submit(RequestId(id), generation);
     }
@@ -130,5 +125,8 @@ fn steps_allocate_nothing_and_results_do_not_depend_on_the_batch_or_much_on_the_
         // They all fuse the same operations in the same order.
         assert!(vectorised.windows(2).all(|pair| pair[0] == pair[1]), "{model:?}");
     }
-    check(("mistral-window", Dtype::Fp8, None), Kernels::best());
+    for (name, cache) in [("mistral-window", Dtype::Fp8), ("qwen3-moe", Dtype::F16), ("gemma3-with-vision", Dtype::F16)]
+    {
+        check((name, cache, None), Kernels::best());
+    }
 }

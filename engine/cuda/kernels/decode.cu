@@ -15,11 +15,11 @@ constexpr int WARPS = 4;
 // A group of more than 16 heads is taken in slices.
 constexpr int SLICES = (GROUP + 15) / 16, SLICE_HEADS = GROUP < 16 ? GROUP : 16;
 // One load by the warp covers 32 dimensions of 8 keys, or 64 dimensions of 4 values.
-constexpr int KEY_LOADS = (HEAD_DIM + 31) / 32, VALUE_LOADS = (HEAD_DIM + 63) / 64;
+constexpr int KEY_LOADS = (HEAD_DIM + 31) / 32, VALUE_LOADS = (PART_DIM + 63) / 64;
 
 // One head's attention to some of its keys, not yet divided by the sum of the weights.
 struct alignas(16) Partial {
-    float output[HEAD_DIM];
+    float output[PART_DIM];
     float most, sum;
 };
 
@@ -49,8 +49,8 @@ DEVICE void finish(const Merged& all, u16* to) {
                                      ACTIVATION::pack(all.output.z * factor, all.output.w * factor)};
 }
 
-// Past the end of a head it repeats the last vector, for which the queries are zero and the output is dropped.
-DEVICE void load_vector(Cached& to, const Slot* head, int dim) { to.load(head + min(dim, HEAD_DIM - VECTOR)); }
+// Past its `dims` it repeats the last vector, for which the queries are zero and the output is dropped.
+DEVICE void load_vector(Cached& to, const Slot* head, int dim, int dims) { to.load(head + min(dim, dims - VECTOR)); }
 
 using Softmax = RunningSoftmax<8 * VALUE_LOADS>;
 
@@ -63,7 +63,7 @@ struct Keys {
 #pragma unroll
         for (int i = 0; i < 2 * KEY_LOADS; ++i) {
             const int tile = i / KEY_LOADS, part = i % KEY_LOADS;
-            load_vector(vectors[tile][part], page + min(8 * tile + g, last) * HEAD_DIM, 32 * part + VECTOR * t);
+            load_vector(vectors[tile][part], page + min(8 * tile + g, last) * HEAD_DIM, 32 * part + VECTOR * t, HEAD_DIM);
         }
     }
 
@@ -87,7 +87,8 @@ struct Values {
 #pragma unroll
         for (int i = 0; i < 4 * VALUE_LOADS; ++i) {
             const int token = i / VALUE_LOADS, part = i % VALUE_LOADS, slot = token / 2 * 8 + 2 * t + token % 2;
-            load_vector(vectors[token][part], page + min(slot, last) * HEAD_DIM, 64 * part + VECTOR * g);
+            load_vector(vectors[token][part], page + first_dim_of_part() + min(slot, last) * HEAD_DIM,
+                        64 * part + VECTOR * g, PART_DIM);
         }
     }
 
@@ -118,7 +119,7 @@ DEVICE void store_partials(const Softmax& softmax, Partial (&of_head)[SLICE_HEAD
             Vector output;
 #pragma unroll
             for (int j = 0; j < VECTOR; ++j) output.at[j] = softmax.output[8 * part + j][2 * half + column];
-            if (dim < HEAD_DIM) store(of_head[head].output + dim, output);
+            if (dim < PART_DIM) store(of_head[head].output + dim, output);
         }
     }
 }
@@ -153,12 +154,12 @@ DEVICE void rotate_fresh(const Heads& all, const Decode& decode, const LayerCach
     __syncthreads();
 }
 
-// The grid is the host's list of splits, by KV heads and their slices.
+// The grid is the host's list of splits and their parts, by KV heads and their slices.
 template <bool ROTATES>
-DEVICE void attend(const Decode* decodes, const int* blocks, const LayerCache* cache, const u16* qkv, const Heads& all_heads,
-                   int window, Partial* partials, u32* arrivals, u16* attended) {
+DEVICE void attend(const Decode* decodes, const int* blocks, const LayerCache* cache, int group, const u16* qkv,
+                   const Heads& all_heads, int window, Partial* partials, u32* arrivals, u16* attended) {
     __shared__ Partial of_warp[WARPS][SLICE_HEADS];
-    const Decode decode = decodes[blockIdx.x];
+    const Decode decode = decodes[blockIdx.x / PARTS];
     const LayerCache layer = *cache;
     // The host splits for the layer with the longest window, so this one may need fewer.
     const int oldest = first_seen(decode.position, window);
@@ -168,8 +169,9 @@ DEVICE void attend(const Decode* decodes, const int* blocks, const LayerCache* c
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const int kv_head = blockIdx.y / SLICES, kv_heads = gridDim.y / SLICES, skipped = blockIdx.y % SLICES * 16;
     const int first_head = kv_head * GROUP + skipped, heads = min(GROUP - skipped, SLICE_HEADS);
+    const int* table = blocks + decode.tables.of(group);
     const auto page_at = [&](int first) {
-        return page_of(blocks[decode.table + min(first, decode.position) / BLOCK_TOKENS], kv_head, kv_heads);
+        return page_of(table[min(first, decode.position) / BLOCK_TOKENS], kv_head, kv_heads);
     };
     const int stride = splits * WARPS * BLOCK_TOKENS;
     int first = oldest + (split * WARPS + warp) * BLOCK_TOKENS;
@@ -181,19 +183,24 @@ DEVICE void attend(const Decode* decodes, const int* blocks, const LayerCache* c
     const u16* turned = qkv + (u64(decode.row) * (GROUP + 2) * kv_heads + first_head) * HEAD_DIM;
     if constexpr (ROTATES) {
         __shared__ alignas(16) u16 rotated[SLICE_HEADS * QUERY_PITCH];
-        rotate_fresh(all_heads, decode, layer, blocks + decode.table, qkv, kv_head, first_head, heads, rotated);
+        rotate_fresh(all_heads, decode, layer, table, qkv, kv_head, first_head, heads, rotated);
         turned = rotated;
     }
-    u32 queries[2][KEY_LOADS][4] = {};
+    u32 queries[2][KEY_LOADS][4];
+    const auto load_queries = [&] {
 #pragma unroll
-    for (int i = 0; i < (SLICE_HEADS > 8 ? 2 : 1) * KEY_LOADS; ++i) {
-        const int half = i / KEY_LOADS, part = i % KEY_LOADS;
-        const int head = lane / QUAD + 8 * half, dim = 32 * part + VECTOR * (lane % QUAD);
-        if (head >= heads || dim >= HEAD_DIM) continue;
-        const uint4 words = *reinterpret_cast<const uint4*>(turned + head * (ROTATES ? QUERY_PITCH : HEAD_DIM) + dim);
-        u32(&query)[4] = queries[half][part];
-        query[0] = words.x, query[1] = words.y, query[2] = words.z, query[3] = words.w;
-    }
+        for (int i = 0; i < 2 * KEY_LOADS; ++i) {
+            const int half = i / KEY_LOADS, part = i % KEY_LOADS;
+            const int head = lane / QUAD + 8 * half, dim = 32 * part + VECTOR * (lane % QUAD);
+            uint4 words = {};
+            if (8 * half < SLICE_HEADS && head < heads && dim < HEAD_DIM) {
+                words = *reinterpret_cast<const uint4*>(turned + head * (ROTATES ? QUERY_PITCH : HEAD_DIM) + dim);
+            }
+            u32(&query)[4] = queries[half][part];
+            query[0] = words.x, query[1] = words.y, query[2] = words.z, query[3] = words.w;
+        }
+    };
+    if (PARTS == 1) load_queries();
 
     // Each half of the next block is asked for as soon as its registers are free, so loads are always in flight.
     // Within one turn of the loop, ptxas would put off those of the values until the keys had come.
@@ -208,6 +215,8 @@ DEVICE void attend(const Decode* decodes, const int* blocks, const LayerCache* c
         page = next_page;
         next_page = page_at(first + 2 * stride);
         float scores[2][4] = {};
+        // A wide head's queries do not fit in registers beside its softmax.
+        if (PARTS > 1) load_queries();
         keys.score(queries, scores);
         if (next_last >= 0) keys.load(layer.keys + page, next_last);
         mask(scores, 0, last, last, window);
@@ -220,35 +229,36 @@ DEVICE void attend(const Decode* decodes, const int* blocks, const LayerCache* c
     store_partials(softmax, of_warp[warp]);
     __syncthreads();
 
-    // From here on a thread takes four dimensions of a head. Partials are indexed by split and head.
-    constexpr int QUARTERS = HEAD_DIM / 4;
-    const int row_heads = GROUP * kv_heads;
-    u16* output = attended + (u64(decode.row) * row_heads + first_head) * HEAD_DIM;
-    Partial* of_split = partials + decode.partials * row_heads + first_head;
+    // From here on a thread takes four dimensions of a head. Partials are indexed by split, part and head.
+    constexpr int QUARTERS = PART_DIM / 4;
+    const int row_heads = GROUP * kv_heads, first_part = decode.partials * PARTS + blockIdx.x % PARTS;
+    u16* output = attended + (u64(decode.row) * row_heads + first_head) * HEAD_DIM + first_dim_of_part();
+    Partial* of_split = partials + first_part * row_heads + first_head;
     for (int i = threadIdx.x; i < heads * QUARTERS; i += WARPS * WARP) {
         const int head = i / QUARTERS, dim = i % QUARTERS * 4;
         const Merged all = merge(&of_warp[0][head], WARPS, SLICE_HEADS, dim);
         if (splits == 1) {
-            finish(all, output + 4 * i);
+            finish(all, output + head * HEAD_DIM + dim);
         } else {
-            Partial& own = of_split[split * row_heads + head];
+            Partial& own = of_split[split * PARTS * row_heads + head];
             *reinterpret_cast<float4*>(own.output + dim) = all.output;
             if (dim == 0) own.most = all.most, own.sum = all.sum;
         }
     }
-    if (splits == 1 || !arrives_last(arrivals + decode.partials * gridDim.y + blockIdx.y, splits)) return;
+    if (splits == 1 || !arrives_last(arrivals + first_part * gridDim.y + blockIdx.y, splits)) return;
     for (int i = threadIdx.x; i < heads * QUARTERS; i += WARPS * WARP) {
-        finish(merge(of_split + i / QUARTERS, splits, row_heads, i % QUARTERS * 4), output + 4 * i);
+        const int head = i / QUARTERS, dim = i % QUARTERS * 4;
+        finish(merge(of_split + head, splits, PARTS * row_heads, dim), output + head * HEAD_DIM + dim);
     }
 }
 
 #define ATTEND_DECODE(NAME, ROTATES)                                                                                   \
     KERNEL(WARPS * WARP)                                                                                               \
-    NAME(const Decode* decodes, const int* blocks, const LayerCache* cache, const u16* qkv, const float* rotation,     \
-         const float* biases, const float* head_norms, float epsilon, int heads, int kv_heads, int window,             \
-         Partial* partials, u32* arrivals, u16* attended) {                                                            \
-        const Heads all = {rotation, biases, head_norms, epsilon, heads, kv_heads};                                    \
-        attend<ROTATES>(decodes, blocks, cache, qkv, all, window, partials, arrivals, attended);                       \
+    NAME(const Decode* decodes, const int* blocks, const LayerCache* cache, int group, const u16* qkv,                 \
+         const float* rotation, const float* biases, const float* head_norms, float epsilon, float query_scale,        \
+         int ropes, int heads, int kv_heads, int window, Partial* partials, u32* arrivals, u16* attended) {            \
+        const Heads all = {rotation, biases, head_norms, epsilon, query_scale, ropes, heads, kv_heads};                \
+        attend<ROTATES>(decodes, blocks, cache, group, qkv, all, window, partials, arrivals, attended);                \
     }
 ATTEND_DECODE(attend_decode, false)
 ATTEND_DECODE(attend_decode_rope, true)

@@ -5,9 +5,12 @@
 // The weights are the left operand of the mma, so a batch is padded only to 8 rows. Where there are too few tiles to fill
 // the card, the inputs are split too, and the last block of a tile to finish adds the splits up in a fixed order.
 //
-// Defined by the host: NAME, WEIGHTS, TILE_ROWS, WARPS, STAGES, SHARED_BYTES, and what stage.cuh needs.
+// A GROUPED one multiplies each tile of a list by its own expert's weights, so it reads no expert that has no rows.
+//
+// Defined by the host: NAME, GROUPED, WEIGHTS, TILE_ROWS, WARPS, STAGES, SHARED_BYTES, and what stage.cuh needs.
 
 #include "dependent.cuh"
+#include "routes.cuh"
 #include "stage.cuh"
 
 // What becomes of the sums. src/gemm/mod.rs has the same list.
@@ -133,13 +136,28 @@ DEVICE void finish(Epilogue epilogue, Sums& sums, Output own, void* output) {
 }
 
 // The grid is tiles of rows, by tiles of outputs, by splits. Blocks that read the same weights thus run together.
+// A grouped GEMM's rows are slots. With `routes` it gathers their inputs, which are then by the step's rows.
 KERNEL(THREADS)
 NAME(const void* weights, u32 inputs, u32 outputs, const u16* input, u32 input_pitch, u32 all_rows, void* output,
-     u32 output_pitch, Epilogue epilogue, float4* partials, u32* arrivals) {
+     u32 output_pitch, Epilogue epilogue, float4* partials, u32* arrivals, const ExpertTile* tiles,
+     const Route* routes) {
     extern __shared__ Stage stages[];
     const u32 warp = threadIdx.x / WARP, panels = outputs / PANEL, half = (panels + 1) / 2;
-    const u32 first_panel = blockIdx.y * WARPS + warp, first_row = blockIdx.x * TILE_ROWS;
-    const u32 rows = min(all_rows - first_row, u32(TILE_ROWS));
+    const u32 first_panel = blockIdx.y * WARPS + warp;
+#if GROUPED
+    __shared__ u32 sources[TILE_ROWS];
+    wait_for_earlier_kernels();
+    const ExpertTile tile = tiles[blockIdx.x];
+    const u32 first_row = tile.first_slot, rows = tile.rows, own_panel = tile.expert * panels + first_panel;
+    if (rows == 0) return;
+    const u32 slot = first_row + min(threadIdx.x, rows - 1);
+    if (threadIdx.x < TILE_ROWS) sources[threadIdx.x] = routes ? routes[slot].row_of_slot : slot;
+    __syncthreads();
+    const auto start_of = [&](u32 row) { return input + u64(sources[row]) * input_pitch; };
+#else
+    const u32 first_row = blockIdx.x * TILE_ROWS, rows = min(all_rows - first_row, u32(TILE_ROWS)), own_panel = first_panel;
+    const auto start_of = [&](u32 row) { return input + u64(first_row + row) * input_pitch; };
+#endif
     // A warp past the last output only helps to copy the activations. A last panel with no partner is read twice.
     const bool has_outputs = first_panel < half, has_partner = first_panel + half < panels;
 
@@ -148,11 +166,10 @@ NAME(const void* weights, u32 inputs, u32 outputs, const u16* input, u32 input_p
     const auto copy_weights = [&](u32 turn) {
         if (turn >= turns || !has_outputs) return;
         Weights(&own)[PANELS] = stages[turn % STAGES].weights[warp];
-        own[0].copy(weights, first_panel, (first_turn + turn) * DEPTH, inputs);
-        own[1].copy(weights, first_panel + (has_partner ? half : 0), (first_turn + turn) * DEPTH, inputs);
+        own[0].copy(weights, own_panel, (first_turn + turn) * DEPTH, inputs);
+        own[1].copy(weights, own_panel + (has_partner ? half : 0), (first_turn + turn) * DEPTH, inputs);
     };
     const auto copy_activations = [&](u32 turn) {
-        const auto start_of = [&](u32 row) { return input + u64(first_row + row) * input_pitch; };
         if (turn < turns) {
             stages[turn % STAGES].activations.copy<THREADS>(start_of, rows, (first_turn + turn) * DEPTH, inputs);
         }

@@ -28,8 +28,15 @@ DEVICE float fast_reciprocal(float x) {
     return y;
 }
 
-// SwiGLU: silu(gate) * up.
-DEVICE float gated(float gate, float up) { return gate * fast_reciprocal(1 + fast_exp2(-LOG2_E * gate)) * up; }
+// silu(gate) * up, or if the host defines GELU, gelu(gate) * up. In its tanh form, that is a sigmoid too.
+DEVICE float gated(float gate, float up) {
+#ifdef GELU
+    const float logit = gate * (1.59576912f + 0.07135482f * gate * gate);
+#else
+    const float logit = gate;
+#endif
+    return gate * fast_reciprocal(1 + fast_exp2(-LOG2_E * logit)) * up;
+}
 
 // A format packs two values into a word, the first in the low half. `mma` adds a 16 x 16 by 16 x 8 product to `sum`.
 // Lane 4g + t of the warp holds

@@ -36,15 +36,16 @@ DEVICE void normalize(Input input, const float* scales, int width, float inverse
     }
 }
 
-// The cosines for `position`, and then the sines, times `gain`.
-DEVICE void fill_rotation(const float* frequencies, float gain, int position, float* rotation) {
+// For each rotary embedding, the cosines for `position` and then the sines. Pairs that turn have them times `gain`.
+DEVICE void fill_rotation(const float* frequencies, int ropes, float gain, int position, float* rotation) {
     constexpr double TURNS_A_RADIAN = 0.15915494309189535;
-    for (int pair = threadIdx.x; pair < HEAD_DIM / 2; pair += blockDim.x) {
+    for (int pair = threadIdx.x; pair < ropes * HALF_HEAD; pair += blockDim.x) {
         // The angle is rounded to f32, as in training. The fast sine is accurate only within half a turn of zero.
         const double turns = double(float(position) * frequencies[pair]) * TURNS_A_RADIAN;
         const float angle = float(turns - rint(turns)) * 6.28318531f;
-        rotation[pair] = gain * __cosf(angle);
-        rotation[HEAD_DIM / 2 + pair] = gain * __sinf(angle);
+        float* own = rotation + pair / HALF_HEAD * HALF_HEAD + pair;
+        own[0] = frequencies[pair] == 0 ? 1 : gain * __cosf(angle);
+        own[HALF_HEAD] = gain * __sinf(angle);
     }
 }
 
@@ -52,15 +53,15 @@ DEVICE void fill_rotation(const float* frequencies, float gain, int position, fl
 // This GPU's table has the tokens from `first_token` to `end_token`. The others are zeros here.
 KERNEL(MAX_NORM_THREADS)
 embed(const Row* rows, const int* blocks, const Scored* drawn, int* const* cached_tokens, const u16* embedding,
-      int first_token, int end_token, const float* frequencies, float gain, const float* scales, int width,
-      float inverse_hidden, float epsilon, float* rotation, float* residual, u16* normed) {
+      int first_token, int end_token, float embedding_scale, const float* frequencies, int ropes, float gain,
+      const float* scales, int width, float inverse_hidden, float epsilon, float* rotation, float* residual, u16* normed) {
     overlap_with_neighbours();
     const Row row = rows[blockIdx.x];
     // A sequence that drew no token has ended, and nobody reads what comes of its row.
-    const int token = row.carried == NONE ? row.token : max(drawn[row.carried].token, 0);
+    const int token = row.token >= 0 ? row.token : max(drawn[~row.token].token, 0);
     if (row.position != NONE) {
-        if (threadIdx.x == 0) (*cached_tokens)[slot_of(blocks + row.table, row.position)] = token;
-        fill_rotation(frequencies, gain, row.position, rotation + u64(blockIdx.x) * HEAD_DIM);
+        if (threadIdx.x == 0) (*cached_tokens)[slot_of(blocks + row.tables.paged, row.position)] = token;
+        fill_rotation(frequencies, ropes, gain, row.position, rotation + u64(blockIdx.x) * ropes * HEAD_DIM);
     }
     const u64 start = u64(blockIdx.x) * width;
     const auto look_up = [&](int column) {
@@ -68,6 +69,8 @@ embed(const Row* rows, const int* blocks, const Scored* drawn, int* const* cache
         if (first_token <= token && token < end_token) {
             value = load<ACTIVATION>(embedding + u64(token - first_token) * width + column);
         }
+#pragma unroll
+        for (int j = 0; j < VECTOR; ++j) value.at[j] *= embedding_scale;
         store(residual + start + column, value);
         return value;
     };
@@ -75,20 +78,35 @@ embed(const Row* rows, const int* blocks, const Scored* drawn, int* const* cache
 }
 
 // Normalises the residual stream. With `readouts`, it gathers their rows.
-// One GPU's GEMMs add to the stream themselves. Several GPUs' sum comes as `projected`, and is added first.
+// What a GEMM could not add to the stream itself comes as `projected`, and is added first: times `update_scale`, and
+// after a norm of its own if there are `update_scales`.
 KERNEL(MAX_NORM_THREADS)
-rms_norm(const Readout* readouts, const float* projected, const float* scales, int width, float inverse_hidden,
-         float epsilon, float* residual, u16* normed) {
+rms_norm(const Readout* readouts, const float* projected, const float* update_scales, float update_scale,
+         const float* scales, int width, float inverse_hidden, float epsilon, float* residual, u16* normed) {
     const int row = readouts ? readouts[blockIdx.x].row : int(blockIdx.x);
     overlap_with_neighbours();
     if (row == NONE) return;
     const u64 start = u64(row) * width;
+    if (update_scales) {
+        float squares = 0;
+        for (int column = threadIdx.x * VECTOR; column < width; column += blockDim.x * VECTOR) {
+            const Vector update = load(projected + start + column);
+#pragma unroll
+            for (int j = 0; j < VECTOR; ++j) squares += update.at[j] * update.at[j];
+        }
+        update_scale *= rsqrtf(block_reduce(squares, Sum()) * inverse_hidden + epsilon);
+    }
     const auto add = [&](int column) {
         Vector sum = load(residual + start + column);
         if (!projected) return sum;
-        const Vector update = load(projected + start + column);
+        Vector update = load(projected + start + column);
+        if (update_scales) {
+            const Vector own = load(update_scales + column);
 #pragma unroll
-        for (int j = 0; j < VECTOR; ++j) sum.at[j] += update.at[j];
+            for (int j = 0; j < VECTOR; ++j) update.at[j] *= own.at[j];
+        }
+#pragma unroll
+        for (int j = 0; j < VECTOR; ++j) sum.at[j] += update_scale * update.at[j];
         if (!readouts) store(residual + start + column, sum);
         return sum;
     };
@@ -97,9 +115,10 @@ rms_norm(const Readout* readouts, const float* projected, const float* scales, i
 
 // Turns the queries and keys, and caches the keys and values. The queries stay in place, in CACHED.
 KERNEL(128)
-rotate_and_cache(const Row* rows, const int* blocks, const LayerCache* cache, u16* qkv, const float* rotation,
-                 const float* biases, const float* head_norms, float epsilon, int query_heads, int kv_heads) {
-    const Heads heads = {rotation, biases, head_norms, epsilon, query_heads, kv_heads};
+rotate_and_cache(const Row* rows, const int* blocks, const LayerCache* cache, int group, u16* qkv, const float* rotation,
+                 const float* biases, const float* head_norms, float epsilon, float query_scale, int ropes, int query_heads,
+                 int kv_heads) {
+    const Heads heads = {rotation, biases, head_norms, epsilon, query_scale, ropes, query_heads, kv_heads};
     const int head = (blockIdx.y * blockDim.x + threadIdx.x) / HEAD_LANES;
     const bool is_idle = head >= heads.all() || Heads::dim() >= HALF_HEAD;
     const Row row = rows[blockIdx.x];
@@ -110,11 +129,11 @@ rotate_and_cache(const Row* rows, const int* blocks, const LayerCache* cache, u1
     if (head < query_heads) {
         halves.store_query(qkv + heads.place(blockIdx.x, head));
     } else {
-        heads.cache(layer, blocks + row.table, row.position, head, halves);
+        heads.cache(layer, blocks + row.tables.of(group), row.position, head, halves);
     }
 }
 
-// Replaces the first half of each row, the gate, by silu(gate) * up.
+// Replaces the first half of each row, the gate, by its activation times the second half.
 KERNEL(128) swiglu(int width, u16* gate_up) {
     overlap_with_neighbours();
     const int column = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR;

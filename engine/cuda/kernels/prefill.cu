@@ -14,7 +14,10 @@ constexpr int WARPS = 4;
 // Each warp fetches one block of the cache.
 constexpr int KEYS = WARPS * BLOCK_TOKENS;
 // An odd number of vectors, so that the 8 rows of an ldmatrix fall in different banks.
-constexpr int PITCH = HEAD_DIM + VECTOR;
+constexpr int PITCH = HEAD_DIM + VECTOR, VALUE_PITCH = PART_DIM + VECTOR;
+
+// The tile of values, and then the queries that wait. With the keys, that is more than may be declared.
+extern __shared__ uint4 dynamic_shared[];
 
 DEVICE void start_widening(u16* to, const Slot* from, bool is_there) {
 #if FP8
@@ -43,12 +46,13 @@ DEVICE void load_transposed(u32 (&to)[4], const u16* row) {
 
 // Starts to fetch the warp's block, whose first token is at `position`, into its `rows` of a tile.
 // Slots past `last` may hold NaN, which a weight of zero would not hide, so they become zeros.
-DEVICE void fetch(u16* rows, const Slot* page, int position, int last) {
-    constexpr int VECTORS = HEAD_DIM / VECTOR;
+template <int DIMS> DEVICE void fetch(u16* rows, const Slot* page, int position, int last) {
+    constexpr int VECTORS = DIMS / VECTOR;
 #pragma unroll
     for (int i = 0; i < BLOCK_TOKENS * VECTORS / WARP; ++i) {
         const u32 index = i * WARP + threadIdx.x % WARP, token = index / VECTORS, dim = index % VECTORS * VECTOR;
-        start_widening(rows + token * PITCH + dim, page + index * VECTOR, int(token) <= last - position);
+        const Slot* from = page + index * VECTOR + token * (HEAD_DIM - DIMS);
+        start_widening(rows + token * (DIMS + VECTOR) + dim, from, int(token) <= last - position);
     }
     commit_copies();
 }
@@ -65,32 +69,33 @@ template <int SETS> struct Queries {
     uint4 held[HEAD_DIM / 16];
 
     DEVICE uint4& at(int set, int dims) {
-        extern __shared__ uint4 waiting[];
+        uint4* waiting = dynamic_shared + KEYS * VALUE_PITCH / VECTOR;
         return SETS == 1 ? held[dims] : waiting[(set * (HEAD_DIM / 16) + dims) * WARPS * WARP + threadIdx.x];
     }
 };
 
-template <int SETS> DEVICE void store_output(const RunningSoftmax<HEAD_DIM / 8> (&softmax)[SETS], Tile tile, u16* attended) {
+template <int SETS> DEVICE void store_output(const RunningSoftmax<PART_DIM / 8> (&softmax)[SETS], Tile tile, u16* attended) {
 #pragma unroll
     for (int eighth = 0; eighth < 2 * SETS; ++eighth) {
         const int query = tile.first_query + threadIdx.x / WARP * 16 * SETS + 8 * eighth + threadIdx.x % WARP / QUAD;
         const float factor = CACHE_GAIN * fast_reciprocal(softmax[eighth / 2].total(eighth % 2));
         if (query > tile.last_query) continue;
-        u16* own = attended + place_of(tile, query, GROUP);
+        u16* own = attended + place_of(tile, query, GROUP) + first_dim_of_part();
 #pragma unroll
-        for (int i = 0; i < HEAD_DIM / 8; ++i) {
+        for (int i = 0; i < PART_DIM / 8; ++i) {
             const float* pair = softmax[eighth / 2].output[i] + eighth % 2 * 2;
             *reinterpret_cast<u32*>(own + 8 * i) = ACTIVATION::pack(pair[0] * factor, pair[1] * factor);
         }
     }
 }
 
-// The grid is tiles by KV heads.
+// The grid is tiles and their parts, by KV heads.
 template <int SETS>
-DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache, int window, const u16* qkv, u16* attended) {
+DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache, int group, int window, const u16* qkv,
+                   u16* attended) {
     __shared__ alignas(16) u16 keys[KEYS * PITCH];
-    __shared__ alignas(16) u16 values[KEYS * PITCH];
-    const Tile tile = tiles[blockIdx.x];
+    u16* values = reinterpret_cast<u16*>(dynamic_shared);
+    const Tile tile = tiles[blockIdx.x / PARTS];
     const LayerCache layer = *cache;
     const int kv_head = blockIdx.y, kv_heads = gridDim.y;
     // The shuffle shows ptxas that all lanes agree, so what follows from it stays out of their registers.
@@ -98,13 +103,14 @@ DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache
 
     const auto position_of = [&](int query) { return tile.first_position + min(query, tile.last_query) / GROUP; };
     const int oldest = first_seen(position_of(tile.first_query), window), last = position_of(tile.last_query);
+    const int table = tile.tables.of(group);
     const auto page_at = [&](int position) {
-        return page_of(blocks[tile.table + min(position, last) / BLOCK_TOKENS], kv_head, kv_heads);
+        return page_of(blocks[table + min(position, last) / BLOCK_TOKENS], kv_head, kv_heads);
     };
     const int own_rows = warp * BLOCK_TOKENS * PITCH;
     u64 page = page_at(oldest + warp * BLOCK_TOKENS);
     wait_for_earlier_kernels();
-    fetch(keys + own_rows, layer.keys + page, oldest + warp * BLOCK_TOKENS, last);
+    fetch<HEAD_DIM>(keys + own_rows, layer.keys + page, oldest + warp * BLOCK_TOKENS, last);
 
     const int warp_query = tile.first_query + 16 * SETS * warp, query = warp_query + lane / QUAD;
     const int warp_last = warp_query <= tile.last_query ? position_of(warp_query + 16 * SETS - 1) : NONE;
@@ -122,11 +128,11 @@ DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache
         }
     }
 
-    RunningSoftmax<HEAD_DIM / 8> softmax[SETS];
+    RunningSoftmax<PART_DIM / 8> softmax[SETS];
     for (int start = oldest; start <= last; start += KEYS) {
         const int fetched = start + warp * BLOCK_TOKENS;
         finish_copies<0>();
-        fetch(values + own_rows, layer.values + page, fetched, last);
+        fetch<PART_DIM>(values + warp * BLOCK_TOKENS * VALUE_PITCH, layer.values + page + first_dim_of_part(), fetched, last);
         page = page_at(fetched + KEYS);
 
         u32 weights[SETS][KEYS / 16][4];
@@ -166,16 +172,16 @@ DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache
         }
 
         finish_copies<0>();
-        if (start + KEYS <= last) fetch(keys + own_rows, layer.keys + page, fetched + KEYS, last);
+        if (start + KEYS <= last) fetch<HEAD_DIM>(keys + own_rows, layer.keys + page, fetched + KEYS, last);
 
         if (start <= warp_last) {
-            const u16* row = values + lane % 16 * PITCH + lane / 16 * 8;
+            const u16* row = values + lane % 16 * VALUE_PITCH + lane / 16 * 8;
 #pragma unroll
             for (int part = 0; part < KEYS / 16; ++part) {
 #pragma unroll
-                for (int dims = 0; dims < HEAD_DIM / 16; ++dims) {
+                for (int dims = 0; dims < PART_DIM / 16; ++dims) {
                     u32 value[4];
-                    load_transposed(value, row + 16 * part * PITCH + 16 * dims);
+                    load_transposed(value, row + 16 * part * VALUE_PITCH + 16 * dims);
 #pragma unroll
                     for (int set = 0; set < SETS; ++set) {
                         CACHED::mma(softmax[set].output[2 * dims], weights[set][part], value[0], value[1]);
@@ -187,16 +193,17 @@ DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache
     }
     let_next_kernel_start();
     // The tile is read again, or all that the stores need would be held in registers meanwhile.
-    store_output(softmax, tiles[blockIdx.x], attended);
+    store_output(softmax, tiles[blockIdx.x / PARTS], attended);
 }
 
 #define ATTEND_PREFILL(NAME, SETS)                                                                                     \
     KERNEL(WARPS * WARP)                                                                                               \
-    NAME(const Tile* tiles, const int* blocks, const LayerCache* cache, int window, const u16* qkv, u16* attended) {   \
-        attend<SETS>(tiles, blocks, cache, window, qkv, attended);                                                     \
+    NAME(const Tile* tiles, const int* blocks, const LayerCache* cache, int group, int window, const u16* qkv,         \
+         u16* attended) {                                                                                              \
+        attend<SETS>(tiles, blocks, cache, group, window, qkv, attended);                                              \
     }
 ATTEND_PREFILL(attend_prefill, 1)
-// sm_75 has too little shared memory for it.
-#if __CUDA_ARCH__ >= 800
+// sm_75 has too little shared memory for it, and so has any card with heads in parts.
+#if __CUDA_ARCH__ >= 800 && HEAD_DIM <= 128
 ATTEND_PREFILL(attend_prefill_wide, 2)
 #endif

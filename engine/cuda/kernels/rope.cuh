@@ -7,7 +7,7 @@
 
 constexpr int HALF_HEAD = HEAD_DIM / 2;
 // The lanes that share a head: a power of two, so that they can sum among themselves.
-constexpr int HEAD_LANES = HEAD_DIM > 64 ? 8 : HEAD_DIM > 32 ? 4 : HEAD_DIM / 16;
+constexpr int HEAD_LANES = HEAD_DIM > 128 ? 16 : HEAD_DIM > 64 ? 8 : HEAD_DIM > 32 ? 4 : HEAD_DIM / 16;
 
 struct Halves {
     Vector x, y;
@@ -21,7 +21,8 @@ struct Halves {
 // A row's heads are counted through its queries, its keys and its values.
 struct Heads {
     const float *rotation, *biases, *norms;  // the last two are null if the model has none
-    float epsilon;
+    float epsilon, query_scale;
+    int ropes;  // how many rotations a row has, of which `rotation` starts at this layer's
     int heads, kv_heads;
 
     static DEVICE int dim() { return threadIdx.x % HEAD_LANES * VECTOR; }
@@ -52,13 +53,14 @@ struct Heads {
             }
         }
         if (is_turned) {
-            const float* own = rotation + u64(row) * HEAD_DIM + dim();
+            const float* own = rotation + u64(row) * ropes * HEAD_DIM + dim();
+            const float scale = head < heads ? query_scale : 1;
             const Vector cosine = load(own), sine = load(own + HALF_HEAD);
 #pragma unroll
             for (int j = 0; j < VECTOR; ++j) {
                 const float turned = x.at[j] * cosine.at[j] - y.at[j] * sine.at[j];
-                y.at[j] = y.at[j] * cosine.at[j] + x.at[j] * sine.at[j];
-                x.at[j] = turned;
+                y.at[j] = scale * (y.at[j] * cosine.at[j] + x.at[j] * sine.at[j]);
+                x.at[j] = scale * turned;
             }
         }
         return {x, y};

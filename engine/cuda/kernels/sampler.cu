@@ -224,7 +224,7 @@ read_out(const Readout* readouts, const Row* rows, const int* blocks, const int*
         u32* own = scratch + u64(blockIdx.x) * width;
         if (readout.repetition != 1 || readout.frequency != 0 || readout.presence != 0) {
             const Row row = rows[readout.row];
-            penalise(readout, logits, blocks + row.table, row.position, *cached_tokens, own);
+            penalise(readout, logits, blocks + row.tables.paged, row.position, *cached_tokens, own);
             adjusted.values = reinterpret_cast<const float*>(own);
         }
         if (readout.mask != NONE || readout.addition_count != 0) {

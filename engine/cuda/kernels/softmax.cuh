@@ -4,6 +4,11 @@
 #include "cache.cuh"
 #include "reduce.cuh"
 
+// The sums of a wide head's output would not fit in registers, so neighbouring thread blocks each take a part of it.
+constexpr int PARTS = (HEAD_DIM + 127) / 128, PART_DIM = HEAD_DIM / PARTS;
+
+DEVICE int first_dim_of_part() { return blockIdx.x % PARTS * PART_DIM; }
+
 // Below every score but finite, so that a query that has met no key yet makes no NaN.
 constexpr float NO_SCORE = -1e30f;
 

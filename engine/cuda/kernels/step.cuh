@@ -10,18 +10,24 @@ constexpr int MAX_ALTERNATIVES = 20;
 // In place of an index or a position. A record that only fills up a graph's batch has it.
 constexpr int NONE = -1;
 
+// Where a sequence's block table starts, in each group of the cache.
+struct Tables {
+    int paged, window;
+
+    DEVICE int of(int group) const { return group ? window : paged; }
+};
+
 struct alignas(16) Row {
-    int token;
-    int carried;  // the readout of the step before whose token this row takes, or NONE
+    int token;  // or if it is negative, the complement of the readout of the step before whose token this row takes
     int position;
-    int table;  // where its sequence's block table starts
+    Tables tables;
 };
 
 // One split of the keys of a sequence that has one row in the step. Each row of a draft counts as such a sequence.
 struct alignas(16) Decode {
     int row;
     int position;
-    int table;
+    Tables tables;
     int fresh;  // how many of its keys come from this step: this row's, and those of the rows just before it
     int split, splits;
     int partials;  // where the partial results of its splits start, if it has several
@@ -31,7 +37,7 @@ struct alignas(16) Decode {
 struct alignas(16) Tile {
     int first_row;
     int first_position;
-    int table;
+    Tables tables;
     int first_query;
     int last_query;
 };

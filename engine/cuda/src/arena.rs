@@ -1,5 +1,6 @@
 //! Device memory, handed out as the layout describes it.
 
+use plimsoll_model::{Param, Program};
 use plimsoll_plan::{Buffer, BufferKind, Bytes, Layout};
 
 use crate::driver::{Address, Allocation, Stream};
@@ -25,10 +26,16 @@ impl Arena {
     }
 
     /// A KV cache, which the kernels that use this arena find from now on. No slot is read before it is written.
-    pub(crate) fn attach_cache(&self, stream: Stream, layout: &Layout, guard_buffers: bool) -> Result<Self> {
-        use BufferKind::*;
+    pub(crate) fn attach_cache(
+        &self,
+        stream: Stream,
+        program: &Program,
+        layout: &Layout,
+        guard_buffers: bool,
+    ) -> Result<Self> {
+        use BufferKind::{CacheAddresses, CachedTokens, Keys, Values};
         let cache = Self::new(layout.buffers().iter().filter(|buffer| buffer.kind.is_cache()), guard_buffers)?;
-        let layers = (0..layout.buffer(Keys).copies).map(|layer| [cache.copy(Keys, layer), cache.copy(Values, layer)]);
+        let layers = program.attends().map(|it| [Keys, Values].map(|kind| cache.copy(kind(it.group), it.copy)));
         let addresses = layers.flatten().chain([cache.address(CachedTokens)]).map(|address| address.0);
         stream.write(self.address(CacheAddresses), &addresses.collect::<Vec<_>>())?;
         Ok(cache)
@@ -56,31 +63,35 @@ impl Arena {
         self.buffers.iter().map(|(buffer, _)| buffer.total()).sum()
     }
 
-    pub(crate) fn has(&self, kind: BufferKind) -> bool {
+    pub(crate) fn has(&self, kind: impl Into<BufferKind>) -> bool {
+        let kind = kind.into();
         self.buffers.iter().any(|(buffer, _)| buffer.kind == kind)
     }
 
-    pub(crate) fn buffer(&self, kind: BufferKind) -> &Buffer {
-        &self.find(kind).0
+    pub(crate) fn buffer(&self, kind: impl Into<BufferKind>) -> &Buffer {
+        &self.find(kind.into()).0
     }
 
     /// Where a buffer's only matrix is.
-    pub(crate) fn address(&self, kind: BufferKind) -> Address {
+    pub(crate) fn address(&self, kind: impl Into<BufferKind>) -> Address {
         self.copy(kind, 0)
     }
 
-    pub(crate) fn copy(&self, kind: BufferKind, copy: usize) -> Address {
-        self.find(kind).1[copy]
+    pub(crate) fn copy(&self, kind: impl Into<BufferKind>, copy: usize) -> Address {
+        self.find(kind.into()).1[copy]
     }
 
-    pub(crate) fn row(&self, kind: BufferKind, copy: usize, row: usize) -> Address {
-        let (buffer, addresses) = self.find(kind);
+    /// Null for none.
+    pub(crate) fn param(&self, param: impl Into<Option<Param>>) -> Address {
+        param.into().map_or(Address::NULL, |Param { role, copy }| self.copy(role, copy))
+    }
+
+    pub(crate) fn row(&self, kind: impl Into<BufferKind>, copy: usize, row: usize) -> Address {
+        let (buffer, addresses) = self.find(kind.into());
         addresses[copy] + buffer.value_size * buffer.width * row
     }
 
-    /// A tied head is the embedding table.
     fn find(&self, kind: BufferKind) -> &(Buffer, Vec<Address>) {
-        let found = self.buffers.iter().find(|(buffer, _)| buffer.kind == kind).expect("the arena has the buffer");
-        if found.0.copies == 0 { self.find(BufferKind::Embedding) } else { found }
+        self.buffers.iter().find(|(buffer, _)| buffer.kind == kind).expect("the arena has the buffer")
     }
 }

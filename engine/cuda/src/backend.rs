@@ -92,7 +92,7 @@ impl Runner {
     pub(crate) fn capture(&mut self, sequences: usize) -> Result {
         let Self { decoder, choices, .. } = self;
         let work = decoder.batcher.decoding(sequences);
-        let graph = self.stream.capture(|| decoder.enqueue(choices, work, decoder.shape().layers))?;
+        let graph = self.stream.capture(|| decoder.enqueue(choices, work, decoder.program().layers.len()))?;
         self.graphs.push((sequences, graph));
         Ok(())
     }
@@ -114,7 +114,7 @@ impl Runner {
     /// Queues `step`, and waits for the first `readouts` readings of the step before.
     fn run(&mut self, step: &Step, readouts: usize) -> Result<Vec<Reading>> {
         if !step.tokens.is_empty() {
-            self.start(step, self.decoder.shape().layers)?;
+            self.start(step, self.decoder.program().layers.len())?;
         }
         self.mailboxes.swap(0, 1);
         let mut readings = vec![Reading::default(); readouts];

@@ -3,6 +3,7 @@
 use std::iter::{repeat, successors};
 
 use bytemuck::Pod;
+use plimsoll_model::Heads;
 use plimsoll_plan::{Bytes, Tokens};
 use plimsoll_scheduler::{Choice, Chunk, Mask, Readout, Step};
 
@@ -71,6 +72,10 @@ pub(crate) struct Batcher {
 }
 
 impl Batcher {
+    pub(crate) fn new(heads: Heads, window: Tokens, multiprocessors: usize) -> Self {
+        Self { group: heads.group(), window, splitter: Splitter::new(heads, multiprocessors) }
+    }
+
     pub(crate) fn work(&self, step: &Step, is_wide: bool) -> Work {
         let (tiles, decodes) = (tiles(step, self.group, is_wide).count(), self.splitter.slots(decodes(step).count()));
         Work { rows: step.tokens.len(), readouts: step.readouts.len(), tiles, is_wide, decodes }
@@ -84,9 +89,9 @@ impl Batcher {
     /// Writes `step`, and idle records where it has fewer than `work`. Returns how many bytes that took.
     pub(crate) fn pack(&self, step: &Step, work: Work, bytes: &mut [u8]) -> usize {
         let mut rest = &mut *bytes;
-        let idle_row = Row { carried: NONE, position: NONE, ..Row::default() };
+        let idle_row = Row { position: NONE, ..Row::default() };
         let packed_rows = put(&mut rest, work.rows, rows(step).chain(repeat(idle_row)));
-        step.carried.iter().for_each(|carried| packed_rows[carried.row].carried = carried.readout as i32);
+        step.carried.iter().for_each(|carried| packed_rows[carried.row].token = !(carried.readout as i32));
         let idle_readout = records::Readout { row: NONE, ..records::Readout::default() };
         let readouts = put(&mut rest, work.readouts, step.readouts.iter().map(readout).chain(repeat(idle_readout)));
         put(&mut rest, work.tiles, tiles(step, self.group, work.is_wide));
@@ -134,11 +139,14 @@ fn put_steering(rest: &mut &mut [u8], step: &Step, readouts: &mut [records::Read
     }
 }
 
+fn tables(chunk: &Chunk) -> [i32; 2] {
+    chunk.tables.each_ref().map(|table| table.start as i32)
+}
+
 fn rows(step: &Step) -> impl Iterator<Item = Row> {
     step.chunks.iter().flat_map(|chunk| {
-        let table = chunk.blocks.start as i32;
         let tokens = step.tokens[chunk.rows.clone()].iter().zip(chunk.position as i32..);
-        tokens.map(move |(&token, position)| Row { token, carried: NONE, position, table })
+        tokens.map(move |(&token, position)| Row { token: token as i32, position, tables: tables(chunk) })
     })
 }
 
@@ -153,7 +161,7 @@ fn decodes(step: &Step) -> impl Iterator<Item = Decode> + Clone {
         (0..chunk.rows.len()).map(|index| Decode {
             row: (chunk.rows.start + index) as i32,
             position: (chunk.position + index) as i32,
-            table: chunk.blocks.start as i32,
+            tables: tables(chunk),
             fresh: index as i32 + 1,
             ..Decode::default()
         })
@@ -167,10 +175,10 @@ fn tiles(step: &Step, group: usize, is_wide: bool) -> impl Iterator<Item = Tile>
         (0..queries).step_by(at_once).rev().map(move |first| Tile {
             first_row: chunk.rows.start as i32,
             first_position: chunk.position as i32,
-            table: chunk.blocks.start as i32,
+            tables: tables(chunk),
             first_query: first as i32,
             last_query: (queries.min(first + at_once) - 1) as i32,
-            padding: [0; 3],
+            padding: [0; 2],
         })
     })
 }

@@ -1,7 +1,7 @@
 //! Runs each variant of an operation by itself, for a benchmark to time it or to count what it moves.
 
-use plimsoll_checkpoint::ModelConfig;
-use plimsoll_plan::{Dtype, Layout, Limits, ModelShape, Processor, Quantization, Tokens};
+use plimsoll_model::{Model, Program, Projection, Value};
+use plimsoll_plan::{Dtype, Layout, Limits, Processor, Quantization, Tokens};
 use plimsoll_protocol::{DevicePhase, Failure};
 
 use crate::compile::Formats;
@@ -9,7 +9,6 @@ use crate::decoder::Decoder;
 use crate::error::{Result, during};
 use crate::gemm::{Blas, Epilogue, Gemm};
 use crate::launch::Kernels;
-use crate::projection::Projection;
 use crate::rig::{LAYERS_OF_A_STEP, Rig, Span, Staged};
 use crate::self_test::fill_with_noise;
 use crate::variants::{Choices, Operation};
@@ -40,7 +39,7 @@ pub struct Benchmark<'a> {
     /// Where they run.
     pub gpu: &'a Gpu,
     /// The model. A few layers are enough to keep the card's caches cold.
-    pub config: &'a ModelConfig,
+    pub model: &'a Model,
     /// What its matrices are rounded to.
     pub quantize: Option<Quantization>,
     /// Whether its cache is in fp8.
@@ -79,8 +78,8 @@ impl Trial<'_> {
 impl Benchmark<'_> {
     /// Hands each variant of each of `cases` to `visit`.
     pub fn each(&self, cases: &[Case], mut visit: impl FnMut(Trial) -> Result<(), Failure>) -> Result<(), Failure> {
-        let &Self { gpu, config, quantize, has_fp8_cache, settings } = self;
-        let activation = gpu.card().architecture.format_for(config.shape.dtype);
+        let &Self { gpu, model, quantize, has_fp8_cache, settings } = self;
+        let activation = gpu.card().architecture.format_for(model.dtype);
         let formats = Formats { activation, cached: if has_fp8_cache { Dtype::Fp8 } else { activation }, quantize };
         let most = |of: fn(&Case) -> usize| cases.iter().map(of).max().unwrap_or(1);
         let limits = Limits {
@@ -88,11 +87,14 @@ impl Benchmark<'_> {
             max_sequences: most(|case| case.spans.len()),
             max_step_tokens: Tokens(most(Case::rows)),
             kv_tokens: Tokens(most(|case| case.contexts().map(|keys| Tokens(keys).blocks().tokens().0).sum())),
+            window: None,
         };
-        let layout = Layout::quantized(&config.shape, &limits, Processor::Gpu, formats.cached, quantize);
+        let program = &model.program();
+        let limits = limits.with_window_of(&program.cache);
+        let layout = Layout::new(program, &limits, Processor::Gpu, formats.cached, quantize);
         during(DevicePhase::Running, || {
             Blas::check(gpu)?;
-            let kernels = Kernels::load(gpu, config, formats, settings.kernel_cache.as_deref())?;
+            let kernels = Kernels::load(gpu, program, formats, settings.kernel_cache.as_deref())?;
             let mut decoder = Decoder::new(kernels, &layout, settings.guard_buffers)?;
             decoder.prepare_gemms()?;
             let (rig, choices) =
@@ -113,7 +115,7 @@ impl Benchmark<'_> {
 
 /// Its bytes and its flops, with every operand moved once.
 fn least_work(decoder: &Decoder, case: &Case) -> (usize, usize) {
-    let (shape @ &ModelShape { hidden, intermediate, vocab, .. }, rows) = (decoder.shape(), case.rows());
+    let (program @ &Program { hidden, vocab, .. }, shape, rows) = (decoder.program(), decoder.heads(), case.rows());
     let (half, word) = (size_of::<u16>(), size_of::<f32>());
     let key_and_value = 2 * shape.kv_width() * decoder.kernels.formats.cached.size().as_usize();
     let of = |operation| least_work(decoder, &Case { operation, ..case.clone() });
@@ -121,7 +123,7 @@ fn least_work(decoder: &Decoder, case: &Case) -> (usize, usize) {
         Operation::Embed => (rows * hidden * (2 * half + word), 0),
         Operation::Norm => (rows * hidden * (word + half) + hidden * word, 0),
         Operation::Rope => (rows * ((shape.qkv_width() + shape.query_width()) * half + key_and_value), 0),
-        Operation::Swiglu => (rows * 3 * intermediate * half, 0),
+        Operation::Swiglu => (rows * 3 * decoder.arena.buffer(Value::GateUp).width / 2 * half, 0),
         Operation::Sample => (rows * vocab * word, 0),
         Operation::Prefill | Operation::Decode => {
             let pairs: usize = case.spans.iter().map(|(position, rows)| rows * position + rows * (rows + 1) / 2).sum();
@@ -138,10 +140,23 @@ fn least_work(decoder: &Decoder, case: &Case) -> (usize, usize) {
             let weights = outputs * decoder.weight_format(projection).bytes(inputs);
             (weights + rows * (inputs * half + output), 2 * rows * inputs * outputs)
         }
+        Operation::Experts => {
+            let (routes, count) = program.experts().next().map_or((0, 1), |it| (rows * it.top_k, it.count));
+            // So many experts get a row, on average, where each row chooses at random.
+            let busy = count as f64 * (1.0 - (1.0 - (routes / rows) as f64 / count as f64).powi(rows as i32));
+            [Projection::ExpertGateUp, Projection::ExpertDown].into_iter().fold((0, 0), |(bytes, flops), projection| {
+                let Gemm { inputs, outputs, .. } = decoder.gemm(projection, 1);
+                let weights = busy * (outputs * decoder.weight_format(projection).bytes(inputs)) as f64;
+                (bytes + weights as usize + rows * hidden * (half + word) / 2, flops + 2 * routes * inputs * outputs)
+            })
+        }
         Operation::Launch => {
-            let gemms = Projection::ALL.into_iter().filter(|it| *it != Projection::Head).map(Operation::Gemm);
-            let layer = gemms.chain([Operation::Norm, Operation::Decode, Operation::Norm]).map(of);
-            let layers = LAYERS_OF_A_STEP.min(shape.layers);
+            let gemms = decoder.projections().filter(|it| *it != Projection::Head).map(Operation::Gemm);
+            let layer = gemms
+                .chain(program.experts().next().map(|_| Operation::Experts))
+                .chain([Operation::Norm, Operation::Decode, Operation::Norm])
+                .map(of);
+            let layers = LAYERS_OF_A_STEP.min(program.layers.len());
             layer.fold((0, 0), |(bytes, flops), part| (bytes + layers * part.0, flops + layers * part.1))
         }
     }

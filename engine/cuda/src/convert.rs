@@ -19,8 +19,7 @@ pub(crate) fn convert_row(tensor: &Tensor, stored: &[u8], format: Dtype, staged:
         match format {
             Dtype::Bf16 => bytemuck::cast_slice_mut::<_, bf16>(to).convert_from_f32_slice(wide),
             Dtype::F16 => bytemuck::cast_slice_mut::<_, f16>(to).convert_from_f32_slice(wide),
-            Dtype::F32 => to.copy_from_slice(bytemuck::cast_slice(wide)),
-            Dtype::Fp8 => unreachable!("only a cache is in fp8"),
+            Dtype::F32 | Dtype::Fp8 => unreachable!("matrices are kept in 16 bits"),
         }
     })
 }

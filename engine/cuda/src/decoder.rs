@@ -1,7 +1,10 @@
-//! The decoder: the work of one step, from the step's records to its tokens.
+//! Runs a program's operations: the work of one step, from the step's records to its tokens.
 
-use plimsoll_plan::BufferKind::{GemmWorkspace, Logits, Projected};
-use plimsoll_plan::{Layout, ModelShape};
+use std::collections::BTreeMap;
+
+use plimsoll_model::{Attend, Heads, Linear, Op, Program, Projection, Value};
+use plimsoll_plan::BufferKind::{Frequencies, GemmWorkspace};
+use plimsoll_plan::Layout;
 
 use crate::arena::Arena;
 use crate::batch::{Batcher, Work};
@@ -9,8 +12,7 @@ use crate::error::Result;
 use crate::gemm::Blas;
 use crate::launch::{Kernels, Launcher};
 use crate::peers::Peers;
-use crate::projection::Projection::*;
-use crate::splits::Splitter;
+use crate::projection::{GemmBuffers, gemms_of};
 use crate::variants::{Choices, Operation, Variant};
 
 pub(crate) struct Decoder {
@@ -20,25 +22,32 @@ pub(crate) struct Decoder {
     pub arena: Arena,
     /// The other GPUs that share the model, if there are any.
     pub peers: Option<Peers>,
+    pub gemms: BTreeMap<Projection, GemmBuffers>,
 }
 
 impl Decoder {
     /// Allocates all of `layout` but the KV cache.
     pub(crate) fn new(kernels: Kernels, layout: &Layout, guard_buffers: bool) -> Result<Self> {
-        let Kernels { gpu, config, formats, .. } = &kernels;
+        let Kernels { gpu, program, formats, .. } = &kernels;
         let arena = Arena::fixed(gpu.stream, layout, guard_buffers)?;
         let workspace = (arena.address(GemmWorkspace), arena.buffer(GemmWorkspace).size());
         let blas = Blas::new(gpu.stream, formats.activation, workspace)?;
-        let batcher = Batcher {
-            group: config.shape.heads / config.shape.kv_heads,
-            window: config.windows.iter().copied().max().unwrap_or(config.shape.max_positions),
-            splitter: Splitter::new(&config.shape, gpu.multiprocessors()),
-        };
-        Ok(Self { kernels, batcher, blas, arena, peers: None })
+        let window = program.attends().map(|attend| attend.window).max().unwrap_or(Attend::NO_WINDOW);
+        let (batcher, gemms) = (Batcher::new(program.cache.heads, window, gpu.multiprocessors()), gemms_of(program));
+        Ok(Self { kernels, batcher, blas, arena, peers: None, gemms })
     }
 
-    pub(crate) fn shape(&self) -> &ModelShape {
-        &self.kernels.config.shape
+    pub(crate) fn program(&self) -> &Program {
+        &self.kernels.program
+    }
+
+    pub(crate) fn heads(&self) -> Heads {
+        self.program().cache.heads
+    }
+
+    pub(crate) fn write_frequencies(&self) -> Result {
+        let frequencies: Vec<f32> = self.program().ropes.iter().flat_map(|rope| rope.frequencies.clone()).collect();
+        self.kernels.gpu.stream.write(self.arena.address(Frequencies), &frequencies)
     }
 
     /// For kernels that do not overlap.
@@ -50,29 +59,24 @@ impl Decoder {
     pub(crate) fn enqueue(&self, choices: &Choices, work: Work, layers: usize) -> Result {
         let is_programmatic = choices.get(Operation::Launch, work.rows) == Variant::Programmatic;
         let fuses_rope = work.tiles == 0 && choices.get(Operation::Decode, work.rows) == Variant::FusedRope;
-        let launch = self.kernels.on(&self.arena, work, is_programmatic);
-        let project = |projection, layer, rows| {
-            self.project(&launch, projection, choices.get(Operation::Gemm(projection), rows), layer, rows)
+        let (launch, program) = (self.kernels.on(&self.arena, work, is_programmatic), self.program());
+        let project = |&Linear { projection, weights, .. }: &Linear, rows| {
+            self.project(&launch, projection, choices.get(Operation::Gemm(projection), rows), weights.copy, rows)
         };
-        launch.embed()?;
-        self.sum_embeddings(&launch, work.rows)?;
-        for layer in 0..layers {
-            if layer > 0 {
-                launch.norm(2 * layer)?;
-            }
-            project(Qkv, layer, work.rows)?;
-            launch.attend(layer, fuses_rope)?;
-            project(Out, layer, work.rows)?;
-            self.sum(Projected, work.rows)?;
-            launch.norm(2 * layer + 1)?;
-            project(GateUp, layer, work.rows)?;
-            project(Down, layer, work.rows)?;
-            self.sum(Projected, work.rows)?;
+        for op in program.embed.iter().chain(program.layers.iter().take(layers).flatten()) {
+            match op {
+                Op::Embed { scale, norm } => launch.embed(*scale, *norm),
+                Op::Normalize(normalize) => launch.norm(normalize),
+                Op::Linear(linear) => project(linear, work.rows),
+                Op::Attend(attend) => launch.attend(attend, fuses_rope),
+                Op::Experts(experts) => self.run_experts(&launch, experts, choices.get(Operation::Experts, work.rows)),
+                Op::AllReduce(value) => self.sum(*value, work.rows),
+            }?;
         }
-        let tile = self.arena.buffer(Logits).rows;
+        let tile = self.arena.buffer(Value::Logits).rows;
         for readouts in (0..work.readouts).step_by(tile).map(|first| first..work.readouts.min(first + tile)) {
-            launch.gather_norm(&readouts)?;
-            project(Head, 0, readouts.len())?;
+            launch.gather_norm(&program.readout.normalize, &readouts)?;
+            project(&program.readout.head, readouts.len())?;
             self.gather_logits(readouts.len())?;
             launch.read_out(&readouts)?;
         }

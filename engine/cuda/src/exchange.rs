@@ -2,14 +2,16 @@
 //!
 //! A message has a bucket of rows, as a GEMM does. So it has one of a few sizes, and warm-up can send them all.
 
-use plimsoll_plan::BufferKind::{self, *};
+use plimsoll_model::Projection;
+use plimsoll_model::Value::{self, Logits, Normed, Projected};
+use plimsoll_plan::BufferKind::Sampler;
 use plimsoll_plan::Dtype;
 
 use crate::batch::{bucket, buckets};
 use crate::decoder::Decoder;
 use crate::driver::{Address, Argument, Function, Module, Stream};
 use crate::error::Result;
-use crate::launch::{Launcher, SMALL_BLOCK, VECTOR};
+use crate::launch::{SMALL_BLOCK, VECTOR};
 
 /// A larger sum is bound by the link between the GPUs, so it goes in 16 bits.
 pub(crate) const MOST_ROWS_IN_F32: usize = 256;
@@ -42,20 +44,8 @@ impl Exchange {
 }
 
 impl Decoder {
-    /// Only the rank that has a token's row has looked it up. The first norm is taken again, of the sum.
-    pub(crate) fn sum_embeddings(&self, launch: &Launcher, rows: usize) -> Result {
-        if self.peers.is_none() {
-            return Ok(());
-        }
-        self.sum(Residual, rows)?;
-        let projected = self.arena.buffer(Projected);
-        let size = projected.value_size * projected.width * rows;
-        self.kernels.exchange.stream.zero(self.arena.address(Projected), size)?;
-        launch.norm(0)
-    }
-
     /// Adds up the ranks' parts of a projection, or of the residual stream. A norm follows, so its output is spare.
-    pub(crate) fn sum(&self, kind: BufferKind, rows: usize) -> Result {
+    pub(crate) fn sum(&self, kind: Value, rows: usize) -> Result {
         let (Some(peers), exchange, arena) = (&self.peers, &self.kernels.exchange, &self.arena) else { return Ok(()) };
         let (wide, spare, width) = (arena.address(kind), arena.address(Normed), arena.buffer(kind).width);
         let sent = bucket(rows, arena.buffer(kind).rows);
@@ -72,7 +62,8 @@ impl Decoder {
     /// Gives every rank whole rows of logits, by way of the sampler's scratch. They then all draw the same tokens.
     pub(crate) fn gather_logits(&self, rows: usize) -> Result {
         let (Some(peers), exchange, arena) = (&self.peers, &self.kernels.exchange, &self.arena) else { return Ok(()) };
-        let (logits, parts, width) = (arena.address(Logits), arena.address(Sampler), arena.buffer(Head).rows);
+        let (logits, parts, width) =
+            (arena.address(Logits), arena.address(Sampler), self.gemm(Projection::Head, rows).outputs);
         let part = bucket(rows, arena.buffer(Logits).rows) * width;
         peers.gather(logits, parts, part)?;
         exchange.launch(&exchange.join_logits, [rows, width, peers.ranks()], &[&parts, &part, &width, &logits])
@@ -84,7 +75,7 @@ impl Decoder {
         if self.peers.is_none() {
             return Ok(());
         }
-        let (sizes, stream) = (|kind| buckets(self.arena.buffer(kind).rows), self.kernels.exchange.stream);
+        let (sizes, stream) = (|kind: Value| buckets(self.arena.buffer(kind).rows), self.kernels.exchange.stream);
         sizes(Projected).try_for_each(|rows| self.sum(Projected, rows).and_then(|()| stream.wait()))?;
         sizes(Logits).try_for_each(|rows| self.gather_logits(rows).and_then(|()| stream.wait()))
     }

@@ -3,16 +3,18 @@
 use std::ops::Range;
 use std::path::Path;
 
-use plimsoll_checkpoint::ModelConfig;
-use plimsoll_plan::BufferKind::{self, *};
-use plimsoll_plan::{Architecture, ModelShape, Tokens, padded};
+use plimsoll_model::Value::{Attended, GateUp, Logits, Normed, Projected, Qkv, Residual};
+use plimsoll_model::{Attend, Heads, Normalize, Param, Program, Role};
+use plimsoll_plan::BufferKind::*;
+use plimsoll_plan::{Architecture, head_parts, padded};
 
 use crate::arena::Arena;
 use crate::batch::{Offsets, Work, size, tile_queries};
-use crate::compile::{self, Formats, Program};
+use crate::compile::{self, Formats, Unit};
 use crate::driver::{Address, Argument, Function, Gpu, Queue};
 use crate::error::Result;
 use crate::exchange::Exchange;
+use crate::experts::ExpertKernels;
 use crate::gemm::{TiledKernels, WeightFormat};
 use crate::records::Readout;
 use crate::splits::slices;
@@ -21,7 +23,7 @@ use crate::splits::slices;
 pub(crate) const VECTOR: usize = 8;
 pub(crate) const WARP: usize = 32;
 pub(crate) const SMALL_BLOCK: usize = 128;
-const LARGEST_BLOCK: usize = 1024;
+pub(crate) const LARGEST_BLOCK: usize = 1024;
 
 /// The kernels, compiled for one model and loaded.
 pub(crate) struct Kernels {
@@ -35,69 +37,61 @@ pub(crate) struct Kernels {
     attend_decode_rope: Function,
     read_out: Function,
     pub tiled: TiledKernels,
+    pub experts: Option<ExpertKernels>,
     pub exchange: Exchange,
     pub gpu: Gpu,
-    pub config: ModelConfig,
+    pub program: Program,
     pub formats: Formats,
-    /// Those in this GPU's embedding table.
-    pub tokens: Range<usize>,
 }
 
 impl Kernels {
-    pub(crate) fn load(gpu: &Gpu, config: &ModelConfig, formats: Formats, cache: Option<&Path>) -> Result<Self> {
-        let (load, shape, architecture) =
-            (|program| compile::load(gpu, &program, cache), &config.shape, gpu.card().architecture);
-        let [pointwise, prefill, decode, sampler] = Program::all(shape, formats, architecture);
+    pub(crate) fn load(gpu: &Gpu, program: &Program, formats: Formats, cache: Option<&Path>) -> Result<Self> {
+        let (load, architecture) = (|unit| compile::load(gpu, &unit, cache), gpu.card().architecture);
+        let [pointwise, prefill, decode, sampler] = Unit::all(program, formats, architecture);
         let (pointwise, prefill, decode) = (load(pointwise)?, load(prefill)?, load(decode)?);
-        let wide = || prefill.function("attend_prefill_wide")?.with_shared(wide_prefill_shared_bytes(shape));
-        let has_range = formats.activation == shape.dtype;
+        let head_dim = program.cache.heads.head_dim;
+        let prefill = |name, is_wide| prefill.function(name)?.with_shared(prefill_shared_bytes(head_dim, is_wide));
+        let has_wide = architecture >= Architecture(80) && head_parts(head_dim) == 1;
+        let (has_range, weights) = (formats.activation == program.dtype, WeightFormat::of(program, formats.quantize));
         Ok(Self {
             embed: pointwise.function("embed")?,
             rms_norm: pointwise.function("rms_norm")?,
             rotate_and_cache: pointwise.function("rotate_and_cache")?,
             swiglu: pointwise.function("swiglu")?,
             exchange: Exchange::new(&pointwise, gpu.stream, has_range.then_some(formats.activation))?,
-            attend_prefill: prefill.function("attend_prefill")?,
-            attend_prefill_wide: (architecture >= Architecture(80)).then(wide).transpose()?,
+            attend_prefill: prefill("attend_prefill", false)?,
+            attend_prefill_wide: has_wide.then(|| prefill("attend_prefill_wide", true)).transpose()?,
             attend_decode: decode.function("attend_decode")?,
             attend_decode_rope: decode.function("attend_decode_rope")?,
             read_out: load(sampler)?.function("read_out")?,
-            tiled: TiledKernels::load(
-                WeightFormat::of(shape, formats.quantize),
-                formats.activation,
-                architecture,
-                load,
-            )?,
+            tiled: TiledKernels::load(program, weights, formats.activation, architecture, load)?,
+            experts: Unit::experts(program, architecture).map(|unit| ExpertKernels::new(&load(unit)?)).transpose()?,
             gpu: gpu.clone(),
-            config: config.clone(),
+            program: program.clone(),
             formats,
-            tokens: 0..shape.vocab,
         })
-    }
-
-    /// For a GPU that has only these rows of the embedding table.
-    pub(crate) fn embedding(self, tokens: Range<usize>) -> Self {
-        Self { tokens, ..self }
     }
 
     /// For a step whose records are in the arena.
     pub(crate) fn on<'a>(&'a self, arena: &'a Arena, work: Work, is_programmatic: bool) -> Launcher<'a> {
         let (queue, rows) = (Queue { stream: self.gpu.stream, is_programmatic }, arena.address(StepInputs));
-        Launcher { kernels: self, shape: &self.config.shape, arena, queue, work, rows, offsets: work.offsets() }
+        Launcher { kernels: self, program: &self.program, arena, queue, work, rows, offsets: work.offsets() }
     }
 }
 
-/// The dynamic shared memory in which the wide prefill kernel keeps its queries.
-pub(crate) fn wide_prefill_shared_bytes(shape: &ModelShape) -> usize {
-    tile_queries(true) * shape.head_dim * size_of::<u16>()
+/// The dynamic shared memory in which a prefill kernel keeps its tile of values, and the wide one its queries too.
+pub(crate) fn prefill_shared_bytes(head_dim: usize, is_wide: bool) -> usize {
+    const KEYS: usize = 64;
+    let queries = if is_wide { tile_queries(true) * head_dim } else { 0 };
+    (KEYS * (head_dim / head_parts(head_dim) + VECTOR) + queries) * size_of::<u16>()
 }
 
 pub(crate) struct Launcher<'a> {
     kernels: &'a Kernels,
-    shape: &'a ModelShape,
+    program: &'a Program,
     arena: &'a Arena,
     pub queue: Queue,
-    work: Work,
+    pub work: Work,
     /// The first of the step's records.
     rows: Address,
     offsets: Offsets,
@@ -105,86 +99,85 @@ pub(crate) struct Launcher<'a> {
 
 impl Launcher<'_> {
     /// Fills the residual stream and the rotation, and applies the first norm.
-    pub(crate) fn embed(&self) -> Result {
-        let Self { kernels: Kernels { embed, config, tokens, .. }, shape, arena, .. } = self;
+    pub(crate) fn embed(&self, scale: f32, norm: Param) -> Result {
+        let Self { kernels, program, arena, .. } = self;
         let arguments: [&dyn Argument; _] = [
             &self.rows,
             &self.blocks(),
             &arena.address(Drawn),
             &self.cached_tokens(),
-            &arena.address(Embedding),
-            &tokens.start,
-            &tokens.end,
+            &arena.address(Role::Embedding),
+            &program.tokens.start,
+            &program.tokens.end,
+            &scale,
             &arena.address(Frequencies),
-            &config.rope_gain,
-            &arena.copy(Norm, 0),
-            &padded(shape.hidden),
-            &(shape.hidden as f32).recip(),
-            &config.norm_epsilon,
+            &program.ropes.len(),
+            &program.ropes[0].gain,
+            &arena.param(norm),
+            &padded(program.hidden),
+            &(program.hidden as f32).recip(),
+            &program.norm_epsilon,
             &arena.address(Rotation),
             &arena.address(Residual),
             &arena.address(Normed),
         ];
         // It follows the copy of the records, which every kernel may read before it waits.
-        embed.launch(self.queue.stream.into(), [self.work.rows, 1, 1], self.norm_threads(), &arguments)
+        kernels.embed.launch(self.queue.stream.into(), [self.work.rows, 1, 1], self.norm_threads(), &arguments)
     }
 
-    /// Applies a norm to the residual stream. On several GPUs, it first adds the sum of their latest projections.
-    pub(crate) fn norm(&self, norm: usize) -> Result {
-        self.rms_norm(norm, Address::NULL, self.work.rows)
+    pub(crate) fn norm(&self, normalize: &Normalize) -> Result {
+        self.rms_norm(normalize, Address::NULL, self.work.rows)
     }
 
-    /// The same with the last norm, for the rows of some readouts, which come out side by side.
-    pub(crate) fn gather_norm(&self, readouts: &Range<usize>) -> Result {
-        self.rms_norm(2 * self.shape.layers, self.readout(readouts.start), readouts.len())
+    /// The same for the rows of some readouts, which come out side by side.
+    pub(crate) fn gather_norm(&self, normalize: &Normalize, readouts: &Range<usize>) -> Result {
+        self.rms_norm(normalize, self.readout(readouts.start), readouts.len())
     }
 
-    fn rms_norm(&self, norm: usize, readouts: Address, rows: usize) -> Result {
-        let Self { kernels, shape, arena, .. } = self;
+    fn rms_norm(&self, &Normalize { update, norm }: &Normalize, readouts: Address, rows: usize) -> Result {
+        let Self { kernels, program, arena, .. } = self;
         let arguments: [&dyn Argument; _] = [
             &readouts,
-            &self.optional(Projected, 0, arena.has(Projected)),
-            &arena.copy(Norm, norm),
-            &padded(shape.hidden),
-            &(shape.hidden as f32).recip(),
-            &kernels.config.norm_epsilon,
+            &update.map_or(Address::NULL, |_| arena.address(Projected)),
+            &arena.param(update.and_then(|update| update.norm)),
+            &update.map_or(0.0, |update| update.scale),
+            &arena.param(norm),
+            &padded(program.hidden),
+            &(program.hidden as f32).recip(),
+            &program.norm_epsilon,
             &arena.address(Residual),
             &arena.address(Normed),
         ];
         kernels.rms_norm.launch(self.queue, [rows, 1, 1], self.norm_threads(), &arguments)
     }
 
-    pub(crate) fn rotate_and_cache(&self, layer: usize) -> Result {
-        let ModelShape { heads, kv_heads, head_dim, .. } = self.shape;
+    pub(crate) fn rotate_and_cache(&self, attend: &Attend) -> Result {
+        let Heads { heads, kv_heads, head_dim } = self.program.cache.heads;
         let threads = (heads + 2 * kv_heads) * (head_dim / (2 * VECTOR)).next_power_of_two();
         let grid = [self.work.rows, threads.div_ceil(SMALL_BLOCK), 1];
-        self.launch_on_heads(&self.kernels.rotate_and_cache, grid, self.rows, layer, &[])
+        self.launch_on_heads(&self.kernels.rotate_and_cache, grid, self.rows, attend, &[])
     }
 
     /// Attention, for all the rows of the step. With `fuses_rope`, the step must have no prefill.
-    pub(crate) fn attend(&self, layer: usize, fuses_rope: bool) -> Result {
-        let Self { kernels, shape, arena, work, .. } = self;
-        let (Tokens(window), attended) = (kernels.config.windows[layer], arena.address(Attended));
+    pub(crate) fn attend(&self, attend: &Attend, fuses_rope: bool) -> Result {
+        let (Self { kernels, arena, work, .. }, heads) = (self, self.program.cache.heads);
+        let (window, attended, parts) = (attend.window.0, arena.address(Attended), head_parts(heads.head_dim));
         if !fuses_rope {
-            self.rotate_and_cache(layer)?;
+            self.rotate_and_cache(attend)?;
         }
         if work.tiles > 0 {
             let kernel =
                 kernels.attend_prefill_wide.as_ref().filter(|_| work.is_wide).unwrap_or(&kernels.attend_prefill);
-            let (tiles, qkv) = (self.rows + self.offsets.tiles, arena.address(Qkv));
-            let arguments: [&dyn Argument; _] = [&tiles, &self.blocks(), &self.cache(layer), &window, &qkv, &attended];
-            kernel.launch(self.queue, [work.tiles, shape.kv_heads, 1], SMALL_BLOCK, &arguments)?;
+            let (tiles, cache, qkv) = (self.rows + self.offsets.tiles, self.cache(attend.layer), arena.address(Qkv));
+            let arguments: [&dyn Argument; _] =
+                [&tiles, &self.blocks(), &cache, &(attend.group as usize), &window, &qkv, &attended];
+            kernel.launch(self.queue, [work.tiles * parts, heads.kv_heads, 1], SMALL_BLOCK, &arguments)?;
         }
         if work.decodes > 0 {
             let kernel = if fuses_rope { &kernels.attend_decode_rope } else { &kernels.attend_decode };
             let own: [&dyn Argument; _] = [&window, &arena.address(Partials), &arena.address(Arrivals), &attended];
-            self.launch_on_heads(
-                kernel,
-                [work.decodes, slices(shape), 1],
-                self.rows + self.offsets.decodes,
-                layer,
-                &own,
-            )?;
+            let grid = [work.decodes * parts, slices(heads), 1];
+            self.launch_on_heads(kernel, grid, self.rows + self.offsets.decodes, attend, &own)?;
         }
         Ok(())
     }
@@ -195,41 +188,44 @@ impl Launcher<'_> {
         kernel: &Function,
         grid: [usize; 3],
         records: Address,
-        layer: usize,
+        attend: &Attend,
         own: &[&dyn Argument],
     ) -> Result {
-        let Self { kernels, shape, arena, .. } = self;
+        let Self { program, arena, .. } = self;
         let common: [&dyn Argument; _] = [
             &records,
             &self.blocks(),
-            &self.cache(layer),
+            &self.cache(attend.layer),
+            &(attend.group as usize),
             &arena.address(Qkv),
-            &arena.address(Rotation),
-            &self.optional(QkvBias, layer, shape.qkv_bias),
-            &self.optional(HeadNorm, layer, shape.qk_norm),
-            &kernels.config.norm_epsilon,
-            &shape.heads,
-            &shape.kv_heads,
+            &arena.row(Rotation, 0, attend.rope),
+            &arena.param(attend.bias),
+            &arena.param(attend.qk_norm),
+            &program.norm_epsilon,
+            &attend.query_scale,
+            &program.ropes.len(),
+            &program.cache.heads.heads,
+            &program.cache.heads.kv_heads,
         ];
         kernel.launch(self.queue, grid, SMALL_BLOCK, &[&common, own].concat())
     }
 
     pub(crate) fn swiglu(&self, rows: usize) -> Result {
-        let width = padded(self.shape.intermediate);
+        let width = self.arena.buffer(GateUp).width / 2;
         let grid = [rows, (width / VECTOR).div_ceil(SMALL_BLOCK), 1];
         self.kernels.swiglu.launch(self.queue, grid, SMALL_BLOCK, &[&width, &self.arena.address(GateUp)])
     }
 
     /// Answers the readouts whose logits are in the tile.
     pub(crate) fn read_out(&self, readouts: &Range<usize>) -> Result {
-        let Self { kernels, shape, arena, .. } = self;
+        let Self { kernels, program, arena, .. } = self;
         let arguments: [&dyn Argument; _] = [
             &self.readout(readouts.start),
             &self.rows,
             &self.blocks(),
             &self.cached_tokens(),
             &arena.address(Logits),
-            &shape.vocab,
+            &program.vocab,
             &arena.buffer(Logits).width,
             &arena.address(Sampler),
             &arena.row(Drawn, 0, readouts.start),
@@ -238,12 +234,8 @@ impl Launcher<'_> {
         kernels.read_out.launch(self.queue, [readouts.len(), 1, 1], LARGEST_BLOCK, &arguments)
     }
 
-    fn optional(&self, kind: BufferKind, copy: usize, is_there: bool) -> Address {
-        if is_there { self.arena.copy(kind, copy) } else { Address::NULL }
-    }
-
     fn norm_threads(&self) -> usize {
-        self.shape.hidden.div_ceil(VECTOR).next_multiple_of(WARP).min(LARGEST_BLOCK)
+        self.program.hidden.div_ceil(VECTOR).next_multiple_of(WARP).min(LARGEST_BLOCK)
     }
 
     fn readout(&self, index: usize) -> Address {
@@ -259,6 +251,6 @@ impl Launcher<'_> {
     }
 
     fn cached_tokens(&self) -> Address {
-        self.cache(self.shape.layers)
+        self.cache(self.program.cache.layers)
     }
 }

@@ -7,7 +7,7 @@
 //!
 //! Most operations have several `variants`. At start-up, `tuning` picks the fastest and `self_test` proves it right.
 //!
-//! Each GPU is a rank, with a thread and a share of the model. Where there are several, they exchange sums by NCCL.
+//! Each GPU is a rank, with a thread and a shard of the model. Where there are several, they exchange sums by NCCL.
 //!
 //! A rank's work goes through one stream, a step ahead of the host. Start-up has two halves: [`Loader::load`] allocates all
 //! but the KV cache and measures what the driver has taken, and [`WarmedUp::allocate_cache`] takes the cache that the
@@ -26,6 +26,7 @@ mod decoder;
 mod driver;
 mod error;
 mod exchange;
+mod experts;
 mod gemm;
 mod launch;
 mod library;
@@ -48,20 +49,18 @@ mod tuning;
 mod variants;
 
 pub use benchmark::{Benchmark, Case, Trial};
-pub use compile::{check_shape, precompile};
+pub use compile::precompile;
 pub use driver::{Gpu, Probed};
-pub use projection::Projection;
 pub use ranks::give_up;
 pub use settings::{KernelMode, Settings};
 pub use speed::Speed;
 pub use start::{Loader, WarmedUp};
 pub use variants::Operation;
 
-/// Writes the records of `step` as they are copied to a large card, for a model of `shape`.
+/// Writes the records of `step` as they are copied to a large card, for a model that has these `heads`.
 /// Returns how many of `bytes` they take. It needs no GPU, so the host's share of a step can be timed anywhere.
-pub fn pack_step(step: &plimsoll_scheduler::Step, shape: &plimsoll_plan::ModelShape, bytes: &mut [u8]) -> usize {
+pub fn pack_step(step: &plimsoll_scheduler::Step, heads: plimsoll_model::Heads, bytes: &mut [u8]) -> usize {
     const MULTIPROCESSORS: usize = 132;
-    let splitter = splits::Splitter::new(shape, MULTIPROCESSORS);
-    let batcher = batch::Batcher { group: shape.heads / shape.kv_heads, window: shape.max_positions, splitter };
+    let batcher = batch::Batcher::new(heads, plimsoll_model::Attend::NO_WINDOW, MULTIPROCESSORS);
     batcher.pack(step, batcher.work(step, false), bytes)
 }

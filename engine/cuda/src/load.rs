@@ -1,6 +1,7 @@
 //! Streams the weights to the device through two pinned buffers, so that reading and copying overlap.
 
-use plimsoll_checkpoint::{Place, Tensor, Weights};
+use plimsoll_checkpoint::{Tensor, Weights};
+use plimsoll_model::{Param, Place};
 use plimsoll_packed::{PANEL, Tile, Vector, int8, vectors};
 use plimsoll_plan::{Bytes, Dtype, Quantization, STAGING};
 use plimsoll_protocol::Progress;
@@ -27,14 +28,13 @@ pub(crate) fn load_weights(
     let mut uploader = Uploader { arena, weights, pinned };
     let mut progress = Progress { done_bytes: Bytes(0), total_bytes: weights.size() };
     for tensor in weights.tensors() {
-        let kind = tensor.place.kind;
-        match (tensor.group, formats.quantize.filter(|_| kind.is_projection())) {
-            (Some(group), _) => uploader.send_packed(tensor, group)?,
-            (None, Some(Quantization::Int8)) => uploader.send_rounded(tensor, formats.activation)?,
-            (None, None) => {
-                uploader.send_rows(tensor, if kind.is_vector() { Dtype::F32 } else { formats.activation })?
-            }
-        }
+        let Place { param: Param { role, copy }, first_row } = tensor.place;
+        match (tensor.group, formats.quantize.filter(|_| role.is_quantizable())) {
+            _ if role.is_vector() => stream.write(arena.row(role, copy, first_row), &weights.read_vector(tensor)?),
+            (Some(group), _) => uploader.send_packed(tensor, group),
+            (None, Some(Quantization::Int8)) => uploader.send_rounded(tensor, formats.activation),
+            (None, None) => uploader.send_rows(tensor, formats.activation),
+        }?;
         progress.done_bytes = progress.done_bytes + tensor.size();
         on_progress(progress);
     }
@@ -50,9 +50,9 @@ struct Uploader<'a> {
 
 impl Uploader<'_> {
     fn send_rows(&mut self, tensor: &Tensor, format: Dtype) -> Result {
-        let Place { kind, copy, first_row } = tensor.place;
+        let Place { param: Param { role, copy }, first_row } = tensor.place;
         let stored_row = (tensor.dtype.size() * tensor.width).as_usize();
-        let device_row = (format.size() * self.arena.buffer(kind).width).as_usize();
+        let device_row = (format.size() * self.arena.buffer(role).width).as_usize();
         let rows_at_once = (STAGING.as_usize() / stored_row.max(device_row)).min(tensor.rows).max(1);
         let is_ready = (tensor.dtype, stored_row) == (format, device_row);
         // Of `f32`, to be aligned for any format.
@@ -68,7 +68,7 @@ impl Uploader<'_> {
                 let mut pairs = stored.chunks_exact(stored_row).zip(staged.chunks_exact_mut(device_row));
                 pairs.try_for_each(|(stored, staged)| convert_row(tensor, stored, format, staged))?;
             }
-            self.pinned[0].upload(0..rows * device_row, self.arena.row(kind, copy, first_row + first))?;
+            self.pinned[0].upload(0..rows * device_row, self.arena.row(role, copy, first_row + first))?;
             self.swap()?;
         }
         Ok(())
@@ -100,13 +100,13 @@ impl Uploader<'_> {
 
     /// Sends the panels of `tile`, which are staged end to end. `vectors` is what some inputs take of a panel.
     fn send_panels(&mut self, place: Place, tile: &Tile, vectors: impl Fn(usize) -> usize) -> Result {
-        let Place { kind, copy, first_row } = place;
+        let Place { param: Param { role, copy }, first_row } = place;
         let (panels, stride) = (tile.outputs.len().div_ceil(PANEL), vectors(tile.inputs.len()));
         // Whole panels lie end to end on the device too.
-        let at_once = if stride == self.arena.buffer(kind).width { panels } else { 1 };
+        let at_once = if stride == self.arena.buffer(role).width { panels } else { 1 };
         let (skipped, run) = (size::<Vector>(vectors(tile.inputs.start)), size::<Vector>(stride).as_usize());
         for panel in (0..panels).step_by(at_once) {
-            let to = self.arena.row(kind, copy, first_row + tile.outputs.start + panel * PANEL) + skipped;
+            let to = self.arena.row(role, copy, first_row + tile.outputs.start + panel * PANEL) + skipped;
             self.pinned[0].upload(panel * run..(panel + at_once) * run, to)?;
         }
         self.swap()

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use plimsoll_checkpoint::{ModelConfig, Weights};
-use plimsoll_plan::BufferKind::Frequencies;
-use plimsoll_plan::{Bytes, Card, Layout, Limits, ModelShape, Share};
+use plimsoll_checkpoint::Weights;
+use plimsoll_model::Program;
+use plimsoll_plan::{Bytes, Card, Layout, Limits};
 use plimsoll_protocol::DevicePhase::{Allocating, LoadingKernels};
 use plimsoll_protocol::{Failure, KernelReport, Progress};
 
@@ -24,9 +24,8 @@ use crate::{Gpu, Settings, tuning};
 
 /// What every rank is made from.
 pub(crate) struct Blueprint {
-    pub config: ModelConfig,
     /// By rank.
-    pub parts: Vec<(Share, Weights)>,
+    pub parts: Vec<(Program, Weights)>,
     pub layout: Layout,
     pub limits: Limits,
     pub formats: Formats,
@@ -45,19 +44,16 @@ pub(crate) struct Rank {
 impl Rank {
     /// Loads the kernels, and allocates all but the KV cache.
     pub(crate) fn new(gpu: &Gpu, blueprint: &Arc<Blueprint>) -> Result<Self, Failure> {
-        let Blueprint { config, parts, layout, formats, settings, .. } = &**blueprint;
+        let Blueprint { parts, layout, formats, settings, .. } = &**blueprint;
         let (index, stream) = (gpu.rank(), gpu.stream);
-        let share = &parts[index].0;
-        // The sampler sees whole rows of logits.
-        let config = ModelConfig { shape: ModelShape { vocab: config.shape.vocab, ..share.shape() }, ..config.clone() };
         let kernels = during(LoadingKernels, || {
             // The first rank compiles them, and the others find them in the cache.
             static COMPILER: Mutex<()> = Mutex::new(());
             let _turn = COMPILER.lock().unwrap_or_else(PoisonError::into_inner);
             Blas::check(gpu)?;
-            Kernels::load(gpu, &config, *formats, settings.kernel_cache.as_deref())
+            Kernels::load(gpu, &parts[index].0, *formats, settings.kernel_cache.as_deref())
         })?;
-        let decoder = || Decoder::new(kernels.embedding(share.tokens()), layout, settings.guard_buffers);
+        let decoder = || Decoder::new(kernels, layout, settings.guard_buffers);
         let runner = during(Allocating, || Runner::new(stream, decoder()?))?;
         let report = KernelReport { failed: settings.failed_kernels.clone(), ..KernelReport::default() };
         Ok(Self { runner, index, report, cache: None, card: gpu.card(), blueprint: Arc::clone(blueprint) })
@@ -88,10 +84,9 @@ impl Rank {
 
     /// It takes minutes and no device memory, so whatever changes meanwhile is another process's doing.
     pub(crate) fn load_weights(&mut self, on_progress: &mut dyn FnMut(Progress)) -> Result {
-        let (Runner { stream, decoder, .. }, Blueprint { config, parts, formats, .. }) =
-            (&self.runner, &*self.blueprint);
+        let (Runner { stream, decoder, .. }, Blueprint { parts, formats, .. }) = (&self.runner, &*self.blueprint);
         let free_before = free_memory()?;
-        stream.write(decoder.arena.address(Frequencies), &config.rope_frequencies)?;
+        decoder.write_frequencies()?;
         load_weights(*stream, &decoder.arena, &parts[self.index].1, *formats, on_progress)?;
         self.card.held_by_others = self.card.held_by_others + free_before - free_memory()?;
         Ok(())
@@ -99,7 +94,12 @@ impl Rank {
 
     pub(crate) fn allocate_cache(&mut self, layout: &Layout) -> Result {
         let Runner { stream, decoder, .. } = &self.runner;
-        self.cache = Some(decoder.arena.attach_cache(*stream, layout, self.blueprint.settings.guard_buffers)?);
+        self.cache = Some(decoder.arena.attach_cache(
+            *stream,
+            decoder.program(),
+            layout,
+            self.blueprint.settings.guard_buffers,
+        )?);
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! The structures of `kernels/step.cuh`, byte for byte. Their fields are explained there.
+//! The structures of `kernels/step.cuh` and `kernels/routes.cuh`, byte for byte. Their fields are explained there.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -8,10 +8,9 @@ pub(crate) const NONE: i32 = -1;
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Row {
-    pub token: u32,
-    pub carried: i32,
+    pub token: i32,
     pub position: i32,
-    pub table: i32,
+    pub tables: [i32; 2],
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -19,12 +18,11 @@ pub(crate) struct Row {
 pub(crate) struct Decode {
     pub row: i32,
     pub position: i32,
-    pub table: i32,
+    pub tables: [i32; 2],
     pub fresh: i32,
     pub split: i32,
     pub splits: i32,
     pub partials: i32,
-    pub padding: i32,
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -32,10 +30,10 @@ pub(crate) struct Decode {
 pub(crate) struct Tile {
     pub first_row: i32,
     pub first_position: i32,
-    pub table: i32,
+    pub tables: [i32; 2],
     pub first_query: i32,
     pub last_query: i32,
-    pub padding: [i32; 3],
+    pub padding: [i32; 2],
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -70,4 +68,13 @@ pub(crate) struct Addition {
 pub(crate) struct Scored {
     pub token: i32,
     pub logprob: f32,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Route {
+    pub expert: i32,
+    pub weight: f32,
+    pub slot: i32,
+    pub row_of_slot: i32,
 }

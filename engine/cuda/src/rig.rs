@@ -1,7 +1,9 @@
 //! Runs one operation by itself on a made-up step, to time it or to test it.
 
-use plimsoll_plan::BufferKind::{Arrivals, Logits, StepInputs};
-use plimsoll_plan::{Blocks, Bytes, Layout, Limits, Tokens};
+use plimsoll_model::Value::Logits;
+use plimsoll_model::{Op, Projection};
+use plimsoll_plan::BufferKind::{Arrivals, StepInputs};
+use plimsoll_plan::{Blocks, Bytes, Layout, Limits, Tokens, Window};
 use plimsoll_protocol::Sampling;
 use plimsoll_scheduler::{Choice, Chunk, Readout, Step};
 
@@ -38,13 +40,22 @@ pub(crate) fn step_within(limits: &Limits, spans: &[Span]) -> Step {
         let blocks = block..block + Tokens(position + length).blocks().0;
         step.tokens.resize(row + length, 0);
         step.blocks.extend(blocks.clone().map(|block| block as u32));
-        step.chunks.push(Chunk { rows: row..row + length, position, blocks });
+        step.chunks.push(Chunk { rows: row..row + length, position, tables: [blocks.clone(), blocks] });
     }
     fastrand::Rng::with_seed(1).shuffle(&mut step.blocks);
+    // Where the records have room, a window has tables of its own, so that a kernel that takes the wrong ones shows.
+    if step.chunks.iter().all(|chunk| chunk.tables[0].len() <= limits.window_span().0) {
+        let all = step.blocks.len();
+        step.blocks.extend_from_within(..);
+        step.blocks[all..].rotate_left(all.min(1));
+        step.chunks
+            .iter_mut()
+            .for_each(|Chunk { tables: [paged, window], .. }| *window = all + paged.start..all + paged.end);
+    }
     step
 }
 
-/// A decoder, with a KV cache of its own for as long as this lasts.
+/// A decoder, with a KV cache of its own for as long as this lasts. Its groups have pools of one size.
 pub(crate) struct Rig<'a> {
     pub decoder: &'a Decoder,
     pub cache: Arena,
@@ -54,15 +65,22 @@ pub(crate) struct Rig<'a> {
 
 impl<'a> Rig<'a> {
     pub(crate) fn new(decoder: &'a Decoder, layout: &Layout, limits: &Limits, settings: &Settings) -> Result<Self> {
-        let stream = decoder.kernels.gpu.stream;
-        let cache = decoder.arena.attach_cache(stream, &layout.with_cache(limits.kv_tokens), settings.guard_buffers)?;
+        let window = limits.window.map(|window| Window { kv_tokens: limits.kv_tokens, ..window });
+        let (stream, limits) = (decoder.kernels.gpu.stream, &Limits { window, ..*limits });
+        let cache = decoder.arena.attach_cache(
+            stream,
+            decoder.program(),
+            &layout.with_cache(limits),
+            settings.guard_buffers,
+        )?;
         cache.zero(stream)?;
         Ok(Self { decoder, cache, limits: *limits, has_graphs: settings.graphs })
     }
 
     /// With a cache that fits wherever the plan's own will.
     pub(crate) fn small(decoder: &'a Decoder, layout: &Layout, limits: &Limits, settings: &Settings) -> Result<Self> {
-        Self::new(decoder, layout, &Limits { kv_tokens: limits.kv_tokens.min(SMALL_CACHE), ..*limits }, settings)
+        let least = limits.window.map_or(limits.kv_tokens, |window| window.kv_tokens);
+        Self::new(decoder, layout, &limits.with_pools_within(least.min(SMALL_CACHE)), settings)
     }
 
     /// Sends the records of `step`, filled up to those of `work`.
@@ -143,18 +161,30 @@ pub(crate) struct Staged<'a> {
 }
 
 impl Staged<'_> {
+    /// With the weights of a `layer`, which is counted among those that have the operation.
     fn enqueue(&self, layer: usize) -> Result {
-        let &Self { rig: &Rig { decoder, .. }, variant, work, .. } = self;
-        let launch = decoder.launcher(work);
-        match self.operation {
-            Operation::Embed => launch.embed(),
-            Operation::Norm => launch.norm(2 * layer),
-            Operation::Rope => launch.rotate_and_cache(layer),
+        let &Self { rig: &Rig { decoder, .. }, operation, variant, work, .. } = self;
+        let (launch, program) = (decoder.launcher(work), decoder.program());
+        let run = |op: &Op| match (operation, op) {
+            (Operation::Embed, Op::Embed { scale, norm }) => Some(launch.embed(*scale, *norm)),
+            (Operation::Norm, Op::Normalize(normalize)) => Some(launch.norm(normalize)),
+            (Operation::Rope, Op::Attend(attend)) => Some(launch.rotate_and_cache(attend)),
+            (Operation::Prefill | Operation::Decode, Op::Attend(attend)) => {
+                Some(launch.attend(attend, variant == Variant::FusedRope))
+            }
+            _ => None,
+        };
+        match operation {
             Operation::Swiglu => launch.swiglu(work.rows),
             Operation::Sample => launch.read_out(&(0..work.readouts)),
-            Operation::Prefill | Operation::Decode => launch.attend(layer, variant == Variant::FusedRope),
             Operation::Gemm(projection) => decoder.project(&launch, projection, variant, layer, work.rows),
-            Operation::Launch => decoder.enqueue(&self.choices, work, LAYERS_OF_A_STEP.min(decoder.shape().layers)),
+            Operation::Experts => {
+                program.experts().nth(layer).map_or(Ok(()), |it| decoder.run_experts(&launch, it, variant))
+            }
+            Operation::Launch => decoder.enqueue(&self.choices, work, LAYERS_OF_A_STEP),
+            Operation::Embed | Operation::Norm | Operation::Rope | Operation::Prefill | Operation::Decode => {
+                program.embed.iter().chain(&program.layers[layer]).rev().find_map(run).expect("every layer has it")
+            }
         }
     }
 
@@ -169,11 +199,12 @@ impl Staged<'_> {
         let (decoder, stream) = (self.rig.decoder, self.rig.decoder.kernels.gpu.stream);
         let layers = match self.operation {
             Operation::Gemm(projection) => {
-                let weights = decoder.arena.buffer(decoder.buffers(projection).0[0]);
+                let weights = decoder.arena.buffer(decoder.gemms[&projection].weights);
                 weights.copies.min(COLD_BYTES.0.div_ceil(weights.size().0) as usize)
             }
+            Operation::Experts => decoder.arena.buffer(decoder.gemms[&Projection::ExpertDown].weights).copies,
             Operation::Launch => 1,
-            _ => decoder.shape().layers,
+            _ => decoder.program().layers.len(),
         };
         let layers = layers.min(MOST_LAYERS_TIMED);
         // The first run may load code, which a capture must not.

@@ -2,7 +2,8 @@
 //!
 //! A graph fixes the grid, so there is a slot for each sequence and some spare ones, which go to the longest.
 
-use plimsoll_plan::{ModelShape, SPLIT_ROWS, Tokens};
+use plimsoll_model::Heads;
+use plimsoll_plan::{SPLIT_ROWS, Tokens, head_parts};
 
 use crate::records::Decode;
 
@@ -16,8 +17,8 @@ const KEYS_A_MERGE: usize = 8;
 const MOST_SPARE: usize = SPLIT_ROWS / 2;
 
 /// The thread blocks of one split: one for each KV head, or for each 16 query heads of it.
-pub(crate) fn slices(shape: &ModelShape) -> usize {
-    shape.kv_heads * (shape.heads / shape.kv_heads).div_ceil(16)
+pub(crate) fn slices(heads: Heads) -> usize {
+    heads.kv_heads * heads.group().div_ceil(16)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -27,8 +28,10 @@ pub(crate) struct Splitter {
 }
 
 impl Splitter {
-    pub(crate) fn new(shape: &ModelShape, multiprocessors: usize) -> Self {
-        Self { wanted: (BLOCKS_A_MULTIPROCESSOR * multiprocessors).div_ceil(slices(shape)) }
+    pub(crate) fn new(heads: Heads, multiprocessors: usize) -> Self {
+        Self {
+            wanted: (BLOCKS_A_MULTIPROCESSOR * multiprocessors).div_ceil(slices(heads) * head_parts(heads.head_dim)),
+        }
     }
 
     /// The records that a step of `sequences` is launched with.

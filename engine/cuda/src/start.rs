@@ -7,9 +7,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use plimsoll_checkpoint::{ModelConfig, Weights};
-use plimsoll_plan::BufferKind::Logits;
-use plimsoll_plan::{Blocks, Bytes, Card, Layout, Limits, RuntimeMemory, Share, Tokens, graph_budget};
+use plimsoll_checkpoint::Weights;
+use plimsoll_model::Value::Logits;
+use plimsoll_model::{Model, Shard};
+use plimsoll_plan::{
+    Blocks, Bytes, Card, Layout, Limits, RuntimeMemory, SizingError, Tokens, check_for_gpu, graph_budget,
+};
 use plimsoll_protocol::DevicePhase::*;
 use plimsoll_protocol::{Failure, KernelReport, Penalties, Progress, Sampling};
 use plimsoll_scheduler::{Backend, Choice, Chunk, Readout, Step};
@@ -21,7 +24,7 @@ use crate::error::Result;
 use crate::peers::Link;
 use crate::rank::{Blueprint, Rank};
 use crate::ranks::Ranks;
-use crate::{Gpu, Settings, check_shape, self_test};
+use crate::{Gpu, Settings, self_test};
 
 /// A larger step runs for long enough that the host queues the next one in its shadow.
 const MAX_GRAPH_SEQUENCES: usize = 512;
@@ -34,11 +37,11 @@ const MIN_GRAPH_SEQUENCES: usize = 8;
 pub struct Loader<'a> {
     /// Where it runs, or the first of the GPUs that share it.
     pub gpu: &'a Gpu,
-    /// The model's config.
-    pub config: &'a ModelConfig,
+    /// What it runs.
+    pub model: &'a Model,
     /// Its weights.
     pub weights: &'a Weights,
-    /// What to allocate on each GPU. It must be for the same shape, and for these cards.
+    /// What to allocate on each GPU. It must be for the same model, and for these cards.
     pub layout: &'a Layout,
     /// The limits that the layout is for.
     pub limits: &'a Limits,
@@ -64,21 +67,25 @@ impl Loader<'_> {
 
     /// The same, shared with `others`: the rest of what [`Gpu::open_several`] gave.
     pub fn load_with(self, others: &[Gpu]) -> Result<WarmedUp, Failure> {
-        let Self { gpu, config, weights, layout, limits, settings, on_progress } = self;
+        let Self { gpu, model, weights, layout, limits, settings, on_progress } = self;
         let gpus: Vec<Gpu> = [gpu].into_iter().chain(others).cloned().collect();
-        check_shape(&config.shape)?;
+        check_for_gpu(&model.program(), layout.quantize)?;
         let activation = gpu.card().architecture.format_for(weights.matrix_dtype());
         let formats = Formats { activation, cached: layout.kv_dtype, quantize: layout.quantize };
         tracing::info!(gpus = gpus.len(), weights = %activation, kv_cache = %layout.kv_dtype, "loading onto {gpu}");
 
-        let part = |rank| Share::new(&config.shape, rank, gpus.len()).map(|share| (share, weights.share(&share)));
+        let part = |rank| {
+            let program = model.lower(Shard::new(model, rank, gpus.len()).map_err(SizingError::from)?);
+            weights.of_shard(&program).map(|weights| (program, weights))
+        };
         let parts: Vec<_> = (0..gpus.len()).map(part).collect::<Result<_, _>>()?;
         let total_bytes = parts.iter().map(|(_, weights)| weights.size()).sum();
-        let (config, settings) = (config.clone(), settings.clone());
-        let (has_graphs, limits, one_block) = (settings.graphs, *limits, layout.with_cache(Blocks(1).tokens()));
-        let blueprint = Arc::new(Blueprint { config, parts, layout: layout.clone(), limits, formats, settings });
+        let settings = settings.clone();
+        let (has_graphs, limits, one_block) =
+            (settings.graphs, *limits, layout.with_cache(&limits.with_pools_within(Blocks(1).tokens())));
+        let blueprint = Arc::new(Blueprint { parts, layout: layout.clone(), limits, formats, settings });
 
-        let graph_budget = graph_budget(&blueprint.config.shape);
+        let graph_budget = graph_budget(model.layers.len());
         let link = (gpus.len() > 1).then(|| Link::new(gpus.len())).transpose()?;
         let mut ranks = Ranks::start(gpus, link.clone(), move |gpu| Rank::new(gpu, &blueprint))?;
         if let Some(link) = link {
@@ -160,18 +167,19 @@ fn read_weights(
     ranks.each_watched(LoadingWeights, read, &mut tell).map(|_| tell())
 }
 
-/// Runs the largest step of each kind. Every layer has the same kernels and shapes, so one stands for them all.
+/// Runs the largest step of each kind. Layers that only repeat the kernels of others are left out.
 fn warm_up(runner: &mut Runner, limits: &Limits) -> Result {
     runner.decoder.prepare_exchanges()?;
     let (rows, tile) = (limits.max_step_tokens.0, runner.decoder.arena.buffer(Logits).rows);
     let sequences = limits.max_sequences.min(rows);
     let length = rows.div_ceil(sequences).max(2).min(limits.max_context.0);
-    runner.start(&blank_step(rows.min(sequences * length), length, tile), 1)?;
+    runner
+        .start(&blank_step(rows.min(sequences * length), length, tile), runner.decoder.program().distinct_layers())?;
     run(runner, &blank_step(sequences, 1, 1))
 }
 
 fn run(runner: &mut Runner, step: &Step) -> Result {
-    runner.start(step, 1)?;
+    runner.start(step, runner.decoder.program().distinct_layers())?;
     runner.stream.wait()
 }
 
@@ -206,7 +214,8 @@ fn capture_graphs(ranks: &mut Ranks<Rank>, limits: &Limits, budget: Bytes) -> Re
 /// A step of `rows` in sequences of `length`, which all share block 0. Its first readout draws with every filter.
 fn blank_step(rows: usize, length: usize, readouts: usize) -> Step {
     let blocks = Tokens(length).blocks().0;
-    let chunk = |first: usize| Chunk { rows: first..rows.min(first + length), position: 0, blocks: 0..blocks };
+    let chunk =
+        |first: usize| Chunk { rows: first..rows.min(first + length), position: 0, tables: [0..blocks, 0..blocks] };
     let penalties = Penalties { repetition: 1.1, ..Penalties::NONE };
     let sampling = Sampling { penalties, temperature: 1.0, top_k: 50, top_p: 0.9, ..Sampling::GREEDY };
     let choice = Choice::Sample { sampling, uniform: 0.5, prompt_length: 1 };

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::iter::successors;
 
-use plimsoll_plan::BufferKind::Residual;
+use plimsoll_model::{Projection, Value};
 use plimsoll_plan::Bytes;
 use plimsoll_protocol::{KernelChoice, KernelReport};
 
 use crate::batch::{buckets, tile_queries};
 use crate::decoder::Decoder;
 use crate::gemm::{TiledKernels, Tiling};
-use crate::projection::Projection;
 
 /// Up to here a step is short enough for its launches and its weights' bytes to matter.
 const SMALL_STEP_ROWS: usize = 512;
@@ -37,18 +36,10 @@ pub enum Operation {
     Prefill,
     /// A GEMM, with its epilogue.
     Gemm(Projection),
+    /// A mixture of experts, from the routing to the weighted sum.
+    Experts,
     /// How the kernels of a step follow each other.
     Launch,
-}
-
-impl Operation {
-    pub(crate) fn all() -> impl Iterator<Item = Self> {
-        use Operation::*;
-        [Embed, Norm, Rope, Swiglu, Sample, Decode, Prefill]
-            .into_iter()
-            .chain(Projection::ALL.map(Gemm))
-            .chain([Launch])
-    }
 }
 
 impl fmt::Display for Operation {
@@ -61,11 +52,8 @@ impl fmt::Display for Operation {
             Self::Sample => "sample",
             Self::Prefill => "prefill",
             Self::Decode => "decode",
-            Self::Gemm(Projection::Qkv) => "qkv",
-            Self::Gemm(Projection::Out) => "out",
-            Self::Gemm(Projection::GateUp) => "gate_up",
-            Self::Gemm(Projection::Down) => "down",
-            Self::Gemm(Projection::Head) => "head",
+            Self::Gemm(projection) => return projection.fmt(f),
+            Self::Experts => "experts",
             Self::Launch => "launch",
         })
     }
@@ -96,15 +84,24 @@ impl Variant {
 }
 
 impl Decoder {
+    /// Those that its program has.
+    pub(crate) fn operations(&self) -> Vec<Operation> {
+        use Operation::*;
+        let (gate, experts) = (self.arena.has(Value::GateUp).then_some(Swiglu), self.kernels.experts.as_ref());
+        let others = [Embed, Norm, Rope].into_iter().chain(gate).chain([Sample, Decode, Prefill]);
+        others.chain(self.projections().map(Gemm)).chain(experts.map(|_| Experts)).chain([Launch]).collect()
+    }
+
     /// The numbers of rows for which `operation` has a choice of its own. It serves fewer rows too.
     pub(crate) fn row_counts(&self, operation: Operation) -> Vec<usize> {
-        let step = self.arena.buffer(Residual).rows;
+        let step = self.arena.buffer(Value::Residual).rows;
         let growing = |first: usize, factor, most: usize| {
             successors(Some(first.min(most)), |&rows| (rows < most).then(|| most.min(rows * factor))).collect()
         };
         match operation {
             Operation::Gemm(projection) => buckets(self.most_rows(projection)).collect(),
             Operation::Prefill => growing(64, 2, step),
+            Operation::Experts => growing(8, 4, step),
             Operation::Decode | Operation::Launch => growing(8, 8, step.min(SMALL_STEP_ROWS)),
             Operation::Embed | Operation::Norm | Operation::Rope | Operation::Swiglu | Operation::Sample => vec![step],
         }
@@ -116,11 +113,14 @@ impl Decoder {
         match operation {
             Operation::Gemm(projection) => self.gemm_candidates(projection, rows),
             Operation::Prefill if self.kernels.attend_prefill_wide.is_some() => {
-                let fills_card = rows * self.shape().heads >= gpu.multiprocessors() * tile_queries(true);
+                let fills_card = rows * self.heads().heads >= gpu.multiprocessors() * tile_queries(true);
                 match fills_card && gpu.card().architecture.shared_memory() >= SHARED_FOR_WIDE_PREFILL {
                     true => vec![Variant::WidePrefill, Variant::Plain],
                     false => vec![Variant::Plain, Variant::WidePrefill],
                 }
+            }
+            Operation::Experts => {
+                self.program().experts().take(1).flat_map(|it| self.expert_candidates(it, rows)).collect()
             }
             Operation::Decode => vec![Variant::FusedRope, Variant::Plain],
             // NCCL's kernels and the copies between them would break the chain.
@@ -135,11 +135,11 @@ impl Decoder {
         let algorithms = self.parts(projection, rows).map(|(_, part)| self.blas.algorithms(part)).max().unwrap_or(1);
         let library: Vec<_> = [Variant::Plain].into_iter().chain((1..algorithms).map(Variant::Cublaslt)).collect();
         let (is_quantized, is_small) = (self.weight_format(projection).is_quantized(), rows <= SMALL_STEP_ROWS);
-        if projection == Projection::Head || !is_quantized && !is_small {
+        if !self.gemms[&projection].weights.is_quantizable() || !is_quantized && !is_small {
             return library;
         }
         let tiled = self.tiled_candidates(projection, rows);
-        let reads_weights_once = self.kernels.tiled.tilings().any(|tiling| tiling.rows >= rows);
+        let reads_weights_once = self.kernels.tiled.tilings(false).any(|tiling| tiling.rows >= rows);
         if is_quantized && is_small {
             // Unpacking moves nine times the bytes of 4-bit weights.
             tiled
@@ -153,13 +153,12 @@ impl Decoder {
 
     /// The smallest tile that covers the rows, and the two before it, which make more thread blocks.
     fn tiled_candidates(&self, projection: Projection, rows: usize) -> Vec<Variant> {
-        let (gemm, tilings) = (self.gemm(projection, rows), self.kernels.tiled.tilings().collect::<Vec<_>>());
+        let (gemm, tilings) = (self.gemm(projection, rows), self.kernels.tiled.tilings(false).collect::<Vec<_>>());
         let covering = tilings.iter().position(|tiling| tiling.rows >= rows).unwrap_or(tilings.len() - 1);
         let mut candidates = Vec::new();
         for &tiling in tilings[..=covering].iter().rev().take(if rows <= SMALL_STEP_ROWS { 3 } else { 1 }) {
             for splits in tiling.splits(gemm, self.kernels.gpu.multiprocessors()) {
-                let fitting = (1..=splits).rfind(|&splits| TiledKernels::has_room(&self.arena, gemm, tiling, splits));
-                let variant = Variant::Tiled(tiling, fitting.unwrap_or(1));
+                let variant = Variant::Tiled(tiling, TiledKernels::fitting_splits(&self.arena, gemm, tiling, splits));
                 if !candidates.contains(&variant) {
                     candidates.push(variant);
                 }
@@ -191,6 +190,7 @@ impl Decoder {
                 let unpack = if self.weight_format(projection).is_quantized() { "unpack+" } else { "" };
                 format!("{unpack}cublaslt_{}", variant.algorithm() + 1)
             }
+            (_, Operation::Experts) => self.expert_tiling(variant).to_string(),
             (_, Operation::Embed) => "embed".into(),
             (_, Operation::Norm) => "rms_norm".into(),
             (_, Operation::Rope) => "rotate_and_cache".into(),
@@ -213,7 +213,10 @@ pub(crate) struct Choices(pub BTreeMap<(Operation, usize), Variant>);
 impl Choices {
     /// What `choose` takes from each list of candidates.
     pub(crate) fn new(decoder: &Decoder, choose: impl Fn(Vec<Variant>) -> Variant) -> Self {
-        let keys = Operation::all().flat_map(|it| decoder.row_counts(it).into_iter().map(move |rows| (it, rows)));
+        let keys = decoder
+            .operations()
+            .into_iter()
+            .flat_map(|it| decoder.row_counts(it).into_iter().map(move |rows| (it, rows)));
         Self(keys.map(|(operation, rows)| ((operation, rows), choose(decoder.candidates(operation, rows)))).collect())
     }
 

@@ -1,5 +1,7 @@
 //! The kinds of buffer that a back end holds, and the measures of one.
 
+use plimsoll_model::{CacheGroup, Role, Value};
+
 use crate::{Bytes, Item};
 
 /// cuBLASLt assumes this alignment, and it is a whole number of cache lines.
@@ -8,50 +10,30 @@ const ALIGNMENT: Bytes = Bytes(256);
 /// What a buffer holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BufferKind {
-    /// The embedding table.
-    Embedding,
-    /// The output head. It has no copy when it is tied to the embedding table.
-    Head,
-    /// RMSNorm scales: two copies a layer, and a last one before the head.
-    Norm,
-    /// The RMSNorm scales of a layer's query heads, and of its key heads, if the model has them.
-    HeadNorm,
-    /// What a layer adds to its queries, keys and values, if the model has it: a column, with a row for each output.
-    QkvBias,
-    /// The merged query, key and value projection of a layer.
-    QkvWeights,
-    /// The attention output projection of a layer.
-    OutWeights,
-    /// The merged gate and up projection of a layer.
-    GateUpWeights,
-    /// The down projection of a layer.
-    DownWeights,
-    /// The cached keys of a layer.
-    Keys,
-    /// The cached values of a layer.
-    Values,
+    /// Weights.
+    Param(Role),
+    /// What passes between a program's operations.
+    Value(Value),
+    /// The cached keys of each layer of a group.
+    Keys(CacheGroup),
+    /// The cached values of each.
+    Values(CacheGroup),
     /// The id of each cached token, for the penalties.
     CachedTokens,
-    /// The residual stream of a step.
-    Residual,
-    /// The residual stream after a norm.
-    Normed,
-    /// The queries, keys and values of a step.
-    Qkv,
-    /// The output of attention.
-    Attended,
-    /// The MLP's gate and up activations.
-    GateUp,
-    /// The cosines and sines of a step's positions.
+    /// The cosines and sines of a step's positions: for each row, those of each rotary embedding.
     Rotation,
-    /// The one tile that all logits pass through.
-    Logits,
+    /// For each row, the experts that it goes to.
+    Routes,
+    /// The inner activations of the experts.
+    ExpertHidden,
+    /// Their outputs.
+    ExpertOutput,
+    /// On a GPU, the tiles of rows that have one expert.
+    ExpertTiles,
     /// For each row of the tile, the logits after penalties, and on the CPU the sampler's weights.
     Sampler,
-    /// On a GPU, the frequencies of the rotary embedding.
+    /// On a GPU, the frequencies of each rotary embedding.
     Frequencies,
-    /// On several GPUs, a projection's output until it is summed and added to the residual stream.
-    Projected,
     /// On a GPU, a step's tokens, positions, readouts, block tables, biases and masks.
     StepInputs,
     /// On a GPU, each head's attention to one split of its keys.
@@ -70,28 +52,29 @@ pub enum BufferKind {
     Alternatives,
 }
 
+impl From<Role> for BufferKind {
+    fn from(role: Role) -> Self {
+        Self::Param(role)
+    }
+}
+
+impl From<Value> for BufferKind {
+    fn from(value: Value) -> Self {
+        Self::Value(value)
+    }
+}
+
 impl BufferKind {
     pub(crate) fn item(self) -> Item {
         use BufferKind::*;
         match self {
-            Embedding | Head | Norm | HeadNorm | QkvBias | Frequencies => Item::Weights,
-            QkvWeights | OutWeights | GateUpWeights | DownWeights => Item::Weights,
-            Keys | Values | CachedTokens => Item::KvCache,
-            Residual | Normed | Qkv | Attended | GateUp | Rotation | Projected => Item::Activations,
+            Param(_) | Frequencies => Item::Weights,
+            Keys(_) | Values(_) | CachedTokens => Item::KvCache,
+            Value(plimsoll_model::Value::Logits) => Item::Logits,
+            Value(_) | Rotation | Routes | ExpertHidden | ExpertOutput | ExpertTiles => Item::Activations,
             StepInputs | Partials | Arrivals | GemmWorkspace | Unpacked | CacheAddresses => Item::Activations,
-            Logits => Item::Logits,
             Sampler | Drawn | Alternatives => Item::Sampler,
         }
-    }
-
-    /// Whether it holds norms or biases: weights so few that they are kept in `f32`.
-    pub fn is_vector(self) -> bool {
-        matches!(self, Self::Norm | Self::HeadNorm | Self::QkvBias)
-    }
-
-    /// Whether it is one of a layer's matrices, which a quantised model keeps in 4 bits or 8.
-    pub fn is_projection(self) -> bool {
-        matches!(self, Self::QkvWeights | Self::OutWeights | Self::GateUpWeights | Self::DownWeights)
     }
 
     /// Whether it is part of the KV cache, which a GPU allocates last and by itself.

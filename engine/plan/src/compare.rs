@@ -1,9 +1,9 @@
 //! One model on each of the known cards.
 
+use plimsoll_model::Model;
 use serde::Serialize;
 
-use crate::share::GPU_COUNTS;
-use crate::{GpuType, HostLimit, ModelShape, Plan, Sizing, SizingError, plan};
+use crate::{GPU_COUNTS, GpuType, HostLimit, Plan, Sizing, SizingError, plan};
 
 /// How a model does on one type of card.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -17,11 +17,11 @@ pub struct Comparison {
     pub plan: Plan,
 }
 
-/// Plans `shape` for each known card, smallest first. A card that `sizing` cannot apply to is left out.
-pub fn compare(shape: &ModelShape, sizing: &Sizing) -> Result<Vec<Comparison>, SizingError> {
+/// Plans `model` for each known card, smallest first. A card that `sizing` cannot apply to is left out.
+pub fn compare(model: &Model, sizing: &Sizing) -> Result<Vec<Comparison>, SizingError> {
     let on = |gpu_type, gpus| {
         let sizing = Sizing { gpu_type: Some(gpu_type), gpus: Some(gpus), ..*sizing };
-        plan(shape, &sizing, HostLimit::Unknown).map(|planned| Comparison { gpu_type, gpus, plan: planned.plan })
+        plan(model, &sizing, HostLimit::Unknown).map(|planned| Comparison { gpu_type, gpus, plan: planned.plan })
     };
     // The largest card can do all that any can, so what it refuses is a fault of the sizing.
     on(GpuType::LARGEST, sizing.gpus.unwrap_or(1))?;

@@ -1,11 +1,12 @@
 //! Chooses the limits that the user left open.
 
+use plimsoll_model::{Model, Program};
 use serde::{Deserialize, Serialize};
 
 use crate::ledger::disk;
 use crate::sizing::Target;
 use crate::{
-    Blocks, Bytes, Card, Dtype, HostLimit, Item, Layout, Ledger, Measured, ModelShape, Processor, Quantization,
+    Blocks, Bytes, Card, Dtype, HostLimit, Item, Layout, Ledger, Limits, Measured, Processor, Quantization,
     RequestBudget, Shortfall, Sizing, SizingError, Tokens,
 };
 
@@ -20,27 +21,6 @@ pub(crate) const LEAST_CONTEXT: Tokens = Tokens(256);
 const CPU_CACHE_WITHOUT_LIMIT: Tokens = Tokens(16_384);
 /// Every decode step reads all of the cache that is in use, so a CPU gains nothing from more than this.
 const CPU_CACHE_WITH_LIMIT: Tokens = Tokens(65_536);
-
-/// What the engine promises to serve, and never exceeds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Limits {
-    /// The most tokens in one request, prompt and output together.
-    pub max_context: Tokens,
-    /// The most requests that run at once.
-    pub max_sequences: usize,
-    /// The most tokens in one step.
-    pub max_step_tokens: Tokens,
-    /// The size of the KV cache.
-    pub kv_tokens: Tokens,
-}
-
-impl Limits {
-    /// The cache in which every sequence has a full context. A larger one would never be full.
-    fn all_full(&self) -> Tokens {
-        Blocks(self.max_context.blocks().0 * self.max_sequences).tokens()
-    }
-}
 
 /// The memory plan, as `plimsoll plan --json` and `/report` show it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,41 +76,41 @@ pub struct Planned {
     pub max_kv_tokens: Tokens,
 }
 
-/// Plans `shape` under `sizing`. A model that does not fit is an answer, not an error: see [`Plan::fits`].
-pub fn plan(shape: &ModelShape, sizing: &Sizing, host: HostLimit) -> Result<Planned, SizingError> {
-    plan_on(shape, sizing, host, None)
+/// Plans `model` under `sizing`. A model that does not fit is an answer, not an error: see [`Plan::fits`].
+pub fn plan(model: &Model, sizing: &Sizing, host: HostLimit) -> Result<Planned, SizingError> {
+    plan_on(model, sizing, host, None)
 }
 
 /// The same, for the `card` that is really there if there is one.
-pub fn plan_on(
-    shape: &ModelShape,
-    sizing: &Sizing,
-    host: HostLimit,
-    card: Option<Card>,
-) -> Result<Planned, SizingError> {
-    let problem = Problem::new(shape, sizing, host, card)?;
+pub fn plan_on(model: &Model, sizing: &Sizing, host: HostLimit, card: Option<Card>) -> Result<Planned, SizingError> {
+    let problem = Problem::new(model, sizing, host, card)?;
     Ok(problem.explain(problem.solve()))
 }
 
 /// A checked request for a plan.
-pub(crate) struct Problem {
-    pub shape: ModelShape,
+pub(crate) struct Problem<'a> {
+    pub model: &'a Model,
+    /// That of the first GPU, or of the CPU.
+    pub program: Program,
+    disk: Bytes,
     pub sizing: Sizing,
     pub host: HostLimit,
     pub card: Option<Card>,
     pub target: Target,
 }
 
-impl Problem {
+impl<'a> Problem<'a> {
     pub(crate) fn new(
-        shape: &ModelShape,
+        model: &'a Model,
         sizing: &Sizing,
         host: HostLimit,
         card: Option<Card>,
     ) -> Result<Self, SizingError> {
         let host = sizing.host_memory.map_or(host, HostLimit::Shared);
         let sizing = Sizing { host_memory: None, ..*sizing };
-        Ok(Self { shape: *shape, target: sizing.check(shape, card)?, sizing, host, card })
+        let (target, program) = sizing.check(model, card)?;
+        let disk = if program.shard.gpus == 1 { disk(&program) } else { disk(&model.program()) };
+        Ok(Self { model, program, disk, target, sizing, host, card })
     }
 
     /// Gives a plan that does not fit its reason and its suggestions.
@@ -164,13 +144,13 @@ impl Problem {
 
     /// The smallest cache that gives a context of `wanted`, unless the user has settled either.
     pub(crate) fn cache_for(&self, wanted: Tokens) -> Tokens {
-        let context = self.sizing.max_context.unwrap_or(wanted.min(self.shape.max_positions));
+        let context = self.sizing.max_context.unwrap_or(wanted.min(self.model.max_positions));
         self.sizing.kv_tokens.unwrap_or(context.blocks().tokens())
     }
 
     /// The largest cache that the model can use.
     fn most_cache(&self, thrift: usize) -> Tokens {
-        let limits = self.limits(self.shape.max_positions, thrift);
+        let limits = self.limits(self.model.max_positions, thrift);
         let (max_context, all_full) = (limits.max_context, limits.all_full());
         match (self.target, self.host) {
             (Target::Gpus { .. }, _) => all_full,
@@ -200,32 +180,34 @@ impl Problem {
         };
         let max_step_tokens = max_step_tokens.unwrap_or(Tokens((usual_step / thrift).max(max_sequences.unwrap_or(1))));
         Limits {
-            max_context: max_context.unwrap_or(kv_tokens.min(self.shape.max_positions)),
+            max_context: max_context.unwrap_or(kv_tokens.min(self.model.max_positions)),
             max_sequences: max_sequences.unwrap_or(DEFAULT_SEQUENCES.min(max_step_tokens.0)),
             max_step_tokens,
             kv_tokens,
+            window: None,
         }
+        .with_window_of(&self.program.cache)
     }
 
     pub(crate) fn sum(&self, kv_tokens: Tokens, thrift: usize) -> Planned {
         let limits = self.limits(kv_tokens, thrift);
         let processor = self.target.processor();
-        let (share, kv_dtype) = match self.target {
-            Target::Cpu => (self.shape, self.sizing.kv_dtype.unwrap_or(Dtype::F16)),
-            Target::Gpus { share, kv_dtype, .. } => (share, kv_dtype),
+        let kv_dtype = match self.target {
+            Target::Cpu => self.sizing.kv_dtype.unwrap_or(Dtype::F16),
+            Target::Gpus { kv_dtype, .. } => kv_dtype,
         };
         let quantize = self.sizing.quantize;
-        let layout = Layout::of_share(&share, self.sizing.gpu_count(), &limits, processor, kv_dtype, quantize);
+        let layout = Layout::new(&self.program, &limits, processor, kv_dtype, quantize);
         let requests = RequestBudget::new(&limits, processor, thrift);
         let device = Ledger::device(&self.target, &layout);
         let max_kv_tokens = self.max_kv_tokens(&limits, &layout);
-        let host = Ledger::host(&self.shape, &self.target, &layout, &limits, max_kv_tokens, &requests, self.host);
+        let host = Ledger::host(self.model.vocab, &self.target, &layout, &limits, max_kv_tokens, &requests, self.host);
         let fits = host.fits() && device.as_ref().is_none_or(Ledger::fits);
         let plan = Plan {
             fits,
             reason: None,
             suggestions: Vec::new(),
-            disk_bytes: disk(&self.shape),
+            disk_bytes: self.disk,
             limits,
             kv_dtype,
             quantize,

@@ -5,31 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Dtype, ModelShape, RuntimeMemory, SizingError};
-
-/// An mma takes 16 dimensions at a time.
-const HEAD_DIM_STEP: usize = 16;
-/// A wider head's accumulators would not stay in registers.
-const MAX_HEAD_DIM: usize = 128;
-/// The row that a norm holds in registers.
-const MAX_HIDDEN: usize = 16_384;
-
-impl ModelShape {
-    /// Says why the CUDA kernels cannot run it, if so. The operator asks too, so that no pod takes a GPU in vain.
-    pub fn check_for_gpu(&self) -> Result<(), String> {
-        let &Self { head_dim, hidden, .. } = self;
-        let problem = if !head_dim.is_multiple_of(HEAD_DIM_STEP) || head_dim > MAX_HEAD_DIM {
-            format!(
-                "head_dim is {head_dim}, but on a GPU it must be a multiple of {HEAD_DIM_STEP}, up to {MAX_HEAD_DIM}"
-            )
-        } else if hidden > MAX_HIDDEN {
-            format!("hidden_size is {hidden}, but on a GPU it must be at most {MAX_HIDDEN}")
-        } else {
-            return Ok(());
-        };
-        Err(format!("{problem}: this model runs only on the CPU"))
-    }
-}
+use crate::{Bytes, Dtype, RuntimeMemory, SizingError};
 
 /// A card's compute capability, as in its name: 86 for `sm_86`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

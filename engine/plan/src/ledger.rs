@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use plimsoll_model::Program;
 use serde::{Deserialize, Serialize};
 
 use crate::sizing::Target;
-use crate::{BufferKind, Bytes, GuideBudget, HostLimit, Layout, Limits, MARGIN, ModelShape, RequestBudget, Tokens};
+use crate::{BufferKind, Bytes, GuideBudget, HostLimit, Layout, Limits, MARGIN, RequestBudget, Tokens};
 
 /// The buffer that weights pass through on their way from the disk.
 pub const STAGING: Bytes = Bytes::mib(4);
@@ -119,7 +120,7 @@ impl Ledger {
     }
 
     pub(crate) fn host(
-        shape: &ModelShape,
+        vocab: usize,
         target: &Target,
         layout: &Layout,
         limits: &Limits,
@@ -128,7 +129,7 @@ impl Ledger {
         limit: HostLimit,
     ) -> Self {
         let trial = GuideBudget::TRIAL + GuideBudget::STACK;
-        let sidecar = PROCESS + TOKENIZER_PER_ENTRY * shape.vocab + trial + requests.total();
+        let sidecar = PROCESS + TOKENIZER_PER_ENTRY * vocab + trial + requests.total();
         let (buffers, runtime): (Vec<_>, _) = match *target {
             // Page tables take 8 bytes for each 4 KiB page, and the cgroup is charged for them.
             Target::Cpu => (layout.items().collect(), Bytes(layout.total().0 / 512)),
@@ -139,7 +140,7 @@ impl Ledger {
         };
         let ledger = Self::of(buffers.into_iter().chain([
             (Item::Scheduler, scheduler(limits, max_kv_tokens, requests)),
-            (Item::Grammar, GuideBudget::total(shape.vocab, target.processor(), limits)),
+            (Item::Grammar, GuideBudget::total(vocab, target.processor(), limits)),
             (Item::Sidecar, sidecar),
             (Item::Runtime, PROCESS + STAGING + runtime),
         ]));
@@ -173,14 +174,15 @@ impl Limits {
 }
 
 fn scheduler(limits: &Limits, max_kv_tokens: Tokens, requests: &RequestBudget) -> Bytes {
-    let prefix_index = Bytes(256) * max_kv_tokens.blocks().0;
+    let pools = 1 + usize::from(limits.window.is_some());
+    let prefix_index = Bytes(256) * max_kv_tokens.blocks().0 * pools;
     // Each running sequence has a block table, and each of two steps has a copy.
-    let block_tables = Bytes(3 * 4) * limits.max_sequences * limits.max_context.blocks().0;
+    let block_tables = Bytes(3 * 4) * limits.max_sequences * limits.table_blocks();
     let sequences = Bytes(512) * requests.max_open + Bytes(2 * 4) * requests.max_open_tokens().0;
     let step_and_results = Bytes::kib(1) * limits.max_step_tokens.0;
     prefix_index + block_tables + sequences + step_and_results
 }
 
-pub(crate) fn disk(shape: &ModelShape) -> Bytes {
-    shape.stored_size() + SMALL_FILES
+pub(crate) fn disk(whole: &Program) -> Bytes {
+    whole.stored_size() + SMALL_FILES
 }

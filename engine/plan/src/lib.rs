@@ -1,7 +1,7 @@
-//! A model's shape and its memory plan. This crate is arithmetic: it does no I/O.
+//! A model's memory plan. This crate is arithmetic: it does no I/O.
 //!
 //! ```text
-//! ModelShape ─┐           ┌─► Layout ─► the back end's one allocation
+//! Model ──────┐           ┌─► Layout ─► the back end's one allocation
 //! Sizing ─────┼─► plan() ─┤      │ summed, plus allowances
 //! HostLimit ──┘           └─► Plan ───► `plimsoll plan`, /report, the resource's status
 //! ```
@@ -11,40 +11,41 @@
 
 mod buffer;
 mod compare;
+mod cuda;
 mod fit;
 mod gpu;
 mod guide;
 mod layout;
 mod ledger;
+mod limits;
 mod measured;
 mod quantization;
 mod remedy;
 mod requests;
 mod runtime;
-mod shape;
-mod share;
 mod sizing;
 mod step_down;
-mod units;
 mod ways_out;
 
 pub use buffer::{Buffer, BufferKind};
 pub use compare::{Comparison, compare};
-pub use fit::{Limits, Plan, Planned, plan, plan_on};
+pub use cuda::{check_for_gpu, head_parts};
+pub use fit::{Plan, Planned, plan, plan_on};
 pub use gpu::{Architecture, Card, GpuType};
 pub use guide::GuideBudget;
-pub use layout::{LANES, Layout, Processor, SPLIT_ROWS, UNPACKED_ROWS, padded};
+pub use layout::{LEAST_EXPERT_TILE, Layout, Processor, SPLIT_ROWS, UNPACKED_ROWS};
 pub use ledger::{Item, Ledger, STAGING, shared_memory};
+pub use limits::{Limits, Window};
 pub use measured::Measured;
+pub use plimsoll_model::{
+    BLOCK_TOKENS, Blocks, Bytes, Dtype, GPU_COUNTS, LANES, ParseBytesError, Tokens, grouped, padded,
+};
 pub use quantization::Quantization;
 pub use remedy::{Memory, Remedy, Setting, Shortfall};
 pub use requests::RequestBudget;
 pub use runtime::{CONTEXT_ON_DEVICE, MARGIN, RuntimeMemory, graph_budget};
-pub use shape::{Dtype, MAX_HEAD_DIM, ModelShape, QUANTIZATION_GROUPS, ShapeError};
-pub use share::{GPU_COUNTS, Share};
 pub use sizing::{Device, HostLimit, MAX_THREADS, Sizing, SizingError};
 pub use step_down::{MAX_STEPS_DOWN, plan_stepped_down};
-pub use units::{BLOCK_TOKENS, Blocks, Bytes, ParseBytesError, Tokens, grouped};
 
 /// The most alternatives that a request may ask for at each position.
 pub const MAX_TOP_LOGPROBS: usize = 20;

@@ -1,11 +1,11 @@
 //! Puts what a warm-up measured in the place of the allowances, and sizes the KV cache from what is left.
 
+use plimsoll_model::Model;
 use serde::{Deserialize, Serialize};
 
 use crate::fit::{LEAST_CONTEXT, Problem, largest};
 use crate::{
-    Blocks, Bytes, Card, HostLimit, Item, Ledger, Limits, MARGIN, ModelShape, Planned, RuntimeMemory, Sizing,
-    SizingError, Tokens,
+    Blocks, Bytes, Card, HostLimit, Item, Ledger, Limits, MARGIN, Planned, RuntimeMemory, Sizing, SizingError, Tokens,
 };
 
 /// The plan that was made before start-up, beside what was then found. The plan's own figures are those served.
@@ -36,7 +36,7 @@ impl Planned {
     /// It grows if it can, up to [`Planned::max_kv_tokens`]. The context does not: buffers are allocated for it.
     pub fn with_measured(
         &self,
-        shape: &ModelShape,
+        model: &Model,
         sizing: &Sizing,
         card: Card,
         runtime: RuntimeMemory,
@@ -45,10 +45,12 @@ impl Planned {
         let planned = self.plan.limits;
         // The step is allocated by now. A remedy that counted on a smaller one would not fit on the next start.
         let allocated = Sizing { max_step_tokens: Some(planned.max_step_tokens), ..*sizing };
-        let problem = Problem::new(shape, &allocated, HostLimit::Unknown, Some(card))?;
+        let problem = Problem::new(model, &allocated, HostLimit::Unknown, Some(card))?;
         let with_cache = |kv_tokens: Tokens| {
-            let mut settled = Self { layout: self.layout.with_cache(kv_tokens), ..self.clone() };
-            settled.plan.limits = Limits { kv_tokens, max_context: planned.max_context.min(kv_tokens), ..planned };
+            let limits = Limits { kv_tokens, max_context: planned.max_context.min(kv_tokens), ..planned }
+                .with_window_of(&problem.program.cache);
+            let mut settled = Self { layout: self.layout.with_cache(&limits), ..self.clone() };
+            settled.plan.limits = limits;
             settled.plan.device = Ledger::device(&problem.target, &settled.layout);
             settled.plan.fits = settled.plan.device.as_ref().is_some_and(Ledger::fits);
             settled

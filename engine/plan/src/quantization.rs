@@ -2,7 +2,10 @@
 
 use std::fmt;
 
+use plimsoll_model::{Projection, Role};
 use serde::{Deserialize, Serialize};
+
+use crate::Processor;
 
 /// A format that a checkpoint's matrices are rounded to as they load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,6 +16,12 @@ pub enum Quantization {
 }
 
 impl Quantization {
+    /// The head is much of what a small model reads in a step, and small models are what a CPU serves.
+    pub fn applies_to(self, role: Role, processor: Processor) -> bool {
+        let is_table = matches!(role, Role::Embedding | Role::Matrix(Projection::Head));
+        role.is_quantizable() || (is_table && processor == Processor::Cpu)
+    }
+
     /// The words that one output of a matrix with `inputs` takes.
     pub(crate) fn words(self, inputs: usize) -> usize {
         match self {

@@ -1,6 +1,6 @@
 //! The allowances for what a GPU holds beside the layout's buffers. They are estimates, which start-up measures.
 
-use crate::{Architecture, Bytes, ModelShape};
+use crate::{Architecture, Bytes};
 
 /// The allowance for a CUDA context. The driver cannot tell it from the memory of other processes.
 pub const CONTEXT_ON_DEVICE: Bytes = Bytes::mib(576);
@@ -32,7 +32,7 @@ pub struct RuntimeMemory {
 
 impl RuntimeMemory {
     /// The allowance for each of `gpus` cards of this `architecture` and `memory`.
-    pub(crate) fn allowance(shape: &ModelShape, gpus: usize, architecture: Architecture, memory: Bytes) -> Self {
+    pub(crate) fn allowance(layers: usize, gpus: usize, architecture: Architecture, memory: Bytes) -> Self {
         let has_nvlink = matches!(architecture.0, 80 | 90..120) && memory >= LEAST_NVLINK_CARD;
         let nccl = match gpus {
             ..=1 => Bytes(0),
@@ -40,7 +40,7 @@ impl RuntimeMemory {
             3.. if architecture.0 >= 90 => NCCL_OVER_NVLINK + NVLS,
             _ => NCCL_OVER_NVLINK,
         };
-        Self { driver: CONTEXT_ON_DEVICE + LIBRARIES + nccl, graphs: graph_budget(shape) }
+        Self { driver: CONTEXT_ON_DEVICE + LIBRARIES + nccl, graphs: graph_budget(layers) }
     }
 
     /// Both parts.
@@ -50,6 +50,6 @@ impl RuntimeMemory {
 }
 
 /// What the decode graphs may take of each GPU, whatever the driver and its libraries have taken.
-pub fn graph_budget(shape: &ModelShape) -> Bytes {
-    (GRAPHS_PER_LAYER * shape.layers).max(LEAST_FOR_GRAPHS)
+pub fn graph_budget(layers: usize) -> Bytes {
+    (GRAPHS_PER_LAYER * layers).max(LEAST_FOR_GRAPHS)
 }

@@ -1,12 +1,9 @@
 //! What the user asks for. What is given is kept or refused; the rest is fitted.
 
+use plimsoll_model::{Indivisible, MAX_POSITIONS, Model, Program, Shard};
 use serde::{Deserialize, Serialize};
 
-use crate::shape::{MAX_POSITIONS, MIN_POSITIONS};
-use crate::{
-    Architecture, Bytes, Card, Dtype, GpuType, ModelShape, Processor, Quantization, RuntimeMemory, ShapeError, Share,
-    Tokens,
-};
+use crate::{Architecture, Bytes, Card, Dtype, GpuType, Processor, Quantization, RuntimeMemory, Tokens};
 
 /// The most threads that the CPU back end runs. The runtime allowance covers this many stacks.
 pub const MAX_THREADS: usize = 128;
@@ -78,9 +75,9 @@ pub enum HostLimit {
 /// Why a sizing makes no sense, however much memory there is.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SizingError {
-    /// The model's own sizes are wrong.
-    #[error(transparent)]
-    Shape(#[from] ShapeError),
+    /// The CUDA kernels cannot run the model.
+    #[error("{0}: this model runs only on the CPU")]
+    CpuOnly(String),
     /// A setting is zero, or absurdly large.
     #[error("{name} is {given}, but must be from {least} to {most}")]
     OutOfRange {
@@ -134,20 +131,18 @@ pub enum SizingError {
     #[error("quantize is {0}, but the checkpoint is already in 4 bits: leave it out, or use a checkpoint in 16 bits")]
     AlreadyQuantized(Quantization),
     /// The heads do not divide among the GPUs.
-    #[error("the model's attention heads cannot be shared by {given} GPUs: use a count among {possible:?}")]
-    IndivisibleGpus {
-        /// The count asked for.
-        given: usize,
-        /// The counts that divide the model.
-        possible: Vec<usize>,
-    },
+    #[error(transparent)]
+    IndivisibleGpus(#[from] Indivisible),
 }
+
+/// One token of prompt and one of output.
+pub(crate) const MIN_POSITIONS: usize = 2;
 
 /// Where the model runs, once the sizing is checked.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Target {
     Cpu,
-    Gpus { count: usize, memory: Bytes, share: ModelShape, kv_dtype: Dtype, runtime: RuntimeMemory },
+    Gpus { count: usize, memory: Bytes, kv_dtype: Dtype, runtime: RuntimeMemory },
 }
 
 impl Target {
@@ -175,8 +170,7 @@ impl Sizing {
         self.device == Device::Cuda || self.gpus.is_some() || self.gpu_type.is_some() || self.device_memory.is_some()
     }
 
-    pub(crate) fn check(&self, shape: &ModelShape, card: Option<Card>) -> Result<Target, SizingError> {
-        shape.check()?;
+    pub(crate) fn check(&self, model: &Model, card: Option<Card>) -> Result<(Target, Program), SizingError> {
         let count = |tokens: Option<Tokens>| tokens.map(|tokens| tokens.0);
         for (name, given, least, most) in [
             ("threads", self.threads, 1, MAX_THREADS),
@@ -190,30 +184,31 @@ impl Sizing {
                 return Err(SizingError::OutOfRange { name, given, least, most });
             }
         }
-        if let (Some(given), Some(_)) = (self.quantize, shape.quantization_group) {
+        if let (Some(given), Some(_)) = (self.quantize, model.int4_group) {
             return Err(SizingError::AlreadyQuantized(given));
         }
-        if self.kv_dtype == Some(Dtype::Fp8) && shape.qkv_bias {
+        if self.kv_dtype == Some(Dtype::Fp8) && model.attentions().any(|attention| attention.has_bias) {
             return Err(SizingError::Fp8WithBiasedKeys);
         }
         match (self.max_context, self.kv_tokens) {
-            (Some(given), _) if given > shape.max_positions => {
-                Err(SizingError::ContextPastModel { given, most: shape.max_positions })
+            (Some(given), _) if given > model.max_positions => {
+                Err(SizingError::ContextPastModel { given, most: model.max_positions })
             }
             (Some(context), Some(cache)) if cache < context => Err(SizingError::CacheBelowContext { cache, context }),
-            _ => self.target(shape, card),
+            _ => self.target(model, card),
         }
     }
 
-    fn target(&self, shape: &ModelShape, card: Option<Card>) -> Result<Target, SizingError> {
+    fn target(&self, model: &Model, card: Option<Card>) -> Result<(Target, Program), SizingError> {
         if !self.wants_gpu() && card.is_none() {
-            return Ok(Target::Cpu);
+            return Ok((Target::Cpu, model.program()));
         }
         if self.device == Device::Cpu {
             return Err(SizingError::GpuSettingsOnCpu);
         }
         let count = self.gpu_count();
-        let share = Share::new(shape, 0, count)?.shape();
+        let program = model.lower(Shard::new(model, 0, count)?);
+        crate::check_for_gpu(&program, self.quantize)?;
         let whole = card.map(|card| card.memory).or(self.gpu_type.map(GpuType::usable)).or(self.device_memory);
         let whole = whole.ok_or(SizingError::GpuNotDescribed)?;
         let described = self.device_memory.unwrap_or(whole);
@@ -221,18 +216,19 @@ impl Sizing {
         let architecture = card.map(|card| card.architecture).or(self.gpu_type.map(GpuType::architecture));
         let architecture = architecture.unwrap_or(GpuType::LARGEST.architecture());
         let measured = card.and_then(|card| card.runtime);
-        Ok(Target::Gpus {
+        let target = Target::Gpus {
             count,
-            share,
             memory: card.map_or(described, |card| described.min(card.memory - card.held_by_others)),
-            kv_dtype: self.gpu_kv_dtype(shape, architecture)?,
-            runtime: measured.unwrap_or_else(|| RuntimeMemory::allowance(shape, count, architecture, whole)),
-        })
+            kv_dtype: self.gpu_kv_dtype(model, architecture)?,
+            runtime: measured
+                .unwrap_or_else(|| RuntimeMemory::allowance(model.layers.len(), count, architecture, whole)),
+        };
+        Ok((target, program))
     }
 
-    fn gpu_kv_dtype(&self, shape: &ModelShape, architecture: Architecture) -> Result<Dtype, SizingError> {
+    fn gpu_kv_dtype(&self, model: &Model, architecture: Architecture) -> Result<Dtype, SizingError> {
         match self.kv_dtype {
-            None => Ok(architecture.format_for(shape.dtype)),
+            None => Ok(architecture.format_for(model.dtype)),
             Some(Dtype::F32) => Err(SizingError::WideCacheOnGpu),
             Some(Dtype::Bf16) if !architecture.has_bf16() => Err(SizingError::NoBf16(architecture)),
             Some(given) => Ok(given),

@@ -1,7 +1,9 @@
 //! What a plan gives up once memory has run out in spite of it.
 
+use plimsoll_model::Model;
+
 use crate::fit::{LEAST_CONTEXT, Problem};
-use crate::{Blocks, Card, HostLimit, Limits, ModelShape, Planned, Sizing, SizingError, Tokens};
+use crate::{Blocks, Card, HostLimit, Limits, Planned, Sizing, SizingError, Tokens};
 
 /// For each step down: the eighths of the KV cache that are kept, and what divides the step and the sequences.
 const LADDER: [(usize, usize); 4] = [(7, 1), (6, 2), (4, 4), (2, 8)];
@@ -11,20 +13,20 @@ pub const MAX_STEPS_DOWN: u32 = LADDER.len() as u32;
 
 /// As [`plan_on`](crate::plan_on), and then `steps` lower if it fits. What that frees is spent on nothing else.
 pub fn plan_stepped_down(
-    shape: &ModelShape,
+    model: &Model,
     sizing: &Sizing,
     host: HostLimit,
     card: Option<Card>,
     steps: u32,
 ) -> Result<Planned, SizingError> {
-    let problem = Problem::new(shape, sizing, host, card)?;
+    let problem = Problem::new(model, sizing, host, card)?;
     let fitted = problem.explain(problem.solve());
     if !fitted.plan.fits {
         return Ok(fitted);
     }
     let lower = sizing.stepped_down(&fitted.plan.limits, steps);
     let kv_tokens = lower.kv_tokens.unwrap_or(fitted.plan.limits.kv_tokens);
-    Ok(Problem::new(shape, &lower, host, card)?.sum(kv_tokens, problem.thrift()))
+    Ok(Problem::new(model, &lower, host, card)?.sum(kv_tokens, problem.thrift()))
 }
 
 impl Sizing {
@@ -55,6 +57,7 @@ mod tests {
         max_sequences: 256,
         max_step_tokens: Tokens(2048),
         kv_tokens: Tokens(8192),
+        window: None,
     };
 
     fn limits(sizing: Sizing, steps: u32) -> [usize; 3] {

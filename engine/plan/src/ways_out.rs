@@ -1,13 +1,13 @@
 //! Finds the settings that make a plan fit. Each is planned before it is offered.
 
+use crate::GPU_COUNTS;
 use crate::fit::{Problem, USEFUL_CONTEXT, largest};
-use crate::shape::MIN_POSITIONS;
-use crate::share::GPU_COUNTS;
+use crate::sizing::MIN_POSITIONS;
 use crate::{
     Bytes, Card, Dtype, GpuType, HostLimit, Item, Ledger, Plan, Quantization, Remedy, Setting, Sizing, Tokens,
 };
 
-impl Problem {
+impl Problem<'_> {
     /// The ways out of `smallest`, which does not fit. Those that cost accuracy come last.
     pub(crate) fn remedies(&self, smallest: &Plan) -> Vec<Remedy> {
         let mut remedies = self.ask_for_less();
@@ -50,7 +50,7 @@ impl Problem {
                 Setting::HostMemory(size) => host = HostLimit::Shared(size),
             }
         }
-        Some(Problem::new(&self.shape, &sizing, host, card).ok()?.solve().plan)
+        Some(Problem::new(self.model, &sizing, host, card).ok()?.solve().plan)
     }
 
     fn remedy(&self, settings: Vec<Setting>) -> Option<Remedy> {
@@ -82,7 +82,7 @@ impl Problem {
     fn let_all_be_fitted(&self) -> Option<Remedy> {
         let given = self.sizing;
         let open = Sizing { max_context: None, max_sequences: None, max_step_tokens: None, kv_tokens: None, ..given };
-        let fitted = Problem::new(&self.shape, &open, self.host, self.card).ok()?.solve().plan.limits;
+        let fitted = Problem::new(self.model, &open, self.host, self.card).ok()?.solve().plan.limits;
         let settings = [
             given.max_context.map(|given| Setting::MaxContext(given.min(fitted.max_context))),
             given.max_sequences.map(|given| Setting::MaxSequences(given.min(fitted.max_sequences))),
@@ -100,7 +100,7 @@ impl Problem {
             return self.remedy(device.into_iter().collect()).into_iter().collect();
         }
         let unlimited =
-            Problem::new(&self.shape, &self.sizing, HostLimit::Unknown, self.card).map(|problem| problem.solve().plan);
+            Problem::new(self.model, &self.sizing, HostLimit::Unknown, self.card).map(|problem| problem.solve().plan);
         let mut sizes: Vec<Bytes> =
             [smallest].into_iter().chain(&unlimited).map(|plan| whole(self.limited(&plan.host))).collect();
         sizes.dedup();

@@ -1,6 +1,7 @@
 //! The plan's promises, on real shapes and on random ones.
 #![allow(clippy::unwrap_used)]
 
+use plimsoll_model::{ModelShape, Projection, Role};
 use plimsoll_plan::*;
 use proptest::option;
 use proptest::prelude::*;
@@ -40,18 +41,18 @@ fn on_gpu(memory: &str) -> Sizing {
 }
 
 fn planned(shape: &ModelShape, sizing: Sizing) -> Plan {
-    plan(shape, &sizing, HostLimit::Unknown).unwrap().plan
+    plan(&shape.model(), &sizing, HostLimit::Unknown).unwrap().plan
 }
 
 #[test]
 fn parameters_are_counted_as_the_model_cards_count_them() {
-    assert_eq!(SMOLLM2.parameters(), 134_515_008);
-    assert_eq!(LLAMA_3_8B.parameters(), 8_030_261_248);
+    assert_eq!(SMOLLM2.model().program().weight_counts().all, 134_515_008);
+    assert_eq!(LLAMA_3_8B.model().program().weight_counts().all, 8_030_261_248);
 }
 
 #[test]
 fn with_no_limit_it_takes_what_the_model_can_use_and_not_the_machine() {
-    let plan = plan(&SMOLLM2, &Sizing::default(), HostLimit::Machine(Bytes::mib(512 << 10))).unwrap().plan;
+    let plan = plan(&SMOLLM2.model(), &Sizing::default(), HostLimit::Machine(Bytes::mib(512 << 10))).unwrap().plan;
     assert_eq!((plan.limits.max_context, plan.limits.kv_tokens), (Tokens(8192), Tokens(16_384)));
     assert_eq!(plan.host.item(Item::KvCache), Bytes(16_384 * (30 * 2 * 3 * 64 * 2 + 4)));
     assert!(plan.host.total_bytes < Bytes::mib(1024));
@@ -78,7 +79,8 @@ fn a_context_too_long_for_the_card_is_fitted_or_refused() {
     assert!(fitted.fits && fitted.limits.max_context >= Tokens(30_000), "{fitted:?}");
     assert!(fitted.host.total_bytes <= Bytes::mib(3 << 10));
 
-    let asked = |context| plan(&YI_6B_200K, &Sizing { max_context: Some(context), ..t4 }, HostLimit::Unknown).unwrap();
+    let asked =
+        |context| plan(&YI_6B_200K.model(), &Sizing { max_context: Some(context), ..t4 }, HostLimit::Unknown).unwrap();
     let shortfall = asked(Tokens(200_000)).shortfall.unwrap();
     assert_eq!(shortfall.memory, Memory::Device);
     let longest = shortfall.remedies[0].context;
@@ -109,10 +111,10 @@ fn an_8_bit_cache_is_refused_for_keys_with_a_bias_on_every_device() {
     let (biased, kv_dtype) = (ModelShape { qkv_bias: true, ..LLAMA_3_8B }, Some(Dtype::Fp8));
     let (cpu, undescribed) = (Sizing::default(), Sizing { device: Device::Cuda, ..Sizing::default() });
     for sizing in [cpu, undescribed, on_gpu("80Gi"), Sizing { gpus: Some(2), ..on_gpu("24Gi") }] {
-        let refusal = plan(&biased, &Sizing { kv_dtype, ..sizing }, HostLimit::Unknown).unwrap_err();
+        let refusal = plan(&biased.model(), &Sizing { kv_dtype, ..sizing }, HostLimit::Unknown).unwrap_err();
         assert_eq!(refusal, SizingError::Fp8WithBiasedKeys);
     }
-    assert_eq!(compare(&biased, &Sizing { kv_dtype, ..cpu }), Err(SizingError::Fp8WithBiasedKeys));
+    assert_eq!(compare(&biased.model(), &Sizing { kv_dtype, ..cpu }), Err(SizingError::Fp8WithBiasedKeys));
 }
 
 #[test]
@@ -129,7 +131,7 @@ const INT8: Option<Quantization> = Some(Quantization::Int8);
 #[test]
 fn int8_takes_8_and_a_half_bits_of_every_matrix_on_the_cpu_and_of_the_layers_on_a_gpu() {
     let (norms, tables) = (65 * 4096, 2 * 128_256 * 4096);
-    let layers = LLAMA_3_8B.parameters() as u64 - norms - tables;
+    let layers = LLAMA_3_8B.model().program().weight_counts().all as u64 - norms - tables;
     let on_cpu = planned(&LLAMA_3_8B, Sizing { quantize: INT8, ..Sizing::default() });
     assert_eq!(on_cpu.host.item(Item::Weights), Bytes((layers + tables) * 17 / 16 + 4 * norms));
     let (device, frequencies) = (planned(&LLAMA_3_8B, Sizing { quantize: INT8, ..on_gpu("24Gi") }).device, 256);
@@ -140,9 +142,10 @@ fn int8_takes_8_and_a_half_bits_of_every_matrix_on_the_cpu_and_of_the_layers_on_
 #[test]
 fn int8_fills_up_the_last_group_and_the_last_panel() {
     let ragged = ModelShape { hidden: 70, intermediate: 129, vocab: 301, ..SMOLLM2 };
-    let layout = plan(&ragged, &Sizing { quantize: INT8, ..Sizing::default() }, HostLimit::Unknown).unwrap().layout;
+    let layout =
+        plan(&ragged.model(), &Sizing { quantize: INT8, ..Sizing::default() }, HostLimit::Unknown).unwrap().layout;
     let sides = |kind| (layout.buffer(kind).rows, layout.buffer(kind).width);
-    assert_eq!([BufferKind::Embedding, BufferKind::DownWeights].map(sides), [(304, 2 * 17), (80, 3 * 17)]);
+    assert_eq!([Role::Embedding, Role::Matrix(Projection::Down)].map(sides), [(304, 2 * 17), (80, 3 * 17)]);
 }
 
 #[test]
@@ -150,7 +153,8 @@ fn int8_is_offered_only_where_it_is_enough_and_is_refused_for_4_bits() {
     let is_offered = |shape, memory| planned(shape, on_gpu(memory)).suggestions.contains(&"--quantize int8".into());
     let packed = ModelShape { quantization_group: Some(128), ..LLAMA_3_8B };
     assert!(is_offered(&LLAMA_3_8B, "12Gi") && !is_offered(&LLAMA_3_8B, "9Gi") && !is_offered(&packed, "4Gi"));
-    let refusal = plan(&packed, &Sizing { quantize: INT8, ..Sizing::default() }, HostLimit::Unknown).unwrap_err();
+    let refusal =
+        plan(&packed.model(), &Sizing { quantize: INT8, ..Sizing::default() }, HostLimit::Unknown).unwrap_err();
     assert_eq!(refusal, SizingError::AlreadyQuantized(Quantization::Int8));
 }
 
@@ -167,7 +171,7 @@ fn took(driver_mib: u64, graphs_mib: u64) -> RuntimeMemory {
 fn the_card_that_is_found_counts_and_not_the_one_that_was_named() {
     let h100 = Sizing { gpu_type: Some("h100".parse().unwrap()), ..Sizing::default() };
     let found = Card { held_by_others: Bytes::mib(1024), ..card(75, "15Gi") };
-    let on_found = |sizing| plan_on(&SMOLLM2, &sizing, HostLimit::Unknown, Some(found)).unwrap().plan;
+    let on_found = |sizing| plan_on(&SMOLLM2.model(), &sizing, HostLimit::Unknown, Some(found)).unwrap().plan;
     assert_eq!((planned(&SMOLLM2, h100).kv_dtype, on_found(h100).kv_dtype), (Dtype::Bf16, Dtype::F16));
     for (sizing, budget) in [(h100, "14Gi"), (on_gpu("80Gi"), "14Gi"), (on_gpu("2Gi"), "2Gi")] {
         assert_eq!(Ok(on_found(sizing).device.unwrap().budget_bytes), budget.parse());
@@ -178,8 +182,8 @@ fn the_card_that_is_found_counts_and_not_the_one_that_was_named() {
 fn after_the_measurement_a_fitted_cache_shrinks_and_a_given_one_is_refused() {
     let t4 = card(75, "14912Mi");
     let settle = |sizing, runtime: u64| {
-        let before = plan_on(&YI_6B_200K, &sizing, HostLimit::Unknown, Some(t4)).unwrap();
-        (before.plan.limits, before.with_measured(&YI_6B_200K, &sizing, t4, took(runtime - 64, 64)).unwrap())
+        let before = plan_on(&YI_6B_200K.model(), &sizing, HostLimit::Unknown, Some(t4)).unwrap();
+        (before.plan.limits, before.with_measured(&YI_6B_200K.model(), &sizing, t4, took(runtime - 64, 64)).unwrap())
     };
     let (before, tight) = settle(Sizing::default(), 1792);
     let (measured, limits) = (tight.plan.measured.unwrap(), tight.plan.limits);
@@ -199,8 +203,8 @@ fn after_the_measurement_a_fitted_cache_shrinks_and_a_given_one_is_refused() {
 fn after_the_measurement_a_cache_grows_unless_it_was_given_or_stepped_down() {
     let t4 = card(75, "14912Mi");
     let growth = |sizing, steps| {
-        let before = plan_stepped_down(&YI_6B_200K, &sizing, HostLimit::Unknown, Some(t4), steps).unwrap();
-        let after = before.with_measured(&YI_6B_200K, &sizing, t4, took(228, 40)).unwrap().plan;
+        let before = plan_stepped_down(&YI_6B_200K.model(), &sizing, HostLimit::Unknown, Some(t4), steps).unwrap();
+        let after = before.with_measured(&YI_6B_200K.model(), &sizing, t4, took(228, 40)).unwrap().plan;
         let Measured { planned_graph_bytes, graph_bytes, .. } = after.measured.unwrap();
         assert_eq!([planned_graph_bytes, graph_bytes], [64, 40].map(Bytes::mib));
         assert_eq!(after.limits.max_context, before.plan.limits.max_context);
@@ -239,13 +243,13 @@ fn the_memory_that_is_advised_has_room_for_the_larger_cards_nccl() {
 
 #[test]
 fn a_workers_limit_leaves_the_sidecar_out() {
-    let plan = plan(&SMOLLM2, &Sizing::default(), HostLimit::Worker(Bytes::mib(512))).unwrap().plan;
+    let plan = plan(&SMOLLM2.model(), &Sizing::default(), HostLimit::Worker(Bytes::mib(512))).unwrap().plan;
     assert!(plan.worker_bytes() <= Bytes::mib(512) && plan.worker_bytes() > Bytes::mib(511));
 }
 
 #[test]
 fn settings_that_make_no_sense_are_refused_by_name() {
-    let refusal = |sizing| plan(&SMOLLM2, &sizing, HostLimit::Unknown).unwrap_err().to_string();
+    let refusal = |sizing| plan(&SMOLLM2.model(), &sizing, HostLimit::Unknown).unwrap_err().to_string();
     let none = Sizing::default();
     assert_eq!(refusal(Sizing { max_sequences: Some(0), ..none }), "max-sequences is 0, but must be from 1 to 16384");
     assert!(refusal(Sizing { max_context: Some(Tokens(8193)), ..none }).contains("at most 8,192"));
@@ -321,7 +325,7 @@ proptest! {
 
     #[test]
     fn what_is_given_is_kept_and_the_sums_hold(shape in shapes(), sizing in sizings()) {
-        let Ok(Planned { plan, layout, .. }) = plan(&shape, &sizing, HostLimit::Unknown) else { return Ok(()) };
+        let Ok(Planned { plan, layout, .. }) = plan(&shape.model(), &sizing, HostLimit::Unknown) else { return Ok(()) };
         let limits = plan.limits;
         prop_assert_eq!(sizing.max_context.unwrap_or(limits.max_context), limits.max_context);
         prop_assert_eq!(sizing.max_sequences.unwrap_or(limits.max_sequences), limits.max_sequences);
@@ -343,7 +347,7 @@ proptest! {
 
     #[test]
     fn a_plan_that_does_not_fit_offers_settings_that_do(shape in shapes(), sizing in sizings()) {
-        let Ok(Planned { shortfall: Some(shortfall), .. }) = plan(&shape, &sizing, HostLimit::Unknown) else { return Ok(()) };
+        let Ok(Planned { shortfall: Some(shortfall), .. }) = plan(&shape.model(), &sizing, HostLimit::Unknown) else { return Ok(()) };
         prop_assert!(shortfall.needed > shortfall.available && !shortfall.remedies.is_empty());
         for remedy in shortfall.remedies {
             let plan = planned(&shape, remedy.settings.iter().fold(sizing, apply));
@@ -356,19 +360,19 @@ proptest! {
         shape in shapes(), sizing in sizings(), driver in 0..1500u64, graphs in 0..200u64,
     ) {
         let found = card(90, "40Gi");
-        let on_card = |sizing| plan_on(&shape, &sizing, HostLimit::Unknown, Some(found));
+        let on_card = |sizing| plan_on(&shape.model(), &sizing, HostLimit::Unknown, Some(found));
         let Ok(before @ Planned { shortfall: None, .. }) = on_card(sizing) else { return Ok(()) };
-        let Planned { plan, layout, .. } = before.with_measured(&shape, &sizing, found, took(driver, graphs)).unwrap();
+        let Planned { plan, layout, .. } = before.with_measured(&shape.model(), &sizing, found, took(driver, graphs)).unwrap();
         let (was, is) = (before.plan.limits, plan.limits);
         prop_assert_eq!(sizing.kv_tokens.unwrap_or(is.kv_tokens), is.kv_tokens);
         if !plan.fits {
             return Ok(());
         }
         prop_assert_eq!(is, Limits { kv_tokens: is.kv_tokens, max_context: was.max_context.min(is.kv_tokens), ..was });
-        prop_assert_eq!(&layout, &before.layout.with_cache(is.kv_tokens));
+        prop_assert_eq!(&layout, &before.layout.with_cache(&is));
 
         let cap = found.memory.min(sizing.device_memory.unwrap_or(found.memory));
-        let fits = |kv_tokens| layout.with_cache(kv_tokens).total() + Bytes::mib(driver + graphs) + MARGIN <= cap;
+        let fits = |kv_tokens| layout.with_cache(&Limits { kv_tokens, ..is }).total() + Bytes::mib(driver + graphs) + MARGIN <= cap;
         prop_assert!(fits(is.kv_tokens));
         prop_assert!(is.kv_tokens == before.max_kv_tokens || !fits(Tokens(is.kv_tokens.0 + BLOCK_TOKENS)));
 
@@ -389,7 +393,36 @@ proptest! {
     #[test]
     fn a_plans_own_total_gives_the_same_plan(shape in shapes(), sizing in sizings()) {
         let sizing = Sizing { host_memory: None, ..sizing };
-        let Ok(Planned { plan, shortfall: None, .. }) = plan(&shape, &sizing, HostLimit::Unknown) else { return Ok(()) };
+        let Ok(Planned { plan, shortfall: None, .. }) = plan(&shape.model(), &sizing, HostLimit::Unknown) else { return Ok(()) };
         prop_assert_eq!(planned(&shape, Sizing { host_memory: Some(plan.host.total_bytes), ..sizing }), plan);
+    }
+}
+
+#[test]
+fn shapes_that_the_cuda_kernels_cannot_run_are_refused_by_name() {
+    let refusal =
+        |shape: ModelShape| plan(&shape.model(), &on_gpu("80Gi"), HostLimit::Unknown).unwrap_err().to_string();
+    for head_dim in [18, 144, 512] {
+        assert!(refusal(ModelShape { head_dim, ..SMOLLM2 }).starts_with(&format!("head_dim is {head_dim}")));
+    }
+    assert!(refusal(ModelShape { hidden: 20_000, ..SMOLLM2 }).starts_with("hidden_size is 20000"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_windows_pool_holds_any_one_request_and_grows_with_the_cache(
+        (layers, period, window) in (1..40usize, 1..8usize, 1..9000usize),
+        sizing in sizings(),
+    ) {
+        let mut model = ModelShape { layers, ..SMOLLM2 }.model();
+        model.attentions_mut().enumerate().for_each(|(layer, it)| it.window = ((layer + 1) % (period + 1) != 0).then_some(Tokens(window)));
+        let Ok(Planned { plan: Plan { limits, .. }, layout, .. }) = plan(&model, &sizing, HostLimit::Unknown) else { return Ok(()) };
+        prop_assert_eq!(limits.window.is_some(), window < SMOLLM2.max_positions.0);
+        let pool = limits.window.map_or(Blocks(0), |it| it.kv_tokens.blocks());
+        prop_assert!(limits.window_span() <= pool && pool <= limits.kv_tokens.blocks());
+        let larger = Limits { kv_tokens: Tokens(limits.kv_tokens.0 + BLOCK_TOKENS), ..limits }.with_window_of(&model.program().cache);
+        prop_assert!(layout.with_cache(&larger).buffers().iter().zip(layout.buffers()).all(|(new, old)| new.size() >= old.size()));
     }
 }

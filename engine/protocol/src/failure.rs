@@ -128,7 +128,8 @@ impl Failure {
 
 impl From<plimsoll_plan::SizingError> for Failure {
     fn from(error: plimsoll_plan::SizingError) -> Self {
-        Self::new(Reason::InvalidSizing, error)
+        let is_of_model = matches!(error, plimsoll_plan::SizingError::CpuOnly(_));
+        Self::new(if is_of_model { Reason::UnsupportedModel } else { Reason::InvalidSizing }, error)
     }
 }
 

@@ -1,6 +1,6 @@
 //! What `plimsoll inspect` finds out, for the operator to plan from.
 
-use plimsoll_plan::{Bytes, ModelShape};
+use plimsoll_model::{Bytes, NormalizedConfig};
 use serde::{Deserialize, Serialize};
 
 use crate::Failure;
@@ -19,8 +19,9 @@ pub enum Inspection {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Inspected {
-    /// Its sizes.
-    pub shape: ModelShape,
+    /// What its plan is made from. An engine of interface 2 gives a shape, which reads as one.
+    #[serde(alias = "shape")]
+    pub config: NormalizedConfig,
     /// The commit that its revision named, if it is on a hub.
     pub commit: Option<String>,
     /// A digest of its files, if it is in a folder.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use plimsoll_model::CacheGroup;
 use plimsoll_plan::{BLOCK_TOKENS, Bytes, Limits, MAX_TOP_LOGPROBS};
 use plimsoll_protocol::{Failure, Sampling, TokenId};
 
@@ -68,8 +69,9 @@ pub struct Chunk {
     pub rows: Range<usize>,
     /// The position of its first token. The cache holds all the positions before that.
     pub position: usize,
-    /// Where [`Step::blocks`] has its block table, from position 0 to its last token.
-    pub blocks: Range<usize>,
+    /// Where [`Step::blocks`] has its block table in each [`CacheGroup`], from position 0 to its last token.
+    /// A window's table begins with entries that mean nothing, for the blocks that no query of the chunk sees.
+    pub tables: [Range<usize>; 2],
 }
 
 /// What to take from the logits of one row.
@@ -117,7 +119,7 @@ impl Step {
             tokens: Vec::with_capacity(limits.max_step_tokens.0),
             carried: Vec::with_capacity(limits.max_sequences),
             chunks: Vec::with_capacity(limits.max_sequences),
-            blocks: Vec::with_capacity(limits.max_sequences * limits.max_context.blocks().0),
+            blocks: Vec::with_capacity(limits.max_sequences * limits.table_blocks()),
             readouts: Vec::with_capacity(limits.max_step_tokens.0),
             steering: Vec::with_capacity(limits.max_step_tokens.0),
             drafted: 0,
@@ -145,14 +147,14 @@ impl Step {
         if self.drafted > 0 { &self.tokens[chunk.rows.start + 1..chunk.rows.end] } else { &[] }
     }
 
-    /// The block table of `chunk`.
-    pub fn table(&self, chunk: &Chunk) -> &[BlockId] {
-        &self.blocks[chunk.blocks.clone()]
+    /// A block table of `chunk`.
+    pub fn table(&self, chunk: &Chunk, group: CacheGroup) -> &[BlockId] {
+        &self.blocks[chunk.tables[group as usize].clone()]
     }
 
-    /// Which of the cache's token slots has `position` of the sequence of `chunk`.
-    pub fn slot(&self, chunk: &Chunk, position: usize) -> usize {
-        self.table(chunk)[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS
+    /// Which of a group's token slots has `position` of the sequence of `chunk`.
+    pub fn slot(&self, chunk: &Chunk, group: CacheGroup, position: usize) -> usize {
+        self.table(chunk, group)[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS
     }
 
     /// The chunk that `row` is in, and the row's position in its sequence.

@@ -23,6 +23,11 @@ impl Prefix {
     pub(crate) fn root(scope: CacheScope) -> Self {
         Self { scope, name: 0, end: 0 }
     }
+
+    /// Its name says all there is to say of its tokens.
+    fn key_beside(self) -> Key {
+        (self.scope, self.name, BlockTokens::default())
+    }
 }
 
 /// The tokens of one block.
@@ -159,6 +164,21 @@ impl BlockPool {
         self.last_name += 1;
         self.block(id).offer = Some(Offer { key, name: self.last_name, successor: None, is_indexed });
         Prefix { name: self.last_name, end: id, ..before }
+    }
+
+    /// The block that is cached beside the one in which `prefix` ends in the paged group.
+    pub(crate) fn find_beside(&self, prefix: Prefix) -> Option<BlockId> {
+        let key = prefix.key_beside();
+        self.index.get(&self.hash(&key)).copied().filter(|&id| self.offer(id).is_some_and(|offer| offer.key == key))
+    }
+
+    /// Makes `id` that block, unless there is one.
+    pub(crate) fn publish_beside(&mut self, id: BlockId, prefix: Prefix) {
+        if self.find_beside(prefix).is_none() {
+            let key = prefix.key_beside();
+            self.index.insert(self.hash(&key), id);
+            self.block(id).offer = Some(Offer { key, name: prefix.name, successor: None, is_indexed: true });
+        }
     }
 
     /// Takes every block off offer.

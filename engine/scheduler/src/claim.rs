@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use plimsoll_plan::Limits;
 use plimsoll_protocol::{Owner, RequestId};
 
-use crate::blocks::BlockPool;
+use crate::groups::{Counts, Pools};
 use crate::sequence::{SHORT_OUTPUT, Sequence};
 use crate::shares::Shares;
 
@@ -113,23 +113,23 @@ impl Claim {
         &self,
         running: &[Sequence],
         shares: &mut Shares,
-        pool: &BlockPool,
-        lacking: impl FnOnce() -> usize,
+        pools: &Pools,
+        lacking: impl FnOnce() -> Counts,
     ) -> Vec<RequestId> {
         let beaten = self.beaten(running.iter(), shares);
         if beaten.is_empty() {
             return Vec::new();
         }
-        let (lacking, mut freed, mut victims) = (lacking(), 0, Vec::new());
+        let (mut lacking, mut victims) = (lacking(), Vec::new());
         for other in beaten {
-            if (victims.is_empty() || freed < lacking) && self.beats(other, shares) {
+            if (victims.is_empty() || !lacking.is_zero()) && self.beats(other, shares) {
                 shares.stop(other);
-                freed += other.own_blocks(pool);
+                lacking = lacking.minus(other.own_blocks(pools));
                 victims.push(other);
             }
         }
         victims.iter().for_each(|victim| shares.restart(victim));
-        let is_enough = freed >= lacking || victims.len() == running.len();
+        let is_enough = lacking.is_zero() || victims.len() == running.len();
         victims.iter().filter(|_| is_enough).map(|victim| victim.id).collect()
     }
 

@@ -18,6 +18,7 @@ mod blocks;
 mod claim;
 mod drafts;
 mod draw;
+mod groups;
 mod guide;
 mod rows;
 mod scheduler;

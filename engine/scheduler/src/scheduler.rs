@@ -10,8 +10,8 @@ use plimsoll_plan::{Limits, RequestBudget, Tokens};
 use plimsoll_protocol::{Event, Failure, Finish, Generation, Load, Refusal, RequestId};
 
 use crate::batch::Batch;
-use crate::blocks::BlockPool;
 use crate::drafts::Drafter;
+use crate::groups::Pools;
 use crate::sequence::Sequence;
 use crate::shares::Shares;
 use crate::{Backend, Guide, Reading, Step, StepCost};
@@ -21,7 +21,7 @@ pub struct Scheduler {
     limits: Limits,
     budget: RequestBudget,
     vocab: usize,
-    pool: BlockPool,
+    pools: Pools,
     guide: Option<Box<dyn Guide + Send>>,
     drafter: Option<Drafter>,
     /// Whether the last step had nothing to run, and nothing to wait for but the guide.
@@ -59,7 +59,7 @@ impl Scheduler {
             limits,
             budget,
             vocab,
-            pool: BlockPool::new(limits.kv_tokens.blocks()),
+            pools: Pools::new(&limits),
             guide: None,
             drafter: None,
             is_stalled: false,
@@ -151,7 +151,7 @@ impl Scheduler {
         ended.extend(ids.drain(..).filter_map(|id| self.dequeue(id)));
         for mut sequence in ended {
             self.open_tokens -= sequence.size();
-            sequence.release(&mut self.pool);
+            sequence.release(&mut self.pools);
             self.guide.iter_mut().for_each(|guide| sequence.leave_guide(guide.as_mut()));
         }
     }
@@ -205,7 +205,7 @@ impl Scheduler {
     /// Forgets the prefix cache, and lets `backend` give its memory back. It does nothing unless it is idle.
     pub fn shed_cache(&mut self, backend: &mut dyn Backend) {
         if self.is_idle() {
-            self.pool.forget_prefixes();
+            self.pools.forget_prefixes();
             backend.discard_cache();
         }
     }
@@ -221,7 +221,7 @@ impl Scheduler {
         Load {
             running: self.running.len(),
             waiting: self.waiting.len(),
-            kv_used: self.pool.held().tokens().min(self.limits.kv_tokens),
+            kv_used: self.pools.held().tokens().min(self.limits.kv_tokens),
             kv_full: self.kv_full && !self.waiting.is_empty(),
             preemptions: self.preemptions,
             drafted: self.drafted,

@@ -7,11 +7,11 @@ mod results;
 use plimsoll_plan::{Blocks, Tokens};
 use plimsoll_protocol::{Constraint, Event, Generation, Owner, RequestId, Sampling, TokenId};
 
-use crate::blocks::{BlockPool, Prefix};
 use crate::drafts::Lookup;
 use crate::draw::uniform;
+use crate::groups::{Counts, Pools, Tables};
 use crate::steering::Steerer;
-use crate::{BlockId, Carried, Choice, Chunk, Readout, Step};
+use crate::{Carried, Choice, Chunk, Readout, Step};
 
 /// What a sequence that may stop at any token is expected to generate, until it has generated more.
 pub(crate) const SHORT_OUTPUT: usize = 64;
@@ -49,12 +49,9 @@ pub(crate) struct Sequence {
     /// The readout, in the latest step that it joined, that draws its next token.
     last_draw: usize,
     has_started: bool,
-    /// How many tokens have their keys and values in `table`, once the steps in flight have run.
+    /// How many tokens have their keys and values in `tables`, once the steps in flight have run.
     computed: usize,
-    table: Vec<BlockId>,
-    /// How many of its blocks are on offer in the prefix cache, and the name of their tokens.
-    published: usize,
-    prefix: Prefix,
+    tables: Tables,
     lookup: Lookup,
     /// How many guesses it adds to the step being made.
     draft: usize,
@@ -90,9 +87,7 @@ impl Sequence {
             last_draw: 0,
             has_started: false,
             computed: 0,
-            table: Vec::new(),
-            published: 0,
-            prefix: Prefix::root(generation.cache_scope),
+            tables: Tables::new(generation.cache_scope),
             lookup: Lookup::new(id),
             draft: 0,
         }
@@ -109,34 +104,26 @@ impl Sequence {
     }
 
     /// How many more blocks must be free before it can be admitted.
-    pub(crate) fn blocks_lacking(&self, pool: &BlockPool) -> usize {
-        let matches = pool.matches(self.prefix.scope, &self.tokens[..self.reusable()]);
-        let shared = matches.filter(|&(block, _)| pool.is_held(block)).count();
-        self.blocks_needed().0.saturating_sub(shared + pool.free().0)
+    pub(crate) fn blocks_lacking(&self, pools: &Pools) -> Counts {
+        self.tables.lacking(pools, &self.tokens[..self.reusable()], self.length())
     }
 
     /// How many more blocks it can take in the next `steps`.
-    pub(crate) fn growth(&self, steps: usize) -> usize {
-        Tokens(self.length() + self.output_left().min(steps)).blocks().0 - self.blocks_needed().0
+    pub(crate) fn growth(&self, pools: &Pools, steps: usize) -> Counts {
+        pools.needs(self.length() + self.output_left().min(steps)).minus(pools.needs(self.length()))
     }
 
     /// How many blocks its release would free.
-    pub(crate) fn own_blocks(&self, pool: &BlockPool) -> usize {
-        self.table.iter().filter(|&&block| !pool.is_shared(block)).count()
+    pub(crate) fn own_blocks(&self, pools: &Pools) -> Counts {
+        self.tables.own(pools)
     }
 
     /// Takes blocks for all the tokens so far, of which it must lack none: a prefill that has begun never waits for room.
-    pub(crate) fn admit(&mut self, pool: &mut BlockPool, grace: usize) {
-        self.table.reserve_exact(self.longest.blocks().0);
-        for (block, prefix) in pool.matches(self.prefix.scope, &self.tokens[..self.reusable()]) {
-            self.table.push(block);
-            self.prefix = prefix;
-        }
-        self.table.iter().for_each(|&block| pool.hold(block));
-        self.published = self.table.len();
-        self.computed = Blocks(self.published).tokens().0;
+    pub(crate) fn admit(&mut self, pools: &mut Pools, grace: usize) {
+        let reusable = &self.tokens[..self.reusable()];
+        self.computed = self.tables.reuse(pools, reusable, self.longest);
         self.grace = grace + self.furthest.saturating_sub(self.computed) / REDONE_PER_STEP;
-        self.grow(pool);
+        self.grow(pools);
     }
 
     /// The event that says it has begun, the first time that it is admitted.
@@ -145,19 +132,20 @@ impl Sequence {
         is_first.then_some(Event::Started { cached: Tokens(self.computed) })
     }
 
-    /// Takes the blocks that its newest token needs, if they are free.
-    pub(crate) fn grow(&mut self, pool: &mut BlockPool) -> bool {
-        while self.table.len() < self.blocks_needed().0 {
-            let Some(block) = pool.allocate() else { return false };
-            self.table.push(block);
-        }
-        true
+    /// Frees what has left the window.
+    pub(crate) fn slide(&mut self, pools: &mut Pools) {
+        self.tables.slide(pools, &self.tokens[..self.computed.min(self.tokens.len())]);
+    }
+
+    /// Takes the blocks that its next rows need, if they are free.
+    pub(crate) fn grow(&mut self, pools: &mut Pools) -> bool {
+        self.tables.grow(pools, self.length())
     }
 
     /// Gives up its blocks. If it runs again, it recomputes what the prefix cache has lost by then.
-    pub(crate) fn release(&mut self, pool: &mut BlockPool) {
-        pool.release(&std::mem::take(&mut self.table));
-        (self.computed, self.published, self.prefix) = (0, 0, Prefix::root(self.prefix.scope));
+    pub(crate) fn release(&mut self, pools: &mut Pools) {
+        self.tables.release(pools);
+        self.computed = 0;
     }
 
     /// Its tokens so far, with the one that a step in flight may be drawing.
@@ -205,7 +193,7 @@ impl Sequence {
 
     /// Adds `rows` of those that it has ready to `step`, and its draft.
     pub(crate) fn join(&mut self, step: &mut Step, rows: Tokens) {
-        let (first_row, first_block, start) = (step.tokens.len(), step.blocks.len(), self.computed);
+        let (first_row, start) = (step.tokens.len(), self.computed);
         let end = start + rows.0;
         if end > self.furthest {
             (self.furthest, self.grace) = (end, self.grace.saturating_sub(1));
@@ -221,12 +209,8 @@ impl Sequence {
             step.drafted += draft;
         }
         let end = end + draft;
-        step.blocks.extend(&self.table[..Tokens(end).blocks().0]);
-        step.chunks.push(Chunk {
-            rows: first_row..step.tokens.len(),
-            position: start,
-            blocks: first_block..step.blocks.len(),
-        });
+        let tables = self.tables.add_to(step, end);
+        step.chunks.push(Chunk { rows: first_row..step.tokens.len(), position: start, tables });
 
         // The row of one position predicts the token at the next.
         let Self { sampling, prompt_length, logprobs, .. } = *self;

@@ -3,7 +3,8 @@
 use std::sync::LazyLock;
 
 use plimsoll_checkpoint::{
-    ChatOptions, ChatTemplate, GenerationDefaults, Message, ModelConfig, ModelSource, SpecialTokens, Tokenizer,
+    ChatOptions, ChatTemplate, GenerationDefaults, Message, ModelSource, SpecialTokens, Tokenizer, eos_tokens,
+    read_model,
 };
 use plimsoll_host::{MemoryCgroup, ProcessUsage};
 use plimsoll_plan::{Bytes, GpuType, Limits, Tokens};
@@ -57,7 +58,7 @@ pub fn request(input: &[u8]) {
         |fields, _| tgi::parse(fields, tgi::Route::Root),
     ];
     let size = Tokens(64);
-    let limits = Limits { max_context: size, max_sequences: 1, max_step_tokens: size, kv_tokens: size };
+    let limits = Limits { max_context: size, max_sequences: 1, max_step_tokens: size, kv_tokens: size, window: None };
     let converted =
         [tokens::tokenize, tokens::detokenize].map(|convert| convert(&fields, &MODEL, &limits, Bytes::mib(1)).err());
     for error in parsers.map(|parse| parse(&fields, &MODEL).err()).into_iter().chain(converted).flatten() {
@@ -126,7 +127,7 @@ pub fn config(input: &[u8]) {
     for file in ["config.json", "generation_config.json"] {
         std::fs::write(folder.join(file), input).expect("the temporary folder can be written");
     }
-    _ = (ModelConfig::read(&folder), GenerationDefaults::read(&folder));
+    _ = (read_model(&folder).map(|model| model.program()), eos_tokens(&folder, 300), GenerationDefaults::read(&folder));
     _ = std::fs::remove_dir_all(folder);
 }
 

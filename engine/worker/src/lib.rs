@@ -10,10 +10,11 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 pub use device::{card_to_plan_for, choose_card};
-use plimsoll_plan::{ModelShape, Plan};
+use plimsoll_model::Model;
+use plimsoll_plan::Plan;
 use plimsoll_protocol::{Failure, Orders, Reason, ToSidecar, ToWorker};
 use plimsoll_scheduler::Backend;
-pub use start::{plan_for, plan_within};
+pub use start::plan_within;
 
 use crate::connection::Connection;
 use crate::start::Engine;
@@ -26,7 +27,7 @@ pub struct Loaded {
     /// The plan that it keeps to.
     pub plan: Plan,
     /// The model that it runs.
-    pub shape: ModelShape,
+    pub model: Model,
     /// The back end.
     pub backend: Box<dyn Backend>,
 }
@@ -67,7 +68,7 @@ fn out_of_turn() -> Failure {
 }
 
 fn serve(engine: Engine, sidecar: &Connection) -> Result<Infallible, Failure> {
-    let Engine { mut scheduler, mut backend, shape, grammar_deaths } = engine;
+    let Engine { mut scheduler, mut backend, sizes, grammar_deaths } = engine;
     let (mut patience, mut must_shed, mut device_seen) = (Duration::ZERO, false, Instant::now());
     let mut cancelled = Vec::new();
     loop {
@@ -88,7 +89,7 @@ fn serve(engine: Engine, sidecar: &Connection) -> Result<Infallible, Failure> {
             scheduler.shed_cache(backend.as_mut());
         }
 
-        let next = scheduler.prepare().map(|step| work::of(step, &shape));
+        let next = scheduler.prepare().map(|step| sizes.work(step));
         grammar_deaths.take().try_for_each(|cause| sidecar.send(&ToSidecar::GrammarDied(cause.name().into())))?;
         sidecar.send(&ToSidecar::Stepped { events: scheduler.take_events(), load: scheduler.load(), next })?;
         if next.is_some() {

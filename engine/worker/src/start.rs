@@ -2,17 +2,19 @@
 
 use std::time::Instant;
 
-use plimsoll_checkpoint::{ModelConfig, Weights};
+use plimsoll_checkpoint::{Weights, read_model};
 use plimsoll_cpu::Kernels;
 use plimsoll_cuda::{Gpu, Settings};
 use plimsoll_grammar::{Deaths, ProcessGuide};
-use plimsoll_plan::{Bytes, Card, HostLimit, Limits, ModelShape, Plan, Planned, RuntimeMemory, Sizing, Tokens};
+use plimsoll_model::Model;
+use plimsoll_plan::{Bytes, Card, HostLimit, Limits, Plan, Planned, RuntimeMemory, Sizing, Tokens};
 use plimsoll_protocol::{Event, Failure, Finish, Generation, Orders, Progress, Reason, RequestId, ToSidecar, Work};
 use plimsoll_scheduler::{Backend, Scheduler, StepCost};
 
+use crate::Loaded;
 use crate::connection::Connection;
 use crate::device::choose_card;
-use crate::{Loaded, work};
+use crate::work::Sizes;
 
 /// Less than a block, so that the warm-up leaves nothing in the prefix cache.
 const WARM_UP_PROMPT: usize = 8;
@@ -20,29 +22,20 @@ const WARM_UP_PROMPT: usize = 8;
 pub(crate) struct Engine {
     pub scheduler: Scheduler,
     pub backend: Box<dyn Backend>,
-    pub shape: ModelShape,
+    pub sizes: Sizes,
     pub grammar_deaths: Deaths,
-}
-
-/// Plans `shape`, unless it is for a GPU whose kernels cannot run it.
-pub fn plan_for(shape: &ModelShape, sizing: &Sizing, host: HostLimit, card: Option<Card>) -> Result<Planned, Failure> {
-    let planned = plimsoll_plan::plan_on(shape, sizing, host, card)?;
-    if planned.plan.device.is_some() {
-        plimsoll_cuda::check_shape(shape)?;
-    }
-    Ok(planned)
 }
 
 /// Plans for this process's own cgroup, whose limit `covers` both halves or the worker alone.
 /// A `host_memory` that the cgroup would not honour is refused, not quietly lowered.
 pub fn plan_within(
-    shape: &ModelShape,
+    model: &Model,
     sizing: &Sizing,
     covers: fn(Bytes) -> HostLimit,
     card: Option<Card>,
 ) -> Result<Planned, Failure> {
     let host = plimsoll_host::host_limit(covers);
-    let planned = plan_for(shape, sizing, host, card)?;
+    let planned = plimsoll_plan::plan_on(model, sizing, host, card)?;
     let (needed, limit, whose) = match host {
         HostLimit::Shared(limit) => (planned.plan.host.total_bytes, limit, "the cgroup's limit"),
         HostLimit::Worker(limit) => (planned.plan.worker_bytes(), limit, "the worker's cgroup limit"),
@@ -58,32 +51,32 @@ pub fn plan_within(
 }
 
 /// Plans for the worker's cgroup, or for the room that is left in it, and then steps down as far as it was told to.
-fn plan_as_ordered(shape: &ModelShape, orders: &Orders, card: Option<Card>) -> Result<Planned, Failure> {
+fn plan_as_ordered(model: &Model, orders: &Orders, card: Option<Card>) -> Result<Planned, Failure> {
     let (sizing, host) = match orders.room {
         Some(room) => (Sizing { host_memory: None, ..orders.sizing }, HostLimit::Worker(room)),
         None => {
-            let planned = plan_within(shape, &orders.sizing, HostLimit::Worker, card)?;
+            let planned = plan_within(model, &orders.sizing, HostLimit::Worker, card)?;
             if orders.steps_down == 0 {
                 return Ok(planned);
             }
             (orders.sizing, plimsoll_host::host_limit(HostLimit::Worker))
         }
     };
-    Ok(plimsoll_plan::plan_stepped_down(shape, &sizing, host, card, orders.steps_down)?)
+    Ok(plimsoll_plan::plan_stepped_down(model, &sizing, host, card, orders.steps_down)?)
 }
 
 impl Engine {
     pub(crate) fn start(orders: &Orders, sidecar: &Connection) -> Result<Self, Failure> {
         let Orders { folder, sizing, random_weights, .. } = orders;
         let gpus = choose_card(sizing)?.map_or(Ok(Vec::new()), |_| Gpu::open_several(sizing.gpu_count()))?;
-        let (config, weights) = match random_weights {
-            true => ModelConfig::read(folder).map(|config| (config.clone(), Weights::random(&config.shape)))?,
+        let (model, weights) = match random_weights {
+            true => read_model(folder).map(|model| (model.clone(), Weights::random(&model)))?,
             false => plimsoll_checkpoint::open(folder)?,
         };
-        let planned = plan_as_ordered(&config.shape, orders, Card::tightest(gpus.iter().map(Gpu::card)))?;
+        let planned = plan_as_ordered(&model, orders, Card::tightest(gpus.iter().map(Gpu::card)))?;
         announce(&planned, sidecar)?;
 
-        let start = Start { config: &config, weights: &weights, sizing, planned, sidecar };
+        let start = Start { model: &model, weights: &weights, sizing, planned, sidecar };
         let (plan, backend) = match gpus.split_first() {
             Some((gpu, others)) => start.on_gpu(
                 gpu,
@@ -94,18 +87,19 @@ impl Engine {
         };
         // After the load, so that files that were overwritten during it are caught too.
         plimsoll_checkpoint::check_fingerprint(folder, orders.fingerprint.as_deref())?;
-        Self::around(Loaded { plan, shape: config.shape, backend }, orders, sidecar)
+        Self::around(Loaded { plan, model, backend }, orders, sidecar)
     }
 
     /// Puts a scheduler round a back end whose plan the sidecar has heard, and warms both up.
     pub(crate) fn around(loaded: Loaded, orders: &Orders, sidecar: &Connection) -> Result<Self, Failure> {
-        let Loaded { plan, shape, backend } = loaded;
-        let guide = ProcessGuide::start(orders, &plan, shape.vocab)?;
+        let (program, Loaded { plan, backend, .. }) = (loaded.model.program(), loaded);
+        let guide = ProcessGuide::start(orders, &plan, program.vocab)?;
         let grammar_deaths = guide.deaths();
-        let scheduler = Scheduler::new(plan.limits, plan.requests, shape.vocab)
+        let scheduler = Scheduler::new(plan.limits, plan.requests, program.vocab)
             .with_guide(guide)
-            .with_drafts(orders.sizing.most_drafted(), StepCost::of(&shape, &plan, orders.sizing.gpu_count()));
-        let (mut engine, start) = (Self { scheduler, backend, shape, grammar_deaths }, Instant::now());
+            .with_drafts(orders.sizing.most_drafted(), StepCost::of(&program, &plan, orders.sizing.gpu_count()));
+        let (mut engine, start) =
+            (Self { scheduler, backend, sizes: Sizes::of(&program), grammar_deaths }, Instant::now());
         let work = engine.warm_up(&plan.limits)?;
         sidecar.send(&ToSidecar::Ready { work, took: start.elapsed() })?;
         Ok(engine)
@@ -116,7 +110,7 @@ impl Engine {
         self.scheduler.submit(RequestId::WARM_UP, generation);
         let mut done = Work::default();
         while let Some(step) = self.scheduler.prepare() {
-            done.0 += work::of(step, &self.shape).0;
+            done.0 += self.sizes.work(step).0;
             self.scheduler.run(self.backend.as_mut())?;
         }
         let problem = match self.scheduler.take_events().pop() {
@@ -138,7 +132,7 @@ fn announce(planned: &Planned, sidecar: &Connection) -> Result<(), Failure> {
 
 /// A model that fits, on its way into a back end. Either way gives the plan that is served.
 struct Start<'a> {
-    config: &'a ModelConfig,
+    model: &'a Model,
     weights: &'a Weights,
     sizing: &'a Sizing,
     planned: Planned,
@@ -147,23 +141,23 @@ struct Start<'a> {
 
 impl Start<'_> {
     fn on_cpu(self) -> Result<(Plan, Box<dyn Backend>), Failure> {
-        let Self { config, weights, sizing, planned: Planned { plan, layout, .. }, sidecar } = self;
+        let Self { model, weights, sizing, planned: Planned { plan, layout, .. }, sidecar } = self;
         let (kernels, threads) = (Kernels::best(), sizing.threads.unwrap_or_else(plimsoll_host::threads));
         tracing::info!(kernels = kernels.name(), threads, "allocating {}", layout.total());
         let on_progress = &mut reporter(sidecar);
-        Ok((plan, plimsoll_cpu::Loader { config, weights, layout: &layout, kernels, threads, on_progress }.load()?))
+        Ok((plan, plimsoll_cpu::Loader { model, weights, layout: &layout, kernels, threads, on_progress }.load()?))
     }
 
     fn on_gpu(self, gpu: &Gpu, others: &[Gpu], settings: &Settings) -> Result<(Plan, Box<dyn Backend>), Failure> {
-        let Self { config, weights, sizing, planned, sidecar } = self;
+        let Self { model, weights, sizing, planned, sidecar } = self;
         let (layout, limits) = (&planned.layout, &planned.plan.limits);
         let on_progress = &mut reporter(sidecar);
         let warm =
-            plimsoll_cuda::Loader { gpu, config, weights, layout, limits, settings, on_progress }.load_with(others)?;
+            plimsoll_cuda::Loader { gpu, model, weights, layout, limits, settings, on_progress }.load_with(others)?;
 
         sidecar.send(&ToSidecar::Kernels(warm.kernels().clone().into()))?;
 
-        let settled = planned.with_measured(&config.shape, sizing, warm.card(), warm.runtime())?;
+        let settled = planned.with_measured(model, sizing, warm.card(), warm.runtime())?;
         announce(&settled, sidecar)?;
         let (planned, served) = (limits.kv_tokens, settled.plan.limits.kv_tokens);
         let RuntimeMemory { driver, graphs } = warm.runtime();

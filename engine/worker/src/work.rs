@@ -1,18 +1,30 @@
 //! How much a step has to do, for the sidecar's watchdog.
 
-use plimsoll_plan::ModelShape;
+use plimsoll_model::{CacheSpec, Program, WeightCounts};
 use plimsoll_protocol::Work;
 use plimsoll_scheduler::Step;
 
 /// Reading a value from memory takes about as long as multiplying it by this many rows.
 const ROWS_TO_A_READ: f64 = 16.0;
 
-/// The multiplications of `step`, with its reads of the weights and the cache counted as some more.
-pub(crate) fn of(step: &Step, shape: &ModelShape) -> Work {
-    let projections = (step.tokens.len() as f64 + ROWS_TO_A_READ) * shape.parameters() as f64;
-    let attention = step.chunks.iter().map(|chunk| {
-        let (rows, keys) = (chunk.rows.len() as f64, (chunk.position + chunk.rows.len()) as f64);
-        keys * (rows * shape.query_width() as f64 + ROWS_TO_A_READ * shape.kv_width() as f64)
-    });
-    Work(projections + (2 * shape.layers) as f64 * attention.sum::<f64>())
+/// The sizes of a model that its work depends on.
+pub(crate) struct Sizes(WeightCounts, CacheSpec);
+
+impl Sizes {
+    pub(crate) fn of(program: &Program) -> Self {
+        Self(program.weight_counts(), program.cache)
+    }
+
+    /// The multiplications of `step`, with its reads of the weights and the cache counted as some more.
+    pub(crate) fn work(&self, step: &Step) -> Work {
+        let (&Self(weights, CacheSpec { layers, heads, window_layers, window }), rows) = (self, step.tokens.len());
+        let read = weights.all.min(weights.all - weights.experts + rows * weights.routed);
+        let projections = rows as f64 * weights.active() as f64 + ROWS_TO_A_READ * read as f64;
+        let attention = step.chunks.iter().map(|chunk| {
+            let (rows, end) = (chunk.rows.len() as f64, chunk.position + chunk.rows.len());
+            let keys = ((layers - window_layers) * end + window_layers * window.map_or(end, |it| end.min(it.0))) as f64;
+            keys * (rows * heads.query_width() as f64 + ROWS_TO_A_READ * heads.kv_width() as f64)
+        });
+        Work(projections + 2.0 * attention.sum::<f64>())
+    }
 }

@@ -25,8 +25,8 @@ pub use spec::{
     ModelSource, PressureLevel, Quantization, Resources, TokenSecret,
 };
 pub use status::{
-    ApiKeyStatus, FailedInspection, InspectedModel, MemoryUse, ModelDeploymentStatus, PlanFigures, PlanStatus,
-    ServedLimits, Shape, Warning,
+    ApiKeyStatus, Description, FailedInspection, InspectedModel, MemoryUse, ModelDeploymentStatus, PlanFigures,
+    PlanStatus, ServedLimits, Warning,
 };
 
 /// Where several resources of a namespace serve a name, it means the one of least rank: its namesake, or else the

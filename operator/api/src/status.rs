@@ -142,43 +142,26 @@ pub struct InspectedModel {
     pub fingerprint: Option<String>,
     /// The size of its files.
     pub disk_bytes: i64,
-    /// The sizes that the plan is made from.
-    pub shape: Shape,
+    /// What the plan is made from.
+    #[serde(flatten)]
+    pub description: Description,
 }
 
-/// The sizes of a decoder.
+/// A model, as far as its plan depends on it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Shape {
-    /// Decoder layers.
-    pub layers: i64,
-    /// Width of the residual stream.
-    pub hidden: i64,
-    /// Width of the MLP.
-    pub intermediate: i64,
-    /// Query heads.
-    pub heads: i64,
-    /// Key and value heads.
-    pub kv_heads: i64,
-    /// Width of one head.
-    pub head_dim: i64,
-    /// Rows of the embedding table.
-    pub vocab: i64,
-    /// The longest context that the model supports.
-    pub max_positions: i64,
-    /// Whether the output head is the embedding table.
-    pub tied_embeddings: bool,
-    /// How the weights are stored.
-    pub dtype: String,
-    /// Whether the query, key and value projections add a bias.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub qkv_bias: bool,
-    /// Whether each head's query and key are normalised.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub qk_norm: bool,
-    /// If the layers' matrices are quantised to 4 bits, how many inputs share a scale.
+#[serde(default)]
+pub struct Description {
+    /// The keys of its `config.json` that the plan depends on, as JSON with a `version`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub quantization_group: Option<i64>,
+    pub config: Option<String>,
+    /// Its sizes, in place of `config`, if an earlier release inspected it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "any_object")]
+    pub shape: Option<Value>,
+}
+
+fn any_object(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({"type": "object", "nullable": true, "x-kubernetes-preserve-unknown-fields": true})
 }
 
 /// An inspection that failed, and will be tried again.
@@ -189,9 +172,9 @@ pub struct FailedInspection {
     pub reason: String,
     /// Its cause.
     pub message: String,
-    /// The model's sizes, if its config is sound and only its other files are not. It can then be planned.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub shape: Option<Shape>,
+    /// The model, if its config is sound and only its other files are not. It can then be planned.
+    #[serde(flatten)]
+    pub description: Description,
     /// The generation of the spec that it failed for. An edit is tried at once.
     pub generation: i64,
     /// The Job that failed, so that each is counted once.

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use plimsoll_plan::{Bytes, Dtype, ModelShape, Tokens};
+use plimsoll_model::{Bytes, Dtype, ModelShape, Tokens};
 use plimsoll_protocol::{Inspected, Report};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -62,36 +62,42 @@ pub fn engine() -> Engine {
     }
 }
 
+pub const SMOLLM2: ModelShape = ModelShape {
+    layers: 30,
+    hidden: 576,
+    intermediate: 1536,
+    heads: 9,
+    kv_heads: 3,
+    head_dim: 64,
+    vocab: 49_152,
+    max_positions: Tokens(8192),
+    tied_embeddings: true,
+    dtype: Dtype::Bf16,
+    qkv_bias: false,
+    qk_norm: false,
+    quantization_group: None,
+};
+
+pub const LLAMA_8B: ModelShape = ModelShape {
+    layers: 32,
+    hidden: 4096,
+    intermediate: 14_336,
+    heads: 32,
+    kv_heads: 8,
+    head_dim: 128,
+    vocab: 128_256,
+    tied_embeddings: false,
+    ..SMOLLM2
+};
+
+pub fn inspected(shape: ModelShape) -> Inspected {
+    Inspected { config: shape.config(), commit: None, fingerprint: None, disk_bytes: Bytes::mib(15_400), flaw: None }
+}
+
 pub fn smollm2() -> Inspected {
-    let shape = ModelShape {
-        layers: 30,
-        hidden: 576,
-        intermediate: 1536,
-        heads: 9,
-        kv_heads: 3,
-        head_dim: 64,
-        vocab: 49_152,
-        max_positions: Tokens(8192),
-        tied_embeddings: true,
-        dtype: Dtype::Bf16,
-        qkv_bias: false,
-        qk_norm: false,
-        quantization_group: None,
-    };
-    Inspected { shape, commit: Some("c0".repeat(20)), fingerprint: None, disk_bytes: Bytes::mib(260), flaw: None }
+    Inspected { commit: Some("c0".repeat(20)), disk_bytes: Bytes::mib(260), ..inspected(SMOLLM2) }
 }
 
 pub fn llama_8b() -> Inspected {
-    let shape = ModelShape {
-        layers: 32,
-        hidden: 4096,
-        intermediate: 14_336,
-        heads: 32,
-        kv_heads: 8,
-        head_dim: 128,
-        vocab: 128_256,
-        tied_embeddings: false,
-        ..smollm2().shape
-    };
-    Inspected { shape, commit: None, fingerprint: None, disk_bytes: Bytes::mib(15_400), flaw: None }
+    inspected(LLAMA_8B)
 }

@@ -131,12 +131,12 @@ mod tests {
 
     #[test]
     fn an_unreadable_field_of_the_status_costs_no_other() {
-        let model = json!({"commit": "abc", "shape": {"layers": "two", "hidden": 8}});
+        let model = json!({"commit": "abc", "diskBytes": "two", "uri": "a"});
         let status =
             json!({"replicas": "two", "conditions": [{"lastTransitionTime": 7}], "model": model, "oom": {"count": 3}});
         let read = serde_json::from_value::<Model>(json!({"status": status})).unwrap().status;
-        let InspectedModel { commit, shape, .. } = read.model.unwrap();
-        assert_eq!((commit.as_deref(), shape.hidden, read.oom.count), (Some("abc"), 8, 3));
+        let InspectedModel { commit, uri, .. } = read.model.unwrap();
+        assert_eq!((commit.as_deref(), &*uri, read.oom.count), (Some("abc"), "a", 3));
     }
 
     #[test]

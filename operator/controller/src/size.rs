@@ -33,20 +33,25 @@ pub(crate) struct Needs {
 }
 
 pub(crate) fn estimate(valid: &Valid, model: &Inspected) -> Result<Estimate, Cause> {
-    if let (Some(_), Err(problem)) = (&valid.spec.gpu, model.shape.check_for_gpu()) {
-        return Err(Cause::new(Reason::DoesNotFit(Kind::UnsupportedModel), format!("Its {problem}. Remove spec.gpu")));
-    }
     estimate_for(valid.sizing, valid, model)
 }
 
 fn estimate_for(sizing: Sizing, valid: &Valid, model: &Inspected) -> Result<Estimate, Cause> {
     let host = valid.memory.limit.map_or(HostLimit::Unknown, HostLimit::Worker);
-    let plan = |sizing: Sizing| plimsoll_plan::plan(&model.shape, &sizing, host);
+    let unsupported =
+        |error| Cause::new(Reason::Engine(Kind::UnsupportedModel), format!("The operator cannot plan it: {error}"));
+    let description = model.config.model().map_err(unsupported)?;
+    let plan = |sizing: Sizing| plimsoll_plan::plan(&description, &sizing, host);
 
     let described = plan(sizing);
     let gpu_is_assumed = described == Err(SizingError::GpuNotDescribed);
     let planned = if gpu_is_assumed { on_an_ample_gpu(sizing, plan) } else { described };
-    let planned = planned.map_err(|error| wording::failure(&error.into()))?;
+    let planned = planned.map_err(|error| match error {
+        SizingError::CpuOnly(problem) => {
+            Cause::new(Reason::DoesNotFit(Kind::UnsupportedModel), format!("Its {problem}. Remove spec.gpu"))
+        }
+        other => wording::failure(&other.into()),
+    })?;
     let disk = match valid.source {
         Source::Hub(_) => planned.plan.disk_bytes.max(model.disk_bytes),
         Source::Claim { .. } => Bytes(0),
@@ -122,8 +127,9 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::fixtures::{llama_8b, model, smollm2};
+    use crate::fixtures::{LLAMA_8B, SMOLLM2, inspected, llama_8b, model, smollm2};
     use crate::validate::validate;
+    use plimsoll_model::ModelShape;
 
     fn size(spec: Value, inspected: &Inspected) -> Result<(Estimate, Needs), Cause> {
         let model = model(spec);
@@ -137,7 +143,7 @@ mod tests {
     fn the_worker_arrives_at_the_operators_plan_and_leaves_the_headroom() {
         let (estimate, needs) = size(json!({}), &smollm2()).unwrap();
         let flags = Sizing { host_memory: needs.host_memory, ..Sizing::default() };
-        let in_the_pod = plimsoll_plan::plan(&smollm2().shape, &flags, HostLimit::Worker(needs.engine_memory)).unwrap();
+        let in_the_pod = plimsoll_plan::plan(&SMOLLM2.model(), &flags, HostLimit::Worker(needs.engine_memory)).unwrap();
         assert_eq!(in_the_pod.plan, estimate.planned.plan);
         assert_eq!(needs.engine_memory.0 * 100 / in_the_pod.plan.worker_bytes().0, 115);
     }
@@ -165,10 +171,10 @@ mod tests {
     fn int8_is_offered_by_its_field_and_refused_for_a_checkpoint_in_4_bits() {
         let offer = size(json!({"gpu": {"type": "t4"}}), &llama_8b()).unwrap_err().message;
         assert!(offer.contains("or with spec.limits.quantize: int8 (for a context of 8,192 tokens)"), "{offer}");
-        let (taken, mut packed) = (json!({"gpu": {"type": "t4"}, "limits": {"quantize": "int8"}}), llama_8b());
+        let taken = json!({"gpu": {"type": "t4"}, "limits": {"quantize": "int8"}});
         assert!(size(taken.clone(), &llama_8b()).is_ok());
 
-        packed.shape.quantization_group = Some(128);
+        let packed = inspected(ModelShape { quantization_group: Some(128), ..LLAMA_8B });
         let Cause { reason, message, .. } = size(taken, &packed).unwrap_err();
         assert_eq!(reason, Reason::Engine(Kind::InvalidSizing));
         assert!(message.starts_with("spec.limits.quantize is int8, but the checkpoint is already in 4"), "{message}");
@@ -176,8 +182,7 @@ mod tests {
 
     #[test]
     fn an_8_bit_cache_for_keys_with_a_bias_is_refused_by_its_field() {
-        let (limits, mut qwen2) = (json!({"kvDtype": "fp8"}), llama_8b());
-        qwen2.shape.qkv_bias = true;
+        let (limits, qwen2) = (json!({"kvDtype": "fp8"}), inspected(ModelShape { qkv_bias: true, ..LLAMA_8B }));
         for spec in [json!({"limits": limits}), json!({"limits": limits, "gpu": {}})] {
             let Cause { reason, message, .. } = size(spec, &qwen2).unwrap_err();
             assert_eq!(reason, Reason::Engine(Kind::InvalidSizing));
@@ -188,8 +193,7 @@ mod tests {
 
     #[test]
     fn a_model_that_the_cuda_kernels_cannot_run_fits_no_gpu() {
-        let mut odd = llama_8b();
-        odd.shape.head_dim = 100;
+        let odd = inspected(ModelShape { head_dim: 100, ..LLAMA_8B });
         for gpu in [json!({"type": "l4"}), json!({})] {
             let Cause { reason, message } = size(json!({"gpu": gpu}), &odd).unwrap_err();
             assert!(reason == Reason::DoesNotFit(Kind::UnsupportedModel) && message.contains("head_dim is 100"));
@@ -205,8 +209,7 @@ mod tests {
 
     #[test]
     fn an_undescribed_gpu_gets_a_pod_however_large_the_model() {
-        let mut huge = llama_8b();
-        huge.shape.layers = 512;
+        let huge = inspected(ModelShape { layers: 512, ..LLAMA_8B });
         let figures = size(json!({"gpu": {}}), &huge).unwrap().0.figures();
         assert_eq!((figures.limits, figures.device), (None, None));
     }

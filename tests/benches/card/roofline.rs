@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use plimsoll_checkpoint::ModelConfig;
+use plimsoll_checkpoint::read_model;
 use plimsoll_cuda::{Gpu, Speed};
-use plimsoll_plan::ModelShape;
+use plimsoll_model::Model;
 use plimsoll_tests::gpu::is_small;
 use plimsoll_tests::models::LLAMA_8B;
 use plimsoll_tests::program::{root, run};
@@ -29,20 +29,20 @@ impl Target {
     }
 
     /// The same share of the ceiling, for what really ran.
-    pub fn scaled(&self, shape: &ModelShape, workload: Workload, card: Speed) -> f64 {
-        let llama = ModelConfig::read(&root().join(LLAMA_8B)).unwrap().shape;
-        self.1 / ceiling(&llama, self.0, H100) * ceiling(shape, workload, card)
+    pub fn scaled(&self, model: &Model, workload: Workload, card: Speed) -> f64 {
+        let llama = read_model(&root().join(LLAMA_8B)).unwrap();
+        self.1 / ceiling(&llama, self.0, H100) * ceiling(model, workload, card)
     }
 }
 
 /// The rate if each step took only as long as its bytes or its arithmetic, whichever is longer, all in 16 bits.
-fn ceiling(shape: &ModelShape, workload: Workload, card: Speed) -> f64 {
+fn ceiling(model: &Model, workload: Workload, card: Speed) -> f64 {
     let [streams, prompt, output] = [workload.streams, workload.prompt, workload.output].map(|count| count as f64);
-    let head = (shape.vocab * shape.hidden) as f64;
-    let layers = shape.parameters() as f64 - head * if shape.tied_embeddings { 1.0 } else { 2.0 };
+    let (head, program) = ((model.vocab * model.hidden) as f64, model.program());
+    let layers = program.weight_counts().all as f64 - head * if model.tied_embeddings { 1.0 } else { 2.0 };
     let seconds = |bytes: f64, flops: f64| (bytes / card.bytes_per_second).max(flops / card.flops);
-    let attention = 4.0 * (shape.layers * shape.query_width()) as f64;
-    let cached = 4.0 * (shape.layers * shape.kv_width()) as f64;
+    let attention = 4.0 * (program.cache.layers * program.cache.heads.query_width()) as f64;
+    let cached = 4.0 * (program.cache.layers * program.cache.heads.kv_width()) as f64;
 
     let prefill = seconds(2.0 * (layers + head), streams * prompt * (2.0 * layers + attention * prompt / 2.0));
     let keys = streams * (prompt + output / 2.0);

@@ -55,7 +55,7 @@ pub fn targets(setup: &Setup, figures: &mut Figures) {
     {
         let workload = fitted(&served, target.workload());
         let figure = rate("16 bits", &served, workload, runs).headline(key, workload);
-        figures.add(figure.at_least(target.scaled(&setup.shape(), workload, card)));
+        figures.add(figure.at_least(target.scaled(&setup.model(), workload, card)));
     }
     for streams in [1, served.streams(256, HEADROOM, 0)] {
         for (name, settings) in [("greedy", json!({})), ("top-p 0.9", json!({"temperature": 1, "top_p": 0.9}))] {
@@ -123,7 +123,7 @@ pub fn long_contexts(setup: &Setup, figures: &mut Figures, kv_dtype: &str) {
 
 /// On the most cards that can share the model.
 pub fn several_gpus(setup: &Setup, figures: &mut Figures) {
-    let divides = |gpus| plimsoll_plan::Share::new(&setup.shape(), 0, gpus).is_ok();
+    let divides = |gpus| plimsoll_model::Shard::new(&setup.model(), 0, gpus).is_ok();
     let Some(gpus) = [8, 4, 2].into_iter().find(|&gpus| Probed::find_several(gpus).is_ok() && divides(gpus)) else {
         return skip("there are not 2 cards of one architecture");
     };

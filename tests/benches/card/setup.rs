@@ -3,8 +3,9 @@
 use std::ops::Deref;
 use std::time::Instant;
 
-use plimsoll_checkpoint::ModelConfig;
-use plimsoll_plan::{Bytes, ModelShape, Plan};
+use plimsoll_checkpoint::read_model;
+use plimsoll_model::Model;
+use plimsoll_plan::{Bytes, Plan};
 use plimsoll_protocol::{KernelReport, Report};
 use plimsoll_tests::gpu::is_small;
 use plimsoll_tests::models::{LLAMA_8B, config_of, folder_with, small_config};
@@ -43,8 +44,8 @@ impl Setup {
         Some(Self { name, config: config_of(name), context })
     }
 
-    pub fn shape(&self) -> ModelShape {
-        ModelConfig::read(folder_with(&self.config).path()).unwrap().shape
+    pub fn model(&self) -> Model {
+        read_model(folder_with(&self.config).path()).unwrap()
     }
 }
 

@@ -1,8 +1,10 @@
 //! What is run.
 
-use plimsoll_checkpoint::ModelConfig;
-use plimsoll_cuda::{Case, Operation, Projection};
-use plimsoll_plan::{ModelShape, Quantization};
+use std::collections::BTreeSet;
+
+use plimsoll_cuda::{Case, Operation};
+use plimsoll_model::{Model, Projection};
+use plimsoll_plan::Quantization;
 
 /// Enough that no matrix is still in the card's L2 cache at its next turn, and few enough for a T4.
 const GEMM_LAYERS: usize = 8;
@@ -12,7 +14,7 @@ const INT4_GROUP: usize = 128;
 /// Cases that have the same formats.
 pub struct Suite {
     pub label: &'static str,
-    pub config: ModelConfig,
+    pub model: Model,
     pub quantize: Option<Quantization>,
     pub has_fp8_cache: bool,
     pub cases: Vec<Case>,
@@ -28,18 +30,12 @@ fn decoding(operation: Operation, sequences: &[(usize, usize)]) -> Case {
 }
 
 /// A counted run goes through the simulated GPU's interpreter, so it has fewer and smaller cases.
-pub fn suites(model: &ModelConfig, is_quick: bool, is_counted: bool) -> Vec<Suite> {
-    let suite = |label, layers: usize, quantization_group, cases| {
-        let layers = if is_counted { 1 } else { layers.min(model.shape.layers) };
-        let (shape, windows) =
-            (ModelShape { layers, quantization_group, ..model.shape }, vec![ModelConfig::NO_WINDOW; layers]);
-        Suite {
-            label,
-            config: ModelConfig { shape, windows, ..model.clone() },
-            quantize: None,
-            has_fp8_cache: false,
-            cases,
-        }
+pub fn suites(model: &Model, is_quick: bool, is_counted: bool) -> Vec<Suite> {
+    let suite = |label, layers: usize, int4_group, cases| {
+        let mut model = Model { int4_group, ..model.clone() };
+        model.layers.truncate(if is_counted { 1 } else { layers });
+        model.attentions_mut().for_each(|attention| attention.window = None);
+        Suite { label, model, quantize: None, has_fp8_cache: false, cases }
     };
     let rows: &[usize] = match (is_quick, is_counted) {
         (true, _) => &[1, 16],
@@ -50,25 +46,34 @@ pub fn suites(model: &ModelConfig, is_quick: bool, is_counted: bool) -> Vec<Suit
         let cases =
             projections.iter().flat_map(|&it| rows.iter().map(move |&rows| prompt(Operation::Gemm(it), 0, rows)));
         // The logits go through a tile of 256 rows.
-        cases.filter(|case| case.operation != Operation::Gemm(Projection::Head) || case.rows() <= 256).collect()
+        let cases = cases.filter(|case| case.operation != Operation::Gemm(Projection::Head) || case.rows() <= 256);
+        let experts = rows.iter().map(|&rows| prompt(Operation::Experts, 0, rows));
+        cases.chain(experts.filter(|_| model.program().experts().next().is_some())).collect()
     };
-    let in_layers = &Projection::ALL[..4];
+    let program = model.program();
+    let all: Vec<Projection> = program.linears().map(|it| it.projection).collect::<BTreeSet<_>>().into_iter().collect();
+    let in_layers: &Vec<Projection> =
+        &all.iter().copied().filter(|it| !matches!(it, Projection::Router | Projection::Head)).collect();
 
     let mut suites = vec![suite(
         "16-bit",
         GEMM_LAYERS,
         None,
-        gemms(if is_counted { &[Projection::GateUp] } else { &Projection::ALL }),
+        gemms(&all.iter().copied().filter(|it| !is_counted || *it == Projection::GateUp).collect::<Vec<_>>()),
     )];
-    let ModelShape { hidden, intermediate, .. } = model.shape;
-    if [hidden, intermediate, model.shape.query_width()].iter().all(|width| width.is_multiple_of(INT4_GROUP)) {
+    if [model.hidden, model.layers[0].ffn.mlp().intermediate, program.cache.heads.query_width()]
+        .iter()
+        .all(|width| width.is_multiple_of(INT4_GROUP))
+    {
         suites.push(suite("int4", GEMM_LAYERS, Some(INT4_GROUP), gemms(in_layers)));
     }
     suites.push(Suite { quantize: Some(Quantization::Int8), ..suite("int8", GEMM_LAYERS, None, gemms(in_layers)) });
 
     let small = [Operation::Embed, Operation::Norm, Operation::Rope, Operation::Swiglu, Operation::Sample];
-    let small =
-        small.into_iter().flat_map(|it| [1, if is_quick { 4 } else { 256 }].map(|count| decoding(it, &[(count, 1)])));
+    let small = small
+        .into_iter()
+        .filter(|it| *it != Operation::Swiglu || all.contains(&Projection::GateUp))
+        .flat_map(|it| [1, if is_quick { 4 } else { 256 }].map(|count| decoding(it, &[(count, 1)])));
     let steps = [1, 64].map(|count| decoding(Operation::Launch, &[(count, if is_quick { 16 } else { 1000 })]));
     let others = small.chain(attention(is_quick, is_counted)).chain(steps.into_iter().filter(|_| !is_counted));
     suites.push(suite("16-bit", ATTENTION_LAYERS, None, others.collect()));

@@ -9,7 +9,7 @@ mod counts;
 
 use std::path::PathBuf;
 
-use plimsoll_checkpoint::ModelConfig;
+use plimsoll_checkpoint::read_model;
 use plimsoll_cuda::{Benchmark, Gpu, Settings, Speed, Trial};
 use serde_json::{Value, json};
 
@@ -25,7 +25,7 @@ fn main() {
         }
     }
     let Some(folder) = folder else { return plimsoll_tests::skip("give the folder of a model's config") };
-    let (config, settings) = (ModelConfig::read(&folder).unwrap(), &Settings::from_env().unwrap());
+    let (model, settings) = (read_model(&folder).unwrap(), &Settings::from_env().unwrap());
     let (gpu, counts) = (&Gpu::open().unwrap(), counts::file());
     // The simulated GPU would take minutes over the large GEMM that this times.
     let speed = (counts.is_none() && !gpu.to_string().starts_with("Simulated")).then(|| Speed::measure(gpu).unwrap());
@@ -35,9 +35,9 @@ fn main() {
     println!("{:<9}{:<8}{:<20}{:<32}{heading}", "", "weights", "step", "variant (* by default)");
 
     let mut results = Vec::new();
-    for suite in cases::suites(&config, is_quick, counts.is_some()) {
-        let cases::Suite { config, quantize, has_fp8_cache, label, cases } = &suite;
-        let benchmark = Benchmark { gpu, config, quantize: *quantize, has_fp8_cache: *has_fp8_cache, settings };
+    for suite in cases::suites(&model, is_quick, counts.is_some()) {
+        let cases::Suite { model, quantize, has_fp8_cache, label, cases } = &suite;
+        let benchmark = Benchmark { gpu, model, quantize: *quantize, has_fp8_cache: *has_fp8_cache, settings };
         let measure = |trial: Trial| {
             let (operation, step) = (trial.case.operation, cases::describe(trial.case));
             let (line, mut result) = match &counts {

@@ -7,8 +7,9 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
-use plimsoll_checkpoint::ModelConfig;
-use plimsoll_plan::{HostLimit, ModelShape};
+use plimsoll_checkpoint::read_model;
+use plimsoll_model::Program;
+use plimsoll_plan::HostLimit;
 use plimsoll_protocol::{Failure, TokenId};
 use plimsoll_scheduler::{Backend, Choice, Reading, Step};
 use plimsoll_worker::Loaded;
@@ -39,7 +40,7 @@ impl Manner {
 
 struct StandIn {
     manner: Manner,
-    shape: ModelShape,
+    program: Program,
     records: Vec<u8>,
     last_end: Instant,
 }
@@ -49,7 +50,11 @@ impl Backend for StandIn {
         match self.manner {
             Manner::Instant => {}
             Manner::Packing => {
-                black_box(plimsoll_cuda::pack_step(&black_box(step.clone()), &self.shape, &mut self.records));
+                black_box(plimsoll_cuda::pack_step(
+                    &black_box(step.clone()),
+                    self.program.cache.heads,
+                    &mut self.records,
+                ));
             }
             Manner::Paced(pace) => {
                 self.last_end = Instant::now().max(self.last_end + pace);
@@ -59,7 +64,7 @@ impl Backend for StandIn {
         for (reading, readout) in readings.iter_mut().zip(&step.readouts) {
             reading.token = Some(match readout.choice {
                 Choice::Given(token) => token,
-                Choice::Sample { uniform, .. } => (uniform * self.shape.vocab as f64) as TokenId,
+                Choice::Sample { uniform, .. } => (uniform * self.program.vocab as f64) as TokenId,
             });
         }
         Ok(())
@@ -71,11 +76,16 @@ pub fn work() {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().unwrap());
     let manner = serde_json::from_str(&env::var(VARIABLE).unwrap()).unwrap();
     let failure = plimsoll_worker::run_with(socket, |orders| {
-        let shape = ModelConfig::read(&orders.folder)?.shape;
-        let plan = plimsoll_worker::plan_for(&shape, &orders.sizing, HostLimit::Unknown, None)?.plan;
+        let model = read_model(&orders.folder)?;
+        let plan = plimsoll_plan::plan(&model, &orders.sizing, HostLimit::Unknown)?.plan;
         assert!(plan.fits, "{plan:?}");
-        let backend = Box::new(StandIn { manner, shape, records: vec![0; 16 << 20], last_end: Instant::now() });
-        Ok(Loaded { plan, shape, backend })
+        let backend = Box::new(StandIn {
+            manner,
+            program: model.program(),
+            records: vec![0; 16 << 20],
+            last_end: Instant::now(),
+        });
+        Ok(Loaded { plan, model, backend })
     });
     panic!("{failure}");
 }

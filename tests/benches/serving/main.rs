@@ -8,9 +8,9 @@ mod work;
 
 use std::time::Instant;
 
-use plimsoll_checkpoint::ModelConfig;
+use plimsoll_checkpoint::read_model;
 use plimsoll_cpu::Kernels;
-use plimsoll_plan::ModelShape;
+use plimsoll_model::Model;
 use plimsoll_tests::bench::{Spread, report, seconds, with_endpoint};
 use plimsoll_tests::models::{SMOLLM2, smollm2};
 use plimsoll_tests::program::{plimsoll, root};
@@ -48,7 +48,7 @@ fn serve(format: Format) -> Server {
 }
 
 /// The servers take turns, and the machine is measured between them, so that a slow minute slows all three.
-fn race(work: Work, shape: &ModelShape) -> Outcome {
+fn race(work: Work, model: &Model) -> Outcome {
     let (server, peer) = (serve(work.format), Peer::start(&work));
     if work.format == Format::Half {
         assert_eq!(answer(&server.api), answer(&peer.api), "the two do not serve the same model");
@@ -56,7 +56,7 @@ fn race(work: Work, shape: &ModelShape) -> Outcome {
     let rate = |api| work.counted_tokens() / seconds(api, work.clients, work.prompt, work.output);
     let run = || {
         let speed = Kernels::best().speed(THREADS).unwrap();
-        [rate(&server.api), rate(&peer.api), work.counted_tokens() / work.least_seconds(shape, speed)]
+        [rate(&server.api), rate(&peer.api), work.counted_tokens() / work.least_seconds(model, speed)]
     };
     let runs: Vec<[f64; 3]> = std::iter::repeat_with(run).take(RUNS).collect();
     let [ours, peers, limit] = [0, 1, 2].map(|column| runs.iter().map(|run| run[column]).collect::<Spread>());
@@ -85,7 +85,7 @@ fn print(outcome @ Outcome { work, ours, peers, limit, memory }: &Outcome) {
 }
 
 fn main() {
-    let shape = ModelConfig::read(smollm2()).unwrap().shape;
+    let model = read_model(smollm2()).unwrap();
     peer::folder();
     let kernels = Kernels::best();
     println!(
@@ -99,7 +99,7 @@ fn main() {
         start.elapsed().as_secs_f64()
     });
 
-    let outcomes: Vec<Outcome> = RACES.into_iter().map(|work| race(work, &shape)).inspect(print).collect();
+    let outcomes: Vec<Outcome> = RACES.into_iter().map(|work| race(work, &model)).inspect(print).collect();
     if let Some(file) = std::env::var_os("CHART") {
         std::fs::write(root().join(file), chart::draw(&outcomes)).unwrap();
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use plimsoll_cpu::Speed;
-use plimsoll_plan::ModelShape;
+use plimsoll_model::Model;
 
 pub const RACES: [Work; 5] = [
     Work { clients: 1, prompt: 8, output: 128, format: Format::Half, target: 1.3 },
@@ -46,8 +46,9 @@ impl Work {
     /// One pass for all the prompts, and one for each further token. A pass takes as long as the slower of reading the
     /// weights and the cache once, and multiplying: attention in `f32`, and weights in that or in integers, whichever
     /// is faster. Nothing else takes any time.
-    pub fn least_seconds(&self, shape: &ModelShape, speed: Speed) -> f64 {
-        let &ModelShape { layers, hidden, intermediate, vocab, .. } = shape;
+    pub fn least_seconds(&self, model: &Model, speed: Speed) -> f64 {
+        let (&Model { hidden, vocab, .. }, shape) = (model, model.program().cache.heads);
+        let (layers, intermediate) = (model.layers.len(), model.layers[0].ffn.mlp().intermediate);
         let (qkv, rest, head) =
             (hidden * shape.qkv_width(), hidden * (shape.query_width() + 3 * intermediate), hidden * vocab);
         let weight_bytes =

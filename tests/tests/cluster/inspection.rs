@@ -16,7 +16,7 @@ fn resources_that_name_one_model_share_one_job() {
     });
     for model in &models {
         model.reaches("Ready=True ScaledToZero");
-        assert_eq!(model.status()["model"]["shape"]["layers"], 30);
+        assert!(model.status()["model"]["config"].as_str().unwrap().contains(r#""num_hidden_layers":30"#));
     }
     assert_eq!((namespace.names("jobs").len(), namespace.names("pods").len()), (1, 1));
 }

@@ -2,7 +2,9 @@
 
 use plimsoll_tests::models::*;
 use plimsoll_tests::program::root;
-use plimsoll_tests::reference::{Tolerance, assert_agrees, assert_scores_agree, cases};
+use plimsoll_tests::reference::{
+    Tolerance, assert_agrees, assert_consistent_however_it_is_computed, assert_scores_agree, cases,
+};
 use plimsoll_tests::server::{Server, peak_memory};
 
 #[test]
@@ -31,7 +33,7 @@ fn checkpoints_of_other_sizes_and_formats_agree_too() {
 
 #[test]
 fn each_family_and_each_scheme_of_4_bits_agrees() {
-    for name in [MISTRAL, QWEN2, QWEN3, AWQ, GPTQ, COMPRESSED_BY_GROUP, COMPRESSED_BY_CHANNEL] {
+    for name in FAMILIES {
         print!("{name}: ");
         // With nothing rounded to 16 bits, there is nothing to hide a wrong detail in.
         let server = Server::serve(&tiny(name), "--max-step-tokens 70 --threads 2 --kv-dtype f32");
@@ -40,6 +42,22 @@ fn each_family_and_each_scheme_of_4_bits_agrees() {
         assert_agrees(&server, &cases, exact);
         assert_scores_agree(&Server::serve(&tiny(name), ""), &cases, Tolerance::CPU);
     }
+}
+
+#[test]
+fn windows_and_experts_give_the_same_bits_from_the_cache_with_drafts_and_across_a_kill() {
+    for name in [GEMMA3, MISTRAL, QWEN3_MOE] {
+        let server = Server::serve(&tiny(name), "--max-step-tokens 24 --kv-tokens 512");
+        assert_consistent_however_it_is_computed(&server, Tolerance { mean: 0.0, worst: 0.0, margin: 0.0 });
+    }
+}
+
+#[test]
+#[ignore = "downloads 2.5 GiB: run make test-granite"]
+fn granite_moe_agrees_with_transformers() {
+    let cases = cases(&root().join("tests/reference/granite-3.1-1b-a400m-instruct.json"));
+    let server = Server::serve(&pulled("ibm-granite/granite-3.1-1b-a400m-instruct"), "--max-context 4096");
+    assert_agrees(&server, &cases, Tolerance { mean: 0.02, worst: 0.5, ..Tolerance::CPU });
 }
 
 #[test]
@@ -70,7 +88,7 @@ fn weights_in_int8_cost_smollm2_little_and_are_never_held_in_16_bits() {
 
 #[test]
 fn weights_in_int8_need_not_be_whole_groups_or_panels() {
-    for name in [RAGGED, TIED] {
+    for name in [RAGGED, TIED, QWEN3_MOE, GRANITE_MOE] {
         print!("{name}: ");
         let server = Server::serve(&tiny(name), "--quantize int8 --threads 3");
         assert_agrees(&server, &cases(&tiny(name).with_extension("json")), Tolerance::INT8);

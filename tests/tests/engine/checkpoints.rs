@@ -27,8 +27,8 @@ fn assert_refused(name: &str, spoil: impl FnOnce(&Path), words: &str) {
     assert!(failure["message"].as_str().unwrap().contains(words), "{inspection}");
 }
 
-fn shape_of(folder: &Path) -> Value {
-    run(plimsoll("inspect").arg(folder)).success().parse::<Value>().unwrap()["found"]["shape"].take()
+fn config_of(folder: &Path) -> Value {
+    run(plimsoll("inspect").arg(folder)).success().parse::<Value>().unwrap()["found"]["config"].take()
 }
 
 #[test]
@@ -89,14 +89,14 @@ fn a_tied_table_may_have_either_name_or_both() {
 
     let model = copy_of(LLAMA3_ROPE);
     tie(model.path());
-    assert_eq!(shape_of(model.path())["tiedEmbeddings"], false);
+    assert_eq!(config_of(model.path())["tie_word_embeddings"], false);
     // The two tables come first in the file.
     let (file, table) = (model.path().join("model.safetensors"), 270 * 64 * 2);
     let mut bytes = fs::read(&file).unwrap();
     let start = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
     bytes.copy_within(start..start + table, start + table);
     fs::write(file, bytes).unwrap();
-    assert_eq!(shape_of(model.path())["tiedEmbeddings"], true);
+    assert_eq!(config_of(model.path())["tie_word_embeddings"], true);
     Server::serve(model.path(), "").complete(&json!({"prompt": "a"}));
 }
 
@@ -156,7 +156,7 @@ fn a_config_that_is_wrong_or_unsupported_is_refused_by_name() {
             json!({"model_type": "qwen3", "architectures": null, "layer_types": ["linear_attention"]}),
             "linear_attention",
         ),
-        (json!({"rope_parameters": {"rope_type": "longrope"}}), "rope type \"longrope\""),
+        (json!({"rope_parameters": {"rope_type": "longrope"}}), "a short_factor for each pair"),
         (json!({"rope_scaling": {"type": "dynamic", "factor": 2.0}}), "rope type \"dynamic\""),
         (json!({"rope_parameters": {"rope_type": "yarn", "factor": -1}}), "needs factor"),
         (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor"),

@@ -5,7 +5,9 @@ use std::path::Path;
 use plimsoll_tests::gpu::{Gpu, is_real, is_small};
 use plimsoll_tests::models::*;
 use plimsoll_tests::program::{plimsoll, root, run};
-use plimsoll_tests::reference::{Case, Tolerance, assert_agrees, assert_scores_agree, cases};
+use plimsoll_tests::reference::{
+    Case, Tolerance, assert_agrees, assert_consistent_however_it_is_computed, assert_scores_agree, cases,
+};
 use plimsoll_tests::server::Server;
 use plimsoll_tests::skip;
 
@@ -82,13 +84,23 @@ const TINY: &str = "--max-sequences 4 --max-step-tokens 136";
 fn each_family_and_each_scheme_of_4_bits_agrees() {
     // In f16, where rounding hides the least. The kernels' own tests run both formats.
     let close = Tolerance { mean: 0.01, worst: 0.1, margin: 0.1 };
-    for name in [MISTRAL, QWEN2, QWEN3, AWQ, GPTQ, COMPRESSED_BY_GROUP, COMPRESSED_BY_CHANNEL] {
+    for name in FAMILIES {
         let (cases, tolerance) =
             (cases(&tiny(name).with_extension("json")), if is_real() { Tolerance::CUDA } else { close });
         assert_agrees_on("sm_75", &tiny(name), TINY, &cases, tolerance);
     }
-    let cases = cases(&tiny(COMPRESSED_BY_GROUP).with_extension("json"));
-    assert_agrees_on("sm_80", &tiny(COMPRESSED_BY_GROUP), TINY, &cases, Tolerance::CUDA);
+    for (architecture, name) in [("sm_80", COMPRESSED_BY_GROUP), ("sm_90", QWEN3_MOE), ("sm_90", GEMMA3)] {
+        assert_agrees_on(architecture, &tiny(name), TINY, &cases(&tiny(name).with_extension("json")), Tolerance::CUDA);
+    }
+}
+
+#[test]
+fn windows_and_experts_are_the_same_from_the_cache_with_drafts_and_across_a_kill() {
+    for name in [GEMMA3, GRANITE_MOE] {
+        let gpu = Gpu::new("--arch sm_75");
+        let server = gpu.serve(&tiny(name), "--max-sequences 2 --max-step-tokens 24 --kv-tokens 512");
+        assert_consistent_however_it_is_computed(&server, Tolerance::CUDA);
+    }
 }
 
 #[test]
@@ -101,8 +113,10 @@ fn an_8_bit_cache_agrees_within_its_rounding() {
 
 #[test]
 fn weights_in_int8_agree_within_their_rounding() {
-    let (flags, cases) = (format!("{TINY} --quantize int8"), cases(&tiny(QWEN3).with_extension("json")));
-    assert_agrees_on("sm_75", &tiny(QWEN3), &flags, &cases, Tolerance::INT8);
+    for name in [QWEN3, GRANITE_MOE] {
+        let (flags, cases) = (format!("{TINY} --quantize int8"), cases(&tiny(name).with_extension("json")));
+        assert_agrees_on("sm_75", &tiny(name), &flags, &cases, Tolerance::INT8);
+    }
 }
 
 #[test]

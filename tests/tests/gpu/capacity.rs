@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 const LLAMA: &str = "tests/models/llama-3-8b-instruct";
 pub const YI: &str = "tests/models/yi-6b-200k";
 const LLAMA_70B: &str = "tests/models/llama-3.1-70b-instruct-awq";
+const H100: &str = "--arch sm_90 --memory 79.1Gi";
 const T4: &str = "--arch sm_75 --memory 14912Mi";
 
 fn number(value: &Value) -> u64 {
@@ -54,7 +55,7 @@ fn llama_3_8b_on_24_gib_scores_a_long_prompt_and_fills_its_cache() {
 
 #[test]
 fn a_thousand_sequences_on_80_gib_sample_with_top_p() {
-    let plan = within_the_plan("--arch sm_90 --memory 79.1Gi", LLAMA, "--max-sequences 1024", |server| {
+    let plan = within_the_plan(H100, LLAMA, "--max-sequences 1024", |server| {
         let request = json!({"prompt": [1, 2], "max_tokens": 300, "top_p": 0.9, "ignore_eos": true});
         // With no arithmetic, the first would be done before the last had been sent.
         signal(server.worker(), Signal::STOP);
@@ -89,6 +90,32 @@ fn llama_70b_in_awq_on_four_l4s_serves_what_it_advertises() {
         });
     });
     assert!(number(&plan["limits"]["kvTokens"]) > 134_902);
+}
+
+#[test]
+fn gemma_3_27b_on_an_h100_serves_its_whole_context() {
+    within_the_plan(H100, "tests/models/gemma-3-27b-it", "--max-sequences 8", |server| {
+        generate(server, vec![7; 131_062], 10)
+    });
+}
+
+#[test]
+fn qwen3_30b_a3b_on_an_h100_is_filled_to_its_last_token() {
+    within_the_plan(H100, "tests/models/qwen3-30b-a3b", "--max-sequences 8", |server| {
+        let limits = server.report()["plan"]["limits"].take();
+        let (context, cache) = (number(&limits["maxContext"]), number(&limits["kvTokens"]));
+        // The cache can have grown past the context, and then a second request takes the rest.
+        let lengths: Vec<u64> = [context, cache - context].into_iter().filter(|&length| length > 0).collect();
+        thread::scope(|scope| {
+            signal(server.worker(), Signal::STOP);
+            for &length in &lengths {
+                scope.spawn(move || generate(server, vec![length % 1000; length as usize - 8], 8));
+            }
+            server.await_report("all of them wait", |report| report["requests"]["waiting"] == lengths.len());
+            signal(server.worker(), Signal::CONT);
+        });
+        assert_eq!(metric(server, "preemptions_total"), 0);
+    });
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use plimsoll_cuda::Probed;
 use plimsoll_tests::gpu::{Gpu, is_real};
 use plimsoll_tests::metrics::metric;
-use plimsoll_tests::models::{AWQ, LLAMA3_ROPE, QWEN2, QWEN3, tiny};
+use plimsoll_tests::models::*;
 use plimsoll_tests::reference::{Case, Tolerance, assert_agrees, assert_scores_agree, cases};
 use plimsoll_tests::server::Server;
 use plimsoll_tests::skip;
@@ -63,6 +63,11 @@ fn a_model_with_one_kv_head_is_the_same_on_1_2_and_4_gpus() {
 fn biases_head_norms_and_a_tied_head_are_the_same_on_up_to_8_gpus() {
     assert_same_on(QWEN2, &[8]);
     assert_same_on(QWEN3, &[2]);
+}
+
+#[test]
+fn experts_norms_of_updates_and_fused_tensors_are_the_same_on_several_gpus() {
+    [QWEN3_MOE, GRANITE_MOE, MIXTRAL_AWQ, GEMMA3, PHI4].into_iter().for_each(|name| assert_same_on(name, &[2]));
 }
 
 #[test]

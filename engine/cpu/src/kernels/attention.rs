@@ -5,7 +5,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use plimsoll_plan::{BLOCK_TOKENS, LANES, MAX_HEAD_DIM, ModelShape, padded};
+use plimsoll_model::{BLOCK_TOKENS, CacheGroup, Heads, LANES, MAX_HEAD_DIM, padded};
 use plimsoll_scheduler::{Chunk, Step};
 
 use super::paged::Pages;
@@ -21,10 +21,14 @@ const SPAN: usize = 16 * BLOCK_TOKENS;
 
 /// One layer's attention in one step.
 pub(crate) struct Attention<'a> {
-    pub shape: &'a ModelShape,
+    pub shape: Heads,
     pub step: &'a Step,
+    /// Whose block tables to use.
+    pub group: CacheGroup,
     /// How many positions a query sees, its own included.
     pub window: usize,
+    /// What the scores are multiplied by.
+    pub scale: f32,
     /// The step's queries, keys and values.
     pub qkv: &'a [f32],
 }
@@ -33,7 +37,7 @@ impl Attention<'_> {
     /// Attends from each query to all that is cached for its sequence, up to its own position.
     pub(crate) fn attend<E: Element>(&self, simd: impl Simd, pool: &mut Pool, pages: Pages<E>, output: &mut [f32]) {
         let (shape, step, output) = (self.shape, self.step, Shared::new(output));
-        let group = shape.heads / shape.kv_heads;
+        let group = shape.group();
         // A query is one head of one row. Each task takes a fixed run of a KV head's queries, and cuts it at chunks.
         let queries = step.tokens.len() * group;
         let run = if step.chunks.len() == step.tokens.len() { group } else { TILE_ROWS };
@@ -96,9 +100,9 @@ impl Tile<'_> {
     }
 
     fn attend<E: Element>(&self, simd: impl Simd, pages: Pages<E>, output: &Shared<f32>) {
-        let &Attention { shape, step, qkv, .. } = self.attention;
+        let &Attention { shape, step, qkv, scale, .. } = self.attention;
         let (count, dim, wide) = (self.queries.len(), shape.head_dim, padded(shape.head_dim));
-        let (length, scale) = (self.visible(self.queries.end - 1).end, (dim as f32).sqrt().recip());
+        let length = self.visible(self.queries.end - 1).end;
         let [mut queries, mut sums] = [Room::<{ TILE_ROWS * MAX_HEAD_DIM }>::EMPTY; 2];
         let (mut scores, stride) = (Room::<{ TILE_ROWS * SPAN }>::EMPTY, padded(length).min(SPAN));
         let (queries, sums, scores) =
@@ -109,16 +113,19 @@ impl Tile<'_> {
             copy.copy_from_slice(&qkv[self.head(query, padded(shape.qkv_width()))]);
         }
 
-        for start in (self.visible(self.queries.start).start / SPAN * SPAN..length).step_by(SPAN) {
-            let span = SPAN.min(length - start);
-            let blocks = &step.table(self.chunk)[start / BLOCK_TOKENS..][..span.div_ceil(BLOCK_TOKENS)];
+        // The blocks before this position may be another sequence's by now.
+        let held = self.visible(self.queries.start).start / BLOCK_TOKENS * BLOCK_TOKENS;
+        for start in (held / SPAN * SPAN..length).step_by(SPAN) {
+            let (skipped, span) = (held.saturating_sub(start), SPAN.min(length - start));
+            let table = step.table(self.chunk, self.attention.group);
+            let blocks = &table[(start + skipped) / BLOCK_TOKENS..(start + span).div_ceil(BLOCK_TOKENS)];
             let (keys, values) = pages.of(self.kv_head, blocks);
             multiply(
                 simd,
                 Rows::new(queries, dim, dim),
                 keys,
                 0..blocks.len(),
-                RowsMut::new(scores, stride),
+                RowsMut::new(scores, stride).window(0..count, skipped..stride),
                 Output::Replace,
             );
             let rows = scores.chunks_exact_mut(stride).zip(sums.chunks_exact_mut(wide)).zip(&mut running);
@@ -131,7 +138,7 @@ impl Tile<'_> {
             // The rest of the last block is another sequence's, and even a weight of 0 would let its NaN through.
             multiply(
                 simd,
-                Rows::new(scores, span, stride),
+                Rows::new(scores, span, stride).window(0..count, skipped..span),
                 values,
                 0..wide / LANES,
                 RowsMut::new(sums, wide),

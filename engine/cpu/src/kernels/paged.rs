@@ -3,7 +3,7 @@
 //! For each KV head, a block's keys are one panel whose outputs are its 16 tokens. Its values are panels whose outputs
 //! are the head's dimensions.
 
-use plimsoll_plan::{BLOCK_TOKENS, LANES, ModelShape, padded};
+use plimsoll_model::{BLOCK_TOKENS, Heads, LANES, padded};
 use plimsoll_scheduler::BlockId;
 
 use super::sums::Sums;
@@ -16,13 +16,13 @@ const _: () = assert!(BLOCK_TOKENS == LANES, "a block of keys is one panel");
 
 /// The vector at which one head of one block starts, when it has `vectors`.
 #[inline(always)]
-fn start(shape: &ModelShape, block: usize, head: usize, vectors: usize) -> usize {
+fn start(shape: Heads, block: usize, head: usize, vectors: usize) -> usize {
     (block * shape.kv_heads + head) * vectors
 }
 
 /// A layer's cache, to write to.
 pub(crate) struct PagesMut<'a, E> {
-    pub shape: &'a ModelShape,
+    pub shape: Heads,
     pub keys: Shared<'a, E>,
     pub values: Shared<'a, E>,
 }
@@ -58,7 +58,7 @@ impl<E: Element> PagesMut<'_, E> {
 /// A layer's cache, to read.
 #[derive(Clone, Copy)]
 pub(crate) struct Pages<'a, E> {
-    pub shape: &'a ModelShape,
+    pub shape: Heads,
     pub keys: &'a [E],
     pub values: &'a [E],
 }

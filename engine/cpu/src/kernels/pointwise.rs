@@ -1,20 +1,25 @@
 //! The kernels that work on one row at a time.
 
-use plimsoll_plan::LANES;
+use plimsoll_model::{Gate, LANES, Rope};
 
 use super::softmax::exp;
 use crate::simd::Simd;
 
-/// RMSNorm over `width` values. The rows go on to whole vectors, with zeros.
+/// What an RMSNorm over `width` values multiplies by. The row goes on to whole vectors, with zeros.
+#[inline(always)]
+fn inverse_rms(simd: impl Simd, input: &[f32], width: usize, epsilon: f32) -> f32 {
+    let mut squares = simd.splat(0.0);
+    for vector in input.as_chunks::<LANES>().0 {
+        squares = simd.mul_add(simd.load(vector), simd.load(vector), squares);
+    }
+    (simd.store(squares).iter().sum::<f32>() / width as f32 + epsilon).sqrt().recip()
+}
+
 pub(crate) fn rms_norm(simd: impl Simd, input: &[f32], scales: &[f32], width: usize, epsilon: f32, output: &mut [f32]) {
     simd.vectorize(
         #[inline(always)]
         || {
-            let mut squares = simd.splat(0.0);
-            for vector in input.as_chunks::<LANES>().0 {
-                squares = simd.mul_add(simd.load(vector), simd.load(vector), squares);
-            }
-            let factor = (simd.store(squares).iter().sum::<f32>() / width as f32 + epsilon).sqrt().recip();
+            let factor = inverse_rms(simd, input, width, epsilon);
             for ((output, value), scale) in output.iter_mut().zip(input).zip(scales) {
                 *output = value * factor * scale;
             }
@@ -22,14 +27,45 @@ pub(crate) fn rms_norm(simd: impl Simd, input: &[f32], scales: &[f32], width: us
     );
 }
 
-/// Replaces the first half of `row`, the gate, by `silu(gate) * up`.
-pub(crate) fn swiglu(simd: impl Simd, row: &mut [f32]) {
+/// Adds `update` times `scale` to `sums`, after an RMSNorm with these scales, this width and this epsilon if there is one.
+pub(crate) fn add_update(
+    simd: impl Simd,
+    update: &[f32],
+    norm: Option<(&[f32], usize, f32)>,
+    scale: f32,
+    sums: &mut [f32],
+) {
+    simd.vectorize(
+        #[inline(always)]
+        || match norm {
+            None => sums.iter_mut().zip(update).for_each(|(sum, value)| *sum += value * scale),
+            Some((scales, width, epsilon)) => {
+                let factor = inverse_rms(simd, update, width, epsilon) * scale;
+                sums.iter_mut()
+                    .zip(update)
+                    .zip(scales)
+                    .for_each(|((sum, value), scale)| *sum += value * factor * scale);
+            }
+        },
+    );
+}
+
+/// Replaces the first half of `row`, the gate, by its activation times the second.
+pub(crate) fn gate(simd: impl Simd, kind: Gate, row: &mut [f32]) {
+    // Each activation is its input times a sigmoid, since (1 + tanh(x)) / 2 is the sigmoid of 2x.
+    match kind {
+        Gate::Silu => gate_by(simd, row, |x| x),
+        Gate::GeluTanh => gate_by(simd, row, |x| 1.595_769 * (x + 0.044_715 * x * x * x)),
+    }
+}
+
+fn gate_by(simd: impl Simd, row: &mut [f32], logit: impl Fn(f32) -> f32) {
     let (gates, ups) = row.split_at_mut(row.len() / 2);
     simd.vectorize(
         #[inline(always)]
         || {
             for (gate, up) in gates.iter_mut().zip(&*ups) {
-                let decay = exp(simd, -gate.abs());
+                let decay = exp(simd, -logit(*gate).abs());
                 let sigmoid = (if *gate < 0.0 { decay } else { 1.0 }) / (1.0 + decay);
                 *gate *= sigmoid * up;
             }
@@ -46,11 +82,11 @@ pub(crate) fn normalize_heads(scales: &[f32], epsilon: f32, heads: &mut [f32]) {
     }
 }
 
-/// Fills `rotation` with the cosines for `position`, and then the sines, times `gain`.
-pub(crate) fn rotation(frequencies: &[f32], gain: f32, position: usize, rotation: &mut [f32]) {
+/// Fills `rotation` with the cosines for `position`, and then the sines.
+pub(crate) fn rotation(Rope { frequencies, gain, .. }: &Rope, position: usize, rotation: &mut [f32]) {
     let (cosines, sines) = rotation.split_at_mut(frequencies.len());
     for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
-        let turned = (position as f32 * frequency).sin_cos();
+        let (turned, gain) = ((position as f32 * frequency).sin_cos(), if *frequency == 0.0 { 1.0 } else { *gain });
         (*sine, *cosine) = (gain * turned.0, gain * turned.1);
     }
 }

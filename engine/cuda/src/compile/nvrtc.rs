@@ -1,4 +1,4 @@
-//! Compiles a program with NVRTC.
+//! Compiles a unit with NVRTC.
 
 use std::ffi::{CString, c_char};
 use std::ptr::null_mut;
@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use cudarc::nvrtc::sys::nvrtcProgram;
 use plimsoll_plan::Architecture;
 
-use super::program::{HEADERS, Program};
+use super::unit::{HEADERS, Unit};
 use crate::error::{Result, unavailable};
 use crate::library::{Library, Owned, Version, call, output};
 
@@ -17,12 +17,12 @@ pub(crate) struct Compiled {
     pub log: String,
 }
 
-/// Compiles `program`, unless the `driver` would be unable to load it.
-pub(crate) fn compile(program: &Program, driver: Option<Version>) -> Result<Compiled> {
+/// Compiles `unit`, unless the `driver` would be unable to load it.
+pub(crate) fn compile(unit: &Unit, driver: Option<Version>) -> Result<Compiled> {
     let version = version()?;
     Library::nvrtc().check_version(version, driver)?;
-    let is_known = knows(program.architecture)?;
-    let target = match program.architecture {
+    let is_known = knows(unit.architecture)?;
+    let target = match unit.architecture {
         known if is_known => format!("-arch={known}"),
         // Its launches may be programmatic, so its kernels must have the instruction that waits.
         Architecture(90..) => "-arch=compute_90".into(),
@@ -30,9 +30,9 @@ pub(crate) fn compile(program: &Program, driver: Option<Version>) -> Result<Comp
     };
     // Its own cache would start the driver, and keep a second copy of what ours has.
     let no_cache = (version >= Version { major: 12, minor: 9 }).then_some("--no-cache");
-    let options = Strings::new(program.options.iter().chain([&target]).map(String::as_str).chain(no_cache));
+    let options = Strings::new(unit.options.iter().chain([&target]).map(String::as_str).chain(no_cache));
 
-    let files = || [program.source].into_iter().chain(HEADERS);
+    let files = || [unit.source].into_iter().chain(HEADERS);
     let (names, texts) = (Strings::new(files().map(|file| file.0)), Strings::new(files().map(|file| file.1)));
     // SAFETY: it is dropped before the strings are.
     let created = unsafe { create(&names.pointers, &texts.pointers) }?;
@@ -46,7 +46,7 @@ pub(crate) fn compile(program: &Program, driver: Option<Version>) -> Result<Comp
             |to| call!(nvrtc::nvrtcGetProgramLog(handle, to)),
         )?;
         let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
-        outcome.map_err(|_| unavailable(format!("NVRTC cannot compile {program}: {log}")))?;
+        outcome.map_err(|_| unavailable(format!("NVRTC cannot compile {unit}: {log}")))?;
         let image = if is_known {
             text(|size| call!(nvrtc::nvrtcGetCUBINSize(handle, size)), |to| call!(nvrtc::nvrtcGetCUBIN(handle, to)))
         } else {

@@ -12,8 +12,7 @@ use super::{Address, Stream};
 use crate::error::Result;
 use crate::library::{Owned, call, output};
 
-/// More than any of the kernels takes.
-const MAX_ARGUMENTS: usize = 16;
+const MAX_ARGUMENTS: usize = 24;
 
 pub(crate) struct Module(Rc<Owned<CUmodule>>);
 
@@ -93,7 +92,7 @@ impl Function {
 
     pub(crate) fn launch(&self, queue: Queue, grid: [usize; 3], threads: usize, arguments: &[&dyn Argument]) -> Result {
         let mut values = [0; MAX_ARGUMENTS];
-        values.iter_mut().zip(arguments).for_each(|(value, argument)| *value = argument.bits());
+        values[..arguments.len()].iter_mut().zip(arguments).for_each(|(value, argument)| *value = argument.bits());
         let mut pointers = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
         let mut programmatic = CUlaunchAttribute {
             id: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,

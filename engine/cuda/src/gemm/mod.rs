@@ -47,3 +47,15 @@ pub(crate) struct Operands {
     pub input: Address,
     pub output: Address,
 }
+
+/// What a grouped GEMM takes besides.
+#[derive(Clone, Copy)]
+pub(crate) struct Groups {
+    pub tiles: Address,
+    /// Null if the input has a row for each slot already.
+    pub routes: Address,
+}
+
+impl Groups {
+    pub(crate) const NONE: Self = Self { tiles: Address::NULL, routes: Address::NULL };
+}

@@ -1,12 +1,13 @@
 //! Launches `kernels/gemm.cu`, which multiplies by weights as they are, and `kernels/unpack.cu`.
 
+use plimsoll_model::Program;
 use plimsoll_packed::PANEL;
 use plimsoll_plan::BufferKind::{Arrivals, GemmWorkspace};
 use plimsoll_plan::{Architecture, Dtype};
 
-use super::{Gemm, Operands, Tiling, WeightFormat};
+use super::{Gemm, Groups, Operands, Tiling, WeightFormat};
 use crate::arena::Arena;
-use crate::compile::Program;
+use crate::compile::Unit;
 use crate::driver::{Address, Argument, Function, Module, Queue};
 use crate::error::Result;
 use crate::launch::WARP;
@@ -22,30 +23,33 @@ pub(crate) struct TiledKernels {
 
 impl TiledKernels {
     pub(crate) fn load(
+        program: &Program,
         weights: WeightFormat,
         activation: Dtype,
         architecture: Architecture,
-        load: impl Fn(Program) -> Result<Module>,
+        load: impl Fn(Unit) -> Result<Module>,
     ) -> Result<Self> {
         let gemm = |tiling: Tiling| {
-            let function = load(Program::gemm(tiling, activation, architecture))?.function(&tiling.to_string())?;
+            let function =
+                load(Unit::gemm(tiling, activation, program.gate, architecture))?.function(&tiling.to_string())?;
             Ok((tiling, function.with_shared(tiling.shared_bytes())?))
         };
-        let gemms = Tiling::all(weights, architecture).map(gemm).collect::<Result<_>>()?;
-        let unpack = Program::unpack(weights, activation, architecture).map(|it| load(it)?.function("unpack"));
+        let gemms = Tiling::all(program, weights, architecture).map(gemm).collect::<Result<_>>()?;
+        let unpack = Unit::unpack(weights, activation, architecture).map(|it| load(it)?.function("unpack"));
         Ok(Self { weights, gemms, unpack: unpack.transpose()? })
     }
 
     /// Fewest rows first.
-    pub(crate) fn tilings(&self) -> impl Iterator<Item = Tiling> {
-        self.gemms.iter().map(|(tiling, _)| *tiling)
+    pub(crate) fn tilings(&self, is_grouped: bool) -> impl Iterator<Item = Tiling> {
+        self.gemms.iter().map(|(tiling, _)| *tiling).filter(move |tiling| tiling.is_grouped == is_grouped)
     }
 
-    /// Whether `arena` has the scratch for so many splits.
-    pub(crate) fn has_room(arena: &Arena, gemm: Gemm, tiling: Tiling, splits: usize) -> bool {
+    /// As many of the `wanted` splits as `arena` has the scratch for.
+    pub(crate) fn fitting_splits(arena: &Arena, gemm: Gemm, tiling: Tiling, wanted: usize) -> usize {
         let (workspace, counters) = (arena.buffer(GemmWorkspace).size().as_usize(), arena.buffer(Arrivals));
         let tiles: usize = tiling.tiles(gemm).into_iter().product();
-        splits == 1 || splits * tiling.partial_bytes(gemm) <= workspace && tiles <= counters.rows * counters.width
+        let most = if tiles <= counters.rows * counters.width { workspace / tiling.partial_bytes(gemm) } else { 1 };
+        wanted.min(most).max(1)
     }
 
     pub(crate) fn multiply(
@@ -55,6 +59,7 @@ impl TiledKernels {
         gemm: Gemm,
         (tiling, splits): (Tiling, usize),
         operands: Operands,
+        groups: Groups,
     ) -> Result {
         let (_, kernel) = self.gemms.iter().find(|(own, _)| *own == tiling).expect("only a loaded tiling is chosen");
         let arguments: [&dyn Argument; _] = [
@@ -69,6 +74,8 @@ impl TiledKernels {
             &(gemm.epilogue as usize),
             &arena.address(GemmWorkspace),
             &arena.address(Arrivals),
+            &groups.tiles,
+            &groups.routes,
         ];
         let [rows, outputs] = tiling.tiles(gemm);
         kernel.launch(queue, [rows, outputs, splits], tiling.warps * WARP, &arguments)

@@ -2,15 +2,18 @@
 
 use std::fmt;
 
+use plimsoll_model::Program;
 use plimsoll_packed::{PANEL, int8};
-use plimsoll_plan::{Architecture, ModelShape, Quantization};
+use plimsoll_plan::{Architecture, LEAST_EXPERT_TILE, Quantization};
 
 use super::Gemm;
 
 /// The rows and the warps of each tile. A larger one has more outputs too, so that it reads the activations less often.
 const TILES: [(usize, usize); 5] = [(8, 4), (16, 4), (32, 4), (64, 8), (128, 8)];
+/// The rows of those that are grouped too. An expert's rows are not known beforehand, so finer steps would gain little.
+const GROUPED_TILES: [usize; 3] = [LEAST_EXPERT_TILE, 32, 128];
 const MOST_STAGES: usize = 4;
-/// What the driver and the kernel's own flag take of a thread block's shared memory, at most.
+/// What the driver and the kernel's own few words take of a thread block's shared memory, at most.
 const RESERVED_SHARED: usize = 2 << 10;
 /// A split of fewer inputs would spend its time filling its pipeline.
 const LEAST_SPLIT_INPUTS: usize = 256;
@@ -29,8 +32,8 @@ pub(crate) enum WeightFormat {
 }
 
 impl WeightFormat {
-    pub(crate) fn of(shape: &ModelShape, quantize: Option<Quantization>) -> Self {
-        match (shape.quantization_group, quantize) {
+    pub(crate) fn of(program: &Program, quantize: Option<Quantization>) -> Self {
+        match (program.int4_group, quantize) {
             (Some(group), _) => Self::Int4 { group },
             (None, Some(Quantization::Int8)) => Self::Int8,
             (None, None) => Self::Dense,
@@ -81,15 +84,24 @@ pub(crate) struct Tiling {
     pub stages: usize,
     /// The thread blocks that it is sized to run at once on a multiprocessor.
     pub resident: usize,
+    /// Whether each tile of rows has an expert of its own.
+    pub is_grouped: bool,
 }
 
 impl Tiling {
-    /// Those that fit a card's shared memory, fewest rows first.
-    pub(crate) fn all(weights: WeightFormat, architecture: Architecture) -> impl Iterator<Item = Self> {
-        TILES.into_iter().filter_map(move |(rows, warps)| {
+    /// Those that `program` can use and that fit a card's shared memory. Of each kind, the fewest rows come first.
+    pub(crate) fn all(
+        program: &Program,
+        weights: WeightFormat,
+        architecture: Architecture,
+    ) -> impl Iterator<Item = Self> {
+        let grouped =
+            TILES.into_iter().filter(|(rows, _)| GROUPED_TILES.contains(rows) && program.experts().next().is_some());
+        let tiles = TILES.map(|tile| (tile, false)).into_iter().chain(grouped.map(|tile| (tile, true)));
+        tiles.filter_map(move |((rows, warps), is_grouped)| {
             // A stage of 4-bit weights is small, and with few rows there is little to do between two barriers.
             let depth = if weights.bits() == 4 && rows <= 16 { 128 } else { 64 };
-            let one_stage = Self { weights, rows, warps, depth, stages: 1, resident: 8 / warps };
+            let one_stage = Self { weights, rows, warps, depth, stages: 1, resident: 8 / warps, is_grouped };
             // Where copies are not asynchronous, further stages would gain nothing.
             let most = if architecture >= Architecture(80) { MOST_STAGES } else { 2 };
             (1..=one_stage.resident).rev().find_map(|resident| {
@@ -131,6 +143,7 @@ impl Tiling {
 
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "gemm_{}_{}x{}", self.weights, self.rows, self.outputs())
+        let grouped = if self.is_grouped { "grouped_" } else { "" };
+        write!(f, "{grouped}gemm_{}_{}x{}", self.weights, self.rows, self.outputs())
     }
 }

@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use plimsoll_plan::BufferKind::{self, *};
-use plimsoll_plan::{BLOCK_TOKENS, Dtype, Limits, ModelShape, Tokens};
+use plimsoll_model::Value::{Attended, Qkv};
+use plimsoll_model::{Attend, Heads};
+use plimsoll_plan::BufferKind::{self, Keys, Rotation, Values};
+use plimsoll_plan::{BLOCK_TOKENS, Dtype, Limits, Tokens};
 use plimsoll_scheduler::{Chunk, Step};
 
 use super::pointwise::SLACK;
@@ -22,11 +24,15 @@ impl SelfTest<'_> {
         if cached == Dtype::Fp8 { Dtype::F16 } else { cached }
     }
 
+    fn attend_of(&self, layer: usize) -> &Attend {
+        self.decoder.program().attends().nth(layer).expect("the cache has the layer")
+    }
+
     pub(crate) fn check_rope(&self, spans: &[Span]) -> Result {
-        let (step, layer) = (step_within(&self.rig.limits, spans), self.decoder.shape().layers - 1);
+        let (step, layer) = (step_within(&self.rig.limits, spans), self.decoder.program().cache.layers - 1);
         let turned = self.write_heads(&step, layer)?;
-        self.send_with_idle_row(&step)?.rotate_and_cache(layer)?;
-        let (width, format) = (self.decoder.shape().query_width(), self.query_format());
+        self.send_with_idle_row(&step)?.rotate_and_cache(self.attend_of(layer))?;
+        let (width, format) = (self.decoder.heads().query_width(), self.query_format());
         for (row, turned) in turned.iter().enumerate() {
             let got = read(self.stream, self.decoder.arena.row(Qkv, 0, row), format, width)?;
             self.compare(
@@ -63,11 +69,11 @@ impl SelfTest<'_> {
         let (decoder, turned) = (self.decoder, self.write_heads(step, layer)?);
         self.write_rows(Attended, 0, 0, &vec![Vec::new(); work.rows])?;
         self.rig.send(step, work)?;
-        decoder.launcher(work).attend(layer, variant == Variant::FusedRope)?;
+        decoder.launcher(work).attend(self.attend_of(layer), variant == Variant::FusedRope)?;
 
         let attended = (0..work.rows).map(|row| self.read_row(Attended, 0, row)).collect::<Result<Vec<_>>>()?;
         let (dim, Tokens(window), format) =
-            (decoder.shape().head_dim, decoder.kernels.config.windows[layer], self.query_format());
+            (decoder.heads().head_dim, self.attend_of(layer).window, self.query_format());
         // The weights are rounded on their way into the tensor cores.
         let tolerance = Tolerance::of(decoder.kernels.formats.activation, rounding(format));
         self.each_cached_head(step, layer, &turned, |chunk, kv_head, [keys, values]| {
@@ -86,15 +92,15 @@ impl SelfTest<'_> {
 
     /// Fills the cache up to the rows of `step`, and gives those their heads. Returns what the heads must become.
     fn write_heads(&self, step: &Step, layer: usize) -> Result<Vec<Vec<f64>>> {
-        let (rng, config) = (&mut Rng::with_seed(4), &self.decoder.kernels.config);
-        let (shape, dim) = (&config.shape, config.shape.head_dim);
-        for (kind, scale) in [(Keys, 2.0), (Values, 1.0)] {
+        let (rng, program, attend) = (&mut Rng::with_seed(4), self.decoder.program(), self.attend_of(layer));
+        let (shape, dim) = (program.cache.heads, program.cache.heads.head_dim);
+        for (kind, scale) in [(Keys(attend.group), 2.0), (Values(attend.group), 1.0)] {
             for chunk in &step.chunks {
-                for (&block, first) in step.table(chunk).iter().zip((0..).step_by(BLOCK_TOKENS)) {
+                for (&block, first) in step.table(chunk, attend.group).iter().zip((0..).step_by(BLOCK_TOKENS)) {
                     let filled = chunk.position.saturating_sub(first).min(BLOCK_TOKENS);
                     let mut pages = random_rows(rng, shape.kv_heads, filled * dim, scale);
                     pages.iter_mut().for_each(|page| page.resize(BLOCK_TOKENS * dim, f64::NAN));
-                    self.write_rows(kind, layer, block as usize * shape.kv_heads, &pages)?;
+                    self.write_rows(kind, attend.copy, block as usize * shape.kv_heads, &pages)?;
                 }
             }
         }
@@ -103,23 +109,24 @@ impl SelfTest<'_> {
         let parts = [(shape.query_width(), 4.0), (shape.kv_width(), 2.0), (shape.kv_width(), 1.0)];
         let rows: Vec<_> =
             step.tokens.iter().map(|_| parts.map(|(width, scale)| random(rng, width, scale)).concat()).collect();
-        let biases = random_rows(rng, shape.qkv_width(), 1, if shape.qkv_bias { 0.25 } else { 0.0 });
+        let biases = random_rows(rng, shape.qkv_width(), 1, if attend.bias.is_some() { 0.25 } else { 0.0 });
         let norms = [4.0, 2.0].map(|scale| random(rng, dim, scale));
         let positions = || (0..rows.len()).map(|row| step.locate(row).1);
         self.write_rows(Qkv, 0, 0, &rows)?;
-        self.write_rows(Rotation, 0, 0, &positions().map(|at| self.rotation(at, 1.0)).collect::<Vec<_>>())?;
-        shape.qkv_bias.then(|| self.write_rows(QkvBias, layer, 0, &biases)).transpose()?;
-        shape.qk_norm.then(|| self.write_rows(HeadNorm, layer, 0, &norms)).transpose()?;
+        self.write_rows(Rotation, 0, 0, &positions().flat_map(|at| self.rotations(at, 1.0)).collect::<Vec<_>>())?;
+        attend.bias.map(|it| self.write_rows(it.role, it.copy, 0, &biases)).transpose()?;
+        attend.qk_norm.map(|it| self.write_rows(it.role, it.copy, 0, &norms)).transpose()?;
 
         let turn = |(row, position): (&Vec<f64>, usize)| {
             let mut row = reference::add(row, &biases.concat());
             for (index, head) in row.chunks_mut(dim).take(shape.heads + shape.kv_heads).enumerate() {
-                if shape.qk_norm {
+                if attend.qk_norm.is_some() {
                     let scales = &norms[usize::from(index >= shape.heads)];
-                    head.copy_from_slice(&reference::rms_norm(head, scales, config.norm_epsilon));
+                    head.copy_from_slice(&reference::rms_norm(head, scales, program.norm_epsilon));
                 }
-                head.copy_from_slice(&reference::rotate(head, position, &config.rope_frequencies));
+                head.copy_from_slice(&reference::rotate(head, position, &program.ropes[attend.rope].frequencies));
             }
+            row[..shape.query_width()].iter_mut().for_each(|query| *query *= f64::from(attend.query_scale));
             row
         };
         Ok(rows.iter().zip(positions()).map(turn).collect())
@@ -133,13 +140,13 @@ impl SelfTest<'_> {
         turned: &[Vec<f64>],
         mut visit: impl FnMut(&Chunk, usize, [Vec<Vec<f64>>; 2]) -> Result,
     ) -> Result {
-        let &ModelShape { heads, kv_heads, head_dim, .. } = self.decoder.shape();
-        let cached = self.decoder.kernels.formats.cached;
+        let Heads { heads, kv_heads, head_dim } = self.decoder.heads();
+        let (cached, &Attend { group, copy, .. }) = (self.decoder.kernels.formats.cached, self.attend_of(layer));
         let tolerance = Tolerance::of(cached, if cached == Dtype::Fp8 { from_fp8(1) / 2.0 } else { SLACK });
         for (chunk, kv_head) in step.chunks.iter().flat_map(|chunk| (0..kv_heads).map(move |head| (chunk, head))) {
             let check = |kind: BufferKind, head: usize| -> Result<_> {
-                let page = |&block: &u32| self.read_row(kind, layer, block as usize * kv_heads + kv_head);
-                let pages = step.table(chunk).iter().map(page).collect::<Result<Vec<_>>>()?;
+                let page = |&block: &u32| self.read_row(kind, copy, block as usize * kv_heads + kv_head);
+                let pages = step.table(chunk, group).iter().map(page).collect::<Result<Vec<_>>>()?;
                 let mut slots: Vec<Vec<f64>> =
                     pages.iter().flat_map(|it| it.chunks(head_dim)).map(<[_]>::to_vec).collect();
                 let own: Range<usize> = head * head_dim..(head + 1) * head_dim;
@@ -151,7 +158,11 @@ impl SelfTest<'_> {
                 self.ensure(is_untouched, || format!("{kind:?} were cached past the end of a sequence"))?;
                 Ok(slots)
             };
-            visit(chunk, kv_head, [check(Keys, heads + kv_head)?, check(Values, heads + kv_heads + kv_head)?])?;
+            visit(
+                chunk,
+                kv_head,
+                [check(Keys(group), heads + kv_head)?, check(Values(group), heads + kv_heads + kv_head)?],
+            )?;
         }
         Ok(())
     }

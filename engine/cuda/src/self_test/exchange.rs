@@ -1,6 +1,7 @@
 //! The sums and the logits that several GPUs exchange. Every rank must be here at once, and allocate nothing.
 
-use plimsoll_plan::BufferKind::{Head, Logits, Projected};
+use plimsoll_model::Projection;
+use plimsoll_model::Value::{Logits, Projected};
 use plimsoll_plan::Dtype::F32;
 
 use super::values::{Tolerance, read, repeat, write};
@@ -33,7 +34,7 @@ pub(crate) fn check_exchanges(decoder: &Decoder) -> Result {
         compare(what, arena.row(Projected, 0, rows - 1), sums.collect())?;
     }
 
-    let width = arena.buffer(Head).rows;
+    let width = decoder.gemm(Projection::Head, 1).outputs;
     write(gpu.stream, arena.address(Logits), F32, part(gpu.rank(), width))?;
     decoder.gather_logits(1)?;
     compare(

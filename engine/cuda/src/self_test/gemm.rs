@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
+use plimsoll_model::Projection;
 use plimsoll_packed::{PANEL, header, int8, vectors};
 use plimsoll_plan::Buffer;
 
@@ -13,11 +14,12 @@ use super::{SelfTest, reference};
 use crate::batch::bucket;
 use crate::error::Result;
 use crate::gemm::{Epilogue, Gemm, WeightFormat};
-use crate::projection::Projection;
+use crate::projection::GemmBuffers;
 use crate::variants::{Operation, Variant};
 
 const ROW_PERIOD: usize = 7;
-const PANEL_PERIOD: usize = 5;
+/// The first that tells one expert from the next.
+const PANEL_PERIODS: [usize; 3] = [5, 11, 13];
 /// The rows of the largest tile, and those of one mma.
 const TILE_ROWS: usize = 128;
 const FRAGMENT_ROWS: usize = 8;
@@ -64,7 +66,8 @@ impl SelfTest<'_> {
         magnitude: f64,
         mut word: impl FnMut(usize) -> u32,
     ) -> Result<KnownGemm> {
-        let (arena, ([weights, input, _], _)) = (&self.decoder.arena, self.decoder.buffers(projection));
+        let (arena, GemmBuffers { weights, input, experts, .. }) =
+            (&self.decoder.arena, self.decoder.gemms[&projection]);
         let Gemm { inputs, outputs, input_pitch, .. } = self.decoder.gemm(projection, 1);
         let row_size = |buffer: &Buffer| buffer.value_size * buffer.width;
 
@@ -79,7 +82,10 @@ impl SelfTest<'_> {
             arena.buffer(input).size(),
         )?;
 
-        let (panel_size, panels) = (row_size(arena.buffer(weights)) * PANEL, PANEL_PERIOD.min(outputs / PANEL));
+        let period =
+            PANEL_PERIODS.into_iter().find(|period| experts.is_none() || !(outputs / PANEL).is_multiple_of(*period));
+        let panels = period.unwrap_or(PANEL_PERIODS[0]).min(arena.buffer(weights).rows / PANEL);
+        let panel_size = row_size(arena.buffer(weights)) * PANEL;
         let mut sums = vec![Vec::new(); rows.len()];
         for index in 0..panels {
             let panel: Vec<u32> = (0..panel_size.as_usize() / size_of::<u32>()).map(|at| word(at / PANEL)).collect();
@@ -107,10 +113,39 @@ impl SelfTest<'_> {
         }
     }
 
+    /// What a `row` of the input gives, with the weights of an `expert` if there are any, where the output held `before`.
+    pub(super) fn finish(&self, known: &KnownGemm, row: usize, expert: usize, before: f64) -> Vec<f64> {
+        let (Gemm { outputs, epilogue, .. }, sums) =
+            (self.decoder.gemm(known.projection, 1), &known.sums[row % known.sums.len()]);
+        let whole: Vec<f64> = sums.iter().copied().cycle().skip(expert * outputs % sums.len()).take(outputs).collect();
+        match epilogue {
+            Epilogue::Accumulate => whole.into_iter().map(|sum| sum + before).collect(),
+            Epilogue::Swiglu => {
+                reference::gated(self.decoder.program().gate, &whole[..outputs / 2], &whole[outputs / 2..])
+            }
+            Epilogue::Store | Epilogue::StoreF32 => whole,
+        }
+    }
+
+    pub(super) fn tolerance(&self, known: &KnownGemm, is_ours: bool) -> Tolerance {
+        let Gemm { inputs, epilogue, .. } = self.decoder.gemm(known.projection, 1);
+        let format = self.locate(self.decoder.gemms[&known.projection].output, 0, 0).2;
+        let Tolerance { relative, absolute } =
+            Tolerance::of(format, SLACK * known.magnitude * (inputs as f64 / 1000.0).max(1.0));
+        // In SwiGLU each half magnifies the other's error, and after cuBLASLt both have been rounded.
+        let rounded = if is_ours { 0.0 } else { rounding(format) };
+        match epilogue {
+            Epilogue::Swiglu => {
+                Tolerance { relative: relative + 3.0 * rounded, absolute: 4.0 * absolute + 2.0 * rounded }
+            }
+            Epilogue::Store | Epilogue::StoreF32 | Epilogue::Accumulate => Tolerance { relative, absolute },
+        }
+    }
+
     pub(crate) fn check_gemm(&self, known: &KnownGemm, variant: Variant, rows: usize) -> Result {
-        let (decoder, &KnownGemm { projection, ref sums, magnitude, .. }) = (self.decoder, known);
-        let Gemm { inputs, outputs, output_pitch, epilogue, .. } = decoder.gemm(projection, rows);
-        let (([_, _, output], _), most_rows) = (decoder.buffers(projection), decoder.most_rows(projection));
+        let (decoder, projection) = (self.decoder, known.projection);
+        let Gemm { output_pitch, .. } = decoder.gemm(projection, rows);
+        let (output, most_rows) = (decoder.gemms[&projection].output, decoder.most_rows(projection));
         let (start, _, format) = self.locate(output, 0, 0);
         let (row_size, is_ours) = (format.size() * output_pitch, matches!(variant, Variant::Tiled(..)));
         let first_untouched = if is_ours { rows } else { bucket(rows, most_rows) };
@@ -119,24 +154,9 @@ impl SelfTest<'_> {
 
         decoder.project(&decoder.launcher(decoder.batcher.decoding(0)), projection, variant, 0, rows)?;
 
-        let mut tolerance = Tolerance::of(format, SLACK * magnitude * (inputs as f64 / 1000.0).max(1.0));
-        if epilogue == Epilogue::Swiglu {
-            // Each half magnifies the other's error, and after cuBLASLt both have been rounded.
-            let rounded = if is_ours { 0.0 } else { rounding(format) };
-            tolerance = Tolerance {
-                relative: tolerance.relative + 3.0 * rounded,
-                absolute: 4.0 * tolerance.absolute + 2.0 * rounded,
-            };
-        }
-        let finish = |sums: &Vec<f64>| {
-            let whole: Vec<f64> = sums.iter().copied().cycle().take(outputs).collect();
-            match epilogue {
-                Epilogue::Accumulate => whole.into_iter().map(|sum| sum + filler).collect(),
-                Epilogue::Swiglu => reference::swiglu(&whole[..outputs / 2], &whole[outputs / 2..]),
-                Epilogue::Store | Epilogue::StoreF32 => whole,
-            }
-        };
-        let expected = known.results.get_or_init(|| sums.iter().map(finish).collect());
+        let tolerance = self.tolerance(known, is_ours);
+        let expected =
+            known.results.get_or_init(|| (0..known.sums.len()).map(|row| self.finish(known, row, 0, filler)).collect());
         for row in if self.is_strict { (0..rows).collect() } else { sampled(rows) } {
             let expected = &expected[row % expected.len()];
             let got = read(self.stream, start + row_size * row, format, expected.len())?;

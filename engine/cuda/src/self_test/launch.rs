@@ -1,6 +1,7 @@
 //! Kernels that overlap must give the very bits that they give in turn, where each has been checked already.
 
-use plimsoll_plan::BufferKind::*;
+use plimsoll_model::Value::{Logits, Residual};
+use plimsoll_plan::BufferKind::{ExpertHidden, ExpertOutput, GemmWorkspace, Partials, Rotation};
 use plimsoll_scheduler::{Choice, Readout};
 
 use super::SelfTest;
@@ -24,7 +25,7 @@ impl SelfTest<'_> {
             let [serial, overlapping] = [Variant::Plain, variant].map(|variant| {
                 let mut choices = choices.clone();
                 choices.0.insert((Operation::Launch, work.rows), variant);
-                move || self.decoder.enqueue(&choices, work, 1)
+                move || self.decoder.enqueue(&choices, work, self.decoder.program().distinct_layers())
             });
             // This also loads the kernels' code, which a capture must not.
             let expected = self.results_of(serial, last)?;
@@ -40,7 +41,9 @@ impl SelfTest<'_> {
     /// A kernel that reads too soon finds NaN, and not the right values that the run before has left.
     fn results_of(&self, enqueue: impl Fn() -> Result, last: usize) -> Result<Vec<f64>> {
         let arena = &self.decoder.arena;
-        for kind in [Residual, Normed, Rotation, Qkv, Partials, Attended, GateUp, GemmWorkspace, Logits] {
+        let values = self.decoder.program().values.iter().map(|spec| spec.value.into());
+        let scratch = [Rotation, Partials, GemmWorkspace, ExpertHidden, ExpertOutput];
+        for kind in scratch.into_iter().filter(|&kind| arena.has(kind)).chain(values) {
             self.stream.fill(arena.address(kind), arena.buffer(kind).size(), 0xff)?;
         }
         self.rig.cache.zero(self.stream)?;

@@ -3,6 +3,7 @@
 
 mod attention;
 mod exchange;
+mod experts;
 mod gemm;
 mod launch;
 mod noise;
@@ -60,8 +61,12 @@ impl<'a> SelfTest<'a> {
         let (start, gpu) = (Instant::now(), &self.decoder.kernels.gpu);
         let mut passed = loop {
             let failed = report.failed.len();
-            let passed =
-                Operation::all().map(|operation| self.test(operation, choices, report)).sum::<Result<usize>>()?;
+            let passed = self
+                .decoder
+                .operations()
+                .into_iter()
+                .map(|operation| self.test(operation, choices, report))
+                .sum::<Result<usize>>()?;
             // A kernel that has failed may have passed on an earlier matrix, where it must not serve either.
             if report.failed.len() == failed {
                 break passed;
@@ -136,6 +141,10 @@ impl<'a> SelfTest<'a> {
                 let known = known.expect("its weights are written first");
                 ragged.into_iter().chain([rows]).try_for_each(|rows| self.check_gemm(known, variant, rows))
             }
+            // One row has its inputs split.
+            Operation::Experts => [1, 2 * self.decoder.expert_tiling(variant).rows + 3]
+                .into_iter()
+                .try_for_each(|rows| self.check_experts(variant, rows)),
             Operation::Launch => self.check_launch(variant, choices),
         }
     }
@@ -156,7 +165,8 @@ impl<'a> SelfTest<'a> {
     }
 
     /// Where a row is, how wide it is, and what format it has.
-    fn locate(&self, kind: BufferKind, copy: usize, row: usize) -> (Address, usize, Dtype) {
+    fn locate(&self, kind: impl Into<BufferKind>, copy: usize, row: usize) -> (Address, usize, Dtype) {
+        let kind = kind.into();
         let (formats, arena) =
             (self.decoder.kernels.formats, if kind.is_cache() { &self.rig.cache } else { &self.decoder.arena });
         let format = match arena.buffer(kind).value_size == Dtype::F32.size() {
@@ -168,19 +178,26 @@ impl<'a> SelfTest<'a> {
     }
 
     /// Writes rows from `first` on, and pads each with zeros.
-    pub(crate) fn write_rows(&self, kind: BufferKind, copy: usize, first: usize, rows: &[Vec<f64>]) -> Result {
+    pub(crate) fn write_rows(
+        &self,
+        kind: impl Into<BufferKind>,
+        copy: usize,
+        first: usize,
+        rows: &[Vec<f64>],
+    ) -> Result {
         let (address, width, format) = self.locate(kind, copy, first);
         let values = rows.iter().flat_map(|row| row.iter().copied().chain(std::iter::repeat(0.0)).take(width));
         write(self.stream, address, format, values)
     }
 
-    pub(crate) fn read_row(&self, kind: BufferKind, copy: usize, row: usize) -> Result<Vec<f64>> {
+    pub(crate) fn read_row(&self, kind: impl Into<BufferKind>, copy: usize, row: usize) -> Result<Vec<f64>> {
         let (address, width, format) = self.locate(kind, copy, row);
         read(self.stream, address, format, width)
     }
 
     /// A row must be `expected` as its format rounds that, give or take `slack`.
-    fn compare_row(&self, kind: BufferKind, row: usize, expected: &[f64], slack: f64) -> Result {
+    fn compare_row(&self, kind: impl Into<BufferKind>, row: usize, expected: &[f64], slack: f64) -> Result {
+        let kind = kind.into();
         let tolerance = Tolerance::of(self.locate(kind, 0, row).2, slack);
         self.compare(format_args!("row {row} of {kind:?}"), &self.read_row(kind, 0, row)?, expected, tolerance)
     }

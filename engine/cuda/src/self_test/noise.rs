@@ -1,6 +1,8 @@
 //! Operands to be timed on. Zeros draw less power than real values, and so would run faster.
 
-use plimsoll_plan::BufferKind::*;
+use plimsoll_model::Value::{Logits, RouterLogits};
+use plimsoll_model::{Projection, Role};
+use plimsoll_plan::BufferKind::{Keys, Rotation, Values};
 
 use super::SelfTest;
 use super::values::{random_rows, repeat};
@@ -8,27 +10,43 @@ use crate::error::Result;
 use crate::rig::Rig;
 use crate::variants::Operation;
 
+/// How many rows of router logits differ. Rows that all went to the same experts would flatter the largest tile.
+const ROUTER_PERIOD: usize = 251;
+
 /// Fills what `operation` reads, in every layer.
 pub(crate) fn fill_with_noise(rig: &Rig, operation: Operation) -> Result {
     let (test, rng) = (SelfTest::new(rig), &mut fastrand::Rng::with_seed(1));
     let (arena, stream) = (&rig.decoder.arena, test.stream);
-    if let Operation::Gemm(projection) = operation {
-        let (weights, _) = (arena.buffer(rig.decoder.buffers(projection).0[0]), test.write_gemm(projection)?);
+    let fill_weights = |projection| {
+        let (weights, _) = (arena.buffer(rig.decoder.gemms[&projection].weights), test.write_gemm(projection)?);
         let copy = |layer| stream.copy(arena.copy(weights.kind, layer), arena.address(weights.kind), weights.size());
-        return (1..weights.copies).try_for_each(copy);
-    }
-    // Every token of a timed step is the first.
-    test.write_rows(Embedding, 0, 0, &random_rows(rng, 1, arena.buffer(Embedding).width, 1.0))?;
-    for kind in [Norm, Residual, Qkv, GateUp, Rotation, Logits, Keys, Values] {
+        (1..weights.copies).try_for_each(copy)
+    };
+    let kinds = match operation {
+        Operation::Gemm(projection) => return fill_weights(projection),
+        Operation::Experts => {
+            [Projection::ExpertGateUp, Projection::ExpertDown].into_iter().try_for_each(fill_weights)?;
+            vec![RouterLogits.into()]
+        }
+        _ => {
+            // Every token of a timed step is the first.
+            test.write_rows(Role::Embedding, 0, 0, &random_rows(rng, 1, arena.buffer(Role::Embedding).width, 1.0))?;
+            let values = rig.decoder.program().values.iter().map(|spec| spec.value.into());
+            let cache = rig.decoder.program().cache.groups().flat_map(|(group, _)| [Keys(group), Values(group)]);
+            [Role::Norm.into(), Rotation].into_iter().chain(values).chain(cache).collect()
+        }
+    };
+    for kind in kinds {
         let buffer = if kind.is_cache() { &rig.cache } else { arena }.buffer(kind);
-        let row = match kind {
+        let period = if kind == RouterLogits.into() { ROUTER_PERIOD.min(buffer.rows) } else { 1 };
+        let rows = match kind {
             // Half a right angle, which keeps the queries as large as they are however often they are turned.
             Rotation => vec![vec![0.5f64.sqrt(); buffer.width]],
-            _ => random_rows(rng, 1, buffer.width, if kind == Logits { 8.0 } else { 1.0 }),
+            _ => random_rows(rng, period, buffer.width, if kind == Logits.into() { 8.0 } else { 1.0 }),
         };
         for copy in 0..buffer.copies {
-            test.write_rows(kind, copy, 0, &row)?;
-            repeat(stream, test.locate(kind, copy, 0).0, buffer.value_size * buffer.width, buffer.size())?;
+            test.write_rows(kind, copy, 0, &rows)?;
+            repeat(stream, test.locate(kind, copy, 0).0, buffer.value_size * buffer.width * period, buffer.size())?;
         }
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! The arithmetic of a decoder in `f64`, the plain way.
 
+use plimsoll_model::Gate;
 use plimsoll_protocol::{Penalties, Sampling, TokenId};
 
 pub(crate) fn dot(one: &[f64], other: &[f64]) -> f64 {
@@ -15,8 +16,20 @@ pub(crate) fn rms_norm(input: &[f64], scales: &[f64], epsilon: f32) -> Vec<f64> 
     input.iter().zip(scales).map(|(value, scale)| value / root * scale).collect()
 }
 
-pub(crate) fn swiglu(gate: &[f64], up: &[f64]) -> Vec<f64> {
-    gate.iter().zip(up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect()
+pub(crate) fn gated(activation: Gate, gate: &[f64], up: &[f64]) -> Vec<f64> {
+    let activate = |x: f64| match activation {
+        Gate::Silu => x / (1.0 + (-x).exp()),
+        Gate::GeluTanh => x / 2.0 * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+    };
+    gate.iter().zip(up).map(|(gate, up)| activate(*gate) * up).collect()
+}
+
+/// The experts that a row goes to, best first, and their weights.
+pub(crate) fn route(logits: &[f64], top_k: usize, renormalizes: bool) -> (Vec<usize>, Vec<f64>) {
+    let (chosen, all) = (ranking(logits)[..top_k].to_vec(), log_softmax(logits));
+    let total = if renormalizes { chosen.iter().map(|&expert| all[expert].exp()).sum() } else { 1.0 };
+    let weights = chosen.iter().map(|&expert| all[expert].exp() / total).collect();
+    (chosen, weights)
 }
 
 /// Turns each of `heads`. The angles are rounded to `f32`, as they are in training.

@@ -1,7 +1,9 @@
 //! The sampler, against sorting.
 
 use fastrand::Rng;
-use plimsoll_plan::BufferKind::{Alternatives, CachedTokens, Drawn, Logits};
+use plimsoll_model::CacheGroup;
+use plimsoll_model::Value::Logits;
+use plimsoll_plan::BufferKind::{Alternatives, CachedTokens, Drawn};
 use plimsoll_plan::MAX_TOP_LOGPROBS;
 use plimsoll_protocol::{Penalties, Sampling, TokenId};
 use plimsoll_scheduler::{Choice, Mask, Readout, Steering};
@@ -44,7 +46,7 @@ impl Case {
 impl SelfTest<'_> {
     /// The likely tokens have the same logits in any vocabulary, so that no model has a draw that rounding could tip.
     pub(super) fn check_sampler(&self) -> Result {
-        let (rng, vocab) = (&mut Rng::with_seed(9), self.decoder.shape().vocab);
+        let (rng, vocab) = (&mut Rng::with_seed(9), self.decoder.program().vocab);
         let mut logits: Vec<f64> = (0..vocab).map(|_| f64::from(-20.0 - rng.f32())).collect();
         let likely: Vec<TokenId> =
             (0..vocab).rev().step_by((vocab / LIKELY).max(1)).take(LIKELY).map(|it| it as TokenId).collect();
@@ -69,7 +71,7 @@ impl SelfTest<'_> {
     pub(crate) fn check_draws(&self, cases: &[Case]) -> Result<usize> {
         let (rng, arena, limits) = (&mut Rng::with_seed(7), &self.decoder.arena, &self.rig.limits);
         let mut step = step_within(limits, &vec![(HISTORY - 1, 1); cases.len()]);
-        let (cases, vocab) = (&cases[..step.chunks.len()], self.decoder.shape().vocab);
+        let (cases, vocab) = (&cases[..step.chunks.len()], self.decoder.program().vocab);
         let alternatives = |row: usize| [MAX_TOP_LOGPROBS, 0, 3][row % 3].min(vocab);
         let readout =
             |(row, case): (usize, &Case)| Readout { row, choice: case.choice, logprobs: Some(alternatives(row)) };
@@ -84,7 +86,10 @@ impl SelfTest<'_> {
         for (row, (chunk, ranking)) in step.chunks.iter().zip(&rankings).enumerate() {
             let history: Vec<_> =
                 (0..=chunk.position).map(|_| ranking[rng.usize(..LIKELY.min(vocab))] as TokenId).collect();
-            history.iter().enumerate().for_each(|(position, &token)| cached[step.slot(chunk, position)] = token);
+            history
+                .iter()
+                .enumerate()
+                .for_each(|(position, &token)| cached[step.slot(chunk, CacheGroup::Paged, position)] = token);
             histories.push(history);
             let padding = vec![f64::NAN; arena.buffer(Logits).width - vocab];
             self.write_rows(Logits, 0, row, &[[&cases[row].logits[..], &padding].concat()])?;

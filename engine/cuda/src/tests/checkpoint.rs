@@ -4,21 +4,22 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use half::bf16;
-use plimsoll_checkpoint::{ModelConfig, Weights};
+use plimsoll_checkpoint::Weights;
+use plimsoll_model::{Model, ModelShape};
 use plimsoll_packed::{PANEL, int8};
-use plimsoll_plan::{HostLimit, ModelShape, Planned, Quantization, Sizing, Tokens};
+use plimsoll_plan::{HostLimit, Planned, Quantization, Sizing, Tokens};
 use plimsoll_protocol::{Failure, TokenId};
 use plimsoll_scheduler::Backend;
 use safetensors::tensor::TensorView;
 use serde_json::json;
 
-use super::reference::{add, attend, dot, rms_norm, rotate, swiglu};
+use super::reference::{add, attend, dot, gated, rms_norm, rotate};
 use super::{INT8, RAGGED};
 use crate::self_test::values::random;
 use crate::{Gpu, Loader, Settings, WarmedUp};
 
 pub(super) struct Checkpoint {
-    pub config: ModelConfig,
+    pub model: Model,
     pub weights: Weights,
     quantize: Option<Quantization>,
     /// Each with its dimensions.
@@ -46,7 +47,7 @@ impl Checkpoint {
     /// With `edit` applied to the embedding table.
     pub(super) fn edited(edit: impl Fn(&mut [f64])) -> Self {
         let ModelShape { layers, hidden, intermediate, heads, kv_heads, head_dim, vocab, .. } = RAGGED;
-        let (query, kv) = (RAGGED.query_width(), RAGGED.kv_width());
+        let (query, kv) = (RAGGED.attention().query_width(), RAGGED.attention().kv_width());
         let (rng, mut tensors) = (&mut fastrand::Rng::with_seed(11), BTreeMap::new());
         let mut add = |name: &str, dimensions: &[usize], scale| {
             let mut values = random(rng, dimensions.iter().product(), scale);
@@ -85,8 +86,8 @@ impl Checkpoint {
             (name, TensorView::new(safetensors::Dtype::BF16, dimensions.clone(), bytemuck::cast_slice(stored)).unwrap())
         });
         fs::write(folder.path().join("model.safetensors"), safetensors::serialize(views, None).unwrap()).unwrap();
-        let config = ModelConfig::read(folder.path()).unwrap();
-        Self { weights: Weights::open(folder.path(), &config.shape).unwrap(), config, quantize: None, tensors }
+        let (model, weights) = plimsoll_checkpoint::open(folder.path()).unwrap();
+        Self { model, weights, quantize: None, tensors }
     }
 
     /// Its steps hold more readouts than the logits tile, and its cache is small enough to fill.
@@ -99,12 +100,12 @@ impl Checkpoint {
             quantize: self.quantize,
             ..Sizing::default()
         };
-        plimsoll_plan::plan_on(&self.config.shape, &sizing, HostLimit::Unknown, gpu.map(Gpu::card)).unwrap()
+        plimsoll_plan::plan_on(&self.model, &sizing, HostLimit::Unknown, gpu.map(Gpu::card)).unwrap()
     }
 
     pub(super) fn warm_up(&self, gpu: &Gpu, settings: &Settings) -> Result<WarmedUp, Failure> {
-        let (Self { config, weights, .. }, Planned { plan, layout, .. }) = (self, &self.plan(Some(gpu)));
-        Loader { gpu, config, weights, layout, limits: &plan.limits, settings, on_progress: &mut |_| {} }.load()
+        let (Self { model, weights, .. }, Planned { plan, layout, .. }) = (self, &self.plan(Some(gpu)));
+        Loader { gpu, model, weights, layout, limits: &plan.limits, settings, on_progress: &mut |_| {} }.load()
     }
 
     /// With no warning, or a broken variant would go unseen behind the plain one.
@@ -116,7 +117,7 @@ impl Checkpoint {
 
     /// The logits after each of `tokens`.
     pub(super) fn logits(&self, tokens: &[TokenId]) -> Vec<Vec<f64>> {
-        let ModelConfig { shape, norm_epsilon, rope_frequencies, .. } = &self.config;
+        let (shape, Model { norm_epsilon, ropes, gate: activation, .. }) = (RAGGED, &self.model);
         let tensor = |name: &str| &self.tensors[&format!("{name}.weight")].1;
         let norm = |name: &str, input: &[f64]| rms_norm(input, tensor(name), *norm_epsilon);
         let project = |name: &str, input: &[f64]| -> Vec<f64> {
@@ -128,7 +129,7 @@ impl Checkpoint {
             for (layer, (keys, values)) in cache.iter_mut().enumerate() {
                 let name = |part| format!("model.layers.{layer}.{part}");
                 let normed = norm(&name("input_layernorm"), &residual);
-                let turned = |part| rotate(&project(&name(part), &normed), position, rope_frequencies);
+                let turned = |part| rotate(&project(&name(part), &normed), position, &ropes[0].frequencies);
                 keys.push(turned("self_attn.k_proj"));
                 values.push(project(&name("self_attn.v_proj"), &normed));
                 let attended = attend(&turned("self_attn.q_proj"), keys, values, shape.head_dim);
@@ -136,7 +137,7 @@ impl Checkpoint {
 
                 let normed = norm(&name("post_attention_layernorm"), &residual);
                 let [gate, up] = ["mlp.gate_proj", "mlp.up_proj"].map(|part| project(&name(part), &normed));
-                residual = add(&residual, &project(&name("mlp.down_proj"), &swiglu(&gate, &up)));
+                residual = add(&residual, &project(&name("mlp.down_proj"), &gated(*activation, &gate, &up)));
             }
             project("lm_head", &norm("model.norm", &residual))
         };

@@ -13,7 +13,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, thread};
 
-use plimsoll_plan::{Architecture, Dtype, ModelShape, Quantization, Tokens};
+use plimsoll_model::{Model, ModelShape};
+use plimsoll_plan::{Architecture, Dtype, Quantization, Tokens};
+use serde_json::json;
 
 use crate::compile::Formats;
 use crate::self_test::reference;
@@ -51,12 +53,33 @@ const PACKED_SHAPES: [ModelShape; 2] = [
 const INT8_SHAPES: [ModelShape; 2] =
     [ModelShape { intermediate: 590, ..RAGGED }, ModelShape { dtype: Dtype::F16, ..RAGGED }];
 
+/// Gemma 3: heads in two parts, two rotary embeddings, GELU, and a norm of each update.
+fn gemma(head_dim: usize) -> Model {
+    let config = json!({
+        "model_type": "gemma3_text", "num_hidden_layers": 2, "hidden_size": 70, "intermediate_size": 45,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": head_dim, "vocab_size": 301, "dtype": "bfloat16",
+        "sliding_window": 83, "sliding_window_pattern": 2, "query_pre_attn_scalar": 400,
+    });
+    Model::from_config(&config).unwrap()
+}
+
+/// `shape` with experts, whose softmax is over all of them if their `count` is odd.
+fn with_experts(shape: ModelShape, count: usize, top_k: usize) -> Model {
+    let mut config = json!(shape.config());
+    let experts = json!({
+        "model_type": "qwen3_moe", "num_experts": count, "num_experts_per_tok": top_k,
+        "moe_intermediate_size": shape.intermediate, "norm_topk_prob": count.is_multiple_of(2),
+    });
+    config.as_object_mut().unwrap().extend(experts.as_object().unwrap().clone());
+    Model::from_config(&config).unwrap()
+}
+
 const INT8: Option<Quantization> = Some(Quantization::Int8);
 
-/// The formats that a card runs `shape` in, if its cache is wanted in `cached`.
-fn formats(shape: &ModelShape, cached: Dtype, on: Architecture) -> Formats {
+/// The formats that a card runs `model` in, if its cache is wanted in `cached`.
+fn formats(model: &Model, cached: Dtype, on: Architecture) -> Formats {
     let cached = if cached == Dtype::Fp8 { cached } else { on.format_for(cached) };
-    Formats { activation: on.format_for(shape.dtype), cached, quantize: None }
+    Formats { activation: on.format_for(model.dtype), cached, quantize: None }
 }
 
 /// Shapes that between them take every path through the kernels, each with the format of its cache.
@@ -68,6 +91,17 @@ const SHAPES: [(ModelShape, Dtype); 4] = [
     (ModelShape { heads: 20, kv_heads: 1, head_dim: 48, dtype: Dtype::F16, qk_norm: true, ..BIASED }, Dtype::Bf16),
     (ModelShape { heads: 8, head_dim: 32, ..BIASED }, Dtype::Fp8),
 ];
+
+/// Each with a window in its first layer: more than a tile of keys, and not whole blocks.
+fn models() -> Vec<(Model, Dtype)> {
+    let windowed = |(shape, cached): (ModelShape, Dtype)| {
+        let mut model = Model { norm_epsilon: 1e-2, ..shape.model() };
+        model.attentions_mut().take(1).for_each(|attention| attention.window = Some(Tokens(83)));
+        model.ropes[0].gain = 1.25;
+        (model, cached)
+    };
+    SHAPES.map(windowed).into_iter().chain([(gemma(256), Dtype::Bf16)]).collect()
+}
 
 fn is_real() -> bool {
     env::var(WHICH_GPU).is_ok_and(|which| which == "real")

@@ -118,10 +118,11 @@ fn check_draw(token: usize, logits: &[f64], sampling: &Sampling, uniform: f64, t
 #[test]
 fn the_cpu_serves_as_the_reference_does() {
     let model = Checkpoint::new();
-    let (Checkpoint { config, weights, .. }, planned) = (&model, model.plan(None));
+    let (Checkpoint { model: description, weights, .. }, planned) = (&model, model.plan(None));
     let (layout, kernels) = (&planned.layout, plimsoll_cpu::Kernels::best());
     let backend =
-        plimsoll_cpu::Loader { config, weights, layout, kernels, threads: 1, on_progress: &mut |_| {} }.load();
+        plimsoll_cpu::Loader { model: description, weights, layout, kernels, threads: 1, on_progress: &mut |_| {} }
+            .load();
     serves_as_the_reference_does(&model, &planned.plan, backend.unwrap(), 0.01);
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use crate::compile::{Program, cache};
+use crate::compile::{Unit, cache};
 use crate::decoder::Decoder;
 use crate::error::Result;
 use crate::gemm::Blas;
@@ -23,12 +23,11 @@ pub(super) struct Cache<'a> {
 
 impl<'a> Cache<'a> {
     pub(super) fn open(decoder: &'a Decoder, folder: Option<&'a Path>) -> Result<Self> {
-        let Kernels { gpu, config, formats, .. } = &decoder.kernels;
-        let (shape, has_peers) = (&config.shape, decoder.peers.is_some());
+        let Kernels { gpu, program, formats, .. } = &decoder.kernels;
+        let (shape, has_peers) = ((&program.params, program.cache, program.experts().next()), decoder.peers.is_some());
         let setting = format!("{gpu} {} {} {shape:?} {formats:?} {has_peers}", gpu.multiprocessors(), Blas::version()?);
-        let programs: String =
-            Program::needed(shape, *formats, gpu.card().architecture).map(|it| it.file_name()).collect();
-        let file = format!("choices-{}", cache::digest([&*setting, &*programs]));
+        let units: String = Unit::needed(program, *formats, gpu.card().architecture).map(|it| it.file_name()).collect();
+        let file = format!("choices-{}", cache::digest([&*setting, &*units]));
         let read = || serde_json::from_slice(&cache::read(folder?, &file)?).ok();
         Ok(Self { decoder, folder, entries: read().unwrap_or_default(), file, has_changed: false })
     }

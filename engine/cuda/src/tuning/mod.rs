@@ -46,8 +46,10 @@ pub(crate) fn choose_within(
 
     let mut cache = Cache::open(decoder, settings.kernel_cache.as_deref())?;
     if open.iter().any(|&(operation, rows)| cache.get(operation, rows).is_none()) {
-        Operation::all()
-            .filter(|it| matches!(it, Operation::Launch | Operation::Gemm(_)))
+        decoder
+            .operations()
+            .into_iter()
+            .filter(|it| matches!(it, Operation::Launch | Operation::Experts | Operation::Gemm(_)))
             .try_for_each(|it| fill_with_noise(rig, it))?;
     }
     // Small steps are the quickest to time, and gain the most.

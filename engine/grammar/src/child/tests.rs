@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use plimsoll_checkpoint::{ModelConfig, Tokenizer};
+use plimsoll_checkpoint::{Tokenizer, read_model};
 use plimsoll_plan::{Bytes, GuideBudget, Processor};
 use plimsoll_protocol::{Constraint, RequestId, TokenId};
 use plimsoll_scheduler::Mask;
@@ -123,7 +123,7 @@ fn in_each_kind_of_tokenizer_a_mask_has_exactly_the_tokens_whose_text_fits() {
     let tiny = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny");
     let checkpoints = ["llama3-rope-bf16", "wide-heads-f16"].map(|name| {
         let folder = tiny.join(name);
-        let padded = ModelConfig::read(&folder).unwrap().shape.vocab + 40;
+        let padded = read_model(&folder).unwrap().vocab + 40;
         (Tokenizer::read(&folder).unwrap(), padded, Vocabulary::Checkpoint(folder, padded))
     });
     let stand_in = (Tokenizer::stand_in(320).unwrap(), 320, Vocabulary::StandIn(320));
@@ -184,7 +184,7 @@ fn leaving_out_the_middle_of_long_strings_changes_no_mask() {
     let object = json!({"type": "object", "additionalProperties": either, "minProperties": 1, "maxProperties": 2});
     let schema = json!({"type": "array", "prefixItems": [string(120, 120), object], "items": either, "minItems": 9});
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny/llama3-rope-bf16");
-    let (tokenizer, size) = (Tokenizer::read(&folder).unwrap(), ModelConfig::read(&folder).unwrap().shape.vocab);
+    let (tokenizer, size) = (Tokenizer::read(&folder).unwrap(), read_model(&folder).unwrap().vocab);
     let shortening = setup(&Vocabulary::Checkpoint(folder, size));
     let mut both = [Setup { is_trial: true, ..shortening.clone() }, shortening].map(|it| Matchers::new(&it).unwrap());
     both.iter_mut().for_each(|matchers| matchers.open(ID, Constraint::JsonSchema(schema.to_string())));

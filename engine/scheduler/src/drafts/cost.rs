@@ -1,6 +1,7 @@
 //! What a decode step takes, and what one more row adds to it.
 
-use plimsoll_plan::{Item, ModelShape, Plan};
+use plimsoll_model::Program;
+use plimsoll_plan::{Item, Plan};
 
 /// A model of a decode step's time, in any one unit. Only the ratios matter.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,21 +31,25 @@ mod gpu {
 }
 
 impl StepCost {
-    /// In seconds, for `shape` as it is planned. If that is on GPUs, `gpus` share it.
-    pub fn of(shape: &ModelShape, plan: &Plan, gpus: usize) -> Self {
+    /// In seconds, for a whole model as it is planned. If that is on GPUs, `gpus` share it.
+    pub fn of(program: &Program, plan: &Plan, gpus: usize) -> Self {
         let ledger = plan.device.as_ref().unwrap_or(&plan.host);
         let [weights, cache] = [Item::Weights, Item::KvCache].map(|item| ledger.item(item).0 as f32);
-        let (parameters, layers) = (shape.parameters() as f32, shape.layers as f32);
+        let (counts, layers) = (program.weight_counts(), program.layers.len() as f32);
+        // A row is taken to bring experts of its own, which is so for the small steps that drafts are for.
+        let share = |count: usize| weights * count as f32 / counts.all as f32;
+        let (parameters, routed, weights) =
+            (counts.active() as f32, share(counts.routed), weights - share(counts.experts));
         match plan.device {
             None => Self {
                 fixed: weights / cpu::BYTES_A_SECOND,
-                row: parameters / cpu::MULTIPLICATIONS_A_SECOND,
-                key: 2.0 * layers * shape.query_width() as f32 / cpu::MULTIPLICATIONS_A_SECOND,
+                row: parameters / cpu::MULTIPLICATIONS_A_SECOND + routed / cpu::BYTES_A_SECOND,
+                key: 2.0 * layers * program.cache.heads.query_width() as f32 / cpu::MULTIPLICATIONS_A_SECOND,
                 stall: 0.0,
             },
             Some(_) => Self {
                 fixed: weights / gpu::BYTES_A_SECOND + layers * gpu::SECONDS_TO_START_A_LAYERS_KERNELS,
-                row: parameters / gpus as f32 / gpu::MULTIPLICATIONS_A_SECOND,
+                row: parameters / gpus as f32 / gpu::MULTIPLICATIONS_A_SECOND + routed / gpu::BYTES_A_SECOND,
                 // Each row reads its keys and values for itself.
                 key: cache / plan.limits.kv_tokens.0 as f32 / gpu::BYTES_A_SECOND,
                 stall: gpu::SECONDS_TO_THE_HOST_AND_BACK,

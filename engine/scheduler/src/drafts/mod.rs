@@ -10,7 +10,7 @@ pub use cost::StepCost;
 pub(crate) use lookup::{Index, Lookup};
 use plimsoll_plan::{Limits, Tokens};
 
-use crate::blocks::BlockPool;
+use crate::groups::Pools;
 use crate::sequence::Sequence;
 
 /// Costs and chances are estimates, so a row must be expected to repay this many times its cost.
@@ -73,11 +73,11 @@ impl Drafter {
     }
 
     /// Gives drafts to the sequences of a step that has one row of each, if that is expected to pay.
-    pub(crate) fn draft(&mut self, running: &mut [Sequence], pool: &mut BlockPool) {
+    pub(crate) fn draft(&mut self, running: &mut [Sequence], pools: &mut Pools) {
         let plain = Forecast { tokens: running.len() as f32, cost: self.cost.fixed + self.cost_of_rows(running) };
         let least_gain = self.gather_offers(running, plain);
         let taken = self.choose(plain, plain.cost * (1.0 + least_gain) * MOST_SLOWDOWN);
-        self.offers[..taken].iter().for_each(|offer| running[offer.sequence].lengthen_draft(pool));
+        self.offers[..taken].iter().for_each(|offer| running[offer.sequence].lengthen_draft(pools));
     }
 
     /// Returns how many more tokens the sequence with the least to offer can expect.

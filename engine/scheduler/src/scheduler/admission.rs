@@ -4,6 +4,7 @@ use plimsoll_protocol::{KeyId, RequestId};
 
 use super::Scheduler;
 use crate::claim::{Claim, PATIENCE};
+use crate::groups::Counts;
 use crate::rows;
 use crate::sequence::Sequence;
 use crate::shares::Line;
@@ -84,7 +85,7 @@ impl Scheduler {
 
     fn start(&mut self, id: RequestId, is_overdue: bool) -> Option<usize> {
         let mut sequence = self.dequeue(id)?;
-        sequence.admit(&mut self.pool, if is_overdue { PATIENCE } else { 1 });
+        sequence.admit(&mut self.pools, if is_overdue { PATIENCE } else { 1 });
         self.events.extend(sequence.announce().map(|started| (id, started)));
         self.guide.iter_mut().for_each(|guide| sequence.tell(guide.as_mut()));
         self.shares.start(&sequence);
@@ -112,8 +113,8 @@ impl Scheduler {
         let mut victims = Vec::new();
         if !self.has_slot_and_blocks(id) {
             self.kv_full |= self.has_free_slot() && !self.lacks_guide(id);
-            let blocks = || self.waiting[&id].blocks_lacking(&self.pool);
-            victims = claim.victims(&self.running, &mut self.shares, &self.pool, blocks);
+            let blocks = || self.waiting[&id].blocks_lacking(&self.pools);
+            victims = claim.victims(&self.running, &mut self.shares, &self.pools, blocks);
             if victims.is_empty() {
                 return Err(lack);
             }
@@ -135,7 +136,7 @@ impl Scheduler {
     }
 
     fn has_slot_and_blocks(&self, id: RequestId) -> bool {
-        self.has_free_slot() && self.waiting[&id].blocks_lacking(&self.pool) == 0
+        self.has_free_slot() && self.waiting[&id].blocks_lacking(&self.pools).is_zero()
     }
 
     pub(super) fn has_free_slot(&self) -> bool {
@@ -144,8 +145,8 @@ impl Scheduler {
 
     /// One that only took the last free blocks would soon be pre-empted, and its prefill wasted.
     fn has_room_to_grow(&self, sequence: &Sequence) -> bool {
-        let growth = self.running.iter().chain([sequence]).map(|sequence| sequence.growth(PATIENCE));
-        sequence.blocks_needed().0 + growth.sum::<usize>() <= self.pool.free().0
+        let growth = self.running.iter().chain([sequence]).map(|sequence| sequence.growth(&self.pools, PATIENCE));
+        growth.fold(self.pools.needs(sequence.length()), Counts::plus).minus(self.pools.free()).is_zero()
     }
 
     fn lacks_guide(&self, id: RequestId) -> bool {

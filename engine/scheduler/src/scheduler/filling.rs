@@ -22,7 +22,7 @@ impl Scheduler {
 
         // A prompt has a sure use for the rows and the blocks, so there are no drafts while one could run.
         if may_draft && admits_none && !has_admitted && self.running.iter().all(Sequence::is_decoding) {
-            self.drafter.iter_mut().for_each(|drafter| drafter.draft(&mut self.running, &mut self.pool));
+            self.drafter.iter_mut().for_each(|drafter| drafter.draft(&mut self.running, &mut self.pools));
         }
         rows::divide(&self.running, self.limits.max_step_tokens.0, &mut self.rows);
         for (sequence, &rows) in self.running.iter_mut().zip(&self.rows) {
@@ -35,9 +35,12 @@ impl Scheduler {
 
     /// The oldest never gives way here. One request of full length fits the cache, so that one can always go on.
     fn grow_running(&mut self) {
+        if self.limits.window.is_some() {
+            self.running.iter_mut().for_each(|sequence| sequence.slide(&mut self.pools));
+        }
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.is_fully_scheduled() || sequence.grow(&mut self.pool) {
+            if sequence.is_fully_scheduled() || sequence.grow(&mut self.pools) {
                 index += 1;
                 continue;
             }
@@ -55,7 +58,7 @@ impl Scheduler {
     pub(super) fn preempt(&mut self, place: usize) {
         let mut sequence = self.running.remove(place);
         self.shares.stop(&sequence);
-        sequence.release(&mut self.pool);
+        sequence.release(&mut self.pools);
         self.preempted.push(sequence);
         self.preemptions += 1;
     }

@@ -30,7 +30,7 @@ impl Scheduler {
                 self.open_tokens += usize::from(matches!(event, Event::Output(_)));
                 self.events.push((id, event));
             };
-            match sequence.settle(chunk, readings, draft.len() - accepted, &mut self.pool, report) {
+            match sequence.settle(chunk, readings, draft.len() - accepted, &mut self.pools, report) {
                 Some(finish) => {
                     self.events.push((id, Event::Finished(finish)));
                     ended.push(id);

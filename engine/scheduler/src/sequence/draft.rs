@@ -1,11 +1,10 @@
 //! The guessed tokens that a sequence adds to a step.
 
-use plimsoll_plan::Tokens;
 use plimsoll_protocol::TokenId;
 
 use super::Sequence;
-use crate::blocks::BlockPool;
 use crate::drafts::Index;
+use crate::groups::Pools;
 
 impl Sequence {
     pub(crate) fn look_up(&mut self, index: &mut Index, budget: &mut usize) {
@@ -26,19 +25,13 @@ impl Sequence {
     }
 
     /// Adds one of its guesses to its next chunk, unless that needs a block and none is free.
-    pub(crate) fn lengthen_draft(&mut self, pool: &mut BlockPool) {
-        if self.table.len() < Tokens(self.length() + self.draft + 1).blocks().0 {
-            let Some(block) = pool.allocate() else { return };
-            self.table.push(block);
-        }
-        self.draft += 1;
+    pub(crate) fn lengthen_draft(&mut self, pools: &mut Pools) {
+        self.draft += usize::from(self.tables.grow(pools, self.length() + self.draft + 1));
     }
 
     /// Forgets the rows from position `end` on, whose guesses were wrong, and gives back their blocks.
-    pub(super) fn take_back(&mut self, end: usize, pool: &mut BlockPool) {
+    pub(super) fn take_back(&mut self, end: usize, pools: &mut Pools) {
         (self.computed, self.next_readout) = (end, end + 1);
-        let kept = Tokens(end).blocks().0;
-        pool.release(&self.table[kept..]);
-        self.table.truncate(kept);
+        self.tables.truncate(pools, end);
     }
 }

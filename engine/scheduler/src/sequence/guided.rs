@@ -23,7 +23,7 @@ impl Sequence {
     /// Gives `guide` its constraint, or its latest token, if it is yet to hear of either.
     pub(crate) fn tell(&mut self, guide: &mut dyn Guide) {
         // One that has been pre-empted is opened only once there is room for it.
-        let is_running = !self.table.is_empty();
+        let is_running = !self.tables.is_empty();
         if is_running && let Some(constraint) = self.steerer.open() {
             self.followed = Some(Box::new(constraint.clone()));
             guide.open(self.name(), constraint, self.tokens[self.prompt_length..].to_vec());

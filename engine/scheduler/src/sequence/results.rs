@@ -1,10 +1,9 @@
 //! What a sequence makes of its readings.
 
-use plimsoll_plan::BLOCK_TOKENS;
 use plimsoll_protocol::{Event, Finish, Scored};
 
 use super::Sequence;
-use crate::blocks::BlockPool;
+use crate::groups::Pools;
 use crate::{Chunk, Reading};
 
 impl Sequence {
@@ -14,20 +13,16 @@ impl Sequence {
         chunk: &Chunk,
         readings: &[Reading],
         rejected: usize,
-        pool: &mut BlockPool,
+        pools: &mut Pools,
         mut report: impl FnMut(Event),
     ) -> Option<Finish> {
         let end = chunk.position + chunk.rows.len() - rejected;
         if rejected > 0 {
-            self.take_back(end, pool);
+            self.take_back(end, pools);
         }
         let ending = readings[..readings.len() - rejected].iter().find_map(|reading| self.read(reading, &mut report));
         // If it was pre-empted while the chunk ran, it has no blocks to offer.
-        while self.published < end.min(self.computed) / BLOCK_TOKENS {
-            self.prefix =
-                pool.publish(self.table[self.published], self.prefix, self.tokens.as_chunks().0[self.published]);
-            self.published += 1;
-        }
+        self.tables.publish(pools, &self.tokens[..end.min(self.computed).min(self.tokens.len())]);
         let is_full = self.tokens.len() == self.longest.0 && end >= self.prompt_length;
         ending.or(is_full.then_some(Finish::Length)).or_else(|| self.constraint_ending())
     }

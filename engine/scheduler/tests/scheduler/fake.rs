@@ -6,24 +6,25 @@
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use plimsoll_model::CacheGroup::{self, Paged, Window};
 use plimsoll_plan::{BLOCK_TOKENS, Limits, Tokens};
 use plimsoll_protocol::{Failure, TokenId};
-use plimsoll_scheduler::{Backend, Choice, Reading, Steering, Step};
+use plimsoll_scheduler::{Backend, Choice, Chunk, Reading, Steering, Step};
 
 pub const VOCAB: usize = 50;
 /// With this seed or a greater one, the output goes round three tokens, but for a slip now and then.
 pub const REPETITIVE_SEED: u64 = 2;
 
 pub struct FakeBackend {
-    limits: Limits,
-    /// For each slot, a hash of its token and all before it, as a real key depends on them all.
-    cache: Vec<u64>,
+    pub limits: Limits,
+    /// For each slot of each group, a hash of its token and all before it, as a real key depends on them all.
+    cache: [Vec<u64>; 2],
     pub runs_ahead: bool,
     /// The readings of the latest step.
     latest: Vec<Reading>,
     pub rows_run: usize,
     pub longest_draft: usize,
-    /// The distinct blocks in the tables of the latest step.
+    /// The distinct blocks in the paged tables of the latest step.
     pub blocks_seen: usize,
     /// How many sequences drew a token in it.
     pub draws: usize,
@@ -50,7 +51,8 @@ impl FakeBackend {
     pub fn new(limits: Limits) -> Self {
         Self {
             limits,
-            cache: vec![0; limits.kv_tokens.blocks().tokens().0],
+            cache: [limits.kv_tokens, limits.window.map_or(Tokens(0), |it| it.kv_tokens)]
+                .map(|size| vec![0; size.blocks().tokens().0]),
             runs_ahead: false,
             latest: Vec::new(),
             rows_run: 0,
@@ -60,12 +62,16 @@ impl FakeBackend {
         }
     }
 
-    fn slot(table: &[u32], position: usize) -> usize {
-        table[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS
+    /// The first position that a query at `position` sees in each group.
+    fn seen(&self, position: usize) -> impl Iterator<Item = (CacheGroup, usize)> + use<> {
+        let window = self.limits.window.map(|window| (Window, (position + 1).saturating_sub(window.length.0)));
+        [(Paged, 0)].into_iter().chain(window)
     }
 
-    fn context(&self, table: &[u32], length: usize) -> u64 {
-        (0..length).fold(0, |sum, position| self.cache[Self::slot(table, position)].wrapping_add(sum))
+    /// A sum of all that a query at `position` sees before `end`.
+    fn context(&self, step: &Step, chunk: &Chunk, position: usize, end: usize) -> u64 {
+        let slots = self.seen(position).flat_map(|(group, first)| (first..end).map(move |at| (group, at)));
+        slots.fold(0, |sum, (group, at)| self.cache[group as usize][step.slot(chunk, group, at)].wrapping_add(sum))
     }
 }
 
@@ -82,20 +88,30 @@ impl Backend for FakeBackend {
         step.carried.iter().for_each(|carried| tokens[carried.row] = self.latest[carried.readout].token.unwrap());
         let earlier = std::mem::replace(&mut self.latest, vec![Reading::default(); step.readouts.len()]);
         self.rows_run += step.tokens.len();
-        self.blocks_seen = step.blocks.iter().collect::<HashSet<_>>().len();
+        self.blocks_seen = step.chunks.iter().flat_map(|chunk| step.table(chunk, Paged)).collect::<HashSet<_>>().len();
         self.draws = step.readouts.iter().filter(|readout| matches!(readout.choice, Choice::Sample { .. })).count();
 
         for (row, token) in tokens.iter().enumerate() {
             let (chunk, position) = step.locate(row);
             assert!(Tokens(position) < self.limits.max_context);
-            let table = step.table(chunk);
-            let written = table[position / BLOCK_TOKENS];
-            assert_eq!(step.blocks.iter().filter(|&&block| block == written).count(), 1, "a shared block was written");
-            self.cache[Self::slot(table, position)] = hash((self.context(table, position), token));
+            let key = hash((self.context(step, chunk, position, position), token));
+            for (index, (group, _)) in self.seen(position).enumerate() {
+                let slot = step.slot(chunk, group, position);
+                let held = step.chunks.iter().flat_map(|other| {
+                    let first = self.seen(other.position).nth(index).unwrap().1;
+                    &step.table(other, group)[first / BLOCK_TOKENS..]
+                });
+                assert_eq!(
+                    held.filter(|&&block| block as usize == slot / BLOCK_TOKENS).count(),
+                    1,
+                    "a shared block was written"
+                );
+                self.cache[group as usize][slot] = key;
+            }
         }
         for (index, readout) in step.readouts.iter().enumerate() {
             let (chunk, position) = step.locate(readout.row);
-            let context = self.context(step.table(chunk), position + 1);
+            let context = self.context(step, chunk, position, position + 1);
             let reading = &mut self.latest[index];
             reading.logprob = -((context % 1000) as f32);
             reading.token = Some(match readout.choice {

@@ -33,7 +33,7 @@ fn weight(constraint: &Constraint) -> usize {
 
 pub fn allowed(constraint: &Constraint, output: &[TokenId]) -> Result<Allowed, String> {
     let (Constraint::Regex(length) | Constraint::Lark(length)) = constraint else { panic!("{constraint:?}") };
-    let is_last = output.len() == length.trim().parse().unwrap();
+    let is_last = output.len() == length.trim().parse::<usize>().unwrap();
     if is_last && matches!(constraint, Constraint::Lark(_)) {
         return Err("too costly".into());
     }

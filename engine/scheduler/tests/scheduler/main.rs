@@ -8,12 +8,13 @@ mod fake;
 mod guide;
 mod properties;
 mod steering;
+mod windows;
 
 use std::collections::BTreeMap;
 
 use fake::{FakeBackend, VOCAB};
 use guide::FakeGuide;
-use plimsoll_plan::{Bytes, Limits, RequestBudget, Tokens};
+use plimsoll_plan::{Blocks, Bytes, Limits, RequestBudget, Tokens, Window};
 use plimsoll_protocol::{Event, Generation, RequestId, TokenId};
 use plimsoll_scheduler::{Scheduler, StepCost};
 
@@ -34,7 +35,14 @@ fn limits(max_context: usize, max_sequences: usize, max_step_tokens: usize, kv_t
         max_sequences,
         max_step_tokens: Tokens(max_step_tokens),
         kv_tokens: Tokens(kv_tokens),
+        window: None,
     }
+}
+
+/// `limits` with a window of `length`, whose pool has `spare` blocks more than one sequence can need.
+fn windowed(limits: Limits, length: usize, spare: usize) -> Limits {
+    let with_pool = |kv_tokens| Limits { window: Some(Window { length: Tokens(length), kv_tokens }), ..limits };
+    with_pool(Blocks(with_pool(Tokens(0)).window_span().0 + spare).tokens())
 }
 
 fn request(prompt: Vec<TokenId>, max_tokens: usize) -> Generation {

@@ -9,7 +9,7 @@ use proptest::test_runner::RngSeed;
 
 use crate::fake::REPETITIVE_SEED;
 use crate::guide::{failing_at, up_to, weighing};
-use crate::{Engine, FREE_ROWS, limits, request};
+use crate::{Engine, FREE_ROWS, limits, request, windowed};
 
 const CONTEXT: usize = 96;
 
@@ -69,7 +69,11 @@ fn checked_step(engine: &mut Engine) {
         return;
     }
     assert_eq!(was_idle, engine.backend.rows_run == rows_before, "open requests must make progress");
-    if !was_idle && ended(engine) == ended_before && engine.scheduler.load().drafted == drafted_before {
+    if !was_idle
+        && engine.backend.limits.window.is_none()
+        && ended(engine) == ended_before
+        && engine.scheduler.load().drafted == drafted_before
+    {
         // A sequence that drew a token has all of its blocks in the step's tables. Only the others can hold more.
         let (held, seen) = (engine.scheduler.load().kv_used.blocks().0, engine.backend.blocks_seen);
         let most = seen + (engine.scheduler.load().running - engine.backend.draws) * Tokens(CONTEXT).blocks().0;
@@ -78,7 +82,7 @@ fn checked_step(engine: &mut Engine) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 800, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn a_resumed_request_goes_on_as_if_nothing_had_happened(generation in generations().boxed().prop_union(steered_generations().boxed()), cut in any::<Index>()) {
@@ -101,10 +105,12 @@ proptest! {
         spare_blocks in 0..10usize,
         runs_ahead in any::<bool>(),
         draft_tokens in prop_oneof![Just(0), 1..20usize],
+        window in proptest::option::of((1..70usize, 0..6usize)),
         (guide_delay, guide_room) in (0..3usize, 1..6usize),
     ) {
         let kv_tokens = CONTEXT + Blocks(spare_blocks).tokens().0;
-        let mut engine = Engine::new(limits(CONTEXT, sequences, step_tokens, kv_tokens)).with_drafts(draft_tokens, FREE_ROWS);
+        let grouped = |limits| window.map_or(limits, |(length, spare)| windowed(limits, length, spare));
+        let mut engine = Engine::new(grouped(limits(CONTEXT, sequences, step_tokens, kv_tokens))).with_drafts(draft_tokens, FREE_ROWS);
         engine.backend.runs_ahead = runs_ahead;
         engine.guide.0.lock().unwrap().delay = guide_delay;
         engine.guide.0.lock().unwrap().most_open = Some(guide_room);
@@ -137,7 +143,7 @@ proptest! {
             if told.last() == Some(&Event::Finished(Finish::Length)) {
                 prop_assert_eq!(told.len() - scored - 2, generation.max_tokens.0);
             }
-            let alone = Engine::new(limits(CONTEXT, 1, CONTEXT, CONTEXT)).run(generation);
+            let alone = Engine::new(grouped(limits(CONTEXT, 1, CONTEXT, CONTEXT))).run(generation);
             prop_assert_eq!(&told[1..], &alone[1..]);
         }
     }

@@ -123,7 +123,8 @@ mod tests {
     #[test]
     fn stepping_down_adds_to_what_was_asked_passes_over_idle_steps_and_is_bounded() {
         let tokens = Tokens(4096);
-        let last = Limits { max_context: tokens, max_sequences: 8, max_step_tokens: tokens, kv_tokens: tokens };
+        let last =
+            Limits { max_context: tokens, max_sequences: 8, max_step_tokens: tokens, kv_tokens: tokens, window: None };
         let ladder = |asked, sizing: Sizing| {
             let mut setbacks = Setbacks::default();
             Vec::from_iter(std::iter::from_fn(|| setbacks.step_down(setbacks.steps_down(asked), &sizing, Some(last))))

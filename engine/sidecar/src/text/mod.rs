@@ -7,7 +7,7 @@ mod stop;
 use std::path::Path;
 
 pub(crate) use nesting::Nesting;
-use plimsoll_checkpoint::{ChatTemplate, GenerationDefaults, ModelConfig, SpecialTokens, Tokenizer};
+use plimsoll_checkpoint::{ChatTemplate, GenerationDefaults, SpecialTokens, Tokenizer, eos_tokens, read_model};
 use plimsoll_protocol::{Failure, TokenId};
 pub(crate) use stop::StopStrings;
 
@@ -27,27 +27,28 @@ pub(crate) struct TextModel {
 impl TextModel {
     /// For random weights, whose output means nothing in any tokenizer. Only the config is read.
     pub(crate) fn stand_in(folder: &Path) -> Result<Self, Failure> {
-        let ModelConfig { shape, eos_tokens, .. } = ModelConfig::read(folder)?;
-        let (tokenizer, template) = (Tokenizer::stand_in(shape.vocab)?, ChatTemplate::stand_in());
+        let vocab = read_model(folder)?.vocab;
+        let (tokenizer, template) = (Tokenizer::stand_in(vocab)?, ChatTemplate::stand_in());
         Ok(Self {
             special_tokens: SpecialTokens::new(&tokenizer, &template)?,
             tokenizer,
             template,
             call_format: None,
             defaults: GenerationDefaults::default(),
-            eos_tokens,
-            vocab: shape.vocab,
+            eos_tokens: eos_tokens(folder, vocab)?,
+            vocab,
         })
     }
 
     pub(crate) fn read(folder: &Path) -> Result<Self, Failure> {
-        let ModelConfig { shape, mut eos_tokens, .. } = ModelConfig::read(folder)?;
+        let vocab = read_model(folder)?.vocab;
+        let mut eos_tokens = eos_tokens(folder, vocab)?;
         let (tokenizer, template) = (Tokenizer::read(folder)?, ChatTemplate::read(folder)?);
         // Fine-tunes often change the end of a turn in the tokenizer's config alone.
         let named = template.eos_token().and_then(|token| tokenizer.id_of(token));
-        eos_tokens.extend(named.filter(|&id| (id as usize) < shape.vocab && !eos_tokens.contains(&id)));
+        eos_tokens.extend(named.filter(|&id| (id as usize) < vocab && !eos_tokens.contains(&id)));
         let (call_format, defaults) = (CallFormat::of(&template), GenerationDefaults::read(folder)?);
         let special_tokens = SpecialTokens::new(&tokenizer, &template)?;
-        Ok(Self { tokenizer, template, special_tokens, call_format, defaults, eos_tokens, vocab: shape.vocab })
+        Ok(Self { tokenizer, template, special_tokens, call_format, defaults, eos_tokens, vocab })
     }
 }

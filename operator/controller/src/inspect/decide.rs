@@ -54,10 +54,10 @@ pub(super) fn decide<'a>(
     let Some(attempt) = attempts.iter().find(|attempt| attempt.job.metadata.name == wanted.metadata.name) else {
         return if is_due { Next::Start } else { Next::Rest };
     };
-    let (failure, shape) = match attempt.answer() {
+    let (failure, config) = match attempt.answer() {
         Some(Inspection::Failed(failure)) => (failure, None),
         // It is retried like any failure, and not pinned, so that mended files are found.
-        Some(Inspection::Found(Inspected { flaw: Some(flaw), shape, .. })) => (flaw, Some(stored::write_shape(&shape))),
+        Some(Inspection::Found(Inspected { flaw: Some(flaw), config, .. })) => (flaw, Some(config)),
         _ => return Next::Await(attempt),
     };
 
@@ -69,7 +69,7 @@ pub(super) fn decide<'a>(
     Next::Record(FailedInspection {
         reason: failure.reason.to_string(),
         message: failure.message,
-        shape,
+        description: config.as_ref().map(stored::write_config).unwrap_or_default(),
         generation,
         job_uid,
         attempts,
@@ -135,7 +135,7 @@ mod tests {
         let flawed = Inspected { flaw: Some(Failure::new(Reason::InvalidModel, "no weights")), ..smollm2() };
         let attempts = answered(job("j", "q", "1"), &Inspection::Found(flawed.clone()));
         let read = stored::read_failure(&recorded(decide(&job("j", "q", ""), &attempts, None, 1, at(0)))).unwrap();
-        assert_eq!((read.shape, read.flaw, read.commit), (flawed.shape, flawed.flaw, None));
+        assert_eq!((read.config, read.flaw, read.commit), (flawed.config, flawed.flaw, None));
     }
 
     #[test]

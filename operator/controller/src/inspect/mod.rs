@@ -1,4 +1,4 @@
-//! Learns a model's shape, and its commit or fingerprint: from the status if it is there, or else from a Job.
+//! Learns a model's config, and its commit or fingerprint: from the status if it is there, or else from a Job.
 
 mod attempt;
 mod decide;

@@ -62,7 +62,7 @@ mod tests {
     /// The replicas for those of 1,000 tokens and 10 sequences, each with its open requests, tokens and pressure.
     fn replicas(loads: &[(u32, u32, &str)]) -> i32 {
         let sizing = Sizing { max_sequences: Some(10), ..Sizing::default() };
-        let plan = plimsoll_plan::plan(&smollm2().shape, &sizing, HostLimit::Unknown).unwrap().plan;
+        let plan = plimsoll_plan::plan(&smollm2().config.model().unwrap(), &sizing, HostLimit::Unknown).unwrap().plan;
         let replica = |&(open, tokens, pressure)| {
             let report = json!({
                 "state": "Serving", "plan": plan, "pressure": pressure, "demand": {"wantedTokens": tokens},

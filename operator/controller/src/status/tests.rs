@@ -11,7 +11,7 @@ use crate::fixtures::{at, model, object, pod, ready, sighting, smollm2};
 use crate::observe::{Fleet, Replica, Sighting};
 
 fn plan() -> Plan {
-    plimsoll_plan::plan(&smollm2().shape, &Sizing::default(), HostLimit::Unknown).unwrap().plan
+    plimsoll_plan::plan(&smollm2().config.model().unwrap(), &Sizing::default(), HostLimit::Unknown).unwrap().plan
 }
 
 fn planned() -> Findings {

@@ -1,31 +1,33 @@
-use plimsoll_plan::BufferKind::{Qkv, Values};
+use plimsoll_model::Value::Qkv;
+use plimsoll_model::{CacheGroup, Heads, Model, ModelShape};
+use plimsoll_plan::BufferKind::Values;
 use plimsoll_plan::Dtype::Fp8;
-use plimsoll_plan::ModelShape;
 
-use super::{Bench, for_every_shape};
+use super::{Bench, for_every_model};
 use crate::rig::step_within;
 use crate::self_test::values::{from_fp8, to_fp8};
 use crate::tests::{SHAPES, on_every_gpu};
 
 #[test]
 fn embedding_takes_carried_tokens_and_turns_far_positions_accurately() {
-    for_every_shape(|gpu, shape, cached| {
+    for_every_model(|gpu, model, cached| {
         // One KV head of one layer keeps so long a cache small.
-        let shape = ModelShape { layers: 1, kv_heads: 1, heads: shape.heads / shape.kv_heads, ..shape };
-        Bench::new(gpu, shape, cached, &[(14, 3), (0, 1), (131_071, 1)], 6).test(|test| test.check_embed());
+        let model = &mut Model { layers: model.layers[..1].into(), ..model.clone() };
+        model.attentions_mut().for_each(|it| it.heads = Heads { kv_heads: 1, heads: it.heads.group(), ..it.heads });
+        Bench::new(gpu, model, cached, &[(14, 3), (0, 1), (131_071, 1)], 6).test(|test| test.check_embed());
     });
 }
 
 #[test]
 fn norms_take_the_residual_stream_or_gather_from_it() {
-    for_every_shape(|gpu, shape, cached| Bench::new(gpu, shape, cached, &[(0, 5)], 5).test(|test| test.check_norms()));
+    for_every_model(|gpu, model, cached| Bench::new(gpu, model, cached, &[(0, 5)], 5).test(|test| test.check_norms()));
 }
 
 #[test]
 fn queries_and_keys_are_biased_normed_and_turned_and_only_their_own_slots_are_written() {
     let spans = [(13, 5), (47, 1)];
-    for_every_shape(|gpu, shape, cached| {
-        Bench::new(gpu, shape, cached, &spans, 7).test(|test| test.check_rope(&spans))
+    for_every_model(|gpu, model, cached| {
+        Bench::new(gpu, model, cached, &spans, 7).test(|test| test.check_rope(&spans))
     });
 }
 
@@ -40,22 +42,22 @@ fn an_8_bit_cache_takes_the_nearest_value_or_the_even_one_and_saturates() {
         };
         let mut values: Vec<f64> = (0..512).map(|index| between(index) * [1.0, 1.0, -1.0][index % 3]).collect();
         values[508..].copy_from_slice(&[448.0, 480.0, -60_000.0, f64::INFINITY]);
-        let before = vec![0.0; shape.qkv_width() - shape.head_dim];
+        let before = vec![0.0; shape.attention().qkv_width() - shape.head_dim];
         let rows: Vec<_> = values.chunks(shape.head_dim).map(|value| [&before, value].concat()).collect();
 
-        let cached: Vec<u8> = Bench::new(gpu, shape, Fp8, &[(0, 16)], 16).test(|test| {
+        let cached: Vec<u8> = Bench::new(gpu, &shape.model(), Fp8, &[(0, 16)], 16).test(|test| {
             let (rig, step) = (test.rig, step_within(&test.rig.limits, &[(0, 16)]));
             let work = rig.decoder.batcher.work(&step, false);
             test.write_rows(Qkv, 0, 0, &rows)?;
             rig.send(&step, work)?;
-            rig.decoder.launcher(work).rotate_and_cache(0)?;
-            gpu.stream.read(rig.cache.address(Values), values.len())
+            rig.decoder.launcher(work).rotate_and_cache(rig.decoder.program().attends().next().unwrap())?;
+            gpu.stream.read(rig.cache.address(Values(CacheGroup::Paged)), values.len())
         });
         assert_eq!(cached, values.into_iter().map(to_fp8).collect::<Vec<_>>());
     });
 }
 
 #[test]
-fn the_gate_is_replaced_by_its_silu_times_the_up_projection() {
-    for_every_shape(|gpu, shape, cached| Bench::new(gpu, shape, cached, &[(0, 3)], 3).test(|test| test.check_swiglu()));
+fn the_gate_is_replaced_by_its_activation_times_the_up_projection() {
+    for_every_model(|gpu, model, cached| Bench::new(gpu, model, cached, &[(0, 3)], 3).test(|test| test.check_swiglu()));
 }

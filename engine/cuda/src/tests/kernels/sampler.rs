@@ -1,5 +1,6 @@
 use fastrand::Rng;
-use plimsoll_plan::{Dtype, MAX_LOGIT_BIASES, MAX_STOP_TOKENS, ModelShape};
+use plimsoll_model::ModelShape;
+use plimsoll_plan::{Dtype, MAX_LOGIT_BIASES, MAX_STOP_TOKENS};
 use plimsoll_protocol::{Penalties, Sampling, TokenId};
 use plimsoll_scheduler::{Choice, Mask, Steering};
 
@@ -28,7 +29,7 @@ fn logits(rng: &mut Rng, vocab: usize, grain: f64) -> Vec<f64> {
 /// Reads each case out as a row of one tile.
 fn check(gpu: &Gpu, cases: &[Case]) {
     let shape = ModelShape { vocab: cases[0].logits.len(), ..RAGGED };
-    let bench = Bench::new(gpu, shape, Dtype::Bf16, &vec![(HISTORY - 1, 1); cases.len()], cases.len() + 1);
+    let bench = Bench::new(gpu, &shape.model(), Dtype::Bf16, &vec![(HISTORY - 1, 1); cases.len()], cases.len() + 1);
     assert_eq!(bench.test(|test| test.check_draws(cases)), cases.len());
 }
 

@@ -4,14 +4,14 @@ use std::cmp::Ordering;
 use std::fs;
 
 use fastrand::Rng;
-use plimsoll_checkpoint::{ModelConfig, Weights};
-use plimsoll_plan::{Architecture, Bytes, Card, HostLimit, Item, Limits, ModelShape, Planned, Sizing, Tokens, plan_on};
+use plimsoll_checkpoint::Weights;
+use plimsoll_model::{Model, ModelShape};
+use plimsoll_plan::{Architecture, Bytes, Card, HostLimit, Item, Limits, Planned, Sizing, Tokens, plan_on};
 use plimsoll_protocol::{Event, Finish, Generation, RequestId};
 use plimsoll_scheduler::Scheduler;
 
 use super::{state, statistics};
-use crate::tests::checkpoint::Checkpoint;
-use crate::tests::{RAGGED, settings, simulate};
+use crate::tests::{RAGGED, settings, simulate, with_experts};
 use crate::{Gpu, Loader, Settings, WarmedUp};
 
 const CASES: u64 = 16;
@@ -19,7 +19,7 @@ const CASES: u64 = 16;
 const ROUNDING: Bytes = Bytes::mib(2);
 
 struct Case {
-    shape: ModelShape,
+    model: Model,
     sizing: Sizing,
     /// Of each card. It, and nothing else, limits the cache.
     memory: Bytes,
@@ -48,23 +48,22 @@ impl Case {
             quantization_group,
             ..RAGGED
         };
+        let model = if seed % 3 == 2 { with_experts(shape, 6, 2) } else { shape.model() };
         let max_step_tokens = Some(Tokens(rng.usize(64..400)));
         let sizing =
             Sizing { gpus: Some(gpus), max_sequences: Some(max_sequences), max_step_tokens, ..Sizing::default() };
         let ample =
             Card { architecture: Architecture(80), memory: Bytes(1 << 34), held_by_others: Bytes(0), runtime: None };
-        let wanted = plan_on(&shape, &Sizing { kv_tokens: Some(kv_tokens), ..sizing }, HostLimit::Unknown, Some(ample));
-        Self { shape, sizing, memory: wanted.unwrap().plan.device.unwrap().total_bytes, computes }
+        let wanted = plan_on(&model, &Sizing { kv_tokens: Some(kv_tokens), ..sizing }, HostLimit::Unknown, Some(ample));
+        Self { model, sizing, memory: wanted.unwrap().plan.device.unwrap().total_bytes, computes }
     }
 
     fn load(&self, gpus: &[Gpu], Planned { plan, layout, .. }: &Planned, graphs: bool) -> WarmedUp {
-        let Self { shape, computes, .. } = *self;
-        let config =
-            &ModelConfig { shape, windows: vec![shape.max_positions; shape.layers], ..Checkpoint::new().config };
+        let Self { ref model, computes, .. } = *self;
         let (weights, settings) =
-            (&Weights::random(&shape), &Settings { graphs, guard_buffers: computes, ..settings() });
+            (&Weights::random(model), &Settings { graphs, guard_buffers: computes, ..settings() });
         let (gpu, limits) = (&gpus[0], &plan.limits);
-        Loader { gpu, config, weights, layout, limits, settings, on_progress: &mut |_| {} }
+        Loader { gpu, model, weights, layout, limits, settings, on_progress: &mut |_| {} }
             .load_with(&gpus[1..])
             .unwrap()
     }
@@ -72,8 +71,8 @@ impl Case {
     fn fill(&self, rng: &mut Rng) {
         let gpus = Gpu::open_several(self.sizing.gpu_count()).unwrap();
         let card = Card::tightest(gpus.iter().map(Gpu::card));
-        let planned = plan_on(&self.shape, &self.sizing, HostLimit::Unknown, card).unwrap();
-        let settle = |warm: &WarmedUp| planned.with_measured(&self.shape, &self.sizing, warm.card(), warm.runtime());
+        let planned = plan_on(&self.model, &self.sizing, HostLimit::Unknown, card).unwrap();
+        let settle = |warm: &WarmedUp| planned.with_measured(&self.model, &self.sizing, warm.card(), warm.runtime());
 
         // One card loses so much after the plan is made that the cache must shrink by a part, or can grow by only that.
         let (must_shrink, graphs) = (rng.bool(), rng.bool());
@@ -90,8 +89,8 @@ impl Case {
         assert!(plan.fits && plan.limits.kv_tokens.cmp(&planned.plan.limits.kv_tokens) == change, "{plan:?}");
 
         let (mut backend, ready) = (warm.allocate_cache(&layout).unwrap(), statistics());
-        let (mut scheduler, mut fullest) = (Scheduler::new(plan.limits, plan.requests, self.shape.vocab), Tokens(0));
-        let requests = overload(&plan.limits, self.shape.vocab, rng);
+        let (mut scheduler, mut fullest) = (Scheduler::new(plan.limits, plan.requests, self.model.vocab), Tokens(0));
+        let requests = overload(&plan.limits, self.model.vocab, rng);
         (1..).zip(&requests).for_each(|(id, request)| scheduler.submit(RequestId(id), request.clone()));
         while !scheduler.is_idle() {
             scheduler.step(backend.as_mut()).unwrap();

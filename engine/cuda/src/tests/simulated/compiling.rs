@@ -1,14 +1,17 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use plimsoll_plan::{Architecture, Bytes, Dtype, ModelShape};
+use plimsoll_model::{Model, ModelShape, Program};
+use plimsoll_plan::{Architecture, Bytes, Dtype};
 
-use crate::compile::{self, Formats, Program, nvrtc};
+use crate::compile::{self, Formats, Unit, nvrtc};
 use crate::gemm::{Tiling, WeightFormat};
-use crate::launch::wide_prefill_shared_bytes;
+use crate::launch::prefill_shared_bytes;
 use crate::tests::checkpoint::Checkpoint;
-use crate::tests::{INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, SHAPES, formats, settings, simulate};
-use crate::{Gpu, Settings, check_shape, precompile};
+use crate::tests::{
+    INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, formats, gemma, models, settings, simulate, with_experts,
+};
+use crate::{Gpu, Settings, precompile};
 
 const ARCHITECTURES: [Architecture; 5] =
     [Architecture(75), Architecture(80), Architecture(86), Architecture(89), Architecture(90)];
@@ -16,33 +19,40 @@ const LLAMA: ModelShape = ModelShape { heads: 32, kv_heads: 8, head_dim: 128, ..
 /// It takes the most registers and the most shared memory.
 const WIDEST: ModelShape = ModelShape { kv_heads: 2, ..LLAMA };
 
-fn programs(shape: &ModelShape, cached: Dtype, architecture: Architecture) -> [Program; 4] {
-    Program::all(shape, formats(shape, cached, architecture), architecture)
+fn units(shape: &ModelShape, cached: Dtype, architecture: Architecture) -> [Unit; 4] {
+    Unit::all(&shape.model().program(), formats(&shape.model(), cached, architecture), architecture)
 }
 
-/// In 16 bits and in int8, where a shape is not in 4 bits. Each comes once, with a shape that needs it.
-fn needed(shapes: &[(ModelShape, Dtype)], architectures: &[Architecture]) -> Vec<(Program, ModelShape)> {
+/// In 16 bits and in int8, where a model is not in 4 bits. Each comes once, with a program that needs it.
+fn needed(models: &[(Model, Dtype)], architectures: &[Architecture]) -> Vec<(Unit, Program)> {
     let mut all = BTreeMap::new();
-    for (&on, (shape, cached)) in architectures.iter().flat_map(|on| shapes.iter().map(move |shape| (on, shape))) {
+    for (&on, (model, cached)) in architectures.iter().flat_map(|on| models.iter().map(move |model| (on, model))) {
         for quantize in [None, INT8] {
-            let programs = Program::needed(shape, Formats { quantize, ..formats(shape, *cached, on) }, on);
-            all.extend(programs.map(|program| (program.file_name(), (program, *shape))));
+            let program = &model.program();
+            let units = Unit::needed(program, Formats { quantize, ..formats(model, *cached, on) }, on);
+            all.extend(units.map(|unit| (unit.file_name(), (unit, program.clone()))));
         }
     }
     all.into_values().collect()
 }
 
 /// The threads and the dynamic shared memory that `kernel` is launched with, and the blocks that must be resident.
-fn demands(kernel: &str, shape: &ModelShape, on: Architecture) -> (usize, usize, usize) {
-    let formats = [WeightFormat::of(shape, None), WeightFormat::of(shape, INT8)];
-    if let Some(tiling) = formats.into_iter().flat_map(|it| Tiling::all(it, on)).find(|it| it.to_string() == kernel) {
+fn demands(kernel: &str, program: &Program, on: Architecture) -> (usize, usize, usize) {
+    let formats = [WeightFormat::of(program, None), WeightFormat::of(program, INT8)];
+    if let Some(tiling) =
+        formats.into_iter().flat_map(|it| Tiling::all(program, it, on)).find(|it| it.to_string() == kernel)
+    {
         return (32 * tiling.warps, tiling.shared_bytes(), tiling.resident);
     }
     let roomy = |least: u64, blocks| if on.shared_memory() >= Bytes::kib(least) { blocks } else { 1 };
+    let head_dim = program.cache.heads.head_dim;
     match kernel {
-        "embed" | "rms_norm" | "read_out" => (1024, 0, 1),
-        "attend_decode" | "attend_decode_rope" | "attend_prefill" => (128, 0, roomy(100, 2)),
-        "attend_prefill_wide" => (128, wide_prefill_shared_bytes(shape), roomy(164, 2)),
+        "embed" | "route" | "rms_norm" | "read_out" => (1024, 0, 1),
+        "attend_decode" | "attend_decode_rope" => (128, 0, roomy(100, 2)),
+        "attend_prefill" => {
+            (128, prefill_shared_bytes(head_dim, false), roomy(if head_dim > 128 { 164 } else { 100 }, 2))
+        }
+        "attend_prefill_wide" => (128, prefill_shared_bytes(head_dim, true), roomy(164, 2)),
         "unpack" => (256, 0, 4),
         _ => (128, 0, 8),
     }
@@ -55,42 +65,55 @@ fn occupancy(threads: usize, registers: usize, shared: usize, on: Architecture) 
     by_memory.min(65_536 / (threads * registers.next_multiple_of(8)))
 }
 
-fn assert_lean(shapes: &[(ModelShape, Dtype)], architectures: &[Architecture]) {
-    for (program, shape) in needed(shapes, architectures) {
-        let nvrtc::Compiled { image, log } = nvrtc::compile(&program, None).unwrap();
-        assert!(image.starts_with(b"\x7fELF") && !log.contains("warning"), "{program}: {log}");
+fn assert_lean(models: &[(Model, Dtype)], architectures: &[Architecture]) {
+    for (unit, program) in needed(models, architectures) {
+        let nvrtc::Compiled { image, log } = nvrtc::compile(&unit, None).unwrap();
+        assert!(image.starts_with(b"\x7fELF") && !log.contains("warning"), "{unit}: {log}");
         // Any function but a kernel would be one that is called.
         let [kernels, functions, lean] =
             ["entry function", "Function properties", " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill"]
                 .map(|words| log.matches(words).count());
-        assert!(kernels > 0 && (functions, lean) == (kernels, kernels) && !log.contains("lmem"), "{program}: {log}");
+        assert!(kernels > 0 && (functions, lean) == (kernels, kernels) && !log.contains("lmem"), "{unit}: {log}");
 
         for (kernel, report) in log.split("entry function '").skip(1).map(|it| it.split_once('\'').unwrap()) {
             let before = |unit| report.split_once(unit)?.0.rsplit(' ').next()?.parse::<usize>().ok();
             let (registers, fixed) = (before(" registers").unwrap(), before(" bytes smem").unwrap_or(0));
-            let (threads, dynamic, wanted) = demands(kernel, &shape, program.architecture);
-            let resident = occupancy(threads, registers, fixed + dynamic, program.architecture);
-            assert!(resident >= wanted, "{kernel} of {program} fits {resident} blocks, not {wanted}: {report}");
+            let (threads, dynamic, wanted) = demands(kernel, &program, unit.architecture);
+            let resident = occupancy(threads, registers, fixed + dynamic, unit.architecture);
+            assert!(resident >= wanted, "{kernel} of {unit} fits {resident} blocks, not {wanted}: {report}");
         }
     }
 }
 
 #[test]
 fn every_kernel_compiles_for_every_architecture_with_its_occupancy_and_no_spills_and_no_local_memory() {
-    simulate("--cuda 12", || assert_lean(&[RAGGED, LLAMA, WIDEST].map(|shape| (shape, Dtype::Bf16)), &ARCHITECTURES));
+    simulate("--cuda 12", || {
+        assert_lean(&[RAGGED, LLAMA, WIDEST].map(|shape| (shape.model(), Dtype::Bf16)), &ARCHITECTURES)
+    });
 }
 
 #[test]
 fn so_do_those_for_4_bit_weights_and_an_8_bit_cache() {
     let shape = ModelShape { quantization_group: Some(128), ..WIDEST };
-    simulate("--cuda 12", || assert_lean(&[(shape, Dtype::Fp8)], &[75, 89, 90].map(Architecture)));
+    simulate("--cuda 12", || {
+        assert_lean(
+            &[(with_experts(ModelShape { hidden: 128, intermediate: 128, ..shape }, 8, 2), Dtype::Fp8)],
+            &[75, 89, 90].map(Architecture),
+        )
+    });
+}
+
+#[test]
+fn so_do_those_for_experts_and_for_heads_of_256() {
+    let models = [with_experts(RAGGED, 8, 2), gemma(256)].map(|model| (model, Dtype::Bf16));
+    simulate("--cuda 12", || assert_lean(&models, &[75, 90].map(Architecture)));
 }
 
 #[test]
 fn cuda_13_compiles_the_kernels_and_serves() {
     simulate("--cuda 13 --arch sm_120", || {
         assert_eq!(nvrtc::version().unwrap().major, 13);
-        assert_lean(&[(WIDEST, Dtype::Bf16)], &[75, 90, 100].map(Architecture));
+        assert_lean(&[(WIDEST.model(), Dtype::Bf16)], &[75, 90, 100].map(Architecture));
         Checkpoint::new().load(&Gpu::open().unwrap(), &Settings { kernel_cache: None, ..settings() }).unwrap();
     });
 }
@@ -98,7 +121,7 @@ fn cuda_13_compiles_the_kernels_and_serves() {
 #[test]
 fn a_card_that_is_newer_than_nvrtc_gets_ptx() {
     simulate("--cuda 12", || {
-        let [_, prefill, ..] = programs(&RAGGED, Dtype::Bf16, Architecture(990));
+        let [_, prefill, ..] = units(&RAGGED, Dtype::Bf16, Architecture(990));
         let image = nvrtc::compile(&prefill, None).unwrap().image;
         assert!(image.ends_with(&[0]) && String::from_utf8(image).unwrap().contains(".target sm_90"));
     });
@@ -108,7 +131,7 @@ fn a_card_that_is_newer_than_nvrtc_gets_ptx() {
 fn a_filled_cache_needs_no_nvrtc() {
     let is_loaded = |library| fs::read_to_string("/proc/self/maps").unwrap().contains(library);
     simulate("--gpus 0", || {
-        precompile(&settings().kernel_cache.unwrap(), &RAGGED, &[Architecture(86)]).unwrap();
+        precompile(&settings().kernel_cache.unwrap(), &RAGGED.model(), &[Architecture(86)]).unwrap();
         assert!(!is_loaded("libcuda"));
     });
     simulate("--arch sm_86", || {
@@ -121,8 +144,8 @@ fn a_filled_cache_needs_no_nvrtc() {
 fn a_cache_that_is_damaged_or_cannot_be_written_is_no_obstacle() {
     simulate("--arch sm_80", || {
         let (gpu, folder) = (Gpu::open().unwrap(), tempfile::tempdir().unwrap());
-        let [program, ..] = programs(&RAGGED, Dtype::Bf16, gpu.card().architecture);
-        let load = |folder| compile::load(&gpu, &program, Some(folder)).unwrap().function("embed").map(drop).unwrap();
+        let [unit, ..] = units(&RAGGED, Dtype::Bf16, gpu.card().architecture);
+        let load = |folder| compile::load(&gpu, &unit, Some(folder)).unwrap().function("embed").map(drop).unwrap();
         load(folder.path());
         let file = fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
         let whole = fs::read(&file).unwrap();
@@ -134,25 +157,15 @@ fn a_cache_that_is_damaged_or_cannot_be_written_is_no_obstacle() {
 }
 
 #[test]
-fn shapes_that_the_kernels_cannot_run_are_refused_by_name() {
-    let refusal = |shape| check_shape(&shape).unwrap_err().message;
-    assert!(refusal(ModelShape { head_dim: 18, ..RAGGED }).starts_with("head_dim is 18"));
-    assert!(refusal(ModelShape { head_dim: 256, ..RAGGED }).starts_with("head_dim is 256"));
-    assert!(refusal(ModelShape { hidden: 20_000, ..RAGGED }).starts_with("hidden_size is 20000"));
-}
-
-#[test]
 #[ignore = "fills PLIMSOLL_KERNEL_CACHE, so that the tests can run on a real card with no NVRTC"]
 fn precompile_for_a_real_card() {
     simulate("--cuda 12", || {
         let folder = settings().kernel_cache.unwrap();
         // The tests over HTTP make SmolLM2 in AWQ for themselves, so there is no folder to compile its kernels from.
         let smollm2_in_awq = ModelShape { dtype: Dtype::F16, quantization_group: Some(64), ..RAGGED };
-        let others =
-            PACKED_SHAPES.into_iter().chain(INT8_SHAPES).chain([smollm2_in_awq]).map(|shape| (shape, shape.dtype));
-        let shapes: Vec<_> = SHAPES.into_iter().chain(others).collect();
-        needed(&shapes, &Architecture::PRECOMPILED)
-            .iter()
-            .for_each(|(program, _)| compile::keep(&folder, program).unwrap());
+        let others = PACKED_SHAPES.into_iter().chain(INT8_SHAPES).chain([smollm2_in_awq]).map(|shape| shape.model());
+        let experts = [RAGGED, PACKED_SHAPES[1]].map(|shape| with_experts(shape, 4, 2));
+        let models: Vec<_> = others.chain(experts).map(|model| (model.clone(), model.dtype)).chain(models()).collect();
+        needed(&models, &Architecture::PRECOMPILED).iter().for_each(|(unit, _)| compile::keep(&folder, unit).unwrap());
     });
 }

@@ -97,15 +97,14 @@ fn a_failure_in_a_step_is_typed_and_a_sticky_one_stays() {
 #[test]
 fn one_gpu_running_out_of_memory_is_named_while_the_other_waits_for_it_in_nccl() {
     simulate("--gpus 2 --memory 64Gi --skip-arithmetic", || {
-        let (Checkpoint { config, weights, .. }, gpus) = (&Checkpoint::new(), Gpu::open_several(2).unwrap());
+        let (Checkpoint { model, weights, .. }, gpus) = (&Checkpoint::new(), Gpu::open_several(2).unwrap());
         let sizing = Sizing { gpus: Some(2), max_sequences: Some(1), ..Sizing::default() };
-        let Planned { plan, layout, .. } =
-            &plan_on(&config.shape, &sizing, HostLimit::Unknown, Some(gpus[0].card())).unwrap();
+        let Planned { plan, layout, .. } = &plan_on(model, &sizing, HostLimit::Unknown, Some(gpus[0].card())).unwrap();
         let settings = &crate::Settings { guard_buffers: false, ..settings() };
         let fail_at = |chance| {
             fs::write(state("fault"), format!("out-of-memory@{chance}:1")).unwrap();
             let (gpu, limits) = (&gpus[0], &plan.limits);
-            let loader = Loader { gpu, config, weights, layout, limits, settings, on_progress: &mut |_| {} };
+            let loader = Loader { gpu, model, weights, layout, limits, settings, on_progress: &mut |_| {} };
             let failure = loader.load_with(&gpus[1..]).err().unwrap();
             assert_eq!(
                 (failure.reason, failure.device.unwrap().gpu),

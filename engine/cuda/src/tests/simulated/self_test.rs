@@ -15,10 +15,10 @@ use crate::variants::{Choices, Variant};
 use crate::{Gpu, KernelMode, Loader, Settings};
 
 fn start(model: &Checkpoint, gpus: &[Gpu], sizing: Sizing, settings: &Settings) -> Result<KernelReport, Failure> {
-    let (Checkpoint { config, weights, .. }, sizing) = (model, Sizing { gpus: Some(gpus.len()), ..sizing });
-    let Planned { plan, layout, .. } = &plan_on(&config.shape, &sizing, HostLimit::Unknown, Some(gpus[0].card()))?;
+    let (Checkpoint { model, weights, .. }, sizing) = (model, Sizing { gpus: Some(gpus.len()), ..sizing });
+    let Planned { plan, layout, .. } = &plan_on(model, &sizing, HostLimit::Unknown, Some(gpus[0].card()))?;
     let loader =
-        Loader { gpu: &gpus[0], config, weights, layout, limits: &plan.limits, settings, on_progress: &mut |_| {} };
+        Loader { gpu: &gpus[0], model, weights, layout, limits: &plan.limits, settings, on_progress: &mut |_| {} };
     loader.load_with(&gpus[1..]).map(|warm| warm.kernels().clone())
 }
 
@@ -94,7 +94,7 @@ fn so_do_an_algorithm_that_tuning_chose_and_the_wide_prefill_kernel() {
     for (fault, variant) in [("matmul-2", Variant::Cublaslt(1)), ("attend_prefill_wide", Variant::WidePrefill)] {
         simulate(&format!("--fault wrong-result={fault}"), || {
             let (shape, cached) = SHAPES[0];
-            let bench = Bench::new(&Gpu::open().unwrap(), shape, cached, &[(100, 1); 3], 100);
+            let bench = Bench::new(&Gpu::open().unwrap(), &shape.model(), cached, &[(100, 1); 3], 100);
             let mut choices =
                 Choices::new(&bench.decoder, |all| if all.contains(&variant) { variant } else { Variant::Plain });
             let mut report = KernelReport::default();

@@ -2,15 +2,15 @@
 
 use std::fs;
 
-use plimsoll_plan::ModelShape;
+use plimsoll_model::{ModelShape, Projection};
 use serde_json::Value;
 
 use super::state;
 use crate::gemm::WeightFormat;
-use crate::tests::kernels::{Bench, config_of};
-use crate::tests::{RAGGED, settings, simulate};
+use crate::tests::kernels::Bench;
+use crate::tests::{RAGGED, settings, simulate, with_experts};
 use crate::variants::{Choices, Operation, Variant};
-use crate::{Benchmark, Case, Gpu, Projection};
+use crate::{Benchmark, Case, Gpu};
 
 const LLAMA: ModelShape =
     ModelShape { layers: 1, hidden: 4096, intermediate: 128, heads: 32, kv_heads: 8, head_dim: 128, ..RAGGED };
@@ -23,8 +23,8 @@ fn launches_of(run: impl FnOnce()) -> Vec<Value> {
 
 /// The only launch of the default variant.
 fn launch_of(shape: ModelShape, case: Case) -> impl Fn(&str) -> f64 {
-    let (gpu, config, settings, mut launches) = (&Gpu::open().unwrap(), &config_of(shape), &settings(), Vec::new());
-    let benchmark = Benchmark { gpu, config, quantize: None, has_fp8_cache: false, settings };
+    let (gpu, model, settings, mut launches) = (&Gpu::open().unwrap(), &shape.model(), &settings(), Vec::new());
+    let benchmark = Benchmark { gpu, model, quantize: None, has_fp8_cache: false, settings };
     let count = |trial: crate::Trial| {
         launches.extend(trial.is_default.then(|| launches_of(|| trial.run().unwrap())).into_iter().flatten());
         Ok(())
@@ -43,7 +43,7 @@ fn at_128_rows_the_4_bit_gemm_moves_at_most_5_times_its_weights_with_no_bank_con
     simulate("--arch sm_90 --count", || {
         let shape = ModelShape { quantization_group: Some(128), ..LLAMA };
         let count = launch_of(shape, Case { operation: Operation::Gemm(Projection::Out), spans: vec![(0, 128)] });
-        let weights = (4096 * WeightFormat::of(&shape, None).bytes(4096)) as f64;
+        let weights = (4096 * WeightFormat::of(&shape.model().program(), None).bytes(4096)) as f64;
         let moved = [count("bytesRead") + count("bytesWritten"), 32.0 * count("sectors")].map(|bytes| bytes / weights);
         assert!(moved.iter().all(|times| (1.0..=5.0).contains(times)), "{moved:?}");
         assert_eq!(["bankConflicts", "mma"].map(count), [0.0, f64::from(128 / 8 * (4096 / 16) * (4096 / 16))]);
@@ -63,6 +63,25 @@ fn one_long_sequence_gives_no_block_of_decode_attention_twice_the_mean_work() {
     });
 }
 
+/// A layer of Qwen3-30B-A3B, but with only 16 experts to choose its 8 from. A graph's idle rows must read none.
+#[test]
+fn a_decode_step_moves_at_most_15_percent_more_than_its_active_weights_and_cache() {
+    simulate("--arch sm_90 --count", || {
+        let (model, keys) =
+            (with_experts(ModelShape { hidden: 2048, intermediate: 768, kv_heads: 4, ..LLAMA }, 16, 8), 1000);
+        let bench = Bench::new(&Gpu::open().unwrap(), &model, model.dtype, &[(keys - 1, 1)], 4);
+        let (rig, choices) = (bench.rig(), Choices::new(&bench.decoder, |candidates| candidates[0]));
+        let staged = rig.stage(&choices, Operation::Launch, Variant::Programmatic, &[(keys - 1, 1); 4]).unwrap();
+        let launches = launches_of(|| staged.run().unwrap());
+        let moved: f64 =
+            launches.iter().flat_map(|it| ["bytesRead", "bytesWritten"].map(|name| it[name].as_f64().unwrap())).sum();
+        let (program, tables) = (model.program(), 2 * model.vocab * model.hidden);
+        let least = 2 * (program.weight_counts().active() - tables + keys * 2 * program.cache.heads.kv_width());
+        eprintln!("{} launches moved {:.3} times the least", launches.len(), moved / least as f64);
+        assert!(launches.len() == 10 && (1.0..=1.15).contains(&(moved / least as f64)));
+    });
+}
+
 #[test]
 fn a_decode_step_has_7_launches_a_layer() {
     simulate("--arch sm_90 --count", || {
@@ -71,7 +90,7 @@ fn a_decode_step_has_7_launches_a_layer() {
             ModelShape { hidden: 128, intermediate: 128, quantization_group: Some(128), ..RAGGED },
         );
         for (shape, rows) in [(RAGGED, 1), (RAGGED, 128), (packed, 1), (packed, 512)] {
-            let bench = Bench::new(&gpu, shape, shape.dtype, &vec![(0, 1); rows], rows);
+            let bench = Bench::new(&gpu, &shape.model(), shape.dtype, &vec![(0, 1); rows], rows);
             let (rig, choices) = (bench.rig(), Choices::new(&bench.decoder, |candidates| candidates[0]));
             let staged = rig.stage(&choices, Operation::Launch, Variant::Programmatic, &vec![(0, 1); rows]).unwrap();
             // The embedding stands in for the first layer's norm.

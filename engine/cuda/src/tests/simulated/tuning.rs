@@ -45,8 +45,10 @@ fn the_fastest_candidates_serve_and_a_restart_times_nothing() {
 #[test]
 fn what_there_was_no_time_for_keeps_its_default_after_a_restart_too() {
     simulate("--skip-arithmetic", || {
-        let (bench, folder) =
-            (Bench::new(&Gpu::open().unwrap(), RAGGED, Dtype::Bf16, &[(0, 1)], 16), tempfile::tempdir().unwrap());
+        let (bench, folder) = (
+            Bench::new(&Gpu::open().unwrap(), &RAGGED.model(), Dtype::Bf16, &[(0, 1)], 16),
+            tempfile::tempdir().unwrap(),
+        );
         for most_time in [Duration::ZERO, Duration::from_secs(3600)] {
             let mut report = KernelReport::default();
             let choices = choose_within(&bench.rig(), &tuned(&folder), &mut report, most_time).unwrap();
@@ -68,7 +70,7 @@ fn what_cublaslt_takes_for_its_first_gemm_stops_no_tuning() {
 #[test]
 fn a_candidate_that_the_driver_refuses_is_warned_of_and_one_that_crashes_is_named() {
     simulate("--skip-arithmetic", || {
-        let bench = Bench::new(&Gpu::open().unwrap(), RAGGED, Dtype::Bf16, &[(0, 1)], 1);
+        let bench = Bench::new(&Gpu::open().unwrap(), &RAGGED.model(), Dtype::Bf16, &[(0, 1)], 1);
         let (rig, settings) = (bench.rig(), Settings { kernels: KernelMode::Tuned, kernel_cache: None, ..settings() });
         // The first launch is that of the first candidate for decode.
         let tune = |fault, report: &mut KernelReport| {

@@ -1,18 +1,23 @@
 //! Reads `quantization_config`. Three schemes of 4-bit weights are served, and any other is refused by name.
 
-use std::path::Path;
 use std::slice;
 
-use plimsoll_packed::Scheme;
-use plimsoll_plan::{ModelShape, QUANTIZATION_GROUPS};
-use plimsoll_protocol::Failure;
+use plimsoll_packed::{PANEL, Scheme};
 use serde_json::{Value, json};
 
-use crate::files::unsupported;
+use crate::config::{Config, ConfigError};
+use crate::{LANES, Layer, Mixer, Model};
+
+/// How many inputs may share a scale in 4-bit weights, as they are kept in memory. The largest comes first.
+pub const INT4_GROUPS: [usize; 3] = [128, 64, 32];
+const SMALLEST_GROUP: usize = INT4_GROUPS[INT4_GROUPS.len() - 1];
+/// All that a normalised config has of it.
+const KEPT: &str = "int4_group";
 
 /// How a checkpoint stores the matrices of its layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Quantization {
+pub struct StoredQuantization {
+    /// Which tensors there are.
     pub scheme: Scheme,
     /// The inputs that share a scale, unless all of an output's do.
     pub group: Option<usize>,
@@ -21,43 +26,55 @@ pub(crate) struct Quantization {
 /// An object of the config, and what to call it.
 struct Section<'a>(&'a str, &'a Value);
 
-impl Quantization {
-    /// That of the `config` at `path`, if it has any.
-    pub(crate) fn of(config: &Value, path: &Path) -> Result<Option<Self>, Failure> {
-        let keys = ["quantization_config", "compression_config"];
-        let Some(section) = keys.map(|key| &config[key]).into_iter().find(|section| !section.is_null()) else {
-            return Ok(None);
-        };
-        let read = match section["quant_method"].as_str().map(str::to_lowercase).as_deref() {
-            Some("awq") => awq(&Section("AWQ", section)),
-            Some("gptq") => gptq(&Section("GPTQ", section)),
-            Some("compressed-tensors") => compressed_tensors(&Section("compressed-tensors", section)),
-            _ => Err(format!(
-                "quantization {} is not supported: use awq, gptq or compressed-tensors in 4 bits, or plain weights",
-                section["quant_method"]
-            )),
-        };
-        read.map(Some).map_err(|problem| unsupported(path, problem))
-    }
+/// Memory has the largest group that the kernels do, of those that divide the stored one and every width.
+pub(crate) fn read(config: &mut Config, model: &mut Model) -> Result<(), ConfigError> {
+    let section: Option<Value> = config.peek("quantization_config")?.or(config.peek("compression_config")?);
+    model.stored_quantization = section.map(|it| stored(&it)).transpose().map_err(ConfigError::Unsupported)?;
+    let Some(stored) = model.stored_quantization.map(|it| it.group).or(config.peek(KEPT)?.map(Some)) else {
+        return Ok(());
+    };
+    let suits = |&group: &usize| stored.is_none_or(|own| own.is_multiple_of(group)) && packs_in(model, group);
+    let group = INT4_GROUPS.into_iter().find(suits).ok_or_else(|| {
+        ConfigError::Invalid(format!(
+            "4-bit weights need hidden_size, intermediate_size and the query heads' width to be whole groups of one \
+             of {INT4_GROUPS:?}, and the KV heads' width and each half of what turns in a head a multiple of {LANES}"
+        ))
+    })?;
+    config.kept.set(KEPT, group.into());
+    model.int4_group = Some(group);
+    Ok(())
+}
 
-    /// The group to keep in memory: the largest that the kernels have, of those that divide the stored one.
-    pub(crate) fn group_for(&self, shape: &ModelShape) -> usize {
-        let suits = |&group: &usize| self.group.is_none_or(|own| own.is_multiple_of(group)) && shape.packs_in(group);
-        QUANTIZATION_GROUPS.into_iter().find(suits).unwrap_or(SMALLEST_GROUP)
+/// Whether every matrix of a layer is whole panels of outputs, and whole groups of inputs.
+fn packs_in(model: &Model, group: usize) -> bool {
+    let packs = |Layer { mixer: Mixer::Attention(attention), ffn, .. }: &Layer| {
+        let inputs = [model.hidden, ffn.mlp().intermediate, attention.heads.query_width()];
+        inputs.iter().all(|inputs| inputs.is_multiple_of(group)) && attention.heads.kv_width().is_multiple_of(PANEL)
+    };
+    model.layers.iter().all(packs) && model.program().is_aligned_to(PANEL)
+}
+
+fn stored(section: &Value) -> Result<StoredQuantization, String> {
+    match section["quant_method"].as_str().map(str::to_lowercase).as_deref() {
+        Some("awq") => awq(&Section("AWQ", section)),
+        Some("gptq") => gptq(&Section("GPTQ", section)),
+        Some("compressed-tensors") => compressed_tensors(&Section("compressed-tensors", section)),
+        _ => Err(format!(
+            "quantization {} is not supported: use awq, gptq or compressed-tensors in 4 bits, or plain weights",
+            section["quant_method"]
+        )),
     }
 }
 
-const SMALLEST_GROUP: usize = QUANTIZATION_GROUPS[QUANTIZATION_GROUPS.len() - 1];
-
-fn awq(section: &Section) -> Result<Quantization, String> {
+fn awq(section: &Section) -> Result<StoredQuantization, String> {
     section.allow(&["bits", "w_bit"], json!([4]))?;
     section.allow(&["version", "format"], json!(["gemm"]))?;
     section.allow(&["zero_point"], json!([true]))?;
     section.leaves_no_matrix_out("modules_to_not_convert")?;
-    Ok(Quantization { scheme: Scheme::Awq, group: section.group()? })
+    Ok(StoredQuantization { scheme: Scheme::Awq, group: section.group()? })
 }
 
-fn gptq(section: &Section) -> Result<Quantization, String> {
+fn gptq(section: &Section) -> Result<StoredQuantization, String> {
     const FORMAT: [&str; 2] = ["checkpoint_format", "format"];
     let group = section.group()?;
     section.allow(&["bits"], json!([4]))?;
@@ -70,10 +87,10 @@ fn gptq(section: &Section) -> Result<Quantization, String> {
         section.allow(&["desc_act"], json!([false]))?;
     }
     let zeros_less_one = !FORMAT.iter().any(|key| section.1[key] == "gptq_v2");
-    Ok(Quantization { scheme: Scheme::Gptq { zeros_less_one }, group })
+    Ok(StoredQuantization { scheme: Scheme::Gptq { zeros_less_one }, group })
 }
 
-fn compressed_tensors(section @ &Section(name, config): &Section) -> Result<Quantization, String> {
+fn compressed_tensors(section @ &Section(name, config): &Section) -> Result<StoredQuantization, String> {
     section.allow(&["format"], json!(["pack-quantized"]))?;
     section.allow(&["kv_cache_scheme", "transform_config"], json!([{}]))?;
     section.leaves_no_matrix_out("ignore")?;
@@ -90,7 +107,7 @@ fn compressed_tensors(section @ &Section(name, config): &Section) -> Result<Quan
     weights.allow(&["strategy"], json!(["group", "channel"]))?;
     weights.allow(&["actorder"], json!(["weight", "static", false]))?;
     let group = if weights.1["group_size"].is_null() { None } else { weights.group()? };
-    Ok(Quantization { scheme: Scheme::CompressedTensors { symmetric: weights.1["symmetric"] != false }, group })
+    Ok(StoredQuantization { scheme: Scheme::CompressedTensors { symmetric: weights.1["symmetric"] != false }, group })
 }
 
 impl Section<'_> {
@@ -110,11 +127,15 @@ impl Section<'_> {
     /// Refuses any name or pattern under `key` but those of modules that are read unquantised anyway.
     fn leaves_no_matrix_out(&self, key: &str) -> Result<(), String> {
         let &Self(name, section) = self;
-        let is_plain = |module: &str| ["lm_head", "embed_tokens", "norm"].iter().any(|plain| module.contains(plain));
+        let is_plain = |module: &str| {
+            let unread = ["visual", "vision", "multi_modal_projector"];
+            ["lm_head", "embed_tokens", "norm", "router"].iter().chain(&unread).any(|plain| module.contains(plain))
+                || module.trim_end_matches('$').ends_with("gate")
+        };
         let modules = section[key].as_array().map_or(slice::from_ref(&section[key]), Vec::as_slice);
         match modules.iter().find(|module| !module.is_null() && !module.as_str().is_some_and(is_plain)) {
             Some(module) => Err(format!(
-                "{name} with {key} {module} is not supported: only lm_head, embed_tokens and norms may be left out"
+                "{name} with {key} {module} is not supported: only lm_head, embed_tokens, norms and routers may be left out"
             )),
             None => Ok(()),
         }

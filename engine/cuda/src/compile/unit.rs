@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use plimsoll_plan::{Architecture, Dtype, ModelShape, Quantization};
-use plimsoll_protocol::{Failure, Reason};
+use plimsoll_model::{Gate, Program};
+use plimsoll_plan::{Architecture, Dtype, Quantization};
 
 use super::cache::digest;
 use crate::gemm::{Tiling, WeightFormat};
@@ -17,7 +17,7 @@ macro_rules! source {
     };
 }
 
-pub(crate) const HEADERS: [Source; 10] = [
+pub(crate) const HEADERS: [Source; 11] = [
     source!("cache.cuh"),
     source!("copy.cuh"),
     source!("dependent.cuh"),
@@ -25,15 +25,11 @@ pub(crate) const HEADERS: [Source; 10] = [
     source!("quantized.cuh"),
     source!("reduce.cuh"),
     source!("rope.cuh"),
+    source!("routes.cuh"),
     source!("softmax.cuh"),
     source!("stage.cuh"),
     source!("step.cuh"),
 ];
-
-/// Refuses a model that the kernels cannot run.
-pub fn check_shape(shape: &ModelShape) -> Result<(), Failure> {
-    shape.check_for_gpu().map_err(|problem| Failure::new(Reason::UnsupportedModel, problem))
-}
 
 /// The formats that the kernels work in.
 #[derive(Clone, Copy, Debug)]
@@ -46,45 +42,54 @@ pub(crate) struct Formats {
     pub quantize: Option<Quantization>,
 }
 
-/// One source file, with all that decides what it compiles to.
-pub(crate) struct Program {
+/// A translation unit: one source file, with all that decides what it compiles to.
+pub(crate) struct Unit {
     pub source: Source,
     pub architecture: Architecture,
     /// All but the architecture, which depends on what NVRTC knows.
     pub options: Vec<String>,
 }
 
-impl Program {
+impl Unit {
     /// The pointwise kernels, prefill attention, decode attention and the sampler.
-    pub(crate) fn all(shape: &ModelShape, formats: Formats, architecture: Architecture) -> [Self; 4] {
-        let definitions = [
+    pub(crate) fn all(program: &Program, formats: Formats, architecture: Architecture) -> [Self; 4] {
+        let cache = [
             format!("-DACTIVATION={}", name(formats.activation)),
             format!("-DCACHED={}", name(formats.cached)),
             format!("-DFP8={}", u8::from(formats.cached == Dtype::Fp8)),
-            format!("-DHEAD_DIM={}", shape.head_dim),
-            format!("-DGROUP={}", shape.heads / shape.kv_heads),
+            format!("-DHEAD_DIM={}", program.cache.heads.head_dim),
         ];
+        let attention = [&cache[..], &[format!("-DGROUP={}", program.cache.heads.group())]].concat();
         // Each takes only the definitions that it uses, so that models share what they can.
         [
-            (source!("pointwise.cu"), 4),
-            (source!("prefill.cu"), 5),
-            (source!("decode.cu"), 5),
-            (source!("sampler.cu"), 0),
+            Self::new(source!("pointwise.cu"), architecture, &[&cache[..], &define(program.gate)].concat()),
+            Self::new(source!("prefill.cu"), architecture, &attention),
+            Self::new(source!("decode.cu"), architecture, &attention),
+            Self::new(source!("sampler.cu"), architecture, &[]),
         ]
-        .map(|(source, used)| Self::new(source, architecture, &definitions[..used]))
+    }
+
+    /// What routes rows to experts and adds their outputs up, if there are any.
+    pub(crate) fn experts(program: &Program, architecture: Architecture) -> Option<Self> {
+        program.experts().next().map(|_| Self::new(source!("experts.cu"), architecture, &[]))
     }
 
     /// The GEMM in one tiling.
-    pub(crate) fn gemm(tiling: Tiling, activation: Dtype, architecture: Architecture) -> Self {
+    pub(crate) fn gemm(tiling: Tiling, activation: Dtype, gate: Gate, architecture: Architecture) -> Self {
         let own = [
             format!("-DNAME={tiling}"),
+            format!("-DGROUPED={}", u8::from(tiling.is_grouped)),
             format!("-DTILE_ROWS={}", tiling.rows),
             format!("-DWARPS={}", tiling.warps),
             format!("-DDEPTH={}", tiling.depth),
             format!("-DSTAGES={}", tiling.stages),
             format!("-DSHARED_BYTES={}", tiling.shared_bytes()),
         ];
-        Self::new(source!("gemm.cu"), architecture, &[&describe(tiling.weights, activation)[..], &own].concat())
+        Self::new(
+            source!("gemm.cu"),
+            architecture,
+            &[&describe(tiling.weights, activation)[..], &own, &define(gate)].concat(),
+        )
     }
 
     /// What writes `weights` out in 16 bits, if they are quantised.
@@ -93,10 +98,11 @@ impl Program {
     }
 
     /// All that the model uses.
-    pub(crate) fn needed(shape: &ModelShape, formats: Formats, on: Architecture) -> impl Iterator<Item = Self> + use<> {
-        let weights = WeightFormat::of(shape, formats.quantize);
-        let gemms = Tiling::all(weights, on).map(move |tiling| Self::gemm(tiling, formats.activation, on));
-        Self::all(shape, formats, on).into_iter().chain(gemms).chain(Self::unpack(weights, formats.activation, on))
+    pub(crate) fn needed(program: &Program, formats: Formats, on: Architecture) -> impl Iterator<Item = Self> {
+        let weights = WeightFormat::of(program, formats.quantize);
+        let gemm = move |tiling| Self::gemm(tiling, formats.activation, program.gate, on);
+        let others = Self::unpack(weights, formats.activation, on).into_iter().chain(Self::experts(program, on));
+        Self::all(program, formats, on).into_iter().chain(Tiling::all(program, weights, on).map(gemm)).chain(others)
     }
 
     /// In the cache. NVRTC's version is left out, so that a hit needs no NVRTC.
@@ -111,6 +117,13 @@ impl Program {
         // Line information costs no speed. It gives profilers the source, and keeps the PTX in the cubin.
         let common = ["-std=c++17", "-lineinfo", "--ptxas-options=-v"].map(String::from);
         Self { source, architecture, options: [&common, definitions].concat() }
+    }
+}
+
+fn define(gate: Gate) -> Vec<String> {
+    match gate {
+        Gate::Silu => Vec::new(),
+        Gate::GeluTanh => vec!["-DGELU".into()],
     }
 }
 
@@ -130,7 +143,7 @@ fn name(dtype: Dtype) -> &'static str {
     if dtype == Dtype::Bf16 { "Bf16" } else { "F16" }
 }
 
-impl fmt::Display for Program {
+impl fmt::Display for Unit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} for {}", self.source.0, self.architecture)
     }

@@ -6,8 +6,8 @@ use std::fs;
 use std::path::Path;
 
 use plimsoll_checkpoint::Weights;
+use plimsoll_model::Shard;
 use plimsoll_packed::{PANEL, Vector, vectors};
-use plimsoll_plan::Share;
 
 fn bytes_read_by_this_thread() -> usize {
     let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
@@ -32,9 +32,10 @@ fn bytes_to_load(weights: &Weights) -> usize {
 fn each_of_two_gpus_reads_half_of_the_files() {
     for name in ["mistral-window", "awq"] {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(name);
-        let (config, weights) = plimsoll_checkpoint::open(&folder).unwrap();
+        let (model, weights) = plimsoll_checkpoint::open(&folder).unwrap();
         let whole = bytes_to_load(&weights);
-        let parts = [0, 1].map(|rank| bytes_to_load(&weights.share(&Share::new(&config.shape, rank, 2).unwrap())));
+        let parts = [0, 1]
+            .map(|rank| bytes_to_load(&weights.of_shard(&model.lower(Shard::new(&model, rank, 2).unwrap())).unwrap()));
         // Both read the norms, and the first has more where a size is odd.
         assert!(parts[0] < whole * 56 / 100 && parts[0] + parts[1] < whole * 102 / 100, "{name}: {parts:?} of {whole}");
     }

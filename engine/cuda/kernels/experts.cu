@@ -1,0 +1,96 @@
+// What comes before and after the grouped GEMMs of a mixture of experts. The host never learns of a route.
+
+#include "dependent.cuh"
+#include "reduce.cuh"
+#include "routes.cuh"
+#include "step.cuh"
+
+// In grouping, a thread stands for an expert.
+constexpr int THREADS = 1024;
+
+// Orders experts by their logits, NaN too, and equal ones by their numbers.
+DEVICE u64 rank_of(float logit, int expert) {
+    const u32 bits = __float_as_uint(logit);
+    return u64(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | (THREADS - expert);
+}
+
+// A warp finds the best `top_k` of a row's experts, and a lane keeps each.
+DEVICE void choose(const float* logits, int experts, int top_k, bool renormalizes, bool is_idle, Route* routes) {
+    const int lane = threadIdx.x % WARP;
+    u64 last = ~0ull;
+    int own = 0;
+    for (int place = 0; place < top_k; ++place) {
+        u64 best = 0;
+        for (int expert = lane; expert < experts; expert += WARP) {
+            const u64 rank = rank_of(logits[expert], expert);
+            if (rank < last && rank > best) best = rank;
+        }
+        last = warp_reduce(best, Max());
+        if (lane == place) own = THREADS - int(u32(last));
+    }
+    const float most = logits[__shfl_sync(ALL_LANES, own, 0)];
+    const auto weight_of = [=](int expert) { return fast_exp2(LOG2_E * (logits[expert] - most)); };
+    float share = renormalizes && lane < top_k ? weight_of(own) : 0;
+    for (int expert = lane; !renormalizes && expert < experts; expert += WARP) share += weight_of(expert);
+    const float total = warp_reduce(share, Sum());
+    if (lane >= top_k) return;
+    routes[lane].expert = is_idle ? NONE : own;
+    routes[lane].weight = weight_of(own) * fast_reciprocal(total);
+}
+
+// A counting sort. The order of an expert's slots depends on timing, but no row's result depends on its slot.
+DEVICE void group(Route* routes, int route_count, int top_k, int tile_rows, int tile_count, ExpertTile* tiles) {
+    __shared__ u32 of_expert[THREADS];
+    of_expert[threadIdx.x] = 0;
+    __syncthreads();
+    for (int index = threadIdx.x; index < route_count; index += THREADS) {
+        const int expert = __ldcg(&routes[index].expert);
+        if (expert != NONE) atomicAdd(of_expert + expert, 1);
+    }
+    __syncthreads();
+
+    const int rows = of_expert[threadIdx.x], own_tiles = (rows + tile_rows - 1) / tile_rows;
+    const Scan scan = block_scan(u64(own_tiles) << 32 | rows);
+    const int first_slot = u32(scan.before), first_tile = scan.before >> 32;
+    for (int tile = 0; tile < own_tiles; ++tile) {
+        const int skipped = tile * tile_rows;
+        tiles[first_tile + tile] = {int(threadIdx.x), first_slot + skipped, min(rows - skipped, tile_rows)};
+    }
+    for (int tile = (scan.total >> 32) + threadIdx.x; tile < tile_count; tile += THREADS) tiles[tile] = {};
+    of_expert[threadIdx.x] = first_slot;
+    __syncthreads();
+    for (int index = threadIdx.x; index < route_count; index += THREADS) {
+        const int expert = __ldcg(&routes[index].expert);
+        if (expert == NONE) continue;
+        const int slot = atomicAdd(of_expert + expert, 1);
+        routes[index].slot = slot, routes[slot].row_of_slot = index / top_k;
+    }
+}
+
+// A warp routes a row. The last block to finish groups them all, which saves a launch.
+KERNEL(THREADS)
+route(const Row* rows, int row_count, const float* logits, int width, int experts, int top_k, int renormalizes,
+      int tile_rows, int tile_count, Route* routes, ExpertTile* tiles, u32* arrivals) {
+    overlap_with_neighbours();
+    const int row = (blockIdx.x * THREADS + threadIdx.x) / WARP;
+    if (row < row_count) {
+        choose(logits + u64(row) * width, experts, top_k, renormalizes, rows[row].position == NONE, routes + row * top_k);
+    }
+    if (arrives_last(arrivals, gridDim.x)) group(routes, row_count * top_k, top_k, tile_rows, tile_count, tiles);
+}
+
+// Adds up the outputs of each row's experts, by their weights.
+KERNEL(128) combine(const Route* routes, int top_k, const float* outputs, int width, float* projected) {
+    overlap_with_neighbours();
+    const int column = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR;
+    if (column >= width) return;
+    Vector sum = {};
+    for (int place = 0; place < top_k; ++place) {
+        const Route route = routes[blockIdx.x * top_k + place];
+        if (route.expert == NONE) break;
+        const Vector output = load(outputs + u64(route.slot) * width + column);
+#pragma unroll
+        for (int j = 0; j < VECTOR; ++j) sum.at[j] += route.weight * output.at[j];
+    }
+    store(projected + u64(blockIdx.x) * width + column, sum);
+}

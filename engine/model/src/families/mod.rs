@@ -1,0 +1,111 @@
+//! The families that are served, a file for each, and the parts of a config that several of them share.
+
+mod gemma3;
+mod granite;
+mod llama;
+mod mistral;
+mod phi3;
+mod qwen;
+
+use serde::Deserialize;
+
+use crate::config::{Config, ConfigError, within};
+use crate::{Ffn, Mlp, Model, Moe, Tokens};
+
+/// A thread block counts each expert's tokens, with a thread for each.
+const MAX_EXPERTS: usize = 1024;
+/// A warp's lanes hold a token's choices.
+const MAX_TOP_K: usize = 32;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Family {
+    pub model_type: &'static str,
+    architecture: &'static str,
+    pub describe: fn(&mut Config) -> Result<Model, ConfigError>,
+}
+
+const FAMILIES: [Family; 12] = [
+    llama::LLAMA,
+    mistral::MISTRAL,
+    mistral::MIXTRAL,
+    qwen::QWEN2,
+    qwen::QWEN3,
+    qwen::QWEN3_MOE,
+    qwen::QWEN3_VL,
+    gemma3::GEMMA3_TEXT,
+    gemma3::GEMMA3,
+    granite::GRANITE,
+    granite::GRANITE_MOE,
+    phi3::PHI3,
+];
+
+/// Read first, since another architecture names its sizes differently.
+pub(crate) fn find(config: &Config) -> Result<Family, ConfigError> {
+    let model_type: Option<String> = config.peek("model_type")?;
+    let architecture = config.peek::<Vec<String>>("architectures")?.and_then(|all| all.into_iter().next());
+    let given: Vec<&str> = [&architecture, &model_type].into_iter().filter_map(Option::as_deref).collect();
+    if given.is_empty() {
+        return Err(ConfigError::Unsupported("it has neither model_type nor architectures".into()));
+    }
+    let is_it = |family: &Family| {
+        model_type.as_ref().is_none_or(|name| name == family.model_type)
+            && architecture.as_ref().is_none_or(|name| name == family.architecture)
+    };
+    FAMILIES.into_iter().find(is_it).ok_or_else(|| {
+        let (given, known) = (given.join(", "), FAMILIES.map(|family| family.architecture).join(", "));
+        ConfigError::Unsupported(format!("this architecture ({given}) is not supported: only {known} are"))
+    })
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum LayerType {
+    FullAttention,
+    SlidingAttention,
+}
+
+/// Which layers slide: as `layer_types` lists them, or else those for which `usually` holds.
+fn sliding_layers(
+    config: &mut Config,
+    model: &Model,
+    usually: impl Fn(usize) -> bool,
+) -> Result<Vec<bool>, ConfigError> {
+    // A digit for each layer, since the list itself could outgrow a normalised config.
+    const KEPT: &str = "sliding_layers";
+    let layers = model.layers.len();
+    let slides: Vec<bool> = match (config.peek::<String>(KEPT)?, config.peek::<Vec<LayerType>>("layer_types")?) {
+        (Some(digits), _) => digits.chars().map(|digit| digit == '1').collect(),
+        (_, Some(types)) => types.into_iter().map(|it| it == LayerType::SlidingAttention).collect(),
+        _ => (0..layers).map(usually).collect(),
+    };
+    if slides.len() != layers {
+        let listed = slides.len();
+        return Err(ConfigError::Invalid(format!(
+            "layer_types has {listed} entries, but num_hidden_layers is {layers}"
+        )));
+    }
+    config.kept.set(KEPT, slides.iter().map(|&slides| if slides { '1' } else { '0' }).collect::<String>().into());
+    Ok(slides)
+}
+
+/// Gives the window in `sliding_window`, if there is one, to each layer that `slides`.
+fn set_windows(config: &mut Config, model: &mut Model, slides: impl Fn(usize) -> bool) -> Result<(), ConfigError> {
+    let window = config.get("sliding_window")?.map(Tokens);
+    if window == Some(Tokens(0)) {
+        return Err(ConfigError::Invalid("sliding_window is 0, but must be 1 or more, or null".into()));
+    }
+    model.attentions_mut().enumerate().for_each(|(layer, it)| it.window = window.filter(|_| slides(layer)));
+    Ok(())
+}
+
+/// As many of `expert` as `count_key` says, with a softmax over those that a token goes to.
+fn experts(config: &mut Config, count_key: &str, router: &'static str, expert: Mlp) -> Result<Moe, ConfigError> {
+    let count = within(count_key, config.require(count_key)?, MAX_EXPERTS)?;
+    let top_k = within("num_experts_per_tok", config.require("num_experts_per_tok")?, count.min(MAX_TOP_K))?;
+    Ok(Moe { router, expert, count, top_k, renormalizes: true })
+}
+
+fn with_experts_everywhere(mut model: Model, moe: Moe) -> Model {
+    model.layers.iter_mut().for_each(|layer| layer.ffn = Ffn::Experts(moe));
+    model
+}

@@ -1,0 +1,207 @@
+//! The KV cache's groups: a pool of blocks for each, and a sequence's block table in each.
+//!
+//! The paged group keeps every position, and its blocks name the prefixes. The window's group keeps only what a query
+//! can still see. Its blocks are cached under the paged group's names, and a prefix is a hit where both have it.
+
+use std::ops::Range;
+
+use plimsoll_plan::{BLOCK_TOKENS, Blocks, Limits, Tokens};
+use plimsoll_protocol::{CacheScope, TokenId};
+
+use crate::blocks::{BlockPool, Prefix};
+use crate::{BlockId, Step};
+
+/// A number of blocks in each group.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Counts([usize; 2]);
+
+impl Counts {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self([0, 1].map(|group| self.0[group] + other.0[group]))
+    }
+
+    /// What is left of each beyond `other`.
+    pub(crate) fn minus(self, other: Self) -> Self {
+        Self([0, 1].map(|group| self.0[group].saturating_sub(other.0[group])))
+    }
+
+    pub(crate) fn is_zero(self) -> bool {
+        self == Self::default()
+    }
+}
+
+pub(crate) struct Pools {
+    paged: BlockPool,
+    window: BlockPool,
+    /// How many positions a query of the window's group sees.
+    length: usize,
+    /// The most blocks that a sequence holds of that group, which is 0 if there is none.
+    span: usize,
+}
+
+impl Pools {
+    pub(crate) fn new(limits: &Limits) -> Self {
+        let (length, pool) = limits.window.map_or((usize::MAX, Blocks(0)), |it| (it.length.0, it.kv_tokens.blocks()));
+        let (paged, window) = (BlockPool::new(limits.kv_tokens.blocks()), BlockPool::new(pool));
+        Self { paged, window, length, span: limits.window_span().0 }
+    }
+
+    pub(crate) fn free(&self) -> Counts {
+        Counts([self.paged.free().0, self.window.free().0])
+    }
+
+    /// What a sequence of `length` holds at most.
+    pub(crate) fn needs(&self, length: usize) -> Counts {
+        let blocks = Tokens(length).blocks().0;
+        Counts([blocks, blocks.min(self.span)])
+    }
+
+    /// How much of the paged group is held, or as large a part of it as is held of the window's, if that is more.
+    pub(crate) fn held(&self) -> Blocks {
+        let [paged, window] = [&self.paged, &self.window].map(|pool| (pool.held().0, pool.held().0 + pool.free().0));
+        Blocks(paged.0.max((window.0 * paged.1).checked_div(window.1).unwrap_or(0)))
+    }
+
+    pub(crate) fn forget_prefixes(&mut self) {
+        self.paged.forget_prefixes();
+        self.window.forget_prefixes();
+    }
+
+    /// The blocks that a sequence of `length` holds of the window's group, when `computed` of its tokens are cached.
+    fn window_blocks(&self, computed: usize, length: usize) -> Range<usize> {
+        let first = (computed + 1).saturating_sub(self.length) / BLOCK_TOKENS;
+        first..Tokens(length).blocks().0.min(first + self.span)
+    }
+
+    /// The longest start of `tokens` that is cached, by the prefixes that its blocks end.
+    fn hit(&self, scope: CacheScope, tokens: &[TokenId]) -> impl Iterator<Item = (BlockId, Prefix)> {
+        let mut run = 0;
+        let has_window = |&((_, prefix), blocks): &((BlockId, Prefix), usize)| {
+            run = if self.window.find_beside(prefix).is_some() { run + 1 } else { 0 };
+            run >= blocks - self.window_blocks(blocks * BLOCK_TOKENS, 0).start
+        };
+        let usable = match self.span {
+            0 => usize::MAX,
+            _ => self.paged.matches(scope, tokens).zip(1..).filter(has_window).last().map_or(0, |(_, blocks)| blocks),
+        };
+        self.paged.matches(scope, tokens).take(usable)
+    }
+
+    /// What the window's group has of a hit of so many blocks.
+    fn hit_window(&self, scope: CacheScope, tokens: &[TokenId], hit: usize) -> impl Iterator<Item = BlockId> {
+        let blocks = self.window_blocks(hit * BLOCK_TOKENS, hit * BLOCK_TOKENS);
+        let prefixes = self.paged.matches(scope, tokens).take(blocks.end).skip(blocks.start);
+        prefixes.filter_map(|(_, prefix)| self.window.find_beside(prefix))
+    }
+}
+
+/// One sequence's blocks.
+pub(crate) struct Tables {
+    paged: Vec<BlockId>,
+    /// From the block with the index `first` on.
+    window: Vec<BlockId>,
+    first: usize,
+    /// How many of its blocks are in the prefix cache, and the name of their tokens.
+    published: usize,
+    prefix: Prefix,
+}
+
+impl Tables {
+    pub(crate) fn new(scope: CacheScope) -> Self {
+        Self { paged: Vec::new(), window: Vec::new(), first: 0, published: 0, prefix: Prefix::root(scope) }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.paged.is_empty()
+    }
+
+    /// How many more blocks must be free to admit a sequence of `length`, which can take its `reusable` tokens as cached.
+    pub(crate) fn lacking(&self, pools: &Pools, reusable: &[TokenId], length: usize) -> Counts {
+        let hits = pools.hit(self.prefix.scope, reusable);
+        let (hit, shared) =
+            hits.fold((0, 0), |(hit, shared), (id, _)| (hit + 1, shared + usize::from(pools.paged.is_held(id))));
+        let in_window = pools.hit_window(self.prefix.scope, reusable, hit).filter(|&id| pools.window.is_held(id));
+        let needed = Counts([Tokens(length).blocks().0, pools.window_blocks(hit * BLOCK_TOKENS, length).len()]);
+        needed.minus(Counts([shared, in_window.count()]).plus(pools.free()))
+    }
+
+    /// How many blocks their release would free.
+    pub(crate) fn own(&self, pools: &Pools) -> Counts {
+        let own = |(table, pool): (&Vec<BlockId>, &BlockPool)| table.iter().filter(|&&id| !pool.is_shared(id)).count();
+        Counts([(&self.paged, &pools.paged), (&self.window, &pools.window)].map(own))
+    }
+
+    /// Takes what is cached of `reusable`, for a sequence that can grow to `longest`. Returns how many tokens that is.
+    pub(crate) fn reuse(&mut self, pools: &mut Pools, reusable: &[TokenId], longest: Tokens) -> usize {
+        let scope = self.prefix.scope;
+        self.paged.reserve_exact(longest.blocks().0);
+        self.window.reserve_exact(longest.blocks().0.min(pools.span));
+        for (block, prefix) in pools.hit(scope, reusable) {
+            self.paged.push(block);
+            self.prefix = prefix;
+        }
+        self.published = self.paged.len();
+        self.window.extend(pools.hit_window(scope, reusable, self.published));
+        self.first = pools.window_blocks(self.published * BLOCK_TOKENS, 0).start;
+        self.paged.iter().for_each(|&block| pools.paged.hold(block));
+        self.window.iter().for_each(|&block| pools.window.hold(block));
+        self.published * BLOCK_TOKENS
+    }
+
+    /// Gives up the blocks that no query after the `computed` tokens sees. They stay in the prefix cache until reused.
+    pub(crate) fn slide(&mut self, pools: &mut Pools, computed: &[TokenId]) {
+        let first = pools.window_blocks(computed.len(), 0).start;
+        if first > self.first {
+            // Their step may still be in flight, but whoever reads them is queued after it.
+            self.publish(pools, computed);
+            pools.window.release(self.window.drain(..first - self.first).as_slice());
+            self.first = first;
+        }
+    }
+
+    /// Takes blocks for `length` tokens, or in a window for as many as a step can reach. Returns whether they were free.
+    pub(crate) fn grow(&mut self, pools: &mut Pools, length: usize) -> bool {
+        let fill = |table: &mut Vec<BlockId>, pool: &mut BlockPool, wanted: usize| {
+            table.extend(std::iter::from_fn(|| pool.allocate()).take(wanted.saturating_sub(table.len())));
+            table.len() >= wanted
+        };
+        let blocks = Tokens(length).blocks().0;
+        fill(&mut self.paged, &mut pools.paged, blocks)
+            && fill(&mut self.window, &mut pools.window, pools.span.min(blocks - self.first))
+    }
+
+    /// Gives back the blocks that come after `length` tokens.
+    pub(crate) fn truncate(&mut self, pools: &mut Pools, length: usize) {
+        let kept = Tokens(length).blocks().0;
+        pools.paged.release(self.paged.drain(kept..).as_slice());
+        pools.window.release(self.window.drain(self.window.len().min(kept - self.first)..).as_slice());
+    }
+
+    pub(crate) fn release(&mut self, pools: &mut Pools) {
+        pools.paged.release(&self.paged);
+        pools.window.release(&self.window);
+        *self = Self::new(self.prefix.scope);
+    }
+
+    /// Puts the full blocks of the `computed` tokens in the prefix cache.
+    pub(crate) fn publish(&mut self, pools: &mut Pools, computed: &[TokenId]) {
+        for tokens in computed.as_chunks().0.iter().skip(self.published) {
+            self.prefix = pools.paged.publish(self.paged[self.published], self.prefix, *tokens);
+            if let Some(&block) = self.window.get(self.published - self.first) {
+                pools.window.publish_beside(block, self.prefix);
+            }
+            self.published += 1;
+        }
+    }
+
+    /// Adds the tables up to position `end` to `step`, and returns where it has each.
+    pub(crate) fn add_to(&self, step: &mut Step, end: usize) -> [Range<usize>; 2] {
+        let blocks = Tokens(end).blocks().0;
+        let mut add = |table: &[BlockId]| {
+            step.blocks.extend(table);
+            step.blocks.len() - blocks..step.blocks.len()
+        };
+        let window = if self.window.is_empty() { &[] } else { &self.window[..blocks - self.first] };
+        [add(&self.paged[..blocks]), add(window)]
+    }
+}
