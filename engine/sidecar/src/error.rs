@@ -2,7 +2,7 @@
 
 use axum::http::StatusCode;
 use plimsoll_plan::Bytes;
-use plimsoll_protocol::Refusal;
+use plimsoll_protocol::{Failure, Reason, Refusal};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum ApiError {
@@ -87,8 +87,7 @@ impl From<Refusal> for ApiError {
     }
 }
 
-/// Runs work that takes a while on the text threads.
-pub(crate) async fn offload<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
-    let outcome = tokio::task::spawn_blocking(work).await;
-    outcome.map_err(|_| ApiError::Internal("the server failed on this request; its log has the cause".into()))
+/// Turns an error into a failure of the sidecar itself, which says what it was doing.
+pub(crate) fn cannot<E: std::fmt::Display>(action: impl std::fmt::Display) -> impl FnOnce(E) -> Failure {
+    move |error| Failure::new(Reason::EngineError, format!("cannot {action}: {error}"))
 }

@@ -10,10 +10,10 @@ use plimsoll_host::{MemoryCgroup, ProcessUsage};
 use plimsoll_plan::{Bytes, GpuType, Limits, Tokens};
 use plimsoll_protocol::{ToSidecar, ToWorker, frame};
 
-use crate::dialect::{Fields, Parser};
-use crate::markup::{CallFormat, Calls, Splitter, Thinking};
+use crate::dialect::common::{Fields, Parser};
+use crate::dialect::{openai, sglang, tgi, tokenize};
+use crate::text::markup::{CallFormat, Calls, Splitter, Thinking};
 use crate::text::{StopStrings, TextModel};
-use crate::{openai, sglang, tgi, tokens};
 
 /// Runs one input.
 pub type Target = fn(&[u8]);
@@ -59,8 +59,8 @@ pub fn request(input: &[u8]) {
     ];
     let size = Tokens(64);
     let limits = Limits { max_context: size, max_sequences: 1, max_step_tokens: size, kv_tokens: size, window: None };
-    let converted =
-        [tokens::tokenize, tokens::detokenize].map(|convert| convert(&fields, &MODEL, &limits, Bytes::mib(1)).err());
+    let converted = [tokenize::tokenize, tokenize::detokenize]
+        .map(|convert| convert(&fields, &MODEL, &limits, Bytes::mib(1)).err());
     for error in parsers.map(|parse| parse(&fields, &MODEL).err()).into_iter().chain(converted).flatten() {
         assert!(error.class().0.is_client_error(), "{error}");
     }

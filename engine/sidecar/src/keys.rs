@@ -9,7 +9,7 @@ use std::time::Duration;
 use plimsoll_protocol::{Failure, KeyId, Reason};
 use sha2::{Digest, Sha256};
 
-use crate::cannot;
+use crate::error::cannot;
 
 const READ_EVERY: Duration = Duration::from_secs(1);
 const MAX_KEYS: usize = 4096;

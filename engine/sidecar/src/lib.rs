@@ -1,94 +1,58 @@
 //! The half of a model pod that speaks HTTP and text.
 //!
+//! Each layer is a folder, and imports only from the rows below it.
+//!
 //! ```text
-//! http ─► openai, sglang, tgi ─► Request ─► Order ─► a Generation for each choice ─► worker::Link ─► the worker
-//!                  ▲                                                                      │ events
-//!                  └───────────────── Piece ◄─ markup ◄─ Answer ◄─────────────────────────┘
+//! http                  the ports, the routes, admission, and sending a response
+//! dialect               OpenAI, SGLang and TGI: a body into a Request, and pieces into JSON
+//! answer  supervisor    validates a Request and runs its choices │ fetches the model and restarts workers
+//! replica               its state, probes and metrics, and what requests are served with
+//! link                  the channel to the worker, which keeps requests across a restart
+//! budget                the plan's memory for requests, shared fairly among keys
+//! request               a request and a chat in no dialect
+//! text                  tokenizing, stop strings, reasoning and tool calls
+//! config  keys  error
 //! ```
 //!
-//! A dialect turns a body into a [`request::Request`], and pieces into its own JSON. All between is shared.
-//! `supervisor` fetches the model and sees workers come and go; `replica` is the record that the probes read.
+//! One request:
+//!
+//! ```text
+//! body ─► Request ─► Order ─► a Generation for each choice ─► Link ─► the worker
+//! JSON ◄─ Piece ◄─ Answer ◄─ events ◄─ Link ◄─ the worker
+//! ```
+//!
+//! A dialect turns a body into a `Request`, by way of a `Chat` if it has messages, and pieces into its own JSON.
+//! All between is shared.
 
-mod admission;
-mod allowance;
 mod answer;
 mod budget;
-mod cache_scope;
+mod config;
 mod dialect;
 mod error;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod http;
 mod keys;
-mod markup;
-mod metrics;
-mod openai;
-mod pressure;
-mod recovery;
+#[cfg(test)]
+mod layers;
+mod link;
 mod replica;
 mod request;
-mod sglang;
 mod supervisor;
 mod text;
-mod tgi;
-mod tokens;
-mod worker;
 
-use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use plimsoll_checkpoint::ModelSource;
-use plimsoll_plan::Sizing;
-use plimsoll_protocol::{Failure, Progress, Reason};
+use plimsoll_protocol::Failure;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::error::ApiError;
+use crate::config::TEXT_THREADS;
+pub use crate::config::{Options, Recovery, Workers};
+use crate::error::{ApiError, cannot};
 pub use crate::keys::KeySource;
-pub use crate::recovery::Recovery;
 use crate::replica::Replica;
-
-/// Parsing, templates, tokenizing and large answers run on these, so that probes never wait behind them.
-const TEXT_THREADS: usize = 3;
-/// How often deadlines are looked at.
-const TICK: Duration = Duration::from_millis(250);
-
-/// What to serve, and where.
-pub struct Options {
-    /// The model.
-    pub source: ModelSource,
-    /// What its files must be, if they are pinned.
-    pub fingerprint: Option<String>,
-    /// Its names in the API. There must be at least one.
-    pub served_names: Vec<String>,
-    /// What the worker plans by.
-    pub sizing: Sizing,
-    /// Whether to serve random weights of the model's shape, and fetch nothing but its config.
-    pub random_weights: bool,
-    /// The address of both ports.
-    pub host: IpAddr,
-    /// The API's port, or 0 for any.
-    pub port: u16,
-    /// The port of the probes, the metrics and the report, or 0 for any.
-    pub admin_port: u16,
-    /// Every request to the API's port must bear one of these, but for `/health`.
-    pub api_keys: Option<KeySource>,
-    /// Where workers come from.
-    pub workers: Workers,
-    /// What is done when they die, stall or run short of memory.
-    pub recovery: Recovery,
-    /// Called as a download goes on.
-    pub on_download: Arc<dyn Fn(Progress) + Send + Sync>,
-}
-
-/// Where workers come from.
-pub enum Workers {
-    /// A keeper in another process runs them, and connects to this socket. A failure is reported, and the sidecar tries again.
-    Socket(PathBuf),
-    /// The sidecar runs `PROGRAM worker`. A failure to start is final, since a person is there to read it.
-    Child(PathBuf),
-}
 
 /// Serves until SIGTERM or SIGINT, and then lets open requests finish.
 pub fn run(options: Options) -> Result<(), Failure> {
@@ -137,8 +101,4 @@ async fn drain_when_told(replica: &Replica) -> Result<(), Failure> {
         () = told() => replica.abandon(ApiError::ShutDown).await,
     }
     Ok(())
-}
-
-fn cannot<E: std::fmt::Display>(action: impl std::fmt::Display) -> impl FnOnce(E) -> Failure {
-    move |error| Failure::new(Reason::EngineError, format!("cannot {action}: {error}"))
 }

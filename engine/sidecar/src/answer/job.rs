@@ -7,11 +7,10 @@ use plimsoll_plan::{Bytes, Limits, Tokens};
 use plimsoll_protocol::{CacheScope, Generation, Sampling, TokenId};
 
 use super::echo::Echo;
-use crate::cache_scope;
 use crate::error::ApiError;
 use crate::keys::KeyName;
-use crate::request::{Length, Prompt, Settings, Truncation};
-use crate::text::{TextModel, prompt};
+use crate::request::{Length, Settings, Truncation, cache_scope};
+use crate::text::{Prompt, TextModel, prompt};
 
 pub(super) struct Job {
     pub settings: Arc<Settings>,

@@ -1,23 +1,11 @@
 //! Counts the tokens that the worker has spent on a choice, for a request that is cancelled.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::Event;
 
-use super::Usage;
 use crate::error::ApiError;
-use crate::worker::Subscription;
-
-/// What the worker has spent on a request's choices. A prompt that never ran is not in it.
-#[derive(Clone, Default)]
-pub(crate) struct Meter(Arc<Mutex<Usage>>);
-
-impl Meter {
-    pub(crate) fn usage(&self) -> MutexGuard<'_, Usage> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+use crate::link::Subscription;
+use crate::replica::Meter;
 
 /// A choice's events, each of which is counted whether or not it is read.
 pub(super) struct Metered {

@@ -5,7 +5,6 @@ mod echo;
 mod job;
 mod meter;
 mod order;
-mod piece;
 mod room;
 mod running;
 mod trial;
@@ -14,9 +13,7 @@ mod writer;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub(crate) use meter::Meter;
 pub(crate) use order::Order;
-pub(crate) use piece::{Ending, Piece, Placed, Usage};
 use plimsoll_checkpoint::Tokenizer;
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::{Generation, KeyId, Owner};
@@ -24,11 +21,11 @@ use plimsoll_protocol::{Generation, KeyId, Owner};
 use self::meter::Metered;
 use self::running::{Choice, Running};
 use self::writer::Writer;
-use crate::allowance::{Account, Allowance, Cost};
+use crate::budget::{Account, Allowance, Cost};
 use crate::error::ApiError;
-use crate::replica::Ticket;
+use crate::replica::{Serving, Ticket};
 use crate::request::Delivery;
-use crate::worker::Link;
+use crate::text::{Piece, Usage};
 
 /// A valid request. It starts when it is first asked for a piece, and dropping it cancels what is left.
 pub(crate) struct Answer {
@@ -45,7 +42,7 @@ pub(crate) struct Answer {
     account: Option<Arc<Account>>,
     steps_waited_for_room: u64,
     is_over: bool,
-    link: Arc<Link>,
+    serving: Arc<Serving>,
     ticket: Ticket,
 }
 
@@ -58,7 +55,7 @@ struct Cursor {
 }
 
 impl Answer {
-    pub(crate) fn new(order: Order, model_name: String, link: Arc<Link>, ticket: Ticket) -> Self {
+    pub(crate) fn new(order: Order, model_name: String, serving: Arc<Serving>, ticket: Ticket) -> Self {
         Self {
             model_name,
             usage: Usage { prompt: Tokens(order.jobs.iter().map(|job| job.prompt.len()).sum()), ..Usage::default() },
@@ -69,13 +66,13 @@ impl Answer {
             account: None,
             steps_waited_for_room: 0,
             is_over: false,
-            link,
+            serving,
             ticket: ticket.accepted(),
         }
     }
 
     pub(crate) fn tokenizer(&self) -> &Tokenizer {
-        &self.link.model.tokenizer
+        &self.serving.model.tokenizer
     }
 
     pub(crate) fn delivery(&self) -> Delivery {
@@ -83,8 +80,8 @@ impl Answer {
     }
 
     /// Its key, and the way to the budget.
-    pub(crate) fn payer(&self) -> (KeyId, Arc<Link>) {
-        (self.ticket.owner.key, Arc::clone(&self.link))
+    pub(crate) fn payer(&self) -> (KeyId, Arc<Serving>) {
+        (self.ticket.owner.key, Arc::clone(&self.serving))
     }
 
     /// The next piece of any choice. There is none after each choice's ending, or after an error.
@@ -138,13 +135,14 @@ impl Answer {
     }
 
     async fn begin(&mut self) -> Result<(), ApiError> {
-        let (room, key, step) = (self.order.room, self.ticket.owner.key, self.link.steps());
-        let (lanes, taken) = match self.link.budget.output.take(room.ask(key, 0, room.most_lanes)) {
+        let (room, key, step) = (self.order.room, self.ticket.owner.key, self.serving.link.steps());
+        let (lanes, taken) = match self.serving.budget.output.take(room.ask(key, 0, room.most_lanes)) {
             Some(taken) => (room.most_lanes, taken),
-            None => (1, self.link.wait_to_start(room.ask(key, 0, 1)).await),
+            None => (1, self.serving.budget.wait_to_start(room.ask(key, 0, 1)).await),
         };
         self.ticket.hold(taken);
-        (self.lanes, self.order.queued, self.steps_waited_for_room) = (lanes, Vec::new(), self.link.steps() - step);
+        (self.lanes, self.order.queued, self.steps_waited_for_room) =
+            (lanes, Vec::new(), self.serving.link.steps() - step);
         (0..lanes).try_for_each(|_| self.start_next())?;
         self.add_lanes()
     }
@@ -154,7 +152,7 @@ impl Answer {
         let (room, key) = (self.order.room, self.ticket.owner.key);
         while self.lanes < room.most_lanes
             && self.next.job < self.order.jobs.len()
-            && let Some(taken) = self.link.budget.output.take(room.ask(key, self.lanes, self.lanes + 1))
+            && let Some(taken) = self.serving.budget.output.take(room.ask(key, self.lanes, self.lanes + 1))
         {
             self.ticket.hold(taken);
             self.lanes += 1;
@@ -174,19 +172,22 @@ impl Answer {
         };
 
         let (room, owner @ Owner { key, .. }) = (self.order.room, self.ticket.owner);
-        let generation = Generation { owner, ..job.generation(sample, &self.link.model) };
+        let generation = Generation { owner, ..job.generation(sample, &self.serving.model) };
         let (cost, deposits) = (Cost::of(&generation, self.order.delivery), room.size(room.most_lanes));
+        let budget = &self.serving.budget;
         let account = match self.order.delivery {
-            Delivery::Whole => Arc::clone(self.account.get_or_insert_with(|| Account::new(key, deposits, room.rest))),
-            Delivery::Pieces | Delivery::Cumulative => Account::new(key, deposits, cost.rest),
+            Delivery::Whole => {
+                Arc::clone(self.account.get_or_insert_with(|| Account::new(budget, key, deposits, room.rest)))
+            }
+            Delivery::Pieces | Delivery::Cumulative => Account::new(budget, key, deposits, cost.rest),
         };
         let allowance = Allowance::new(cost, job.is_open_ended(), room.is_prepaid && !job.is_open_ended(), account);
         let choice = Choice {
-            writer: Writer::new(choice, Arc::clone(job), Arc::clone(&self.link.model)),
+            writer: Writer::new(choice, Arc::clone(job), Arc::clone(&self.serving.model)),
             last_token: None,
             is_first_sample: sample == 0,
             events: Metered {
-                events: self.link.submit(generation, allowance)?,
+                events: self.serving.link.submit(generation, allowance)?,
                 meter: self.ticket.meter.clone(),
                 prompt: (sample == 0).then_some(Tokens(job.prompt.len())),
             },

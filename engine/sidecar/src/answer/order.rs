@@ -7,12 +7,11 @@ use plimsoll_plan::Bytes;
 use super::job::Job;
 use super::room::{Needs, Room};
 use super::trial::Trial;
-use crate::allowance::Cost;
-use crate::budget::Reservation;
+use crate::budget::{Cost, Reservation};
 use crate::error::ApiError;
 use crate::keys::KeyName;
+use crate::replica::Serving;
 use crate::request::{Delivery, MAX_CHOICES, Request};
-use crate::worker::Link;
 
 pub(crate) struct Order {
     pub(super) jobs: Vec<Arc<Job>>,
@@ -24,8 +23,8 @@ pub(crate) struct Order {
 }
 
 impl Order {
-    pub(crate) fn prepare(request: Request, key: &KeyName, link: &Link) -> Result<Self, ApiError> {
-        let (plan, budget, model) = (link.plan(), &link.budget, &*link.model);
+    pub(crate) fn prepare(request: Request, key: &KeyName, serving: &Serving) -> Result<Self, ApiError> {
+        let (plan, budget, model) = (serving.plan(), &serving.budget, &*serving.model);
         let choices = request.prompts.iter().fold(0, |sum, (_, settings)| settings.samples.saturating_add(sum));
         if choices > MAX_CHOICES {
             let problem = format!("n for each prompt makes {choices} choices, but the limit is {MAX_CHOICES}");
@@ -57,9 +56,9 @@ impl Order {
     }
 
     /// Refuses it if one of its constraints is invalid or too costly.
-    pub(crate) async fn try_constraints(&mut self, link: &Link) -> Result<(), ApiError> {
+    pub(crate) async fn try_constraints(&mut self, serving: &Serving) -> Result<(), ApiError> {
         for trial in std::mem::take(&mut self.trials) {
-            trial.run(&link.budget).await?;
+            trial.run(&serving.budget).await?;
         }
         Ok(())
     }

@@ -7,8 +7,7 @@ use plimsoll_plan::{Bytes, RequestBudget};
 use plimsoll_protocol::KeyId;
 
 use super::job::Job;
-use crate::allowance::{Cost, spare};
-use crate::budget::Ask;
+use crate::budget::{Ask, Cost, spare};
 use crate::error::ApiError;
 use crate::request::Delivery;
 use crate::text::StopStrings;

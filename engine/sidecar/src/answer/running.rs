@@ -6,10 +6,10 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 
-use super::Piece;
 use super::meter::Metered;
 use super::writer::Writer;
 use crate::error::ApiError;
+use crate::text::Piece;
 
 pub(super) struct Choice {
     pub events: Metered,

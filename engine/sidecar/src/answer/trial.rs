@@ -8,9 +8,8 @@ use plimsoll_grammar::Rejection;
 use plimsoll_protocol::KeyId;
 use sha2::{Digest, Sha256};
 
-use crate::budget::Budget;
-use crate::dialect::json;
-use crate::error::{ApiError, offload};
+use crate::budget::{Budget, offload};
+use crate::error::ApiError;
 use crate::request::{Settings, Structure};
 
 const MAX_REMEMBERED: usize = 1024;
@@ -34,7 +33,8 @@ impl Trial {
     pub(super) fn of(settings: &Arc<Settings>, key: KeyId) -> Option<Self> {
         let constraint = &settings.structure.as_ref()?.constraint;
         // With the key in it, the time that a trial takes says nothing of another key's constraints.
-        let digest = Sha256::digest(json::write(&(key, constraint))).into();
+        let json = serde_json::to_vec(&(key, constraint)).expect("it has no map");
+        let digest = Sha256::digest(json).into();
         Some(Self { settings: Arc::clone(settings), key, size: constraint.size(), digest })
     }
 

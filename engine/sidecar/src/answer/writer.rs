@@ -7,10 +7,9 @@ use plimsoll_plan::Tokens;
 use plimsoll_protocol::{Event, Finish, Scored, TokenId};
 
 use super::job::Job;
-use super::{Ending, Piece, Placed, Usage};
 use crate::error::ApiError;
-use crate::markup::Splitter;
-use crate::text::{StopStrings, TextModel};
+use crate::text::markup::Splitter;
+use crate::text::{Ending, Piece, Placed, StopStrings, TextModel, Usage};
 
 pub(super) struct Writer {
     job: Arc<Job>,

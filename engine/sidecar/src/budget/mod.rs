@@ -1,15 +1,19 @@
 //! The plan's request budget, as pools that requests draw on.
 
+mod allowance;
 mod ledger;
 mod pool;
 
+use std::sync::Arc;
+
+pub(crate) use allowance::{Account, Allowance, Cost, spare};
 pub(crate) use ledger::Ask;
 use plimsoll_plan::{Bytes, RequestBudget};
 use plimsoll_protocol::KeyId;
 pub(crate) use pool::{Pool, Reservation};
 
-use crate::TEXT_THREADS;
-use crate::error::{ApiError, offload};
+use crate::config::TEXT_THREADS;
+use crate::error::ApiError;
 
 /// A request takes from `open` and `queue` or is refused, and then waits its turn for `text` and for `output`.
 /// It never waits for one pool while it holds a later one, so no two can wait on each other.
@@ -20,10 +24,12 @@ pub(crate) struct Budget {
     pub text: Pool,
     pub output: Pool,
     /// For answers that cannot grow in `output`. Each takes all that it can come to at once, and so never waits again.
-    pub growth: Pool,
+    growth: Pool,
     threads: Pool,
     /// The one process that tries constraints out.
     trials: Pool,
+    /// Each request that waits to start holds a clone, so one that is dropped stops being counted.
+    starting: Arc<()>,
 }
 
 impl Budget {
@@ -60,6 +66,17 @@ impl Budget {
         self.queue.take(Ask::bytes(key, size)).ok_or_else(full)
     }
 
+    /// Waits for a request's first room in the output pool.
+    pub(crate) async fn wait_to_start(&self, ask: Ask) -> Reservation {
+        let _starting = Arc::clone(&self.starting);
+        self.output.wait_for(ask).await
+    }
+
+    /// How many requests are in [`Self::wait_to_start`].
+    pub(crate) fn waiting_to_start(&self) -> usize {
+        Arc::strong_count(&self.starting) - 1
+    }
+
     /// The turn to try out a constraint of `size` bytes.
     pub(crate) async fn trial(&self, key: KeyId, size: usize) -> Reservation {
         self.trials.wait_for(Ask::one(key, size)).await
@@ -80,4 +97,10 @@ impl Budget {
         })
         .await
     }
+}
+
+/// Runs work that takes a while on the text threads.
+pub(crate) async fn offload<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
+    let outcome = tokio::task::spawn_blocking(work).await;
+    outcome.map_err(|_| ApiError::Internal("the server failed on this request; its log has the cause".into()))
 }

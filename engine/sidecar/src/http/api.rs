@@ -13,13 +13,15 @@ use serde_json::json;
 
 use super::admin;
 use super::body::Incoming;
-use crate::dialect::{Dialect, Fields, ModelPath, Parsed, Parser, convert, generate};
+use super::handlers::{convert, generate};
+use crate::config::Options;
+use crate::dialect::common::{Dialect, Fields, ModelPath, Parsed, Parser};
+use crate::dialect::tokenize::{self, Converter};
+use crate::dialect::{openai, sglang, tgi};
 use crate::error::ApiError;
 use crate::keys::KeyName;
 use crate::replica::Replica;
 use crate::text::TextModel;
-use crate::tokens::{self, Converter};
-use crate::{Options, openai, sglang, tgi};
 
 const OPENAPI: &str = include_str!("openapi.json");
 
@@ -42,8 +44,8 @@ fn table() -> Vec<(&'static str, Route)> {
         ("/v1/chat/completions", generating(openai::chat::parse)),
         ("/v1/models", get(openai::models)),
         ("/v1/models/{*name}", get(openai::model)),
-        ("/tokenize", converting(tokens::tokenize)),
-        ("/detokenize", converting(tokens::detokenize)),
+        ("/tokenize", converting(tokenize::tokenize)),
+        ("/detokenize", converting(tokenize::detokenize)),
         ("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")})))),
         ("/openapi.json", get(([(CONTENT_TYPE, "application/json")], OPENAPI))),
         ("/generate", generating(sglang_or_tgi)),

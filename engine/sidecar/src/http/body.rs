@@ -19,13 +19,13 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
 /// Enough of a body to tell its dialect by.
 const OPENING: usize = 512;
 
-pub(crate) struct HeldBody {
+pub(super) struct HeldBody {
     pub bytes: Vec<u8>,
     reservations: Vec<Reservation>,
 }
 
 /// A body that has yet to be read.
-pub(crate) struct Incoming {
+pub(super) struct Incoming {
     chunks: BodyDataStream,
     declared: Option<Bytes>,
     opening: Vec<u8>,
@@ -39,11 +39,11 @@ impl From<Body> for Incoming {
 
 impl Incoming {
     /// Its first bytes, once it has been read or refused.
-    pub(crate) fn opening(&self) -> &[u8] {
+    pub(super) fn opening(&self) -> &[u8] {
         &self.opening
     }
 
-    pub(crate) async fn read(&mut self, limit: Bytes, budget: &Budget, key: KeyId) -> Result<HeldBody, ApiError> {
+    pub(super) async fn read(&mut self, limit: Bytes, budget: &Budget, key: KeyId) -> Result<HeldBody, ApiError> {
         match timeout(READ_WITHIN, self.collect(limit, budget, key)).await {
             Ok(Ok(held)) => Ok(held),
             Ok(Err(error)) => Err(self.refuse(error).await),
@@ -52,7 +52,7 @@ impl Incoming {
     }
 
     /// Throws the body away, so that the client gets to see `error`.
-    pub(crate) async fn refuse(&mut self, error: ApiError) -> ApiError {
+    pub(super) async fn refuse(&mut self, error: ApiError) -> ApiError {
         let mut drained = 0;
         let draining = async {
             while drained < DRAIN_AT_MOST.as_usize()

@@ -8,9 +8,9 @@ use axum::response::{IntoResponse, Response};
 use plimsoll_http::presented_keys;
 
 use super::api::refuse;
-use super::log::Entry;
 use crate::error::ApiError;
 use crate::keys::{KeyName, Keys};
+use crate::replica::request_log::Entry;
 
 /// Every request that reaches a handler of `routes` has a [`KeyName`] among its extensions.
 pub(super) fn guard<S: Clone + Send + Sync + 'static>(routes: Router<S>, keys: Option<Keys>) -> Router<S> {

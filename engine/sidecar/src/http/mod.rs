@@ -1,10 +1,12 @@
 //! The two ports and their routes.
 
 mod admin;
+mod admission;
 mod api;
-pub(crate) mod body;
+mod body;
+mod handlers;
 mod key;
-pub(crate) mod log;
+mod send;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -16,14 +18,16 @@ use axum::middleware::from_fn;
 use plimsoll_http::{Limits, listen, serve, serve_until};
 use plimsoll_protocol::Failure;
 
+use crate::config::Options;
+use crate::error::cannot;
 use crate::keys::{KeySource, Keys};
-use crate::replica::Replica;
-use crate::{Options, cannot};
+use crate::replica::{Replica, request_log};
 
 /// Starts both ports, and returns the API's address.
 pub(crate) fn start(options: &Options, replica: &Arc<Replica>) -> Result<SocketAddr, Failure> {
     let keys = options.api_keys.as_ref().map(|source| follow_keys(source, replica)).transpose()?;
-    let routes = key::guard(api::routes(options), keys).layer(from_fn(log::log)).with_state(Arc::clone(replica));
+    let routes =
+        key::guard(api::routes(options), keys).layer(from_fn(request_log::log)).with_state(Arc::clone(replica));
     let bind = |port, flag: &str| {
         let address = SocketAddr::new(options.host, port);
         let bound = listen(address).and_then(|listener| listener.local_addr().map(|address| (listener, address)));

@@ -2,7 +2,11 @@
 //!
 //! This file answers the probes and admits requests. `news` is how the record comes to know things.
 
+mod metrics;
 mod news;
+pub(crate) mod pressure;
+pub(crate) mod request_log;
+mod serving;
 mod ticket;
 
 use std::collections::BTreeSet;
@@ -14,14 +18,14 @@ use plimsoll_plan::Plan;
 use plimsoll_protocol::{
     Demand, KernelReport, KeyId, KvUse, Load, Owner, Pressure, Report, RequestCounts, State, Vitals,
 };
-pub(crate) use ticket::Ticket;
+pub(crate) use serving::Serving;
+pub(crate) use ticket::{Meter, Ticket};
 use tokio::sync::watch;
 
-use crate::Recovery;
+use self::metrics::Metrics;
+use self::pressure::Gauges;
+use crate::config::Recovery;
 use crate::error::ApiError;
-use crate::metrics::Metrics;
-use crate::pressure::Gauges;
-use crate::worker::Link;
 
 pub(crate) struct Replica {
     pub names: Vec<String>,
@@ -41,7 +45,7 @@ struct Record {
     /// But for the parts that [`Replica::report`] derives.
     report: Report,
     /// From the first worker that served.
-    link: Option<Arc<Link>>,
+    serving: Option<Arc<Serving>>,
     /// Of the last worker that tested them, whether or not it serves.
     kernels: KernelReport,
     load: Load,
@@ -86,7 +90,7 @@ impl Replica {
         let open = *self.open.borrow();
         let record = self.record();
         let total_tokens = record.report.plan.as_ref().map(|plan| plan.limits.kv_tokens).unwrap_or_default();
-        let unfinished = record.link.as_ref().map_or(0, |link| link.unfinished());
+        let unfinished = record.serving.as_ref().map_or(0, |serving| serving.unfinished());
         let running = record.load.running.min(unfinished);
         let now = Instant::now();
         let (pressure, shortage) = record.gauges.level(now);
@@ -102,7 +106,7 @@ impl Replica {
             requests: RequestCounts { running, waiting: unfinished - running },
             held_requests: if record.holding_since.is_some() { unfinished } else { 0 },
             demand: Demand {
-                wanted_tokens: record.link.as_ref().map(|link| link.wanted_tokens()).unwrap_or_default(),
+                wanted_tokens: record.serving.as_ref().map(|serving| serving.link.wanted_tokens()).unwrap_or_default(),
                 idle_seconds: record.last_busy.filter(|_| open == 0).map_or(0, |time| time.elapsed().as_secs()),
             },
             ..record.report.clone()
@@ -130,12 +134,12 @@ impl Replica {
     }
 
     /// A replica that is recovering is unready, but it holds the requests that still reach it.
-    pub(crate) fn open_request(self: &Arc<Self>, key: KeyId) -> Result<(Arc<Link>, Ticket), ApiError> {
-        let link = self.record().admitting()?;
-        let place = link.budget.open_request(key)?;
+    pub(crate) fn open_request(self: &Arc<Self>, key: KeyId) -> Result<(Arc<Serving>, Ticket), ApiError> {
+        let serving = self.record().admitting()?;
+        let place = serving.budget.open_request(key)?;
         self.open.send_modify(|open| *open += 1);
         let owner = Owner { key, request: self.opened.fetch_add(1, Ordering::Relaxed) };
-        Ok((link, Ticket::new(Arc::clone(self), owner, place)))
+        Ok((serving, Ticket::new(Arc::clone(self), owner, place)))
     }
 
     /// Returns when no request is open.
@@ -150,7 +154,7 @@ impl Replica {
 
     /// The plan of the last worker that served.
     pub(crate) fn served_plan(&self) -> Option<Arc<Plan>> {
-        self.record().link.as_ref().map(|link| link.plan())
+        self.record().serving.as_ref().map(|serving| serving.plan())
     }
 
     /// Whether a worker has loaded, and is still there.
@@ -173,12 +177,12 @@ impl Record {
         if self.is_draining { State::Draining } else { self.report.state }
     }
 
-    fn admitting(&self) -> Result<Arc<Link>, ApiError> {
-        let link = self.link.clone().filter(|link| !self.is_draining && !link.is_closed());
-        match (link, self.gauges.level(Instant::now())) {
+    fn admitting(&self) -> Result<Arc<Serving>, ApiError> {
+        let serving = self.serving.clone().filter(|serving| !self.is_draining && !serving.link.is_closed());
+        match (serving, self.gauges.level(Instant::now())) {
             (None, _) => Err(ApiError::NotReady(self.why_not_serving())),
             (_, (Pressure::Critical, Some(shortage))) => Err(ApiError::MemoryPressure(shortage.message)),
-            (Some(link), _) => Ok(link),
+            (Some(serving), _) => Ok(serving),
         }
     }
 

@@ -8,11 +8,11 @@ use plimsoll_plan::{Bytes, Plan};
 use plimsoll_protocol::{DeviceFailure, Failure, KernelReport, Load, Oom, OomKind, Progress, State, Vitals};
 use tokio::time::timeout;
 
-use super::Replica;
-use crate::TICK;
+use super::{Replica, Serving};
+use crate::config::TICK;
 use crate::error::ApiError;
+use crate::link::{Link, Toll};
 use crate::text::TextModel;
-use crate::worker::{Link, Toll};
 
 const OOMS_KEPT: usize = 10;
 /// Long enough to write each open request its error.
@@ -27,7 +27,7 @@ impl Replica {
             report.failure = None;
         }
         report.progress = progress;
-        report.state = if state == State::Loading && record.link.is_some() { State::Recovering } else { state };
+        report.state = if state == State::Loading && record.serving.is_some() { State::Recovering } else { state };
     }
 
     /// Reports a trouble that does not yet stop what the replica is doing.
@@ -83,9 +83,9 @@ impl Replica {
         let mut record = self.record();
         (record.report.failure, record.holding_since, record.load_time) = (None, None, load_time);
         record.last_busy.get_or_insert_with(Instant::now);
-        let link = record.link.get_or_insert_with(|| Link::new(plan.clone(), Arc::clone(model)));
-        link.reopen(plan);
-        Arc::clone(link)
+        let serving = record.serving.get_or_insert_with(|| Serving::new(plan.clone(), Arc::clone(model)));
+        serving.reopen(plan);
+        Arc::clone(&serving.link)
     }
 
     pub(crate) fn set_load(&self, load: Load) {
@@ -104,14 +104,15 @@ impl Replica {
     pub(crate) fn set_vitals(&self, vitals: Vitals) {
         let record = &mut *self.record();
         record.vitals = vitals;
-        let (Some(memory), Some(link), State::Serving) = (vitals.memory, &record.link, record.report.state) else {
+        let (Some(memory), Some(serving), State::Serving) = (vitals.memory, &record.serving, record.report.state)
+        else {
             return;
         };
-        let plan = link.plan();
+        let plan = serving.plan();
         let planned = if self.is_in_pod { plan.worker_bytes() } else { plan.host.total_bytes };
         if record.gauges.observe_worker(memory, planned, Instant::now()) {
             tracing::warn!("host memory is critical, at {} of {}: shedding caches", memory.unreclaimable, memory.limit);
-            link.shed();
+            serving.link.shed();
         }
     }
 
@@ -121,7 +122,7 @@ impl Replica {
         record.gauges.forget_worker(now);
         record.load = Load::default();
         (record.report.worker_pid, record.report.progress) = (0, None);
-        if record.link.is_some() {
+        if record.serving.is_some() {
             record.holding_since.get_or_insert(now);
         }
         std::mem::replace(&mut record.report.state, State::Recovering)
@@ -131,7 +132,11 @@ impl Replica {
     pub(crate) fn lose_worker(&self, cause: &str, is_sudden: bool) -> Toll {
         let mut record = self.record();
         record.report.last_exit = Some(cause.into());
-        let toll = record.link.as_ref().map(|link| link.lose_worker(is_sudden.then_some(cause))).unwrap_or_default();
+        let toll = record
+            .serving
+            .as_ref()
+            .map(|serving| serving.link.lose_worker(is_sudden.then_some(cause)))
+            .unwrap_or_default();
         self.metrics.resumes.inc_by(toll.resumed as u64);
         toll
     }
@@ -158,7 +163,7 @@ impl Replica {
     }
 
     fn end_requests(&self, error: ApiError) {
-        self.record().link.iter().for_each(|link| link.close(error.clone()));
+        self.record().serving.iter().for_each(|serving| serving.link.close(error.clone()));
     }
 
     /// Ends every open request with `error`, and gives it time to be written.
@@ -190,14 +195,14 @@ impl Replica {
             tokio::time::sleep(TICK).await;
             let (now, fill) = (Instant::now(), own_cgroup.as_ref().and_then(MemoryCgroup::fill));
             let record = &mut *self.record();
-            let Some(link) = &record.link else { continue };
+            let Some(serving) = &record.serving else { continue };
             if let Some(fill) = fill {
-                record.gauges.observe_sidecar(fill.unreclaimable, link.plan().sidecar_bytes(), fill.limit, now);
+                record.gauges.observe_sidecar(fill.unreclaimable, serving.plan().sidecar_bytes(), fill.limit, now);
             }
             let deadline = self.recovery.hold_for(record.load_time);
-            if record.holding_since.is_some_and(|since| now - since >= deadline) && !link.is_closed() {
+            if record.holding_since.is_some_and(|since| now - since >= deadline) && !serving.link.is_closed() {
                 let why = format!("none has served for {} s, and {}", deadline.as_secs(), record.why_not_serving());
-                link.close(ApiError::WorkerDied(why));
+                serving.link.close(ApiError::WorkerDied(why));
             }
         }
     }

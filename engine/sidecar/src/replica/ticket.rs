@@ -1,15 +1,15 @@
 //! An open request's place in the replica.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use plimsoll_protocol::Owner;
 
 use super::Replica;
-use crate::answer::{Meter, Usage};
+use super::request_log::Entry;
 use crate::budget::Reservation;
 use crate::error::ApiError;
-use crate::http::log::Entry;
+use crate::text::Usage;
 
 /// One open request's place, and its share of the output budget once it has one.
 pub(crate) struct Ticket {
@@ -75,5 +75,15 @@ impl Drop for Ticket {
         }
         self.replica.record().last_busy = Some(Instant::now());
         self.replica.open.send_modify(|open| *open -= 1);
+    }
+}
+
+/// What the worker has spent on a request's choices. A prompt that never ran is not in it.
+#[derive(Clone, Default)]
+pub(crate) struct Meter(Arc<Mutex<Usage>>);
+
+impl Meter {
+    pub(crate) fn usage(&self) -> MutexGuard<'_, Usage> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -8,9 +8,10 @@ use plimsoll_checkpoint::{Download, Wanted, check_fingerprint};
 use plimsoll_protocol::{Failure, Reason, State};
 use tokio::sync::watch;
 
+use crate::config::Options;
+use crate::error::cannot;
 use crate::replica::Replica;
 use crate::text::TextModel;
-use crate::{Options, cannot};
 
 pub(super) struct Fetched {
     pub folder: PathBuf,

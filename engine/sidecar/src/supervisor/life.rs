@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use plimsoll_protocol::{Exit, Failure, OomKind, Reason, State};
 
-use crate::worker::End;
+use super::worker::End;
 
 pub(super) struct Life {
     pub end: End,

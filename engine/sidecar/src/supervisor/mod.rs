@@ -3,6 +3,7 @@
 mod fetch;
 mod life;
 mod setbacks;
+mod worker;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -17,9 +18,9 @@ use tokio::time::{sleep, timeout};
 use self::fetch::{Fetched, fetch};
 use self::life::Life;
 use self::setbacks::Setbacks;
-use crate::Options;
+use self::worker::{Conversation, End, Keeper, Launcher};
+use crate::config::Options;
 use crate::replica::Replica;
-use crate::worker::{Conversation, End, Keeper, Launcher};
 
 /// Workers in a row that fail to start before `plimsoll serve` gives up.
 const MAX_FAILED_STARTS: u32 = 5;

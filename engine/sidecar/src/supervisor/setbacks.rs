@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use plimsoll_plan::{Bytes, Limits, MAX_STEPS_DOWN, Plan, Sizing};
 use plimsoll_protocol::{Failure, HostMemory, Reason};
 
-use crate::pressure::clear_level;
+use crate::replica::pressure::clear_level;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);

@@ -1,17 +1,21 @@
 //! Between text and tokens.
 
+pub(crate) mod markup;
 mod nesting;
+mod piece;
 pub(crate) mod prompt;
 mod stop;
 
 use std::path::Path;
 
 pub(crate) use nesting::Nesting;
+pub(crate) use piece::{Call, Ending, Piece, Placed, Usage};
 use plimsoll_checkpoint::{ChatTemplate, GenerationDefaults, SpecialTokens, Tokenizer, eos_tokens, read_model};
 use plimsoll_protocol::{Failure, TokenId};
+pub(crate) use prompt::Prompt;
 pub(crate) use stop::StopStrings;
 
-use crate::markup::CallFormat;
+use self::markup::CallFormat;
 
 /// The parts of a checkpoint that the sidecar holds.
 pub(crate) struct TextModel {

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
+use plimsoll_checkpoint::ChatPrompt;
 use plimsoll_plan::{Bytes, Limits, RequestBudget};
 use plimsoll_protocol::TokenId;
 
 use super::TextModel;
 use crate::error::ApiError;
-use crate::request::Prompt;
 
 /// A longer text is first counted in parts of this size.
 const PART: usize = 8 << 10;
@@ -15,6 +15,21 @@ const PART: usize = 8 << 10;
 const CUT_MARGIN: usize = 256;
 /// What a chat template may add to a short body.
 const TEMPLATE_ALLOWANCE: usize = 2 << 10;
+
+pub(crate) enum Prompt {
+    /// The answer continues it.
+    Text {
+        text: String,
+        add_special_tokens: bool,
+    },
+    /// A rendered chat. The answer is a text of its own, unless it continues the last message.
+    Turn {
+        chat: ChatPrompt,
+        add_special_tokens: bool,
+        is_continued: bool,
+    },
+    Tokens(Vec<TokenId>),
+}
 
 type Encoded = Result<Vec<TokenId>, String>;
 

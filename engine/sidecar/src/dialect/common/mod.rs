@@ -1,0 +1,57 @@
+//! What the dialects share: reading fields, writing JSON, and the shapes of errors.
+
+mod constraint;
+mod errors;
+mod fields;
+pub(crate) mod json;
+mod parameters;
+
+pub(crate) use constraint::{Form, at_most_one};
+pub(crate) use errors::Dialect;
+pub(crate) use fields::{Fields, TreeBudget, Unsupported, decode};
+use plimsoll_plan::Limits;
+
+use crate::answer::Answer;
+use crate::error::ApiError;
+use crate::replica::Replica;
+use crate::request::Request;
+use crate::text::{Piece, TextModel};
+
+/// A request, and what its dialect must remember for the reply.
+pub(crate) type Parsed = Result<(Request, Box<dyn Reply>), ApiError>;
+pub(crate) type Parser = fn(&Fields, &TextModel) -> Parsed;
+
+/// Writes one request's pieces as a dialect's JSON.
+pub(crate) trait Reply: Send {
+    fn dialect(&self) -> Dialect;
+
+    fn whole(&self, answer: &Answer, choices: &[Piece]) -> String;
+
+    /// The data of the event for `piece`, if it is worth one.
+    fn event(&mut self, answer: &Answer, piece: &Piece) -> Option<String>;
+
+    /// The data of events that must come before the one for `piece`. They may take parts of it.
+    fn events_before(&mut self, _: &Answer, _: &mut Piece) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// The data of an event that follows the last piece.
+    fn last_event(&self, _: &Answer) -> Option<String> {
+        None
+    }
+
+    /// The headers of a whole answer.
+    fn headers(&self, _: &Answer) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+}
+
+/// Where the model came from, as the command line gave it.
+#[derive(Clone)]
+pub(crate) struct ModelPath(pub String);
+
+/// The plan's limits, and how many requests may be open.
+pub(crate) fn planned_limits(replica: &Replica) -> Result<(Limits, usize), ApiError> {
+    let limits = replica.planned(|plan| (plan.limits, plan.requests.max_open));
+    limits.ok_or_else(|| ApiError::NotReady("it has no plan yet".into()))
+}

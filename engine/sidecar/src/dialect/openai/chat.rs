@@ -1,0 +1,159 @@
+//! `/v1/chat/completions`.
+
+use std::sync::Arc;
+
+use plimsoll_checkpoint::{Tokenizer, Turn};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use super::reply::{Endpoint, Envelopes};
+use super::{logprobs, messages, parameters, tools};
+use crate::dialect::common::{Fields, Parsed, TreeBudget, Unsupported, at_most_one};
+use crate::error::ApiError;
+use crate::request::chat::Chat;
+use crate::request::tools::Tools;
+use crate::request::{Length, Request, Settings};
+use crate::text::markup::{CallFormat, Splitter, Thinking};
+use crate::text::{Call, Piece, Prompt, TextModel};
+
+const UNSUPPORTED: &Unsupported = &[
+    ("echo", &["false"]),
+    ("functions", &["[]"]),
+    ("function_call", &["\"none\""]),
+    ("chat_template", &[]),
+    ("tool_prompt", &["\"\""]),
+    ("modalities", &["[\"text\"]"]),
+    ("audio", &[]),
+    ("web_search_options", &[]),
+];
+
+struct ChatCompletions {
+    call_format: Option<CallFormat>,
+    /// TGI puts the role in every delta, and its own client cannot do without.
+    is_for_tgi: bool,
+    include_reasoning: bool,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Content<'a> {
+    Message(Message<'a>),
+    Delta(Message<'a>),
+}
+
+#[derive(Serialize)]
+struct Message<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'a str>,
+    content: Option<&'a str>,
+    /// SGLang's name, and then vLLM's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_calls: Option<Value>,
+}
+
+pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
+    let mut shared = parameters::settings(fields, model)?;
+    let (prompt, tools, thinking) = render(fields, model, shared.structure.is_some())?;
+    let calls = tools.calls(model.call_format, shared.structure.is_some())?;
+    let default_length = model.defaults.max_tokens.unwrap_or(Length::REST_OF_CONTEXT).max(shared.min_tokens);
+    let settings = Settings {
+        length: Length::given_or(
+            fields.count("max_completion_tokens")?.or(fields.count("max_tokens")?),
+            default_length,
+        ),
+        logprobs: match (fields.flag("logprobs", false)?, fields.count("top_logprobs")?.unwrap_or(0)) {
+            (true, alternatives) => Some(alternatives),
+            (false, 0) => None,
+            (false, _) => return Err(ApiError::invalid("top_logprobs", "top_logprobs needs logprobs to be true")),
+        },
+        structure: at_most_one([shared.structure.take(), tools.structure()])?,
+        splitter: Splitter::new(
+            if fields.flag("separate_reasoning", true)? { thinking } else { Thinking::Never },
+            calls,
+        ),
+        ..shared
+    };
+    let name: Option<String> = fields.get("model")?;
+    let endpoint = ChatCompletions {
+        call_format: model.call_format,
+        is_for_tgi: name.as_deref() == Some("tgi"),
+        include_reasoning: fields.flag("include_reasoning", true)?,
+    };
+    let reply = Envelopes::new(endpoint, fields, &settings)?;
+    let prompts = vec![(prompt, Arc::new(settings))];
+    Ok((Request { model: name, prompts, delivery: parameters::delivery(fields)? }, Box::new(reply)))
+}
+
+/// The prompt that a chat with this body would have.
+pub(crate) fn prompt(fields: &Fields, model: &TextModel) -> Result<Prompt, ApiError> {
+    Ok(render(fields, model, parameters::structure(fields)?.is_some())?.0)
+}
+
+fn render(fields: &Fields, model: &TextModel, has_structure: bool) -> Result<(Prompt, Tools, Thinking), ApiError> {
+    Ok(read(fields)?.render(model, has_structure)?.into_parts(fields.flag("add_special_tokens", false)?))
+}
+
+fn read(fields: &Fields) -> Result<Chat, ApiError> {
+    fields.refuse(UNSUPPORTED)?;
+    let mut trees = TreeBudget::default();
+    let (messages, tools) = (messages::read(fields, &mut trees)?, tools::read(fields, &mut trees)?);
+    let mut variables: Map<String, Value> = fields.get("chat_template_kwargs")?.unwrap_or_default();
+    if let Some(documents) = fields.raw("documents") {
+        variables.insert("documents".into(), trees.decode::<Vec<Value>>("documents", documents)?.into());
+    }
+    let reasoning_effort = fields.get("reasoning_effort")?;
+    let turn = match (fields.flag("continue_final_message", false)?, fields.get("add_generation_prompt")?) {
+        (true, Some(true)) => {
+            let problem = "continue_final_message and add_generation_prompt cannot both be true";
+            return Err(ApiError::invalid("continue_final_message", problem));
+        }
+        (true, _) => Turn::Continued,
+        (false, Some(false)) => Turn::Unopened,
+        (false, _) => Turn::New,
+    };
+    Ok(Chat { messages, tools, variables, reasoning_effort, turn })
+}
+
+impl Endpoint for ChatCompletions {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+    const IS_CHAT: bool = true;
+
+    fn content<'a>(&self, piece: &'a Piece, is_streamed: bool) -> impl Serialize + use<'a> {
+        let has_calls = !piece.calls.is_empty();
+        let reasoning = Some(&*piece.reasoning).filter(|reasoning| self.include_reasoning && !reasoning.is_empty());
+        let calls = has_calls.then(|| piece.calls.iter().map(|call| self.call_json(call, is_streamed)).collect());
+        let message = Message {
+            role: (piece.is_first || self.is_for_tgi).then_some("assistant"),
+            content: Some(&*piece.text).filter(|text| !text.is_empty() || !has_calls),
+            reasoning_content: reasoning,
+            reasoning,
+            tool_calls: calls.or(self.is_for_tgi.then_some(Value::Null)),
+        };
+        if is_streamed { Content::Delta(message) } else { Content::Message(message) }
+    }
+
+    fn logprobs<'a>(&self, tokenizer: &'a Tokenizer, piece: &'a Piece) -> impl Serialize + use<'a> {
+        logprobs::entries(tokenizer, &piece.tokens)
+    }
+}
+
+impl ChatCompletions {
+    fn call_json(&self, Call { index, name, arguments }: &Call, is_streamed: bool) -> Value {
+        let mut call = match name {
+            Some(name) => {
+                let id = CallFormat::new_id(self.call_format);
+                json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+            }
+            None => json!({"function": {"arguments": arguments}}),
+        };
+        if is_streamed {
+            call["index"] = json!(index);
+        }
+        call
+    }
+}

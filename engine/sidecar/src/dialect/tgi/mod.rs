@@ -1,0 +1,41 @@
+//! Text Generation Inference's own routes.
+
+mod parameters;
+mod reply;
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use axum::{Extension, Json};
+pub(crate) use parameters::{Route, parse};
+use serde_json::{Value, json};
+
+use crate::config::TEXT_THREADS;
+use crate::dialect::common::{Dialect, ModelPath, planned_limits};
+use crate::replica::Replica;
+use crate::request::{MAX_CHOICES, MAX_PROMPTS};
+use crate::text::StopStrings;
+
+pub(crate) async fn info(
+    State(replica): State<Arc<Replica>>,
+    Extension(ModelPath(path)): Extension<ModelPath>,
+) -> Result<Json<Value>, Response> {
+    let (limits, max_open) = planned_limits(&replica).map_err(|error| Dialect::Tgi.refuse(&error))?;
+    Ok(Json(json!({
+        "model_id": path,
+        "model_sha": null,
+        "model_pipeline_tag": "text-generation",
+        "max_concurrent_requests": max_open,
+        "max_best_of": MAX_CHOICES,
+        "max_stop_sequences": StopStrings::MAX_COUNT,
+        "max_input_tokens": limits.max_context.0 - 1,
+        "max_total_tokens": limits.max_context,
+        "validation_workers": TEXT_THREADS,
+        "max_client_batch_size": MAX_PROMPTS,
+        "router": "plimsoll",
+        "version": env!("CARGO_PKG_VERSION"),
+        "sha": null,
+        "docker_label": null,
+    })))
+}

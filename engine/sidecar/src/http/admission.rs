@@ -1,0 +1,65 @@
+//! Takes a request from its first byte until it is known to be valid, drawing on the budget at each stage.
+
+use std::sync::Arc;
+
+use plimsoll_protocol::KeyId;
+
+use super::body::Incoming;
+use crate::answer::{Answer, Order};
+use crate::budget::Ask;
+use crate::dialect::common::{Fields, Parser, Reply};
+use crate::error::ApiError;
+use crate::keys::KeyName;
+use crate::replica::{Replica, Serving, Ticket};
+use crate::text::prompt;
+
+/// What clients of TGI and SGLang send, since those servers do not read the name. The last is `huggingface_hub`'s.
+const ANY_MODEL: [&str; 3] = ["tgi", "default", "dummy"];
+
+/// Opens a request, reads its body, and gives that to `work` on the text threads.
+pub(super) async fn receive<T: Send + 'static>(
+    replica: &Arc<Replica>,
+    key: KeyId,
+    body: &mut Incoming,
+    work: impl FnOnce(&Fields, &Replica, &Serving) -> Result<T, ApiError> + Send + 'static,
+) -> Result<(T, Arc<Serving>, Ticket), ApiError> {
+    let (serving, ticket) = match replica.open_request(key) {
+        Ok(opened) => opened,
+        Err(error) => return Err(body.refuse(error).await),
+    };
+    let body = body.read(serving.plan().requests.max_body_bytes, &serving.budget, key).await?;
+
+    let working = serving.budget.text.wait_for(Ask::bytes(key, prompt::worst_cost(body.bytes.len()))).await;
+    let (replica, shared) = (Arc::clone(replica), Arc::clone(&serving));
+    let outcome = serving.budget.offload(key, body.bytes.len(), move || {
+        // The work goes on if the client leaves, so it holds the reservations itself.
+        let (_working, body) = (working, body);
+        work(&Fields::of_body(&body.bytes)?, &replica, &shared)
+    });
+    let outcome = outcome.await??;
+    Ok((outcome, serving, ticket))
+}
+
+/// Returns an answer that has yet to wait for its room. Dropping the future or the answer cancels the request.
+pub(super) async fn admit(
+    replica: &Arc<Replica>,
+    key: KeyName,
+    body: &mut Incoming,
+    parse: Parser,
+) -> Result<(Answer, Box<dyn Reply>), ApiError> {
+    let id = key.id();
+    let prepare = move |fields: &Fields, replica: &Replica, serving: &Serving| {
+        let (request, reply) = parse(fields, &serving.model)?;
+        let name = model_name(replica, request.model.as_deref())?;
+        Ok((Order::prepare(request, &key, serving)?, name, reply))
+    };
+    let ((mut order, name, reply), serving, ticket) = receive(replica, id, body, prepare).await?;
+    order.try_constraints(&serving).await?;
+    Ok((Answer::new(order, name, serving, ticket), reply))
+}
+
+/// The name to answer by.
+pub(super) fn model_name(replica: &Replica, asked: Option<&str>) -> Result<String, ApiError> {
+    let is_any = asked.is_some_and(|name| ANY_MODEL.contains(&name));
+    replica.resolve_name(asked).or_else(|unknown| if is_any { replica.resolve_name(None) } else { Err(unknown) })
+}

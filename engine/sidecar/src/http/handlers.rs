@@ -1,0 +1,52 @@
+//! The routes that take a body, from admission to the response.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::response::Response;
+use plimsoll_plan::Bytes;
+use plimsoll_protocol::KeyId;
+
+use super::admission::{admit, model_name, receive};
+use super::body::Incoming;
+use super::send;
+use crate::dialect::common::{Dialect, Fields, Parser};
+use crate::dialect::tokenize::Converter;
+use crate::error::ApiError;
+use crate::keys::KeyName;
+use crate::replica::{Replica, Serving};
+
+/// Answers a request to generate that came to `path`.
+pub(super) async fn generate(replica: Arc<Replica>, key: KeyName, path: &str, body: Body, parse: Parser) -> Response {
+    let mut body = Incoming::from(body);
+    match admit(&replica, key, &mut body, parse).await {
+        Ok((answer, reply)) => send::respond(answer, reply).await,
+        Err(error) => refuse(&replica, path, &body, &error),
+    }
+}
+
+/// Answers a request that the tokenizer alone can serve.
+pub(super) async fn convert(
+    replica: Arc<Replica>,
+    key: KeyId,
+    path: &str,
+    body: Body,
+    converter: Converter,
+) -> Response {
+    let work = move |fields: &Fields, replica: &Replica, serving: &Serving| {
+        model_name(replica, fields.get::<String>("model")?.as_deref())?;
+        let json = converter(fields, &serving.model, &serving.plan().limits, serving.budget.text.size())?;
+        // A client that is slow to read must not keep others from the text pool.
+        Ok((serving.budget.enqueue(key, Bytes(json.capacity() as u64))?, json))
+    };
+    let mut body = Incoming::from(body);
+    match receive(&replica, key, &mut body, work).await {
+        Ok(((reservation, json), _, ticket)) => send::json_holding(json, (reservation, ticket)),
+        Err(error) => refuse(&replica, path, &body, &error),
+    }
+}
+
+fn refuse(replica: &Replica, path: &str, body: &Incoming, error: &ApiError) -> Response {
+    replica.metrics.count_refusal(error.class().1);
+    Dialect::of(path, body.opening()).refuse(error)
+}

@@ -1,0 +1,105 @@
+//! Sends an answer, whole or as server-sent events.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::http::header::CONTENT_TYPE;
+use axum::response::sse::{Event, KeepAlive};
+use axum::response::{AppendHeaders, IntoResponse, Response, Sse};
+use futures::{StreamExt, stream};
+
+use crate::answer::Answer;
+use crate::dialect::common::{Dialect, Reply};
+use crate::error::ApiError;
+use crate::request::Delivery;
+use crate::text::Piece;
+
+/// More tokens than this are written on the text threads.
+const LARGE: usize = 64;
+/// A stream that has been silent for this long gets a comment, which every client skips.
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
+
+struct Sender {
+    answer: Answer,
+    reply: Box<dyn Reply>,
+    /// The running choices of a cumulative stream.
+    so_far: HashMap<usize, Piece>,
+}
+
+pub(super) async fn respond(answer: Answer, reply: Box<dyn Reply>) -> Response {
+    let dialect = reply.dialect();
+    let sender = Sender { answer, reply, so_far: HashMap::new() };
+    if sender.answer.delivery() == Delivery::Whole {
+        return sender.whole().await.unwrap_or_else(|error| dialect.refuse(&error));
+    }
+    // The status has been sent by the time of an error, so that is an event too.
+    let events = stream::unfold(Some(sender), move |sender| async move {
+        let next = sender?.next_events().await;
+        Some(next.unwrap_or_else(|error| (vec![dialect.word(&error).1.to_string()], None)))
+    });
+    let done = (dialect != Dialect::Tgi).then(|| "[DONE]".to_owned());
+    let events = events.flat_map(stream::iter).chain(stream::iter(done));
+    let events = Sse::new(events.map(|data| Ok::<_, Infallible>(Event::default().data(data))));
+    // Or nginx would hold the events back.
+    ([("x-accel-buffering", "no")], events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE))).into_response()
+}
+
+/// A JSON body that keeps `held`, and so its memory accounted for, until the last byte is written.
+pub(super) fn json_holding(json: String, held: impl Send + 'static) -> Response {
+    struct Unsent<T>(String, T);
+    impl<T> AsRef<[u8]> for Unsent<T> {
+        fn as_ref(&self) -> &[u8] {
+            self.0.as_bytes()
+        }
+    }
+    ([(CONTENT_TYPE, "application/json")], bytes::Bytes::from_owner(Unsent(json, held))).into_response()
+}
+
+fn weight(piece: &Piece) -> usize {
+    1 + piece.prompt.len() + piece.tokens.len()
+}
+
+impl Sender {
+    async fn write<T: Send + 'static>(
+        self,
+        tokens: usize,
+        work: impl FnOnce(Self) -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        if tokens <= LARGE {
+            return Ok(work(self));
+        }
+        let (key, serving) = self.answer.payer();
+        // Boxed, or every token's future would have room for it.
+        Box::pin(serving.budget.offload(key, tokens, move || work(self))).await
+    }
+
+    async fn whole(mut self) -> Result<Response, ApiError> {
+        let choices = self.answer.whole().await?;
+        self.write(choices.iter().map(weight).sum(), move |Self { answer, reply, .. }| {
+            let (headers, json) = (reply.headers(&answer), reply.whole(&answer, &choices));
+            (AppendHeaders(headers), json_holding(json, answer)).into_response()
+        })
+        .await
+    }
+
+    /// The data of the next events, and the sender, if there may be more.
+    async fn next_events(mut self) -> Result<(Vec<String>, Option<Self>), ApiError> {
+        let Some(mut piece) = self.answer.next().await.transpose()? else {
+            return Ok((Vec::from_iter(self.reply.last_event(&self.answer)), None));
+        };
+        if let Some(mut so_far) = self.so_far.remove(&piece.choice) {
+            so_far.append(piece);
+            piece = so_far;
+        }
+        self.write(weight(&piece), move |mut sender| {
+            let mut data = sender.reply.events_before(&sender.answer, &mut piece);
+            data.extend(sender.reply.event(&sender.answer, &piece));
+            if sender.answer.delivery() == Delivery::Cumulative && piece.ending.is_none() {
+                sender.so_far.insert(piece.choice, piece);
+            }
+            (data, Some(sender))
+        })
+        .await
+    }
+}

@@ -1,0 +1,158 @@
+//! Requests' way to whichever worker is serving, and its events' way back. It outlasts the workers, and holds the
+//! requests while there is none.
+
+mod docket;
+mod subscription;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use plimsoll_plan::Tokens;
+use plimsoll_protocol::{Event, Generation, RequestId, ToWorker};
+use tokio::sync::Notify;
+
+use self::docket::{CONDEMNED_AT, Docket, Key};
+use self::subscription::Route;
+pub(crate) use self::subscription::Subscription;
+use crate::budget::Allowance;
+use crate::error::ApiError;
+
+pub(crate) struct Link {
+    state: Mutex<State>,
+    /// There may be something to tell the worker.
+    orders: Notify,
+}
+
+/// What the worker that serves can take.
+#[derive(Clone, Copy)]
+pub(crate) struct Capacity {
+    pub max_context: Tokens,
+    pub max_open: usize,
+}
+
+struct State {
+    capacity: Capacity,
+    docket: Docket<Route>,
+    /// What every request gets, from the time that holding is given up until there is a worker again.
+    closed: Option<ApiError>,
+    must_shed: bool,
+    /// How many steps all workers have begun.
+    steps: u64,
+}
+
+/// What a worker's end did to the requests in it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Toll {
+    pub resumed: usize,
+    /// Whether one of them was found to be the cause, on a machine that has served others.
+    pub has_culprit: bool,
+}
+
+impl Link {
+    pub(crate) fn new(capacity: Capacity) -> Arc<Self> {
+        let state = State { capacity, docket: Docket::new(), closed: None, must_shed: false, steps: 0 };
+        Arc::new(Self { state: Mutex::new(state), orders: Notify::new() })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn submit(
+        self: &Arc<Self>,
+        generation: Generation,
+        allowance: Allowance,
+    ) -> Result<Subscription, ApiError> {
+        let mut state = self.state();
+        if let Some(error) = &state.closed {
+            return Err(error.clone());
+        }
+        let (is_open_ended, longest) = (allowance.is_open_ended, generation.longest());
+        let add = |route| state.docket.add(generation, is_open_ended, route);
+        let subscription = Subscription::open(Arc::clone(self), longest, allowance, add);
+        self.orders.notify_one();
+        Ok(subscription)
+    }
+
+    fn resume(&self, key: Key) {
+        self.state().docket.resume(key);
+        self.orders.notify_one();
+    }
+
+    fn cancel(&self, key: Key) {
+        self.state().docket.remove(key);
+        self.orders.notify_one();
+    }
+
+    pub(crate) fn steps(&self) -> u64 {
+        self.state().steps
+    }
+
+    /// Asks the worker to give up its caches.
+    pub(crate) fn shed(&self) {
+        self.state().must_shed = true;
+        self.orders.notify_one();
+    }
+
+    /// Waits for the next message that must be written to the worker.
+    pub(crate) async fn next_order(&self) -> ToWorker {
+        loop {
+            let order = {
+                let State { capacity, docket, must_shed, .. } = &mut *self.state();
+                let shed = std::mem::take(must_shed).then_some(ToWorker::Shed);
+                shed.or_else(|| docket.next_order(capacity.max_context, capacity.max_open))
+            };
+            match order {
+                Some(order) => return order,
+                None => self.orders.notified().await,
+            }
+        }
+    }
+
+    /// Takes in a heartbeat: the news, the latest request that the worker has, and whether a step now begins.
+    pub(crate) fn deliver(&self, events: Vec<(RequestId, Event)>, last_id: Option<RequestId>, is_stepping: bool) {
+        let State { docket, steps, .. } = &mut *self.state();
+        docket.acknowledge(last_id.unwrap_or(RequestId::WARM_UP), |route| route.arrive(*steps));
+        docket.deliver(events, |route, event| route.pass_on(event, *steps));
+        *steps += u64::from(is_stepping);
+        if docket.may_have_orders() {
+            self.orders.notify_one();
+        }
+    }
+
+    /// How many requests are in the worker, or are yet to be sent to it.
+    pub(crate) fn unfinished(&self) -> usize {
+        self.state().docket.len()
+    }
+
+    /// The KV cache that the requests would hold if all ran now.
+    pub(crate) fn wanted_tokens(&self) -> Tokens {
+        self.state().docket.tokens()
+    }
+
+    /// The worker has gone. `cause` is how, unless it was ended in good health.
+    pub(crate) fn lose_worker(&self, cause: Option<&str>) -> Toll {
+        let loss = self.state().docket.lose_worker(cause.is_some());
+        if let Some((route, cause)) = loss.condemned.as_ref().zip(cause) {
+            route.fail(ApiError::KilledWorker { times: CONDEMNED_AT, cause: cause.into() });
+        }
+        Toll { resumed: loss.resumed, has_culprit: loss.condemned.is_some() && !loss.is_failing_all }
+    }
+
+    /// Another worker serves, by a plan that may be smaller.
+    pub(crate) fn reopen(&self, capacity: Capacity) {
+        let mut state = self.state();
+        (state.capacity, state.closed, state.must_shed) = (capacity, None, false);
+    }
+
+    /// Ends every request with `error`. Those that wait for room get it as the others leave.
+    pub(crate) fn close(&self, error: ApiError) {
+        let mut state = self.state();
+        state.docket.remove_all().iter().for_each(|route| route.fail(error.clone()));
+        state.closed = Some(error);
+        self.orders.notify_one();
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.state().closed.is_some()
+    }
+}

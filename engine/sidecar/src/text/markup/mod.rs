@@ -1,0 +1,60 @@
+//! Parts a chat model's output into its reasoning, its answer and its tool calls, as the text comes.
+//!
+//! Both stages decide a character at a time, so the result does not depend on how the text is cut into tokens.
+
+mod calls;
+mod format;
+mod marker;
+mod reasoning;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use calls::Calls;
+pub(crate) use format::CallFormat;
+pub(crate) use reasoning::Thinking;
+
+use self::calls::CallReader;
+use self::reasoning::ThoughtReader;
+use crate::text::Piece;
+
+#[derive(Clone, Default)]
+pub(crate) struct Splitter {
+    thoughts: ThoughtReader,
+    calls: Option<CallReader>,
+}
+
+impl Splitter {
+    pub(crate) fn new(thinking: Thinking, calls: Option<Calls>) -> Self {
+        Self { thoughts: ThoughtReader::new(thinking), calls: calls.map(CallReader::new) }
+    }
+
+    /// The markers that it looks for. Some are special tokens, whose text it must see all the same.
+    pub(crate) fn markers(&self) -> impl Iterator<Item = &'static str> {
+        self.thoughts.markers().iter().chain(self.calls.as_ref().map_or(&[][..], CallReader::markers)).copied()
+    }
+
+    /// Moves the reasoning and the calls out of the piece's text, and holds back what is not certain yet.
+    pub(crate) fn split(&mut self, piece: &mut Piece) {
+        let (text, is_last) = (std::mem::take(&mut piece.text), piece.ending.is_some());
+        let answer = self.thoughts.pass(text, is_last, &mut piece.reasoning);
+        match &mut self.calls {
+            Some(calls) => calls.pass(&answer, is_last, piece),
+            None => piece.text = answer,
+        }
+    }
+
+    /// The reasoning, the text and the calls of an output that comes in `parts`.
+    #[cfg(any(test, feature = "fuzz"))]
+    pub(crate) fn split_all<'a>(
+        mut self,
+        parts: impl IntoIterator<Item = &'a str>,
+    ) -> (String, String, Vec<crate::text::Call>) {
+        let last = Piece { ending: Some(crate::text::Ending::Length), ..Piece::default() };
+        let mut whole = Piece::default();
+        for mut piece in parts.into_iter().map(|part| Piece { text: part.into(), ..Piece::default() }).chain([last]) {
+            self.split(&mut piece);
+            whole.append(piece);
+        }
+        (whole.reasoning, whole.text, whole.calls)
+    }
+}

@@ -1,0 +1,103 @@
+//! What dialects make their replies of.
+
+use plimsoll_plan::Tokens;
+use plimsoll_protocol::{Scored, TokenId};
+
+/// Why a choice ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// At one of the model's own end tokens.
+    Eos(TokenId),
+    /// At one of the request's stop tokens.
+    StopToken(TokenId),
+    StopString(String),
+    /// Where its constraint allowed no more.
+    Matched,
+    /// At `max_tokens`, or at the end of the context.
+    Length,
+}
+
+/// A token, and where its text starts in the choice, in characters. An echo counts.
+pub(crate) struct Placed {
+    pub scored: Scored,
+    pub offset: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Usage {
+    pub prompt: Tokens,
+    pub cached: Tokens,
+    pub output: Tokens,
+}
+
+/// A part of one choice. Its text can lag behind its tokens, by part of a character or of a stop string.
+#[derive(Default)]
+pub(crate) struct Piece {
+    pub choice: usize,
+    pub is_first: bool,
+    /// The prompt's text, in the first piece of a choice that asked for it.
+    pub echo: String,
+    /// Likewise its tokens. The first has nothing before it, and so no score.
+    pub prompt: Vec<Placed>,
+    pub text: String,
+    pub reasoning: String,
+    pub calls: Vec<Call>,
+    /// Whether the choice has had any call so far.
+    pub has_called: bool,
+    pub tokens: Vec<Placed>,
+    pub ending: Option<Ending>,
+    /// Of this choice so far.
+    pub usage: Usage,
+}
+
+impl Piece {
+    /// Adds the next piece of the same choice.
+    pub(crate) fn append(&mut self, next: Self) {
+        if next.is_first {
+            *self = next;
+            return;
+        }
+        self.text += &next.text;
+        self.reasoning += &next.reasoning;
+        next.calls.into_iter().for_each(|call| call.join(&mut self.calls));
+        self.tokens.extend(next.tokens);
+        (self.has_called, self.ending, self.usage) = (next.has_called, next.ending, next.usage);
+        if self.ending.is_some() {
+            // It may be kept for long, and has paid only for what it uses.
+            self.tokens.shrink_to_fit();
+        }
+    }
+
+    /// Whether it has more than tokens.
+    pub(crate) fn has_news(&self) -> bool {
+        !(self.text.is_empty() && self.reasoning.is_empty() && self.calls.is_empty() && self.ending.is_none())
+    }
+
+    pub(crate) fn echoed_text(&self) -> String {
+        [&*self.echo, &self.text].concat()
+    }
+
+    pub(crate) fn token_ids(&self) -> impl Iterator<Item = TokenId> + Clone {
+        self.tokens.iter().map(|placed| placed.scored.token)
+    }
+}
+
+/// A tool call, or more of one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Call {
+    /// Among the calls of its choice.
+    pub index: usize,
+    /// Only its first part has it.
+    pub name: Option<String>,
+    pub arguments: String,
+}
+
+impl Call {
+    /// Adds this to `calls`, as a call of its own or as more of the last.
+    pub(crate) fn join(self, calls: &mut Vec<Self>) {
+        match calls.last_mut() {
+            Some(last) if last.index == self.index => last.arguments += &self.arguments,
+            _ => calls.push(self),
+        }
+    }
+}
