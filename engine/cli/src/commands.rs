@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use clap::CommandFactory;
 use plimsoll_checkpoint::{ModelSource, Wanted, read_model};
-use plimsoll_keeper::Parting;
+use plimsoll_keeper::ExitReason;
 use plimsoll_model::Model;
 use plimsoll_plan::{Device, HostLimit, Sizing};
 use plimsoll_protocol::{Exit, Failure, Inspection, Reason};
@@ -110,9 +110,9 @@ fn this_program() -> Result<PathBuf, Failure> {
 
 fn keep(socket: &Path) -> Result<ExitCode, Failure> {
     Ok(match plimsoll_keeper::run_container(&this_program()?, socket)? {
-        Parting::Dismissed => ExitCode::SUCCESS,
+        ExitReason::Dismissed => ExitCode::SUCCESS,
         // What the kubelet would see if the kernel had killed the whole container.
-        Parting::OomKilled => {
+        ExitReason::OomKilled => {
             eprintln!("error: {}", Exit::OOM_KILLED);
             ExitCode::from(137)
         }

@@ -19,7 +19,7 @@ mod messages;
 mod process;
 mod vocabulary;
 
-pub use check::{check, take_trial_deaths};
+pub use check::{check, take_check_deaths};
 pub use child::serve;
 pub use guide::ProcessGuide;
 pub use process::{Cause, Deaths};

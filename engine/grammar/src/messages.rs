@@ -1,4 +1,4 @@
-//! The conversation with a child: a [`Setup`] and its outcome, and then a [`Reply`] to each [`Job`].
+//! The protocol with a child: a [`Setup`] and its outcome, and then a [`Reply`] to each [`Command`].
 
 use std::io::{self, BufReader, Read, Write};
 
@@ -16,22 +16,22 @@ pub(crate) struct Setup {
     pub heap: Bytes,
     /// The part of that for grammars and matchers.
     pub room: Bytes,
-    /// A trial allows a mask less work, and compiles a schema just as it was given, so that errors quote it rightly.
-    pub is_trial: bool,
+    /// A check allows a mask less work, and compiles a schema just as it was given, so that errors quote it rightly.
+    pub is_check: bool,
 }
 
 impl Setup {
-    pub(crate) fn for_trials() -> Self {
-        Self { vocabulary: Vocabulary::Bytes, heap: GuideBudget::TRIAL, room: GuideBudget::TRIAL, is_trial: true }
+    pub(crate) fn for_checks() -> Self {
+        Self { vocabulary: Vocabulary::Bytes, heap: GuideBudget::TRIAL, room: GuideBudget::TRIAL, is_check: true }
     }
 
     pub(crate) fn for_masks(vocabulary: Vocabulary, budget: GuideBudget) -> Self {
-        Self { vocabulary, heap: budget.heap, room: budget.matchers, is_trial: false }
+        Self { vocabulary, heap: budget.heap, room: budget.matchers, is_check: false }
     }
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Job {
+pub(crate) enum Command {
     Check(Constraint),
     /// With the output so far.
     Open(RequestId, Constraint, Vec<TokenId>),

@@ -10,7 +10,7 @@ use plimsoll_protocol::{Failure, Reason};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
-use crate::{Keeper, Parting};
+use crate::{ExitReason, Keeper};
 
 /// Longer than the kubelet's longest back-off, so that a sidecar's restart does not cost the engine one too.
 const AWAIT_SIDECAR_FOR: Duration = Duration::from_secs(330);
@@ -20,7 +20,7 @@ const CONNECT_EVERY: Duration = Duration::from_millis(100);
 ///
 /// An OOM kill ends it too. On cgroup v2 the kernel does that itself; on v1 it kills the worker alone, and the kubelet
 /// would never hear of it.
-pub fn run_container(program: &Path, socket: &Path) -> Result<Parting, Failure> {
+pub fn run_container(program: &Path, socket: &Path) -> Result<ExitReason, Failure> {
     let failed = |problem: String| Failure::new(Reason::EngineError, problem);
     let is_told_to_stop = Arc::new(AtomicBool::new(false));
     for signal in [SIGTERM, SIGINT] {
@@ -31,13 +31,13 @@ pub fn run_container(program: &Path, socket: &Path) -> Result<Parting, Failure> 
     }
     let has_met = AtomicBool::new(false);
     let connect = || UnixStream::connect(socket).inspect(|_| has_met.store(true, Ordering::Relaxed));
-    let keeper = Keeper { program, connect: &connect, is_told_to_stop: &is_told_to_stop, parts_on_oom: true };
+    let keeper = Keeper { program, connect: &connect, is_told_to_stop: &is_told_to_stop, exits_on_oom: true };
 
     let mut alone_since = Instant::now();
     loop {
-        let error = match keeper.attend() {
-            Ok(parting) => return Ok(parting),
-            Err(_) if is_told_to_stop.load(Ordering::Relaxed) => return Ok(Parting::Dismissed),
+        let error = match keeper.run() {
+            Ok(reason) => return Ok(reason),
+            Err(_) if is_told_to_stop.load(Ordering::Relaxed) => return Ok(ExitReason::Dismissed),
             Err(error) => error,
         };
         if has_met.swap(false, Ordering::Relaxed) {

@@ -36,13 +36,13 @@ pub struct Keeper<'a> {
     pub connect: &'a dyn Fn() -> io::Result<UnixStream>,
     /// Set from elsewhere, when the replica should drain.
     pub is_told_to_stop: &'a AtomicBool,
-    /// Whether to part once the kernel has killed a worker for want of memory.
-    pub parts_on_oom: bool,
+    /// Whether to exit once the kernel has killed a worker for want of memory.
+    pub exits_on_oom: bool,
 }
 
 /// Why a keeper has no more to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Parting {
+pub enum ExitReason {
     /// It was told to stop, and no request needs it.
     Dismissed,
     /// The kernel killed the worker for want of memory.
@@ -51,7 +51,7 @@ pub enum Parting {
 
 impl Keeper<'_> {
     /// Does as the sidecar says. An error means that the sidecar is gone. Either way, the worker goes too.
-    pub fn attend(&self) -> io::Result<Parting> {
+    pub fn run(&self) -> io::Result<ExitReason> {
         let mut sidecar = Socket((self.connect)()?, Vec::new());
         sidecar.send(&FromKeeper::Hello { version: VERSION })?;
         let cgroup = MemoryCgroup::own();
@@ -68,10 +68,10 @@ impl Keeper<'_> {
                     }
                 }
                 Some(ToKeeper::End { has_gone }) => worker.iter_mut().for_each(|worker| worker.end(has_gone)),
-                Some(ToKeeper::Dismiss) => return Ok(Parting::Dismissed),
+                Some(ToKeeper::Dismiss) => return Ok(ExitReason::Dismissed),
                 // A sidecar that is still downloading reads nothing.
                 None if !has_started_one && self.is_told_to_stop.load(Ordering::Relaxed) => {
-                    return Ok(Parting::Dismissed);
+                    return Ok(ExitReason::Dismissed);
                 }
                 None if !has_started_one => continue,
                 None => {}
@@ -88,10 +88,10 @@ impl Keeper<'_> {
                 sidecar.send(&FromKeeper::Vitals(vitals(worker.as_mut(), cgroup.as_ref())))?;
             }
             if let Some(exit) = exit {
-                let parts = exit.was_oom_killed && self.parts_on_oom;
+                let must_exit = exit.was_oom_killed && self.exits_on_oom;
                 sidecar.send(&FromKeeper::Ended(exit))?;
-                if parts {
-                    return Ok(Parting::OomKilled);
+                if must_exit {
+                    return Ok(ExitReason::OomKilled);
                 }
             }
         }
@@ -118,7 +118,7 @@ impl Socket {
         self.0.write_all(&self.1)
     }
 
-    /// An order is a few bytes in one write, so a timeout never falls inside one.
+    /// A message is a few bytes in one write, so a timeout never falls inside one.
     fn receive(&mut self, within: Duration) -> io::Result<Option<ToKeeper>> {
         self.0.set_read_timeout(Some(within))?;
         match frame::read(&mut self.0, &mut self.1) {

@@ -11,7 +11,7 @@ use plimsoll_host::{MemoryCgroup, ProcessUsage};
 use plimsoll_protocol::Exit;
 use rustix::process::Signal;
 
-/// How long a keeper that is parting waits for its worker to go.
+/// How long a keeper that is exiting waits for its worker to go.
 const LAST_WAIT: Duration = Duration::from_secs(2);
 
 /// A worker's variables, unless they are set already.
@@ -22,7 +22,7 @@ const DEFAULTS: [(&str, &str); 4] = [
     ("NCCL_SOCKET_IFNAME", "lo"),
     // The buffers are parts of one large allocation, which a capture should not map on the other GPUs.
     ("NCCL_GRAPH_REGISTER", "0"),
-    // It uses the planned /dev/shm instead. Its own host allocations are reported to fail on cards with no peer access.
+    // It uses the planned /dev/shm instead. Its own host allocations are reported to fail on GPUs with no peer access.
     ("NCCL_CUMEM_HOST_ENABLE", "0"),
 ];
 

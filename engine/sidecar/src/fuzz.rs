@@ -55,7 +55,7 @@ pub fn request(input: &[u8]) {
         openai::completions::parse,
         openai::chat::parse,
         |fields, _| sglang::parse(fields),
-        |fields, _| tgi::parse(fields, tgi::Route::Root),
+        |fields, _| tgi::parse(fields, tgi::Mode::Root),
     ];
     let size = Tokens(64);
     let limits = Limits { max_context: size, max_sequences: 1, max_step_tokens: size, kv_tokens: size, window: None };

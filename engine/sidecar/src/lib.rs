@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! http                  the ports, the routes, admission, and sending a response
-//! dialect               OpenAI, SGLang and TGI: a body into a Request, and pieces into JSON
+//! dialect               OpenAI, SGLang and TGI: a body into a Request, and deltas into JSON
 //! answer  supervisor    validates a Request and runs its choices │ fetches the model and restarts workers
 //! replica               its state, probes and metrics, and what requests are served with
 //! link                  the channel to the worker, which keeps requests across a restart
@@ -17,11 +17,11 @@
 //! One request:
 //!
 //! ```text
-//! body ─► Request ─► Order ─► a Generation for each choice ─► Link ─► the worker
-//! JSON ◄─ Piece ◄─ Answer ◄─ events ◄─ Link ◄─ the worker
+//! body ─► Request ─► ValidatedRequest ─► a Generation for each choice ─► Link ─► the worker
+//! JSON ◄─ Delta ◄─ Answer ◄─ events ◄─ Link ◄─ the worker
 //! ```
 //!
-//! A dialect turns a body into a `Request`, by way of a `Chat` if it has messages, and pieces into its own JSON.
+//! A dialect turns a body into a `Request`, by way of a `Chat` if it has messages, and deltas into its own JSON.
 //! All between is shared.
 
 mod answer;
@@ -65,10 +65,10 @@ pub fn check_keys(source: &KeySource, address: SocketAddr, duration: Duration) -
     block_on(http::check_keys(source, address, duration))
 }
 
-fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+fn block_on(task: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.max_blocking_threads(TEXT_THREADS).enable_all().build().map_err(cannot("start"))?;
-    let outcome = runtime.block_on(work);
+    let outcome = runtime.block_on(task);
     // A download may still be blocking a thread. The next start resumes it.
     runtime.shutdown_background();
     outcome

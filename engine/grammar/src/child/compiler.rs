@@ -19,14 +19,14 @@ const PER_SYMBOL: Bytes = Bytes(512);
 pub(super) const MAX_MESSAGE: usize = 400;
 /// The parser's items at one place in the text, besides one for each symbol. Only an ambiguous grammar has more.
 const ITEMS_IN_ROW: usize = 2000;
-/// How many full rows one mask of a trial may make.
+/// How many full rows one mask of a check may make.
 const ROWS_PER_MASK: usize = 25;
-/// The lexer's work for one mask of a trial, in units of about 70 ns.
+/// The lexer's work for one mask of a check, in units of about 70 ns.
 const FUEL: usize = 500_000;
 
 pub(super) struct Compiler {
     factory: ParserFactory,
-    is_trial: bool,
+    is_check: bool,
 }
 
 pub(super) struct Grammar {
@@ -40,7 +40,7 @@ impl Compiler {
     pub(super) fn new(setup: &Setup) -> Result<Self, String> {
         let vocabulary: TokEnv = setup.vocabulary.load().map_err(|failure| failure.to_string())?;
         let factory = ParserFactory::new(&vocabulary, Default::default(), &[PLAIN_TEXT.into()]).map_err(brief)?;
-        Ok(Self { factory, is_trial: setup.is_trial })
+        Ok(Self { factory, is_check: setup.is_check })
     }
 
     pub(super) fn compile(&self, source: TopLevelGrammar) -> Result<Grammar, String> {
@@ -58,8 +58,8 @@ impl Compiler {
     pub(super) fn parser(&self, grammar: &Grammar) -> Result<Parser, String> {
         let limits = ParserLimits {
             max_items_in_row: ITEMS_IN_ROW + grammar.symbols,
-            step_max_items: self.allowance(ROWS_PER_MASK * (ITEMS_IN_ROW + grammar.symbols)),
-            step_lexer_fuel: self.allowance(FUEL) as u64,
+            step_max_items: self.work_limit(ROWS_PER_MASK * (ITEMS_IN_ROW + grammar.symbols)),
+            step_lexer_fuel: self.work_limit(FUEL) as u64,
             // The tables are held to a size in bytes instead, and are filled only as masks need them.
             max_lexer_states: usize::MAX,
             precompute_large_lexemes: false,
@@ -67,15 +67,15 @@ impl Compiler {
         };
         let (vocabulary, rules) = (self.factory.tok_env().clone(), Arc::clone(&grammar.rules));
         let mut parser = Parser::new(vocabulary, rules, limits, self.factory.perf_counters()).map_err(brief)?;
-        if self.is_trial {
+        if self.is_check {
             self.enter_strings(&mut parser);
         }
         self.limit_passed(&parser).map_or(Ok(parser), Err)
     }
 
-    /// A token reaches further into a grammar than a byte, so what has passed its trial is allowed more work.
-    fn allowance(&self, in_trial: usize) -> usize {
-        if self.is_trial { in_trial } else { 3 * in_trial }
+    /// A token reaches further into a grammar than a byte, so what has passed its check is allowed more work.
+    fn work_limit(&self, in_check: usize) -> usize {
+        if self.is_check { in_check } else { 3 * in_check }
     }
 
     /// Runs the lexer into every JSON string of the grammar. Within a character of several bytes, a new lexer searches
@@ -98,7 +98,7 @@ impl Compiler {
     pub(super) fn limit_passed(&self, parser: &Parser) -> Option<String> {
         parser.get_error().map(|error| match error {
             ParserError::LexerError(_) => {
-                format!("its patterns take more than the limit of {} steps for one token", self.allowance(FUEL))
+                format!("its patterns take more than the limit of {} steps for one token", self.work_limit(FUEL))
             }
             other => brief(other.message()),
         })

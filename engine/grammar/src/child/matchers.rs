@@ -11,8 +11,8 @@ use plimsoll_protocol::{Constraint, RequestId, TokenId};
 use super::compiled::Compiled;
 use super::compiler::Compiler;
 use super::output::Output;
-use super::{syntax, trial};
-use crate::messages::{Footprint, Job, Masked, Reply, Setup};
+use super::{check, syntax};
+use crate::messages::{Command, Footprint, Masked, Reply, Setup};
 
 /// For the process itself, for what one slice or mask adds, and for the errors of our estimates.
 const HEADROOM: Bytes = Bytes::mib(4);
@@ -50,19 +50,19 @@ impl Request {
 impl Matchers {
     pub(super) fn new(setup: &Setup) -> Result<Self, String> {
         let compiler = Compiler::new(setup)?;
-        let reach = (!setup.is_trial).then(|| compiler.trie().max_token_len());
+        let reach = (!setup.is_check).then(|| compiler.trie().max_token_len());
         Ok(Self { compiler, room: setup.room, reach, requests: HashMap::new(), grammars: HashMap::new() })
     }
 
-    pub(super) fn run(&mut self, job: Job) -> Option<Reply> {
-        let reply = match job {
-            Job::Check(constraint) => trial::run(self, &constraint).map(|()| Reply::Passed),
-            Job::Open(id, constraint, output) => {
+    pub(super) fn run(&mut self, command: Command) -> Option<Reply> {
+        let reply = match command {
+            Command::Check(constraint) => check::run(self, &constraint).map(|()| Reply::Passed),
+            Command::Open(id, constraint, output) => {
                 self.open(id, constraint);
                 self.advance(id, &output)
             }
-            Job::Advance(id, tokens) => self.advance(id, &tokens),
-            Job::Close(id) => {
+            Command::Advance(id, tokens) => self.advance(id, &tokens),
+            Command::Close(id) => {
                 self.close(id);
                 return None;
             }

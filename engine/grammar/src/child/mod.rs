@@ -6,6 +6,7 @@
 //! ```
 
 mod calls;
+mod check;
 mod compiled;
 mod compiler;
 mod lengths;
@@ -15,7 +16,6 @@ mod output;
 mod syntax;
 #[cfg(test)]
 mod tests;
-mod trial;
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -50,7 +50,7 @@ pub fn serve(socket: UnixStream) -> io::Result<()> {
     }
 }
 
-/// In the middle of a job that never ends, the closing of the socket would go unseen.
+/// In the middle of a command that never ends, the closing of the socket would go unseen.
 fn exit_with_parent() -> io::Result<()> {
     let parent = parent_id();
     let watch = move || {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::compiler::MAX_MESSAGE;
 use super::matchers::Matchers;
-use crate::messages::{Job, Reply, Setup};
+use crate::messages::{Command, Reply, Setup};
 use crate::vocabulary::Vocabulary;
 
 const ID: RequestId = RequestId(1);
@@ -36,7 +36,7 @@ fn bytes(text: &str) -> Vec<TokenId> {
 }
 
 fn refusal(constraint: Constraint) -> Option<String> {
-    match Matchers::new(&Setup::for_trials()).unwrap().run(Job::Check(constraint)) {
+    match Matchers::new(&Setup::for_checks()).unwrap().run(Command::Check(constraint)) {
         Some(Reply::Failed(message)) => Some(message),
         _ => None,
     }
@@ -169,7 +169,7 @@ fn each_call_in_a_list_follows_the_schema_of_its_own_tool() {
 }
 
 /// A token of `mask`, and seldom a short one, since those end strings.
-fn draw(mask: &Mask, random: &mut u64, is_rare: impl Fn(TokenId) -> bool) -> Option<TokenId> {
+fn sample(mask: &Mask, random: &mut u64, is_rare: impl Fn(TokenId) -> bool) -> Option<TokenId> {
     *random = random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
     let allowed = (0..32 * mask.0.len() as TokenId).filter(|&token| mask.contains(token));
     let (rare, common): (Vec<_>, Vec<_>) = allowed.partition(|&token| is_rare(token));
@@ -186,7 +186,7 @@ fn leaving_out_the_middle_of_long_strings_changes_no_mask() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny/llama3-rope-bf16");
     let (tokenizer, size) = (Tokenizer::read(&folder).unwrap(), read_model(&folder).unwrap().vocab);
     let shortening = setup(&Vocabulary::Checkpoint(folder, size));
-    let mut both = [Setup { is_trial: true, ..shortening.clone() }, shortening].map(|it| Matchers::new(&it).unwrap());
+    let mut both = [Setup { is_check: true, ..shortening.clone() }, shortening].map(|it| Matchers::new(&it).unwrap());
     both.iter_mut().for_each(|matchers| matchers.open(ID, Constraint::JsonSchema(schema.to_string())));
     let (mut token, mut random) = (None, 1);
     for step in 0..4000 {
@@ -197,7 +197,7 @@ fn leaving_out_the_middle_of_long_strings_changes_no_mask() {
             b"\\" => false,
             text => step % 16 == 0 || text.contains(&b'"') || text.contains(&b']'),
         };
-        token = draw(&whole.0, &mut random, is_rare);
+        token = sample(&whole.0, &mut random, is_rare);
     }
     assert!(both[1].used() < both[0].used());
 }
@@ -227,7 +227,7 @@ fn matchers_that_are_evicted_go_on_as_if_they_had_not_been() {
                 after(matchers, *id, token.as_slice())
             });
             assert!(kept == evicted && both[1].used() <= tight.room, "{pattern} at step {step}");
-            *token = draw(&kept.0, &mut random, |_| false);
+            *token = sample(&kept.0, &mut random, |_| false);
         }
     }
     assert!(both[0].used() > tight.room, "{}", both[0].used());
@@ -246,10 +246,10 @@ fn a_request_that_outgrows_all_of_the_room_is_told_so_before_the_heap_is_full() 
 #[test]
 fn a_long_rebuild_comes_in_slices_and_says_when_they_are_lost() {
     let mut matchers = Matchers::new(&Setup { room: Bytes::mib(5), ..setup(&Vocabulary::Bytes) }).unwrap();
-    let first = matchers.run(Job::Open(ID, Constraint::Regex("a+".into()), bytes(&"a".repeat(9000))));
-    let second = matchers.run(Job::Advance(ID, Vec::new()));
-    matchers.run(Job::Open(RequestId(2), Constraint::JsonObject, Vec::new()));
-    let evictions = [first, second, matchers.run(Job::Advance(ID, Vec::new()))].map(|reply| match reply {
+    let first = matchers.run(Command::Open(ID, Constraint::Regex("a+".into()), bytes(&"a".repeat(9000))));
+    let second = matchers.run(Command::Advance(ID, Vec::new()));
+    matchers.run(Command::Open(RequestId(2), Constraint::JsonObject, Vec::new()));
+    let evictions = [first, second, matchers.run(Command::Advance(ID, Vec::new()))].map(|reply| match reply {
         Some(Reply::Unfinished { was_evicted }) => was_evicted,
         other => panic!("{other:?}"),
     });

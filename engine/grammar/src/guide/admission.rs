@@ -56,10 +56,10 @@ impl Admission {
         if open.is_empty() || self.is_behind() {
             return None;
         }
-        let mut trial = self.clone();
+        let mut remaining = self.clone();
         let is_enough = |&id: &RequestId| {
-            trial.release(id);
-            trial.fits(constraint)
+            remaining.release(id);
+            remaining.fits(constraint)
         };
         open.iter().position(is_enough).map(|last| last + 1)
     }

@@ -24,14 +24,14 @@ pub(super) enum Ask {
     Close,
 }
 
-pub(super) enum Answer {
+pub(super) enum Update {
     Mask(Result<Masked, Rejection>),
     Closed,
 }
 
 pub(super) struct Follower {
     process: Process,
-    answers: Sender<(RequestId, Answer)>,
+    updates: Sender<(RequestId, Update)>,
     requests: HashMap<RequestId, Request>,
     turns: Turns,
 }
@@ -44,8 +44,8 @@ struct Request {
 }
 
 impl Follower {
-    pub(super) fn new(process: Process, answers: Sender<(RequestId, Answer)>) -> Self {
-        Self { process, answers, requests: HashMap::new(), turns: Turns::default() }
+    pub(super) fn new(process: Process, updates: Sender<(RequestId, Update)>) -> Self {
+        Self { process, updates, requests: HashMap::new(), turns: Turns::default() }
     }
 
     /// Returns when the sender of `asks` is dropped.
@@ -75,7 +75,7 @@ impl Follower {
                 self.requests.remove(&id);
                 self.turns.remove(id);
                 self.process.close(id);
-                _ = self.answers.send((id, Answer::Closed));
+                _ = self.updates.send((id, Update::Closed));
             }
         }
     }
@@ -84,7 +84,7 @@ impl Follower {
         let done = self.turns.run(|id| {
             let (start, request) = (Instant::now(), &self.requests[&id]);
             let mask = self.process.mask(id, &request.constraint, &request.output).transpose();
-            (start.elapsed(), mask.map(|mask| self.answers.send((id, Answer::Mask(mask)))).is_some())
+            (start.elapsed(), mask.map(|mask| self.updates.send((id, Update::Mask(mask)))).is_some())
         });
         if let Some((id, took)) = done {
             self.requests.entry(id).and_modify(|request| request.took = took);

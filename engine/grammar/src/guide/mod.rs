@@ -14,7 +14,7 @@ use plimsoll_protocol::{Constraint, Failure, Finish, Orders, Reason, RequestId, 
 use plimsoll_scheduler::{Allowed, Guide, Mask};
 
 use self::admission::Admission;
-use self::follower::{Answer, Ask, Follower};
+use self::follower::{Ask, Follower, Update};
 use crate::messages::{Masked, Setup};
 use crate::process::Process;
 use crate::vocabulary::Vocabulary;
@@ -33,7 +33,7 @@ const STALLED_PATIENCE: Duration = Duration::from_millis(20);
 /// kinds are bounded by the room.
 pub struct ProcessGuide {
     asks: Sender<(RequestId, Ask)>,
-    answers: Receiver<(RequestId, Answer)>,
+    updates: Receiver<(RequestId, Update)>,
     admission: Admission,
     unanswered: HashSet<RequestId>,
     last_asked: Instant,
@@ -51,12 +51,12 @@ impl ProcessGuide {
         };
         let deaths = Deaths::default();
         let process = Process::new(Setup::for_masks(vocabulary, budget), ANSWER_WITHIN, deaths.clone());
-        let ((asks, inbox), (outbox, answers)) = (channel(), channel());
+        let ((asks, inbox), (outbox, updates)) = (channel(), channel());
         let spawned =
             thread::Builder::new().name("guide".into()).spawn(move || Follower::new(process, outbox).run(&inbox));
         spawned.map_err(|error| Failure::new(Reason::EngineError, format!("cannot start a thread: {error}")))?;
         let admission = Admission::new(budget);
-        Ok(Self { asks, answers, admission, unanswered: HashSet::new(), last_asked: Instant::now(), deaths })
+        Ok(Self { asks, updates, admission, unanswered: HashSet::new(), last_asked: Instant::now(), deaths })
     }
 
     /// Those of its processes, from now on.
@@ -115,9 +115,9 @@ impl Guide for ProcessGuide {
                 0 => Duration::ZERO,
                 _ => PATIENCE.saturating_sub(self.last_asked.elapsed()),
             };
-            match self.answers.recv_timeout(patience).ok()? {
-                (id, Answer::Closed) => self.admission.confirm(id),
-                (id, Answer::Mask(mask)) => {
+            match self.updates.recv_timeout(patience).ok()? {
+                (id, Update::Closed) => self.admission.confirm(id),
+                (id, Update::Mask(mask)) => {
                     self.unanswered.remove(&id);
                     let allowed = mask.and_then(|masked| self.allowed(id, masked));
                     return Some((id, allowed.map_err(ending)));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use plimsoll_protocol::RequestId;
 
 /// Half of the time goes to the request that has waited longest, so none starves. The other half goes to the one
-/// whose last mask was cheapest, so a light constraint waits for two heavy jobs at most, however many there are.
+/// whose last mask was cheapest, so a light constraint waits for two heavy commands at most, however many there are.
 #[derive(Default)]
 pub(super) struct Turns {
     /// Oldest first. A request is in it at most once.

@@ -14,7 +14,7 @@ pub enum Cause {
     OutOfMemory,
     /// It passed the limit on its stack.
     StackOverflow,
-    /// One job passed the limit on its processor time.
+    /// One command passed the limit on its processor time.
     TimedOut,
     /// It was stopped, or made no progress.
     Stalled,

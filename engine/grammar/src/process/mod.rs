@@ -12,7 +12,7 @@ use plimsoll_protocol::{Constraint, RequestId, TokenId};
 
 use self::watched::Watched;
 use crate::Rejection;
-use crate::messages::{Channel, Job, Masked, Reply, Setup};
+use crate::messages::{Channel, Command, Masked, Reply, Setup};
 
 /// The processor time for starting and reading the tokenizer.
 const START_WITHIN: Duration = Duration::from_secs(60);
@@ -23,7 +23,7 @@ const BACKOFF: Duration = Duration::from_millis(50);
 
 pub(crate) struct Process {
     setup: Setup,
-    /// The processor time of one job.
+    /// The processor time of one command.
     deadline: Duration,
     running: Option<Running>,
     deaths: Deaths,
@@ -44,7 +44,7 @@ impl Process {
     }
 
     pub(crate) fn check(&mut self, constraint: &Constraint) -> Result<(), Rejection> {
-        self.ask(constraint, |_| Job::Check(constraint.clone())).map(drop)
+        self.ask(constraint, |_| Command::Check(constraint.clone())).map(drop)
     }
 
     /// What may follow `output`, unless that takes another call.
@@ -55,8 +55,8 @@ impl Process {
         output: &[TokenId],
     ) -> Result<Option<Masked>, Rejection> {
         self.ask(constraint, |known| match known.insert(id, output.len()) {
-            Some(sent) => Job::Advance(id, output[sent..].to_vec()),
-            None => Job::Open(id, constraint.clone(), output.to_vec()),
+            Some(sent) => Command::Advance(id, output[sent..].to_vec()),
+            None => Command::Open(id, constraint.clone(), output.to_vec()),
         })
     }
 
@@ -65,26 +65,30 @@ impl Process {
             && known.remove(&id).is_some()
         {
             channel.socket().allow(self.deadline);
-            if channel.send(&Job::Close(id)).is_err() {
+            if channel.send(&Command::Close(id)).is_err() {
                 self.bury();
             }
         }
     }
 
-    /// Notices a child that has died between jobs.
+    /// Notices a child that has died between commands.
     pub(crate) fn reap(&mut self) {
         if self.running.as_mut().is_some_and(|running| running.channel.socket().has_exited()) {
             self.bury();
         }
     }
 
-    fn ask(&mut self, constraint: &Constraint, job: impl Fn(&mut Known) -> Job) -> Result<Option<Masked>, Rejection> {
+    fn ask(
+        &mut self,
+        constraint: &Constraint,
+        command: impl Fn(&mut Known) -> Command,
+    ) -> Result<Option<Masked>, Rejection> {
         let invalid = |problem| Err(Rejection::Invalid(format!("the {} cannot be used: {problem}", constraint.name())));
         let mut goes_first = false;
         // Whether the child has done nothing but this.
         let mut is_alone = self.running.is_none();
         loop {
-            match self.exchange(&job) {
+            match self.exchange(&command) {
                 Ok(Reply::Masked(masked)) => return Ok(Some(masked)),
                 Ok(Reply::Unfinished { was_evicted }) if was_evicted || goes_first => goes_first = true,
                 Ok(Reply::Unfinished { .. } | Reply::Passed) => return Ok(None),
@@ -114,16 +118,16 @@ impl Process {
         }
     }
 
-    fn exchange(&mut self, job: impl Fn(&mut Known) -> Job) -> Result<Reply, Cause> {
+    fn exchange(&mut self, command: impl Fn(&mut Known) -> Command) -> Result<Reply, Cause> {
         let running = self.running.take().map_or_else(|| self.start(), Ok)?;
         let Running { channel, known } = self.running.insert(running);
         channel.socket().allow(self.deadline);
-        let reply = channel.send(&job(known)).and_then(|()| channel.receive()).map_err(|_| self.bury())?;
+        let reply = channel.send(&command(known)).and_then(|()| channel.receive()).map_err(|_| self.bury())?;
         self.deaths_in_a_row = 0;
         Ok(reply)
     }
 
-    /// A child that dies before its first job has seen no constraint, so its cause is never one that blames.
+    /// A child that dies before its first command has seen no constraint, so its cause is never one that blames.
     fn start(&self) -> Result<Running, Cause> {
         let (cause, detail) = match Watched::spawn().map(Channel::new) {
             Err(error) => (Cause::Failed, error.to_string()),

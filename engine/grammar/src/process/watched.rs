@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::Cause;
 
-/// How often a job that has not ended is looked at.
+/// How often a command that has not ended is looked at.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// How long a child may use no processor time: if a signal has stopped it, and if it may only be starved.
 const IDLE_LIMITS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
@@ -24,7 +24,7 @@ pub(super) struct Watched {
 #[derive(Default)]
 struct Watch {
     deadline: Duration,
-    /// The child's processor time at the job's first look, and at its last.
+    /// The child's processor time at the command's first look, and at its last.
     used: Option<(Duration, Duration)>,
     idle: Duration,
     verdict: Option<(Cause, String)>,
@@ -61,7 +61,7 @@ impl Watched {
         Ok(Self { child, socket, watch: Watch::default() })
     }
 
-    /// A job begins, which may take `deadline` of processor time.
+    /// A command begins, which may take `deadline` of processor time.
     pub(super) fn allow(&mut self, deadline: Duration) {
         self.watch = Watch { deadline, ..Watch::default() };
     }

@@ -1,4 +1,4 @@
-//! The choices of an answer that the worker has, and whichever has a piece next.
+//! The choices of an answer that the worker has, and whichever has a delta next.
 
 use std::time::Instant;
 
@@ -9,23 +9,23 @@ use futures::{FutureExt, StreamExt};
 use super::meter::Metered;
 use super::writer::Writer;
 use crate::error::ApiError;
-use crate::text::Piece;
+use crate::text::Delta;
 
-pub(super) struct Choice {
+pub(super) struct RunningChoice {
     pub events: Metered,
     pub writer: Writer,
     pub is_first_sample: bool,
     pub last_token: Option<Instant>,
 }
 
-/// A choice, and its next piece.
-type Advanced = (Box<Choice>, Result<Piece, ApiError>);
+/// A choice, and its next delta.
+type Advanced = (Box<RunningChoice>, Result<Delta, ApiError>);
 
 #[derive(Default)]
 pub(super) struct Running {
     /// Most answers have one choice. In the set it would cost two allocations a token, and a second poll of its
     /// connection, since a set wakes itself whenever it has polled all that it holds.
-    alone: Option<Box<Choice>>,
+    alone: Option<Box<RunningChoice>>,
     several: FuturesUnordered<BoxFuture<'static, Advanced>>,
 }
 
@@ -34,33 +34,33 @@ impl Running {
         self.alone.is_none() && self.several.is_empty()
     }
 
-    pub(super) fn push(&mut self, choice: Box<Choice>) {
+    pub(super) fn push(&mut self, choice: Box<RunningChoice>) {
         if self.is_empty() {
             self.alone = Some(choice);
             return;
         }
         for mut choice in self.alone.take().into_iter().chain([choice]) {
             let advanced = async move {
-                let piece = choice.next_piece().await;
-                (choice, piece)
+                let delta = choice.next_delta().await;
+                (choice, delta)
             };
             self.several.push(advanced.boxed());
         }
     }
 
-    /// Takes out the first choice to have a piece.
+    /// Takes out the first choice to have a delta.
     pub(super) async fn next(&mut self) -> Option<Advanced> {
         let Some(choice) = &mut self.alone else { return self.several.next().await };
-        let piece = choice.next_piece().await;
-        Some((self.alone.take()?, piece))
+        let delta = choice.next_delta().await;
+        Some((self.alone.take()?, delta))
     }
 }
 
-impl Choice {
-    async fn next_piece(&mut self) -> Result<Piece, ApiError> {
+impl RunningChoice {
+    async fn next_delta(&mut self) -> Result<Delta, ApiError> {
         loop {
-            if let Some(piece) = self.writer.absorb(self.events.next().await?)? {
-                return Ok(piece);
+            if let Some(delta) = self.writer.absorb(self.events.next().await?)? {
+                return Ok(delta);
             }
         }
     }

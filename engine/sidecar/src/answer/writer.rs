@@ -1,4 +1,4 @@
-//! Turns the events of one choice into its pieces: what text each token adds, and whether the choice ends with it.
+//! Turns the events of one choice into its deltas: what text each token adds, and whether the choice ends with it.
 
 use std::sync::Arc;
 
@@ -6,16 +6,16 @@ use plimsoll_checkpoint::Detokenizer;
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::{Event, Finish, Scored, TokenId};
 
-use super::job::Job;
+use super::prepared::PreparedPrompt;
 use crate::error::ApiError;
 use crate::text::markup::Splitter;
-use crate::text::{Ending, Piece, Placed, StopStrings, TextModel, Usage};
+use crate::text::{Delta, FinishReason, Placed, StopStrings, TextModel, Usage};
 
 pub(super) struct Writer {
-    job: Arc<Job>,
+    prepared: Arc<PreparedPrompt>,
     model: Arc<TextModel>,
-    /// The next piece, as far as it is known.
-    piece: Piece,
+    /// The next delta, as far as it is known.
+    delta: Delta,
     next_to_score: usize,
     detokenizer: Detokenizer,
     stop_strings: StopStrings,
@@ -25,37 +25,37 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn new(choice: usize, job: Arc<Job>, model: Arc<TextModel>) -> Self {
-        let offsets = job.echo.offsets.iter().map(|&offset| offset as usize).chain(std::iter::repeat(0));
+    pub(super) fn new(choice: usize, prepared: Arc<PreparedPrompt>, model: Arc<TextModel>) -> Self {
+        let offsets = prepared.echo.offsets.iter().map(|&offset| offset as usize).chain(std::iter::repeat(0));
         let place = |(&token, offset)| Placed { scored: Scored { token, logprob: None, top: Vec::new() }, offset };
-        let listed = if job.settings.opens_with_prompt() { &job.prompt[..] } else { &[] };
-        let piece = Piece {
+        let listed = if prepared.settings.opens_with_prompt() { &prepared.prompt[..] } else { &[] };
+        let delta = Delta {
             choice,
             is_first: true,
-            echo: job.echo.text.clone(),
+            echo: prepared.echo.text.clone(),
             prompt: listed.iter().zip(offsets).map(place).collect(),
-            usage: Usage { prompt: Tokens(job.prompt.len()), ..Usage::default() },
-            ..Piece::default()
+            usage: Usage { prompt: Tokens(prepared.prompt.len()), ..Usage::default() },
+            ..Delta::default()
         };
         Self {
-            offset: piece.echo.chars().count(),
-            piece,
+            offset: delta.echo.chars().count(),
+            delta,
             next_to_score: 1,
-            detokenizer: job.detokenizer.clone(),
-            stop_strings: job.settings.stop_strings.clone(),
-            splitter: job.settings.splitter.clone(),
-            job,
+            detokenizer: prepared.detokenizer.clone(),
+            stop_strings: prepared.settings.stop_strings.clone(),
+            splitter: prepared.settings.splitter.clone(),
+            prepared,
             model,
         }
     }
 
-    /// The piece that `event` completes, if any.
-    pub(super) fn absorb(&mut self, event: Event) -> Result<Option<Piece>, ApiError> {
+    /// The delta that `event` completes, if any.
+    pub(super) fn absorb(&mut self, event: Event) -> Result<Option<Delta>, ApiError> {
         match event {
-            Event::Started { cached } => self.piece.usage.cached = cached,
+            Event::Started { cached } => self.delta.usage.cached = cached,
             Event::Prompt(mut scored) => {
-                scored.top.truncate(self.job.settings.prompt_logprobs.unwrap_or(0));
-                if let Some(placed) = self.piece.prompt.get_mut(self.next_to_score) {
+                scored.top.truncate(self.prepared.settings.prompt_logprobs.unwrap_or(0));
+                if let Some(placed) = self.delta.prompt.get_mut(self.next_to_score) {
                     placed.scored = scored;
                 }
                 self.next_to_score += 1;
@@ -63,9 +63,9 @@ impl Writer {
             Event::Output(scored) => return Ok(Some(self.write(scored))),
             // The last token ends a choice, so either none was asked for, or a smaller plan has cut it short.
             Event::Finished(Finish::Length | Finish::StopToken) => {
-                return Ok(Some(self.give(String::new(), Some(Ending::Length))));
+                return Ok(Some(self.give(String::new(), Some(FinishReason::Length))));
             }
-            Event::Finished(Finish::Matched) => return Ok(Some(self.give(String::new(), Some(Ending::Matched)))),
+            Event::Finished(Finish::Matched) => return Ok(Some(self.give(String::new(), Some(FinishReason::Matched)))),
             Event::Finished(Finish::ConstraintFailed(problem)) => return Err(ApiError::ConstraintFailed(problem)),
             Event::Finished(Finish::GuideUnavailable(problem)) => return Err(ApiError::NotReady(problem)),
             Event::Finished(Finish::Refused(refusal)) => return Err(refusal.into()),
@@ -77,8 +77,8 @@ impl Writer {
     }
 
     /// A stop token is counted and scored, but has no text unless the request keeps it.
-    fn write(&mut self, mut scored: Scored) -> Piece {
-        let (settings, tokenizer, token) = (&self.job.settings, &self.model.tokenizer, scored.token);
+    fn write(&mut self, mut scored: Scored) -> Delta {
+        let (settings, tokenizer, token) = (&self.prepared.settings, &self.model.tokenizer, scored.token);
         let stop = self.stop_at(token);
         let is_marker = || self.splitter.markers().any(|marker| tokenizer.id_of(marker) == Some(token));
         let is_skipped = settings.skip_special_tokens && tokenizer.is_special(token) && !is_marker();
@@ -86,35 +86,35 @@ impl Writer {
         let text = if is_hidden { String::new() } else { self.detokenizer.push(tokenizer, token) };
 
         scored.top.truncate(settings.logprobs.unwrap_or(0));
-        self.piece.tokens = vec![Placed { scored, offset: self.offset }];
-        self.piece.usage.output.0 += 1;
-        self.give(text, stop.or((self.piece.usage.output == self.job.max_tokens).then_some(Ending::Length)))
+        self.delta.tokens = vec![Placed { scored, offset: self.offset }];
+        self.delta.usage.output.0 += 1;
+        self.give(text, stop.or((self.delta.usage.output == self.prepared.max_tokens).then_some(FinishReason::Length)))
     }
 
-    fn stop_at(&self, token: TokenId) -> Option<Ending> {
-        let settings = &self.job.settings;
+    fn stop_at(&self, token: TokenId) -> Option<FinishReason> {
+        let settings = &self.prepared.settings;
         let is_eos = !settings.ignore_eos && self.model.eos_tokens.contains(&token);
         is_eos
-            .then_some(Ending::Eos(token))
-            .or(settings.stop_tokens.contains(&token).then_some(Ending::StopToken(token)))
+            .then_some(FinishReason::Eos(token))
+            .or(settings.stop_tokens.contains(&token).then_some(FinishReason::StopToken(token)))
     }
 
-    /// Completes the piece. With an `ending`, all that was held back goes into it.
-    fn give(&mut self, mut text: String, ending: Option<Ending>) -> Piece {
-        if ending.is_some() {
+    /// Completes the delta. With a `finish`, all that was held back goes into it.
+    fn give(&mut self, mut text: String, finish: Option<FinishReason>) -> Delta {
+        if finish.is_some() {
             text += &self.detokenizer.finish(&self.model.tokenizer);
         }
         self.offset += text.chars().count();
-        let next = Piece { choice: self.piece.choice, usage: self.piece.usage, ..Piece::default() };
-        let mut piece = std::mem::replace(&mut self.piece, next);
-        let matched = if piece.usage.output > self.job.settings.min_tokens {
-            self.stop_strings.pass(&text, ending.is_some(), self.job.settings.keep_stop, &mut piece.text)
+        let next = Delta { choice: self.delta.choice, usage: self.delta.usage, ..Delta::default() };
+        let mut delta = std::mem::replace(&mut self.delta, next);
+        let matched = if delta.usage.output > self.prepared.settings.min_tokens {
+            self.stop_strings.pass(&text, finish.is_some(), self.prepared.settings.keep_stop, &mut delta.text)
         } else {
-            piece.text = text;
+            delta.text = text;
             None
         };
-        piece.ending = matched.map(Ending::StopString).or(ending);
-        self.splitter.split(&mut piece);
-        piece
+        delta.finish = matched.map(FinishReason::StopString).or(finish);
+        self.splitter.split(&mut delta);
+        delta
     }
 }

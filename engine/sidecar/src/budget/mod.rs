@@ -1,13 +1,13 @@
 //! The plan's request budget, as pools that requests draw on.
 
-mod allowance;
 mod ledger;
+mod output;
 mod pool;
 
 use std::sync::Arc;
 
-pub(crate) use allowance::{Account, Allowance, Cost, spare};
 pub(crate) use ledger::Ask;
+pub(crate) use output::{Account, Cost, OutputReservation, spare};
 use plimsoll_plan::{Bytes, RequestBudget};
 use plimsoll_protocol::KeyId;
 pub(crate) use pool::{Pool, Reservation};
@@ -26,8 +26,8 @@ pub(crate) struct Budget {
     /// For answers that cannot grow in `output`. Each takes all that it can come to at once, and so never waits again.
     growth: Pool,
     threads: Pool,
-    /// The one process that tries constraints out.
-    trials: Pool,
+    /// The one process that checks constraints.
+    grammar_checks: Pool,
     /// Each request that waits to start holds a clone, so one that is dropped stops being counted.
     starting: Arc<()>,
 }
@@ -47,7 +47,7 @@ impl Budget {
         self.output.resize(plan.output_bytes.0);
         self.growth.resize(plan.growth_bytes().0);
         self.threads.resize(TEXT_THREADS as u64);
-        self.trials.resize(1);
+        self.grammar_checks.resize(1);
     }
 
     pub(crate) fn open_request(&self, key: KeyId) -> Result<Reservation, ApiError> {
@@ -77,30 +77,30 @@ impl Budget {
         Arc::strong_count(&self.starting) - 1
     }
 
-    /// The turn to try out a constraint of `size` bytes.
-    pub(crate) async fn trial(&self, key: KeyId, size: usize) -> Reservation {
-        self.trials.wait_for(Ask::one(key, size)).await
+    /// The turn to check a constraint of `size` bytes.
+    pub(crate) async fn grammar_check_turn(&self, key: KeyId, size: usize) -> Reservation {
+        self.grammar_checks.wait_for(Ask::one(key, size)).await
     }
 
-    /// Runs `work` on the text threads when its turn comes. `effort` is a measure of it, in bytes or tokens.
+    /// Runs `task` on the text threads when its turn comes. `effort` is a measure of it, in bytes or tokens.
     pub(crate) async fn offload<T: Send + 'static>(
         &self,
         key: KeyId,
         effort: usize,
-        work: impl FnOnce() -> T + Send + 'static,
+        task: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, ApiError> {
         let thread = self.threads.wait_for(Ask::one(key, effort)).await;
         offload(move || {
             // The work goes on if the client leaves, so it holds the thread itself.
             let _thread = thread;
-            work()
+            task()
         })
         .await
     }
 }
 
 /// Runs work that takes a while on the text threads.
-pub(crate) async fn offload<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
-    let outcome = tokio::task::spawn_blocking(work).await;
+pub(crate) async fn offload<T: Send + 'static>(task: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
+    let outcome = tokio::task::spawn_blocking(task).await;
     outcome.map_err(|_| ApiError::Internal("the server failed on this request; its log has the cause".into()))
 }

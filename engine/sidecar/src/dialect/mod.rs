@@ -1,4 +1,4 @@
-//! The APIs that clients speak. Each turns a body into a `Request`, and pieces into its own JSON.
+//! The APIs that clients speak. Each turns a body into a `Request`, and deltas into its own JSON.
 
 pub(crate) mod common;
 pub(crate) mod openai;

@@ -5,25 +5,25 @@ use std::sync::Arc;
 use plimsoll_protocol::KeyId;
 
 use super::body::Incoming;
-use crate::answer::{Answer, Order};
+use crate::answer::{Answer, ValidatedRequest};
 use crate::budget::Ask;
 use crate::dialect::common::{Fields, Parser, Reply};
 use crate::error::ApiError;
 use crate::keys::KeyName;
-use crate::replica::{Replica, Serving, Ticket};
+use crate::replica::{Permit, Replica, Serving};
 use crate::text::prompt;
 
 /// What clients of TGI and SGLang send, since those servers do not read the name. The last is `huggingface_hub`'s.
 const ANY_MODEL: [&str; 3] = ["tgi", "default", "dummy"];
 
-/// Opens a request, reads its body, and gives that to `work` on the text threads.
+/// Opens a request, reads its body, and gives that to `task` on the text threads.
 pub(super) async fn receive<T: Send + 'static>(
     replica: &Arc<Replica>,
     key: KeyId,
     body: &mut Incoming,
-    work: impl FnOnce(&Fields, &Replica, &Serving) -> Result<T, ApiError> + Send + 'static,
-) -> Result<(T, Arc<Serving>, Ticket), ApiError> {
-    let (serving, ticket) = match replica.open_request(key) {
+    task: impl FnOnce(&Fields, &Replica, &Serving) -> Result<T, ApiError> + Send + 'static,
+) -> Result<(T, Arc<Serving>, Permit), ApiError> {
+    let (serving, permit) = match replica.open_request(key) {
         Ok(opened) => opened,
         Err(error) => return Err(body.refuse(error).await),
     };
@@ -34,10 +34,10 @@ pub(super) async fn receive<T: Send + 'static>(
     let outcome = serving.budget.offload(key, body.bytes.len(), move || {
         // The work goes on if the client leaves, so it holds the reservations itself.
         let (_working, body) = (working, body);
-        work(&Fields::of_body(&body.bytes)?, &replica, &shared)
+        task(&Fields::of_body(&body.bytes)?, &replica, &shared)
     });
     let outcome = outcome.await??;
-    Ok((outcome, serving, ticket))
+    Ok((outcome, serving, permit))
 }
 
 /// Returns an answer that has yet to wait for its room. Dropping the future or the answer cancels the request.
@@ -51,11 +51,11 @@ pub(super) async fn admit(
     let prepare = move |fields: &Fields, replica: &Replica, serving: &Serving| {
         let (request, reply) = parse(fields, &serving.model)?;
         let name = model_name(replica, request.model.as_deref())?;
-        Ok((Order::prepare(request, &key, serving)?, name, reply))
+        Ok((ValidatedRequest::prepare(request, &key, serving)?, name, reply))
     };
-    let ((mut order, name, reply), serving, ticket) = receive(replica, id, body, prepare).await?;
-    order.try_constraints(&serving).await?;
-    Ok((Answer::new(order, name, serving, ticket), reply))
+    let ((mut validated, name, reply), serving, permit) = receive(replica, id, body, prepare).await?;
+    validated.check_constraints(&serving).await?;
+    Ok((Answer::new(validated, name, serving, permit), reply))
 }
 
 /// The name to answer by.

@@ -25,7 +25,7 @@ use crate::text::TextModel;
 
 const OPENAPI: &str = include_str!("openapi.json");
 
-type Route = MethodRouter<Arc<Replica>>;
+type Handler = MethodRouter<Arc<Replica>>;
 
 pub(super) fn routes(options: &Options) -> Router<Arc<Replica>> {
     let router = table().into_iter().fold(Router::new(), |router, (path, route)| router.route(path, route));
@@ -37,7 +37,7 @@ pub(super) fn routes(options: &Options) -> Router<Arc<Replica>> {
         .layer(Extension(ModelPath(options.source.to_string())))
 }
 
-fn table() -> Vec<(&'static str, Route)> {
+fn table() -> Vec<(&'static str, Handler)> {
     vec![
         ("/health", get(admin::readiness)),
         ("/v1/completions", generating(openai::completions::parse)),
@@ -49,8 +49,8 @@ fn table() -> Vec<(&'static str, Route)> {
         ("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")})))),
         ("/openapi.json", get(([(CONTENT_TYPE, "application/json")], OPENAPI))),
         ("/generate", generating(sglang_or_tgi)),
-        ("/", generating(|fields, _| tgi::parse(fields, tgi::Route::Root)).get(admin::readiness)),
-        ("/generate_stream", generating(|fields, _| tgi::parse(fields, tgi::Route::Stream))),
+        ("/", generating(|fields, _| tgi::parse(fields, tgi::Mode::Root)).get(admin::readiness)),
+        ("/generate_stream", generating(|fields, _| tgi::parse(fields, tgi::Mode::Stream))),
         ("/info", get(tgi::info)),
         ("/model_info", get(sglang::model_info)),
         ("/get_model_info", get(sglang::model_info)),
@@ -61,13 +61,13 @@ fn table() -> Vec<(&'static str, Route)> {
     ]
 }
 
-fn generating(parse: Parser) -> Route {
+fn generating(parse: Parser) -> Handler {
     post(async move |State(replica), Extension(key), uri: Uri, body| {
         generate(replica, key, uri.path(), body, parse).await
     })
 }
 
-fn converting(converter: Converter) -> Route {
+fn converting(converter: Converter) -> Handler {
     post(async move |State(replica), Extension::<KeyName>(key), uri: Uri, body| {
         convert(replica, key.id(), uri.path(), body, converter).await
     })
@@ -75,7 +75,7 @@ fn converting(converter: Converter) -> Route {
 
 fn sglang_or_tgi(fields: &Fields, _: &TextModel) -> Parsed {
     let is_tgi = fields.raw("inputs").or(fields.raw("parameters")).is_some();
-    if is_tgi { tgi::parse(fields, tgi::Route::Whole) } else { sglang::parse(fields) }
+    if is_tgi { tgi::parse(fields, tgi::Mode::Whole) } else { sglang::parse(fields) }
 }
 
 /// Refuses a request whose body has not been read.

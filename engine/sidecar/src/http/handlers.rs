@@ -33,15 +33,15 @@ pub(super) async fn convert(
     body: Body,
     converter: Converter,
 ) -> Response {
-    let work = move |fields: &Fields, replica: &Replica, serving: &Serving| {
+    let task = move |fields: &Fields, replica: &Replica, serving: &Serving| {
         model_name(replica, fields.get::<String>("model")?.as_deref())?;
         let json = converter(fields, &serving.model, &serving.plan().limits, serving.budget.text.size())?;
         // A client that is slow to read must not keep others from the text pool.
         Ok((serving.budget.enqueue(key, Bytes(json.capacity() as u64))?, json))
     };
     let mut body = Incoming::from(body);
-    match receive(&replica, key, &mut body, work).await {
-        Ok(((reservation, json), _, ticket)) => send::json_holding(json, (reservation, ticket)),
+    match receive(&replica, key, &mut body, task).await {
+        Ok(((reservation, json), _, permit)) => send::json_holding(json, (reservation, permit)),
         Err(error) => refuse(&replica, path, &body, &error),
     }
 }

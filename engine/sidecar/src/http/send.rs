@@ -13,7 +13,7 @@ use crate::answer::Answer;
 use crate::dialect::common::{Dialect, Reply};
 use crate::error::ApiError;
 use crate::request::Delivery;
-use crate::text::Piece;
+use crate::text::Delta;
 
 /// More tokens than this are written on the text threads.
 const LARGE: usize = 64;
@@ -24,7 +24,7 @@ struct Sender {
     answer: Answer,
     reply: Box<dyn Reply>,
     /// The running choices of a cumulative stream.
-    so_far: HashMap<usize, Piece>,
+    so_far: HashMap<usize, Delta>,
 }
 
 pub(super) async fn respond(answer: Answer, reply: Box<dyn Reply>) -> Response {
@@ -56,22 +56,22 @@ pub(super) fn json_holding(json: String, held: impl Send + 'static) -> Response 
     ([(CONTENT_TYPE, "application/json")], bytes::Bytes::from_owner(Unsent(json, held))).into_response()
 }
 
-fn weight(piece: &Piece) -> usize {
-    1 + piece.prompt.len() + piece.tokens.len()
+fn weight(delta: &Delta) -> usize {
+    1 + delta.prompt.len() + delta.tokens.len()
 }
 
 impl Sender {
     async fn write<T: Send + 'static>(
         self,
         tokens: usize,
-        work: impl FnOnce(Self) -> T + Send + 'static,
+        task: impl FnOnce(Self) -> T + Send + 'static,
     ) -> Result<T, ApiError> {
         if tokens <= LARGE {
-            return Ok(work(self));
+            return Ok(task(self));
         }
         let (key, serving) = self.answer.payer();
         // Boxed, or every token's future would have room for it.
-        Box::pin(serving.budget.offload(key, tokens, move || work(self))).await
+        Box::pin(serving.budget.offload(key, tokens, move || task(self))).await
     }
 
     async fn whole(mut self) -> Result<Response, ApiError> {
@@ -85,18 +85,18 @@ impl Sender {
 
     /// The data of the next events, and the sender, if there may be more.
     async fn next_events(mut self) -> Result<(Vec<String>, Option<Self>), ApiError> {
-        let Some(mut piece) = self.answer.next().await.transpose()? else {
+        let Some(mut delta) = self.answer.next().await.transpose()? else {
             return Ok((Vec::from_iter(self.reply.last_event(&self.answer)), None));
         };
-        if let Some(mut so_far) = self.so_far.remove(&piece.choice) {
-            so_far.append(piece);
-            piece = so_far;
+        if let Some(mut so_far) = self.so_far.remove(&delta.choice) {
+            so_far.append(delta);
+            delta = so_far;
         }
-        self.write(weight(&piece), move |mut sender| {
-            let mut data = sender.reply.events_before(&sender.answer, &mut piece);
-            data.extend(sender.reply.event(&sender.answer, &piece));
-            if sender.answer.delivery() == Delivery::Cumulative && piece.ending.is_none() {
-                sender.so_far.insert(piece.choice, piece);
+        self.write(weight(&delta), move |mut sender| {
+            let mut data = sender.reply.events_before(&sender.answer, &mut delta);
+            data.extend(sender.reply.event(&sender.answer, &delta));
+            if sender.answer.delivery() == Delivery::Cumulative && delta.finish.is_none() {
+                sender.so_far.insert(delta.choice, delta);
             }
             (data, Some(sender))
         })

@@ -1,8 +1,8 @@
 //! Requests' way to whichever worker is serving, and its events' way back. It outlasts the workers, and holds the
 //! requests while there is none.
 
-mod docket;
 mod subscription;
+mod tracker;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -10,16 +10,16 @@ use plimsoll_plan::Tokens;
 use plimsoll_protocol::{Event, Generation, RequestId, ToWorker};
 use tokio::sync::Notify;
 
-use self::docket::{CONDEMNED_AT, Docket, Key};
-use self::subscription::Route;
+use self::subscription::EventSink;
 pub(crate) use self::subscription::Subscription;
-use crate::budget::Allowance;
+use self::tracker::{CONDEMNED_AT, Handle, RequestTracker};
+use crate::budget::OutputReservation;
 use crate::error::ApiError;
 
 pub(crate) struct Link {
     state: Mutex<State>,
     /// There may be something to tell the worker.
-    orders: Notify,
+    has_messages: Notify,
 }
 
 /// What the worker that serves can take.
@@ -31,7 +31,7 @@ pub(crate) struct Capacity {
 
 struct State {
     capacity: Capacity,
-    docket: Docket<Route>,
+    tracker: RequestTracker<EventSink>,
     /// What every request gets, from the time that holding is given up until there is a worker again.
     closed: Option<ApiError>,
     must_shed: bool,
@@ -41,7 +41,7 @@ struct State {
 
 /// What a worker's end did to the requests in it.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Toll {
+pub(crate) struct CrashOutcome {
     pub resumed: usize,
     /// Whether one of them was found to be the cause, on a machine that has served others.
     pub has_culprit: bool,
@@ -49,8 +49,8 @@ pub(crate) struct Toll {
 
 impl Link {
     pub(crate) fn new(capacity: Capacity) -> Arc<Self> {
-        let state = State { capacity, docket: Docket::new(), closed: None, must_shed: false, steps: 0 };
-        Arc::new(Self { state: Mutex::new(state), orders: Notify::new() })
+        let state = State { capacity, tracker: RequestTracker::new(), closed: None, must_shed: false, steps: 0 };
+        Arc::new(Self { state: Mutex::new(state), has_messages: Notify::new() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -60,27 +60,27 @@ impl Link {
     pub(crate) fn submit(
         self: &Arc<Self>,
         generation: Generation,
-        allowance: Allowance,
+        reservation: OutputReservation,
     ) -> Result<Subscription, ApiError> {
         let mut state = self.state();
         if let Some(error) = &state.closed {
             return Err(error.clone());
         }
-        let (is_open_ended, longest) = (allowance.is_open_ended, generation.longest());
-        let add = |route| state.docket.add(generation, is_open_ended, route);
-        let subscription = Subscription::open(Arc::clone(self), longest, allowance, add);
-        self.orders.notify_one();
+        let (is_open_ended, longest) = (reservation.is_open_ended, generation.longest());
+        let add = |sink| state.tracker.add(generation, is_open_ended, sink);
+        let subscription = Subscription::open(Arc::clone(self), longest, reservation, add);
+        self.has_messages.notify_one();
         Ok(subscription)
     }
 
-    fn resume(&self, key: Key) {
-        self.state().docket.resume(key);
-        self.orders.notify_one();
+    fn resume(&self, handle: Handle) {
+        self.state().tracker.resume(handle);
+        self.has_messages.notify_one();
     }
 
-    fn cancel(&self, key: Key) {
-        self.state().docket.remove(key);
-        self.orders.notify_one();
+    fn cancel(&self, handle: Handle) {
+        self.state().tracker.remove(handle);
+        self.has_messages.notify_one();
     }
 
     pub(crate) fn steps(&self) -> u64 {
@@ -90,52 +90,52 @@ impl Link {
     /// Asks the worker to give up its caches.
     pub(crate) fn shed(&self) {
         self.state().must_shed = true;
-        self.orders.notify_one();
+        self.has_messages.notify_one();
     }
 
     /// Waits for the next message that must be written to the worker.
-    pub(crate) async fn next_order(&self) -> ToWorker {
+    pub(crate) async fn next_message(&self) -> ToWorker {
         loop {
-            let order = {
-                let State { capacity, docket, must_shed, .. } = &mut *self.state();
+            let message = {
+                let State { capacity, tracker, must_shed, .. } = &mut *self.state();
                 let shed = std::mem::take(must_shed).then_some(ToWorker::Shed);
-                shed.or_else(|| docket.next_order(capacity.max_context, capacity.max_open))
+                shed.or_else(|| tracker.next_message(capacity.max_context, capacity.max_open))
             };
-            match order {
-                Some(order) => return order,
-                None => self.orders.notified().await,
+            match message {
+                Some(message) => return message,
+                None => self.has_messages.notified().await,
             }
         }
     }
 
-    /// Takes in a heartbeat: the news, the latest request that the worker has, and whether a step now begins.
+    /// Takes in a heartbeat: the events, the latest request that the worker has, and whether a step now begins.
     pub(crate) fn deliver(&self, events: Vec<(RequestId, Event)>, last_id: Option<RequestId>, is_stepping: bool) {
-        let State { docket, steps, .. } = &mut *self.state();
-        docket.acknowledge(last_id.unwrap_or(RequestId::WARM_UP), |route| route.arrive(*steps));
-        docket.deliver(events, |route, event| route.pass_on(event, *steps));
+        let State { tracker, steps, .. } = &mut *self.state();
+        tracker.acknowledge(last_id.unwrap_or(RequestId::WARM_UP), |sink| sink.arrive(*steps));
+        tracker.deliver(events, |sink, event| sink.pass_on(event, *steps));
         *steps += u64::from(is_stepping);
-        if docket.may_have_orders() {
-            self.orders.notify_one();
+        if tracker.may_have_messages() {
+            self.has_messages.notify_one();
         }
     }
 
     /// How many requests are in the worker, or are yet to be sent to it.
     pub(crate) fn unfinished(&self) -> usize {
-        self.state().docket.len()
+        self.state().tracker.len()
     }
 
     /// The KV cache that the requests would hold if all ran now.
     pub(crate) fn wanted_tokens(&self) -> Tokens {
-        self.state().docket.tokens()
+        self.state().tracker.tokens()
     }
 
     /// The worker has gone. `cause` is how, unless it was ended in good health.
-    pub(crate) fn lose_worker(&self, cause: Option<&str>) -> Toll {
-        let loss = self.state().docket.lose_worker(cause.is_some());
-        if let Some((route, cause)) = loss.condemned.as_ref().zip(cause) {
-            route.fail(ApiError::KilledWorker { times: CONDEMNED_AT, cause: cause.into() });
+    pub(crate) fn lose_worker(&self, cause: Option<&str>) -> CrashOutcome {
+        let loss = self.state().tracker.lose_worker(cause.is_some());
+        if let Some((sink, cause)) = loss.condemned.as_ref().zip(cause) {
+            sink.fail(ApiError::KilledWorker { times: CONDEMNED_AT, cause: cause.into() });
         }
-        Toll { resumed: loss.resumed, has_culprit: loss.condemned.is_some() && !loss.is_failing_all }
+        CrashOutcome { resumed: loss.resumed, has_culprit: loss.condemned.is_some() && !loss.is_failing_all }
     }
 
     /// Another worker serves, by a plan that may be smaller.
@@ -147,9 +147,9 @@ impl Link {
     /// Ends every request with `error`. Those that wait for room get it as the others leave.
     pub(crate) fn close(&self, error: ApiError) {
         let mut state = self.state();
-        state.docket.remove_all().iter().for_each(|route| route.fail(error.clone()));
+        state.tracker.remove_all().iter().for_each(|sink| sink.fail(error.clone()));
         state.closed = Some(error);
-        self.orders.notify_one();
+        self.has_messages.notify_one();
     }
 
     pub(crate) fn is_closed(&self) -> bool {

@@ -7,8 +7,8 @@ use plimsoll_protocol::{Event, Finish};
 use tokio::sync::mpsc;
 
 use super::Link;
-use super::docket::{Flow, Key};
-use crate::budget::{Account, Allowance};
+use super::tracker::{Flow, Handle};
+use crate::budget::{Account, OutputReservation};
 use crate::error::ApiError;
 
 enum Message {
@@ -20,15 +20,15 @@ enum Message {
     Paused(Bytes),
 }
 
-pub(super) struct Route {
+pub(super) struct EventSink {
     messages: mpsc::Sender<Message>,
-    allowance: Allowance,
+    reservation: OutputReservation,
     /// The step before which a worker first had it.
     arrived: Option<u64>,
     outputs: usize,
 }
 
-impl Route {
+impl EventSink {
     pub(super) fn arrive(&mut self, step: u64) {
         self.arrived.get_or_insert(step);
     }
@@ -44,7 +44,7 @@ impl Route {
         }
         // A prompt's scores come a step's worth at a time, however fast the client reads, and are paid for already.
         let unsent = (self.messages.max_capacity() - self.messages.capacity()).min(self.outputs);
-        let Some(owed) = is_output.then(|| self.allowance.spend_token(unsent)).flatten() else {
+        let Some(owed) = is_output.then(|| self.reservation.spend_token(unsent)).flatten() else {
             return Flow::GoOn;
         };
         _ = self.messages.try_send(Message::Paused(owed));
@@ -60,19 +60,24 @@ impl Route {
 pub(crate) struct Subscription {
     pub steps_to_first_token: u64,
     link: Arc<Link>,
-    key: Key,
+    handle: Handle,
     messages: mpsc::Receiver<Message>,
     account: Arc<Account>,
 }
 
 impl Subscription {
-    /// `add` puts the other end in the docket.
-    pub(super) fn open(link: Arc<Link>, longest: Tokens, allowance: Allowance, add: impl FnOnce(Route) -> Key) -> Self {
+    /// `add` puts the other end in the tracker.
+    pub(super) fn open(
+        link: Arc<Link>,
+        longest: Tokens,
+        reservation: OutputReservation,
+        add: impl FnOnce(EventSink) -> Handle,
+    ) -> Self {
         // Room for an event for each token, its start and its end, and one of each other message.
         let (sender, messages) = mpsc::channel(longest.0 + 5);
-        let account = Arc::clone(&allowance.account);
-        let key = add(Route { messages: sender, allowance, arrived: None, outputs: 0 });
-        Self { steps_to_first_token: 0, link, key, messages, account }
+        let account = Arc::clone(&reservation.account);
+        let handle = add(EventSink { messages: sender, reservation, arrived: None, outputs: 0 });
+        Self { steps_to_first_token: 0, link, handle, messages, account }
     }
 
     /// It must not be cancelled and then called again.
@@ -89,7 +94,7 @@ impl Subscription {
                 Message::Waited(steps) => self.steps_to_first_token = steps,
                 // Boxed, or every token's future would have room for it.
                 Message::Paused(owed) => match Box::pin(self.account.pay(owed)).await? {
-                    true => self.link.resume(self.key),
+                    true => self.link.resume(self.handle),
                     false => return Ok(Event::Finished(Finish::Length)),
                 },
             }
@@ -105,6 +110,6 @@ impl Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.link.cancel(self.key);
+        self.link.cancel(self.handle);
     }
 }

@@ -84,7 +84,7 @@ impl Metrics {
     }
 
     pub(crate) fn render(&self, report: &Report) -> Result<String> {
-        for cause in plimsoll_grammar::take_trial_deaths() {
+        for cause in plimsoll_grammar::take_check_deaths() {
             self.grammar_deaths.with_label_values(&["trials", cause.name()]).inc();
         }
         let registry = Registry::new();

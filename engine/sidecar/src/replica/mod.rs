@@ -1,25 +1,25 @@
 //! The replica's record: what it is doing, which worker it has, and how many requests are open.
 //!
-//! This file answers the probes and admits requests. `news` is how the record comes to know things.
+//! This file answers the probes and admits requests. `updates` is how the record comes to know things.
 
 mod metrics;
-mod news;
+mod permit;
 pub(crate) mod pressure;
 pub(crate) mod request_log;
 mod serving;
-mod ticket;
+mod updates;
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+pub(crate) use permit::{Meter, Permit};
 use plimsoll_plan::Plan;
 use plimsoll_protocol::{
     Demand, KernelReport, KeyId, KvUse, Load, Owner, Pressure, Report, RequestCounts, State, Vitals,
 };
 pub(crate) use serving::Serving;
-pub(crate) use ticket::{Meter, Ticket};
 use tokio::sync::watch;
 
 use self::metrics::Metrics;
@@ -48,7 +48,7 @@ struct Record {
     serving: Option<Arc<Serving>>,
     /// Of the last worker that tested them, whether or not it serves.
     kernels: KernelReport,
-    load: Load,
+    stats: Load,
     vitals: Vitals,
     gauges: Gauges,
     workers: u32,
@@ -91,7 +91,7 @@ impl Replica {
         let record = self.record();
         let total_tokens = record.report.plan.as_ref().map(|plan| plan.limits.kv_tokens).unwrap_or_default();
         let unfinished = record.serving.as_ref().map_or(0, |serving| serving.unfinished());
-        let running = record.load.running.min(unfinished);
+        let running = record.stats.running.min(unfinished);
         let now = Instant::now();
         let (pressure, shortage) = record.gauges.level(now);
         let broken = record.beyond_repair.clone().filter(|(_, until)| until.is_none_or(|until| now < until));
@@ -102,7 +102,7 @@ impl Replica {
             shortage,
             beyond_repair: broken.map(|(why, _)| why).or_else(swollen),
             restarts: record.workers.saturating_sub(1),
-            kv: KvUse { used_tokens: record.load.kv_used, total_tokens },
+            kv: KvUse { used_tokens: record.stats.kv_used, total_tokens },
             requests: RequestCounts { running, waiting: unfinished - running },
             held_requests: if record.holding_since.is_some() { unfinished } else { 0 },
             demand: Demand {
@@ -134,12 +134,12 @@ impl Replica {
     }
 
     /// A replica that is recovering is unready, but it holds the requests that still reach it.
-    pub(crate) fn open_request(self: &Arc<Self>, key: KeyId) -> Result<(Arc<Serving>, Ticket), ApiError> {
+    pub(crate) fn open_request(self: &Arc<Self>, key: KeyId) -> Result<(Arc<Serving>, Permit), ApiError> {
         let serving = self.record().admitting()?;
         let place = serving.budget.open_request(key)?;
         self.open.send_modify(|open| *open += 1);
         let owner = Owner { key, request: self.opened.fetch_add(1, Ordering::Relaxed) };
-        Ok((serving, Ticket::new(Arc::clone(self), owner, place)))
+        Ok((serving, Permit::new(Arc::clone(self), owner, place)))
     }
 
     /// Returns when no request is open.

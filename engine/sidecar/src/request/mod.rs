@@ -27,9 +27,9 @@ pub(crate) struct Request {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Delivery {
     Whole,
-    /// An event for each piece.
-    Pieces,
-    /// An event for each piece, with all of its choice so far.
+    /// An event for each delta.
+    Deltas,
+    /// An event for each delta, with all of its choice so far.
     Cumulative,
 }
 

@@ -1,9 +1,9 @@
 //! Fetches the model, and then sees that there is a worker.
 
 mod fetch;
-mod life;
-mod setbacks;
+mod restart_policy;
 mod worker;
+mod worker_run;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -16,9 +16,9 @@ use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
 use self::fetch::{Fetched, fetch};
-use self::life::Life;
-use self::setbacks::Setbacks;
-use self::worker::{Conversation, End, Keeper, Launcher};
+use self::restart_policy::RestartPolicy;
+use self::worker::{End, Keeper, Launcher, Session};
+use self::worker_run::WorkerRun;
 use crate::config::Options;
 use crate::replica::Replica;
 
@@ -29,8 +29,14 @@ const HOPELESS_AT: u32 = 3;
 
 /// Returns only when there is no point in going on.
 pub(crate) async fn supervise(options: &Options, replica: &Arc<Replica>, api: SocketAddr) -> Failure {
-    let supervisor =
-        Supervisor { options, replica, api, setbacks: Setbacks::default(), first_plan: None, failed_self_test: None };
+    let supervisor = Supervisor {
+        options,
+        replica,
+        api,
+        policy: RestartPolicy::default(),
+        first_plan: None,
+        failed_self_test: None,
+    };
     let Err(failure) = supervisor.run().await;
     failure
 }
@@ -39,10 +45,10 @@ struct Supervisor<'a> {
     options: &'a Options,
     replica: &'a Arc<Replica>,
     api: SocketAddr,
-    setbacks: Setbacks,
+    policy: RestartPolicy,
     /// That of the first worker that served.
     first_plan: Option<Arc<Plan>>,
-    /// No worker follows it. A card that is wrong only at times would pass a later test, and then spoil answers unseen.
+    /// No worker follows it. A GPU that is wrong only at times would pass a later test, and then spoil answers unseen.
     failed_self_test: Option<Failure>,
 }
 
@@ -55,7 +61,7 @@ impl Supervisor<'_> {
                 Err(failure) => sleep(self.fail(failure)?).await,
             }
         };
-        self.setbacks.failed_starts = 0;
+        self.policy.failed_starts = 0;
         self.replica.enter(State::Starting, None);
         loop {
             let mut keeper = match Keeper::meet(&mut launcher, self.replica).await {
@@ -91,18 +97,17 @@ impl Supervisor<'_> {
     ) -> Result<(), Failure> {
         while let Some(socket) = self.start_worker(keeper, launcher).await? {
             let (Self { replica, api, .. }, recovery) = (&*self, &self.options.recovery);
-            let (steps_asked, stalls_in_a_row) = (recovery.steps_asked(), self.setbacks.stalls_in_a_row);
+            let (steps_asked, stalls_in_a_row) = (recovery.steps_asked(), self.policy.stalls_in_a_row);
             let (orders, model, api) = (self.orders(from, steps_asked), &from.model, *api);
             let (steps, start) = (orders.steps_down, Instant::now());
-            let end =
-                Conversation { replica, orders, model, api, recovery, stalls_in_a_row, steps_asked }.hold(socket).await;
+            let end = Session { replica, orders, model, api, recovery, stalls_in_a_row, steps_asked }.run(socket).await;
 
             let phase = self.replica.begin_recovery();
             keeper.end(matches!(end, End::Gone)).await;
             let exit = self.await_exit(keeper).await?;
             // The kubelet restarts a container that has ended, after a pause of its own.
             let is_last = exit.as_ref().is_none_or(|exit| exit.was_oom_killed && self.replica.is_in_pod);
-            let pause = self.take_stock(Life { end, exit, phase, steps, lasted: start.elapsed() })?;
+            let pause = self.after_run(WorkerRun { end, exit, phase, steps, lasted: start.elapsed() })?;
             if timeout(pause, keeper.gone()).await.is_ok() || is_last {
                 break;
             }
@@ -127,9 +132,12 @@ impl Supervisor<'_> {
             fingerprint: self.options.fingerprint.clone(),
             sizing: *sizing,
             random_weights: *random_weights,
-            steps_down: self.setbacks.steps_down(steps_asked),
+            steps_down: self.policy.steps_down(steps_asked),
             failed_kernels: self.replica.failed_kernels(),
-            room: self.first_plan.as_ref().and_then(|first| self.setbacks.room(memory, first, self.replica.is_in_pod)),
+            room: self
+                .first_plan
+                .as_ref()
+                .and_then(|first| self.policy.memory_cap(memory, first, self.replica.is_in_pod)),
         }
     }
 
@@ -153,57 +161,57 @@ impl Supervisor<'_> {
     }
 
     /// Records how a worker ended, and decides what follows. Returns the pause before the next.
-    fn take_stock(&mut self, life: Life) -> Result<Duration, Failure> {
+    fn after_run(&mut self, run: WorkerRun) -> Result<Duration, Failure> {
         self.first_plan = self.first_plan.take().or_else(|| self.replica.served_plan());
-        let failure = life.failure();
-        let has_made_room = self.make_room(&life, &failure);
+        let failure = run.failure();
+        let has_made_room = self.make_room(&run, &failure);
         // With nothing left to give up, the requests themselves may be what takes the memory.
-        let is_sudden = match life.end {
+        let is_sudden = match run.end {
             End::Gone | End::Failed(_) => true,
             End::Critical(_) => !has_made_room,
             End::SteppingDown => false,
         };
-        let toll = self.replica.lose_worker(&failure.message, is_sudden);
-        self.setbacks.note_life(life.lasted, failure.reason);
+        let outcome = self.replica.lose_worker(&failure.message, is_sudden);
+        self.policy.note_run(run.lasted, failure.reason);
 
-        if toll.has_culprit {
-            self.setbacks.forgive_device();
+        if outcome.has_culprit {
+            self.policy.forgive_device();
         } else if self.is_the_devices_fault(failure.reason, has_made_room) {
-            self.setbacks.note_device_fault(&failure, Instant::now());
+            self.policy.note_device_fault(&failure, Instant::now());
         }
-        self.replica.set_beyond_repair(self.setbacks.wear(Instant::now()));
+        self.replica.set_beyond_repair(self.policy.wear(Instant::now()));
 
-        if life.phase != State::Serving && is_sudden {
+        if run.phase != State::Serving && is_sudden {
             return self.fail(failure);
         }
-        tracing::warn!(resumed = toll.resumed, "the worker has stopped: {failure}");
-        self.setbacks.failed_starts = 0;
+        tracing::warn!(resumed = outcome.resumed, "the worker has stopped: {failure}");
+        self.policy.failed_starts = 0;
         Ok(Duration::ZERO)
     }
 
     /// If memory ran out or stayed critical, sees that the next worker takes less. Returns whether it will.
-    fn make_room(&mut self, life: &Life, failure: &Failure) -> bool {
-        let oom = life.oom();
+    fn make_room(&mut self, run: &WorkerRun, failure: &Failure) -> bool {
+        let oom = run.oom();
         if oom == Some(OomKind::Host) && self.replica.is_in_pod {
-            self.replica.record_oom(OomKind::Host, life.phase, None, "Ended the container".into());
+            self.replica.record_oom(OomKind::Host, run.phase, None, "Ended the container".into());
             return false;
         }
-        let is_critical = matches!(life.end, End::Critical(_));
+        let is_critical = matches!(run.end, End::Critical(_));
         if is_critical || oom == Some(OomKind::Host) {
-            self.setbacks.note_crowding();
+            self.policy.note_crowding();
         }
         // The first time, planning round the other processes may be all that it takes.
-        if oom.is_none() && (!is_critical || self.setbacks.is_first_shortage_lately(life.lasted)) {
+        if oom.is_none() && (!is_critical || self.policy.is_first_shortage_lately(run.lasted)) {
             return is_critical;
         }
-        let step = self.setbacks.step_down(life.steps, &self.options.sizing, self.replica.planned(|plan| plan.limits));
+        let step = self.policy.step_down(run.steps, &self.options.sizing, self.replica.planned(|plan| plan.limits));
         if let Some(kind) = oom {
             let from = if kind == OomKind::Device { " from the memory that is free" } else { "" };
             let action = match step {
                 Some(step) => format!("Planned again{from}, and stepped down ({step} of {MAX_STEPS_DOWN})"),
                 None => format!("Planned again{from}, with nothing left to give up"),
             };
-            self.replica.record_oom(kind, life.phase, failure.device, action);
+            self.replica.record_oom(kind, run.phase, failure.device, action);
         }
         step.is_some()
     }
@@ -220,13 +228,13 @@ impl Supervisor<'_> {
 
     /// Records a failure to start, and gives the pause before the next try, if there is to be one.
     fn fail(&mut self, failure: Failure) -> Result<Duration, Failure> {
-        let pause = self.setbacks.pause();
+        let pause = self.policy.pause();
         let may_pass = matches!(failure.reason, Reason::DeviceOutOfMemory | Reason::WorkerStalled);
         let computes_wrongly = failure.reason == Reason::DeviceSelfTestFailed;
         // A person is there to read it.
         let is_final = computes_wrongly
             || (self.first_plan.is_none() && !may_pass)
-            || self.setbacks.failed_starts == MAX_FAILED_STARTS;
+            || self.policy.failed_starts == MAX_FAILED_STARTS;
         if is_final && !self.replica.is_in_pod {
             return Err(failure);
         }
@@ -236,7 +244,7 @@ impl Supervisor<'_> {
         } else {
             tracing::error!(reason = %failure.reason, "{failure}; trying again in {pause:?}");
         }
-        if computes_wrongly || (self.setbacks.failed_starts >= HOPELESS_AT && !failure.reason.is_transient()) {
+        if computes_wrongly || (self.policy.failed_starts >= HOPELESS_AT && !failure.reason.is_transient()) {
             self.replica.give_up(&failure.message);
         }
         self.replica.fail(failure);

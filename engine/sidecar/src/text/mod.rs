@@ -1,15 +1,15 @@
 //! Between text and tokens.
 
+mod delta;
 pub(crate) mod markup;
 mod nesting;
-mod piece;
 pub(crate) mod prompt;
 mod stop;
 
 use std::path::Path;
 
+pub(crate) use delta::{Call, Delta, FinishReason, Placed, Usage};
 pub(crate) use nesting::Nesting;
-pub(crate) use piece::{Call, Ending, Piece, Placed, Usage};
 use plimsoll_checkpoint::{ChatTemplate, GenerationDefaults, SpecialTokens, Tokenizer, eos_tokens, read_model};
 use plimsoll_protocol::{Failure, TokenId};
 pub(crate) use prompt::Prompt;

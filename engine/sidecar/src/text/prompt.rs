@@ -14,7 +14,7 @@ const PART: usize = 8 << 10;
 /// A cut in a text changes the tokens near it, so it is made at least this many before those that are kept.
 const CUT_MARGIN: usize = 256;
 /// What a chat template may add to a short body.
-const TEMPLATE_ALLOWANCE: usize = 2 << 10;
+const TEMPLATE_OVERHEAD: usize = 2 << 10;
 
 pub(crate) enum Prompt {
     /// The answer continues it.
@@ -39,7 +39,7 @@ fn cost(bytes: usize, tokens: usize) -> Bytes {
 
 /// The most that parsing and tokenizing a body can take: each of its bytes may be a token.
 pub(crate) fn worst_cost(body: usize) -> Bytes {
-    let text = body + TEMPLATE_ALLOWANCE;
+    let text = body + TEMPLATE_OVERHEAD;
     Bytes(body as u64) * RequestBudget::PARSE_FACTOR + cost(text, text)
 }
 

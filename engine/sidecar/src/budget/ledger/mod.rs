@@ -65,7 +65,7 @@ impl Grant {
 pub(super) struct Ledger<Waker> {
     pub size: u64,
     held: u64,
-    shares: BTreeMap<KeyId, Share>,
+    by_key: BTreeMap<KeyId, KeyUsage>,
     waiting: BTreeMap<Place, (Ask, Waker)>,
     blocked: Option<Blocked>,
     clock: u64,
@@ -73,7 +73,7 @@ pub(super) struct Ledger<Waker> {
 
 /// One key's part.
 #[derive(Default)]
-struct Share {
+struct KeyUsage {
     held: u64,
     held_by_small: u64,
     served_at: u64,
@@ -93,13 +93,13 @@ struct Blocked {
 
 impl<Waker> Default for Ledger<Waker> {
     fn default() -> Self {
-        Self { size: 0, held: 0, shares: BTreeMap::new(), waiting: BTreeMap::new(), blocked: None, clock: 0 }
+        Self { size: 0, held: 0, by_key: BTreeMap::new(), waiting: BTreeMap::new(), blocked: None, clock: 0 }
     }
 }
 
 impl<Waker> Ledger<Waker> {
     pub(super) fn held_by(&self, key: KeyId) -> u64 {
-        self.shares.get(&key).map_or(0, |share| share.held)
+        self.by_key.get(&key).map_or(0, |usage| usage.held)
     }
 
     pub(super) fn most_for(&self, key: KeyId) -> u64 {
@@ -112,9 +112,9 @@ impl<Waker> Ledger<Waker> {
 
     pub(super) fn release(&mut self, grant: Grant) {
         self.held -= grant.size;
-        self.shares.entry(grant.key).and_modify(|share| {
-            share.held -= grant.size;
-            share.held_by_small -= grant.if_small();
+        self.by_key.entry(grant.key).and_modify(|usage| {
+            usage.held -= grant.size;
+            usage.held_by_small -= grant.if_small();
         });
         if let Some(blocked) = self.blocked.as_mut().filter(|blocked| grant.overtook == Some(blocked.place)) {
             blocked.overtaken -= grant.size;
@@ -124,11 +124,11 @@ impl<Waker> Ledger<Waker> {
 
     pub(super) fn wait(&mut self, ask: Ask, waker: Waker) -> Place {
         self.clock += 1;
-        let share = self.shares.entry(ask.key).or_default();
-        if share.by_size.is_empty() {
-            share.blocked_at = self.clock;
+        let usage = self.by_key.entry(ask.key).or_default();
+        if usage.by_size.is_empty() {
+            usage.blocked_at = self.clock;
         }
-        share.by_size.insert(ask.rank(self.clock));
+        usage.by_size.insert(ask.rank(self.clock));
         self.waiting.insert((ask.key, self.clock), (ask, waker));
         (ask.key, self.clock)
     }
@@ -137,18 +137,18 @@ impl<Waker> Ledger<Waker> {
     pub(super) fn leave(&mut self, place: Place) -> Option<(Ask, Waker)> {
         self.blocked.take_if(|blocked| blocked.place == place);
         let (ask, waker) = self.waiting.remove(&place)?;
-        self.shares.get_mut(&ask.key)?.by_size.remove(&ask.rank(place.1));
+        self.by_key.get_mut(&ask.key)?.by_size.remove(&ask.rank(place.1));
         Some((ask, waker))
     }
 
     /// The next waiter that can be served now.
     pub(super) fn serve(&mut self) -> Option<(Waker, Grant)> {
-        self.shares.retain(|_, share| share.held > 0 || !share.by_size.is_empty());
+        self.by_key.retain(|_, usage| usage.held > 0 || !usage.by_size.is_empty());
         if self.blocked.is_none() {
             self.block_next();
         }
         let place = self.unblocked().or_else(|| self.next_that_fits())?;
-        self.shares.get_mut(&place.0)?.is_turn_of_smallest = self.oldest(place.0) == Some(place);
+        self.by_key.get_mut(&place.0)?.is_turn_of_smallest = self.oldest(place.0) == Some(place);
         let (ask, waker) = self.leave(place)?;
         Some((waker, self.grant(ask)))
     }
@@ -161,26 +161,26 @@ impl<Waker> Ledger<Waker> {
 
     /// Keys take turns at this, or one whose small asks keep it busy would never get room for a large one.
     fn block_next(&mut self) -> Option<()> {
-        let firsts = self.shares.iter().filter_map(|(&key, share)| Some((share.blocked_at, self.candidates(key)?[0])));
+        let firsts = self.by_key.iter().filter_map(|(&key, usage)| Some((usage.blocked_at, self.candidates(key)?[0])));
         let (_, place) = firsts.filter(|(_, place)| !self.may_have(self.waiting[place].0)).min()?;
         self.blocked = Some(Blocked { place, ask: self.waiting[&place].0, overtaken: 0, by_small: 0 });
         self.clock += 1;
-        self.shares.get_mut(&place.0).map(|share| share.blocked_at = self.clock)
+        self.by_key.get_mut(&place.0).map(|usage| usage.blocked_at = self.clock)
     }
 
     fn next_that_fits(&self) -> Option<Place> {
-        let fitting = self.shares.iter().filter_map(|(&key, share)| {
+        let fitting = self.by_key.iter().filter_map(|(&key, usage)| {
             let place = self.candidates(key)?.into_iter().find(|place| self.may_have(self.waiting[place].0))?;
-            Some((share.held, share.served_at, place))
+            Some((usage.held, usage.served_at, place))
         });
         fitting.min().map(|(.., place)| place)
     }
 
     /// The oldest and the smallest of a key's waiters, the one whose turn it is first.
     fn candidates(&self, key: KeyId) -> Option<[Place; 2]> {
-        let share = self.shares.get(&key)?;
-        let mut places = [(key, share.by_size.first()?.2), self.oldest(key)?];
-        places.rotate_left(usize::from(!share.is_turn_of_smallest));
+        let usage = self.by_key.get(&key)?;
+        let mut places = [(key, usage.by_size.first()?.2), self.oldest(key)?];
+        places.rotate_left(usize::from(!usage.is_turn_of_smallest));
         Some(places)
     }
 
@@ -199,8 +199,8 @@ impl<Waker> Ledger<Waker> {
     /// What must be free for `ask`. It is never more than the pool.
     fn need(&self, ask: Ask) -> u64 {
         // What its key's large ones hold does not count against a small one, or they would hold it up.
-        let share = self.shares.get(&ask.key).filter(|_| ask.key != KeyId::default());
-        let held = share.map_or(0, |share| if self.is_small(ask) { share.held_by_small } else { share.held });
+        let usage = self.by_key.get(&ask.key).filter(|_| ask.key != KeyId::default());
+        let held = usage.map_or(0, |usage| if self.is_small(ask) { usage.held_by_small } else { usage.held });
         let size = self.size_of(ask);
         size + (ask.spare + held / KEY_TO_FREE).min((self.size - size) / 2)
     }
@@ -225,10 +225,10 @@ impl<Waker> Ledger<Waker> {
         let grant = Grant { key: ask.key, size: self.size_of(ask), is_small: self.is_small(ask), overtook };
         self.clock += 1;
         self.held += grant.size;
-        let share = self.shares.entry(ask.key).or_default();
-        share.held += grant.size;
-        share.held_by_small += grant.if_small();
-        share.served_at = self.clock;
+        let usage = self.by_key.entry(ask.key).or_default();
+        usage.held += grant.size;
+        usage.held_by_small += grant.if_small();
+        usage.served_at = self.clock;
         if let Some(blocked) = &mut self.blocked {
             blocked.overtaken += grant.size;
             blocked.by_small += grant.if_small();

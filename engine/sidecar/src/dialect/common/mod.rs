@@ -15,27 +15,27 @@ use crate::answer::Answer;
 use crate::error::ApiError;
 use crate::replica::Replica;
 use crate::request::Request;
-use crate::text::{Piece, TextModel};
+use crate::text::{Delta, TextModel};
 
 /// A request, and what its dialect must remember for the reply.
 pub(crate) type Parsed = Result<(Request, Box<dyn Reply>), ApiError>;
 pub(crate) type Parser = fn(&Fields, &TextModel) -> Parsed;
 
-/// Writes one request's pieces as a dialect's JSON.
+/// Writes one request's deltas as a dialect's JSON.
 pub(crate) trait Reply: Send {
     fn dialect(&self) -> Dialect;
 
-    fn whole(&self, answer: &Answer, choices: &[Piece]) -> String;
+    fn whole(&self, answer: &Answer, choices: &[Delta]) -> String;
 
-    /// The data of the event for `piece`, if it is worth one.
-    fn event(&mut self, answer: &Answer, piece: &Piece) -> Option<String>;
+    /// The data of the event for `delta`, if it is worth one.
+    fn event(&mut self, answer: &Answer, delta: &Delta) -> Option<String>;
 
-    /// The data of events that must come before the one for `piece`. They may take parts of it.
-    fn events_before(&mut self, _: &Answer, _: &mut Piece) -> Vec<String> {
+    /// The data of events that must come before the one for `delta`. They may take parts of it.
+    fn events_before(&mut self, _: &Answer, _: &mut Delta) -> Vec<String> {
         Vec::new()
     }
 
-    /// The data of an event that follows the last piece.
+    /// The data of an event that follows the last delta.
     fn last_event(&self, _: &Answer) -> Option<String> {
         None
     }

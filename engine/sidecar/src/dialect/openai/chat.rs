@@ -14,7 +14,7 @@ use crate::request::chat::Chat;
 use crate::request::tools::Tools;
 use crate::request::{Length, Request, Settings};
 use crate::text::markup::{CallFormat, Splitter, Thinking};
-use crate::text::{Call, Piece, Prompt, TextModel};
+use crate::text::{Call, Delta, Prompt, TextModel};
 
 const UNSUPPORTED: &Unsupported = &[
     ("echo", &["false"]),
@@ -123,13 +123,13 @@ impl Endpoint for ChatCompletions {
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
     const IS_CHAT: bool = true;
 
-    fn content<'a>(&self, piece: &'a Piece, is_streamed: bool) -> impl Serialize + use<'a> {
-        let has_calls = !piece.calls.is_empty();
-        let reasoning = Some(&*piece.reasoning).filter(|reasoning| self.include_reasoning && !reasoning.is_empty());
-        let calls = has_calls.then(|| piece.calls.iter().map(|call| self.call_json(call, is_streamed)).collect());
+    fn content<'a>(&self, delta: &'a Delta, is_streamed: bool) -> impl Serialize + use<'a> {
+        let has_calls = !delta.calls.is_empty();
+        let reasoning = Some(&*delta.reasoning).filter(|reasoning| self.include_reasoning && !reasoning.is_empty());
+        let calls = has_calls.then(|| delta.calls.iter().map(|call| self.call_json(call, is_streamed)).collect());
         let message = Message {
-            role: (piece.is_first || self.is_for_tgi).then_some("assistant"),
-            content: Some(&*piece.text).filter(|text| !text.is_empty() || !has_calls),
+            role: (delta.is_first || self.is_for_tgi).then_some("assistant"),
+            content: Some(&*delta.text).filter(|text| !text.is_empty() || !has_calls),
             reasoning_content: reasoning,
             reasoning,
             tool_calls: calls.or(self.is_for_tgi.then_some(Value::Null)),
@@ -137,8 +137,8 @@ impl Endpoint for ChatCompletions {
         if is_streamed { Content::Delta(message) } else { Content::Message(message) }
     }
 
-    fn logprobs<'a>(&self, tokenizer: &'a Tokenizer, piece: &'a Piece) -> impl Serialize + use<'a> {
-        logprobs::entries(tokenizer, &piece.tokens)
+    fn logprobs<'a>(&self, tokenizer: &'a Tokenizer, delta: &'a Delta) -> impl Serialize + use<'a> {
+        logprobs::entries(tokenizer, &delta.tokens)
     }
 }
 

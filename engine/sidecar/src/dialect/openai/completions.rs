@@ -10,7 +10,7 @@ use super::reply::{Endpoint, Envelopes};
 use super::{logprobs, parameters};
 use crate::dialect::common::{Fields, Parsed};
 use crate::request::{Length, Request, Settings};
-use crate::text::{Piece, TextModel};
+use crate::text::{Delta, TextModel};
 
 const DEFAULT_MAX_TOKENS: Tokens = Tokens(16);
 
@@ -45,12 +45,12 @@ impl Endpoint for Completions {
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
     const IS_CHAT: bool = false;
 
-    fn content<'a>(&self, piece: &'a Piece, _: bool) -> impl Serialize + use<'a> {
-        Content { text: piece.echoed_text() }
+    fn content<'a>(&self, delta: &'a Delta, _: bool) -> impl Serialize + use<'a> {
+        Content { text: delta.echoed_text() }
     }
 
-    fn logprobs<'a>(&self, tokenizer: &'a Tokenizer, piece: &'a Piece) -> impl Serialize + use<'a> {
-        let echoed = if self.echo { &piece.prompt[..] } else { &[] };
-        logprobs::columns(tokenizer, echoed.iter().chain(&piece.tokens))
+    fn logprobs<'a>(&self, tokenizer: &'a Tokenizer, delta: &'a Delta) -> impl Serialize + use<'a> {
+        let echoed = if self.echo { &delta.prompt[..] } else { &[] };
+        logprobs::columns(tokenizer, echoed.iter().chain(&delta.tokens))
     }
 }

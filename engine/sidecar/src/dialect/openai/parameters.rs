@@ -55,7 +55,7 @@ const STRUCTURED_OUTPUTS: [(&str, Form); 5] = [
 ];
 
 pub(super) fn delivery(fields: &Fields) -> Result<Delivery, ApiError> {
-    Ok(if fields.flag("stream", false)? { Delivery::Pieces } else { Delivery::Whole })
+    Ok(if fields.flag("stream", false)? { Delivery::Deltas } else { Delivery::Whole })
 }
 
 /// All but the length, the echo and the log probabilities of the output.

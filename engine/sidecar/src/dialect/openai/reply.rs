@@ -12,7 +12,7 @@ use crate::dialect::common::json::{self, Array};
 use crate::dialect::common::{Dialect, Fields, Reply};
 use crate::error::ApiError;
 use crate::request::Settings;
-use crate::text::{Ending, Piece, Usage};
+use crate::text::{Delta, FinishReason, Usage};
 
 const FINGERPRINT: &str = concat!("plimsoll-", env!("CARGO_PKG_VERSION"));
 
@@ -25,8 +25,8 @@ pub(super) trait Endpoint: Send + 'static {
     const IS_CHAT: bool;
 
     /// The fields of a choice that hold its text.
-    fn content<'a>(&self, piece: &'a Piece, is_streamed: bool) -> impl Serialize + use<'a, Self>;
-    fn logprobs<'a>(&self, tokenizer: &'a Tokenizer, piece: &'a Piece) -> impl Serialize + use<'a, Self>;
+    fn content<'a>(&self, delta: &'a Delta, is_streamed: bool) -> impl Serialize + use<'a, Self>;
+    fn logprobs<'a>(&self, tokenizer: &'a Tokenizer, delta: &'a Delta) -> impl Serialize + use<'a, Self>;
 }
 
 pub(super) struct Envelopes<E> {
@@ -95,20 +95,20 @@ impl<E: Endpoint> Envelopes<E> {
         })
     }
 
-    fn envelope(&self, answer: &Answer, pieces: &[Piece], is_streamed: bool, usage: Option<Usage>) -> String {
+    fn envelope(&self, answer: &Answer, deltas: &[Delta], is_streamed: bool, usage: Option<Usage>) -> String {
         let tokenizer = answer.tokenizer();
-        let choices = pieces.iter().map(|piece| Choice {
-            index: piece.choice,
-            content: self.endpoint.content(piece, is_streamed),
-            logprobs: self.logprobs.then(|| self.endpoint.logprobs(tokenizer, piece)),
-            finish_reason: finish_reason(piece),
-            stop_reason: match &piece.ending {
-                Some(Ending::StopToken(token)) => json!(token),
-                Some(Ending::StopString(stop)) => json!(stop),
+        let choices = deltas.iter().map(|delta| Choice {
+            index: delta.choice,
+            content: self.endpoint.content(delta, is_streamed),
+            logprobs: self.logprobs.then(|| self.endpoint.logprobs(tokenizer, delta)),
+            finish_reason: finish_reason(delta),
+            stop_reason: match &delta.finish {
+                Some(FinishReason::StopToken(token)) => json!(token),
+                Some(FinishReason::StopString(stop)) => json!(stop),
                 _ => Value::Null,
             },
-            token_ids: self.token_ids.then(|| piece.token_ids().collect()),
-            prompt: self.prompt_details(tokenizer, piece, !E::IS_CHAT),
+            token_ids: self.token_ids.then(|| delta.token_ids().collect()),
+            prompt: self.prompt_details(tokenizer, delta, !E::IS_CHAT),
         });
         json::write(&Envelope {
             id: &self.id,
@@ -118,20 +118,20 @@ impl<E: Endpoint> Envelopes<E> {
             system_fingerprint: FINGERPRINT,
             choices: Array(choices),
             usage: usage.map(usage_json),
-            prompt: pieces.first().filter(|_| E::IS_CHAT).map(|piece| self.prompt_details(tokenizer, piece, true)),
+            prompt: deltas.first().filter(|_| E::IS_CHAT).map(|delta| self.prompt_details(tokenizer, delta, true)),
         })
     }
 
     fn prompt_details<'a>(
         &self,
         tokenizer: &'a Tokenizer,
-        piece: &'a Piece,
+        delta: &'a Delta,
         with_scores: bool,
     ) -> PromptDetails<impl Serialize + use<'a, E>> {
-        let ids = || piece.prompt.iter().map(|placed| placed.scored.token).collect();
+        let ids = || delta.prompt.iter().map(|placed| placed.scored.token).collect();
         PromptDetails {
-            prompt_token_ids: (self.token_ids && piece.is_first).then(ids),
-            prompt_logprobs: (self.prompt_logprobs && with_scores).then(|| logprobs::ranked(tokenizer, &piece.prompt)),
+            prompt_token_ids: (self.token_ids && delta.is_first).then(ids),
+            prompt_logprobs: (self.prompt_logprobs && with_scores).then(|| logprobs::ranked(tokenizer, &delta.prompt)),
         }
     }
 }
@@ -141,19 +141,19 @@ impl<E: Endpoint> Reply for Envelopes<E> {
         Dialect::OpenAi
     }
 
-    fn whole(&self, answer: &Answer, choices: &[Piece]) -> String {
+    fn whole(&self, answer: &Answer, choices: &[Delta]) -> String {
         self.envelope(answer, choices, false, Some(answer.usage))
     }
 
     /// OpenAI's client needs choices to open in order, and counts twice any log probabilities in an opening chunk.
-    fn events_before(&mut self, answer: &Answer, piece: &mut Piece) -> Vec<String> {
-        if !E::IS_CHAT || !std::mem::take(&mut piece.is_first) {
+    fn events_before(&mut self, answer: &Answer, delta: &mut Delta) -> Vec<String> {
+        if !E::IS_CHAT || !std::mem::take(&mut delta.is_first) {
             return Vec::new();
         }
-        let (unopened, usage) = (self.opened..=piece.choice, Usage { output: Tokens(0), ..piece.usage });
-        self.opened = self.opened.max(piece.choice + 1);
+        let (unopened, usage) = (self.opened..=delta.choice, Usage { output: Tokens(0), ..delta.usage });
+        self.opened = self.opened.max(delta.choice + 1);
         let mut opening =
-            Piece { is_first: true, prompt: std::mem::take(&mut piece.prompt), usage, ..Piece::default() };
+            Delta { is_first: true, prompt: std::mem::take(&mut delta.prompt), usage, ..Delta::default() };
         let open = |choice| {
             opening.choice = choice;
             self.event(answer, &opening)
@@ -161,10 +161,10 @@ impl<E: Endpoint> Reply for Envelopes<E> {
         unopened.filter_map(open).collect()
     }
 
-    fn event(&mut self, answer: &Answer, piece: &Piece) -> Option<String> {
-        let usage = self.continuous_usage.then_some(piece.usage);
-        let is_news = piece.is_first || piece.has_news() || self.logprobs || self.token_ids;
-        is_news.then(|| self.envelope(answer, std::slice::from_ref(piece), true, usage))
+    fn event(&mut self, answer: &Answer, delta: &Delta) -> Option<String> {
+        let usage = self.continuous_usage.then_some(delta.usage);
+        let is_worth_sending = delta.is_first || delta.has_content() || self.logprobs || self.token_ids;
+        is_worth_sending.then(|| self.envelope(answer, std::slice::from_ref(delta), true, usage))
     }
 
     fn last_event(&self, answer: &Answer) -> Option<String> {
@@ -172,10 +172,10 @@ impl<E: Endpoint> Reply for Envelopes<E> {
     }
 }
 
-fn finish_reason(piece: &Piece) -> Option<&'static str> {
-    piece.ending.as_ref().map(|ending| match ending {
-        Ending::Length => "length",
-        _ if piece.has_called => "tool_calls",
+fn finish_reason(delta: &Delta) -> Option<&'static str> {
+    delta.finish.as_ref().map(|finish| match finish {
+        FinishReason::Length => "length",
+        _ if delta.has_called => "tool_calls",
         _ => "stop",
     })
 }

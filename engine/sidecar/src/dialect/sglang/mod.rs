@@ -52,7 +52,7 @@ pub(crate) async fn flush_cache(
     State(replica): State<Arc<Replica>>,
     Extension(key): Extension<KeyName>,
 ) -> Result<&'static str, Response> {
-    let (serving, _ticket) = replica.open_request(key.id()).map_err(|error| Dialect::Sglang.refuse(&error))?;
+    let (serving, _permit) = replica.open_request(key.id()).map_err(|error| Dialect::Sglang.refuse(&error))?;
     serving.link.shed();
     Ok("The prefix cache is flushed as soon as no request is open.\n")
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use plimsoll_plan::Tokens;
 
-use super::reply::{Results, Wishes};
+use super::reply::{PromptOptions, Results};
 use crate::dialect::common::{Fields, Form, Parsed, Unsupported, at_most_one, decode};
 use crate::error::ApiError;
 use crate::request::{Delivery, Length, Request, Settings};
@@ -50,10 +50,10 @@ pub(crate) fn parse(fields: &Fields) -> Parsed {
     let each = each.iter().map(settings).collect::<Result<Vec<_>, _>>()?;
     let ids = fields.for_each(&["rid"], prompts.len())?.iter().map(id).collect::<Result<Vec<_>, _>>()?;
 
-    let (mut paired, mut wishes, mut choices) = (Vec::new(), Vec::new(), 0);
+    let (mut paired, mut options, mut choices) = (Vec::new(), Vec::new(), 0);
     for ((prompt, (settings, scored_from)), id) in prompts.into_iter().zip(each.iter().cycle()).zip(ids.iter().cycle())
     {
-        wishes.push(Wishes {
+        options.push(PromptOptions {
             first_choice: choices,
             id: id.clone(),
             logprobs: settings.logprobs,
@@ -62,7 +62,7 @@ pub(crate) fn parse(fields: &Fields) -> Parsed {
         choices = settings.samples.saturating_add(choices);
         paired.push((prompt, Arc::clone(settings)));
     }
-    let reply = Results::new(wishes, is_list || choices > 1, fields.flag("return_text_in_logprobs", false)?);
+    let reply = Results::new(options, is_list || choices > 1, fields.flag("return_text_in_logprobs", false)?);
     let delivery = if fields.flag("stream", false)? { Delivery::Cumulative } else { Delivery::Whole };
     Ok((Request { model: None, prompts: paired, delivery }, Box::new(reply)))
 }

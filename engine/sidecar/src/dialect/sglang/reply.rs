@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 use crate::answer::Answer;
 use crate::dialect::common::json::{self, Array};
 use crate::dialect::common::{Dialect, Reply};
-use crate::text::{Ending, Piece, Placed};
+use crate::text::{Delta, FinishReason, Placed};
 
 /// What was asked of one prompt's results.
-pub(super) struct Wishes {
+pub(super) struct PromptOptions {
     pub first_choice: usize,
     pub id: Option<String>,
     pub logprobs: Option<usize>,
@@ -22,7 +22,7 @@ pub(super) struct Wishes {
 }
 
 pub(super) struct Results {
-    wishes: Vec<Wishes>,
+    options: Vec<PromptOptions>,
     is_list: bool,
     with_text: bool,
     /// The choices' own ids count up from this.
@@ -59,12 +59,12 @@ struct Meta<S, T> {
 }
 
 impl Results {
-    pub(super) fn new(wishes: Vec<Wishes>, is_list: bool, with_text: bool) -> Self {
-        Self { wishes, is_list, with_text, id: fastrand::u128(..), started: Instant::now() }
+    pub(super) fn new(options: Vec<PromptOptions>, is_list: bool, with_text: bool) -> Self {
+        Self { options, is_list, with_text, id: fastrand::u128(..), started: Instant::now() }
     }
 
-    fn output<'a>(&self, tokenizer: &'a Tokenizer, piece: &'a Piece, index: Option<usize>) -> impl Serialize + use<'a> {
-        let wishes = &self.wishes[self.wishes.partition_point(|wishes| wishes.first_choice <= piece.choice) - 1];
+    fn output<'a>(&self, tokenizer: &'a Tokenizer, delta: &'a Delta, index: Option<usize>) -> impl Serialize + use<'a> {
+        let options = &self.options[self.options.partition_point(|options| options.first_choice <= delta.choice) - 1];
         let with_text = self.with_text;
         let triple =
             move |logprob: Option<f32>, token: TokenId| (logprob, token, with_text.then(|| tokenizer.text_of(token)));
@@ -74,7 +74,7 @@ impl Results {
         };
         let own = |tokens, unscored| {
             let own = scores(tokens, unscored);
-            wishes.logprobs.map(|_| {
+            options.logprobs.map(|_| {
                 Array(own.map(move |(scored, is_shown)| triple(scored.logprob.filter(|_| is_shown), scored.token)))
             })
         };
@@ -82,31 +82,31 @@ impl Results {
             let top = scores(tokens, unscored).map(move |(scored, is_shown)| {
                 is_shown.then(|| Array(scored.top.iter().map(move |&(token, logprob)| triple(Some(logprob), token))))
             });
-            (wishes.logprobs > Some(0)).then_some(Array(top))
+            (options.logprobs > Some(0)).then_some(Array(top))
         };
-        let input = wishes.scored_from.and_then(|start| piece.prompt.get(start..)).unwrap_or_default();
+        let input = options.scored_from.and_then(|start| delta.prompt.get(start..)).unwrap_or_default();
         let meta_info = Meta {
-            id: wishes.id.clone().unwrap_or_else(|| format!("{:032x}", self.id.wrapping_add(piece.choice as u128))),
-            finish_reason: piece.ending.as_ref().map(|ending| finish_reason(ending, piece.usage.output)),
-            prompt_tokens: piece.usage.prompt,
-            completion_tokens: piece.usage.output,
-            cached_tokens: piece.usage.cached,
-            e2e_latency: piece.ending.as_ref().map(|_| self.started.elapsed().as_secs_f64()),
+            id: options.id.clone().unwrap_or_else(|| format!("{:032x}", self.id.wrapping_add(delta.choice as u128))),
+            finish_reason: delta.finish.as_ref().map(|finish| finish_reason(finish, delta.usage.output)),
+            prompt_tokens: delta.usage.prompt,
+            completion_tokens: delta.usage.output,
+            cached_tokens: delta.usage.cached,
+            e2e_latency: delta.finish.as_ref().map(|_| self.started.elapsed().as_secs_f64()),
             input_token_logprobs: own(input, 1),
-            output_token_logprobs: own(&piece.tokens, 0),
+            output_token_logprobs: own(&delta.tokens, 0),
             input_top_logprobs: top(input, 1),
-            output_top_logprobs: top(&piece.tokens, 0),
+            output_top_logprobs: top(&delta.tokens, 0),
         };
-        Output { text: &piece.text, output_ids: Array(piece.token_ids()), meta_info, index }
+        Output { text: &delta.text, output_ids: Array(delta.token_ids()), meta_info, index }
     }
 }
 
-fn finish_reason(ending: &Ending, output: Tokens) -> Value {
-    let matched = match ending {
-        Ending::Length => return json!({"type": "length", "length": output}),
-        Ending::Eos(token) | Ending::StopToken(token) => json!(token),
-        Ending::StopString(stop) => json!(stop),
-        Ending::Matched => Value::Null,
+fn finish_reason(finish: &FinishReason, output: Tokens) -> Value {
+    let matched = match finish {
+        FinishReason::Length => return json!({"type": "length", "length": output}),
+        FinishReason::Eos(token) | FinishReason::StopToken(token) => json!(token),
+        FinishReason::StopString(stop) => json!(stop),
+        FinishReason::Matched => Value::Null,
     };
     json!({"type": "stop", "matched": matched})
 }
@@ -116,12 +116,12 @@ impl Reply for Results {
         Dialect::Sglang
     }
 
-    fn whole(&self, answer: &Answer, choices: &[Piece]) -> String {
-        let output = |piece| self.output(answer.tokenizer(), piece, None);
+    fn whole(&self, answer: &Answer, choices: &[Delta]) -> String {
+        let output = |delta| self.output(answer.tokenizer(), delta, None);
         if self.is_list { json::write(&Array(choices.iter().map(output))) } else { json::write(&output(&choices[0])) }
     }
 
-    fn event(&mut self, answer: &Answer, piece: &Piece) -> Option<String> {
-        Some(json::write(&self.output(answer.tokenizer(), piece, self.is_list.then_some(piece.choice))))
+    fn event(&mut self, answer: &Answer, delta: &Delta) -> Option<String> {
+        Some(json::write(&self.output(answer.tokenizer(), delta, self.is_list.then_some(delta.choice))))
     }
 }

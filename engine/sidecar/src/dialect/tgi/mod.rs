@@ -8,7 +8,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use axum::{Extension, Json};
-pub(crate) use parameters::{Route, parse};
+pub(crate) use parameters::{Mode, parse};
 use serde_json::{Value, json};
 
 use crate::config::TEXT_THREADS;

@@ -16,21 +16,21 @@ use crate::text::Prompt;
 const UNSUPPORTED: &Unsupported = &[("typical_p", &["1"]), ("watermark", &["false"]), ("adapter_id", &[])];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Route {
+pub(crate) enum Mode {
     /// It streams if the body says so, and otherwise answers with a list of one.
     Root,
     Whole,
     Stream,
 }
 
-pub(crate) fn parse(fields: &Fields, route: Route) -> Parsed {
+pub(crate) fn parse(fields: &Fields, mode: Mode) -> Parsed {
     let text: String = decode("inputs", fields.required("inputs")?)?;
     if text.is_empty() {
         return Err(ApiError::invalid("inputs", "inputs cannot be empty"));
     }
     let given = fields.object("parameters")?;
     given.refuse(UNSUPPORTED)?;
-    let is_streamed = route == Route::Stream || (route == Route::Root && fields.flag("stream", false)?);
+    let is_streamed = mode == Mode::Stream || (mode == Mode::Root && fields.flag("stream", false)?);
     let sampling = sampling(&given, fields.raw("parameters").is_none())?;
     let (samples, seed) = (given.positive("best_of")?.unwrap_or(1), given.seed("seed")?);
     let prefill = given.flag("decoder_input_details", false)?;
@@ -45,7 +45,7 @@ pub(crate) fn parse(fields: &Fields, route: Route) -> Parsed {
     }
 
     let (details, alternatives) = (given.flag("details", false)? || prefill, given.count("top_n_tokens")?.unwrap_or(0));
-    // Drawn here, since the details tell it.
+    // Chosen here, since the details tell it.
     let seed = seed.unwrap_or_else(|| fastrand::u64(..));
     let settings = Settings {
         samples,
@@ -64,7 +64,7 @@ pub(crate) fn parse(fields: &Fields, route: Route) -> Parsed {
         ..Settings::default()
     };
     let reply = Generated {
-        is_listed: route == Route::Root,
+        is_listed: mode == Mode::Root,
         details,
         prefill,
         top_tokens: alternatives > 0,
@@ -74,7 +74,7 @@ pub(crate) fn parse(fields: &Fields, route: Route) -> Parsed {
         streamed: String::new(),
     };
     let prompts = vec![(Prompt::Text { text, add_special_tokens: true }, Arc::new(settings))];
-    let delivery = if is_streamed { Delivery::Pieces } else { Delivery::Whole };
+    let delivery = if is_streamed { Delivery::Deltas } else { Delivery::Whole };
     Ok((Request { model: None, prompts, delivery }, Box::new(reply)))
 }
 

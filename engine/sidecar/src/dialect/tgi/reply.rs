@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::answer::Answer;
 use crate::dialect::common::json::{self, Array};
 use crate::dialect::common::{Dialect, Reply};
-use crate::text::{Ending, Piece, Placed};
+use crate::text::{Delta, FinishReason, Placed};
 
 pub(super) struct Generated {
     pub is_listed: bool,
@@ -80,33 +80,33 @@ impl Token {
     }
 }
 
-fn finish_reason(piece: &Piece) -> &'static str {
-    match piece.ending {
-        Some(Ending::Length) | None => "length",
-        Some(Ending::StopString(_)) => "stop_sequence",
-        Some(Ending::Eos(_) | Ending::StopToken(_) | Ending::Matched) => "eos_token",
+fn finish_reason(delta: &Delta) -> &'static str {
+    match delta.finish {
+        Some(FinishReason::Length) | None => "length",
+        Some(FinishReason::StopString(_)) => "stop_sequence",
+        Some(FinishReason::Eos(_) | FinishReason::StopToken(_) | FinishReason::Matched) => "eos_token",
     }
 }
 
-fn mean_logprob(piece: &Piece) -> f32 {
-    piece.tokens.iter().filter_map(|placed| placed.scored.logprob).sum::<f32>() / piece.tokens.len().max(1) as f32
+fn mean_logprob(delta: &Delta) -> f32 {
+    delta.tokens.iter().filter_map(|placed| placed.scored.logprob).sum::<f32>() / delta.tokens.len().max(1) as f32
 }
 
 impl Generated {
-    fn details<'a>(&self, tokenizer: &'a Tokenizer, piece: &'a Piece) -> impl Serialize + use<'a> {
-        let prefill = if self.prefill { &piece.prompt[..] } else { &[] };
+    fn details<'a>(&self, tokenizer: &'a Tokenizer, delta: &'a Delta) -> impl Serialize + use<'a> {
+        let prefill = if self.prefill { &delta.prompt[..] } else { &[] };
         let prefill =
             prefill.iter().map(|Placed { scored, .. }| Token::new(tokenizer, scored.token, scored.logprob, None));
-        let ends = piece.tokens.iter().skip(1).map(|next| next.offset).chain([usize::MAX]);
+        let ends = delta.tokens.iter().skip(1).map(|next| next.offset).chain([usize::MAX]);
         let tokens =
-            piece.tokens.iter().zip(ends).scan(piece.text.chars(), |rest, (Placed { scored, offset }, end)| {
+            delta.tokens.iter().zip(ends).scan(delta.text.chars(), |rest, (Placed { scored, offset }, end)| {
                 Some(Token::new(tokenizer, scored.token, scored.logprob, Some(rest.take(end - offset).collect())))
             });
-        let top = piece.tokens.iter().map(|placed| Token::alternatives(tokenizer, &placed.scored));
+        let top = delta.tokens.iter().map(|placed| Token::alternatives(tokenizer, &placed.scored));
         Details {
-            finish_reason: finish_reason(piece),
-            generated_tokens: piece.usage.output,
-            seed: self.seed.map(|seed| seed.wrapping_add(piece.choice as u64)),
+            finish_reason: finish_reason(delta),
+            generated_tokens: delta.usage.output,
+            seed: self.seed.map(|seed| seed.wrapping_add(delta.choice as u64)),
             prefill: Array(prefill),
             tokens: Array(tokens),
             top_tokens: self.top_tokens.then_some(Array(top)),
@@ -119,11 +119,11 @@ impl Reply for Generated {
         Dialect::Tgi
     }
 
-    fn whole(&self, answer: &Answer, choices: &[Piece]) -> String {
-        let details = |piece| self.details(answer.tokenizer(), piece);
+    fn whole(&self, answer: &Answer, choices: &[Delta]) -> String {
+        let details = |delta| self.details(answer.tokenizer(), delta);
         let best = choices.iter().max_by(|a, b| mean_logprob(a).total_cmp(&mean_logprob(b))).unwrap_or(&choices[0]);
-        let others = choices.iter().filter(|piece| piece.choice != best.choice);
-        let others = others.map(|piece| Other { generated_text: piece.echoed_text(), details: details(piece) });
+        let others = choices.iter().filter(|delta| delta.choice != best.choice);
+        let others = others.map(|delta| Other { generated_text: delta.echoed_text(), details: details(delta) });
         let best_of_sequences = (choices.len() > 1).then_some(Array(others));
         let whole = Whole {
             generated_text: best.echoed_text(),
@@ -132,21 +132,21 @@ impl Reply for Generated {
         if self.is_listed { json::write(&[whole]) } else { json::write(&whole) }
     }
 
-    fn event(&mut self, answer: &Answer, piece: &Piece) -> Option<String> {
-        self.streamed += &piece.echoed_text();
-        let (tokenizer, text) = (answer.tokenizer(), piece.text.clone());
-        let scored = piece.tokens.first().map(|placed| &placed.scored);
+    fn event(&mut self, answer: &Answer, delta: &Delta) -> Option<String> {
+        self.streamed += &delta.echoed_text();
+        let (tokenizer, text) = (answer.tokenizer(), delta.text.clone());
+        let scored = delta.tokens.first().map(|placed| &placed.scored);
         let token = match scored {
             Some(scored) => Token::new(tokenizer, scored.token, scored.logprob, Some(text)),
             // The answer has ended after its last token was sent, and every event must have one.
             None => Token { id: 0, special: text.is_empty(), text, logprob: Some(0.0) },
         };
-        let details = (self.details && piece.ending.is_some()).then(|| {
+        let details = (self.details && delta.finish.is_some()).then(|| {
             json!({
-                "finish_reason": finish_reason(piece),
-                "generated_tokens": piece.usage.output,
+                "finish_reason": finish_reason(delta),
+                "generated_tokens": delta.usage.output,
                 "seed": self.seed,
-                "input_length": piece.usage.prompt,
+                "input_length": delta.usage.prompt,
             })
         });
         #[derive(Serialize)]
@@ -159,8 +159,8 @@ impl Reply for Generated {
             details: Option<serde_json::Value>,
         }
         let top_tokens = scored.filter(|_| self.top_tokens).map(|scored| Token::alternatives(tokenizer, scored));
-        let generated_text = piece.ending.as_ref().map(|_| &*self.streamed);
-        Some(json::write(&Event { index: piece.usage.output, token, top_tokens, generated_text, details }))
+        let generated_text = delta.finish.as_ref().map(|_| &*self.streamed);
+        Some(json::write(&Event { index: delta.usage.output, token, top_tokens, generated_text, details }))
     }
 
     fn headers(&self, answer: &Answer) -> Vec<(&'static str, String)> {

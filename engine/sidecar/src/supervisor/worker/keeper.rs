@@ -1,4 +1,4 @@
-//! The sidecar's end of the conversation with a keeper.
+//! The sidecar's end of the socket to a keeper.
 
 use std::sync::Arc;
 
@@ -65,15 +65,15 @@ impl Keeper {
 
     /// Returns when the keeper has gone.
     pub(crate) fn gone(&self) -> impl Future<Output = ()> + use<> {
-        let mut news = self.is_told_to_stop.clone();
-        async move { while news.changed().await.is_ok() {} }
+        let mut updates = self.is_told_to_stop.clone();
+        async move { while updates.changed().await.is_ok() {} }
     }
 
     /// Returns when the keeper has had SIGTERM, and never if it goes without.
     pub(crate) fn told_to_stop(&self) -> impl Future<Output = ()> + use<> {
-        let mut news = self.is_told_to_stop.clone();
+        let mut updates = self.is_told_to_stop.clone();
         async move {
-            if news.wait_for(|&is_told| is_told).await.is_err() {
+            if updates.wait_for(|&is_told| is_told).await.is_err() {
                 std::future::pending().await
             }
         }

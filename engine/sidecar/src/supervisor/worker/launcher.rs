@@ -59,9 +59,9 @@ fn spawn_keeper(program: PathBuf) -> io::Result<mpsc::Receiver<BlockingStream>> 
             program: &program,
             connect: &connect,
             is_told_to_stop: &never,
-            parts_on_oom: false,
+            exits_on_oom: false,
         }
-        .attend();
+        .run();
     })?;
     Ok(sockets)
 }

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use super::CallFormat;
 use super::marker::seek;
-use crate::text::{Call, Nesting, Piece};
+use crate::text::{Call, Delta, Nesting};
 
 /// The most of a call that is looked through for its name, each time that a bracket opens.
 const MAX_HEAD: usize = 512;
@@ -71,35 +71,35 @@ impl CallReader {
         self.format().map_or(&[], CallFormat::markers)
     }
 
-    pub(super) fn pass(&mut self, text: &str, is_last: bool, piece: &mut Piece) {
-        text.chars().for_each(|character| self.take(character, piece));
+    pub(super) fn pass(&mut self, text: &str, is_last: bool, delta: &mut Delta) {
+        text.chars().for_each(|character| self.take(character, delta));
         if is_last && !(self.state == State::Gap && self.count > 0) {
-            self.give_up(piece);
+            self.give_up(delta);
         }
-        piece.has_called = self.count > 0;
+        delta.has_called = self.count > 0;
     }
 
-    fn take(&mut self, character: char, piece: &mut Piece) {
+    fn take(&mut self, character: char, delta: &mut Delta) {
         // Only ASCII has a meaning to JSON's nesting.
         let byte = if character.is_ascii() { character as u8 } else { b'?' };
         match self.state {
             State::Text => match self.markers().first() {
-                Some(opening) if seek(opening, &mut self.held, character, &mut piece.text) => {
+                Some(opening) if seek(opening, &mut self.held, character, &mut delta.text) => {
                     (self.state, self.head) = (State::Gap, self.held.len());
                 }
                 Some(_) => {}
-                None => piece.text.push(character),
+                None => delta.text.push(character),
             },
-            State::Gap => self.take_in_gap(character, piece),
+            State::Gap => self.take_in_gap(character, delta),
             State::Head => {
                 self.held.push(character);
                 if self.nesting.pass(byte) {
-                    self.take_in_head(character, piece);
+                    self.take_in_head(character, delta);
                 }
             }
             State::Arguments(depth) => {
                 self.nesting.pass(byte);
-                self.give(None, character.into(), piece);
+                self.give(None, character.into(), delta);
                 if self.nesting.depth() < depth {
                     self.state = if self.nesting.depth() == 0 { State::Gap } else { State::Tail };
                 }
@@ -113,7 +113,7 @@ impl CallReader {
         }
     }
 
-    fn take_in_gap(&mut self, character: char, piece: &mut Piece) {
+    fn take_in_gap(&mut self, character: char, delta: &mut Delta) {
         self.held.push(character);
         if !self.pass_over_punctuation() {
             return;
@@ -135,12 +135,12 @@ impl CallReader {
             _ => {
                 // It may hold the start of a marker.
                 let word = self.held.split_off(self.head);
-                self.give_up(piece);
-                return word.chars().for_each(|character| self.take(character, piece));
+                self.give_up(delta);
+                return word.chars().for_each(|character| self.take(character, delta));
             }
         };
         self.nesting.pass(b'{');
-        self.begin(name, "{".into(), State::Arguments(1), piece);
+        self.begin(name, "{".into(), State::Arguments(1), delta);
     }
 
     /// Moves `head` past white space, separators and markers. Returns whether something else has come.
@@ -162,7 +162,7 @@ impl CallReader {
         false
     }
 
-    fn take_in_head(&mut self, character: char, piece: &mut Piece) {
+    fn take_in_head(&mut self, character: char, delta: &mut Delta) {
         let head = &self.held[self.head..];
         if character == '{' && self.nesting.depth() == 2 && head.len() <= MAX_HEAD {
             // If these are the arguments, then the call is whole with nothing in them.
@@ -170,13 +170,13 @@ impl CallReader {
             if let Some((name, Some(arguments))) = self.parse(&closed)
                 && arguments.as_ptr() == closed[head.len() - 1..].as_ptr()
             {
-                self.begin(name, "{".into(), State::Arguments(2), piece);
+                self.begin(name, "{".into(), State::Arguments(2), delta);
             }
         } else if self.nesting.depth() == 0 {
-            let Some((name, arguments)) = self.parse(head) else { return self.give_up(piece) };
+            let Some((name, arguments)) = self.parse(head) else { return self.give_up(delta) };
             // Some models write them as a string, as the API does.
             let arguments = arguments.map_or("{}".into(), |json| serde_json::from_str(json).unwrap_or(json.to_owned()));
-            self.begin(name, arguments, State::Gap, piece);
+            self.begin(name, arguments, State::Gap, delta);
         }
     }
 
@@ -188,23 +188,23 @@ impl CallReader {
         (!is_answer).then_some((name, arguments.map(RawValue::get)))
     }
 
-    fn begin(&mut self, name: String, arguments: String, next: State, piece: &mut Piece) {
+    fn begin(&mut self, name: String, arguments: String, next: State, delta: &mut Delta) {
         (self.state, self.held, self.head) = (next, String::new(), 0);
         self.count += 1;
-        self.give(Some(name), arguments, piece);
+        self.give(Some(name), arguments, delta);
     }
 
-    fn give(&self, name: Option<String>, arguments: String, piece: &mut Piece) {
+    fn give(&self, name: Option<String>, arguments: String, delta: &mut Delta) {
         if !matches!(self.expected, Calls::Free { most, .. } if self.count > most) {
-            Call { index: self.count - 1, name, arguments }.join(&mut piece.calls);
+            Call { index: self.count - 1, name, arguments }.join(&mut delta.calls);
         }
     }
 
     /// Puts what was held back into the text, but for the punctuation that closed an earlier call.
-    fn give_up(&mut self, piece: &mut Piece) {
+    fn give_up(&mut self, delta: &mut Delta) {
         let opening = self.markers().first().and_then(|opening| self.held.find(opening));
         let start = if self.count == 0 { 0 } else { self.held[..opening.unwrap_or(self.head)].trim_end().len() };
-        piece.text += &self.held[start..];
+        delta.text += &self.held[start..];
         (self.state, self.held, self.head) = (State::Text, String::new(), 0);
     }
 }

@@ -15,7 +15,7 @@ pub(crate) use reasoning::Thinking;
 
 use self::calls::CallReader;
 use self::reasoning::ThoughtReader;
-use crate::text::Piece;
+use crate::text::Delta;
 
 #[derive(Clone, Default)]
 pub(crate) struct Splitter {
@@ -33,13 +33,13 @@ impl Splitter {
         self.thoughts.markers().iter().chain(self.calls.as_ref().map_or(&[][..], CallReader::markers)).copied()
     }
 
-    /// Moves the reasoning and the calls out of the piece's text, and holds back what is not certain yet.
-    pub(crate) fn split(&mut self, piece: &mut Piece) {
-        let (text, is_last) = (std::mem::take(&mut piece.text), piece.ending.is_some());
-        let answer = self.thoughts.pass(text, is_last, &mut piece.reasoning);
+    /// Moves the reasoning and the calls out of the delta's text, and holds back what is not certain yet.
+    pub(crate) fn split(&mut self, delta: &mut Delta) {
+        let (text, is_last) = (std::mem::take(&mut delta.text), delta.finish.is_some());
+        let answer = self.thoughts.pass(text, is_last, &mut delta.reasoning);
         match &mut self.calls {
-            Some(calls) => calls.pass(&answer, is_last, piece),
-            None => piece.text = answer,
+            Some(calls) => calls.pass(&answer, is_last, delta),
+            None => delta.text = answer,
         }
     }
 
@@ -49,11 +49,11 @@ impl Splitter {
         mut self,
         parts: impl IntoIterator<Item = &'a str>,
     ) -> (String, String, Vec<crate::text::Call>) {
-        let last = Piece { ending: Some(crate::text::Ending::Length), ..Piece::default() };
-        let mut whole = Piece::default();
-        for mut piece in parts.into_iter().map(|part| Piece { text: part.into(), ..Piece::default() }).chain([last]) {
-            self.split(&mut piece);
-            whole.append(piece);
+        let last = Delta { finish: Some(crate::text::FinishReason::Length), ..Delta::default() };
+        let mut whole = Delta::default();
+        for mut delta in parts.into_iter().map(|part| Delta { text: part.into(), ..Delta::default() }).chain([last]) {
+            self.split(&mut delta);
+            whole.append(delta);
         }
         (whole.reasoning, whole.text, whole.calls)
     }

@@ -12,14 +12,14 @@ const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// A worker that lasts this long shows that the stalls before it are over.
 const HEALTHY_AFTER: Duration = Duration::from_secs(60);
-/// This many faults of the device within this time, and the card is not to be trusted.
+/// This many faults of the device within this time, and the GPU is not to be trusted.
 const WORN_OUT_AT: usize = 5;
 const WEAR_LASTS: Duration = Duration::from_secs(600);
 /// Less than this is the kernel's bookkeeping, or a shell.
 const NOTABLE_NEIGHBOURS: Bytes = Bytes::mib(16);
 
 #[derive(Debug, Default)]
-pub(super) struct Setbacks {
+pub(super) struct RestartPolicy {
     /// Workers in a row that did not come to serve.
     pub failed_starts: u32,
     pub stalls_in_a_row: u32,
@@ -33,7 +33,7 @@ pub(super) struct Setbacks {
     last_fault: String,
 }
 
-impl Setbacks {
+impl RestartPolicy {
     /// The steps down for the next worker, given those that were `asked` for.
     pub(super) fn steps_down(&self, asked: u32) -> u32 {
         asked.saturating_add(self.steps_down).min(MAX_STEPS_DOWN)
@@ -63,13 +63,14 @@ impl Setbacks {
     }
 
     /// What the next worker may take, if other processes leave less than the `first` plan gave it.
-    pub(super) fn room(&self, memory: Option<HostMemory>, first: &Plan, is_in_pod: bool) -> Option<Bytes> {
+    pub(super) fn memory_cap(&self, memory: Option<HostMemory>, first: &Plan, is_in_pod: bool) -> Option<Bytes> {
         let memory = memory.filter(|memory| self.is_crowded && memory.neighbours > NOTABLE_NEIGHBOURS)?;
         let sidecar = if is_in_pod { Bytes(0) } else { first.sidecar_bytes() };
-        Some(clear_level(memory.limit) - memory.neighbours - sidecar).filter(|&room| room < first.worker_bytes())
+        Some(clear_level(memory.limit) - memory.neighbours - sidecar)
+            .filter(|&memory_cap| memory_cap < first.worker_bytes())
     }
 
-    pub(super) fn note_life(&mut self, lasted: Duration, reason: Reason) {
+    pub(super) fn note_run(&mut self, lasted: Duration, reason: Reason) {
         let earlier = if lasted < HEALTHY_AFTER { self.stalls_in_a_row } else { 0 };
         self.stalls_in_a_row = if reason == Reason::WorkerStalled { earlier + 1 } else { 0 };
     }
@@ -108,16 +109,16 @@ mod tests {
 
     #[test]
     fn a_device_is_worn_out_only_by_faults_that_are_close_together_and_its_own() {
-        let (start, mut setbacks) = (Instant::now(), Setbacks::default());
-        let is_worn_after = |setbacks: &mut Setbacks, minute: u64| {
+        let (start, mut policy) = (Instant::now(), RestartPolicy::default());
+        let is_worn_after = |policy: &mut RestartPolicy, minute: u64| {
             let now = start + Duration::from_secs(60 * minute);
-            setbacks.note_device_fault(&Failure::new(Reason::DeviceFault, "it broke"), now);
-            setbacks.wear(now).is_some()
+            policy.note_device_fault(&Failure::new(Reason::DeviceFault, "it broke"), now);
+            policy.wear(now).is_some()
         };
-        let worn = [0, 3, 6, 9, 12, 13, 14].map(|minute| is_worn_after(&mut setbacks, minute));
+        let worn = [0, 3, 6, 9, 12, 13, 14].map(|minute| is_worn_after(&mut policy, minute));
         assert_eq!(worn, [false, false, false, false, false, false, true]);
-        setbacks.forgive_device();
-        assert!(!is_worn_after(&mut setbacks, 15));
+        policy.forgive_device();
+        assert!(!is_worn_after(&mut policy, 15));
     }
 
     #[test]
@@ -126,8 +127,8 @@ mod tests {
         let last =
             Limits { max_context: tokens, max_sequences: 8, max_step_tokens: tokens, kv_tokens: tokens, window: None };
         let ladder = |asked, sizing: Sizing| {
-            let mut setbacks = Setbacks::default();
-            Vec::from_iter(std::iter::from_fn(|| setbacks.step_down(setbacks.steps_down(asked), &sizing, Some(last))))
+            let mut policy = RestartPolicy::default();
+            Vec::from_iter(std::iter::from_fn(|| policy.step_down(policy.steps_down(asked), &sizing, Some(last))))
         };
         let cache = Sizing { kv_tokens: Some(tokens), ..Sizing::default() };
         assert_eq!((ladder(0, Sizing::default()), ladder(2, Sizing::default())), (vec![1, 2, 3, 4], vec![3, 4]));

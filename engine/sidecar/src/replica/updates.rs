@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::{Replica, Serving};
 use crate::config::TICK;
 use crate::error::ApiError;
-use crate::link::{Link, Toll};
+use crate::link::{CrashOutcome, Link};
 use crate::text::TextModel;
 
 const OOMS_KEPT: usize = 10;
@@ -88,13 +88,13 @@ impl Replica {
         Arc::clone(&serving.link)
     }
 
-    pub(crate) fn set_load(&self, load: Load) {
+    pub(crate) fn set_stats(&self, stats: Load) {
         let mut record = self.record();
-        self.metrics.preemptions.inc_by(load.preemptions.saturating_sub(record.load.preemptions));
-        self.metrics.drafted.inc_by(load.drafted.saturating_sub(record.load.drafted));
-        self.metrics.accepted.inc_by(load.accepted.saturating_sub(record.load.accepted));
-        record.gauges.observe_cache(load.kv_full, Instant::now());
-        record.load = load;
+        self.metrics.preemptions.inc_by(stats.preemptions.saturating_sub(record.stats.preemptions));
+        self.metrics.drafted.inc_by(stats.drafted.saturating_sub(record.stats.drafted));
+        self.metrics.accepted.inc_by(stats.accepted.saturating_sub(record.stats.accepted));
+        record.gauges.observe_cache(stats.kv_full, Instant::now());
+        record.stats = stats;
     }
 
     pub(crate) fn set_device_free(&self, free: Bytes) {
@@ -120,7 +120,7 @@ impl Replica {
     pub(crate) fn begin_recovery(&self) -> State {
         let (now, mut record) = (Instant::now(), self.record());
         record.gauges.forget_worker(now);
-        record.load = Load::default();
+        record.stats = Load::default();
         (record.report.worker_pid, record.report.progress) = (0, None);
         if record.serving.is_some() {
             record.holding_since.get_or_insert(now);
@@ -129,16 +129,16 @@ impl Replica {
     }
 
     /// Once recovery has begun, sets the worker's requests aside for the next. One of them may have caused a sudden end.
-    pub(crate) fn lose_worker(&self, cause: &str, is_sudden: bool) -> Toll {
+    pub(crate) fn lose_worker(&self, cause: &str, is_sudden: bool) -> CrashOutcome {
         let mut record = self.record();
         record.report.last_exit = Some(cause.into());
-        let toll = record
+        let outcome = record
             .serving
             .as_ref()
             .map(|serving| serving.link.lose_worker(is_sudden.then_some(cause)))
             .unwrap_or_default();
-        self.metrics.resumes.inc_by(toll.resumed as u64);
-        toll
+        self.metrics.resumes.inc_by(outcome.resumed as u64);
+        outcome
     }
 
     pub(crate) fn record_oom(&self, kind: OomKind, phase: State, device: Option<DeviceFailure>, action: String) {

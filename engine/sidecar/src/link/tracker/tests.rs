@@ -1,4 +1,4 @@
-//! The docket against a worker that dies at random, and of some requests.
+//! The tracker against a worker that dies at random, and of some requests.
 
 use plimsoll_protocol::Scored;
 use proptest::collection::vec;
@@ -23,9 +23,9 @@ fn scored(position: usize) -> Scored {
 impl Worker {
     const SEQUENCES: usize = 3;
 
-    fn admit(&mut self, docket: &mut Docket<usize>) -> Vec<(RequestId, Event)> {
-        while let Some(order) = docket.next_order(CONTEXT, MAX_OPEN) {
-            match order {
+    fn admit(&mut self, tracker: &mut RequestTracker<usize>) -> Vec<(RequestId, Event)> {
+        while let Some(message) = tracker.next_message(CONTEXT, MAX_OPEN) {
+            match message {
                 ToWorker::Submit(id, generation) => _ = self.requests.insert(id, (generation, None)),
                 ToWorker::Cancel(id) => _ = self.requests.remove(&id),
                 other => panic!("{other:?}"),
@@ -87,12 +87,12 @@ proptest! {
         restarts in vec(0..40usize, 0..8),
         pauses in vec(0..40usize, 0..8),
     ) {
-        let (mut docket, mut worker) = (Docket::new(), Worker::default());
-        let keys = Vec::from_iter((0..).zip(&requests).map(|(index, request)| docket.add(request.clone(), false, index)));
+        let (mut tracker, mut worker) = (RequestTracker::new(), Worker::default());
+        let handles = Vec::from_iter((0..).zip(&requests).map(|(index, request)| tracker.add(request.clone(), false, index)));
         let (mut told, mut condemned) = (vec![Vec::new(); requests.len()], Vec::new());
         for step in 0..1000 {
             if step % 5 == 0 {
-                keys.iter().for_each(|&key| docket.resume(key));
+                handles.iter().for_each(|&handle| tracker.resume(handle));
             }
             let mut pass_on = |&mut index: &mut usize, event| {
                 let has_more = told[index].len() + 2 < undisturbed(&requests[index]).0.len();
@@ -100,18 +100,18 @@ proptest! {
                 told[index].push(event);
                 if is_paused { Flow::Pause } else { Flow::GoOn }
             };
-            let started = worker.admit(&mut docket);
-            docket.deliver(started, &mut pass_on);
+            let started = worker.admit(&mut tracker);
+            tracker.deliver(started, &mut pass_on);
             let is_restarted = restarts.contains(&step);
             match worker.step().filter(|_| !is_restarted) {
-                Some(events) => docket.deliver(events, &mut pass_on),
+                Some(events) => tracker.deliver(events, &mut pass_on),
                 None => {
-                    condemned.extend(docket.lose_worker(!is_restarted).condemned);
+                    condemned.extend(tracker.lose_worker(!is_restarted).condemned);
                     worker = Worker::default();
                 }
             }
         }
-        prop_assert_eq!((docket.open.len(), docket.sent.len(), docket.unsent.len(), docket.suspects.len()), (0, 0, 0, 0));
+        prop_assert_eq!((tracker.open.len(), tracker.sent.len(), tracker.unsent.len(), tracker.suspects.len()), (0, 0, 0, 0));
         for (index, request) in requests.iter().enumerate() {
             let (events, fatal) = undisturbed(request);
             prop_assert_eq!(&told[index][..], &events[..fatal.unwrap_or(events.len())]);
@@ -122,14 +122,14 @@ proptest! {
 
 #[test]
 fn a_request_is_ended_at_the_third_death_with_no_progress_between() {
-    let (mut docket, mut worker) = (Docket::new(), Worker::default());
-    docket.add(Generation::greedy(vec![0], Tokens(9)), false, 0);
+    let (mut tracker, mut worker) = (RequestTracker::new(), Worker::default());
+    tracker.add(Generation::greedy(vec![0], Tokens(9)), false, 0);
     let mut is_ended_after = |steps| {
-        let mut events = worker.admit(&mut docket);
+        let mut events = worker.admit(&mut tracker);
         (0..steps).for_each(|_| events.extend(worker.step().unwrap()));
-        docket.deliver(events, |_, _| Flow::GoOn);
+        tracker.deliver(events, |_, _| Flow::GoOn);
         worker = Worker::default();
-        docket.lose_worker(true).condemned.is_some()
+        tracker.lose_worker(true).condemned.is_some()
     };
     assert_eq!([0, 0, 1, 0, 0].map(&mut is_ended_after), [false, false, false, false, true]);
 }
@@ -137,9 +137,9 @@ fn a_request_is_ended_at_the_third_death_with_no_progress_between() {
 #[test]
 fn only_a_limit_that_the_user_did_not_give_follows_a_smaller_context() {
     let max_tokens = [true, false].map(|is_open_ended| {
-        let mut docket = Docket::new();
-        docket.add(Generation::greedy(vec![0; 10], Tokens(90)), is_open_ended, ());
-        let Some(ToWorker::Submit(_, generation)) = docket.next_order(CONTEXT, MAX_OPEN) else { panic!() };
+        let mut tracker = RequestTracker::new();
+        tracker.add(Generation::greedy(vec![0; 10], Tokens(90)), is_open_ended, ());
+        let Some(ToWorker::Submit(_, generation)) = tracker.next_message(CONTEXT, MAX_OPEN) else { panic!() };
         generation.max_tokens
     });
     assert_eq!(max_tokens, [Tokens(54), Tokens(90)]);
@@ -147,45 +147,45 @@ fn only_a_limit_that_the_user_did_not_give_follows_a_smaller_context() {
 
 #[test]
 fn a_request_that_is_resumed_names_its_first_id() {
-    let mut docket = Docket::new();
-    let key = docket.add(Generation::greedy(vec![0], Tokens(9)), false, ());
-    let Some(ToWorker::Submit(first, _)) = docket.next_order(CONTEXT, MAX_OPEN) else { panic!() };
-    docket.deliver(vec![(first, Event::Output(scored(1)))], |_, _| Flow::Pause);
-    docket.resume(key);
-    assert!(matches!(docket.next_order(CONTEXT, MAX_OPEN), Some(ToWorker::Cancel(_))));
-    let Some(ToWorker::Submit(second, resumed)) = docket.next_order(CONTEXT, MAX_OPEN) else { panic!() };
+    let mut tracker = RequestTracker::new();
+    let handle = tracker.add(Generation::greedy(vec![0], Tokens(9)), false, ());
+    let Some(ToWorker::Submit(first, _)) = tracker.next_message(CONTEXT, MAX_OPEN) else { panic!() };
+    tracker.deliver(vec![(first, Event::Output(scored(1)))], |_, _| Flow::Pause);
+    tracker.resume(handle);
+    assert!(matches!(tracker.next_message(CONTEXT, MAX_OPEN), Some(ToWorker::Cancel(_))));
+    let Some(ToWorker::Submit(second, resumed)) = tracker.next_message(CONTEXT, MAX_OPEN) else { panic!() };
     assert!(second > first && resumed.first_id == Some(first));
 }
 
 /// Two requests that have each been in two deaths.
-fn two_suspects() -> (Docket<usize>, [Key; 2]) {
-    let mut docket = Docket::new();
-    let keys = [0, 1].map(|index| docket.add(Generation::greedy(vec![0], Tokens(9)), false, index));
+fn two_suspects() -> (RequestTracker<usize>, [Handle; 2]) {
+    let mut tracker = RequestTracker::new();
+    let handles = [0, 1].map(|index| tracker.add(Generation::greedy(vec![0], Tokens(9)), false, index));
     for _ in 0..2 {
-        let started = Worker::default().admit(&mut docket);
-        docket.deliver(started, |_, _| Flow::GoOn);
-        docket.lose_worker(true);
+        let started = Worker::default().admit(&mut tracker);
+        tracker.deliver(started, |_, _| Flow::GoOn);
+        tracker.lose_worker(true);
     }
-    (docket, keys)
+    (tracker, handles)
 }
 
 #[test]
 fn a_suspect_is_not_blamed_for_a_worker_that_the_one_before_it_hung() {
-    let (mut docket, [first, _]) = two_suspects();
-    let started = Worker::default().admit(&mut docket);
-    docket.deliver(started, |_, _| Flow::GoOn);
-    docket.remove(first);
-    while docket.next_order(CONTEXT, MAX_OPEN).is_some() {}
-    assert_eq!((docket.lose_worker(true).condemned, docket.len()), (None, 1));
+    let (mut tracker, [first, _]) = two_suspects();
+    let started = Worker::default().admit(&mut tracker);
+    tracker.deliver(started, |_, _| Flow::GoOn);
+    tracker.remove(first);
+    while tracker.next_message(CONTEXT, MAX_OPEN).is_some() {}
+    assert_eq!((tracker.lose_worker(true).condemned, tracker.len()), (None, 1));
 }
 
 #[test]
 fn two_that_are_condemned_in_a_row_put_the_machine_in_doubt() {
-    let (mut docket, _) = two_suspects();
+    let (mut tracker, _) = two_suspects();
     let losses = [(); 2].map(|()| {
-        let started = Worker::default().admit(&mut docket);
-        docket.deliver(started, |_, _| Flow::GoOn);
-        let loss = docket.lose_worker(true);
+        let started = Worker::default().admit(&mut tracker);
+        tracker.deliver(started, |_, _| Flow::GoOn);
+        let loss = tracker.lose_worker(true);
         (loss.condemned, loss.is_failing_all)
     });
     assert_eq!(losses, [(Some(0), false), (Some(1), true)]);
@@ -193,11 +193,11 @@ fn two_that_are_condemned_in_a_row_put_the_machine_in_doubt() {
 
 #[test]
 fn an_answer_with_no_limit_that_has_passed_a_smaller_context_just_ends() {
-    let (mut docket, mut told) = (Docket::new(), None);
-    docket.add(Generation { resumed: vec![0; 70], ..Generation::greedy(vec![0], Tokens(99)) }, true, ());
-    let Some(ToWorker::Submit(id, left)) = docket.next_order(CONTEXT, MAX_OPEN) else { panic!() };
+    let (mut tracker, mut told) = (RequestTracker::new(), None);
+    tracker.add(Generation { resumed: vec![0; 70], ..Generation::greedy(vec![0], Tokens(99)) }, true, ());
+    let Some(ToWorker::Submit(id, left)) = tracker.next_message(CONTEXT, MAX_OPEN) else { panic!() };
     let refusal = Refusal::TooLong { prompt: Tokens(1), max_tokens: left.max_tokens, max_context: CONTEXT };
-    docket.deliver(vec![(id, Event::Finished(Finish::Refused(refusal)))], |_, event| {
+    tracker.deliver(vec![(id, Event::Finished(Finish::Refused(refusal)))], |_, event| {
         told = Some(event);
         Flow::GoOn
     });

@@ -6,7 +6,7 @@ use plimsoll_protocol::{Exit, Failure, OomKind, Reason, State};
 
 use super::worker::End;
 
-pub(super) struct Life {
+pub(super) struct WorkerRun {
     pub end: End,
     /// `None` if its keeper went with it.
     pub exit: Option<Exit>,
@@ -16,7 +16,7 @@ pub(super) struct Life {
     pub lasted: Duration,
 }
 
-impl Life {
+impl WorkerRun {
     pub(super) fn oom(&self) -> Option<OomKind> {
         match (&self.end, &self.exit) {
             (_, Some(Exit { was_oom_killed: true, .. })) => Some(OomKind::Host),

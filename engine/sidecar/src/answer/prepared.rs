@@ -12,7 +12,7 @@ use crate::keys::KeyName;
 use crate::request::{Length, Settings, Truncation, cache_scope};
 use crate::text::{Prompt, TextModel, prompt};
 
-pub(super) struct Job {
+pub(super) struct PreparedPrompt {
     pub settings: Arc<Settings>,
     pub prompt: Vec<TokenId>,
     pub max_tokens: Tokens,
@@ -23,7 +23,7 @@ pub(super) struct Job {
     cache_scope: CacheScope,
 }
 
-impl Job {
+impl PreparedPrompt {
     /// `budget` is for tokenizing.
     pub(super) fn new(
         given: &Prompt,
@@ -40,7 +40,7 @@ impl Job {
             (Truncation::ToFit, Length::UpTo(_)) => context - 1,
         });
         let prompt = prompt::tokenize(given, keep, model, limits, budget)?;
-        let mut job = Self {
+        let mut prepared = Self {
             max_tokens: match settings.length {
                 Length::Given(tokens) => tokens,
                 Length::UpTo(tokens) => Tokens(tokens.0.min(context.saturating_sub(prompt.len())).max(1)),
@@ -52,18 +52,18 @@ impl Job {
             prompt,
             settings,
         };
-        job.generation(0, model).check(limits, model.vocab)?;
+        prepared.generation(0, model).check(limits, model.vocab)?;
 
         // SentencePiece drops the space that opens a text of its own, but a constraint has counted that space.
-        if job.settings.structure.is_some() || !matches!(given, Prompt::Turn { is_continued: false, .. }) {
-            job.detokenizer = Detokenizer::after(&model.tokenizer, &job.prompt);
+        if prepared.settings.structure.is_some() || !matches!(given, Prompt::Turn { is_continued: false, .. }) {
+            prepared.detokenizer = Detokenizer::after(&model.tokenizer, &prepared.prompt);
         }
-        if job.settings.echo {
-            let is_whole = keep.is_none_or(|keep| job.prompt.len() < keep);
+        if prepared.settings.echo {
+            let is_whole = keep.is_none_or(|keep| prepared.prompt.len() < keep);
             let text = if let (Prompt::Text { text, .. }, true) = (given, is_whole) { Some(&**text) } else { None };
-            job.echo = Echo::new(&model.tokenizer, &job.prompt, text);
+            prepared.echo = Echo::new(&model.tokenizer, &prepared.prompt, text);
         }
-        Ok(job)
+        Ok(prepared)
     }
 
     pub(super) fn generation(&self, sample: usize, model: &TextModel) -> Generation {

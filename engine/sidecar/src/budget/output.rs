@@ -41,7 +41,7 @@ impl Cost {
         let (plain, Tokens(max_tokens)) = (RequestBudget::OUTPUT_PER_TOKEN, generation.max_tokens);
         // Log probabilities are gone once they are sent, but a token is kept in case the worker dies.
         let (per_token, unsent) = match delivery {
-            Delivery::Pieces => (plain, logprobs * max_tokens.min(WINDOW)),
+            Delivery::Deltas => (plain, logprobs * max_tokens.min(WINDOW)),
             Delivery::Whole | Delivery::Cumulative => (plain + logprobs, Bytes(0)),
         };
         let per_prompt_token = if generation.score_prompt { plain + logprobs } else { plain };
@@ -57,7 +57,7 @@ impl Cost {
 }
 
 /// One choice's payments.
-pub(crate) struct Allowance {
+pub(crate) struct OutputReservation {
     /// Whether the user gave no `max_tokens`.
     pub is_open_ended: bool,
     pub account: Arc<Account>,
@@ -67,7 +67,7 @@ pub(crate) struct Allowance {
     unpaid: usize,
 }
 
-impl Allowance {
+impl OutputReservation {
     pub(crate) fn new(cost: Cost, is_open_ended: bool, is_prepaid: bool, account: Arc<Account>) -> Self {
         let paid_for = if is_prepaid { cost.max_tokens } else { cost.max_tokens.min(INSTALMENT) };
         Self { is_open_ended, account, cost, paid_for, unpaid: cost.max_tokens - paid_for }

@@ -22,7 +22,7 @@ use crate::text::TextModel;
 /// How long a stalled worker on several GPUs has to say which of them hangs.
 const INQUIRY: Duration = Duration::from_secs(6);
 
-pub(crate) struct Conversation<'a> {
+pub(crate) struct Session<'a> {
     pub replica: &'a Replica,
     pub orders: Orders,
     pub model: &'a Arc<TextModel>,
@@ -33,7 +33,7 @@ pub(crate) struct Conversation<'a> {
     pub steps_asked: u32,
 }
 
-/// Why a conversation is over.
+/// Why a session is over.
 #[derive(Debug)]
 pub(crate) enum End {
     /// The socket closed without a word.
@@ -52,20 +52,20 @@ impl From<Failure> for End {
     }
 }
 
-impl Conversation<'_> {
+impl Session<'_> {
     /// Returns when the worker is gone, or should be, and closes the socket.
-    pub(crate) async fn hold(&self, socket: UnixStream) -> End {
+    pub(crate) async fn run(&self, socket: UnixStream) -> End {
         let (mut reader, mut writer) = socket::split(socket);
         let watchdog = RefCell::new(Watchdog::new(self.recovery.stall_after, self.stalls_in_a_row));
         let inquiry = Notify::new();
         tokio::select! {
             biased;
-            Err(end) = self.converse(&mut reader, &mut writer, &watchdog, &inquiry) => end,
+            Err(end) = self.exchange(&mut reader, &mut writer, &watchdog, &inquiry) => end,
             end = self.watch(&watchdog, &inquiry) => end,
         }
     }
 
-    async fn converse(
+    async fn exchange(
         &self,
         reader: &mut Reader,
         writer: &mut Writer,
@@ -89,10 +89,10 @@ impl Conversation<'_> {
             let mut last_beat = Instant::now();
             loop {
                 match in_turn(receive(reader)).await? {
-                    ToSidecar::Stepped { events, load, next } => {
+                    ToSidecar::Stepped { events, load: stats, next } => {
                         watchdog.borrow_mut().beat(std::mem::replace(&mut last_beat, Instant::now()).elapsed(), next);
-                        self.replica.set_load(load);
-                        link.deliver(events, load.last_id, next.is_some());
+                        self.replica.set_stats(stats);
+                        link.deliver(events, stats.last_id, next.is_some());
                     }
                     ToSidecar::DeviceFree(free) => self.replica.set_device_free(free),
                     ToSidecar::GrammarDied(cause) => self.replica.metrics.count_grammar_death(&cause),
@@ -102,7 +102,7 @@ impl Conversation<'_> {
         };
         tokio::select! {
             end = listen => end,
-            end = speak(writer, || link.next_order(), inquiry) => end,
+            end = speak(writer, || link.next_message(), inquiry) => end,
         }
     }
 
@@ -144,7 +144,7 @@ impl Conversation<'_> {
             let too_long = watchdog.borrow_mut().tick(TICK);
             if let Some(silence) = too_long {
                 if self.orders.sizing.gpu_count() > 1 {
-                    // If the worker answers, its own account ends the conversation first.
+                    // If the worker answers, its own account ends the session first.
                     inquiry.notify_one();
                     tokio::time::sleep(INQUIRY).await;
                 }
@@ -160,27 +160,27 @@ impl Conversation<'_> {
     }
 }
 
-/// Sends orders until there is an inquiry, which is the last.
+/// Sends messages until there is an inquiry, which is the last.
 async fn speak<F: Future<Output = ToWorker>>(
     writer: &mut Writer,
-    next_order: impl Fn() -> F,
+    next_message: impl Fn() -> F,
     inquiry: &Notify,
 ) -> Result<Infallible, End> {
     loop {
         tokio::select! {
             biased;
             () = inquiry.notified() => break writer.send(&ToWorker::GiveUp).await?,
-            order = next_order() => writer.send(&order).await?,
+            message = next_message() => writer.send(&message).await?,
         }
     }
     std::future::pending().await
 }
 
-/// Lets other tasks run first if `work` has no need to wait, or a backlog of steps would keep the probes out.
+/// Lets other tasks run first if `task` has no need to wait, or a backlog of steps would keep the probes out.
 /// To yield after every step would cost a system call each time.
-async fn in_turn<T>(work: impl Future<Output = T>) -> T {
-    let mut work = pin!(work);
-    let Some(outcome) = poll_immediate(&mut work).await else { return work.await };
+async fn in_turn<T>(task: impl Future<Output = T>) -> T {
+    let mut task = pin!(task);
+    let Some(outcome) = poll_immediate(&mut task).await else { return task.await };
     tokio::task::yield_now().await;
     outcome
 }

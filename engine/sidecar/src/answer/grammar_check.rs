@@ -1,4 +1,4 @@
-//! Tries a request's constraints out. One can take seconds, so they wait for their turn without a thread or the text
+//! Checks a request's constraints. One can take seconds, so they wait for their turn without a thread or the text
 //! pool, and never have more than one of the text threads between them.
 
 use std::collections::VecDeque;
@@ -21,18 +21,18 @@ fn passed() -> MutexGuard<'static, VecDeque<[u8; 32]>> {
     PASSED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(super) struct Trial {
+pub(super) struct GrammarCheck {
     settings: Arc<Settings>,
     key: KeyId,
     size: usize,
     digest: [u8; 32],
 }
 
-impl Trial {
+impl GrammarCheck {
     /// That of the constraint in `settings`, if there is one.
     pub(super) fn of(settings: &Arc<Settings>, key: KeyId) -> Option<Self> {
         let constraint = &settings.structure.as_ref()?.constraint;
-        // With the key in it, the time that a trial takes says nothing of another key's constraints.
+        // With the key in it, the time that a check takes says nothing of another key's constraints.
         let json = serde_json::to_vec(&(key, constraint)).expect("it has no map");
         let digest = Sha256::digest(json).into();
         Some(Self { settings: Arc::clone(settings), key, size: constraint.size(), digest })
@@ -43,8 +43,8 @@ impl Trial {
         if passed().contains(&self.digest) {
             return Ok(());
         }
-        let turn = budget.trial(self.key, self.size).await;
-        let work = move || {
+        let turn = budget.grammar_check_turn(self.key, self.size).await;
+        let task = move || {
             // The work goes on if the client leaves, so it holds the turn itself.
             let _turn = turn;
             // It may have passed in another request while this one waited.
@@ -56,7 +56,7 @@ impl Trial {
             }
             Ok(())
         };
-        offload(work).await?
+        offload(task).await?
     }
 }
 

@@ -5,7 +5,7 @@ use plimsoll_protocol::{Scored, TokenId};
 
 /// Why a choice ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Ending {
+pub(crate) enum FinishReason {
     /// At one of the model's own end tokens.
     Eos(TokenId),
     /// At one of the request's stop tokens.
@@ -32,10 +32,10 @@ pub(crate) struct Usage {
 
 /// A part of one choice. Its text can lag behind its tokens, by part of a character or of a stop string.
 #[derive(Default)]
-pub(crate) struct Piece {
+pub(crate) struct Delta {
     pub choice: usize,
     pub is_first: bool,
-    /// The prompt's text, in the first piece of a choice that asked for it.
+    /// The prompt's text, in the first delta of a choice that asked for it.
     pub echo: String,
     /// Likewise its tokens. The first has nothing before it, and so no score.
     pub prompt: Vec<Placed>,
@@ -45,13 +45,13 @@ pub(crate) struct Piece {
     /// Whether the choice has had any call so far.
     pub has_called: bool,
     pub tokens: Vec<Placed>,
-    pub ending: Option<Ending>,
+    pub finish: Option<FinishReason>,
     /// Of this choice so far.
     pub usage: Usage,
 }
 
-impl Piece {
-    /// Adds the next piece of the same choice.
+impl Delta {
+    /// Adds the next delta of the same choice.
     pub(crate) fn append(&mut self, next: Self) {
         if next.is_first {
             *self = next;
@@ -61,16 +61,16 @@ impl Piece {
         self.reasoning += &next.reasoning;
         next.calls.into_iter().for_each(|call| call.join(&mut self.calls));
         self.tokens.extend(next.tokens);
-        (self.has_called, self.ending, self.usage) = (next.has_called, next.ending, next.usage);
-        if self.ending.is_some() {
+        (self.has_called, self.finish, self.usage) = (next.has_called, next.finish, next.usage);
+        if self.finish.is_some() {
             // It may be kept for long, and has paid only for what it uses.
             self.tokens.shrink_to_fit();
         }
     }
 
     /// Whether it has more than tokens.
-    pub(crate) fn has_news(&self) -> bool {
-        !(self.text.is_empty() && self.reasoning.is_empty() && self.calls.is_empty() && self.ending.is_none())
+    pub(crate) fn has_content(&self) -> bool {
+        !(self.text.is_empty() && self.reasoning.is_empty() && self.calls.is_empty() && self.finish.is_none())
     }
 
     pub(crate) fn echoed_text(&self) -> String {

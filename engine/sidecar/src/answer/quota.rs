@@ -1,4 +1,4 @@
-//! The room that a request needs in the output pool.
+//! A request's quota of the output pool.
 //!
 //! It is for the choices that a whole answer keeps, and for some *lanes*, each of which runs one choice after another.
 //! A request waits only for its first lane, while it holds nothing, and adds more as there is room.
@@ -6,7 +6,7 @@
 use plimsoll_plan::{Bytes, RequestBudget};
 use plimsoll_protocol::KeyId;
 
-use super::job::Job;
+use super::prepared::PreparedPrompt;
 use crate::budget::{Ask, Cost, spare};
 use crate::error::ApiError;
 use crate::request::Delivery;
@@ -16,7 +16,7 @@ use crate::text::StopStrings;
 const PER_CHOICE: Bytes = Bytes(512);
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Needs {
+pub(super) struct OutputNeeds {
     choices: usize,
     /// Held until the answer has been written.
     kept: Bytes,
@@ -28,7 +28,7 @@ pub(super) struct Needs {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Room {
+pub(super) struct OutputQuota {
     pub most_lanes: usize,
     /// Whether the choices that give `max_tokens` have all of it in their deposits.
     pub is_prepaid: bool,
@@ -39,15 +39,22 @@ pub(super) struct Room {
     pool: Bytes,
 }
 
-impl Needs {
-    /// `size` is the job's own, and `cost` is for one of its choices, with `steering` for its biases and constraint.
-    pub(super) fn add(&mut self, job: &Job, size: Bytes, cost: Cost, steering: Bytes, delivery: Delivery) {
-        let repeated = job.echo.text.len() + job.settings.stop_strings.size().min(StopStrings::MAX_BYTES);
-        let (whole, samples) = (cost.deposit + PER_CHOICE + Bytes(2 * repeated as u64), job.settings.samples);
+impl OutputNeeds {
+    /// `size` is the prompt's own, and `cost` is for one of its choices, with `processors` for its biases and constraint.
+    pub(super) fn add(
+        &mut self,
+        prepared: &PreparedPrompt,
+        size: Bytes,
+        cost: Cost,
+        processors: Bytes,
+        delivery: Delivery,
+    ) {
+        let repeated = prepared.echo.text.len() + prepared.settings.stop_strings.size().min(StopStrings::MAX_BYTES);
+        let (whole, samples) = (cost.deposit + PER_CHOICE + Bytes(2 * repeated as u64), prepared.settings.samples);
         let passing = match delivery {
-            Delivery::Whole if job.settings.opens_with_prompt() => steering,
-            Delivery::Whole => steering + RequestBudget::OUTPUT_PER_TOKEN * job.prompt.len(),
-            Delivery::Pieces | Delivery::Cumulative => whole,
+            Delivery::Whole if prepared.settings.opens_with_prompt() => processors,
+            Delivery::Whole => processors + RequestBudget::OUTPUT_PER_TOKEN * prepared.prompt.len(),
+            Delivery::Deltas | Delivery::Cumulative => whole,
         };
         self.choices += samples;
         self.kept = self.kept + size + Bytes(whole.0 - passing.0) * samples;
@@ -55,12 +62,17 @@ impl Needs {
         let with =
             |rest: Bytes| if delivery == Delivery::Whole { rest + cost.rest * samples } else { rest.max(cost.rest) };
         self.rest = with(self.rest);
-        if !job.is_open_ended() {
+        if !prepared.is_open_ended() {
             self.given_rest = with(self.given_rest);
         }
     }
 
-    pub(super) fn room(self, delivery: Delivery, plan: &RequestBudget, max_sequences: usize) -> Result<Room, ApiError> {
+    pub(super) fn quota(
+        self,
+        delivery: Delivery,
+        plan: &RequestBudget,
+        max_sequences: usize,
+    ) -> Result<OutputQuota, ApiError> {
         let (Self { choices, mut kept, mut running, rest, given_rest }, pool) = (self, plan.output_bytes);
         // A limit that the user gave is kept, so if the growth pool cannot see it through, it is reserved at the start.
         let is_prepaid = rest > plan.growth_bytes();
@@ -87,11 +99,11 @@ impl Needs {
         // Half is left for others.
         let for_lanes = (most.0 - kept.0).min(pool.0 / 2);
         let most_lanes = ((for_lanes / running.max(least_lane).0) as usize).clamp(1, choices.min(max_sequences));
-        Ok(Room { most_lanes, is_prepaid, rest, kept, running, least_lane, pool })
+        Ok(OutputQuota { most_lanes, is_prepaid, rest, kept, running, least_lane, pool })
     }
 }
 
-impl Room {
+impl OutputQuota {
     pub(super) fn size(&self, lanes: usize) -> Bytes {
         if lanes == 0 { Bytes(0) } else { (self.kept + self.running * lanes).max(self.least_lane * lanes) }
     }
@@ -116,25 +128,26 @@ mod tests {
     };
 
     /// Its most lanes, and its size with them all.
-    fn room(needs: Needs) -> Option<(usize, Bytes)> {
-        needs.room(Delivery::Whole, &PLAN, 64).ok().map(|room| (room.most_lanes, room.size(room.most_lanes)))
+    fn quota(needs: OutputNeeds) -> Option<(usize, Bytes)> {
+        needs.quota(Delivery::Whole, &PLAN, 64).ok().map(|quota| (quota.most_lanes, quota.size(quota.most_lanes)))
     }
 
     #[test]
     fn lanes_are_bounded_by_the_choices_the_sequences_and_half_the_pool() {
-        let room = |choices, kept, running| room(Needs { choices, kept, running, ..Needs::default() });
-        assert_eq!(room(3, Bytes(0), Bytes(1)), Some((3, Bytes::kib(96))));
-        assert_eq!(room(9000, Bytes(0), Bytes(1)), Some((64, Bytes::mib(2))));
-        assert_eq!(room(9000, Bytes(0), Bytes::mib(4)), Some((4, Bytes::mib(16))));
-        assert_eq!(room(9000, Bytes::mib(25), Bytes::mib(4)), Some((1, Bytes::mib(29))));
-        assert_eq!(room(9000, Bytes::mib(27), Bytes::mib(4)), None);
+        let quota = |choices, kept, running| quota(OutputNeeds { choices, kept, running, ..OutputNeeds::default() });
+        assert_eq!(quota(3, Bytes(0), Bytes(1)), Some((3, Bytes::kib(96))));
+        assert_eq!(quota(9000, Bytes(0), Bytes(1)), Some((64, Bytes::mib(2))));
+        assert_eq!(quota(9000, Bytes(0), Bytes::mib(4)), Some((4, Bytes::mib(16))));
+        assert_eq!(quota(9000, Bytes::mib(25), Bytes::mib(4)), Some((1, Bytes::mib(29))));
+        assert_eq!(quota(9000, Bytes::mib(27), Bytes::mib(4)), None);
     }
 
     #[test]
     fn only_a_given_limit_that_the_growth_pool_cannot_hold_is_reserved_at_the_start() {
         let size = |rest, given_rest| {
             let (rest, given_rest) = (Bytes::mib(rest), Bytes::mib(given_rest));
-            room(Needs { choices: 1, kept: Bytes::mib(1), rest, given_rest, ..Needs::default() }).map(|room| room.1)
+            quota(OutputNeeds { choices: 1, kept: Bytes::mib(1), rest, given_rest, ..OutputNeeds::default() })
+                .map(|quota| quota.1)
         };
         assert_eq!([size(16, 16), size(17, 17), size(99, 0)], [1, 18, 1].map(|mib| Some(Bytes::mib(mib))));
         assert_eq!(size(30, 30), None);

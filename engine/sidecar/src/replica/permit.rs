@@ -12,7 +12,7 @@ use crate::error::ApiError;
 use crate::text::Usage;
 
 /// One open request's place, and its share of the output budget once it has one.
-pub(crate) struct Ticket {
+pub(crate) struct Permit {
     /// What is counted if the client leaves.
     pub meter: Meter,
     pub owner: Owner,
@@ -23,7 +23,7 @@ pub(crate) struct Ticket {
     log: Option<Arc<Entry>>,
 }
 
-impl Ticket {
+impl Permit {
     pub(super) fn new(replica: Arc<Replica>, owner: Owner, place: Reservation) -> Self {
         Self { meter: Meter::default(), owner, replica, is_due: false, held: vec![place], log: Entry::current() }
     }
@@ -67,7 +67,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Permit {
     fn drop(&mut self) {
         if self.is_due {
             let usage = *self.meter.usage();
