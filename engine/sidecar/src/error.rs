@@ -1,6 +1,8 @@
 //! Every way that a request can fail, and the one place that gives each its status.
 
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use plimsoll_http::{Dialect, ErrorBody, ErrorClass};
 use plimsoll_plan::Bytes;
 use plimsoll_protocol::{Failure, Reason, Refusal};
 
@@ -50,30 +52,47 @@ impl ApiError {
     }
 
     /// The status, and a name for programs and metrics.
-    pub(crate) fn class(&self) -> (StatusCode, &'static str) {
+    pub(crate) fn class(&self) -> ErrorClass {
         match self {
-            Self::Invalid { .. } => (StatusCode::BAD_REQUEST, "invalid_request_error"),
-            Self::TooLong(_) => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
-            Self::ConstraintFailed(_) => (StatusCode::BAD_REQUEST, "constraint_failed"),
-            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "authentication_error"),
-            Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, "model_not_found"),
-            Self::UnknownRoute(_) => (StatusCode::NOT_FOUND, "route_not_found"),
-            Self::WrongMethod(_) => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
-            Self::BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
-            Self::BodyTimedOut(_) => (StatusCode::REQUEST_TIMEOUT, "body_timed_out"),
-            Self::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
-            Self::NotReady(_) => (StatusCode::SERVICE_UNAVAILABLE, "not_ready"),
-            Self::MemoryPressure(_) => (StatusCode::SERVICE_UNAVAILABLE, "memory_pressure"),
-            Self::WorkerDied(_) | Self::ShutDown => (StatusCode::SERVICE_UNAVAILABLE, "worker_died"),
-            // Not a 5xx, which clients and proxies would send again, to kill the next replica.
-            Self::KilledWorker { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "request_killed_worker"),
-            Self::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
+            Self::Invalid { .. } => ErrorClass::INVALID,
+            Self::TooLong(_) => ErrorClass::new(StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            Self::ConstraintFailed(_) => ErrorClass::new(StatusCode::BAD_REQUEST, "constraint_failed"),
+            Self::Unauthorized => ErrorClass::new(StatusCode::UNAUTHORIZED, "authentication_error"),
+            Self::UnknownModel { .. } => ErrorClass::UNKNOWN_MODEL,
+            Self::UnknownRoute(_) => ErrorClass::UNKNOWN_ROUTE,
+            Self::WrongMethod(_) => ErrorClass::WRONG_METHOD,
+            Self::BodyTooLarge(_) => ErrorClass::BODY_TOO_LARGE,
+            Self::BodyTimedOut(_) => ErrorClass::BODY_TIMED_OUT,
+            Self::Overloaded(_) => ErrorClass::OVERLOADED,
+            Self::NotReady(_) => ErrorClass::NOT_READY,
+            Self::MemoryPressure(_) => ErrorClass::MEMORY_PRESSURE,
+            Self::WorkerDied(_) | Self::ShutDown => ErrorClass::WORKER_DIED,
+            Self::KilledWorker { .. } => ErrorClass::KILLED_WORKER,
+            Self::Internal(_) => ErrorClass::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
         }
     }
 
-    /// Whether the same request may well succeed soon.
-    pub(crate) fn is_worth_retrying(&self) -> bool {
-        matches!(self.class().0, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
+    /// As a client of `dialect` is told it. TGI has statuses and names of its own for some.
+    pub(crate) fn body(&self, dialect: Dialect) -> ErrorBody<'_> {
+        let class = self.class();
+        let class = match (dialect, class.status) {
+            (Dialect::Tgi, StatusCode::BAD_REQUEST) => ErrorClass::new(StatusCode::UNPROCESSABLE_ENTITY, "validation"),
+            (Dialect::Tgi, StatusCode::PAYLOAD_TOO_LARGE) => ErrorClass::new(class.status, "validation"),
+            (Dialect::Tgi, StatusCode::INTERNAL_SERVER_ERROR) => {
+                ErrorClass::new(StatusCode::FAILED_DEPENDENCY, "generation")
+            }
+            _ => class,
+        };
+        let parameter = match self {
+            Self::Invalid { parameter, .. } => parameter.as_deref(),
+            Self::UnknownModel { .. } => Some("model"),
+            _ => None,
+        };
+        ErrorBody { dialect, class, message: self.to_string(), parameter }
+    }
+
+    pub(crate) fn response(&self, dialect: Dialect) -> Response {
+        self.body(dialect).into_response()
     }
 }
 

@@ -62,7 +62,7 @@ pub fn request(input: &[u8]) {
     let converted = [tokenize::tokenize, tokenize::detokenize]
         .map(|convert| convert(&fields, &MODEL, &limits, Bytes::mib(1)).err());
     for error in parsers.map(|parse| parse(&fields, &MODEL).err()).into_iter().chain(converted).flatten() {
-        assert!(error.class().0.is_client_error(), "{error}");
+        assert!(error.class().status.is_client_error(), "{error}");
     }
 }
 

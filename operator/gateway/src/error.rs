@@ -1,11 +1,9 @@
 //! Every way that the gateway itself refuses a request, and the one place that gives each its status.
 
-use axum::Json;
 use axum::response::{IntoResponse, Response};
-use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
-use http::{HeaderValue, StatusCode};
+use http::StatusCode;
+use plimsoll_http::{Dialect, ErrorBody, ErrorClass};
 use plimsoll_plan::Bytes;
-use serde_json::json;
 
 use crate::ModelId;
 
@@ -38,14 +36,6 @@ pub(crate) enum Error {
     BrokenOff(u32, String),
 }
 
-/// TGI's clients read errors of their own shape. SGLang's read OpenAI's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Dialect {
-    #[default]
-    OpenAi,
-    Tgi,
-}
-
 /// The text is the client's, so only so much of it is repeated.
 fn clipped(text: &str) -> String {
     text[..text.floor_char_boundary(256)].into()
@@ -61,36 +51,23 @@ impl Error {
     }
 
     /// The status, and a name for programs and logs.
-    pub fn class(&self) -> (StatusCode, &'static str) {
+    pub fn class(&self) -> ErrorClass {
         match self {
-            Self::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid_request_error"),
-            Self::WrongKey(_) => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
-            Self::UnknownRoute(_) => (StatusCode::NOT_FOUND, "route_not_found"),
-            Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, "model_not_found"),
-            Self::WrongMethod(_) => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
-            Self::BodyTimedOut(_) => (StatusCode::REQUEST_TIMEOUT, "body_timed_out"),
-            Self::BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
-            Self::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
-            Self::BrokenOff(..) => (StatusCode::BAD_GATEWAY, "replica_failed"),
-            Self::KeyUnchecked(..) => (StatusCode::SERVICE_UNAVAILABLE, "key_unchecked"),
-            Self::NotReady(_) => (StatusCode::SERVICE_UNAVAILABLE, "not_ready"),
+            Self::Invalid(_) => ErrorClass::INVALID,
+            Self::WrongKey(_) => ErrorClass::new(StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::UnknownRoute(_) => ErrorClass::UNKNOWN_ROUTE,
+            Self::UnknownModel { .. } => ErrorClass::UNKNOWN_MODEL,
+            Self::WrongMethod(_) => ErrorClass::WRONG_METHOD,
+            Self::BodyTimedOut(_) => ErrorClass::BODY_TIMED_OUT,
+            Self::BodyTooLarge(_) => ErrorClass::BODY_TOO_LARGE,
+            Self::Overloaded(_) => ErrorClass::OVERLOADED,
+            Self::BrokenOff(..) => ErrorClass::new(StatusCode::BAD_GATEWAY, "replica_failed"),
+            Self::KeyUnchecked(..) => ErrorClass::new(StatusCode::SERVICE_UNAVAILABLE, "key_unchecked"),
+            Self::NotReady(_) => ErrorClass::NOT_READY,
         }
     }
 
     pub fn response(&self, dialect: Dialect) -> Response {
-        let ((status, name), message) = (self.class(), self.to_string());
-        let body = match dialect {
-            Dialect::OpenAi => {
-                json!({"error": {"message": message, "type": name, "param": null, "code": status.as_u16()}})
-            }
-            Dialect::Tgi => json!({"error": message, "error_type": name}),
-        };
-        let mut response = (status, Json(body)).into_response();
-        response.headers_mut().extend(match status.as_u16() {
-            401 => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
-            429 | 503 => Some((RETRY_AFTER, HeaderValue::from_static("1"))),
-            _ => None,
-        });
-        response
+        ErrorBody { dialect, class: self.class(), message: self.to_string(), parameter: None }.into_response()
     }
 }

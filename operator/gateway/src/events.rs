@@ -2,12 +2,23 @@
 
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode};
+use plimsoll_http::ErrorClass;
 use serde_json::Value;
 
 /// Enough of a line to tell an error by.
 const OPENING: usize = 32;
 /// The pod may run any image, so what is kept of its stream is bounded like any other input.
 pub(crate) const MAX_KEPT: usize = 16 << 10;
+
+/// TGI's errors have no code, so their names must give it.
+const TGI_CLASSES: [ErrorClass; 6] = [
+    ErrorClass::new(StatusCode::UNPROCESSABLE_ENTITY, "validation"),
+    ErrorClass::KILLED_WORKER,
+    ErrorClass::OVERLOADED,
+    ErrorClass::NOT_READY,
+    ErrorClass::MEMORY_PRESSURE,
+    ErrorClass::WORKER_DIED,
+];
 
 pub(crate) fn is_stream(headers: &HeaderMap) -> bool {
     headers.get(CONTENT_TYPE).is_some_and(|value| value.as_bytes().starts_with(b"text/event-stream"))
@@ -69,13 +80,9 @@ impl Failure {
         let event: Value = serde_json::from_slice(data).unwrap_or_default();
         let kind = event["error"]["type"].as_str().or(event["error_type"].as_str()).unwrap_or("replica_failed");
         let code = event["error"]["code"].as_u64().filter(|code| (400..600).contains(code));
-        // TGI's errors have no code.
-        let status = code.and_then(|code| StatusCode::from_u16(code as u16).ok()).unwrap_or(match kind {
-            "validation" | "request_killed_worker" => StatusCode::UNPROCESSABLE_ENTITY,
-            "overloaded" => StatusCode::TOO_MANY_REQUESTS,
-            "not_ready" | "memory_pressure" | "worker_died" => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        });
+        let by_name = TGI_CLASSES.iter().find(|class| class.name == kind).map(|class| class.status);
+        let status = code.and_then(|code| StatusCode::from_u16(code as u16).ok()).or(by_name);
+        let status = status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         Self { status, kind: kind[..kind.floor_char_boundary(64)].into() }
     }
 }

@@ -9,11 +9,12 @@ use futures::FutureExt;
 use http::header::{CONTENT_LENGTH, HOST};
 use http::request::Parts;
 use http::{Method, Request};
-use serde_json::{Value, json};
+use plimsoll_http::{Dialect, model_card, model_list};
+use serde_json::Value;
 use tokio::sync::oneshot;
 
 use crate::directory::rank;
-use crate::error::{Dialect, Error};
+use crate::error::Error;
 use crate::forward::{KeepAlive, Outgoing, forward};
 use crate::model::{Listing, Model};
 use crate::peek::{Peek, renamed};
@@ -55,8 +56,8 @@ async fn answer(
     keep_alive: KeepAlive,
 ) -> (Response, Dialect) {
     let reply = reply(&gateway, head, body, &mut record, keep_alive).await.unwrap_or_else(|error| {
-        let (status, kind) = error.class();
-        record.fail(status, kind);
+        let class = error.class();
+        record.fail(class.status, class.name);
         Reply::Own(error.response(record.dialect))
     });
     let dialect = record.dialect;
@@ -161,10 +162,9 @@ fn decoded(name: &str) -> String {
 }
 
 fn card(name: &str, listing: &Listing) -> Value {
-    let (created, context) = (listing.created, listing.max_context);
-    json!({"id": name, "object": "model", "created": created, "owned_by": "plimsoll", "max_model_len": context})
+    model_card(name, listing.created, listing.max_context)
 }
 
 fn catalogue(cards: impl Iterator<Item = Value>) -> Response {
-    Json(json!({"object": "list", "data": Value::from_iter(cards)})).into_response()
+    Json(model_list(cards)).into_response()
 }

@@ -7,9 +7,9 @@ use axum::response::Response;
 use futures::future::BoxFuture;
 use futures::{StreamExt, stream};
 use http::HeaderMap;
+use plimsoll_http::Dialect;
 use tokio::time::timeout;
 
-use crate::error::Dialect;
 use crate::events::{MAX_KEPT, is_stream};
 
 /// As often as a replica sends its own.
@@ -36,7 +36,7 @@ async fn as_events(response: Response, dialect: Dialect) -> Body {
     if is_stream(response.headers()) {
         return response.into_body();
     }
-    let done = if dialect == Dialect::Tgi { "" } else { "data: [DONE]\n\n" };
+    let done = dialect.end_of_stream().map(|data| format!("data: {data}\n\n")).unwrap_or_default();
     let event = to_bytes(response.into_body(), MAX_KEPT).await.map(|json| {
         let line = String::from_utf8_lossy(&json).replace(['\r', '\n'], " ");
         format!("data: {line}\n\n{done}")

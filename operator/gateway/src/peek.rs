@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use plimsoll_http::Dialect;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::error::{Dialect, Error};
+use crate::error::Error;
 use crate::prefix::Prefixes;
 
 #[derive(Default, Deserialize)]
@@ -61,6 +62,7 @@ impl<'a> Peek<'a> {
         Prefixes::of((Vec::from_iter(plimsoll_http::presented_keys(headers)), salts), self.prompt())
     }
 
+    /// SGLang's clients read OpenAI's errors.
     pub fn dialect(&self) -> Dialect {
         if self.inputs.is_some() { Dialect::Tgi } else { Dialect::OpenAi }
     }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
+use plimsoll_http::Dialect;
 use plimsoll_telemetry::{CLIENT_LEFT, RequestId, logged_path};
 
-use crate::error::Dialect;
 use crate::metrics::Metrics;
 use crate::model::{Model, ModelId};
 

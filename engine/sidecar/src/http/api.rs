@@ -15,9 +15,9 @@ use super::admin;
 use super::body::Incoming;
 use super::handlers::{convert, generate};
 use crate::config::Options;
-use crate::dialect::common::{Dialect, Fields, ModelPath, Parsed, Parser};
+use crate::dialect::common::{Fields, ModelPath, Parsed, Parser};
 use crate::dialect::tokenize::{self, Converter};
-use crate::dialect::{openai, sglang, tgi};
+use crate::dialect::{self, openai, sglang, tgi};
 use crate::error::ApiError;
 use crate::keys::KeyName;
 use crate::replica::Replica;
@@ -82,7 +82,7 @@ fn sglang_or_tgi(fields: &Fields, _: &TextModel) -> Parsed {
 pub(super) async fn refuse(uri: &Uri, body: Body, error: ApiError) -> Response {
     let mut body = Incoming::from(body);
     let error = body.refuse(error).await;
-    Dialect::of(uri.path(), body.opening()).refuse(&error)
+    error.response(dialect::detect(uri.path(), body.opening()))
 }
 
 #[cfg(test)]

@@ -10,7 +10,8 @@ use plimsoll_protocol::KeyId;
 use super::admission::{admit, model_name, receive};
 use super::body::Incoming;
 use super::send;
-use crate::dialect::common::{Dialect, Fields, Parser};
+use crate::dialect;
+use crate::dialect::common::{Fields, Parser};
 use crate::dialect::tokenize::Converter;
 use crate::error::ApiError;
 use crate::keys::KeyName;
@@ -47,6 +48,6 @@ pub(super) async fn convert(
 }
 
 fn refuse(replica: &Replica, path: &str, body: &Incoming, error: &ApiError) -> Response {
-    replica.metrics.count_refusal(error.class().1);
-    Dialect::of(path, body.opening()).refuse(error)
+    replica.metrics.count_refusal(error.class().name);
+    error.response(dialect::detect(path, body.opening()))
 }

@@ -2,9 +2,8 @@
 
 use axum::Router;
 use axum::extract::{Request, State};
-use axum::http::header::WWW_AUTHENTICATE;
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use plimsoll_http::presented_keys;
 
 use super::api::refuse;
@@ -24,7 +23,7 @@ async fn require(State(keys): State<Option<Keys>>, mut request: Request, next: N
     };
     let Some(name) = name else {
         let (head, body) = request.into_parts();
-        return ([(WWW_AUTHENTICATE, "Bearer")], refuse(&head.uri, body, ApiError::Unauthorized).await).into_response();
+        return refuse(&head.uri, body, ApiError::Unauthorized).await;
     };
     Entry::current().inspect(|entry| _ = entry.key.set(name.clone()));
     request.extensions_mut().insert(name);

@@ -10,7 +10,7 @@ use axum::response::{AppendHeaders, IntoResponse, Response, Sse};
 use futures::{StreamExt, stream};
 
 use crate::answer::Answer;
-use crate::dialect::common::{Dialect, Reply};
+use crate::dialect::common::Reply;
 use crate::error::ApiError;
 use crate::request::Delivery;
 use crate::text::Delta;
@@ -31,14 +31,14 @@ pub(super) async fn respond(answer: Answer, reply: Box<dyn Reply>) -> Response {
     let dialect = reply.dialect();
     let sender = Sender { answer, reply, so_far: HashMap::new() };
     if sender.answer.delivery() == Delivery::Whole {
-        return sender.whole().await.unwrap_or_else(|error| dialect.refuse(&error));
+        return sender.whole().await.unwrap_or_else(|error| error.response(dialect));
     }
     // The status has been sent by the time of an error, so that is an event too.
     let events = stream::unfold(Some(sender), move |sender| async move {
         let next = sender?.next_events().await;
-        Some(next.unwrap_or_else(|error| (vec![dialect.word(&error).1.to_string()], None)))
+        Some(next.unwrap_or_else(|error| (vec![error.body(dialect).json().to_string()], None)))
     });
-    let done = (dialect != Dialect::Tgi).then(|| "[DONE]".to_owned());
+    let done = dialect.end_of_stream().map(str::to_owned);
     let events = events.flat_map(stream::iter).chain(stream::iter(done));
     let events = Sse::new(events.map(|data| Ok::<_, Infallible>(Event::default().data(data))));
     // Or nginx would hold the events back.

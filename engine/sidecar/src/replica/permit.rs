@@ -55,7 +55,7 @@ impl Permit {
         if let (Some(log), None) = (&self.log, error) {
             self.replica.metrics.whole_request.observe(log.arrived.elapsed().as_secs_f64());
         }
-        self.end(usage, error.map_or("ok", |error| error.class().1));
+        self.end(usage, error.map_or("ok", |error| error.class().name));
     }
 
     fn end(&mut self, usage: Usage, outcome: &'static str) {

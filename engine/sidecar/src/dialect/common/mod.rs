@@ -1,14 +1,13 @@
-//! What the dialects share: reading fields, writing JSON, and the shapes of errors.
+//! What the dialects share: reading fields, writing JSON, and the form of a reply.
 
 mod constraint;
-mod errors;
 mod fields;
 pub(crate) mod json;
 mod parameters;
 
 pub(crate) use constraint::{Form, at_most_one};
-pub(crate) use errors::Dialect;
 pub(crate) use fields::{Fields, TreeBudget, Unsupported, decode};
+use plimsoll_http::Dialect;
 use plimsoll_plan::Limits;
 
 use crate::answer::Answer;

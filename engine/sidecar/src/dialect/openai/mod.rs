@@ -13,24 +13,24 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::response::Response;
-use serde_json::{Value, json};
+use plimsoll_http::{Dialect, model_card, model_list};
+use serde_json::Value;
 
-use crate::dialect::common::Dialect;
 use crate::replica::Replica;
 
 pub(crate) async fn models(State(replica): State<Arc<Replica>>) -> Json<Value> {
-    Json(json!({"object": "list", "data": replica.names.iter().map(|name| card(&replica, name)).collect::<Value>()}))
+    Json(model_list(replica.names.iter().map(|name| card(&replica, name))))
 }
 
 pub(crate) async fn model(
     State(replica): State<Arc<Replica>>,
     Path(name): Path<String>,
 ) -> Result<Json<Value>, Response> {
-    let name = replica.resolve_name(Some(&name)).map_err(|error| Dialect::OpenAi.refuse(&error))?;
+    let name = replica.resolve_name(Some(&name)).map_err(|error| error.response(Dialect::OpenAi))?;
     Ok(Json(card(&replica, &name)))
 }
 
 fn card(replica: &Replica, name: &str) -> Value {
-    let context = replica.report().plan.map(|plan| plan.limits.max_context);
-    json!({"id": name, "object": "model", "created": replica.started.as_second(), "owned_by": "plimsoll", "max_model_len": context})
+    let context = replica.report().plan.map(|plan| plan.limits.max_context.0 as i64);
+    model_card(name, replica.started.as_second(), context)
 }

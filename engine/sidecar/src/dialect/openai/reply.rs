@@ -1,6 +1,7 @@
 //! The JSON of an answer, whole or in chunks.
 
 use plimsoll_checkpoint::Tokenizer;
+use plimsoll_http::Dialect;
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::TokenId;
 use serde::Serialize;
@@ -9,7 +10,7 @@ use serde_json::{Value, json};
 use super::logprobs;
 use crate::answer::Answer;
 use crate::dialect::common::json::{self, Array};
-use crate::dialect::common::{Dialect, Fields, Reply};
+use crate::dialect::common::{Fields, Reply};
 use crate::error::ApiError;
 use crate::request::Settings;
 use crate::text::{Delta, FinishReason, Usage};

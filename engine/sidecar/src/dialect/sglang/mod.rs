@@ -9,9 +9,10 @@ use axum::extract::State;
 use axum::response::Response;
 use axum::{Extension, Json};
 pub(crate) use parameters::parse;
+use plimsoll_http::Dialect;
 use serde_json::{Value, json};
 
-use crate::dialect::common::{Dialect, ModelPath, planned_limits};
+use crate::dialect::common::{ModelPath, planned_limits};
 use crate::keys::KeyName;
 use crate::replica::Replica;
 
@@ -35,7 +36,7 @@ pub(crate) async fn server_info(
     State(replica): State<Arc<Replica>>,
     Extension(ModelPath(path)): Extension<ModelPath>,
 ) -> Result<Json<Value>, Response> {
-    let (limits, _) = planned_limits(&replica).map_err(|error| Dialect::Sglang.refuse(&error))?;
+    let (limits, _) = planned_limits(&replica).map_err(|error| error.response(Dialect::Sglang))?;
     Ok(Json(json!({
         "model_path": path,
         "served_model_name": replica.names.first(),
@@ -52,7 +53,7 @@ pub(crate) async fn flush_cache(
     State(replica): State<Arc<Replica>>,
     Extension(key): Extension<KeyName>,
 ) -> Result<&'static str, Response> {
-    let (serving, _permit) = replica.open_request(key.id()).map_err(|error| Dialect::Sglang.refuse(&error))?;
+    let (serving, _permit) = replica.open_request(key.id()).map_err(|error| error.response(Dialect::Sglang))?;
     serving.link.shed();
     Ok("The prefix cache is flushed as soon as no request is open.\n")
 }

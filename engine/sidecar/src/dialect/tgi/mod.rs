@@ -9,10 +9,11 @@ use axum::extract::State;
 use axum::response::Response;
 use axum::{Extension, Json};
 pub(crate) use parameters::{Mode, parse};
+use plimsoll_http::Dialect;
 use serde_json::{Value, json};
 
 use crate::config::TEXT_THREADS;
-use crate::dialect::common::{Dialect, ModelPath, planned_limits};
+use crate::dialect::common::{ModelPath, planned_limits};
 use crate::replica::Replica;
 use crate::request::{MAX_CHOICES, MAX_PROMPTS};
 use crate::text::StopStrings;
@@ -21,7 +22,7 @@ pub(crate) async fn info(
     State(replica): State<Arc<Replica>>,
     Extension(ModelPath(path)): Extension<ModelPath>,
 ) -> Result<Json<Value>, Response> {
-    let (limits, max_open) = planned_limits(&replica).map_err(|error| Dialect::Tgi.refuse(&error))?;
+    let (limits, max_open) = planned_limits(&replica).map_err(|error| error.response(Dialect::Tgi))?;
     Ok(Json(json!({
         "model_id": path,
         "model_sha": null,

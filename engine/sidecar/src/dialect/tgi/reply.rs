@@ -3,14 +3,15 @@
 use std::time::Instant;
 
 use plimsoll_checkpoint::Tokenizer;
+use plimsoll_http::Dialect;
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::{Scored, TokenId};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::answer::Answer;
+use crate::dialect::common::Reply;
 use crate::dialect::common::json::{self, Array};
-use crate::dialect::common::{Dialect, Reply};
 use crate::text::{Delta, FinishReason, Placed};
 
 pub(super) struct Generated {
