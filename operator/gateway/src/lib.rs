@@ -1,34 +1,23 @@
 //! The gateway: one address for all models, which holds a request while its model has no replica to take it.
 //!
 //! ```text
-//! server ─► handle ─► route, body, peek ─► forward ─► choose ─► Replica ─► relay ─► the client
-//!                           │                 │ no replica
-//!                           ▼                 ▼
-//! cluster::watch ─────► Directory         hold ─► key ─► HeldRequests ─► cluster::lease ─► the operator
+//! server ─► request ─► proxy ─► balance ─► a replica ─► proxy::relay ─► the client
+//!              │         │ no replica
+//!              ▼         ▼
+//! cluster ─► directory  hold ─► HeldRequests ─► cluster::lease ─► the operator
 //! ```
 //!
 //! Only `cluster` knows Kubernetes. A [`Gateway`] is told of models and replicas through its [`Directory`], and says
 //! what it holds through [`Gateway::held_requests`]. Gateways share nothing, so any number can run.
 
-mod body;
-mod choose;
+mod balance;
 pub mod cluster;
 mod directory;
 mod error;
-mod events;
-mod forward;
-mod handle;
 mod hold;
-mod keep_alive;
-mod key;
 mod metrics;
-mod model;
-mod peek;
-mod prefix;
-mod record;
-mod relay;
-mod replica;
-mod route;
+mod proxy;
+mod request;
 mod server;
 mod settings;
 
@@ -36,10 +25,12 @@ use std::sync::Arc;
 
 use tokio::sync::{Notify, Semaphore, watch};
 
+use crate::balance::prefix;
 pub use crate::directory::Directory;
-pub use crate::key::{KeyChecker, KeyState};
-pub use crate::model::{Listing, ModelId};
-pub use crate::replica::Endpoint;
+pub use crate::directory::model::{Listing, ModelId};
+use crate::directory::replica;
+pub use crate::directory::replica::Endpoint;
+pub use crate::hold::key::{KeyChecker, KeyState};
 pub use crate::server::Stage;
 pub use crate::settings::Settings;
 

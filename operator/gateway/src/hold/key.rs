@@ -13,8 +13,8 @@ use jiff::{SignedDuration, Timestamp};
 use plimsoll_api::{ApiKeys, HeldRequests};
 use tokio::time::{Instant, timeout};
 
+use crate::directory::model::ModelState;
 use crate::error::Error;
-use crate::model::Model;
 use crate::{Gateway, lock};
 
 const FRESH_FOR: SignedDuration = SignedDuration::from_secs(HeldRequests::KEY_CHECK_SECONDS);
@@ -57,7 +57,7 @@ impl KeyChecker {
 }
 
 /// Waits for a checker if there is none, and asks it.
-pub(crate) async fn check(gateway: &Gateway, model: &Model, headers: &HeaderMap) -> Result<(), Error> {
+pub(crate) async fn check(gateway: &Gateway, model: &ModelState, headers: &HeaderMap) -> Result<(), Error> {
     let (mut view, mut silent_since) = (model.view.subscribe(), None);
     loop {
         let listing = model.listing()?;
@@ -89,7 +89,7 @@ fn is_fresh(time: Timestamp) -> bool {
     Timestamp::now().duration_since(time) < FRESH_FOR
 }
 
-fn ask_for_checker(gateway: &Gateway, model: &Model) {
+fn ask_for_checker(gateway: &Gateway, model: &ModelState) {
     let mut asked = lock(&model.checker_asked);
     if !asked.is_some_and(is_fresh) {
         // The status stores whole seconds.

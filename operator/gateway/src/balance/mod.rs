@@ -1,5 +1,7 @@
 //! Which replica gets a request.
 
+pub(crate) mod prefix;
+
 use std::cmp::Reverse;
 
 /// How many more requests than the idlest a replica may have, and still be chosen for its cache. Without a bound, one
@@ -8,7 +10,8 @@ const SLACK: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Candidate {
-    pub load: usize,
+    /// Its open requests, from any gateway.
+    pub in_flight: usize,
     pub is_under_pressure: bool,
     /// How much of the prompt this gateway has sent it before.
     pub known_chunks: usize,
@@ -18,11 +21,13 @@ pub(crate) struct Candidate {
 
 /// The index of the best, unless there are none.
 pub(crate) fn choose(candidates: &[Candidate]) -> Option<usize> {
-    let (is_under_pressure, least) = candidates.iter().map(|it| (it.is_under_pressure, it.load)).min()?;
+    let (is_under_pressure, least) = candidates.iter().map(|it| (it.is_under_pressure, it.in_flight)).min()?;
     let most = if is_under_pressure { least } else { least.saturating_add(SLACK.max(least / 4)) };
-    let fit =
-        candidates.iter().enumerate().filter(|(_, it)| it.is_under_pressure == is_under_pressure && it.load <= most);
-    let merit = |it: &Candidate| (it.known_chunks, it.rank.filter(|_| it.known_chunks == 0), Reverse(it.load));
+    let fit = candidates
+        .iter()
+        .enumerate()
+        .filter(|(_, it)| it.is_under_pressure == is_under_pressure && it.in_flight <= most);
+    let merit = |it: &Candidate| (it.known_chunks, it.rank.filter(|_| it.known_chunks == 0), Reverse(it.in_flight));
     fit.max_by_key(|(_, it)| merit(it)).map(|(index, _)| index)
 }
 
@@ -30,8 +35,8 @@ pub(crate) fn choose(candidates: &[Candidate]) -> Option<usize> {
 mod tests {
     use super::*;
 
-    fn with(load: usize, known_chunks: usize) -> Candidate {
-        Candidate { load, known_chunks, ..Candidate::default() }
+    fn with(in_flight: usize, known_chunks: usize) -> Candidate {
+        Candidate { in_flight, known_chunks, ..Candidate::default() }
     }
 
     fn pressed(candidate: Candidate) -> Candidate {

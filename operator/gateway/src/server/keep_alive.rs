@@ -10,7 +10,7 @@ use http::HeaderMap;
 use plimsoll_http::Dialect;
 use tokio::time::timeout;
 
-use crate::events::{MAX_KEPT, is_stream};
+use crate::proxy::events::{MAX_KEPT, is_stream};
 
 /// As often as a replica sends its own.
 const EVERY: Duration = Duration::from_secs(5);

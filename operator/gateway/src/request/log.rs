@@ -7,10 +7,13 @@ use http::StatusCode;
 use plimsoll_http::Dialect;
 use plimsoll_telemetry::{CLIENT_LEFT, RequestId, logged_path};
 
+use crate::directory::model::{ModelId, ModelState};
 use crate::metrics::Metrics;
-use crate::model::{Model, ModelId};
 
-pub(crate) struct Record {
+/// Users filter these lines by it, in `RUST_LOG`.
+const TARGET: &str = "plimsoll_gateway::record";
+
+pub(crate) struct RequestLog {
     pub id: RequestId,
     pub metrics: Arc<Metrics>,
     pub dialect: Dialect,
@@ -28,7 +31,7 @@ pub(crate) struct Record {
     retries: u32,
 }
 
-impl Record {
+impl RequestLog {
     pub fn new(head: &http::request::Parts, unrouted: &Arc<Metrics>) -> Self {
         Self {
             id: RequestId::of(&head.headers),
@@ -47,7 +50,7 @@ impl Record {
         }
     }
 
-    pub fn is_for(&mut self, model: &Model) {
+    pub fn is_for(&mut self, model: &ModelState) {
         (self.model, self.metrics) = (Some(model.id.clone()), model.metrics().clone());
     }
 
@@ -66,7 +69,8 @@ impl Record {
     pub fn passed_over(&mut self, cause: &'static str) {
         self.retries += 1;
         self.metrics.retries.with_label_values(&[cause]).inc();
-        tracing::debug!(request_id = self.id.as_str(), replica = self.replica, cause, "a replica was passed over");
+        let request_id = self.id.as_str();
+        tracing::debug!(target: TARGET, request_id, replica = self.replica, cause, "a replica was passed over");
     }
 
     /// Only the first failure counts, since others may follow from it.
@@ -82,7 +86,7 @@ impl Record {
     }
 }
 
-impl Drop for Record {
+impl Drop for RequestLog {
     fn drop(&mut self) {
         self.end_hold();
         let status = self.status.map_or(CLIENT_LEFT, |status| status.as_u16());
@@ -91,6 +95,7 @@ impl Drop for Record {
             self.metrics.hold.observe(self.held.as_secs_f64());
         }
         tracing::info!(
+            target: TARGET,
             request_id = self.id.as_str(),
             method = self.method.as_str(),
             path = self.path,

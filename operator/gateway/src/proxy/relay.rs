@@ -1,4 +1,4 @@
-//! Passes a replica's answer on, each piece as it comes. A client that does not read holds back only its own.
+//! Passes a replica's answer on, each chunk as it comes. A client that does not read holds back only its own.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -12,14 +12,14 @@ use http::header::{
 use http::{HeaderMap, HeaderName, StatusCode};
 use hyper::body::{Body, Frame, Incoming};
 
-use crate::events::{Events, is_stream};
-use crate::record::Record;
-use crate::replica::{Open, Replica};
+use crate::directory::replica::{Open, Replica};
+use crate::proxy::events::{Events, is_stream};
+use crate::request::log::RequestLog;
 
 const REPLICA: HeaderName = HeaderName::from_static("x-plimsoll-replica");
 
-/// An answer that has begun.
-pub(crate) struct Answer {
+/// A replica's response that has begun.
+pub(crate) struct UpstreamResponse {
     pub head: http::response::Parts,
     pub first: Option<Frame<Bytes>>,
     pub rest: Incoming,
@@ -28,7 +28,7 @@ pub(crate) struct Answer {
     pub open: Open,
 }
 
-impl Answer {
+impl UpstreamResponse {
     /// That of its head, unless it is a stream that opens with an error.
     pub fn status(&self) -> StatusCode {
         self.events.as_ref().and_then(|events| events.failure.as_ref()).map_or(self.head.status, |it| it.status)
@@ -55,11 +55,14 @@ pub(crate) fn headers_for_client(mut headers: HeaderMap, replica: &Replica) -> H
     headers
 }
 
-pub(crate) fn relay(Answer { head, first, rest, events, open }: Answer, mut record: Record) -> Response {
+pub(crate) fn relay(
+    UpstreamResponse { head, first, rest, events, open }: UpstreamResponse,
+    mut log: RequestLog,
+) -> Response {
     let headers = headers_for_client(head.headers, &open.0);
-    record.begin();
-    record.status = first.is_none().then_some(head.status);
-    let relay = Relay { status: head.status, first, rest, events, record, _open: open };
+    log.begin();
+    log.status = first.is_none().then_some(head.status);
+    let relay = Relay { status: head.status, first, rest, events, log, _open: open };
     let mut response = Response::new(axum::body::Body::new(relay));
     (*response.status_mut(), *response.headers_mut()) = (head.status, headers);
     response
@@ -70,7 +73,7 @@ struct Relay {
     first: Option<Frame<Bytes>>,
     rest: Incoming,
     events: Option<Events>,
-    record: Record,
+    log: RequestLog,
     _open: Open,
 }
 
@@ -97,11 +100,11 @@ impl Body for Relay {
         };
         // At once, since most clients leave at an error event.
         if let Some(failure) = this.events.as_ref().and_then(|events| events.failure.as_ref()) {
-            this.record.fail(failure.status, &failure.kind);
+            this.log.fail(failure.status, &failure.kind);
         } else if let Some(Err(_)) = frame {
-            this.record.fail(StatusCode::BAD_GATEWAY, "replica_failed");
+            this.log.fail(StatusCode::BAD_GATEWAY, "replica_failed");
         } else if frame.is_none() || this.rest.is_end_stream() {
-            this.record.status = Some(this.status);
+            this.log.status = Some(this.status);
         }
         Poll::Ready(frame)
     }

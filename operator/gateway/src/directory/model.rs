@@ -8,11 +8,11 @@ use jiff::Timestamp;
 use plimsoll_api::ApiKeys;
 use tokio::sync::watch;
 
+use crate::directory::replica::Replica;
 use crate::error::Error;
-use crate::hold::Room;
-use crate::key::{KeyChecker, KeyState};
+use crate::hold::HoldQueue;
+use crate::hold::key::{KeyChecker, KeyState};
 use crate::metrics::Metrics;
-use crate::replica::Replica;
 
 /// Which ModelDeployment.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -67,20 +67,20 @@ pub(crate) struct View {
 }
 
 #[derive(Default)]
-pub(crate) struct Model {
+pub(crate) struct ModelState {
     pub id: ModelId,
     pub view: watch::Sender<View>,
     /// Requests that wait for a replica.
-    pub held: Room,
+    pub held: HoldQueue,
     /// Those whose key has yet to be checked wait apart, so that wrong keys cannot crowd out the right one.
-    pub unchecked: Room,
+    pub unchecked: HoldQueue,
     /// When a request last found no checker.
     pub checker_asked: Mutex<Option<Timestamp>>,
     /// Made by its first request, so that idle models cost no series.
     pub metrics: OnceLock<Arc<Metrics>>,
 }
 
-impl Model {
+impl ModelState {
     /// Fails if the resource has been deleted.
     pub fn listing(&self) -> Result<Arc<Listing>, Error> {
         self.view.borrow().listing.clone().ok_or_else(|| Error::unknown_model(&self.id.namespace, &self.id.name))

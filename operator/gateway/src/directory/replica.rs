@@ -12,7 +12,8 @@ use plimsoll_api::ApiKeys;
 use plimsoll_protocol::{Pressure, Report, State};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{ModelId, lock, prefix};
+use crate::balance::prefix;
+use crate::{ModelId, lock};
 
 /// A replica that has failed a request gets no other for this long, by when its report says more.
 const REST: Duration = Duration::from_secs(1);
@@ -97,7 +98,7 @@ impl Replica {
     }
 
     /// How many requests it has from anyone, and whether it is short of memory.
-    pub fn load(&self) -> (usize, bool) {
+    pub fn in_flight(&self) -> (usize, bool) {
         let condition = lock(&self.condition);
         (condition.open.saturating_add(condition.reported.others), condition.reported.is_under_pressure)
     }

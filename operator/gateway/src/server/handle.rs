@@ -13,20 +13,22 @@ use plimsoll_http::{Dialect, model_card, model_list};
 use serde_json::Value;
 use tokio::sync::oneshot;
 
+use super::keep_alive;
+use crate::Gateway;
+use crate::balance::prefix::Prefixes;
+use crate::directory::model::{Listing, ModelState};
 use crate::directory::rank;
 use crate::error::Error;
-use crate::forward::{KeepAlive, Outgoing, forward};
-use crate::model::{Listing, Model};
-use crate::peek::{Peek, renamed};
-use crate::prefix::Prefixes;
-use crate::record::Record;
-use crate::relay::{Answer, relay, strip_hop_headers};
-use crate::route::{Route, is_version};
-use crate::{Gateway, body, keep_alive};
+use crate::proxy::forward::{KeepAlive, Outgoing, forward};
+use crate::proxy::relay::{UpstreamResponse, relay, strip_hop_headers};
+use crate::request::body;
+use crate::request::log::RequestLog;
+use crate::request::peek::{Peek, renamed};
+use crate::request::route::{Route, is_version};
 
 enum Reply {
     Own(Response),
-    Relayed(Box<Answer>),
+    Relayed(Box<UpstreamResponse>),
 }
 
 pub(crate) async fn handle(gateway: Arc<Gateway>, request: Request<Body>) -> Response {
@@ -35,10 +37,10 @@ pub(crate) async fn handle(gateway: Arc<Gateway>, request: Request<Body>) -> Res
     if Route::parse(head.uri.path()) == Ok(Route::Health) && (head.method.is_safe() || head.uri.path() != "/") {
         return gateway.stage.borrow().readiness().into_response();
     }
-    let record = Record::new(&head, &gateway.unrouted);
-    let id = record.id.clone();
+    let log = RequestLog::new(&head, &gateway.unrouted);
+    let id = log.id.clone();
     let (keep_alive, kept_alive) = oneshot::channel();
-    let mut answer = answer(gateway, head, body, record, keep_alive).boxed();
+    let mut answer = answer(gateway, head, body, log, keep_alive).boxed();
     let mut response = tokio::select! {
         biased;
         (response, _) = &mut answer => response,
@@ -52,19 +54,19 @@ async fn answer(
     gateway: Arc<Gateway>,
     head: Parts,
     body: Body,
-    mut record: Record,
+    mut log: RequestLog,
     keep_alive: KeepAlive,
 ) -> (Response, Dialect) {
-    let reply = reply(&gateway, head, body, &mut record, keep_alive).await.unwrap_or_else(|error| {
+    let reply = reply(&gateway, head, body, &mut log, keep_alive).await.unwrap_or_else(|error| {
         let class = error.class();
-        record.fail(class.status, class.name);
-        Reply::Own(error.response(record.dialect))
+        log.fail(class.status, class.name);
+        Reply::Own(error.response(log.dialect))
     });
-    let dialect = record.dialect;
+    let dialect = log.dialect;
     match reply {
-        Reply::Relayed(answer) => (relay(*answer, record), dialect),
+        Reply::Relayed(upstream) => (relay(*upstream, log), dialect),
         Reply::Own(response) => {
-            record.status = Some(response.status());
+            log.status = Some(response.status());
             (response, dialect)
         }
     }
@@ -74,13 +76,13 @@ async fn reply(
     gateway: &Gateway,
     mut head: Parts,
     body: Body,
-    record: &mut Record,
+    log: &mut RequestLog,
     keep_alive: KeepAlive,
 ) -> Result<Reply, Error> {
     let sent = body::read(gateway, body).await?;
     let peek = Peek::of(&sent);
     let seen = peek.as_ref().ok();
-    record.dialect = seen.map(Peek::dialect).unwrap_or_default();
+    log.dialect = seen.map(Peek::dialect).unwrap_or_default();
     let prefixes = seen.map_or_else(Prefixes::default, |peek| peek.prefixes(&head.headers));
 
     let uri = std::mem::take(&mut head.uri);
@@ -102,7 +104,7 @@ async fn reply(
             model => (model?, rest, sent),
         },
     };
-    record.is_for(&model);
+    log.is_for(&model);
     if head.method == Method::GET
         && model.usable_replicas().is_empty()
         && let Some(response) = stand_in(&*model.listing()?, &model.id.namespace, rest)
@@ -115,14 +117,14 @@ async fn reply(
     strip_hop_headers(&mut head.headers);
     head.headers.remove(HOST);
     head.headers.remove(CONTENT_LENGTH);
-    record.id.mark(&mut head.headers);
-    let answer = forward(gateway, &model, Outgoing { head, body, prefixes }, record, keep_alive).await?;
-    Ok(Reply::Relayed(Box::new(answer)))
+    log.id.mark(&mut head.headers);
+    let upstream = forward(gateway, &model, Outgoing { head, body, prefixes }, log, keep_alive).await?;
+    Ok(Reply::Relayed(Box::new(upstream)))
 }
 
 /// Only at the root may a name lead to another namespace, by saying which, and only if the default one lacks it: a hub
 /// id reads like `NAMESPACE/NAME`, so whoever has a namespace of that name could otherwise take its requests and keys.
-fn find(gateway: &Gateway, namespace: Option<&str>, name: &str) -> Result<(Arc<Model>, String), Error> {
+fn find(gateway: &Gateway, namespace: Option<&str>, name: &str) -> Result<(Arc<ModelState>, String), Error> {
     gateway.directory.named(namespace.unwrap_or(&gateway.settings.default_namespace), name).or_else(|unknown| {
         let qualified = name.split_once('/').filter(|_| namespace.is_none());
         qualified.and_then(|(namespace, name)| gateway.directory.named(namespace, name).ok()).ok_or(unknown)

@@ -6,8 +6,8 @@ use plimsoll_http::Dialect;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use crate::balance::prefix::Prefixes;
 use crate::error::Error;
-use crate::prefix::Prefixes;
 
 #[derive(Default, Deserialize)]
 pub(crate) struct Peek<'a> {
@@ -102,7 +102,7 @@ mod tests {
         ];
         let salts = [salts.map(|salt| ("alice", salt)), salts.map(|salt| ("bob", salt))].concat();
         for &sent in &salts {
-            let table = crate::prefix::Table::new();
+            let table = crate::balance::prefix::Table::new();
             table.remember(1, &prefixes(sent));
             salts.iter().for_each(|&it| assert_eq!(table.known(1, &prefixes(it)), 2 * usize::from(it == sent)));
         }

@@ -1,19 +1,22 @@
 //! Finds a model by its resource's name, or by its name in the API.
 
+pub(crate) mod model;
+pub(crate) mod replica;
+
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use plimsoll_api::name_rank;
 
+use self::model::{Listing, ModelId, ModelState, View};
+use crate::directory::replica::{Endpoint, Replica};
 use crate::error::Error;
-use crate::key::KeyChecker;
+use crate::hold::key::KeyChecker;
 use crate::lock;
-use crate::model::{Listing, Model, ModelId, View};
-use crate::replica::{Endpoint, Replica};
 
 /// The models, and their ready replicas.
 #[derive(Default)]
-pub struct Directory(Mutex<BTreeMap<ModelId, Arc<Model>>>);
+pub struct Directory(Mutex<BTreeMap<ModelId, Arc<ModelState>>>);
 
 impl Directory {
     /// Records what a resource says, or that it is gone.
@@ -41,7 +44,9 @@ impl Directory {
 
     fn change(&self, id: &ModelId, change: impl FnOnce(&mut View)) {
         let mut models = lock(&self.0);
-        let model = models.entry(id.clone()).or_insert_with(|| Arc::new(Model { id: id.clone(), ..Model::default() }));
+        let model = models
+            .entry(id.clone())
+            .or_insert_with(|| Arc::new(ModelState { id: id.clone(), ..ModelState::default() }));
         model.view.send_modify(change);
         if matches!(&*model.view.borrow(), View { listing: None, replicas, checkers } if replicas.is_empty() && checkers.is_empty())
         {
@@ -49,24 +54,24 @@ impl Directory {
         }
     }
 
-    pub(crate) fn all(&self) -> Vec<Arc<Model>> {
+    pub(crate) fn all(&self) -> Vec<Arc<ModelState>> {
         lock(&self.0).values().cloned().collect()
     }
 
-    pub(crate) fn get(&self, namespace: &str, name: &str) -> Result<Arc<Model>, Error> {
+    pub(crate) fn get(&self, namespace: &str, name: &str) -> Result<Arc<ModelState>, Error> {
         let model = lock(&self.0).get(&ModelId::new(namespace, name)).cloned();
         model.filter(|model| model.listing().is_ok()).ok_or_else(|| Error::unknown_model(namespace, name))
     }
 
     /// The models of one namespace, in the order of their names.
-    pub(crate) fn within(&self, namespace: &str) -> Vec<(Arc<Model>, Arc<Listing>)> {
+    pub(crate) fn within(&self, namespace: &str) -> Vec<(Arc<ModelState>, Arc<Listing>)> {
         let models = lock(&self.0);
         let within = models.range(ModelId::new(namespace, "")..).take_while(|(id, _)| id.namespace == namespace);
         within.filter_map(|(_, it)| Some((it.clone(), it.listing().ok()?))).collect()
     }
 
     /// The model that `name` means in `namespace`, and a name that its replicas answer to.
-    pub(crate) fn named(&self, namespace: &str, name: &str) -> Result<(Arc<Model>, String), Error> {
+    pub(crate) fn named(&self, namespace: &str, name: &str) -> Result<(Arc<ModelState>, String), Error> {
         let serves = |listing: &Listing| listing.served_names.iter().any(|served| served == name);
         let namesake = self.get(namespace, name).and_then(|model| Ok((model.listing()?, model)));
         if let Ok((listing, model)) = &namesake
@@ -85,7 +90,7 @@ impl Directory {
 }
 
 /// A name means the model of least rank. One that is pending may never serve, so it takes no name from one that does.
-pub(crate) fn rank<'a>(model: &'a Model, listing: &Listing, name: &str) -> impl Ord + use<'a> {
+pub(crate) fn rank<'a>(model: &'a ModelState, listing: &Listing, name: &str) -> impl Ord + use<'a> {
     (listing.is_pending, name_rank(&model.id.name, name))
 }
 

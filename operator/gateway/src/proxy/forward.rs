@@ -11,16 +11,17 @@ use hyper::body::{Frame, Incoming};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::choose::{Candidate, choose};
+use crate::Gateway;
+use crate::balance::prefix::Prefixes;
+use crate::balance::{Candidate, choose};
+use crate::directory::model::ModelState;
+use crate::directory::replica::Replica;
 use crate::error::Error;
-use crate::events::{Events, MAX_KEPT, is_stream};
 use crate::hold::hold;
-use crate::model::Model;
-use crate::prefix::Prefixes;
-use crate::record::Record;
-use crate::relay::{Answer, headers_for_client};
-use crate::replica::Replica;
-use crate::{Gateway, route};
+use crate::proxy::events::{Events, MAX_KEPT, is_stream};
+use crate::proxy::relay::{UpstreamResponse, headers_for_client};
+use crate::request::log::RequestLog;
+use crate::request::route;
 
 /// A request that may itself be what makes replicas fail must not go round all of them.
 const MAX_FAILURES: u32 = 3;
@@ -37,20 +38,20 @@ pub(crate) struct Outgoing {
 pub(crate) type KeepAlive = oneshot::Sender<HeaderMap>;
 
 enum Attempt {
-    Answered(Answer),
-    Full(Answer),
-    Unavailable(Answer),
+    Answered(UpstreamResponse),
+    Full(UpstreamResponse),
+    Unavailable(UpstreamResponse),
     BrokenOff(String),
     Unreachable,
 }
 
 pub(crate) async fn forward(
     gateway: &Gateway,
-    model: &Model,
+    model: &ModelState,
     request: Outgoing,
-    record: &mut Record,
+    log: &mut RequestLog,
     keep_alive: KeepAlive,
-) -> Result<Answer, Error> {
+) -> Result<UpstreamResponse, Error> {
     let mut keep_alive = Some(keep_alive);
     let deadline = Instant::now() + Duration::from_secs(gateway.settings.hold_seconds.into());
     let (mut full, mut refusal, mut failures) = (Vec::new(), None, 0);
@@ -66,35 +67,35 @@ pub(crate) async fn forward(
                 let state = &model.listing()?.state;
                 return Err(Error::NotReady(format!("{} has no ready replica. {state}", model.id)));
             }
-            record.holding(hold(gateway, model, &request.head.headers, request.body.len(), deadline)).await?;
+            log.holding(hold(gateway, model, &request.head.headers, request.body.len(), deadline)).await?;
             continue;
         };
 
-        record.replica = Some(replica.name.clone());
+        log.replica = Some(replica.name.clone());
         let attempt = attempt(gateway, &replica, &request, &mut keep_alive).await;
         failures += u32::from(matches!(attempt, Attempt::Unavailable(_) | Attempt::BrokenOff(_)));
         let cause = match attempt {
-            Attempt::Answered(answer) => {
-                if answer.status().is_success() {
+            Attempt::Answered(response) => {
+                if response.status().is_success() {
                     gateway.prefixes.remember(replica.seed, &request.prefixes);
-                    record.metrics.prefix_hits.inc_by(is_known.into());
+                    log.metrics.prefix_hits.inc_by(is_known.into());
                 }
-                return Ok(answer);
+                return Ok(response);
             }
-            Attempt::Full(answer) => {
+            Attempt::Full(response) => {
                 full.push(replica.seed);
-                refusal = Some(answer);
-                record.passed_over("full");
+                refusal = Some(response);
+                log.passed_over("full");
                 continue;
             }
-            Attempt::Unavailable(answer) if failures == MAX_FAILURES => return Ok(answer),
+            Attempt::Unavailable(response) if failures == MAX_FAILURES => return Ok(response),
             Attempt::BrokenOff(how) if failures == MAX_FAILURES => return Err(Error::BrokenOff(failures, how)),
             Attempt::Unavailable(_) => "unavailable",
             Attempt::BrokenOff(_) => "broken_off",
             Attempt::Unreachable => "unreachable",
         };
         replica.rest();
-        record.passed_over(cause);
+        log.passed_over(cause);
         // Replicas that are slow to be found unreachable would otherwise take turns for ever.
         if cause == "unreachable" && Instant::now() > deadline {
             return Err(Error::NotReady(format!("the gateway cannot reach the ready replicas of {}", model.id)));
@@ -107,9 +108,9 @@ fn pick(gateway: &Gateway, mut replicas: Vec<Arc<Replica>>, prefixes: &Prefixes)
     // Or equals would always give way to the same one.
     fastrand::shuffle(&mut replicas);
     let describe = |replica: &Arc<Replica>| {
-        let ((load, is_under_pressure), seed) = (replica.load(), replica.seed);
+        let ((in_flight, is_under_pressure), seed) = (replica.in_flight(), replica.seed);
         Candidate {
-            load,
+            in_flight,
             is_under_pressure,
             known_chunks: gateway.prefixes.known(seed, prefixes),
             rank: prefixes.rank(seed),
@@ -150,14 +151,14 @@ async fn attempt(
         Some(events) => first_event(&mut rest, events, on_comment).await.map(Some),
         None => rest.frame().await.transpose().map_err(|error| error.to_string()),
     };
-    let answer = match first {
-        Ok(first) => Answer { head, first, rest, events, open },
+    let response = match first {
+        Ok(first) => UpstreamResponse { head, first, rest, events, open },
         Err(how) => return Attempt::BrokenOff(how),
     };
-    match answer.status() {
-        StatusCode::TOO_MANY_REQUESTS => Attempt::Full(answer),
-        StatusCode::SERVICE_UNAVAILABLE => Attempt::Unavailable(answer),
-        _ => Attempt::Answered(answer),
+    match response.status() {
+        StatusCode::TOO_MANY_REQUESTS => Attempt::Full(response),
+        StatusCode::SERVICE_UNAVAILABLE => Attempt::Unavailable(response),
+        _ => Attempt::Answered(response),
     }
 }
 

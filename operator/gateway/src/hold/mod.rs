@@ -1,5 +1,7 @@
 //! Holds a request while its model has no replica to take it, and tells the operator so.
 
+pub(crate) mod key;
+
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -7,29 +9,29 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use plimsoll_api::HeldRequests;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::directory::model::ModelState;
 use crate::error::Error;
-use crate::model::Model;
-use crate::{Gateway, key, lock};
+use crate::{Gateway, lock};
 
 /// A replica's rest ends, or its report changes, with no word from the cluster.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// How many requests wait, and the bytes of their bodies.
 #[derive(Default)]
-pub(crate) struct Room(Mutex<(usize, usize)>);
+pub(crate) struct HoldQueue(Mutex<(usize, usize)>);
 
-struct Place<'a> {
+struct Slot<'a> {
     gateway: &'a Gateway,
-    room: &'a Room,
+    queue: &'a HoldQueue,
     bytes: usize,
 }
 
-impl Room {
+impl HoldQueue {
     pub fn count(&self) -> usize {
         lock(&self.0).0
     }
 
-    fn enter<'a>(&'a self, gateway: &'a Gateway, model: &Model, bytes: usize) -> Result<Place<'a>, Error> {
+    fn enter<'a>(&'a self, gateway: &'a Gateway, model: &ModelState, bytes: usize) -> Result<Slot<'a>, Error> {
         let (most, most_bytes) = (gateway.settings.max_held, gateway.settings.max_held_bytes);
         let (count, taken) = &mut *lock(&self.0);
         if *count >= most.get() || *taken + bytes > most_bytes.as_usize() {
@@ -38,13 +40,13 @@ impl Room {
         }
         (*count, *taken) = (*count + 1, *taken + bytes);
         gateway.held_changed.notify_one();
-        Ok(Place { gateway, room: self, bytes })
+        Ok(Slot { gateway, queue: self, bytes })
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for Slot<'_> {
     fn drop(&mut self) {
-        let (count, taken) = &mut *lock(&self.room.0);
+        let (count, taken) = &mut *lock(&self.queue.0);
         (*count, *taken) = (*count - 1, *taken - self.bytes);
         self.gateway.held_changed.notify_one();
     }
@@ -53,7 +55,7 @@ impl Drop for Place<'_> {
 /// Returns once a replica is usable. Only a request with the model's key is counted as demand meanwhile.
 pub(crate) async fn hold(
     gateway: &Gateway,
-    model: &Model,
+    model: &ModelState,
     headers: &http::HeaderMap,
     bytes: usize,
     deadline: Instant,
@@ -61,10 +63,10 @@ pub(crate) async fn hold(
     let wait_in_turn = async {
         if model.listing()?.key.is_some() {
             plimsoll_http::presented_keys(headers).next().ok_or_else(|| Error::WrongKey(model.id.clone()))?;
-            let _place = model.unchecked.enter(gateway, model, bytes)?;
+            let _slot = model.unchecked.enter(gateway, model, bytes)?;
             key::check(gateway, model, headers).await?;
         }
-        let _place = model.held.enter(gateway, model, bytes)?;
+        let _slot = model.held.enter(gateway, model, bytes)?;
         std::future::pending().await
     };
     tokio::select! {
@@ -76,7 +78,7 @@ pub(crate) async fn hold(
     }
 }
 
-async fn a_replica_is_usable(model: &Model) -> Result<(), Error> {
+async fn a_replica_is_usable(model: &ModelState) -> Result<(), Error> {
     let mut view = model.view.subscribe();
     while model.usable_replicas().is_empty() {
         model.listing()?;

@@ -1,5 +1,8 @@
 //! The two ports, and the drain.
 
+mod handle;
+mod keep_alive;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,12 +16,12 @@ use plimsoll_http::Limits;
 use tokio::net::TcpListener;
 use tokio::time::sleep;
 
-use crate::handle::handle;
+use crate::server::handle::handle;
 use crate::{Gateway, metrics};
 
 type Shared = State<Arc<Gateway>>;
 
-/// The stages of a gateway's life, in order.
+/// The stages of a gateway's lifecycle, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     /// It does not know the models yet, and connections wait to be accepted.
