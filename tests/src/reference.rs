@@ -64,6 +64,11 @@ pub fn assert_scores_agree(server: &Server, cases: &[Case], tolerance: Tolerance
     compare(server, cases, tolerance, false);
 }
 
+/// The mean and the worst error of the scores of all the cases together.
+pub fn score_errors(server: &Server, cases: &[Case], margin: f64) -> (f64, f64) {
+    mean_and_worst(&Vec::from_iter(cases.iter().flat_map(|case| case.teacher_forced_errors(server, margin))))
+}
+
 fn compare(server: &Server, cases: &[Case], tolerance: Tolerance, generates: bool) {
     let check = |case: &Case| {
         let mut errors = case.teacher_forced_errors(server, tolerance.margin);

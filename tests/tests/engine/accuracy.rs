@@ -3,7 +3,7 @@
 use plimsoll_tests::models::*;
 use plimsoll_tests::program::root;
 use plimsoll_tests::reference::{
-    Tolerance, assert_agrees, assert_consistent_however_it_is_computed, assert_scores_agree, cases,
+    Tolerance, assert_agrees, assert_consistent_however_it_is_computed, assert_scores_agree, cases, score_errors,
 };
 use plimsoll_tests::server::{Server, peak_memory};
 
@@ -56,8 +56,14 @@ fn windows_and_experts_give_the_same_bits_from_the_cache_with_drafts_and_across_
 #[ignore = "downloads 2.5 GiB: run make test-granite"]
 fn granite_moe_agrees_with_transformers() {
     let cases = cases(&root().join("tests/reference/granite-3.1-1b-a400m-instruct.json"));
-    let server = Server::serve(&pulled("ibm-granite/granite-3.1-1b-a400m-instruct"), "--max-context 4096");
-    assert_agrees(&server, &cases, Tolerance { mean: 0.02, worst: 0.5, ..Tolerance::CPU });
+    let model = pulled("ibm-granite/granite-3.1-1b-a400m-instruct");
+    // Its template has today's date, so only the recorded tokens can be compared.
+    let exact = Tolerance { mean: 1e-4, worst: 1e-2, margin: 1e-2 };
+    assert_scores_agree(&Server::serve(&model, "--max-context 4096 --kv-dtype f32"), &cases, exact);
+    // Rounding sends a token to another expert now and then, which one short case cannot average out.
+    let (mean, worst) = score_errors(&Server::serve(&model, "--max-context 4096"), &cases, Tolerance::CPU.margin);
+    println!("by default: mean error {mean:.5}, worst {worst:.4}");
+    assert!(mean <= 0.02);
 }
 
 #[test]
