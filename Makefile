@@ -45,7 +45,7 @@ bench-gateway: ## Measure what the gateway adds to a request
 bench-operator: ## Measure apply to Ready, and the operator with 1,000 models (needs root)
 	@scripts/bench-operator
 
-bench-speculation: ## Measure what guessing tokens from the prompt gains, and what it costs elsewhere
+bench-speculation: ## Measure what drafting tokens from the prompt gains, and what it costs elsewhere
 	cargo bench --locked --workspace --bench speculation
 
 gpu-check: ## Check and measure the CUDA back end on this machine's GPU

@@ -167,7 +167,7 @@ spec:
                 description: Limits that the engine must keep. Those that are left out are fitted to the memory.
                 properties:
                   draftTokens:
-                    description: The most tokens that a step guesses from a sequence's earlier text. The default is 7, and 0 turns guessing off.
+                    description: The most tokens that a step drafts from a sequence's earlier text. The default is 7, and 0 turns drafts off.
                     format: int32
                     maximum: 31.0
                     minimum: 0.0

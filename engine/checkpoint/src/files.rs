@@ -1,4 +1,5 @@
 //! Reads a checkpoint's text files as people really save them.
+#![allow(missing_docs, reason = "the names of files and errors say what they are")]
 
 use std::fmt::Display;
 use std::fs::File;
@@ -11,29 +12,29 @@ use plimsoll_plan::Bytes;
 use plimsoll_protocol::{Failure, Reason};
 use serde::de::DeserializeOwned;
 
-pub(crate) const CONFIG: &str = "config.json";
-pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
-pub(crate) const TOKENIZER: &str = "tokenizer.json";
-pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
-pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
-pub(crate) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
-pub(crate) const WEIGHTS: &str = "model.safetensors";
-pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+pub const CONFIG: &str = "config.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub const TOKENIZER: &str = "tokenizer.json";
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+pub const WEIGHTS: &str = "model.safetensors";
+pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// Twice the largest tokenizer in common use.
 const MAX_TEXT: Bytes = Bytes::mib(64);
-pub(crate) const BLOCK: u64 = 64 << 10;
+pub const BLOCK: u64 = 64 << 10;
 
-pub(crate) fn invalid(path: &Path, problem: impl Display) -> Failure {
+pub fn invalid(path: &Path, problem: impl Display) -> Failure {
     Failure::new(Reason::InvalidModel, format!("{}: {problem}", path.display()))
 }
 
-pub(crate) fn unsupported(path: &Path, problem: impl Display) -> Failure {
+pub fn unsupported(path: &Path, problem: impl Display) -> Failure {
     Failure { reason: Reason::UnsupportedModel, ..invalid(path, problem) }
 }
 
-pub(crate) fn missing(path: &Path) -> Failure {
+pub fn missing(path: &Path) -> Failure {
     match path.read_link() {
         // As when a snapshot is copied or mounted without the rest of the hub's cache.
         Ok(target) => invalid(path, format!("this is a symbolic link to {}, which is missing", target.display())),
@@ -42,7 +43,7 @@ pub(crate) fn missing(path: &Path) -> Failure {
 }
 
 /// Refuses the stub that `git clone` leaves in place of a large file.
-pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<(), Failure> {
+pub fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<(), Failure> {
     if start.starts_with(b"version https://git-lfs") {
         return Err(invalid(path, "this is a Git LFS pointer, not the file itself: run `git lfs pull`"));
     }
@@ -72,12 +73,7 @@ pub fn read_text(path: &Path) -> Result<Option<String>, Failure> {
 }
 
 /// Gives `add` the bytes of `file` in `span`, a [`BLOCK`] at a time.
-pub(crate) fn read_blocks(
-    file: &File,
-    path: &Path,
-    span: Range<u64>,
-    add: &mut impl FnMut(&[u8]),
-) -> Result<(), Failure> {
+pub fn read_blocks(file: &File, path: &Path, span: Range<u64>, add: &mut impl FnMut(&[u8])) -> Result<(), Failure> {
     let mut buffer = vec![0; BLOCK as usize];
     for offset in span.clone().step_by(BLOCK as usize) {
         let block = &mut buffer[..BLOCK.min(span.end - offset) as usize];
@@ -88,7 +84,7 @@ pub(crate) fn read_blocks(
 }
 
 /// The contents of a JSON file, if there is one.
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Failure> {
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Failure> {
     let Some(text) = read_text(path)? else { return Ok(None) };
     // By way of a value, so that a repeated key means its last value, as it does to Python.
     let mut value: serde_json::Value =

@@ -13,7 +13,7 @@ use crate::files::*;
 use crate::shards::Shards;
 
 /// A digest of all that serving reads in `folder`.
-pub(crate) fn fingerprint(folder: &Path) -> Result<String, Failure> {
+pub fn fingerprint(folder: &Path) -> Result<String, Failure> {
     let mut digest = Context::new(&SHA256);
     let mut add = |part: &[u8]| {
         digest.update(&(part.len() as u64).to_le_bytes());
@@ -38,7 +38,8 @@ pub fn check_fingerprint(folder: &Path, pinned: Option<&str>) -> Result<(), Fail
     pinned.map_or(Ok(()), |pinned| compare(folder, &fingerprint(folder)?, pinned))
 }
 
-pub(crate) fn compare(folder: &Path, found: &str, pinned: &str) -> Result<(), Failure> {
+/// Refuses a folder whose fingerprint is not the pinned one.
+pub fn compare(folder: &Path, found: &str, pinned: &str) -> Result<(), Failure> {
     let problem = format!("the files in {} have the fingerprint {found}, but {pinned} is pinned", folder.display());
     if found == pinned { Ok(()) } else { Err(Failure::new(Reason::ModelChanged, problem)) }
 }

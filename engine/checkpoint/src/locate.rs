@@ -35,7 +35,7 @@ pub(crate) fn tensor(
 /// A tensor that is quantised where a plain one is expected, or the other way round, is not a missing one.
 fn check_form(shards: &Shards, tensor: &Tensor) -> Result<(), String> {
     let Some(module) = tensor.name.strip_suffix(".weight") else { return Ok(()) };
-    let is_packed = ["qweight", "weight_packed"].iter().any(|levels| shards.has(&format!("{module}.{levels}")));
+    let is_packed = ["qweight", "weight_packed"].iter().any(|quants| shards.has(&format!("{module}.{quants}")));
     let problem = match (shards.has(&tensor.name), is_packed, tensor.group) {
         (true, false, Some(_)) => "is not quantised: a layer that is left out is not supported",
         (false, true, None) if tensor.place.param.role.is_quantizable() => {
@@ -51,7 +51,7 @@ fn check_form(shards: &Shards, tensor: &Tensor) -> Result<(), String> {
 fn plain(shards: &Shards, program: &Program, dimensions: &[usize], tensor: Tensor) -> Result<Tensor, Failure> {
     let mut found = shards.find(&tensor.name, dimensions, FLOATS)?;
     // A tied pair is saved under either name.
-    if found.is_none() && [tensor.place.param.role, program.readout.head.weights.role] == [Role::Embedding; 2] {
+    if found.is_none() && [tensor.place.param.role, program.output_layer.head.weights.role] == [Role::Embedding; 2] {
         found = shards.find(HEAD, dimensions, FLOATS)?;
     }
     let mut extent = found.map_or_else(|| shards.require(&tensor.name, dimensions, FLOATS), Ok)?;
@@ -65,8 +65,8 @@ fn packed(shards: &Shards, folder: &Path, quantization: StoredQuantization, tens
     let require =
         |suffix, window: &Window, dtypes| shards.require(&name(suffix), &window.clone().map(|all| all.end), dtypes);
     let windows = scheme.windows(&Tile { outputs: 0..tensor.rows, inputs: 0..tensor.width }, stored_group);
-    let (levels, scales, zeros) = scheme.suffixes();
-    let (levels, scales) = (require(levels, &windows[0], &[I32])?, require(scales, &windows[1], FLOATS)?);
+    let (quants, scales, zeros) = scheme.suffixes();
+    let (quants, scales) = (require(quants, &windows[0], &[I32])?, require(scales, &windows[1], FLOATS)?);
     let zeros = zeros.map(|zeros| require(zeros, &windows[2], &[I32])).transpose()?;
 
     // Some configs say `desc_act: false` of weights that have an order of their own.
@@ -80,7 +80,7 @@ fn packed(shards: &Shards, folder: &Path, quantization: StoredQuantization, tens
     }
     Ok(Tensor {
         dtype: float(&scales),
-        source: Source::Packed { scheme, stored_group, levels, scales, zeros },
+        source: Source::Packed { scheme, stored_group, quants, scales, zeros },
         ..tensor
     })
 }

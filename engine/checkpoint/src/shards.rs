@@ -183,7 +183,7 @@ struct Index {
 }
 
 /// The files in `folder` that hold the weights, if it names any.
-pub(crate) fn shard_names(folder: &Path) -> Result<Option<BTreeSet<String>>, Failure> {
+pub fn shard_names(folder: &Path) -> Result<Option<BTreeSet<String>>, Failure> {
     if folder.join(WEIGHTS).symlink_metadata().is_ok() {
         return Ok(Some([WEIGHTS.into()].into()));
     }
@@ -198,7 +198,7 @@ pub(crate) fn shard_names(folder: &Path) -> Result<Option<BTreeSet<String>>, Fai
 }
 
 /// Why the files with these names are of no use, if they hold weights but none in safetensors.
-pub(crate) fn other_format_among(names: &[String]) -> Option<&'static str> {
+pub fn other_format_among(names: &[String]) -> Option<&'static str> {
     let has = |endings: &[&str]| names.iter().any(|name| endings.iter().any(|ending| name.ends_with(ending)));
     if has(&[".safetensors"]) {
         None

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use plimsoll_model::{Bytes, Dtype, Place, Program, TensorSpec};
-use plimsoll_packed::{LEVELS, PANEL, Scheme, Tile};
+use plimsoll_packed::{PANEL, QUANTS, Scheme, Tile};
 
 use crate::shards::Extent;
 
@@ -37,7 +37,7 @@ pub struct Tensor {
 pub(crate) enum Source {
     Noise,
     Plain(Extent),
-    Packed { scheme: Scheme, stored_group: usize, levels: Extent, scales: Extent, zeros: Option<Extent> },
+    Packed { scheme: Scheme, stored_group: usize, quants: Extent, scales: Extent, zeros: Option<Extent> },
 }
 
 impl Tensor {
@@ -62,11 +62,11 @@ impl Tensor {
     pub fn size(&self) -> Bytes {
         let whole = Tile { outputs: 0..self.rows, inputs: 0..self.width };
         match (self.source, self.group) {
-            (Source::Packed { scheme, stored_group, levels, scales, zeros }, _) => {
-                let parts = [Some(levels), Some(scales), zeros].into_iter().zip(scheme.windows(&whole, stored_group));
+            (Source::Packed { scheme, stored_group, quants, scales, zeros }, _) => {
+                let parts = [Some(quants), Some(scales), zeros].into_iter().zip(scheme.windows(&whole, stored_group));
                 parts.filter_map(|(extent, window)| Some(Bytes(extent?.size(&window) as u64))).sum()
             }
-            (_, Some(_)) => Bytes(size_of::<u32>() as u64) * (self.rows * self.width / LEVELS),
+            (_, Some(_)) => Bytes(size_of::<u32>() as u64) * (self.rows * self.width / QUANTS),
             (_, None) => self.dtype.size() * self.rows * self.width,
         }
     }

@@ -107,13 +107,13 @@ impl Weights {
             inputs: column + inputs.start..column + inputs.end,
         };
         match (&*self.store, tensor.source, tensor.group) {
-            (Store::Files(shards, _), Source::Packed { scheme, stored_group, levels, scales, zeros }, Some(group)) => {
+            (Store::Files(shards, _), Source::Packed { scheme, stored_group, quants, scales, zeros }, Some(group)) => {
                 let windows = scheme.windows(tile, stored_group);
-                let (levels, scales) =
-                    (&read(shards, &levels, &windows[0])?, &read::<u8>(shards, &scales, &windows[1])?);
+                let (quants, scales) =
+                    (&read(shards, &quants, &windows[0])?, &read::<u8>(shards, &scales, &windows[1])?);
                 let scales = &widen(tensor.dtype, scales);
                 let zeros = &zeros.map(|zeros| read(shards, &zeros, &windows[2])).transpose()?.unwrap_or_default();
-                Stored { scheme, tile, group: stored_group, levels, scales, zeros }.pack(group, panels, stride);
+                Stored { scheme, tile, group: stored_group, quants, scales, zeros }.pack(group, panels, stride);
             }
             (Store::Noise(noise, _), _, Some(group)) => noise.fill_panels(tensor, tile, group, panels, stride),
             _ => unreachable!("{} is read by its rows", tensor.name),

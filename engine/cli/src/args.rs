@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser};
-use plimsoll_checkpoint::ModelSource;
+use plimsoll_fetch::ModelSource;
 
 use crate::sizing::SizingFlags;
 
@@ -30,7 +30,7 @@ pub enum Command {
     /// input.
     Plan {
         #[command(flatten)]
-        model: Model,
+        model: ModelArgs,
         /// Print the plan as JSON
         #[arg(long)]
         json: bool,
@@ -41,11 +41,11 @@ pub enum Command {
         sizing: SizingFlags,
     },
     /// Download a model into the cache, and print its folder
-    Pull(Model),
+    Pull(ModelArgs),
     /// Print a model's shape, commit or fingerprint, and size as JSON, without downloading its weights
     Inspect {
         #[command(flatten)]
-        model: Model,
+        model: ModelArgs,
         #[command(flatten)]
         pinned: Pinned,
         /// Write the JSON to this file too
@@ -98,7 +98,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Model {
+pub struct ModelArgs {
     /// A folder, org/name, or hf://org/name[@revision]
     #[arg(value_name = "MODEL")]
     pub source: ModelSource,
@@ -114,7 +114,7 @@ pub struct Pinned {
 #[derive(Args)]
 pub struct Serving {
     #[command(flatten)]
-    pub model: Model,
+    pub model: ModelArgs,
     #[command(flatten)]
     pub pinned: Pinned,
     /// The address to listen on

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::CommandFactory;
-use plimsoll_checkpoint::{ModelSource, Wanted, read_model};
+use plimsoll_checkpoint::read_model;
+use plimsoll_fetch::{ModelSource, Wanted};
 use plimsoll_keeper::ExitReason;
 use plimsoll_model::Model;
 use plimsoll_plan::{Device, HostLimit, Sizing};
@@ -148,7 +149,7 @@ fn pull(source: &ModelSource) -> Result<(), Failure> {
 }
 
 fn inspect(source: &ModelSource, pinned: Option<&str>, output: Option<&Path>) -> Result<(), Failure> {
-    let outcome = plimsoll_checkpoint::inspect(source, pinned);
+    let outcome = plimsoll_fetch::inspect(source, pinned);
     let json = serde_json::to_string(&Inspection::from(outcome.clone())).map_err(failed)?;
     if let Some(path) = output {
         std::fs::write(path, &json).map_err(|error| failed(format!("cannot write {}: {error}", path.display())))?;

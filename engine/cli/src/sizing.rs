@@ -36,13 +36,13 @@ pub struct SizingFlags {
     /// The size of the KV cache, in tokens
     #[arg(long, value_name = "N")]
     kv_tokens: Option<usize>,
-    /// The format of the KV cache. On a CPU, f32 also keeps products with 16-bit weights in floats, which is slower
+    /// The format of the KV cache. On a CPU, f32 also keeps matmuls with 16-bit weights in floats, which is slower
     #[arg(long, value_enum, value_name = "DTYPE", default_value = "auto", ignore_case = true)]
     kv_dtype: KvDtypeFlag,
     /// Round the weights as they load, to about half their size [default: keep them as they are]
     #[arg(long, value_enum, value_name = "FORMAT", ignore_case = true)]
     quantize: Option<QuantizeFlag>,
-    /// The most tokens that a step guesses from a sequence's earlier text, or 0 for none [default: 7]
+    /// The most tokens that a step drafts from a sequence's earlier text, or 0 for none [default: 7]
     #[arg(long, value_name = "N")]
     draft_tokens: Option<usize>,
 }

@@ -27,7 +27,7 @@ use plimsoll_plan::Layout;
 use plimsoll_protocol::{Failure, Progress};
 use plimsoll_scheduler::Backend;
 
-use crate::model::Model;
+use crate::model::CpuBackend;
 use crate::simd::Simd;
 pub use crate::speed::Speed;
 
@@ -117,6 +117,6 @@ pub struct Loader<'a> {
 impl Loader<'_> {
     /// Allocates the layout, touches every page of it, and reads the weights in. Steps then allocate nothing.
     pub fn load(self) -> Result<Box<dyn Backend>, Failure> {
-        with_simd!(self.kernels, |simd| Ok(Box::new(Model::new(simd, self)?)))
+        with_simd!(self.kernels, |simd| Ok(Box::new(CpuBackend::new(simd, self)?)))
     }
 }

@@ -1,11 +1,11 @@
-//! Runs a program's operations: one step, from token ids to readings.
+//! Runs a program's operations: one step, from token ids to outputs.
 
 use std::ops::Range;
 
 use plimsoll_model::{Attend, CacheGroup, Epilogue, Gate, Linear, Normalize, Op, Param, Program, Value};
 use plimsoll_plan::{BufferKind, padded};
 use plimsoll_protocol::{Failure, Reason, TokenId};
-use plimsoll_scheduler::{Backend, Reading, Step};
+use plimsoll_scheduler::{Backend, SampleOutput, Step};
 
 use crate::Loader;
 use crate::arena::{Arena, Prepare, Region};
@@ -18,7 +18,7 @@ use crate::parameters::{Input, Parameters};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
-pub(crate) struct Model<S> {
+pub(crate) struct CpuBackend<S> {
     program: Program,
     machine: Machine<S>,
 }
@@ -49,8 +49,8 @@ impl Values {
     }
 }
 
-impl<S: Simd> Backend for Model<S> {
-    fn run(&mut self, step: &Step, readings: &mut [Reading]) -> Result<(), Failure> {
+impl<S: Simd> Backend for CpuBackend<S> {
+    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
         let (Self { program, machine }, mut rows) = (self, step.tokens.len());
         for op in program.ops() {
             match op {
@@ -59,27 +59,27 @@ impl<S: Simd> Backend for Model<S> {
                 Op::Linear(linear) => machine.multiply(program, linear, 0..rows),
                 Op::Attend(attend) => {
                     machine.cache_keys(program, attend, step);
-                    // Once the last layer has its keys and values, only the rows that are read out matter.
+                    // Once the last layer has its keys and values, only the rows that are sampled matter.
                     let is_last = attend.layer + 1 == program.cache.layers;
-                    if is_last && step.readouts.is_empty() {
+                    if is_last && step.sample_requests.is_empty() {
                         return Ok(());
                     }
                     machine.attend(program, attend, step);
                     if is_last {
                         for region in machine.values.get([Value::Residual, Value::Attended]) {
-                            region.keep_rows(step.readouts.iter().map(|readout| readout.row));
+                            region.keep_rows(step.sample_requests.iter().map(|sample_request| sample_request.row));
                         }
-                        rows = step.readouts.len();
+                        rows = step.sample_requests.len();
                     }
                 }
                 Op::Experts(experts) => machine.run_experts(program, experts, rows),
                 Op::AllReduce(_) => unreachable!("the CPU runs a whole model"),
             }
         }
-        machine.normalize(program, &program.readout.normalize, rows);
+        machine.normalize(program, &program.output_layer.normalize, rows);
         let tile = machine.sampler.rows();
-        for (index, readings) in readings.chunks_mut(tile).enumerate() {
-            machine.read(program, step, index * tile, readings);
+        for (index, outputs) in outputs.chunks_mut(tile).enumerate() {
+            machine.read(program, step, index * tile, outputs);
         }
         Ok(())
     }
@@ -89,7 +89,7 @@ impl<S: Simd> Backend for Model<S> {
     }
 }
 
-impl<S: Simd> Model<S> {
+impl<S: Simd> CpuBackend<S> {
     pub(crate) fn new(simd: S, loader: Loader) -> Result<Self, Failure> {
         let mut pool = Pool::new(loader.threads).map_err(|error| {
             Failure::new(Reason::EngineError, format!("cannot start {} threads: {error}", loader.threads))
@@ -108,7 +108,7 @@ impl<S: Simd> Model<S> {
             parameters,
             values: Values(program.values.iter().map(|spec| (spec.value, arena.take(spec.value))).collect()),
             experts: program.experts().next().map(|_| ExpertScratch::take(&mut arena)),
-            norm: program.readout.normalize.norm,
+            norm: program.output_layer.normalize.norm,
             caches,
             cached_tokens: arena.take(BufferKind::CachedTokens),
             rotation: arena.take(BufferKind::Rotation),
@@ -191,23 +191,23 @@ impl<S: Simd> Machine<S> {
         }
     }
 
-    /// Passes one tile of readouts, from the `first`, through the head and the sampler.
-    fn read(&mut self, program: &Program, step: &Step, first: usize, readings: &mut [Reading]) {
+    /// Passes one tile of sample requests, from the `first`, through the head and the sampler.
+    fn read(&mut self, program: &Program, step: &Step, first: usize, outputs: &mut [SampleOutput]) {
         let (simd, vocab) = (self.simd, program.vocab);
-        self.multiply(program, &program.readout.head, first..first + readings.len());
+        self.multiply(program, &program.output_layer.head, first..first + outputs.len());
 
         let [logits] = self.values.get([Value::Logits]);
         let (logits, scratch) = (Shared::new(&mut logits[0]), Shared::new(&mut self.sampler[0]));
         let cached_tokens = &self.cached_tokens[0];
-        self.pool.for_chunks(readings, 1, |index, reading| {
+        self.pool.for_chunks(outputs, 1, |index, output| {
             let row = |width| index * width..(index + 1) * width;
-            // SAFETY: each reading has its own row of the tile and of the scratch.
+            // SAFETY: each output has its own row of the tile and of the scratch.
             let (logits, scratch) = unsafe { (logits.part(row(padded(vocab))), scratch.part(row(2 * padded(vocab)))) };
-            let readout = &step.readouts[first + index];
-            let (chunk, last) = step.locate(readout.row);
+            let sample_request = &step.sample_requests[first + index];
+            let (chunk, last) = step.locate(sample_request.row);
             let history = (0..=last).map(|position| cached_tokens[step.slot(chunk, CacheGroup::Paged, position)]);
-            let steering = step.steering_of(readout.row);
-            reading[0] = sampler::read(simd, readout, steering, history, vocab, logits, scratch);
+            let logits_processor = step.logits_processor_of(sample_request.row);
+            output[0] = sampler::read(simd, sample_request, logits_processor, history, vocab, logits, scratch);
         });
     }
 }

@@ -47,8 +47,8 @@ impl Parameters {
     pub(crate) fn take<S: Simd>(arena: &mut Arena, layout: &Layout, program: &Program, format: Dtype) -> Self {
         // Levels lose about as much as a cache of 16 bits does, so one of 32 turns them off.
         // A router stays in floats, since a small error there chooses another expert.
-        let takes_levels = |role: Role| {
-            let is_multiplied = role.is_quantizable() || role == program.readout.head.weights.role;
+        let takes_quants = |role: Role| {
+            let is_multiplied = role.is_quantizable() || role == program.output_layer.head.weights.role;
             S::PREFERS_INTEGERS
                 && layout.kv_dtype != Dtype::F32
                 && is_multiplied
@@ -61,7 +61,7 @@ impl Parameters {
             None if layout.quantize.is_some_and(|it| it.applies_to(role, Processor::Cpu)) => {
                 Matrices::Int8(arena.take(role))
             }
-            None if takes_levels(role) => Matrices::Int16(arena.take(role)),
+            None if takes_quants(role) => Matrices::Int16(arena.take(role)),
             None if format == Dtype::Bf16 => Matrices::Bf16(arena.take(role)),
             None => Matrices::F16(arena.take(role)),
         };
@@ -203,7 +203,7 @@ mod tests {
     use super::*;
     use crate::simd::{Avx2, Portable};
 
-    fn in_levels<S: Simd>(model: &str, kv_dtype: Dtype) -> Vec<Role> {
+    fn in_quants<S: Simd>(model: &str, kv_dtype: Dtype) -> Vec<Role> {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(model);
         let (model, sizing) = (
             plimsoll_checkpoint::read_model(&folder).unwrap(),
@@ -216,16 +216,16 @@ mod tests {
     }
 
     #[test]
-    fn only_matrices_that_gain_by_it_become_levels() {
+    fn only_matrices_that_gain_by_it_become_quants() {
         use Projection::*;
         let model = "mistral-window";
-        assert_eq!(in_levels::<Avx2>(model, Dtype::F16), [Qkv, Out, GateUp, Down, Head].map(Role::Matrix));
+        assert_eq!(in_quants::<Avx2>(model, Dtype::F16), [Qkv, Out, GateUp, Down, Head].map(Role::Matrix));
         assert_eq!(
-            in_levels::<Avx2>("ragged-f32-sharded", Dtype::F16),
+            in_quants::<Avx2>("ragged-f32-sharded", Dtype::F16),
             [Role::Matrix(Out)],
             "only its width is whole quads"
         );
-        assert_eq!(in_levels::<Avx2>(model, Dtype::F32), []);
-        assert_eq!(in_levels::<Portable>(model, Dtype::F16), []);
+        assert_eq!(in_quants::<Avx2>(model, Dtype::F32), []);
+        assert_eq!(in_quants::<Portable>(model, Dtype::F16), []);
     }
 }

@@ -38,11 +38,11 @@ impl Speed {
         let memory = touched_memory(MEMORY, pool)?;
         let vectors: &[[f32; LANES]] = bytemuck::cast_slice(&memory);
         let share = vectors.len() / threads / STREAMS * STREAMS;
-        let reading = seconds(pool, &|thread| read(simd, &vectors[thread * share..][..share]));
+        let output = seconds(pool, &|thread| read(simd, &vectors[thread * share..][..share]));
         let multiplying = seconds(pool, &|_| multiply(simd));
         let in_integers = seconds(pool, &|_| multiply_integers(simd));
         Ok(Self {
-            bytes_per_second: size_of_val(&vectors[..threads * share]) as f64 / reading,
+            bytes_per_second: size_of_val(&vectors[..threads * share]) as f64 / output,
             flops: (threads * MULTIPLICATIONS * chains::<S>() * LANES * 2) as f64 / multiplying,
             integer_operations: (threads * MULTIPLICATIONS * ROWS * INPUT_ORDER.len() * LANES * 2) as f64 / in_integers,
         })
@@ -106,9 +106,9 @@ fn multiply_integers<S: Simd>(simd: S) {
             let mut totals = [S::Totals::zeroed(); ROWS];
             for _ in 0..MULTIPLICATIONS / QUADS {
                 for (words, inputs) in black_box(&weights.0).iter().zip(black_box(&inputs)) {
-                    let levels = simd.load_wide_levels(words);
+                    let quants = simd.load_wide_quants(words);
                     for (totals, inputs) in totals.iter_mut().zip(inputs) {
-                        *totals = simd.add_levels(levels, inputs, *totals);
+                        *totals = simd.add_quants(quants, inputs, *totals);
                     }
                 }
             }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use plimsoll_cpu::{Kernels, Loader};
 use plimsoll_plan::{Dtype, HostLimit, Planned, Quantization, Sizing, Tokens};
 use plimsoll_protocol::{Event, Failure, Generation, Penalties, RequestId, Sampling, Scored};
-use plimsoll_scheduler::{Backend, Reading, Scheduler, Step};
+use plimsoll_scheduler::{Backend, SampleOutput, Scheduler, Step};
 
 const RAGGED: &str = "ragged-f32-sharded";
 
@@ -41,9 +41,9 @@ struct Watched {
 }
 
 impl Backend for Watched {
-    fn run(&mut self, step: &Step, readings: &mut [Reading]) -> Result<(), Failure> {
+    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
         let before = ALLOCATIONS.load(SeqCst);
-        self.backend.run(step, readings)?;
+        self.backend.run(step, outputs)?;
         self.allocations += ALLOCATIONS.load(SeqCst) - before;
         Ok(())
     }
@@ -77,7 +77,7 @@ fn serve(
             sampling: Sampling { penalties, temperature: 0.8, top_k: 50, top_p: 0.9, min_p: 0.01, seed: id },
             logit_bias: vec![(5, 1.0)],
             logprobs: Some(20),
-            // Its rows are not read out, so the last layer skips them.
+            // Its rows are not sampled, so the last layer skips them.
             score_prompt: id != 3,
             ..Generation::greedy((0..length).map(|position| position * 7 % model.vocab as u32).collect(), Tokens(20))
         };

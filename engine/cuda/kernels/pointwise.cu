@@ -52,13 +52,13 @@ DEVICE void fill_rotation(const float* frequencies, int ropes, float gain, int p
 // Starts a step: settles each row's token and caches it, looks it up, and applies the first norm.
 // This GPU's table has the tokens from `first_token` to `end_token`. The others are zeros here.
 KERNEL(MAX_NORM_THREADS)
-embed(const Row* rows, const int* blocks, const Scored* drawn, int* const* cached_tokens, const u16* embedding,
+embed(const Row* rows, const int* blocks, const Scored* sampled, int* const* cached_tokens, const u16* embedding,
       int first_token, int end_token, float embedding_scale, const float* frequencies, int ropes, float gain,
       const float* scales, int width, float inverse_hidden, float epsilon, float* rotation, float* residual, u16* normed) {
     overlap_with_neighbours();
     const Row row = rows[blockIdx.x];
-    // A sequence that drew no token has ended, and nobody reads what comes of its row.
-    const int token = row.token >= 0 ? row.token : max(drawn[~row.token].token, 0);
+    // A sequence that sampled no token has ended, and nobody reads what comes of its row.
+    const int token = row.token >= 0 ? row.token : max(sampled[~row.token].token, 0);
     if (row.position != NONE) {
         if (threadIdx.x == 0) (*cached_tokens)[slot_of(blocks + row.tables.paged, row.position)] = token;
         fill_rotation(frequencies, ropes, gain, row.position, rotation + u64(blockIdx.x) * ropes * HEAD_DIM);
@@ -77,13 +77,13 @@ embed(const Row* rows, const int* blocks, const Scored* drawn, int* const* cache
     normalize(look_up, scales, width, inverse_hidden, epsilon, normed + start);
 }
 
-// Normalises the residual stream. With `readouts`, it gathers their rows.
+// Normalises the residual stream. With `sample_requests`, it gathers their rows.
 // What a GEMM could not add to the stream itself comes as `projected`, and is added first: times `update_scale`, and
 // after a norm of its own if there are `update_scales`.
 KERNEL(MAX_NORM_THREADS)
-rms_norm(const Readout* readouts, const float* projected, const float* update_scales, float update_scale,
+rms_norm(const SampleRequest* sample_requests, const float* projected, const float* update_scales, float update_scale,
          const float* scales, int width, float inverse_hidden, float epsilon, float* residual, u16* normed) {
-    const int row = readouts ? readouts[blockIdx.x].row : int(blockIdx.x);
+    const int row = sample_requests ? sample_requests[blockIdx.x].row : int(blockIdx.x);
     overlap_with_neighbours();
     if (row == NONE) return;
     const u64 start = u64(row) * width;
@@ -107,7 +107,7 @@ rms_norm(const Readout* readouts, const float* projected, const float* update_sc
         }
 #pragma unroll
         for (int j = 0; j < VECTOR; ++j) sum.at[j] += update_scale * update.at[j];
-        if (!readouts) store(residual + start + column, sum);
+        if (!sample_requests) store(residual + start + column, sum);
         return sum;
     };
     normalize(add, scales, width, inverse_hidden, epsilon, normed + u64(blockIdx.x) * width);

@@ -1,4 +1,4 @@
-// Where a step's rows go in a mixture of experts. src/records.rs has the same structures.
+// Where a step's rows go in a mixture of experts. src/step/records.rs has the same structures.
 //
 // A row has a route to each of its experts. Sorted by expert, each route has a slot: a row of the experts' activations.
 #pragma once

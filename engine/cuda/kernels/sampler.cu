@@ -1,6 +1,6 @@
 // Turns each row of logits into a token and its log probabilities, with no sort. A thread block takes a row.
 //
-// Probabilities are summed as integers, so the order of the atomics cannot change what a seed draws.
+// Probabilities are summed as integers, so the order of the atomics cannot change what a seed samples.
 
 #include "dependent.cuh"
 #include "reduce.cuh"
@@ -64,21 +64,21 @@ DEVICE u64 best_below(const Logits& logits, u64 ceiling) {
 }
 
 // Fills `scratch` with the logits after penalties. Until then it counts how often each token has come.
-DEVICE void penalise(const Readout& readout, const Logits& logits, const int* table, int last,
+DEVICE void penalise(const SampleRequest& sample_request, const Logits& logits, const int* table, int last,
                      const int* cached_tokens, u32* scratch) {
     constexpr u32 IN_PROMPT = 1u << 31;
     logits.each([&](int token, float) { scratch[token] = 0; });
     __syncthreads();
     for (int position = threadIdx.x; position <= last; position += THREADS) {
         u32* count = scratch + cached_tokens[slot_of(table, position)];
-        position < readout.prompt_length ? atomicOr(count, IN_PROMPT) : atomicAdd(count, 1);
+        position < sample_request.prompt_length ? atomicOr(count, IN_PROMPT) : atomicAdd(count, 1);
     }
     __syncthreads();
     logits.each([&](int token, float logit) {
         if (const u32 seen = scratch[token]) {
             const float count = seen & ~IN_PROMPT;
-            logit *= logit > 0 ? fast_reciprocal(readout.repetition) : readout.repetition;
-            logit = logit - readout.frequency * count - readout.presence * fminf(count, 1);
+            logit *= logit > 0 ? fast_reciprocal(sample_request.repetition) : sample_request.repetition;
+            logit = logit - sample_request.frequency * count - sample_request.presence * fminf(count, 1);
         }
         scratch[token] = __float_as_uint(logit);
     });
@@ -86,14 +86,14 @@ DEVICE void penalise(const Readout& readout, const Logits& logits, const int* ta
 }
 
 // Fills `scratch`, which `logits` may be in already, with the logits after the mask and the additions.
-DEVICE void steer(const Readout& readout, const Logits& logits, const int* words, float* scratch) {
+DEVICE void processor_for(const SampleRequest& sample_request, const Logits& logits, const int* words, float* scratch) {
     logits.each([&](int token, float logit) {
-        const bool is_allowed = readout.mask == NONE || u32(words[readout.mask + token / 32]) >> token % 32 & 1;
+        const bool is_allowed = sample_request.mask == NONE || u32(words[sample_request.mask + token / 32]) >> token % 32 & 1;
         scratch[token] = is_allowed ? logit : minus_infinity();
     });
     __syncthreads();
-    const Addition* additions = reinterpret_cast<const Addition*>(words + readout.additions);
-    for (int index = threadIdx.x; index < readout.addition_count; index += THREADS) {
+    const Addition* additions = reinterpret_cast<const Addition*>(words + sample_request.additions);
+    for (int index = threadIdx.x; index < sample_request.addition_count; index += THREADS) {
         scratch[additions[index].token] += additions[index].value;
     }
     __syncthreads();
@@ -139,8 +139,8 @@ template <class Mass, class Wanted> DEVICE u32 floor_of(const Logits& logits, Ma
 
 // The token at `uniform` of the way through the mass, or `otherwise` if there is none.
 // Each warp sums a stretch of the row, and then the whole block searches the stretch that has the point.
-template <class Mass> DEVICE int draw(const Logits& logits, Mass mass_of, u64 uniform, int otherwise) {
-    __shared__ int stretch_start, drawn;
+template <class Mass> DEVICE int sample_token(const Logits& logits, Mass mass_of, u64 uniform, int otherwise) {
+    __shared__ int stretch_start, sampled;
     __shared__ u64 point_in_stretch;
     const int lane = threadIdx.x % WARP, length = (logits.quads() + THREADS - 1) / THREADS * WARP;
     const int start = threadIdx.x / WARP * length;
@@ -170,7 +170,7 @@ template <class Mass> DEVICE int draw(const Logits& logits, Mass mass_of, u64 un
         if (scan.before <= point && point < scan.before + mass) {
             u64 reached = scan.before;
             logits.each_of(quad, [&](int token, float logit) {
-                if (reached <= point) drawn = token;
+                if (reached <= point) sampled = token;
                 reached += mass_of(logit);
             });
         }
@@ -178,12 +178,12 @@ template <class Mass> DEVICE int draw(const Logits& logits, Mass mass_of, u64 un
         point -= scan.total;
     }
     __syncthreads();
-    return drawn;
+    return sampled;
 }
 
 // Temperature, top-k, top-p and min-p, in that order. Tokens that tie with the last one kept are kept too.
-DEVICE int sample(const Readout& readout, const Logits& logits, int likeliest) {
-    const float most = logits.values[likeliest], scale = readout.inverse_temperature * LOG2_E;
+DEVICE int sample(const SampleRequest& sample_request, const Logits& logits, int likeliest) {
+    const float most = logits.values[likeliest], scale = sample_request.inverse_temperature * LOG2_E;
     u32 floor = 0;
     float least_weight = 0;
     // Its roundings are spelled out, so that every pass gives a token the very same mass.
@@ -191,64 +191,64 @@ DEVICE int sample(const Readout& readout, const Logits& logits, int likeliest) {
         const float weight = fast_exp2(__fmul_rn(__fsub_rn(logit, most), scale));
         return rank_of(logit) >= floor && weight >= least_weight ? __float2uint_rn(weight * FULL_MASS) : 0;
     };
-    if (readout.top_k != 0 && readout.top_k < logits.vocab) {
-        floor = floor_of(logits, [](float) { return 1u; }, [&](u64) { return u64(readout.top_k); });
+    if (sample_request.top_k != 0 && sample_request.top_k < logits.vocab) {
+        floor = floor_of(logits, [](float) { return 1u; }, [&](u64) { return u64(sample_request.top_k); });
     }
-    if (readout.top_p < 1) {
+    if (sample_request.top_p < 1) {
         floor = floor_of(logits, mass_of, [&](u64 total) {
-            return Max()(__double2ull_ru(double(readout.top_p) * double(total)), 1ull);
+            return Max()(__double2ull_ru(double(sample_request.top_p) * double(total)), 1ull);
         });
     }
-    least_weight = readout.min_p;
-    return draw(logits, mass_of, readout.uniform, likeliest);
+    least_weight = sample_request.min_p;
+    return sample_token(logits, mass_of, sample_request.uniform, likeliest);
 }
 
 KERNEL(THREADS)
-read_out(const Readout* readouts, const Row* rows, const int* blocks, const int* const* cached_tokens,
-         const float* tile, int vocab, int width, u32* scratch, Scored* drawn, Scored* alternatives) {
-    const Readout readout = readouts[blockIdx.x];
+sample(const SampleRequest* sample_requests, const Row* rows, const int* blocks, const int* const* cached_tokens,
+         const float* tile, int vocab, int width, u32* scratch, Scored* sampled, Scored* alternatives) {
+    const SampleRequest sample_request = sample_requests[blockIdx.x];
     wait_for_earlier_kernels();
-    if (readout.row == NONE) return;
+    if (sample_request.row == NONE) return;
     const Logits logits = {tile + u64(blockIdx.x) * width, vocab};
 
     u64 own_best = best_if_finite(logits);
     u64 best = block_reduce(own_best, Max());
     if (best == ABOVE_ALL_KEYS) {
-        if (threadIdx.x == 0) drawn[blockIdx.x] = {NONE, 0};
+        if (threadIdx.x == 0) sampled[blockIdx.x] = {NONE, 0};
         return;
     }
 
-    int token = readout.given;
+    int token = sample_request.given;
     if (token == NONE) {
         Logits adjusted = logits;
         u32* own = scratch + u64(blockIdx.x) * width;
-        if (readout.repetition != 1 || readout.frequency != 0 || readout.presence != 0) {
-            const Row row = rows[readout.row];
-            penalise(readout, logits, blocks + row.tables.paged, row.position, *cached_tokens, own);
+        if (sample_request.repetition != 1 || sample_request.frequency != 0 || sample_request.presence != 0) {
+            const Row row = rows[sample_request.row];
+            penalise(sample_request, logits, blocks + row.tables.paged, row.position, *cached_tokens, own);
             adjusted.values = reinterpret_cast<const float*>(own);
         }
-        if (readout.mask != NONE || readout.addition_count != 0) {
-            steer(readout, adjusted, blocks, reinterpret_cast<float*>(own));
+        if (sample_request.mask != NONE || sample_request.addition_count != 0) {
+            processor_for(sample_request, adjusted, blocks, reinterpret_cast<float*>(own));
             adjusted.values = reinterpret_cast<const float*>(own);
         }
         const bool is_adjusted = adjusted.values != logits.values;
         token = token_of(is_adjusted ? block_reduce(best_below(adjusted, ABOVE_ALL_KEYS), Max()) : best);
-        if (readout.inverse_temperature != 0) token = sample(readout, adjusted, token);
+        if (sample_request.inverse_temperature != 0) token = sample(sample_request, adjusted, token);
     }
-    if (readout.alternatives == NONE) {
-        if (threadIdx.x == 0) drawn[blockIdx.x] = {token, 0};
+    if (sample_request.alternatives == NONE) {
+        if (threadIdx.x == 0) sampled[blockIdx.x] = {token, 0};
         return;
     }
 
-    // Log probabilities are the model's own, from before the penalties, the steering and the temperature.
+    // Log probabilities are the model's own, from before the penalties, the logits processor and the temperature.
     const float most = logits.values[token_of(best)];
     float sum = 0;
     logits.each([&](int, float logit) { sum += fast_exp2((logit - most) * LOG2_E); });
     const float log_sum = __log2f(block_reduce(sum, Sum())) * LN_2;
     const auto score = [&](int token) { return Scored{token, __fsub_rn(logits.values[token] - most, log_sum)}; };
-    if (threadIdx.x == 0) drawn[blockIdx.x] = score(token);
+    if (threadIdx.x == 0) sampled[blockIdx.x] = score(token);
     // Only the thread whose token was taken has to look for another.
-    for (int place = 0; place < readout.alternatives; ++place) {
+    for (int place = 0; place < sample_request.alternatives; ++place) {
         if (place > 0) {
             if (own_best == best) own_best = best_below(logits, best);
             best = block_reduce(own_best, Max());

@@ -1,4 +1,4 @@
-// What the host says of a step, and what it gets back. src/records.rs has the same structures.
+// What the host says of a step, and what it gets back. src/step/records.rs has the same structures.
 //
 // A graph freezes its kernels' arguments, so all that changes from step to step is read from these.
 #pragma once
@@ -18,7 +18,7 @@ struct Tables {
 };
 
 struct alignas(16) Row {
-    int token;  // or if it is negative, the complement of the readout of the step before whose token this row takes
+    int token;  // or if it is negative, the complement of the sample request of the step before whose token this row takes
     int position;
     Tables tables;
 };
@@ -42,9 +42,9 @@ struct alignas(16) Tile {
     int last_query;
 };
 
-struct alignas(16) Readout {
+struct alignas(16) SampleRequest {
     int row;
-    int given;         // the token to score, or NONE to draw one
+    int given;         // the token to score, or NONE to sample one
     int alternatives;  // or NONE for no log probabilities
     int prompt_length;
     u64 uniform;                // a fraction of 2^64
@@ -52,9 +52,9 @@ struct alignas(16) Readout {
     u32 top_k;                  // 0 keeps all
     float top_p, min_p;
     float repetition, frequency, presence;
-    // Its steering comes after the block tables, and these count words from the start of those.
+    // Its logits processor comes after the block tables, and these count words from the start of those.
     int additions, addition_count;
-    int mask;  // a bit for each token that may be drawn, or NONE for all
+    int mask;  // a bit for each token that may be sampled, or NONE for all
 };
 
 // To a token's logit. Minus infinity bans it.

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! Step ─► batch ─► pinned ──copy──► decoder: launch (kernels/*.cu) and gemm, or a graph of both
-//! Readings ◄────── pinned ◄──copy── tokens and log probabilities
+//! Outputs ◄────── pinned ◄──copy── tokens and log probabilities
 //! ```
 //!
 //! Most operations have several `variants`. At start-up, `tuning` picks the fastest and `self_test` proves it right.
@@ -16,51 +16,32 @@
 //! The libraries are found at run time, so this builds with no CUDA toolkit and runs where there is no driver.
 #![allow(unsafe_code, reason = "calls into NVIDIA's libraries")]
 
-mod arena;
-mod backend;
-mod batch;
-mod benchmark;
 mod compile;
-mod convert;
-mod decoder;
 mod driver;
 mod error;
-mod exchange;
-mod experts;
 mod gemm;
-mod launch;
-mod library;
-mod load;
-mod nccl;
-mod peers;
-mod projection;
-mod rank;
-mod ranks;
-mod records;
-mod rig;
+mod parallel;
 mod self_test;
 mod settings;
-mod speed;
-mod splits;
 mod start;
+mod step;
 #[cfg(test)]
 mod tests;
 mod tuning;
-mod variants;
 
-pub use benchmark::{Benchmark, Case, Trial};
 pub use compile::precompile;
 pub use driver::{Gpu, Probed};
-pub use ranks::give_up;
+pub use parallel::ranks::give_up;
 pub use settings::{KernelMode, Settings};
-pub use speed::Speed;
 pub use start::{Loader, WarmedUp};
-pub use variants::Operation;
+pub use tuning::benchmark::{Benchmark, Case, Measurement};
+pub use tuning::speed::Speed;
+pub use tuning::variants::Operation;
 
 /// Writes the records of `step` as they are copied to a large card, for a model that has these `heads`.
 /// Returns how many of `bytes` they take. It needs no GPU, so the host's share of a step can be timed anywhere.
 pub fn pack_step(step: &plimsoll_scheduler::Step, heads: plimsoll_model::Heads, bytes: &mut [u8]) -> usize {
     const MULTIPROCESSORS: usize = 132;
-    let batcher = batch::Batcher::new(heads, plimsoll_model::Attend::NO_WINDOW, MULTIPROCESSORS);
-    batcher.pack(step, batcher.work(step, false), bytes)
+    let batcher = step::batch::Batcher::new(heads, plimsoll_model::Attend::NO_WINDOW, MULTIPROCESSORS);
+    batcher.pack(step, batcher.counts(step, false), bytes)
 }

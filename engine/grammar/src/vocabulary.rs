@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use plimsoll_checkpoint::Tokenizer;
 use plimsoll_protocol::{Failure, TokenId};
+use plimsoll_text::Tokenizer;
 use serde::{Deserialize, Serialize};
 
 /// The trie cannot be deeper.

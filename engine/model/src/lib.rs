@@ -26,8 +26,8 @@ pub use config::{ConfigError, NormalizedConfig};
 pub use dtype::Dtype;
 pub use model::{Attention, Ffn, Gate, Heads, Layer, Mixer, Mlp, Model, Moe, Names, Norms};
 pub use program::{
-    Attend, CacheGroup, CacheSpec, Epilogue, Experts, Linear, Normalize, Op, Param, ParamSpec, Program, Projection,
-    Readout, Role, Update, Value, ValueSpec,
+    Attend, CacheGroup, CacheSpec, Epilogue, Experts, Linear, Normalize, Op, OutputLayer, Param, ParamSpec, Program,
+    Projection, Role, Update, Value, ValueSpec,
 };
 pub use quantization::{INT4_GROUPS, StoredQuantization};
 pub use rope::Rope;

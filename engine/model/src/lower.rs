@@ -109,7 +109,7 @@ impl Lowering<'_> {
             },
             embed,
             layers,
-            readout: Readout { normalize, head },
+            output_layer: OutputLayer { normalize, head },
             shard,
             tokens,
             vocab: model.vocab,

@@ -19,8 +19,8 @@ pub struct Program {
     pub embed: Vec<Op>,
     /// The operations of each layer.
     pub layers: Vec<Vec<Op>>,
-    /// What gives the logits of the rows that are read out.
-    pub readout: Readout,
+    /// What gives the logits of the rows that are sampled.
+    pub output_layer: OutputLayer,
 
     /// Which part of the model this is.
     pub shard: Shard,
@@ -115,7 +115,7 @@ pub enum Value {
     Projected,
     /// The logits of the experts.
     RouterLogits,
-    /// The logits of the tokens, of all shards. It has rows only for a tile of readouts.
+    /// The logits of the tokens, of all shards. It has rows only for a tile of sample requests.
     Logits,
 }
 
@@ -259,7 +259,7 @@ pub struct Experts {
 /// The last norm and the head.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs, reason = "each type says what it does")]
-pub struct Readout {
+pub struct OutputLayer {
     pub normalize: Normalize,
     pub head: Linear,
 }
@@ -314,7 +314,7 @@ impl fmt::Display for Projection {
 }
 
 impl Program {
-    /// The operations of a step, before its readout.
+    /// The operations of a step, before its output layer.
     pub fn ops(&self) -> impl Iterator<Item = &Op> {
         self.embed.iter().chain(self.layers.iter().flatten())
     }
@@ -322,7 +322,7 @@ impl Program {
     /// Every GEMM of a step but the experts', the head's last.
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
         let in_layers = self.ops().filter_map(|op| if let Op::Linear(linear) = op { Some(linear) } else { None });
-        in_layers.chain([&self.readout.head])
+        in_layers.chain([&self.output_layer.head])
     }
 
     /// The attention of each layer of the cache.

@@ -1,13 +1,13 @@
 //! The forms that both back ends keep weights of 4 bits and of [8](int8) in. This crate is arithmetic: it does no I/O.
 //!
-//! A 4-bit weight is `(level - zero) * scale`. A matrix is cut into *panels* of 16 outputs. A panel is a run of *vectors*
+//! A 4-bit weight is `(quant - zero) * scale`. A matrix is cut into *panels* of 16 outputs. A panel is a run of *vectors*
 //! of 16 words, a word for each output:
 //!
 //! ```text
 //! panel  = group, group, ...
-//! group  = header, levels, levels, ...    as many vectors of levels as the group has eights of inputs
+//! group  = header, quants, quants, ...    as many vectors of quants as the group has eights of inputs
 //! header = the scale as an f32, with the zero point in its low 4 bits
-//! levels = 8 inputs; from the lowest nibble up, 0 2 4 6 1 3 5 7
+//! quants = 8 inputs; from the lowest nibble up, 0 2 4 6 1 3 5 7
 //! ```
 //!
 //! So a kernel reads one stream from end to end. The order of the nibbles lets one mask take two neighbouring inputs
@@ -20,10 +20,10 @@ pub use scheme::{Scheme, Stored, Tile, Window};
 
 /// The outputs of a panel.
 pub const PANEL: usize = 16;
-/// The levels in a word.
-pub const LEVELS: usize = 8;
+/// The quants in a word.
+pub const QUANTS: usize = 8;
 /// The nibble that holds each input of a word.
-pub const NIBBLE: [u32; LEVELS] = [0, 4, 1, 5, 2, 6, 3, 7];
+pub const NIBBLE: [u32; QUANTS] = [0, 4, 1, 5, 2, 6, 3, 7];
 
 /// A word for each output of a panel.
 pub type Vector = [u32; PANEL];
@@ -31,7 +31,7 @@ pub type Vector = [u32; PANEL];
 /// The vectors that `inputs` take in a panel, when they are whole groups.
 #[inline]
 pub const fn vectors(inputs: usize, group: usize) -> usize {
-    inputs / LEVELS + inputs / group
+    inputs / QUANTS + inputs / group
 }
 
 /// The largest magnitude among `values`, or NaN if one of them is.
@@ -43,8 +43,8 @@ pub fn largest_magnitude(values: &[f32]) -> f32 {
 
 /// The integer nearest to `value`, which must be within its range. Unlike `round`, this vectorises on any processor.
 #[inline(always)]
-pub fn nearest_level(value: f32) -> i16 {
-    // Adding this leaves no bits for a fraction, so it rounds, and the low bits hold the level.
+pub fn nearest_quant(value: f32) -> i16 {
+    // Adding this leaves no bits for a fraction, so it rounds, and the low bits hold the quant.
     const ROUND: f32 = 12_582_912.0;
     (value + ROUND).to_bits() as i16
 }
@@ -64,6 +64,6 @@ pub fn scale(header: u32) -> f32 {
 /// One weight of a panel, the slow way.
 pub fn weight(panel: &[Vector], group: usize, output: usize, input: usize) -> f32 {
     let own = &panel[vectors(input / group * group, group)..];
-    let level = own[1 + input % group / LEVELS][output] >> (4 * NIBBLE[input % LEVELS]) & 15;
-    (level as f32 - (own[0][output] & 15) as f32) * scale(own[0][output])
+    let quant = own[1 + input % group / QUANTS][output] >> (4 * NIBBLE[input % QUANTS]) & 15;
+    (quant as f32 - (own[0][output] & 15) as f32) * scale(own[0][output])
 }

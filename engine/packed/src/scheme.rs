@@ -3,7 +3,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use crate::{LEVELS, NIBBLE, PANEL, Vector, header, vectors};
+use crate::{NIBBLE, PANEL, QUANTS, Vector, header, vectors};
 
 /// A way to store a matrix of N outputs, K inputs and G groups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub struct Tile {
 pub type Window = [Range<usize>; 2];
 
 impl Scheme {
-    /// How the names of the levels, the scales and the zeros end.
+    /// How the names of the quants, the scales and the zeros end.
     pub fn suffixes(self) -> (&'static str, &'static str, Option<&'static str>) {
         match self {
             Self::Awq | Self::Gptq { .. } => ("qweight", "scales", Some("qzeros")),
@@ -45,16 +45,16 @@ impl Scheme {
         }
     }
 
-    /// Where the levels, the scales and the zeros have `tile`, if `group` inputs share a scale.
+    /// Where the quants, the scales and the zeros have `tile`, if `group` inputs share a scale.
     pub fn windows(self, tile: &Tile, group: usize) -> [Window; 3] {
         let per = |range: &Range<usize>, size: usize| range.start / size..range.end.div_ceil(size);
         let (outputs, inputs) = (|size| per(&tile.outputs, size), |size| per(&tile.inputs, size));
-        let by_group = |levels| [levels, [inputs(group), outputs(1)], [inputs(group), outputs(LEVELS)]];
+        let by_group = |quants| [quants, [inputs(group), outputs(1)], [inputs(group), outputs(QUANTS)]];
         match self {
-            Self::Awq => by_group([inputs(1), outputs(LEVELS)]),
-            Self::Gptq { .. } => by_group([inputs(LEVELS), outputs(1)]),
+            Self::Awq => by_group([inputs(1), outputs(QUANTS)]),
+            Self::Gptq { .. } => by_group([inputs(QUANTS), outputs(1)]),
             Self::CompressedTensors { .. } => {
-                [[outputs(1), inputs(LEVELS)], [outputs(1), inputs(group)], [outputs(LEVELS), inputs(group)]]
+                [[outputs(1), inputs(QUANTS)], [outputs(1), inputs(group)], [outputs(QUANTS), inputs(group)]]
             }
         }
     }
@@ -67,7 +67,7 @@ pub struct Stored<'a> {
     pub tile: &'a Tile,
     /// The inputs that share a scale on disk.
     pub group: usize,
-    pub levels: &'a [u32],
+    pub quants: &'a [u32],
     pub scales: &'a [f32],
     pub zeros: &'a [u32],
 }
@@ -82,48 +82,48 @@ impl Stored<'_> {
             for panel in 0..outputs.len() / PANEL {
                 let own = &mut panels[panel * stride + vectors(first, group)..][..vectors(group, group)];
                 own[0] = from_fn(|lane| self.header(panel * PANEL + lane, stored_group, groups));
-                for (vector, word) in own[1..].iter_mut().zip(first / LEVELS..) {
-                    *vector = self.levels(panel * PANEL, word);
+                for (vector, word) in own[1..].iter_mut().zip(first / QUANTS..) {
+                    *vector = self.quants(panel * PANEL, word);
                 }
             }
         }
     }
 
     fn header(&self, output: usize, group: usize, groups: usize) -> u32 {
-        let (by_group, place) = (group * self.tile.outputs.len() + output, output % LEVELS);
+        let (by_group, place) = (group * self.tile.outputs.len() + output, output % QUANTS);
         let (scale, zero) = match self.scheme {
-            Scheme::Awq => (by_group, self.zeros[by_group / LEVELS] >> (4 * NIBBLE[place])),
+            Scheme::Awq => (by_group, self.zeros[by_group / QUANTS] >> (4 * NIBBLE[place])),
             Scheme::Gptq { zeros_less_one } => {
                 let ones = if zeros_less_one { 0x1111_1111 } else { 0 };
-                (by_group, self.zeros[by_group / LEVELS].wrapping_add(ones) >> (4 * place))
+                (by_group, self.zeros[by_group / QUANTS].wrapping_add(ones) >> (4 * place))
             }
             Scheme::CompressedTensors { symmetric: true } => (output * groups + group, 8),
             Scheme::CompressedTensors { symmetric: false } => {
-                (output * groups + group, self.zeros[output / LEVELS * groups + group] >> (4 * place))
+                (output * groups + group, self.zeros[output / QUANTS * groups + group] >> (4 * place))
             }
         };
         header(self.scales[scale], zero & 15)
     }
 
     /// For the panel that starts at `output`, the eight inputs that start at `8 * word`.
-    fn levels(&self, output: usize, word: usize) -> Vector {
+    fn quants(&self, output: usize, word: usize) -> Vector {
         let (outputs, inputs) = (self.tile.outputs.len(), self.tile.inputs.len());
         match self.scheme {
             Scheme::Awq => {
-                let mut halves = [[0; LEVELS]; PANEL / LEVELS];
+                let mut halves = [[0; QUANTS]; PANEL / QUANTS];
                 for (input, nibble) in NIBBLE.into_iter().enumerate() {
-                    let row = &self.levels[((LEVELS * word + input) * outputs + output) / LEVELS..];
+                    let row = &self.quants[((QUANTS * word + input) * outputs + output) / QUANTS..];
                     (halves[0][nibble as usize], halves[1][nibble as usize]) = (row[0], row[1]);
                 }
                 let halves = halves.map(transpose);
-                from_fn(|lane| halves[lane / LEVELS][NIBBLE[lane % LEVELS] as usize])
+                from_fn(|lane| halves[lane / QUANTS][NIBBLE[lane % QUANTS] as usize])
             }
             Scheme::Gptq { .. } => {
-                let words = &self.levels[word * outputs + output..][..PANEL];
+                let words = &self.quants[word * outputs + output..][..PANEL];
                 from_fn(|lane| reorder(words[lane]))
             }
             Scheme::CompressedTensors { .. } => {
-                from_fn(|lane| reorder(self.levels[(output + lane) * inputs / LEVELS + word]))
+                from_fn(|lane| reorder(self.quants[(output + lane) * inputs / QUANTS + word]))
             }
         }
     }
@@ -139,9 +139,9 @@ fn reorder(word: u32) -> u32 {
 }
 
 /// Of a square of nibbles: its quarters change places, then their quarters, and then theirs.
-fn transpose(mut words: [u32; LEVELS]) -> [u32; LEVELS] {
+fn transpose(mut words: [u32; QUANTS]) -> [u32; QUANTS] {
     for (distance, mask) in [(4, 0x0000_ffff), (2, 0x00ff_00ff), (1, 0x0f0f_0f0f)] {
-        for pair in 0..LEVELS / 2 {
+        for pair in 0..QUANTS / 2 {
             let upper = pair / distance * 2 * distance + pair % distance;
             let differing = (words[upper] >> (4 * distance) ^ words[upper + distance]) & mask;
             words[upper] ^= differing << (4 * distance);
@@ -159,11 +159,11 @@ mod tests {
     #[test]
     fn awq_columns_that_hold_0_to_7_are_the_word_0x75316420() {
         let (tile, mut panel) = (&Tile { outputs: 0..16, inputs: 0..32 }, [[0; PANEL]; 5]);
-        let (levels, zeros) = (&[0x7531_6420, 0].repeat(32), &[0, 0x7531_6420]);
-        Stored { scheme: Scheme::Awq, tile, group: 32, levels, scales: &[0.5; 16], zeros }.pack(32, &mut panel, 5);
+        let (quants, zeros) = (&[0x7531_6420, 0].repeat(32), &[0, 0x7531_6420]);
+        Stored { scheme: Scheme::Awq, tile, group: 32, quants, scales: &[0.5; 16], zeros }.pack(32, &mut panel, 5);
         for input in 0..32 {
             let weights: [f32; PANEL] = from_fn(|output| 2.0 * weight(&panel, 32, output, input));
-            assert_eq!(weights, [0, 1, 2, 3, 4, 5, 6, 7, 0, -1, -2, -3, -4, -5, -6, -7].map(|level| level as f32));
+            assert_eq!(weights, [0, 1, 2, 3, 4, 5, 6, 7, 0, -1, -2, -3, -4, -5, -6, -7].map(|quant| quant as f32));
         }
         assert_eq!(reorder(0x7654_3210), 0x7531_6420);
     }
@@ -178,13 +178,13 @@ mod tests {
             [Scheme::Awq, Scheme::Gptq { zeros_less_one: flag }, Scheme::CompressedTensors { symmetric: flag }]
         }) {
             let cells = |[rows, columns]: Window| rows.flat_map(move |row| columns.clone().map(move |at| (row, at)));
-            let [levels, scales, zeros] = scheme.windows(tile, 128).map(cells);
-            let levels = &levels.map(|(row, column)| word(row, column)).collect::<Vec<_>>();
+            let [quants, scales, zeros] = scheme.windows(tile, 128).map(cells);
+            let quants = &quants.map(|(row, column)| word(row, column)).collect::<Vec<_>>();
             let scales = &scales.map(|(row, column)| scale(row, column)).collect::<Vec<_>>();
             let ones = if scheme == (Scheme::Gptq { zeros_less_one: true }) { 0x1111_1111 } else { 0 };
             let zeros = &zeros.map(|(row, column)| word(row + 500, column).wrapping_sub(ones)).collect::<Vec<_>>();
             let mut panels = [[0; PANEL]; 3 * 50];
-            Stored { scheme, tile, group: 128, levels, scales, zeros }.pack(32, &mut panels, 50);
+            Stored { scheme, tile, group: 128, quants, scales, zeros }.pack(32, &mut panels, 50);
 
             for (n, k) in cells([tile.outputs.clone(), tile.inputs.clone()]) {
                 let (g, awq) = (k / 128, [0, 4, 1, 5, 2, 6, 3, 7][n % 8]);

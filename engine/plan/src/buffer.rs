@@ -34,7 +34,7 @@ pub enum BufferKind {
     Sampler,
     /// On a GPU, the frequencies of each rotary embedding.
     Frequencies,
-    /// On a GPU, a step's tokens, positions, readouts, block tables, biases and masks.
+    /// On a GPU, a step's tokens, positions, sample requests, block tables, biases and masks.
     StepInputs,
     /// On a GPU, each head's attention to one split of its keys.
     Partials,
@@ -46,9 +46,9 @@ pub enum BufferKind {
     Unpacked,
     /// On a GPU, where the cache is: the keys and values of each layer, and then the tokens.
     CacheAddresses,
-    /// On a GPU, the token and log probability of each readout.
-    Drawn,
-    /// On a GPU, the likeliest tokens of each readout.
+    /// On a GPU, the token and log probability of each sample request.
+    Sampled,
+    /// On a GPU, the likeliest tokens of each sample request.
     Alternatives,
 }
 
@@ -73,7 +73,7 @@ impl BufferKind {
             Value(plimsoll_model::Value::Logits) => Item::Logits,
             Value(_) | Rotation | Routes | ExpertHidden | ExpertOutput | ExpertTiles => Item::Activations,
             StepInputs | Partials | Arrivals | GemmWorkspace | Unpacked | CacheAddresses => Item::Activations,
-            Sampler | Drawn | Alternatives => Item::Sampler,
+            Sampler | Sampled | Alternatives => Item::Sampler,
         }
     }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::ledger::disk;
 use crate::sizing::Target;
 use crate::{
-    Blocks, Bytes, Card, Dtype, HostLimit, Item, Layout, Ledger, Limits, Measured, Processor, Quantization,
+    Blocks, Bytes, Dtype, GpuInfo, HostLimit, Item, Layout, Ledger, Limits, Measured, Processor, Quantization,
     RequestBudget, Shortfall, Sizing, SizingError, Tokens,
 };
 
@@ -82,7 +82,7 @@ pub fn plan(model: &Model, sizing: &Sizing, host: HostLimit) -> Result<Planned, 
 }
 
 /// The same, for the `card` that is really there if there is one.
-pub fn plan_on(model: &Model, sizing: &Sizing, host: HostLimit, card: Option<Card>) -> Result<Planned, SizingError> {
+pub fn plan_on(model: &Model, sizing: &Sizing, host: HostLimit, card: Option<GpuInfo>) -> Result<Planned, SizingError> {
     let problem = Problem::new(model, sizing, host, card)?;
     Ok(problem.explain(problem.solve()))
 }
@@ -95,7 +95,7 @@ pub(crate) struct Problem<'a> {
     disk: Bytes,
     pub sizing: Sizing,
     pub host: HostLimit,
-    pub card: Option<Card>,
+    pub card: Option<GpuInfo>,
     pub target: Target,
 }
 
@@ -104,7 +104,7 @@ impl<'a> Problem<'a> {
         model: &'a Model,
         sizing: &Sizing,
         host: HostLimit,
-        card: Option<Card>,
+        card: Option<GpuInfo>,
     ) -> Result<Self, SizingError> {
         let host = sizing.host_memory.map_or(host, HostLimit::Shared);
         let sizing = Sizing { host_memory: None, ..*sizing };

@@ -9,9 +9,9 @@ use crate::{Bytes, Dtype, RuntimeMemory, SizingError};
 
 /// A card's compute capability, as in its name: 86 for `sm_86`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Architecture(pub u32);
+pub struct ComputeCapability(pub u32);
 
-impl Architecture {
+impl ComputeCapability {
     /// Those that a kernel cache is filled for: the known cards', and Blackwell's two.
     pub const PRECOMPILED: [Self; 7] = [Self(75), Self(80), Self(86), Self(89), Self(90), Self(100), Self(120)];
 
@@ -39,7 +39,7 @@ impl Architecture {
     }
 }
 
-impl fmt::Display for Architecture {
+impl fmt::Display for ComputeCapability {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "sm_{}", self.0)
     }
@@ -47,9 +47,9 @@ impl fmt::Display for Architecture {
 
 /// The card that is really there. A plan for it pays no heed to `gpu_type`, and takes `device_memory` as a cap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Card {
+pub struct GpuInfo {
     /// Its architecture.
-    pub architecture: Architecture,
+    pub capability: ComputeCapability,
     /// All of its memory.
     pub memory: Bytes,
     /// What other processes hold of that.
@@ -58,7 +58,7 @@ pub struct Card {
     pub runtime: Option<RuntimeMemory>,
 }
 
-impl Card {
+impl GpuInfo {
     /// The one with the least room. Every GPU that shares a model holds the same, so the plan is for that one.
     pub fn tightest(cards: impl IntoIterator<Item = Self>) -> Option<Self> {
         cards.into_iter().min_by_key(|card| card.memory - card.held_by_others)
@@ -73,11 +73,11 @@ pub struct GpuType {
     #[serde(skip)]
     name: &'static str,
     usable: Bytes,
-    architecture: Architecture,
+    capability: ComputeCapability,
 }
 
-const fn card(name: &'static str, usable_mib: u64, architecture: u32) -> GpuType {
-    GpuType { name, usable: Bytes::mib(usable_mib), architecture: Architecture(architecture) }
+const fn card(name: &'static str, usable_mib: u64, capability: u32) -> GpuType {
+    GpuType { name, usable: Bytes::mib(usable_mib), capability: ComputeCapability(capability) }
 }
 
 impl GpuType {
@@ -109,8 +109,8 @@ impl GpuType {
     }
 
     /// Its architecture.
-    pub fn architecture(self) -> Architecture {
-        self.architecture
+    pub fn capability(self) -> ComputeCapability {
+        self.capability
     }
 }
 

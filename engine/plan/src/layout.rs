@@ -171,22 +171,22 @@ fn experts(program: &Program, step: usize, processor: Processor) -> Vec<Entry> {
 fn gpu_only(program: &Program, logits: usize, limits: &Limits) -> [Entry; 8] {
     use BufferKind::*;
     let (step, CacheSpec { layers, heads, .. }) = (limits.max_step_tokens.0, program.cache);
-    // A row, its readout, and its share of the attention kernels' work lists, which grows with the group.
+    // A row, its sample request, and its share of the attention kernels' work lists, which grows with the group.
     // Then the further splits of long sequences.
     let records = Bytes(112 + heads.group() as u64) * step + Bytes(32) * (SPLIT_ROWS / 2);
     let block_tables = WORD * limits.max_sequences.min(step) * limits.table_blocks();
     // For each sequence, a mask, its biases and its banned stop tokens.
     let biases = Bytes(8) * (MAX_LOGIT_BIASES + MAX_STOP_TOKENS);
-    let steering = (GuideBudget::mask(logits) + biases) * limits.max_sequences.min(step);
+    let logits_processor = (GuideBudget::mask(logits) + biases) * limits.max_sequences.min(step);
     let (address, scored, parts) = (Bytes(8), Bytes(8), head_parts(heads.head_dim));
     [
         (Frequencies, 1, program.ropes.len(), heads.head_dim / 2, WORD),
-        (StepInputs, 1, 1, (records + block_tables + steering).as_usize(), Bytes(1)),
+        (StepInputs, 1, 1, (records + block_tables + logits_processor).as_usize(), Bytes(1)),
         (Partials, 1, SPLIT_ROWS * heads.heads * parts, heads.head_dim / parts + 4, WORD),
         (Arrivals, 1, SPLIT_ROWS, heads.heads * parts, WORD),
         (GemmWorkspace, 1, 1, GEMM_WORKSPACE.as_usize(), Bytes(1)),
         (CacheAddresses, 1, layers + 1, 2, address),
-        (Drawn, 1, step, 1, scored),
+        (Sampled, 1, step, 1, scored),
         (Alternatives, 1, step, MAX_TOP_LOGPROBS, scored),
     ]
 }

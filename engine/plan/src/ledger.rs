@@ -162,7 +162,7 @@ pub fn shared_memory(gpus: usize) -> Option<Bytes> {
 
 /// There are two of each, so that the host can fill or read one while the device has the other.
 fn pinned(layout: &Layout) -> Bytes {
-    let mirrored = [BufferKind::StepInputs, BufferKind::Drawn, BufferKind::Alternatives];
+    let mirrored = [BufferKind::StepInputs, BufferKind::Sampled, BufferKind::Alternatives];
     (STAGING + mirrored.into_iter().map(|kind| layout.buffer(kind).size()).sum()) * 2
 }
 

@@ -7,7 +7,7 @@
 //! ```
 //!
 //! [`Layout::new`] is the only place that knows a buffer's size, so what is printed is what is allocated.
-//! On a GPU the plan is made for the [`Card`] that is found, and is settled by [`Planned::with_measured`].
+//! On a GPU the plan is made for the [`GpuInfo`] that is found, and is settled by [`Planned::with_measured`].
 
 mod buffer;
 mod compare;
@@ -25,13 +25,13 @@ mod requests;
 mod runtime;
 mod sizing;
 mod step_down;
-mod ways_out;
+mod suggestions;
 
 pub use buffer::{Buffer, BufferKind};
 pub use compare::{Comparison, compare};
 pub use cuda::{check_for_gpu, head_parts};
 pub use fit::{Plan, Planned, plan, plan_on};
-pub use gpu::{Architecture, Card, GpuType};
+pub use gpu::{ComputeCapability, GpuInfo, GpuType};
 pub use guide::GuideBudget;
 pub use layout::{LEAST_EXPERT_TILE, Layout, Processor, SPLIT_ROWS, UNPACKED_ROWS};
 pub use ledger::{Item, Ledger, STAGING, shared_memory};

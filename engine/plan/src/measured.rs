@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::fit::{LEAST_CONTEXT, Problem, largest};
 use crate::{
-    Blocks, Bytes, Card, HostLimit, Item, Ledger, Limits, MARGIN, Planned, RuntimeMemory, Sizing, SizingError, Tokens,
+    Blocks, Bytes, GpuInfo, HostLimit, Item, Ledger, Limits, MARGIN, Planned, RuntimeMemory, Sizing, SizingError,
+    Tokens,
 };
 
 /// The plan that was made before start-up, beside what was then found. The plan's own figures are those served.
@@ -38,10 +39,10 @@ impl Planned {
         &self,
         model: &Model,
         sizing: &Sizing,
-        card: Card,
+        card: GpuInfo,
         runtime: RuntimeMemory,
     ) -> Result<Self, SizingError> {
-        let card = Card { runtime: Some(runtime), ..card };
+        let card = GpuInfo { runtime: Some(runtime), ..card };
         let planned = self.plan.limits;
         // The step is allocated by now. A remedy that counted on a smaller one would not fit on the next start.
         let allocated = Sizing { max_step_tokens: Some(planned.max_step_tokens), ..*sizing };

@@ -1,6 +1,6 @@
 //! The allowances for what a GPU holds beside the layout's buffers. They are estimates, which start-up measures.
 
-use crate::{Architecture, Bytes};
+use crate::{Bytes, ComputeCapability};
 
 /// The allowance for a CUDA context. The driver cannot tell it from the memory of other processes.
 pub const CONTEXT_ON_DEVICE: Bytes = Bytes::mib(576);
@@ -31,13 +31,13 @@ pub struct RuntimeMemory {
 }
 
 impl RuntimeMemory {
-    /// The allowance for each of `gpus` cards of this `architecture` and `memory`.
-    pub(crate) fn allowance(layers: usize, gpus: usize, architecture: Architecture, memory: Bytes) -> Self {
-        let has_nvlink = matches!(architecture.0, 80 | 90..120) && memory >= LEAST_NVLINK_CARD;
+    /// The allowance for each of `gpus` cards of this `capability` and `memory`.
+    pub(crate) fn allowance(layers: usize, gpus: usize, capability: ComputeCapability, memory: Bytes) -> Self {
+        let has_nvlink = matches!(capability.0, 80 | 90..120) && memory >= LEAST_NVLINK_CARD;
         let nccl = match gpus {
             ..=1 => Bytes(0),
             _ if !has_nvlink => NCCL_OVER_PCIE,
-            3.. if architecture.0 >= 90 => NCCL_OVER_NVLINK + NVLS,
+            3.. if capability.0 >= 90 => NCCL_OVER_NVLINK + NVLS,
             _ => NCCL_OVER_NVLINK,
         };
         Self { driver: CONTEXT_ON_DEVICE + LIBRARIES + nccl, graphs: graph_budget(layers) }

@@ -3,7 +3,7 @@
 use plimsoll_model::{Indivisible, MAX_POSITIONS, Model, Program, Shard};
 use serde::{Deserialize, Serialize};
 
-use crate::{Architecture, Bytes, Card, Dtype, GpuType, Processor, Quantization, RuntimeMemory, Tokens};
+use crate::{Bytes, ComputeCapability, Dtype, GpuInfo, GpuType, Processor, Quantization, RuntimeMemory, Tokens};
 
 /// The most threads that the CPU back end runs. The runtime allowance covers this many stacks.
 pub const MAX_THREADS: usize = 128;
@@ -54,7 +54,7 @@ pub struct Sizing {
     /// What the weights are rounded to as they load.
     #[serde(default)]
     pub quantize: Option<Quantization>,
-    /// The most guessed tokens of one sequence in a step.
+    /// The most draft tokens of one sequence in a step.
     #[serde(default)]
     pub draft_tokens: Option<Tokens>,
 }
@@ -120,7 +120,7 @@ pub enum SizingError {
     WideCacheOnGpu,
     /// The card cannot multiply bf16.
     #[error("kv-dtype is bf16, which needs sm_80 or later, but the card is {0}: use f16 or auto")]
-    NoBf16(Architecture),
+    NoBf16(ComputeCapability),
     /// Keys are cached with their bias. Qwen2's is so large that 3 bits of fraction lose what tells them apart.
     #[error(
         "kv-dtype is fp8, but this model's keys have a bias, as in Qwen2 and Qwen2.5, and rounding them to 8 bits \
@@ -160,7 +160,7 @@ impl Sizing {
         self.gpus.unwrap_or(1)
     }
 
-    /// The most guessed tokens of one sequence in a step, given or not.
+    /// The most draft tokens of one sequence in a step, given or not.
     pub fn most_drafted(&self) -> Tokens {
         self.draft_tokens.unwrap_or(DEFAULT_DRAFT_TOKENS)
     }
@@ -170,7 +170,7 @@ impl Sizing {
         self.device == Device::Cuda || self.gpus.is_some() || self.gpu_type.is_some() || self.device_memory.is_some()
     }
 
-    pub(crate) fn check(&self, model: &Model, card: Option<Card>) -> Result<(Target, Program), SizingError> {
+    pub(crate) fn check(&self, model: &Model, card: Option<GpuInfo>) -> Result<(Target, Program), SizingError> {
         let count = |tokens: Option<Tokens>| tokens.map(|tokens| tokens.0);
         for (name, given, least, most) in [
             ("threads", self.threads, 1, MAX_THREADS),
@@ -199,7 +199,7 @@ impl Sizing {
         }
     }
 
-    fn target(&self, model: &Model, card: Option<Card>) -> Result<(Target, Program), SizingError> {
+    fn target(&self, model: &Model, card: Option<GpuInfo>) -> Result<(Target, Program), SizingError> {
         if !self.wants_gpu() && card.is_none() {
             return Ok((Target::Cpu, model.program()));
         }
@@ -213,24 +213,23 @@ impl Sizing {
         let whole = whole.ok_or(SizingError::GpuNotDescribed)?;
         let described = self.device_memory.unwrap_or(whole);
         // A card that is known only by its memory is taken to be a recent one.
-        let architecture = card.map(|card| card.architecture).or(self.gpu_type.map(GpuType::architecture));
-        let architecture = architecture.unwrap_or(GpuType::LARGEST.architecture());
+        let capability = card.map(|card| card.capability).or(self.gpu_type.map(GpuType::capability));
+        let capability = capability.unwrap_or(GpuType::LARGEST.capability());
         let measured = card.and_then(|card| card.runtime);
         let target = Target::Gpus {
             count,
             memory: card.map_or(described, |card| described.min(card.memory - card.held_by_others)),
-            kv_dtype: self.gpu_kv_dtype(model, architecture)?,
-            runtime: measured
-                .unwrap_or_else(|| RuntimeMemory::allowance(model.layers.len(), count, architecture, whole)),
+            kv_dtype: self.gpu_kv_dtype(model, capability)?,
+            runtime: measured.unwrap_or_else(|| RuntimeMemory::allowance(model.layers.len(), count, capability, whole)),
         };
         Ok((target, program))
     }
 
-    fn gpu_kv_dtype(&self, model: &Model, architecture: Architecture) -> Result<Dtype, SizingError> {
+    fn gpu_kv_dtype(&self, model: &Model, capability: ComputeCapability) -> Result<Dtype, SizingError> {
         match self.kv_dtype {
-            None => Ok(architecture.format_for(model.dtype)),
+            None => Ok(capability.format_for(model.dtype)),
             Some(Dtype::F32) => Err(SizingError::WideCacheOnGpu),
-            Some(Dtype::Bf16) if !architecture.has_bf16() => Err(SizingError::NoBf16(architecture)),
+            Some(Dtype::Bf16) if !capability.has_bf16() => Err(SizingError::NoBf16(capability)),
             Some(given) => Ok(given),
         }
     }

@@ -3,7 +3,7 @@
 use plimsoll_model::Model;
 
 use crate::fit::{LEAST_CONTEXT, Problem};
-use crate::{Blocks, Card, HostLimit, Limits, Planned, Sizing, SizingError, Tokens};
+use crate::{Blocks, GpuInfo, HostLimit, Limits, Planned, Sizing, SizingError, Tokens};
 
 /// For each step down: the eighths of the KV cache that are kept, and what divides the step and the sequences.
 const LADDER: [(usize, usize); 4] = [(7, 1), (6, 2), (4, 4), (2, 8)];
@@ -16,7 +16,7 @@ pub fn plan_stepped_down(
     model: &Model,
     sizing: &Sizing,
     host: HostLimit,
-    card: Option<Card>,
+    card: Option<GpuInfo>,
     steps: u32,
 ) -> Result<Planned, SizingError> {
     let problem = Problem::new(model, sizing, host, card)?;

@@ -158,9 +158,9 @@ fn int8_is_offered_only_where_it_is_enough_and_is_refused_for_4_bits() {
     assert_eq!(refusal, SizingError::AlreadyQuantized(Quantization::Int8));
 }
 
-fn card(architecture: u32, memory: &str) -> Card {
+fn card(capability: u32, memory: &str) -> GpuInfo {
     let memory = memory.parse().unwrap();
-    Card { architecture: Architecture(architecture), memory, held_by_others: Bytes(0), runtime: None }
+    GpuInfo { capability: ComputeCapability(capability), memory, held_by_others: Bytes(0), runtime: None }
 }
 
 fn took(driver_mib: u64, graphs_mib: u64) -> RuntimeMemory {
@@ -170,7 +170,7 @@ fn took(driver_mib: u64, graphs_mib: u64) -> RuntimeMemory {
 #[test]
 fn the_card_that_is_found_counts_and_not_the_one_that_was_named() {
     let h100 = Sizing { gpu_type: Some("h100".parse().unwrap()), ..Sizing::default() };
-    let found = Card { held_by_others: Bytes::mib(1024), ..card(75, "15Gi") };
+    let found = GpuInfo { held_by_others: Bytes::mib(1024), ..card(75, "15Gi") };
     let on_found = |sizing| plan_on(&SMOLLM2.model(), &sizing, HostLimit::Unknown, Some(found)).unwrap().plan;
     assert_eq!((planned(&SMOLLM2, h100).kv_dtype, on_found(h100).kv_dtype), (Dtype::Bf16, Dtype::F16));
     for (sizing, budget) in [(h100, "14Gi"), (on_gpu("80Gi"), "14Gi"), (on_gpu("2Gi"), "2Gi")] {

@@ -10,30 +10,23 @@
 //! The JSON crosses releases, so it only ever gains fields and names, and readers pass over those that they do not know.
 //! The frames stay within one image: the two halves compare [`VERSION`] and refuse any other.
 
-mod constraint;
 mod failure;
-pub mod frame;
-mod generation;
-mod inspection;
-mod keeping;
-mod kernels;
-mod messages;
-mod packed;
-mod report;
-mod sampling;
+mod json;
+mod socket;
+pub use socket::frame;
 mod source;
 
-pub use constraint::Constraint;
 pub use failure::{DeviceFailure, DevicePhase, Failure, Reason};
-pub use generation::{
-    CacheScope, Event, Finish, Generation, KeyId, Owner, Refusal, RequestId, Scored, TokenId, TopLogprobs,
-};
-pub use inspection::{Inspected, Inspection};
-pub use keeping::{Exit, FromKeeper, HostMemory, ToKeeper, Vitals};
-pub use kernels::{KernelChoice, KernelReport, SelfTest, Tuning};
-pub use messages::{Load, Orders, ToSidecar, ToWorker, VERSION, Work};
-pub use report::{
+pub use json::inspection::{Inspected, Inspection};
+pub use json::kernels::{KernelChoice, KernelReport, SelfTest, Tuning};
+pub use json::report::{
     Demand, KvUse, Oom, OomKind, Pressure, Progress, Report, RequestCounts, Shortage, ShortageReason, State,
 };
-pub use sampling::{Penalties, Sampling};
+pub use socket::constraint::Constraint;
+pub use socket::generation::{
+    CacheScope, Event, Finish, Generation, KeyId, Owner, Refusal, RequestId, Scored, TokenId, TopLogprobs,
+};
+pub use socket::keeping::{Exit, FromKeeper, HostMemory, ToKeeper, Vitals};
+pub use socket::messages::{LoadConfig, SchedulerStats, ToSidecar, ToWorker, VERSION, Work};
+pub use socket::sampling::{Penalties, Sampling};
 pub use source::{HubModel, ParseHubModelError};

@@ -6,19 +6,19 @@ use plimsoll_model::CacheGroup;
 use plimsoll_plan::{BLOCK_TOKENS, Bytes, Limits, MAX_TOP_LOGPROBS};
 use plimsoll_protocol::{Failure, Sampling, TokenId};
 
-use crate::Steering;
+use crate::LogitsProcessor;
 
 /// An index into the KV cache's blocks.
 pub type BlockId = u32;
 
 /// Holds the weights and the KV cache, and runs steps.
 pub trait Backend {
-    /// Runs the step's tokens through the model, caches their keys and values, and answers each of its readouts
-    /// in the element of `readings` with the same index. An error is fatal to the worker.
+    /// Runs the step's tokens through the model, caches their keys and values, and answers each of its sample requests
+    /// in the element of `outputs` with the same index. An error is fatal to the worker.
     ///
     /// A back end that [runs ahead](Self::runs_ahead) only starts `step`, which may be empty. It then waits for the
-    /// step of the call before, and `readings` are for that one.
-    fn run(&mut self, step: &Step, readings: &mut [Reading]) -> Result<(), Failure>;
+    /// step of the call before, and `outputs` are for that one.
+    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure>;
 
     /// Whether it works while the host does, so that each step should be queued before the one before it has ended.
     fn runs_ahead(&self) -> bool {
@@ -39,30 +39,30 @@ pub trait Backend {
 pub struct Step {
     /// The input, a token a row.
     pub tokens: Vec<TokenId>,
-    /// The rows whose token the step before is still drawing. Only a back end that runs ahead is given any.
+    /// The rows whose token the step before is still sampling. Only a back end that runs ahead is given any.
     pub carried: Vec<Carried>,
     /// The sequences that the rows belong to, in the order of the rows.
     pub chunks: Vec<Chunk>,
     /// The block tables of all the chunks, one after another.
     pub blocks: Vec<BlockId>,
     /// The rows whose logits are wanted, in order.
-    pub readouts: Vec<Readout>,
-    /// For the readouts that have any, in order.
-    pub steering: Vec<Steering>,
-    /// How many rows are guesses. If any are, each chunk is one token and then its draft, all with the same steering.
+    pub sample_requests: Vec<SampleRequest>,
+    /// For the sample requests that have any, in order.
+    pub logits_processors: Vec<LogitsProcessor>,
+    /// How many rows are draft tokens. If any are, each chunk is one token and then its draft, with one logits processor.
     pub drafted: usize,
 }
 
-/// A row whose input is the token of one of the previous step's readouts, in place of its entry in [`Step::tokens`].
+/// A row whose input is the token of one of the previous step's sample requests, in place of its entry in [`Step::tokens`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Carried {
     /// The row in this step.
     pub row: usize,
-    /// The index of the readout in the previous step.
-    pub readout: usize,
+    /// The index of the sample request in the previous step.
+    pub sample_request: usize,
 }
 
-/// Consecutive tokens of one sequence: a part of its prompt, or its latest token and any guesses at the next.
+/// Consecutive tokens of one sequence: a part of its prompt, or its latest token and any drafts of the next.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chunk {
     /// Its rows in the step.
@@ -76,21 +76,21 @@ pub struct Chunk {
 
 /// What to take from the logits of one row.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Readout {
+pub struct SampleRequest {
     /// The row.
     pub row: usize,
     /// Which token.
-    pub choice: Choice,
+    pub choice: TokenSource,
     /// How many alternatives to give with the token's log probability, or `None` for no log probabilities.
     pub logprobs: Option<usize>,
 }
 
-/// How a readout comes by its token.
+/// How a sample request comes by its token.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Choice {
+pub enum TokenSource {
     /// It is known already, and only its score is wanted.
     Given(TokenId),
-    /// It is drawn.
+    /// It is sampled.
     Sample {
         /// From which distribution.
         sampling: Sampling,
@@ -101,9 +101,9 @@ pub enum Choice {
     },
 }
 
-/// The answer to a [`Readout`].
+/// The answer to a [`SampleRequest`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Reading {
+pub struct SampleOutput {
     /// The token, or `None` if the logits were not finite.
     pub token: Option<TokenId>,
     /// Its log probability, if asked for.
@@ -120,8 +120,8 @@ impl Step {
             carried: Vec::with_capacity(limits.max_sequences),
             chunks: Vec::with_capacity(limits.max_sequences),
             blocks: Vec::with_capacity(limits.max_sequences * limits.table_blocks()),
-            readouts: Vec::with_capacity(limits.max_step_tokens.0),
-            steering: Vec::with_capacity(limits.max_step_tokens.0),
+            sample_requests: Vec::with_capacity(limits.max_step_tokens.0),
+            logits_processors: Vec::with_capacity(limits.max_step_tokens.0),
             drafted: 0,
         }
     }
@@ -131,18 +131,20 @@ impl Step {
         self.carried.clear();
         self.chunks.clear();
         self.blocks.clear();
-        self.readouts.clear();
-        self.steering.clear();
+        self.sample_requests.clear();
+        self.logits_processors.clear();
         self.drafted = 0;
     }
 
-    /// The steering of the readout of `row`, if it has any.
-    pub fn steering_of(&self, row: usize) -> Option<&Steering> {
-        let place = self.steering.binary_search_by_key(&row, |steering| self.readouts[steering.readout].row);
-        place.ok().map(|place| &self.steering[place])
+    /// The logits processor of the sample request of `row`, if it has any.
+    pub fn logits_processor_of(&self, row: usize) -> Option<&LogitsProcessor> {
+        let place = self
+            .logits_processors
+            .binary_search_by_key(&row, |logits_processor| self.sample_requests[logits_processor.sample_request].row);
+        place.ok().map(|place| &self.logits_processors[place])
     }
 
-    /// The tokens of `chunk` that are guesses.
+    /// The tokens of `chunk` that are draft tokens.
     pub fn draft(&self, chunk: &Chunk) -> &[TokenId] {
         if self.drafted > 0 { &self.tokens[chunk.rows.start + 1..chunk.rows.end] } else { &[] }
     }

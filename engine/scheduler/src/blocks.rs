@@ -37,10 +37,10 @@ type Key = (CacheScope, u64, BlockTokens);
 
 /// What a full block holds for reuse.
 #[derive(Clone, Copy)]
-struct Offer {
+struct CachedBlock {
     key: Key,
     name: u64,
-    /// The first block that was offered after this one. It may have been reused since, which its key then shows.
+    /// The first block that was cached after this one. It may have been reused since, which its key then shows.
     successor: Option<BlockId>,
     is_indexed: bool,
 }
@@ -48,19 +48,19 @@ struct Offer {
 #[derive(Clone, Copy)]
 struct Block {
     holders: u32,
-    offer: Option<Offer>,
+    cached: Option<CachedBlock>,
     /// Its neighbours in the ring of free blocks, while it has no holder.
     previous: BlockId,
     next: BlockId,
 }
 
-/// Free blocks form a ring in the order of their reuse: those with nothing to offer, then the least recently used.
+/// Free blocks form a ring in the order of their reuse: those that cache nothing, then the least recently used.
 pub(crate) struct BlockPool {
     /// The last element is no block, but the ring's anchor.
     blocks: Vec<Block>,
     free: usize,
-    /// The offers that are no block's successor. They are few, since prefixes seldom fork, so most need no hashing.
-    /// It goes by a hash of the key, to save memory. The offer has the key itself, so a collision only costs a miss.
+    /// The cached blocks that are no block's successor. They are few, since prefixes seldom fork, so most need no hashing.
+    /// It goes by a hash of the key, to save memory. The block has the key itself, so a collision only costs a miss.
     index: HashMap<u64, BlockId>,
     last_name: u64,
 }
@@ -68,7 +68,7 @@ pub(crate) struct BlockPool {
 impl BlockPool {
     pub(crate) fn new(Blocks(count): Blocks) -> Self {
         let ring = count as BlockId + 1;
-        let link = |id| Block { holders: 0, offer: None, previous: (id + ring - 1) % ring, next: (id + 1) % ring };
+        let link = |id| Block { holders: 0, cached: None, previous: (id + ring - 1) % ring, next: (id + 1) % ring };
         Self { blocks: (0..ring).map(link).collect(), free: count, index: HashMap::with_capacity(count), last_name: 0 }
     }
 
@@ -96,15 +96,19 @@ impl BlockPool {
         })
     }
 
-    /// The prefix that is `before` and then `tokens`, if it is on offer.
+    /// The prefix that is `before` and then `tokens`, if it is cached.
     fn find(&self, before: Prefix, tokens: &BlockTokens) -> Option<Prefix> {
         let key = (before.scope, before.name, *tokens);
         let held_by = |end| {
-            self.offer(end).filter(|offer| offer.key == key).map(|offer| Prefix { name: offer.name, end, ..before })
+            self.cached(end).filter(|cached| cached.key == key).map(|cached| Prefix {
+                name: cached.name,
+                end,
+                ..before
+            })
         };
         let indexed = || held_by(*self.index.get(&self.hash(&key))?);
-        match self.offer(before.end).filter(|offer| offer.name == before.name) {
-            Some(offer) => held_by(offer.successor?).or_else(indexed),
+        match self.cached(before.end).filter(|cached| cached.name == before.name) {
+            Some(cached) => held_by(cached.successor?).or_else(indexed),
             None => indexed(),
         }
     }
@@ -115,8 +119,8 @@ impl BlockPool {
         if id == self.anchor() {
             return None;
         }
-        if let Some(offer) = self.block(id).offer.take().filter(|offer| offer.is_indexed) {
-            self.index.remove(&self.hash(&offer.key));
+        if let Some(cached) = self.block(id).cached.take().filter(|cached| cached.is_indexed) {
+            self.index.remove(&self.hash(&cached.key));
         }
         self.hold(id);
         Some(id)
@@ -141,35 +145,35 @@ impl BlockPool {
             }
             let anchor = self.anchor();
             let Block { previous: last, next: first, .. } = *self.block(anchor);
-            let (before, after) = if self.offer(id).is_some() { (last, anchor) } else { (anchor, first) };
+            let (before, after) = if self.cached(id).is_some() { (last, anchor) } else { (anchor, first) };
             self.join(before, id);
             self.join(id, after);
             self.free += 1;
         }
     }
 
-    /// Offers a full block for reuse, unless another holds the same. Returns the prefix that ends in it.
+    /// Caches a full block for reuse, unless another holds the same. Returns the prefix that ends in it.
     pub(crate) fn publish(&mut self, id: BlockId, before: Prefix, tokens: BlockTokens) -> Prefix {
         if let Some(twin) = self.find(before, &tokens) {
             return twin;
         }
         let key = (before.scope, before.name, tokens);
-        let last = self.block(before.end).offer.as_mut();
-        let childless = last.filter(|offer| offer.name == before.name && offer.successor.is_none());
+        let last = self.block(before.end).cached.as_mut();
+        let childless = last.filter(|cached| cached.name == before.name && cached.successor.is_none());
         let is_indexed = childless.is_none();
         match childless {
-            Some(offer) => offer.successor = Some(id),
+            Some(cached) => cached.successor = Some(id),
             None => _ = self.index.insert(self.hash(&key), id),
         }
         self.last_name += 1;
-        self.block(id).offer = Some(Offer { key, name: self.last_name, successor: None, is_indexed });
+        self.block(id).cached = Some(CachedBlock { key, name: self.last_name, successor: None, is_indexed });
         Prefix { name: self.last_name, end: id, ..before }
     }
 
     /// The block that is cached beside the one in which `prefix` ends in the paged group.
     pub(crate) fn find_beside(&self, prefix: Prefix) -> Option<BlockId> {
         let key = prefix.key_beside();
-        self.index.get(&self.hash(&key)).copied().filter(|&id| self.offer(id).is_some_and(|offer| offer.key == key))
+        self.index.get(&self.hash(&key)).copied().filter(|&id| self.cached(id).is_some_and(|cached| cached.key == key))
     }
 
     /// Makes `id` that block, unless there is one.
@@ -177,14 +181,14 @@ impl BlockPool {
         if self.find_beside(prefix).is_none() {
             let key = prefix.key_beside();
             self.index.insert(self.hash(&key), id);
-            self.block(id).offer = Some(Offer { key, name: prefix.name, successor: None, is_indexed: true });
+            self.block(id).cached = Some(CachedBlock { key, name: prefix.name, successor: None, is_indexed: true });
         }
     }
 
-    /// Takes every block off offer.
+    /// Forgets every cached block.
     pub(crate) fn forget_prefixes(&mut self) {
         self.index.clear();
-        self.blocks.iter_mut().for_each(|block| block.offer = None);
+        self.blocks.iter_mut().for_each(|block| block.cached = None);
     }
 
     fn hash(&self, key: &Key) -> u64 {
@@ -195,8 +199,8 @@ impl BlockPool {
         self.blocks.len() as BlockId - 1
     }
 
-    fn offer(&self, id: BlockId) -> Option<&Offer> {
-        self.blocks[id as usize].offer.as_ref()
+    fn cached(&self, id: BlockId) -> Option<&CachedBlock> {
+        self.blocks[id as usize].cached.as_ref()
     }
 
     fn block(&mut self, id: BlockId) -> &mut Block {

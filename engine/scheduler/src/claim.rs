@@ -67,7 +67,7 @@ impl Claim {
             let mut elders = running.iter().take_while(|other| other.id < id);
             if elders.any(|elder| elder.owner.key == owner.key) { Reach::OwnKey } else { Reach::AllKeys }
         });
-        let (weight, needs_guide) = (shares.weight(sequence), sequence.steerer.unopened().is_some());
+        let (weight, needs_guide) = (shares.weight(sequence), sequence.rules.unopened().is_some());
         Self { id, owner, weight, siblings, needs_guide, step_rows, brevity, overdue }
     }
 
@@ -135,7 +135,7 @@ impl Claim {
 
     /// All the sequences that it could pre-empt for their room in the guide, in order.
     pub(crate) fn constrained_victims<'a>(&self, running: &'a [Sequence], shares: &mut Shares) -> Vec<&'a Sequence> {
-        let mut victims = self.beaten(running.iter().filter(|other| other.steerer.is_open()), shares);
+        let mut victims = self.beaten(running.iter().filter(|other| other.rules.is_open()), shares);
         victims.retain(|other| self.beats(other, shares).then(|| shares.stop(other)).is_some());
         victims.iter().for_each(|victim| shares.restart(victim));
         victims

@@ -7,14 +7,14 @@ mod results;
 use std::collections::{BTreeMap, BTreeSet};
 
 use plimsoll_plan::{Limits, RequestBudget, Tokens};
-use plimsoll_protocol::{Event, Failure, Finish, Generation, Load, Refusal, RequestId};
+use plimsoll_protocol::{Event, Failure, Finish, Generation, Refusal, RequestId, SchedulerStats};
 
 use crate::batch::Batch;
 use crate::drafts::Drafter;
 use crate::groups::Pools;
 use crate::sequence::Sequence;
 use crate::shares::Shares;
-use crate::{Backend, Guide, Reading, Step, StepCost};
+use crate::{Backend, Guide, SampleOutput, Step, StepCost};
 
 /// Continuous batching over a paged KV cache. It holds every request to the plan, whoever sent it.
 pub struct Scheduler {
@@ -42,13 +42,13 @@ pub struct Scheduler {
     open_tokens: usize,
     kv_full: bool,
     preemptions: u64,
-    /// The guessed tokens that steps have checked, and those that were right.
+    /// The draft tokens that steps have checked, and those that were right.
     drafted: u64,
     accepted: u64,
     /// The step being made, and the one before it, which a back end that runs ahead still has in flight.
     next: Batch,
     in_flight: Batch,
-    readings: Vec<Reading>,
+    outputs: Vec<SampleOutput>,
     events: Vec<(RequestId, Event)>,
 }
 
@@ -78,7 +78,7 @@ impl Scheduler {
             accepted: 0,
             next: Batch::with_room_for(&limits),
             in_flight: Batch::with_room_for(&limits),
-            readings: vec![Reading::default(); limits.max_step_tokens.0],
+            outputs: vec![SampleOutput::default(); limits.max_step_tokens.0],
             events: Vec::new(),
         }
     }
@@ -88,7 +88,7 @@ impl Scheduler {
         Self { guide: Some(Box::new(guide)), ..self }
     }
 
-    /// The same, guessing up to `most` tokens of a sequence in a step, where `cost` says that it pays.
+    /// The same, drafting up to `most` tokens of a sequence in a step, where `cost` says that it pays.
     pub fn with_drafts(self, most: Tokens, cost: StepCost) -> Self {
         Self { drafter: (most.0 > 0).then(|| Drafter::new(&self.limits, most, cost)), ..self }
     }
@@ -108,7 +108,7 @@ impl Scheduler {
 
     fn enqueue(&mut self, sequence: Sequence) {
         self.shares.enqueue(&sequence);
-        self.waiting_in_guide.extend(sequence.steerer.is_open().then_some(sequence.id));
+        self.waiting_in_guide.extend(sequence.rules.is_open().then_some(sequence.id));
         self.waiting.insert(sequence.id, sequence);
     }
 
@@ -126,7 +126,7 @@ impl Scheduler {
             let message = "this worker has no structured output".into();
             return Err(Refusal::Invalid { parameter: "response_format".into(), message });
         }
-        let tokens = self.open_tokens + generation.size().0 + generation.steering_tokens().0;
+        let tokens = self.open_tokens + generation.size().0 + generation.logits_processor_tokens().0;
         let has_room = self.running.len() + self.waiting.len() < self.budget.max_open
             && Tokens(tokens) <= self.budget.max_open_tokens();
         if has_room { Ok(()) } else { Err(Refusal::QueueFull) }
@@ -179,7 +179,7 @@ impl Scheduler {
         if self.is_idle() {
             return None;
         }
-        if self.in_flight.step.drafted == 0 && !self.running.iter().any(|sequence| sequence.steerer.is_drawing()) {
+        if self.in_flight.step.drafted == 0 && !self.running.iter().any(|sequence| sequence.rules.is_sampling()) {
             self.hear_guide();
             self.fill();
         }
@@ -193,7 +193,7 @@ impl Scheduler {
             return Ok(());
         }
         let answered = if backend.runs_ahead() { &self.in_flight } else { &self.next };
-        backend.run(&self.next.step, &mut self.readings[..answered.step.readouts.len()])?;
+        backend.run(&self.next.step, &mut self.outputs[..answered.step.sample_requests.len()])?;
         if backend.runs_ahead() {
             std::mem::swap(&mut self.next, &mut self.in_flight);
         }
@@ -217,8 +217,8 @@ impl Scheduler {
     }
 
     /// How busy it is.
-    pub fn load(&self) -> Load {
-        Load {
+    pub fn load(&self) -> SchedulerStats {
+        SchedulerStats {
             running: self.running.len(),
             waiting: self.waiting.len(),
             kv_used: self.pools.held().tokens().min(self.limits.kv_tokens),

@@ -8,10 +8,10 @@ use plimsoll_plan::{Blocks, Tokens};
 use plimsoll_protocol::{Constraint, Event, Generation, Owner, RequestId, Sampling, TokenId};
 
 use crate::drafts::Lookup;
-use crate::draw::uniform;
 use crate::groups::{Counts, Pools, Tables};
-use crate::steering::Steerer;
-use crate::{Carried, Choice, Chunk, Readout, Step};
+use crate::logits_processor::LogitsRules;
+use crate::random::uniform;
+use crate::{Carried, Chunk, SampleRequest, Step, TokenSource};
 
 /// What a sequence that may stop at any token is expected to generate, until it has generated more.
 pub(crate) const SHORT_OUTPUT: usize = 64;
@@ -38,34 +38,34 @@ pub(crate) struct Sequence {
     tokens: Vec<TokenId>,
     prompt_length: usize,
     sampling: Sampling,
-    pub steerer: Steerer,
+    pub rules: LogitsRules,
     /// What its biases and its constraint count for among the open tokens.
-    steering_tokens: Tokens,
+    logits_processor_tokens: Tokens,
     logprobs: Option<usize>,
-    /// The position of the next token to read out. A pre-emption does not move it, so nothing is reported twice.
-    next_readout: usize,
-    /// The position of the next token to report. It trails `next_readout` by what is in flight.
+    /// The position of the next token to sample. A pre-emption does not move it, so nothing is reported twice.
+    next_sample_request: usize,
+    /// The position of the next token to report. It trails `next_sample_request` by what is in flight.
     next_report: usize,
-    /// The readout, in the latest step that it joined, that draws its next token.
-    last_draw: usize,
+    /// The sample request, in the latest step that it joined, that samples its next token.
+    last_sample: usize,
     has_started: bool,
     /// How many tokens have their keys and values in `tables`, once the steps in flight have run.
     computed: usize,
     tables: Tables,
     lookup: Lookup,
-    /// How many guesses it adds to the step being made.
+    /// How many draft tokens it adds to the step being made.
     draft: usize,
 }
 
 impl Sequence {
     pub(crate) fn new(id: RequestId, generation: Generation, vocab: usize) -> Self {
-        let (longest, steering_tokens) = (generation.longest(), generation.steering_tokens());
+        let (longest, logits_processor_tokens) = (generation.longest(), generation.logits_processor_tokens());
         let Generation { prompt: mut tokens, resumed, sampling, stop_tokens, logprobs, score_prompt, .. } = generation;
         let prompt_length = tokens.len();
         tokens.extend(resumed);
         let earliest_stop = prompt_length + generation.min_tokens.0;
         let constraint = generation.constraint.filter(|_| longest.0 > prompt_length);
-        let first_readout = if score_prompt { 1 } else { tokens.len() };
+        let first_sample_request = if score_prompt { 1 } else { tokens.len() };
         Self {
             id,
             owner: generation.owner,
@@ -79,12 +79,12 @@ impl Sequence {
             tokens,
             prompt_length,
             sampling,
-            steerer: Steerer::new(generation.logit_bias, stop_tokens, earliest_stop, constraint),
-            steering_tokens,
+            rules: LogitsRules::new(generation.logit_bias, stop_tokens, earliest_stop, constraint),
+            logits_processor_tokens,
             logprobs: logprobs.map(|alternatives| alternatives.min(vocab)),
-            next_readout: first_readout,
-            next_report: first_readout,
-            last_draw: 0,
+            next_sample_request: first_sample_request,
+            next_report: first_sample_request,
+            last_sample: 0,
             has_started: false,
             computed: 0,
             tables: Tables::new(generation.cache_scope),
@@ -95,12 +95,12 @@ impl Sequence {
 
     /// How many of the open tokens are its own.
     pub(crate) fn size(&self) -> usize {
-        self.tokens.len() + self.steering_tokens.0
+        self.tokens.len() + self.logits_processor_tokens.0
     }
 
-    /// Logits come only from rows that run, so the cache cannot stand in for the row before the next readout.
+    /// Logits come only from rows that run, so the cache cannot stand in for the row before the next sample request.
     fn reusable(&self) -> usize {
-        self.next_readout - 1
+        self.next_sample_request - 1
     }
 
     /// How many more blocks must be free before it can be admitted.
@@ -148,9 +148,9 @@ impl Sequence {
         self.computed = 0;
     }
 
-    /// Its tokens so far, with the one that a step in flight may be drawing.
+    /// Its tokens so far, with the one that a step in flight may be sampling.
     pub(crate) fn length(&self) -> usize {
-        self.tokens.len().max(self.next_readout)
+        self.tokens.len().max(self.next_sample_request)
     }
 
     pub(crate) fn blocks_needed(&self) -> Blocks {
@@ -159,13 +159,13 @@ impl Sequence {
 
     /// Whether all of its work is in flight already.
     pub(crate) fn is_fully_scheduled(&self) -> bool {
-        self.next_readout == self.longest.0
+        self.next_sample_request == self.longest.0
             && (self.longest.0 > self.prompt_length || self.computed == self.prompt_length)
     }
 
-    /// How many rows it could give the next step. Its last draws a token, and so has to wait for the mask.
+    /// How many rows it could give the next step. Its last samples a token, and so has to wait for the mask.
     pub(crate) fn rows_ready(&self) -> usize {
-        let ready = self.length() - usize::from(!self.steerer.can_draw());
+        let ready = self.length() - usize::from(!self.rules.can_sample());
         if self.is_fully_scheduled() { 0 } else { ready.saturating_sub(self.computed) }
     }
 
@@ -178,7 +178,7 @@ impl Sequence {
     }
 
     pub(crate) fn runs_to_its_limit(&self) -> bool {
-        !self.steerer.has_stop_tokens()
+        !self.rules.has_stop_tokens()
     }
 
     /// How many more tokens it is likely to generate. One that may stop is taken to be half way there.
@@ -200,12 +200,12 @@ impl Sequence {
         }
         step.tokens.extend(&self.tokens[start..end.min(self.tokens.len())]);
         if end > self.tokens.len() {
-            step.carried.push(Carried { row: step.tokens.len(), readout: self.last_draw });
+            step.carried.push(Carried { row: step.tokens.len(), sample_request: self.last_sample });
             step.tokens.push(0);
         }
         let draft = std::mem::take(&mut self.draft);
         if draft > 0 {
-            step.tokens.extend(self.guesses().take(draft).map(|(token, _)| token));
+            step.tokens.extend(self.draft_tokens().take(draft).map(|(token, _)| token));
             step.drafted += draft;
         }
         let end = end + draft;
@@ -214,16 +214,16 @@ impl Sequence {
 
         // The row of one position predicts the token at the next.
         let Self { sampling, prompt_length, logprobs, .. } = *self;
-        for position in self.next_readout..self.longest.0.min(end + 1) {
+        for position in self.next_sample_request..self.longest.0.min(end + 1) {
             let choice = match self.tokens.get(position) {
-                Some(&token) => Choice::Given(token),
+                Some(&token) => TokenSource::Given(token),
                 None => {
-                    step.steering.extend(self.steerer.steer(step.readouts.len(), position));
-                    Choice::Sample { sampling, uniform: uniform(sampling.seed, position), prompt_length }
+                    step.logits_processors.extend(self.rules.processor_for(step.sample_requests.len(), position));
+                    TokenSource::Sample { sampling, uniform: uniform(sampling.seed, position), prompt_length }
                 }
             };
-            (self.last_draw, self.next_readout) = (step.readouts.len(), position + 1);
-            step.readouts.push(Readout { row: first_row + position - 1 - start, choice, logprobs });
+            (self.last_sample, self.next_sample_request) = (step.sample_requests.len(), position + 1);
+            step.sample_requests.push(SampleRequest { row: first_row + position - 1 - start, choice, logprobs });
         }
         self.computed = end;
     }

@@ -152,7 +152,7 @@ impl Shares {
             first_id: sequence.first_id,
             length: sequence.length() as u32,
             expected_length: (sequence.size() + sequence.expected_output()) as u32,
-            needs_guide: sequence.steerer.unopened().is_some(),
+            needs_guide: sequence.rules.unopened().is_some(),
         };
         self.change(sequence.owner, |share| _ = share.waiting.insert((sequence.owner.request, sequence.id), demand));
     }

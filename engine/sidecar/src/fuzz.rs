@@ -2,13 +2,12 @@
 
 use std::sync::LazyLock;
 
-use plimsoll_checkpoint::{
-    ChatOptions, ChatTemplate, GenerationDefaults, Message, ModelSource, SpecialTokens, Tokenizer, eos_tokens,
-    read_model,
-};
+use plimsoll_checkpoint::{eos_tokens, read_model};
+use plimsoll_fetch::ModelSource;
 use plimsoll_host::{MemoryCgroup, ProcessUsage};
 use plimsoll_plan::{Bytes, GpuType, Limits, Tokens};
 use plimsoll_protocol::{ToSidecar, ToWorker, frame};
+use plimsoll_text::{ChatOptions, ChatTemplate, GenerationDefaults, Message, SpecialTokens, Tokenizer};
 
 use crate::dialect::common::{Fields, Parser};
 use crate::dialect::{openai, sglang, tgi, tokenize};

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 pub use device::{card_to_plan_for, choose_card};
 use plimsoll_model::Model;
 use plimsoll_plan::Plan;
-use plimsoll_protocol::{Failure, Orders, Reason, ToSidecar, ToWorker};
+use plimsoll_protocol::{Failure, LoadConfig, Reason, ToSidecar, ToWorker};
 use plimsoll_scheduler::Backend;
 pub use start::plan_within;
 
@@ -38,15 +38,15 @@ pub fn run(socket: UnixStream) -> Failure {
 }
 
 /// The same, with a back end of the caller's own.
-pub fn run_with(socket: UnixStream, load: impl FnOnce(&Orders) -> Result<Loaded, Failure>) -> Failure {
-    attend(socket, |orders, sidecar| {
-        let loaded = load(orders)?;
+pub fn run_with(socket: UnixStream, load: impl FnOnce(&LoadConfig) -> Result<Loaded, Failure>) -> Failure {
+    attend(socket, |load_config, sidecar| {
+        let loaded = load(load_config)?;
         sidecar.send(&ToSidecar::Planned(loaded.plan.clone().into()))?;
-        Engine::around(loaded, orders, sidecar)
+        Engine::around(loaded, load_config, sidecar)
     })
 }
 
-fn attend(socket: UnixStream, start: impl FnOnce(&Orders, &Connection) -> Result<Engine, Failure>) -> Failure {
+fn attend(socket: UnixStream, start: impl FnOnce(&LoadConfig, &Connection) -> Result<Engine, Failure>) -> Failure {
     // A worker that is stopped or stuck would not see the socket close, and would hold its memory for ever.
     #[cfg(target_os = "linux")]
     let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
@@ -55,7 +55,7 @@ fn attend(socket: UnixStream, start: impl FnOnce(&Orders, &Connection) -> Result
         Err(failure) => return failure,
     };
     let Err(failure) = match sidecar.receive(Duration::MAX).next() {
-        Some(ToWorker::Load(orders)) => start(&orders, &sidecar).and_then(|engine| serve(engine, &sidecar)),
+        Some(ToWorker::Load(load_config)) => start(&load_config, &sidecar).and_then(|engine| serve(engine, &sidecar)),
         _ => Err(out_of_turn()),
     };
     // If the sidecar is gone too, the caller's log is all that is left.

@@ -7,8 +7,8 @@ use plimsoll_cpu::Kernels;
 use plimsoll_cuda::{Gpu, Settings};
 use plimsoll_grammar::{Deaths, ProcessGuide};
 use plimsoll_model::Model;
-use plimsoll_plan::{Bytes, Card, HostLimit, Limits, Plan, Planned, RuntimeMemory, Sizing, Tokens};
-use plimsoll_protocol::{Event, Failure, Finish, Generation, Orders, Progress, Reason, RequestId, ToSidecar, Work};
+use plimsoll_plan::{Bytes, GpuInfo, HostLimit, Limits, Plan, Planned, RuntimeMemory, Sizing, Tokens};
+use plimsoll_protocol::{Event, Failure, Finish, Generation, LoadConfig, Progress, Reason, RequestId, ToSidecar, Work};
 use plimsoll_scheduler::{Backend, Scheduler, StepCost};
 
 use crate::Loaded;
@@ -32,7 +32,7 @@ pub fn plan_within(
     model: &Model,
     sizing: &Sizing,
     covers: fn(Bytes) -> HostLimit,
-    card: Option<Card>,
+    card: Option<GpuInfo>,
 ) -> Result<Planned, Failure> {
     let host = plimsoll_host::host_limit(covers);
     let planned = plimsoll_plan::plan_on(model, sizing, host, card)?;
@@ -51,29 +51,29 @@ pub fn plan_within(
 }
 
 /// Plans for the worker's cgroup, or for the room that is left in it, and then steps down as far as it was told to.
-fn plan_as_ordered(model: &Model, orders: &Orders, card: Option<Card>) -> Result<Planned, Failure> {
-    let (sizing, host) = match orders.room {
-        Some(room) => (Sizing { host_memory: None, ..orders.sizing }, HostLimit::Worker(room)),
+fn plan_as_ordered(model: &Model, load_config: &LoadConfig, card: Option<GpuInfo>) -> Result<Planned, Failure> {
+    let (sizing, host) = match load_config.room {
+        Some(room) => (Sizing { host_memory: None, ..load_config.sizing }, HostLimit::Worker(room)),
         None => {
-            let planned = plan_within(model, &orders.sizing, HostLimit::Worker, card)?;
-            if orders.steps_down == 0 {
+            let planned = plan_within(model, &load_config.sizing, HostLimit::Worker, card)?;
+            if load_config.steps_down == 0 {
                 return Ok(planned);
             }
-            (orders.sizing, plimsoll_host::host_limit(HostLimit::Worker))
+            (load_config.sizing, plimsoll_host::host_limit(HostLimit::Worker))
         }
     };
-    Ok(plimsoll_plan::plan_stepped_down(model, &sizing, host, card, orders.steps_down)?)
+    Ok(plimsoll_plan::plan_stepped_down(model, &sizing, host, card, load_config.steps_down)?)
 }
 
 impl Engine {
-    pub(crate) fn start(orders: &Orders, sidecar: &Connection) -> Result<Self, Failure> {
-        let Orders { folder, sizing, random_weights, .. } = orders;
+    pub(crate) fn start(load_config: &LoadConfig, sidecar: &Connection) -> Result<Self, Failure> {
+        let LoadConfig { folder, sizing, random_weights, .. } = load_config;
         let gpus = choose_card(sizing)?.map_or(Ok(Vec::new()), |_| Gpu::open_several(sizing.gpu_count()))?;
         let (model, weights) = match random_weights {
             true => read_model(folder).map(|model| (model.clone(), Weights::random(&model)))?,
             false => plimsoll_checkpoint::open(folder)?,
         };
-        let planned = plan_as_ordered(&model, orders, Card::tightest(gpus.iter().map(Gpu::card)))?;
+        let planned = plan_as_ordered(&model, load_config, GpuInfo::tightest(gpus.iter().map(Gpu::card)))?;
         announce(&planned, sidecar)?;
 
         let start = Start { model: &model, weights: &weights, sizing, planned, sidecar };
@@ -81,23 +81,24 @@ impl Engine {
             Some((gpu, others)) => start.on_gpu(
                 gpu,
                 others,
-                &Settings { failed_kernels: orders.failed_kernels.clone(), ..Settings::from_env()? },
+                &Settings { failed_kernels: load_config.failed_kernels.clone(), ..Settings::from_env()? },
             )?,
             None => start.on_cpu()?,
         };
         // After the load, so that files that were overwritten during it are caught too.
-        plimsoll_checkpoint::check_fingerprint(folder, orders.fingerprint.as_deref())?;
-        Self::around(Loaded { plan, model, backend }, orders, sidecar)
+        plimsoll_checkpoint::check_fingerprint(folder, load_config.fingerprint.as_deref())?;
+        Self::around(Loaded { plan, model, backend }, load_config, sidecar)
     }
 
     /// Puts a scheduler round a back end whose plan the sidecar has heard, and warms both up.
-    pub(crate) fn around(loaded: Loaded, orders: &Orders, sidecar: &Connection) -> Result<Self, Failure> {
+    pub(crate) fn around(loaded: Loaded, load_config: &LoadConfig, sidecar: &Connection) -> Result<Self, Failure> {
         let (program, Loaded { plan, backend, .. }) = (loaded.model.program(), loaded);
-        let guide = ProcessGuide::start(orders, &plan, program.vocab)?;
+        let guide = ProcessGuide::start(load_config, &plan, program.vocab)?;
         let grammar_deaths = guide.deaths();
-        let scheduler = Scheduler::new(plan.limits, plan.requests, program.vocab)
-            .with_guide(guide)
-            .with_drafts(orders.sizing.most_drafted(), StepCost::of(&program, &plan, orders.sizing.gpu_count()));
+        let scheduler = Scheduler::new(plan.limits, plan.requests, program.vocab).with_guide(guide).with_drafts(
+            load_config.sizing.most_drafted(),
+            StepCost::of(&program, &plan, load_config.sizing.gpu_count()),
+        );
         let (mut engine, start) =
             (Self { scheduler, backend, sizes: Sizes::of(&program), grammar_deaths }, Instant::now());
         let work = engine.warm_up(&plan.limits)?;

@@ -181,7 +181,7 @@ pub struct Limits {
     pub kv_dtype: Option<KvDtype>,
     /// Rounds the weights as they load, to about half their size, at a small cost in accuracy. Not for 4-bit weights.
     pub quantize: Option<Quantization>,
-    /// The most tokens that a step guesses from a sequence's earlier text. The default is 7, and 0 turns guessing off.
+    /// The most tokens that a step drafts from a sequence's earlier text. The default is 7, and 0 turns drafts off.
     #[schemars(range(min = 0, max = 31))]
     pub draft_tokens: Option<i32>,
     /// Threads of the CPU back end, of which the engine takes at most 128. The default follows the CPU limit, or else the node's cores.

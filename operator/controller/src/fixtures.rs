@@ -7,9 +7,9 @@ use plimsoll_protocol::{Inspected, Report};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::model::Model;
-use crate::observe::Sighting;
-use crate::options::Engine;
+use crate::observe::PodState;
+use crate::resource::model::ModelResource;
+use crate::runtime::options::Engine;
 
 pub fn object<T: DeserializeOwned>(value: Value) -> T {
     serde_json::from_value(value).unwrap()
@@ -20,7 +20,7 @@ pub fn at(second: i64) -> Timestamp {
 }
 
 /// A resource with `spec`, which is on a claim unless it says otherwise.
-pub fn model(mut spec: Value) -> Model {
+pub fn model(mut spec: Value) -> ModelResource {
     spec.as_object_mut().unwrap().entry("model").or_insert(json!({"uri": "pvc://models/smollm2"}));
     object(json!({"metadata": {"name": "chat", "namespace": "team", "uid": "u-1", "generation": 1}, "spec": spec}))
 }
@@ -34,14 +34,14 @@ pub fn pod(name: &str, template: &str, status: Value) -> Pod {
 
 /// The pod `p` of the template `t` on the node `n`, with limits of 800Mi and 200Mi, as the cache keeps it.
 /// It gives `report`, unless that is null.
-pub fn sighting(status: Value, report: Value) -> Sighting {
+pub fn pod_state(status: Value, report: Value) -> PodState {
     let container = |name, memory| json!([{"name": name, "resources": {"limits": {"memory": memory}}}]);
     let (engine, sidecar) = (container("engine", "800Mi"), container("sidecar", "200Mi"));
     let spec = json!({"nodeName": "n", "containers": engine, "initContainers": sidecar});
     let mut pod = Pod { spec: object(spec), ..pod("p", "t", status) };
-    crate::slim::pod(&mut pod);
+    crate::runtime::slim::pod(&mut pod);
     let heard = object::<Option<Report>>(report).map(|report| Ok(report.into()));
-    Sighting { pod: pod.into(), heard, verdict: None, is_superseded: false }
+    PodState { pod: pod.into(), heard, verdict: None, is_superseded: false }
 }
 
 pub fn ready() -> Value {

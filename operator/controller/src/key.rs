@@ -5,12 +5,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use plimsoll_api::{ApiKeyStatus, labels};
 
-use crate::cause::Halt;
 use crate::children::{self, CHECKER};
-use crate::context::Context;
-use crate::job::{self, Attempt};
-use crate::model::owns;
-use crate::validate::Valid;
+use crate::resource::model::owns;
+use crate::resource::validate::Valid;
+use crate::runtime::context::Context;
+use crate::runtime::job::{self, Attempt};
+use crate::status::cause::Halt;
 
 /// A failure here does not keep the model from serving.
 pub(crate) async fn check(context: &Context, valid: &Valid<'_>, status: &mut Option<ApiKeyStatus>) {
@@ -60,7 +60,7 @@ mod tests {
 
     use super::*;
     use crate::fixtures::{at, engine, model, pod};
-    use crate::validate::validate;
+    use crate::resource::validate::validate;
 
     fn job_for(pod: serde_json::Value) -> k8s_openapi::api::batch::v1::Job {
         let model = model(json!({"apiKeySecret": {"name": "keys"}, "gpu": {}, "pod": pod}));

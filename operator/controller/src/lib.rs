@@ -13,45 +13,22 @@
 //! `inherit`, `recover`, `observe`, `platform` and `status` call the API.
 //! Beside the steps, `key` has API keys checked when a gateway asks.
 
-mod apply;
-mod cache;
-mod cause;
 mod children;
-mod claim;
-mod context;
-mod controller;
 #[cfg(test)]
 mod fixtures;
-mod health;
-mod inherit;
 mod inspect;
-mod job;
 mod key;
-mod leader;
-mod memo;
-mod metrics;
-mod model;
-mod names;
 mod observe;
-mod options;
 mod pin;
-mod platform;
 mod reconcile;
 mod recover;
-mod reference;
-#[cfg(test)]
-mod released;
-mod revert;
+mod resource;
+mod runtime;
 mod scale;
 mod size;
-mod slim;
 mod status;
-mod validate;
-mod warnings;
-mod wording;
-mod yaml;
 
-pub use controller::{StartError, run, run_with};
-pub use options::{Engine, Installation, Options};
-pub use reference::reference_markdown;
-pub use yaml::definition_yaml;
+pub use resource::reference::reference_markdown;
+pub use resource::yaml::definition_yaml;
+pub use runtime::controller::{StartError, run, run_with};
+pub use runtime::options::{Engine, Installation, Options};

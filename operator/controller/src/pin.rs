@@ -6,18 +6,18 @@
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use plimsoll_api::{EngineUpdate, PinnedEngine, Recovery};
 
-use crate::cause::Reason;
 use crate::children::{digest, template_digest};
-use crate::model::Model;
-use crate::options::Engine;
-use crate::validate::Valid;
+use crate::resource::model::ModelResource;
+use crate::resource::validate::Valid;
+use crate::runtime::options::Engine;
+use crate::status::cause::Reason;
 
 /// The oldest interface that can do what this spec asks.
 fn least_interface(valid: &Valid) -> i32 {
     if valid.spec.api_keys_secret.is_some() || valid.spec.model.fingerprint.is_some() { 3 } else { 2 }
 }
 
-fn inputs(model: &Model, recovery: &Recovery) -> String {
+fn inputs(model: &ModelResource, recovery: &Recovery) -> String {
     let spec = model.spec_digest(&["replicas", "autoscaling", "disruptionBudget", "engineUpdate"]);
     let raised = recovery.in_template.then_some((recovery.engine_memory_bytes, recovery.sidecar_memory_bytes));
     digest(&(spec, recovery.resets, raised))
@@ -44,7 +44,7 @@ pub(crate) struct Pin {
     unedited: Option<String>,
 }
 
-pub(crate) struct Choice {
+pub(crate) struct PinDecision {
     /// Nothing, if the Deployment is to keep the template that it has.
     pub template: Option<PodTemplateSpec>,
     pub pinned: PinnedEngine,
@@ -94,10 +94,10 @@ impl Pin {
     }
 
     /// `pod` is what this operator makes of the spec. If it comes out the same it is still applied, to undo drift.
-    pub fn choose(self, pod: PodTemplateSpec) -> Choice {
+    pub fn choose(self, pod: PodTemplateSpec) -> PinDecision {
         let made = pod.metadata.as_ref().and_then(template_digest).unwrap_or_default().to_owned();
         let template = self.unedited.unwrap_or_else(|| made.clone());
-        Choice { template: (template == made).then_some(pod), pinned: PinnedEngine { template, ..self.record } }
+        PinDecision { template: (template == made).then_some(pod), pinned: PinnedEngine { template, ..self.record } }
     }
 }
 
@@ -108,24 +108,24 @@ mod tests {
 
     use super::*;
     use crate::fixtures::{at, engine, model, object};
-    use crate::validate::validate;
+    use crate::resource::validate::validate;
 
     /// As an operator that offers `image` finds it.
-    fn pin(model: &Model, pinned: Option<&PinnedEngine>, image: &str) -> Pin {
+    fn pin(model: &ModelResource, pinned: Option<&PinnedEngine>, image: &str) -> Pin {
         let (offered, deployed) = (&Engine { image: image.into(), ..engine() }, pinned.map(|it| &*it.template));
         let given = Given { pinned, deployed, offered, update: EngineUpdate::Pinned };
         Pin::new(&validate(model).unwrap(), &Recovery::default(), given)
     }
 
     /// A pass by that operator, which words its pods as `release` does.
-    fn pass(model: &Model, pinned: Option<&PinnedEngine>, image: &str, release: u32) -> Choice {
+    fn pass(model: &ModelResource, pinned: Option<&PinnedEngine>, image: &str, release: u32) -> PinDecision {
         let pin = pin(model, pinned, image);
         let template = digest(&(&pin.engine.image, release, &validate(model).unwrap().spec.limits));
         pin.choose(object(json!({"metadata": {"annotations": {labels::TEMPLATE: template}}})))
     }
 
     /// The image after an upgrade, and whether the pods are replaced.
-    fn upgraded(pinned: &PinnedEngine, model: &Model, release: u32) -> (String, bool) {
+    fn upgraded(pinned: &PinnedEngine, model: &ModelResource, release: u32) -> (String, bool) {
         let now = pass(model, Some(pinned), "new", release).pinned;
         (now.image, now.template != pinned.template)
     }

@@ -5,29 +5,29 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::runtime::controller::Action;
 
-use crate::cache::child;
-use crate::cause::{Halt, Outlook, namespace_is_ending};
-use crate::claim::ExclusiveClaim;
-use crate::context::Context;
-use crate::model::{Model, is_ending};
-use crate::observe::{Circumstances, Sighting};
-use crate::pin::{Choice, Given, Pin};
-use crate::recover::{InPlace, Room};
+use crate::children::claim::ExclusiveClaim;
+use crate::children::{apply, inherit, revert};
+use crate::observe::{Circumstances, PodState};
+use crate::pin::{Given, Pin, PinDecision};
+use crate::recover::{InPlace, NodeCapacity};
+use crate::resource::model::{ModelResource, is_ending};
+use crate::resource::validate::{Valid, validate};
+use crate::runtime::cache::child;
+use crate::runtime::context::Context;
+use crate::status::cause::{Halt, Outlook, namespace_is_ending};
 use crate::status::{Findings, Summary};
-use crate::validate::{Valid, validate};
-use crate::{
-    apply, children, inherit, inspect, key, names, observe, recover, revert, scale, size, status, warnings, wording,
-};
+use crate::status::{messages, names, warnings};
+use crate::{children, inspect, key, observe, recover, scale, size, status};
 
 /// Goes as far towards the spec as it can, and then, however far that was, says how things stand.
-pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action, kube::Error> {
+pub(crate) async fn reconcile(model: &ModelResource, context: &Context) -> Result<Action, kube::Error> {
     // Owner references do the cleaning up.
     if is_ending(model) {
         return Ok(Action::await_change());
     }
     let pods = observe::pods(context, model).await;
     let mut findings = Findings::remembered(model);
-    (findings.news, findings.counted) = recover::count(&model.status, &pods, Timestamp::now());
+    (findings.pending_events, findings.counted) = recover::count(&model.status, &pods, Timestamp::now());
     findings.replicas = scale::desired(context, model, &pods);
     findings.url = Some(children::url(model, context.installation.gateway_url.as_deref()));
 
@@ -57,7 +57,12 @@ pub(crate) async fn reconcile(model: &Model, context: &Context) -> Result<Action
     }
 }
 
-async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings: &mut Findings) -> Result<(), Halt> {
+async fn converge(
+    model: &ModelResource,
+    context: &Context,
+    pods: &[PodState],
+    findings: &mut Findings,
+) -> Result<(), Halt> {
     let valid = Valid { platform: context.platform().await?, ..validate(model)? };
     key::check(context, &valid, &mut findings.api_key).await;
     let exclusive_claim = ExclusiveClaim::of(context, &valid).await;
@@ -83,11 +88,11 @@ async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings:
     let needs = estimate.needs(&valid)?;
     // After the plan: there is no point in mending the files of a model that will not fit.
     if let Some(flaw) = &inspected.flaw {
-        return Err(wording::failure(flaw).into());
+        return Err(messages::failure(flaw).into());
     }
 
     let pod = children::model_pod(&valid, &pin.engine, &inspected, &needs, &recorded);
-    let Choice { template, mut pinned } = pin.choose(pod);
+    let PinDecision { template, mut pinned } = pin.choose(pod);
     let given = Circumstances {
         has_exclusive_claim: exclusive_claim.is_some(),
         has_gateway: context.has_gateway(),
@@ -107,8 +112,8 @@ async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings:
     findings.served_names = valid.served_names();
     (findings.template, findings.engine) = (Some(pinned.template.clone()), Some(pinned));
 
-    let room = || Room::new(&valid, &inspected, &estimate, &needs);
-    recover::respond(&mut findings.recovery, &mut findings.news, &current, room, Timestamp::now());
+    let room = || NodeCapacity::new(&valid, &inspected, &estimate, &needs);
+    recover::respond(&mut findings.recovery, &mut findings.pending_events, &current, room, Timestamp::now());
     match recover::tend(context, &valid, &recorded, &current).await? {
         InPlace::Works => {}
         InPlace::Fails => findings.recovery.in_template = true,
@@ -121,12 +126,12 @@ async fn converge(model: &Model, context: &Context, pods: &[Sighting], findings:
 }
 
 /// Watches and the poll of the sidecars bring most news. Demand, an event and a retry's time have to be looked for.
-fn next_look(model: &Model, summary: &Summary, pods: &[Sighting]) -> Duration {
+fn next_look(model: &ModelResource, summary: &Summary, pods: &[PodState]) -> Duration {
     Duration::from_secs(match summary.outlook {
         _ if model.autoscales() && summary.status.ready_replicas > 0 => 2,
         Some(Outlook::Progress) => 2,
         Some(Outlook::Trouble | Outlook::Stalled) => 5,
-        None if pods.iter().any(Sighting::is_resizing) => 5,
+        None if pods.iter().any(PodState::is_resizing) => 5,
         None => 60,
     })
 }

@@ -4,10 +4,10 @@ use plimsoll_api::PlanFigures;
 use plimsoll_plan::{Bytes, GpuType, HostLimit, Memory, Plan, Planned, Sizing, SizingError};
 use plimsoll_protocol::{Inspected, Reason as Kind};
 
-use crate::cause::{Cause, Reason};
+use crate::resource::validate::{Source, Valid};
+use crate::status::cause::{Cause, Reason};
 use crate::status::figures;
-use crate::validate::{Source, Valid};
-use crate::wording;
+use crate::status::messages;
 
 /// What a container's limit has over its plan.
 const HEADROOM_PERCENT: u64 = 15;
@@ -50,7 +50,7 @@ fn estimate_for(sizing: Sizing, valid: &Valid, model: &Inspected) -> Result<Esti
         SizingError::CpuOnly(problem) => {
             Cause::new(Reason::DoesNotFit(Kind::UnsupportedModel), format!("Its {problem}. Remove spec.gpu"))
         }
-        other => wording::failure(&other.into()),
+        other => messages::failure(&other.into()),
     })?;
     let disk = match valid.source {
         Source::Hub(_) => planned.plan.disk_bytes.max(model.disk_bytes),
@@ -97,7 +97,7 @@ impl Estimate {
     pub fn needs(&self, valid: &Valid) -> Result<Needs, Cause> {
         let Self { planned: Planned { plan, shortfall, .. }, disk, .. } = self;
         if let Some(shortfall) = shortfall {
-            return Err(wording::shortfall(shortfall));
+            return Err(messages::shortfall(shortfall));
         }
         // A claim's room is known only to the sidecar, which checks it before it downloads.
         let disk = &if valid.spec.model.cache_claim.is_some() { Bytes(0) } else { *disk };
@@ -128,7 +128,7 @@ mod tests {
 
     use super::*;
     use crate::fixtures::{LLAMA_8B, SMOLLM2, inspected, llama_8b, model, smollm2};
-    use crate::validate::validate;
+    use crate::resource::validate::validate;
     use plimsoll_model::ModelShape;
 
     fn size(spec: Value, inspected: &Inspected) -> Result<(Estimate, Needs), Cause> {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use plimsoll_cuda::Trial;
+use plimsoll_cuda::Measurement;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -35,9 +35,9 @@ pub fn heading() -> String {
     format!("{:>10}{:>8}{:>9}{:>7}{:>11}{:>15}", "least MB", "bytes", "sectors", "mma", "conflicts", "busiest block")
 }
 
-pub fn count(trial: &Trial, file: &Path) -> (String, Value) {
+pub fn count(measurement: &Measurement, file: &Path) -> (String, Value) {
     _ = fs::remove_file(file);
-    trial.run().unwrap();
+    measurement.run().unwrap();
     let launches: Vec<Launch> =
         fs::read_to_string(file).unwrap().lines().map(|it| serde_json::from_str(it).unwrap()).collect();
     let sum = |of: fn(&Launch) -> f64| launches.iter().map(of).sum::<f64>();
@@ -47,7 +47,7 @@ pub fn count(trial: &Trial, file: &Path) -> (String, Value) {
     let busiest =
         launches.last().map(|it| it.most_block_bytes * it.grid.iter().product::<f64>() / it.bytes_read).unwrap();
 
-    let (least, least_mma) = (trial.least_bytes as f64, trial.flops as f64 / MMA_FLOPS);
+    let (least, least_mma) = (measurement.least_bytes as f64, measurement.flops as f64 / MMA_FLOPS);
     let mma_share = if mma > 0.0 { format!("{:.2}", mma / least_mma) } else { String::new() };
     let line = format!(
         "{:>10.2}{:>8.2}{:>9.2}{mma_share:>7}{conflicts:>11}{busiest:>15.2}",

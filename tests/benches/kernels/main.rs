@@ -10,7 +10,7 @@ mod counts;
 use std::path::PathBuf;
 
 use plimsoll_checkpoint::read_model;
-use plimsoll_cuda::{Benchmark, Gpu, Settings, Speed, Trial};
+use plimsoll_cuda::{Benchmark, Gpu, Measurement, Settings, Speed};
 use serde_json::{Value, json};
 
 fn main() {
@@ -38,18 +38,18 @@ fn main() {
     for suite in cases::suites(&model, is_quick, counts.is_some()) {
         let cases::Suite { model, quantize, has_fp8_cache, label, cases } = &suite;
         let benchmark = Benchmark { gpu, model, quantize: *quantize, has_fp8_cache: *has_fp8_cache, settings };
-        let measure = |trial: Trial| {
-            let (operation, step) = (trial.case.operation, cases::describe(trial.case));
+        let measure = |measurement: Measurement| {
+            let (operation, step) = (measurement.case.operation, cases::describe(measurement.case));
             let (line, mut result) = match &counts {
-                Some(_) if !trial.is_default => return Ok(()),
-                Some(file) => counts::count(&trial, file),
-                None => time(&trial, speed),
+                Some(_) if !measurement.is_default => return Ok(()),
+                Some(file) => counts::count(&measurement, file),
+                None => time(&measurement, speed),
             };
-            let variant = format!("{}{}", trial.variant, if trial.is_default { " *" } else { "" });
+            let variant = format!("{}{}", measurement.variant, if measurement.is_default { " *" } else { "" });
             println!("{operation:<9}{label:<8}{step:<20}{variant:<32}{line}");
             let what = json!({
-                "operation": operation.to_string(), "weights": label, "rows": trial.case.rows(), "step": step,
-                "variant": trial.variant, "isDefault": trial.is_default,
+                "operation": operation.to_string(), "weights": label, "rows": measurement.case.rows(), "step": step,
+                "variant": measurement.variant, "isDefault": measurement.is_default,
             });
             result.as_object_mut().unwrap().extend(what.as_object().unwrap().clone());
             results.push(result);
@@ -66,8 +66,8 @@ fn main() {
 }
 
 /// The roofline is the longer of the times that the card's memory and its tensor cores need.
-fn time(trial: &Trial, speed: Option<Speed>) -> (String, Value) {
-    let microseconds = match trial.seconds() {
+fn time(measurement: &Measurement, speed: Option<Speed>) -> (String, Value) {
+    let microseconds = match measurement.seconds() {
         Ok(seconds) => 1e6 * seconds,
         Err(failure) => {
             return (
@@ -76,8 +76,9 @@ fn time(trial: &Trial, speed: Option<Speed>) -> (String, Value) {
             );
         }
     };
-    let least =
-        speed.map(|it| 1e6 * (trial.least_bytes as f64 / it.bytes_per_second).max(trial.flops as f64 / it.flops));
+    let least = speed.map(|it| {
+        1e6 * (measurement.least_bytes as f64 / it.bytes_per_second).max(measurement.flops as f64 / it.flops)
+    });
     let roofline = least.map(|least| format!("{least:>10.1}{:>6.0}%", 100.0 * least / microseconds));
     let line = format!("{microseconds:>10.1}{}", roofline.unwrap_or_default());
     (line, json!({ "microseconds": microseconds, "rooflineMicroseconds": least }))

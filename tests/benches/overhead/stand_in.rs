@@ -11,7 +11,7 @@ use plimsoll_checkpoint::read_model;
 use plimsoll_model::Program;
 use plimsoll_plan::HostLimit;
 use plimsoll_protocol::{Failure, TokenId};
-use plimsoll_scheduler::{Backend, Choice, Reading, Step};
+use plimsoll_scheduler::{Backend, SampleOutput, Step, TokenSource};
 use plimsoll_worker::Loaded;
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +46,7 @@ struct StandIn {
 }
 
 impl Backend for StandIn {
-    fn run(&mut self, step: &Step, readings: &mut [Reading]) -> Result<(), Failure> {
+    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
         match self.manner {
             Manner::Instant => {}
             Manner::Packing => {
@@ -61,10 +61,10 @@ impl Backend for StandIn {
                 thread::sleep(self.last_end - Instant::now());
             }
         }
-        for (reading, readout) in readings.iter_mut().zip(&step.readouts) {
-            reading.token = Some(match readout.choice {
-                Choice::Given(token) => token,
-                Choice::Sample { uniform, .. } => (uniform * self.program.vocab as f64) as TokenId,
+        for (output, sample_request) in outputs.iter_mut().zip(&step.sample_requests) {
+            output.token = Some(match sample_request.choice {
+                TokenSource::Given(token) => token,
+                TokenSource::Sample { uniform, .. } => (uniform * self.program.vocab as f64) as TokenId,
             });
         }
         Ok(())
@@ -75,9 +75,9 @@ impl Backend for StandIn {
 pub fn work() {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().unwrap());
     let manner = serde_json::from_str(&env::var(VARIABLE).unwrap()).unwrap();
-    let failure = plimsoll_worker::run_with(socket, |orders| {
-        let model = read_model(&orders.folder)?;
-        let plan = plimsoll_plan::plan(&model, &orders.sizing, HostLimit::Unknown)?.plan;
+    let failure = plimsoll_worker::run_with(socket, |load_config| {
+        let model = read_model(&load_config.folder)?;
+        let plan = plimsoll_plan::plan(&model, &load_config.sizing, HostLimit::Unknown)?.plan;
         assert!(plan.fits, "{plan:?}");
         let backend = Box::new(StandIn {
             manner,

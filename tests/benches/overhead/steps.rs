@@ -8,7 +8,9 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use plimsoll_plan::{Sizing, Tokens};
-use plimsoll_protocol::{Event, Finish, Generation, Load, Orders, RequestId, ToSidecar, ToWorker, TokenId, frame};
+use plimsoll_protocol::{
+    Event, Finish, Generation, LoadConfig, RequestId, SchedulerStats, ToSidecar, ToWorker, TokenId, frame,
+};
 use plimsoll_tests::bench::Spread;
 use plimsoll_tests::models::smollm2;
 use plimsoll_tests::server::Process;
@@ -100,7 +102,7 @@ impl Sidecar {
             ..Sizing::default()
         };
         let folder = smollm2().into();
-        sidecar.send(&ToWorker::Load(Orders {
+        sidecar.send(&ToWorker::Load(LoadConfig {
             folder,
             fingerprint: None,
             sizing,
@@ -160,7 +162,7 @@ impl Sidecar {
         steps
     }
 
-    fn is_full(&self, load: Load) -> bool {
+    fn is_full(&self, load: SchedulerStats) -> bool {
         if self.case.is_cramped { load.kv_full } else { load.running * 100 >= self.case.sequences * 98 }
     }
 }

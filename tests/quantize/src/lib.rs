@@ -1,6 +1,6 @@
 //! Writes a checkpoint in the AWQ format, for tests. It shares no code with the engine's reader.
 //!
-//! Each weight is rounded to the nearest level, with no calibration, so every machine writes the same bytes.
+//! Each weight is rounded to the nearest quant, with no calibration, so every machine writes the same bytes.
 
 use std::fs;
 use std::path::Path;
@@ -54,30 +54,30 @@ pub fn to_awq(from: &Path, to: &Path) -> Result {
 
 fn quantize(name: &str, weights: &[f32], inputs: usize) -> [Tensor; 3] {
     let (outputs, groups) = (weights.len() / inputs, inputs / GROUP);
-    let (mut levels, mut zeros) = (vec![0; inputs * outputs], vec![0; groups * outputs]);
+    let (mut quants, mut zeros) = (vec![0; inputs * outputs], vec![0; groups * outputs]);
     let mut scales = vec![0.0; groups * outputs];
     for (index, own) in weights.chunks(GROUP).enumerate() {
         let (output, group) = (index / groups, index % groups);
         let (least, most) = own.iter().fold((0f32, 0f32), |(least, most), &it| (least.min(it), most.max(it)));
         let scale = f16::from_f32((most - least).max(1e-5) / 15.0).to_f32();
         // The cast rounds down, and stops at 0.
-        let nearest = |level: f32| ((level + 0.5) as u8).min(15);
+        let nearest = |quant: f32| ((quant + 0.5) as u8).min(15);
         let zero = nearest(-least / scale);
         (scales[group * outputs + output], zeros[group * outputs + output]) = (scale, zero);
         for (input, weight) in (group * GROUP..).zip(own) {
-            levels[input * outputs + output] = nearest(weight / scale + f32::from(zero));
+            quants[input * outputs + output] = nearest(weight / scale + f32::from(zero));
         }
     }
     [
-        (format!("{name}.qweight"), Dtype::I32, vec![inputs, outputs / 8], pack(&levels)),
+        (format!("{name}.qweight"), Dtype::I32, vec![inputs, outputs / 8], pack(&quants)),
         (format!("{name}.qzeros"), Dtype::I32, vec![groups, outputs / 8], pack(&zeros)),
         (format!("{name}.scales"), Dtype::F16, vec![groups, outputs], in_f16(&scales)),
     ]
 }
 
-fn pack(levels: &[u8]) -> Vec<u8> {
+fn pack(quants: &[u8]) -> Vec<u8> {
     let word = |eight: &[u8; 8]| COLUMNS.iter().rfold(0, |word, &column| word << 4 | u32::from(eight[column]));
-    levels.as_chunks().0.iter().map(word).flat_map(u32::to_le_bytes).collect()
+    quants.as_chunks().0.iter().map(word).flat_map(u32::to_le_bytes).collect()
 }
 
 fn in_f16(values: &[f32]) -> Vec<u8> {

@@ -15,7 +15,7 @@ const HIDDEN: usize = 32;
 pub fn checkpoint(template: &str, words: &[&str], special: &[&str]) -> TempDir {
     let folder = copy_of(TIED);
     let file = |name| folder.path().join(name);
-    let tokenizer = plimsoll_checkpoint::Tokenizer::read(folder.path()).unwrap();
+    let tokenizer = plimsoll_text::Tokenizer::read(folder.path()).unwrap();
     let first = (0..).find(|&id| tokenizer.spelling(id).is_empty()).unwrap() as usize;
     let (vocab, eos) = (first + words.len(), tokenizer.id_of("</s>").unwrap() as usize);
 

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use plimsoll_checkpoint::{ChatOptions, ChatPrompt, ChatTemplate, Message, SpecialTokens, Tokenizer};
 use plimsoll_tests::models::{RAGGED, TIED, WIDE_HEADS, copy_of, merged, patch, smollm2, tiny};
 use plimsoll_tests::server::{CHAT, COMPLETIONS, Server, peak_memory};
+use plimsoll_text::{ChatOptions, ChatPrompt, ChatTemplate, Message, SpecialTokens, Tokenizer};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Map, Value, json};

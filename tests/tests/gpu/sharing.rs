@@ -10,7 +10,7 @@ use plimsoll_tests::skip;
 use serde_json::json;
 
 /// Sums in another order differ in their last bits, and now and then that moves an activation's rounding to 16 bits.
-/// On a real card the algorithm of a product changes with its shape too. These bound the mean and the worst.
+/// On a real card the algorithm of a matmul changes with its shape too. These bound the mean and the worst.
 fn rounding() -> (f64, f64) {
     if is_real() { (0.01, 0.1) } else { (0.003, 0.04) }
 }

@@ -73,9 +73,9 @@ struct Running {
 
 /// Stack for the widest tile. Clearing all of it would take longer than attending to a short context.
 #[repr(align(64))]
-struct Room<const N: usize>([MaybeUninit<f32>; N]);
+struct Scratch<const N: usize>([MaybeUninit<f32>; N]);
 
-impl<const N: usize> Room<N> {
+impl<const N: usize> Scratch<N> {
     const EMPTY: Self = Self([MaybeUninit::uninit(); N]);
 
     fn zeros(&mut self, count: usize) -> &mut [f32] {
@@ -103,8 +103,8 @@ impl Tile<'_> {
         let &Attention { shape, step, qkv, scale, .. } = self.attention;
         let (count, dim, wide) = (self.queries.len(), shape.head_dim, padded(shape.head_dim));
         let length = self.visible(self.queries.end - 1).end;
-        let [mut queries, mut sums] = [Room::<{ TILE_ROWS * MAX_HEAD_DIM }>::EMPTY; 2];
-        let (mut scores, stride) = (Room::<{ TILE_ROWS * SPAN }>::EMPTY, padded(length).min(SPAN));
+        let [mut queries, mut sums] = [Scratch::<{ TILE_ROWS * MAX_HEAD_DIM }>::EMPTY; 2];
+        let (mut scores, stride) = (Scratch::<{ TILE_ROWS * SPAN }>::EMPTY, padded(length).min(SPAN));
         let (queries, sums, scores) =
             (queries.zeros(count * dim), sums.zeros(count * wide), scores.zeros(count * stride));
         // Finite, so that a span that lies outside a query's window makes no NaN.

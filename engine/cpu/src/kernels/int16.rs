@@ -1,16 +1,16 @@
-//! Weights of 16 bits as levels, for processors that multiply those faster than floats. They take the same bytes.
+//! Weights of 16 bits as quants, for processors that multiply those faster than floats. They take the same bytes.
 //!
 //! ```text
 //! panel = quad, quad, ...
-//! quad  = 2 vectors, whose words each have 2 of an output's levels, in `INPUT_ORDER`
+//! quad  = 2 vectors, whose words each have 2 of an output's quants, in `INPUT_ORDER`
 //! ```
 //!
 //! A group's sum must fit 32 bits, which leaves a typical weight or input 12 to 13: about as many as `f16` has.
 //! An output has one scale. It is a power of two, so all but the smallest `bf16` weights are kept exactly. Its
-//! exponent takes the place of the lowest bits of the first 8 levels.
+//! exponent takes the place of the lowest bits of the first 8 quants.
 
 use bytemuck::cast;
-use plimsoll_packed::{Vector, nearest_level};
+use plimsoll_packed::{Vector, nearest_quant};
 use plimsoll_plan::LANES;
 
 use super::integers::Form;
@@ -42,13 +42,13 @@ impl Int16 {
         assert!(Self::holds(weights.len()) && panel.len() * 2 == weights.len());
         let exponent = exponent(weights);
         let steps = f32::from_bits(exponent << FRACTION_BITS).recip();
-        let word = |levels: [i16; QUAD], half: usize| cast([0, 1].map(|it| levels[INPUT_ORDER[2 * half + it]]));
+        let word = |quants: [i16; QUAD], half: usize| cast([0, 1].map(|it| quants[INPUT_ORDER[2 * half + it]]));
         for (vectors, quad) in panel.as_chunks_mut::<2>().0.iter_mut().zip(weights.as_chunks().0) {
-            let levels = quad.map(|weight| nearest_level(weight * steps));
-            (vectors[0][output], vectors[1][output]) = (word(levels, 0), word(levels, 1));
+            let quants = quad.map(|weight| nearest_quant(weight * steps));
+            (vectors[0][output], vectors[1][output]) = (word(quants, 0), word(quants, 1));
         }
         for (index, vector) in panel[..EXPONENT_VECTORS].iter_mut().enumerate() {
-            let even = weights.as_chunks().0[index / 2].map(|weight| nearest_level(weight * steps / 2.0) << 1);
+            let even = weights.as_chunks().0[index / 2].map(|weight| nearest_quant(weight * steps / 2.0) << 1);
             let bits = (exponent | (exponent << HIGH_HALF_SHIFT)) >> index;
             vector[output] = word(even, index % 2) | (bits & EXPONENT_BITS);
         }
@@ -73,8 +73,8 @@ impl Form for Int16 {
     const LONGEST_INPUTS: f32 = LONGEST;
 
     #[inline(always)]
-    fn levels<S: Simd>(simd: S, quad: &[Vector], has_scale: bool) -> S::Levels {
-        simd.load_wide_levels(&array([0; LANES], |half| array(0, |lane| levels_of(quad[half][lane], has_scale))))
+    fn quants<S: Simd>(simd: S, quad: &[Vector], has_scale: bool) -> S::Quants {
+        simd.load_wide_quants(&array([0; LANES], |half| array(0, |lane| quants_of(quad[half][lane], has_scale))))
     }
 
     #[inline(always)]
@@ -90,16 +90,16 @@ impl Form for Int16 {
     fn weights(panel: &[Vector], output: usize) -> impl Iterator<Item = f32> {
         let scale = Self::scales(panel)(panel)[output];
         panel.as_chunks::<2>().0.iter().enumerate().flat_map(move |(quad, vectors)| {
-            let levels: [i16; QUAD] =
-                cast([0, 1].map(|half| levels_of(vectors[half][output], quad < Self::SCALE_QUADS)));
+            let quants: [i16; QUAD] =
+                cast([0, 1].map(|half| quants_of(vectors[half][output], quad < Self::SCALE_QUADS)));
             // The order is its own inverse.
-            INPUT_ORDER.map(|place| f32::from(levels[place]) * scale)
+            INPUT_ORDER.map(|place| f32::from(quants[place]) * scale)
         })
     }
 }
 
 #[inline(always)]
-fn levels_of(word: u32, has_scale: bool) -> u32 {
+fn quants_of(word: u32, has_scale: bool) -> u32 {
     if has_scale { word & !EXPONENT_BITS } else { word }
 }
 
@@ -108,7 +108,7 @@ mod tests {
     use half::bf16;
 
     use super::*;
-    use crate::kernels::integers::tests::{check, product};
+    use crate::kernels::integers::tests::{check, results};
     use crate::kernels::matmul::tests::{Case, cases};
     use crate::kernels::with_each_simd;
 
@@ -141,13 +141,13 @@ mod tests {
     fn zeros_give_zeros_and_damage_on_either_side_stays_visible() {
         let row = |value| Vec::from_iter((0..208).map(|input| if input == 150 { value } else { 0.0 }));
         with_each_simd!(|simd| {
-            let product = |input, weight| {
+            let matmul = |input, weight| {
                 let (case, weights) = (Case { input: row(input), depth: 208, stride: 208, outputs: 1 }, row(weight));
-                product::<Int16>(simd, &case, &panels(1, 208, |input| weights[input]))[0]
+                results::<Int16>(simd, &case, &panels(1, 208, |input| weights[input]))[0]
             };
-            assert_eq!([product(0.0, 0.0), product(5.0, 0.0), product(0.0, 5.0)], [0.0; 3]);
+            assert_eq!([matmul(0.0, 0.0), matmul(5.0, 0.0), matmul(0.0, 5.0)], [0.0; 3]);
             for damaged in [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-                assert!(!product(damaged, 1.0).is_finite() && !product(1.0, damaged).is_finite());
+                assert!(!matmul(damaged, 1.0).is_finite() && !matmul(1.0, damaged).is_finite());
             }
         });
     }

@@ -19,8 +19,8 @@ impl Form for Int8 {
     const LONGEST_INPUTS: f32 = f32::INFINITY;
 
     #[inline(always)]
-    fn levels<S: Simd>(simd: S, quad: &[Vector], _: bool) -> S::Levels {
-        simd.load_levels(&quad[0])
+    fn quants<S: Simd>(simd: S, quad: &[Vector], _: bool) -> S::Quants {
+        simd.load_quants(&quad[0])
     }
 
     #[inline(always)]
@@ -61,7 +61,7 @@ mod tests {
     }
 
     #[test]
-    fn the_largest_levels_do_not_overflow() {
+    fn the_largest_quants_do_not_overflow() {
         let case = Case { input: vec![-1.0; GROUP], depth: GROUP, stride: GROUP, outputs: LANES };
         check::<Int8>(&case, &rounded(LANES, GROUP, || -1.0), 1e-4);
     }

@@ -1,5 +1,5 @@
-//! Products in integers, for weights that are a *level* times a scale. The inputs are rounded to 16-bit levels, a
-//! group at a time. Each group is then summed exactly, and the two scales multiply its sum.
+//! Matmuls in integers, for weights that are a quantised value, or *quant*, times a scale. The inputs are rounded
+//! to 16-bit quants, a group at a time. Each group is then summed exactly, and the two scales multiply its sum.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -15,21 +15,21 @@ use super::tile::{Factor, Output, Pass, multiply, prefetch_distance};
 use crate::matrix::{Rows, RowsMut, array, slices};
 use crate::simd::Simd;
 
-/// How a panel holds its levels and scales.
+/// How a panel holds its quants and scales.
 pub(crate) trait Form: Copy + Sync {
     /// The inputs that are summed in integers. A multiple of [`LANES`].
     const GROUP: usize;
-    /// The vectors of a group before its levels, and those of each quad.
+    /// The vectors of a group before its quants, and those of each quad.
     const HEADER: usize;
     const QUAD_VECTORS: usize;
     const GROUP_VECTORS: usize = Self::HEADER + Self::GROUP / QUAD * Self::QUAD_VECTORS;
-    /// The quads at the start of a panel that have bits of its scales among their levels.
+    /// The quads at the start of a panel that have bits of its scales among their quants.
     const SCALE_QUADS: usize = 0;
-    /// The greatest Euclidean length of a group of inputs, in levels, at which no sum can overflow.
+    /// The greatest Euclidean length of a group of inputs, in quants, at which no sum can overflow.
     const LONGEST_INPUTS: f32;
 
-    /// The levels in the vectors of one `quad`, which may be one of the `SCALE_QUADS`.
-    fn levels<S: Simd>(simd: S, quad: &[Vector], has_scale: bool) -> S::Levels;
+    /// The quants in the vectors of one `quad`, which may be one of the `SCALE_QUADS`.
+    fn quants<S: Simd>(simd: S, quad: &[Vector], has_scale: bool) -> S::Quants;
     /// Gives the scales of any group of `panel`.
     fn scales(panel: &[Vector]) -> impl Fn(&[Vector]) -> [f32; LANES] + Copy;
     /// The weights of one output, the slow way.
@@ -143,11 +143,11 @@ impl<F: Form> Factor for Integers<'_, F> {
                         let at = F::HEADER + quad * F::QUAD_VECTORS;
                         // SAFETY: each group was cut to this many quads.
                         let stored = unsafe { groups[panel].get_unchecked(at..at + F::QUAD_VECTORS) };
-                        let levels = F::levels(simd, stored, has_scale);
+                        let quants = F::quants(simd, stored, has_scale);
                         for row in 0..ROWS {
                             // SAFETY: and so was each row.
                             let inputs = unsafe { inputs[row].get_unchecked(quad) };
-                            totals[row][panel] = simd.add_levels(levels, inputs, totals[row][panel]);
+                            totals[row][panel] = simd.add_quants(quants, inputs, totals[row][panel]);
                         }
                     }
                     ahead = ahead.wrapping_byte_add(step);
@@ -195,7 +195,7 @@ pub(super) mod tests {
     use crate::kernels::with_each_simd;
     use crate::pool::Pool;
 
-    /// The case's input as a product takes it.
+    /// The case's input as a matmul takes it.
     fn rounded<F: Form>(simd: impl Simd, case: &Case) -> Vec<f32> {
         let mut input = case.input.clone();
         input.chunks_mut(case.stride).for_each(|row| round_inputs::<F>(simd, row, case.depth));
@@ -206,7 +206,7 @@ pub(super) mod tests {
         Integers::new(panels.as_flattened(), panels.len() / case.outputs.div_ceil(LANES))
     }
 
-    pub(crate) fn product<F: Form>(simd: impl Simd, case: &Case, panels: &[Vector]) -> Vec<f32> {
+    pub(crate) fn results<F: Form>(simd: impl Simd, case: &Case, panels: &[Vector]) -> Vec<f32> {
         let input = rounded::<F>(simd, case);
         let input = Rows::new(&input, padded(case.depth), case.stride);
         let mut output = vec![0.0; input.count * padded(case.outputs)];
@@ -214,7 +214,7 @@ pub(super) mod tests {
         output
     }
 
-    /// Compares the product of the rounded inputs and `panels` with that of the inputs as they are.
+    /// Compares the matmul of the rounded inputs and `panels` with that of the inputs as they are.
     pub(crate) fn check<F: Form>(case: &Case, panels: &[Vector], tolerance: f64) {
         let matrix = matrix::<F>(case, panels);
         with_each_simd!(|simd| {

@@ -150,7 +150,7 @@ pub(super) mod tests {
     }
 
     impl Case {
-        /// Compares the product of `input` and `weights` with that of its own rows and each output's `plain` weights.
+        /// Compares the matmul of `input` and `weights` with that of its own rows and each output's `plain` weights.
         pub(crate) fn check(
             &self,
             simd: impl Simd,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use plimsoll_packed::{LEVELS, NIBBLE, PANEL, Vector, scale, vectors};
+use plimsoll_packed::{NIBBLE, PANEL, QUANTS, Vector, scale, vectors};
 use plimsoll_plan::LANES;
 
 use super::matmul::Multiplier;
@@ -56,12 +56,12 @@ impl<'a> Packed<'a> {
                 let negated = simd.mul_add(scales[panel], simd.splat(-1.0), simd.splat(0.0));
                 offsets[panel] = simd.mul_add(simd.load_nibbles(header, 0), negated, simd.splat(0.0));
             }
-            for (vector, input) in (1..length).zip((input..).step_by(LEVELS)) {
+            for (vector, input) in (1..length).zip((input..).step_by(QUANTS)) {
                 for (panel, words) in groups.map(|group| &group[vector]).into_iter().enumerate() {
                     simd.prefetch(std::ptr::from_ref(words).wrapping_add(PREFETCH_DISTANCE).cast());
                     for (index, nibble) in NIBBLE.into_iter().enumerate() {
-                        let levels = simd.load_nibbles(words, nibble);
-                        take(input + index, panel, simd.mul_add(levels, scales[panel], offsets[panel]));
+                        let quants = simd.load_nibbles(words, nibble);
+                        take(input + index, panel, simd.mul_add(quants, scales[panel], offsets[panel]));
                     }
                 }
             }

@@ -1,7 +1,7 @@
-//! Rounds values to *levels* of 16 bits, of which each group shares a scale.
+//! Rounds values to *quants* of 16 bits, of which each group shares a scale.
 
 use bytemuck::cast_slice_mut;
-use plimsoll_packed::{largest_magnitude, nearest_level};
+use plimsoll_packed::{largest_magnitude, nearest_quant};
 use plimsoll_plan::{LANES, padded};
 
 use super::integers::Form;
@@ -11,10 +11,10 @@ use crate::simd::{INPUT_ORDER, Simd};
 
 /// The inputs that are multiplied at a time.
 pub(super) const QUAD: usize = INPUT_ORDER.len();
-/// The highest level is even, so that rounding to an even level cannot pass it.
+/// The highest quant is even, so that rounding to an even quant cannot pass it.
 const HIGHEST: f32 = 32_766.0;
 
-/// The scale at which some whole vectors of `values` just fit levels, and their Euclidean length is at most `longest`.
+/// The scale at which some whole vectors of `values` just fit quants, and their Euclidean length is at most `longest`.
 /// A value that is not finite leaves the scale so, and the damage shows in the logits as it would unrounded.
 #[inline(always)]
 pub(super) fn least_scale(simd: impl Simd, values: &[f32], longest: f32) -> f32 {
@@ -30,8 +30,8 @@ pub(super) fn least_scale(simd: impl Simd, values: &[f32], longest: f32) -> f32 
     largest * (length / longest).max(HIGHEST.recip())
 }
 
-/// Rounds the first `width` values of `row` where they lie. Each group becomes its scale, and then its levels in
-/// [`INPUT_ORDER`]. The row goes on to whole vectors, and so do the levels, with zeros.
+/// Rounds the first `width` values of `row` where they lie. Each group becomes its scale, and then its quants in
+/// [`INPUT_ORDER`]. The row goes on to whole vectors, and so do the quants, with zeros.
 pub(crate) fn round_inputs<F: Form>(simd: impl Simd, row: &mut [f32], width: usize) {
     let row = &mut row[..padded(width)];
     row[width..].fill(0.0);
@@ -41,12 +41,12 @@ pub(crate) fn round_inputs<F: Form>(simd: impl Simd, row: &mut [f32], width: usi
             for group in row.chunks_mut(F::GROUP) {
                 let scale = least_scale(simd, group, F::LONGEST_INPUTS);
                 let steps = scale.recip();
-                // A vector's levels end before the next vector starts.
+                // A vector's quants end before the next vector starts.
                 for index in 0..group.len() / LANES {
                     let values = group.as_chunks::<LANES>().0[index];
-                    let levels: [i16; LANES] =
-                        array(0, |lane| nearest_level(values[lane / QUAD * QUAD + INPUT_ORDER[lane % QUAD]] * steps));
-                    cast_slice_mut(&mut group[1 + index * LANES / 2..][..LANES / 2]).copy_from_slice(&levels);
+                    let quants: [i16; LANES] =
+                        array(0, |lane| nearest_quant(values[lane / QUAD * QUAD + INPUT_ORDER[lane % QUAD]] * steps));
+                    cast_slice_mut(&mut group[1 + index * LANES / 2..][..LANES / 2]).copy_from_slice(&quants);
                 }
                 group[0] = scale;
             }
@@ -61,7 +61,7 @@ mod tests {
     use crate::kernels::with_each_simd;
 
     #[test]
-    fn an_input_of_any_size_moves_by_at_most_half_a_level_of_its_own_group() {
+    fn an_input_of_any_size_moves_by_at_most_half_a_quant_of_its_own_group() {
         let sizes = [1e-30, 3e38, 0.0, 1.0];
         let values = Vec::from_iter((0..416).map(|input| (input as f32).sin() * sizes[input / Int16::GROUP]));
         with_each_simd!(|simd| {
@@ -69,8 +69,8 @@ mod tests {
             round_inputs::<Int16>(simd, &mut row, values.len());
             for (input, value) in values.iter().enumerate() {
                 let (group, at) = (&row[input / Int16::GROUP * Int16::GROUP..], input % Int16::GROUP);
-                let level = bytemuck::cast_slice::<_, i16>(&group[1..])[at / QUAD * QUAD + INPUT_ORDER[at % QUAD]];
-                let got = f32::from(level) * group[0];
+                let quant = bytemuck::cast_slice::<_, i16>(&group[1..])[at / QUAD * QUAD + INPUT_ORDER[at % QUAD]];
+                let got = f32::from(quant) * group[0];
                 let most = (0.51 * group[0]).min(9e-5 * sizes[input / Int16::GROUP]);
                 assert!((got - value).abs() <= most, "{input}: {got}, not {value}");
             }

@@ -2,49 +2,51 @@
 
 use plimsoll_plan::LANES;
 use plimsoll_protocol::{Penalties, Sampling, TokenId};
-use plimsoll_scheduler::{Choice, Reading, Readout, Steering};
+use plimsoll_scheduler::{LogitsProcessor, SampleOutput, SampleRequest, TokenSource};
 
 use super::softmax;
 use crate::simd::Simd;
 
-/// Answers `readout`, for the sequence whose tokens are `history`.
+/// Answers `sample_request`, for the sequence whose tokens are `history`.
 /// `logits` goes on past `vocab` to whole vectors, and `scratch` is twice as long.
 pub(crate) fn read(
     simd: impl Simd,
-    readout: &Readout,
-    steering: Option<&Steering>,
+    sample_request: &SampleRequest,
+    logits_processor: Option<&LogitsProcessor>,
     history: impl Iterator<Item = TokenId>,
     vocab: usize,
     logits: &mut [f32],
     scratch: &mut [f32],
-) -> Reading {
-    let mut reading = Reading::default();
+) -> SampleOutput {
+    let mut output = SampleOutput::default();
     if !logits[..vocab].iter().fold(true, |all, logit| all & logit.is_finite()) {
-        return reading;
+        return output;
     }
     logits[vocab..].fill(f32::NEG_INFINITY);
     let (penalised, weights) = scratch.split_at_mut(logits.len());
-    let token = match readout.choice {
-        Choice::Given(token) => token as usize,
-        Choice::Sample { sampling, uniform, .. } if sampling.penalties == Penalties::NONE && steering.is_none() => {
+    let token = match sample_request.choice {
+        TokenSource::Given(token) => token as usize,
+        TokenSource::Sample { sampling, uniform, .. }
+            if sampling.penalties == Penalties::NONE && logits_processor.is_none() =>
+        {
             sample(simd, &sampling, uniform, logits, weights)
         }
-        Choice::Sample { sampling, uniform, prompt_length } => {
+        TokenSource::Sample { sampling, uniform, prompt_length } => {
             penalise(sampling.penalties, history, prompt_length, logits, penalised, weights);
-            steering.into_iter().for_each(|steering| steer(steering, penalised));
+            logits_processor.into_iter().for_each(|logits_processor| processor_for(logits_processor, penalised));
             sample(simd, &sampling, uniform, penalised, weights)
         }
     };
-    reading.token = Some(token as TokenId);
-    if let Some(alternatives) = readout.logprobs {
+    output.token = Some(token as TokenId);
+    if let Some(alternatives) = sample_request.logprobs {
         let max = max(simd, logits);
         let log_sum = weigh(simd, logits, max, 1.0, weights).ln();
-        reading.logprob = logits[token] - max - log_sum;
-        let top = &mut reading.top[..alternatives];
+        output.logprob = logits[token] - max - log_sum;
+        let top = &mut output.top[..alternatives];
         likeliest(logits, top);
         top.iter_mut().for_each(|(_, logit)| *logit = *logit - max - log_sum);
     }
-    reading
+    output
 }
 
 fn max(simd: impl Simd, logits: &[f32]) -> f32 {
@@ -81,9 +83,9 @@ fn penalise(
     }
 }
 
-fn steer(steering: &Steering, logits: &mut [f32]) {
-    steering.additions().for_each(|(token, addition)| logits[token as usize] += addition);
-    for (logits, word) in logits.chunks_mut(32).zip(steering.mask.iter().flat_map(|mask| &mask.0)) {
+fn processor_for(logits_processor: &LogitsProcessor, logits: &mut [f32]) {
+    logits_processor.additions().for_each(|(token, addition)| logits[token as usize] += addition);
+    for (logits, word) in logits.chunks_mut(32).zip(logits_processor.mask.iter().flat_map(|mask| &mask.0)) {
         for (bit, logit) in logits.iter_mut().enumerate() {
             *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
         }
@@ -100,7 +102,7 @@ fn sample(simd: impl Simd, sampling: &Sampling, uniform: f64, logits: &[f32], we
         #[inline(always)]
         || filter(sampling, logits, max, weights),
     );
-    draw(weights, uniform)
+    sample_token(weights, uniform)
 }
 
 /// Zeroes the weights of the tokens that are ruled out. Tokens that tie with the last one kept are kept too.
@@ -174,13 +176,13 @@ fn total(weights: &[f32]) -> f64 {
 }
 
 /// The token at `uniform` of the way through the weights.
-fn draw(weights: &[f32], uniform: f64) -> usize {
+fn sample_token(weights: &[f32], uniform: f64) -> usize {
     let (point, mut reached) = (uniform * total(weights), 0.0);
-    let drawn = weights.iter().position(|&weight| {
+    let sampled = weights.iter().position(|&weight| {
         reached += f64::from(weight);
         reached > point
     });
-    drawn.or_else(|| weights.iter().rposition(|&weight| weight > 0.0)).unwrap_or(0)
+    sampled.or_else(|| weights.iter().rposition(|&weight| weight > 0.0)).unwrap_or(0)
 }
 
 /// Fills `top` with the best logits, best first, and the lower id first among equals.

@@ -41,7 +41,7 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Sums<S, ROWS, PANELS> {
         }
     }
 
-    /// Adds the product of `rows` and `panels`, which are all as long. It asks for as much again from `ahead` on.
+    /// Adds the matmul of `rows` and `panels`, which are all as long. It asks for as much again from `ahead` on.
     #[inline(always)]
     pub(super) fn add_panels<E: Element>(
         &mut self,

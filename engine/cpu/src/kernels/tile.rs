@@ -1,4 +1,4 @@
-//! Covers a product with tiles that fit the registers, however its weights are stored.
+//! Covers a matmul with tiles that fit the registers, however its weights are stored.
 
 use std::ops::Range;
 
@@ -28,7 +28,7 @@ pub(crate) enum Output {
 }
 
 impl Output {
-    /// For the part of a product that starts at input `start`.
+    /// For the part of a matmul that starts at input `start`.
     pub(super) fn after(self, start: usize) -> Self {
         if start == 0 { self } else { Self::Add }
     }

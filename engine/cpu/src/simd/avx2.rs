@@ -24,7 +24,7 @@ impl Avx2 {
 impl Simd for Avx2 {
     type Vector = [__m256; 2];
     /// Both halves for the even inputs, and then for the odd.
-    type Levels = [[__m256i; 2]; 2];
+    type Quants = [[__m256i; 2]; 2];
     type Totals = [__m256i; 2];
     const SUMS: usize = 4;
     /// A multiplication and an addition do 16 products, and the addition has more ports to choose from.
@@ -109,7 +109,7 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn load_levels(self, words: &[u32; LANES]) -> Self::Levels {
+    fn load_quants(self, words: &[u32; LANES]) -> Self::Quants {
         let [low, high]: [__m256i; 2] = cast(*words);
         unsafe {
             let even = [
@@ -121,19 +121,19 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn load_wide_levels(self, words: &[[u32; LANES]; 2]) -> Self::Levels {
+    fn load_wide_quants(self, words: &[[u32; LANES]; 2]) -> Self::Quants {
         cast(*words)
     }
 
     #[inline(always)]
-    fn add_levels(self, levels: Self::Levels, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
+    fn add_quants(self, quants: Self::Quants, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
         let mut totals = totals;
         for parity in 0..2 {
             for half in 0..2 {
                 totals[half] = unsafe {
                     _mm256_add_epi32(
                         totals[half],
-                        _mm256_madd_epi16(levels[parity][half], _mm256_set1_epi32(inputs[parity])),
+                        _mm256_madd_epi16(quants[parity][half], _mm256_set1_epi32(inputs[parity])),
                     )
                 };
             }

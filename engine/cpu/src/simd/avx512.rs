@@ -25,7 +25,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     type Vector = __m512;
     /// For the even inputs, and the odd.
-    type Levels = [__m512i; 2];
+    type Quants = [__m512i; 2];
     type Totals = __m512i;
     const SUMS: usize = 24;
     /// One instruction does twice the products that it would in floats.
@@ -96,21 +96,21 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn load_levels(self, words: &[u32; LANES]) -> Self::Levels {
+    fn load_quants(self, words: &[u32; LANES]) -> Self::Quants {
         unsafe { [_mm512_srai_epi16::<8>(_mm512_slli_epi16::<8>(cast(*words))), _mm512_srai_epi16::<8>(cast(*words))] }
     }
 
     #[inline(always)]
-    fn load_wide_levels(self, words: &[[u32; LANES]; 2]) -> Self::Levels {
+    fn load_wide_quants(self, words: &[[u32; LANES]; 2]) -> Self::Quants {
         cast(*words)
     }
 
     #[inline(always)]
-    fn add_levels(self, levels: Self::Levels, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
+    fn add_quants(self, quants: Self::Quants, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
         let (even, odd) = (inputs[0], inputs[1]);
         unsafe {
-            let totals = _mm512_dpwssd_epi32(totals, levels[0], _mm512_set1_epi32(even));
-            _mm512_dpwssd_epi32(totals, levels[1], _mm512_set1_epi32(odd))
+            let totals = _mm512_dpwssd_epi32(totals, quants[0], _mm512_set1_epi32(even));
+            _mm512_dpwssd_epi32(totals, quants[1], _mm512_set1_epi32(odd))
         }
     }
 

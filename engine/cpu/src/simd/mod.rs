@@ -21,7 +21,7 @@ pub(crate) use portable::Portable;
 
 use crate::fp8::Fp8;
 
-/// The order of four inputs in a product of integers. From a word of 8-bit weights, x86 takes the even bytes first.
+/// The order of four inputs in a matmul of integers. From a word of 8-bit weights, x86 takes the even bytes first.
 pub(crate) const INPUT_ORDER: [usize; 4] = [0, 2, 1, 3];
 
 /// An instruction set. A value of the type is proof that the processor has it.
@@ -29,7 +29,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// 16 `f32`s in registers.
     type Vector: Copy;
     /// The weights of 16 outputs and 4 inputs, as 16-bit integers.
-    type Levels: Copy;
+    type Quants: Copy;
     /// 16 `i32`s in registers.
     type Totals: Pod;
     /// How many vectors of sums a tile of several panels can hold in registers, beside what is being added to them.
@@ -59,11 +59,11 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
 
-    fn load_levels(self, words: &[u32; LANES]) -> Self::Levels;
+    fn load_quants(self, words: &[u32; LANES]) -> Self::Quants;
     /// Levels of 16 bits: each output's four in two words, in [`INPUT_ORDER`].
-    fn load_wide_levels(self, words: &[[u32; LANES]; 2]) -> Self::Levels;
-    /// Adds each output's four levels times `inputs`, which are four `i16`s in [`INPUT_ORDER`].
-    fn add_levels(self, levels: Self::Levels, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals;
+    fn load_wide_quants(self, words: &[[u32; LANES]; 2]) -> Self::Quants;
+    /// Adds each output's four quants times `inputs`, which are four `i16`s in [`INPUT_ORDER`].
+    fn add_quants(self, quants: Self::Quants, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals;
     fn load_totals(self, totals: Self::Totals) -> Self::Vector;
 
     /// `a * b + c`, for loops that the compiler vectorises.

@@ -28,7 +28,7 @@ fn quarters(quarter: impl Fn(usize) -> float32x4_t) -> [float32x4_t; 4] {
 impl Simd for Neon {
     type Vector = [float32x4_t; 4];
     /// For each input in turn, the first eight outputs and the last.
-    type Levels = [[int16x8_t; 2]; 4];
+    type Quants = [[int16x8_t; 2]; 4];
     type Totals = [int32x4_t; 4];
     /// Six would fit the 32 registers, but a tile of three rows and two panels then spills.
     const SUMS: usize = 4;
@@ -95,15 +95,15 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn load_levels(self, words: &[u32; LANES]) -> Self::Levels {
+    fn load_quants(self, words: &[u32; LANES]) -> Self::Quants {
         // SAFETY: it reads the 64 bytes of `words`.
         let int8x16x4_t(first, second, third, fourth) = unsafe { vld4q_s8(words.as_ptr().cast()) };
-        let widen = |levels| unsafe { [vmovl_s8(vget_low_s8(levels)), vmovl_high_s8(levels)] };
+        let widen = |quants| unsafe { [vmovl_s8(vget_low_s8(quants)), vmovl_high_s8(quants)] };
         [widen(first), widen(second), widen(third), widen(fourth)]
     }
 
     #[inline(always)]
-    fn load_wide_levels(self, words: &[[u32; LANES]; 2]) -> Self::Levels {
+    fn load_wide_quants(self, words: &[[u32; LANES]; 2]) -> Self::Quants {
         let [even, odd]: [[int16x8_t; 4]; 2] = cast(*words);
         let firsts = |pairs: [_; 4]| unsafe { [vuzp1q_s16(pairs[0], pairs[1]), vuzp1q_s16(pairs[2], pairs[3])] };
         let seconds = |pairs: [_; 4]| unsafe { [vuzp2q_s16(pairs[0], pairs[1]), vuzp2q_s16(pairs[2], pairs[3])] };
@@ -111,12 +111,12 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn add_levels(self, levels: Self::Levels, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
+    fn add_quants(self, quants: Self::Quants, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
         let mut totals = totals;
         for (value, input) in cast::<_, [i16; 4]>(*inputs).into_iter().zip(INPUT_ORDER) {
-            for (totals, levels) in totals.as_chunks_mut().0.iter_mut().zip(levels[input]) {
+            for (totals, quants) in totals.as_chunks_mut().0.iter_mut().zip(quants[input]) {
                 *totals = unsafe {
-                    [vmlal_n_s16(totals[0], vget_low_s16(levels), value), vmlal_high_n_s16(totals[1], levels, value)]
+                    [vmlal_n_s16(totals[0], vget_low_s16(quants), value), vmlal_high_n_s16(totals[1], quants, value)]
                 };
             }
         }

@@ -14,7 +14,7 @@ pub(crate) struct Portable;
 
 impl Simd for Portable {
     type Vector = [f32; LANES];
-    type Levels = [[i16; LANES]; 4];
+    type Quants = [[i16; LANES]; 4];
     type Totals = [i32; LANES];
     const SUMS: usize = 2;
     const PREFERS_INTEGERS: bool = false;
@@ -70,21 +70,21 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn load_levels(self, words: &[u32; LANES]) -> Self::Levels {
+    fn load_quants(self, words: &[u32; LANES]) -> Self::Quants {
         INPUT_ORDER.map(|input| from_fn(|lane| i16::from((words[lane] >> (8 * input)) as i8)))
     }
 
     #[inline(always)]
-    fn load_wide_levels(self, words: &[[u32; LANES]; 2]) -> Self::Levels {
+    fn load_wide_quants(self, words: &[[u32; LANES]; 2]) -> Self::Quants {
         from_fn(|input| from_fn(|lane| (words[input / 2][lane] >> (16 * (input % 2))) as i16))
     }
 
     #[inline(always)]
-    fn add_levels(self, levels: Self::Levels, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
+    fn add_quants(self, quants: Self::Quants, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
         let inputs: [i16; 4] = bytemuck::cast(*inputs);
         from_fn(|lane| {
             (0..4).fold(totals[lane], |total, input| {
-                total.wrapping_add(i32::from(levels[input][lane]) * i32::from(inputs[input]))
+                total.wrapping_add(i32::from(quants[input][lane]) * i32::from(inputs[input]))
             })
         })
     }

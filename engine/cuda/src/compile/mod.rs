@@ -7,25 +7,23 @@ mod unit;
 use std::path::Path;
 
 use plimsoll_model::{GPU_COUNTS, Model, Shard};
-use plimsoll_plan::{Architecture, Dtype, Quantization, check_for_gpu};
+use plimsoll_plan::{ComputeCapability, Dtype, Quantization, check_for_gpu};
 use plimsoll_protocol::{DevicePhase, Failure, Reason};
 pub(crate) use unit::{Formats, Unit};
 
 use crate::driver::{Gpu, Module};
 use crate::error::{Error, Result};
 
-/// Fills the cache in `folder` with all that `model` needs on each of `architectures`, on any number of GPUs: in its usual
+/// Fills the cache in `folder` with all that `model` needs on each of `capabilities`, on any number of GPUs: in its usual
 /// formats, in int8, and with an fp8 cache. It needs NVRTC but no driver, and serving from that cache needs no NVRTC.
-pub fn precompile(folder: &Path, model: &Model, architectures: &[Architecture]) -> Result<(), Failure> {
+pub fn precompile(folder: &Path, model: &Model, capabilities: &[ComputeCapability]) -> Result<(), Failure> {
     check_for_gpu(&model.program(), None)?;
     let shards = GPU_COUNTS.into_iter().filter_map(|gpus| Shard::new(model, 0, gpus).ok());
-    for (program, &architecture) in
-        shards.flat_map(|shard| architectures.iter().map(move |on| (model.lower(shard), on)))
-    {
-        let format = architecture.format_for(model.dtype);
+    for (program, &capability) in shards.flat_map(|shard| capabilities.iter().map(move |on| (model.lower(shard), on))) {
+        let format = capability.format_for(model.dtype);
         for (cached, quantize) in [(format, None), (Dtype::Fp8, Some(Quantization::Int8))] {
             let formats = Formats { activation: format, cached, quantize };
-            Unit::needed(&program, formats, architecture).try_for_each(|unit| keep(folder, &unit))?;
+            Unit::needed(&program, formats, capability).try_for_each(|unit| keep(folder, &unit))?;
         }
     }
     Ok(())

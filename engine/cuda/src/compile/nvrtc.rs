@@ -4,11 +4,11 @@ use std::ffi::{CString, c_char};
 use std::ptr::null_mut;
 
 use cudarc::nvrtc::sys::nvrtcProgram;
-use plimsoll_plan::Architecture;
+use plimsoll_plan::ComputeCapability;
 
 use super::unit::{HEADERS, Unit};
+use crate::driver::library::{Library, Owned, Version, call, output};
 use crate::error::{Result, unavailable};
-use crate::library::{Library, Owned, Version, call, output};
 
 pub(crate) struct Compiled {
     /// A cubin, or PTX for a card that is newer than NVRTC.
@@ -21,11 +21,11 @@ pub(crate) struct Compiled {
 pub(crate) fn compile(unit: &Unit, driver: Option<Version>) -> Result<Compiled> {
     let version = version()?;
     Library::nvrtc().check_version(version, driver)?;
-    let is_known = knows(unit.architecture)?;
-    let target = match unit.architecture {
+    let is_known = knows(unit.capability)?;
+    let target = match unit.capability {
         known if is_known => format!("-arch={known}"),
         // Its launches may be programmatic, so its kernels must have the instruction that waits.
-        Architecture(90..) => "-arch=compute_90".into(),
+        ComputeCapability(90..) => "-arch=compute_90".into(),
         _ => "-arch=compute_80".into(),
     };
     // Its own cache would start the driver, and keep a second copy of what ours has.
@@ -63,12 +63,12 @@ pub(crate) fn version() -> Result<Version> {
     Ok(Version { major, minor })
 }
 
-fn knows(architecture: Architecture) -> Result<bool> {
+fn knows(capability: ComputeCapability) -> Result<bool> {
     // SAFETY: the list has room for as many as NVRTC says it has.
     unsafe {
         let mut known = vec![0; output(0, |count| call!(nvrtc::nvrtcGetNumSupportedArchs(count)))? as usize];
         call!(nvrtc::nvrtcGetSupportedArchs(known.as_mut_ptr()))?;
-        Ok(known.contains(&(architecture.0 as i32)))
+        Ok(known.contains(&(capability.0 as i32)))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use plimsoll_model::{Gate, Program};
-use plimsoll_plan::{Architecture, Dtype, Quantization};
+use plimsoll_plan::{ComputeCapability, Dtype, Quantization};
 
 use super::cache::digest;
 use crate::gemm::{Tiling, WeightFormat};
@@ -45,14 +45,14 @@ pub(crate) struct Formats {
 /// A translation unit: one source file, with all that decides what it compiles to.
 pub(crate) struct Unit {
     pub source: Source,
-    pub architecture: Architecture,
+    pub capability: ComputeCapability,
     /// All but the architecture, which depends on what NVRTC knows.
     pub options: Vec<String>,
 }
 
 impl Unit {
     /// The pointwise kernels, prefill attention, decode attention and the sampler.
-    pub(crate) fn all(program: &Program, formats: Formats, architecture: Architecture) -> [Self; 4] {
+    pub(crate) fn all(program: &Program, formats: Formats, capability: ComputeCapability) -> [Self; 4] {
         let cache = [
             format!("-DACTIVATION={}", name(formats.activation)),
             format!("-DCACHED={}", name(formats.cached)),
@@ -62,20 +62,20 @@ impl Unit {
         let attention = [&cache[..], &[format!("-DGROUP={}", program.cache.heads.group())]].concat();
         // Each takes only the definitions that it uses, so that models share what they can.
         [
-            Self::new(source!("pointwise.cu"), architecture, &[&cache[..], &define(program.gate)].concat()),
-            Self::new(source!("prefill.cu"), architecture, &attention),
-            Self::new(source!("decode.cu"), architecture, &attention),
-            Self::new(source!("sampler.cu"), architecture, &[]),
+            Self::new(source!("pointwise.cu"), capability, &[&cache[..], &define(program.gate)].concat()),
+            Self::new(source!("prefill.cu"), capability, &attention),
+            Self::new(source!("decode.cu"), capability, &attention),
+            Self::new(source!("sampler.cu"), capability, &[]),
         ]
     }
 
     /// What routes rows to experts and adds their outputs up, if there are any.
-    pub(crate) fn experts(program: &Program, architecture: Architecture) -> Option<Self> {
-        program.experts().next().map(|_| Self::new(source!("experts.cu"), architecture, &[]))
+    pub(crate) fn experts(program: &Program, capability: ComputeCapability) -> Option<Self> {
+        program.experts().next().map(|_| Self::new(source!("experts.cu"), capability, &[]))
     }
 
     /// The GEMM in one tiling.
-    pub(crate) fn gemm(tiling: Tiling, activation: Dtype, gate: Gate, architecture: Architecture) -> Self {
+    pub(crate) fn gemm(tiling: Tiling, activation: Dtype, gate: Gate, capability: ComputeCapability) -> Self {
         let own = [
             format!("-DNAME={tiling}"),
             format!("-DGROUPED={}", u8::from(tiling.is_grouped)),
@@ -87,18 +87,18 @@ impl Unit {
         ];
         Self::new(
             source!("gemm.cu"),
-            architecture,
+            capability,
             &[&describe(tiling.weights, activation)[..], &own, &define(gate)].concat(),
         )
     }
 
     /// What writes `weights` out in 16 bits, if they are quantised.
-    pub(crate) fn unpack(weights: WeightFormat, activation: Dtype, architecture: Architecture) -> Option<Self> {
-        weights.is_quantized().then(|| Self::new(source!("unpack.cu"), architecture, &describe(weights, activation)))
+    pub(crate) fn unpack(weights: WeightFormat, activation: Dtype, capability: ComputeCapability) -> Option<Self> {
+        weights.is_quantized().then(|| Self::new(source!("unpack.cu"), capability, &describe(weights, activation)))
     }
 
     /// All that the model uses.
-    pub(crate) fn needed(program: &Program, formats: Formats, on: Architecture) -> impl Iterator<Item = Self> {
+    pub(crate) fn needed(program: &Program, formats: Formats, on: ComputeCapability) -> impl Iterator<Item = Self> {
         let weights = WeightFormat::of(program, formats.quantize);
         let gemm = move |tiling| Self::gemm(tiling, formats.activation, program.gate, on);
         let others = Self::unpack(weights, formats.activation, on).into_iter().chain(Self::experts(program, on));
@@ -110,13 +110,13 @@ impl Unit {
         let (name, source) = self.source;
         let texts = HEADERS.into_iter().map(|(_, text)| text).chain([source]);
         let digest = digest(texts.chain(self.options.iter().map(String::as_str)));
-        format!("{}-{}-{digest}.cubin", name.trim_end_matches(".cu"), self.architecture)
+        format!("{}-{}-{digest}.cubin", name.trim_end_matches(".cu"), self.capability)
     }
 
-    fn new(source: Source, architecture: Architecture, definitions: &[String]) -> Self {
+    fn new(source: Source, capability: ComputeCapability, definitions: &[String]) -> Self {
         // Line information costs no speed. It gives profilers the source, and keeps the PTX in the cubin.
         let common = ["-std=c++17", "-lineinfo", "--ptxas-options=-v"].map(String::from);
-        Self { source, architecture, options: [&common, definitions].concat() }
+        Self { source, capability, options: [&common, definitions].concat() }
     }
 }
 
@@ -145,6 +145,6 @@ fn name(dtype: Dtype) -> &'static str {
 
 impl fmt::Display for Unit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} for {}", self.source.0, self.architecture)
+        write!(f, "{} for {}", self.source.0, self.capability)
     }
 }

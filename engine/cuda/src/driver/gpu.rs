@@ -6,19 +6,19 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{CUcontext, CUdevice, CUuuid};
-use plimsoll_plan::{Architecture, Bytes, CONTEXT_ON_DEVICE, Card};
+use plimsoll_plan::{Bytes, CONTEXT_ON_DEVICE, ComputeCapability, GpuInfo};
 use plimsoll_protocol::{DevicePhase, Failure};
 
 use super::Stream;
 use super::identity::{CURRENT, Identity};
+use crate::driver::library::{Library, Version, call, output};
 use crate::error::{Error, Result, during, unavailable};
-use crate::library::{Library, Version, call, output};
 
 /// A visible card, as far as it is known without a context, which would take some of its memory.
 #[derive(Clone, Debug)]
 pub struct Probed {
     name: String,
-    card: Card,
+    card: GpuInfo,
     multiprocessors: usize,
     driver: Version,
     device: CUdevice,
@@ -32,7 +32,7 @@ impl Probed {
         Self::find_at(0, false)
     }
 
-    /// The first `count`, which must be usable and of one architecture: each draws the tokens, and all must agree.
+    /// The first `count`, which must be usable and of one architecture: each samples the tokens, and all must agree.
     pub fn find_several(count: usize) -> Result<Vec<Self>, Failure> {
         let first = Self::find()?;
         first.usable()?;
@@ -43,7 +43,7 @@ impl Probed {
             return Err(unavailable(format!("{problem}: lower gpus, or make more of them visible to this process")));
         }
         let all = (0..count.max(1)).map(|rank| Self::find_at(rank, count > 1)).collect::<Result<Vec<_>, _>>()?;
-        match all.iter().position(|other| other.card.architecture != first.card.architecture) {
+        match all.iter().position(|other| other.card.capability != first.card.capability) {
             Some(odd) => Err(unavailable(format!(
                 "GPUs that share a model must be of one architecture, but GPU 0 is {first} and GPU {odd} is {}: \
                  choose them with CUDA_VISIBLE_DEVICES",
@@ -76,13 +76,13 @@ impl Probed {
             let attribute = |which| output(0, |value| call!(driver::cuDeviceGetAttribute(value, which, device)));
             let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
             let minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-            let architecture = Architecture((10 * major + minor) as u32);
+            let capability = ComputeCapability((10 * major + minor) as u32);
             let uuid = || output(CUuuid { bytes: [0; 16] }, |uuid| call!(driver::cuDeviceGetUuid_v2(uuid, device)));
             let uuid = has_peers.then(uuid).transpose()?;
             Ok(Self {
                 identity: uuid.map(|uuid| Identity { rank, uuid: bytemuck::cast(uuid.bytes) }),
                 name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
-                card: Card { architecture, memory: Bytes(memory as u64), held_by_others: Bytes(0), runtime: None },
+                card: GpuInfo { capability, memory: Bytes(memory as u64), held_by_others: Bytes(0), runtime: None },
                 multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
                 driver: Version { major: version / 1000, minor: version % 1000 / 10 },
                 device,
@@ -91,9 +91,9 @@ impl Probed {
     }
 
     /// The card to plan for, unless it or its driver is too old.
-    pub fn usable(&self) -> Result<Card, Failure> {
+    pub fn usable(&self) -> Result<GpuInfo, Failure> {
         during(DevicePhase::Opening, || Library::driver().check_version(self.driver, None))?;
-        let (found, oldest) = (self.card.architecture, Architecture::OLDEST);
+        let (found, oldest) = (self.card.capability, ComputeCapability::OLDEST);
         if found < oldest {
             return Err(unavailable(format!("{} is {found}, but the kernels need {oldest} or later", self.name)));
         }
@@ -104,7 +104,7 @@ impl Probed {
 impl fmt::Display for Probed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, card, driver, .. } = self;
-        write!(f, "{name} ({}, {}, driver for CUDA {driver})", card.architecture, card.memory)
+        write!(f, "{name} ({}, {}, driver for CUDA {driver})", card.capability, card.memory)
     }
 }
 
@@ -164,7 +164,7 @@ impl Gpu {
     }
 
     /// The card, with what other processes held of it when the context was made.
-    pub fn card(&self) -> Card {
+    pub fn card(&self) -> GpuInfo {
         self.probed.card
     }
 
@@ -178,7 +178,7 @@ impl Gpu {
 
     /// Whether its kernels can overlap, in a graph too.
     pub(crate) fn has_programmatic_launch(&self) -> bool {
-        self.card().architecture >= Architecture(90) && self.driver() >= Version { major: 12, minor: 3 }
+        self.card().capability >= ComputeCapability(90) && self.driver() >= Version { major: 12, minor: 3 }
     }
 
     /// The simulated GPU can skip its arithmetic, and then says so in its name.

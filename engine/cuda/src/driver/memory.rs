@@ -10,8 +10,8 @@ use plimsoll_plan::Bytes;
 use plimsoll_protocol::{Failure, Reason};
 
 use super::Stream;
+use crate::driver::library::{Owned, call, output};
 use crate::error::{Error, Result};
-use crate::library::{Owned, call, output};
 
 /// A place in device memory. Using a wrong one is a fault on the device, and cannot touch the host's own memory.
 #[derive(Clone, Copy, Debug)]

@@ -3,8 +3,10 @@
 //! cudarc's own safe layer allocates from pools, orders streams with events and panics in `Drop`. None of that suits a
 //! memory plan or a graph, so this wraps its bindings instead. Every function here is in the driver of CUDA 12.0.
 
+pub(crate) mod arena;
 mod gpu;
 mod identity;
+pub(crate) mod library;
 mod memory;
 mod module;
 mod stream;

@@ -9,8 +9,8 @@ use cudarc::driver::sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_S
 use cudarc::driver::sys::{CUfunction, CUlaunchAttribute, CUlaunchAttributeValue, CUlaunchConfig, CUmodule};
 
 use super::{Address, Stream};
+use crate::driver::library::{Owned, call, output};
 use crate::error::Result;
-use crate::library::{Owned, call, output};
 
 const MAX_ARGUMENTS: usize = 24;
 

@@ -8,8 +8,8 @@ use cudarc::driver::sys::{CUgraphExec, CUstream};
 use plimsoll_plan::Bytes;
 
 use super::Address;
+use crate::driver::library::{Owned, call, output};
 use crate::error::Result;
-use crate::library::{Owned, call, output};
 
 /// It is never destroyed, so every copy of the handle stays good.
 #[derive(Clone, Copy)]

@@ -17,9 +17,9 @@ use cudarc::cublaslt::sys::{
 use plimsoll_plan::{Bytes, Dtype};
 
 use super::{Epilogue, Gemm, Operands};
+use crate::driver::library::{Library, Owned, Version, call, output};
 use crate::driver::{Address, Gpu, Stream};
 use crate::error::{Error, Result, unavailable};
-use crate::library::{Library, Owned, Version, call, output};
 
 /// `CUBLAS_OP_T`, which cudarc has only with the whole of cuBLAS.
 const TRANSPOSE: i32 = 1;

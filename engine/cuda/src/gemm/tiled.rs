@@ -3,14 +3,14 @@
 use plimsoll_model::Program;
 use plimsoll_packed::PANEL;
 use plimsoll_plan::BufferKind::{Arrivals, GemmWorkspace};
-use plimsoll_plan::{Architecture, Dtype};
+use plimsoll_plan::{ComputeCapability, Dtype};
 
 use super::{Gemm, Groups, Operands, Tiling, WeightFormat};
-use crate::arena::Arena;
 use crate::compile::Unit;
+use crate::driver::arena::Arena;
 use crate::driver::{Address, Argument, Function, Module, Queue};
 use crate::error::Result;
-use crate::launch::WARP;
+use crate::step::launch::WARP;
 
 const UNPACK_WARPS: usize = 8;
 
@@ -26,16 +26,16 @@ impl TiledKernels {
         program: &Program,
         weights: WeightFormat,
         activation: Dtype,
-        architecture: Architecture,
+        capability: ComputeCapability,
         load: impl Fn(Unit) -> Result<Module>,
     ) -> Result<Self> {
         let gemm = |tiling: Tiling| {
             let function =
-                load(Unit::gemm(tiling, activation, program.gate, architecture))?.function(&tiling.to_string())?;
+                load(Unit::gemm(tiling, activation, program.gate, capability))?.function(&tiling.to_string())?;
             Ok((tiling, function.with_shared(tiling.shared_bytes())?))
         };
-        let gemms = Tiling::all(program, weights, architecture).map(gemm).collect::<Result<_>>()?;
-        let unpack = Unit::unpack(weights, activation, architecture).map(|it| load(it)?.function("unpack"));
+        let gemms = Tiling::all(program, weights, capability).map(gemm).collect::<Result<_>>()?;
+        let unpack = Unit::unpack(weights, activation, capability).map(|it| load(it)?.function("unpack"));
         Ok(Self { weights, gemms, unpack: unpack.transpose()? })
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use plimsoll_model::Program;
 use plimsoll_packed::{PANEL, int8};
-use plimsoll_plan::{Architecture, LEAST_EXPERT_TILE, Quantization};
+use plimsoll_plan::{ComputeCapability, LEAST_EXPERT_TILE, Quantization};
 
 use super::Gemm;
 
@@ -93,7 +93,7 @@ impl Tiling {
     pub(crate) fn all(
         program: &Program,
         weights: WeightFormat,
-        architecture: Architecture,
+        capability: ComputeCapability,
     ) -> impl Iterator<Item = Self> {
         let grouped =
             TILES.into_iter().filter(|(rows, _)| GROUPED_TILES.contains(rows) && program.experts().next().is_some());
@@ -103,9 +103,9 @@ impl Tiling {
             let depth = if weights.bits() == 4 && rows <= 16 { 128 } else { 64 };
             let one_stage = Self { weights, rows, warps, depth, stages: 1, resident: 8 / warps, is_grouped };
             // Where copies are not asynchronous, further stages would gain nothing.
-            let most = if architecture >= Architecture(80) { MOST_STAGES } else { 2 };
+            let most = if capability >= ComputeCapability(80) { MOST_STAGES } else { 2 };
             (1..=one_stage.resident).rev().find_map(|resident| {
-                let room = architecture.shared_memory().as_usize() / resident - RESERVED_SHARED;
+                let room = capability.shared_memory().as_usize() / resident - RESERVED_SHARED;
                 let stages = (room / one_stage.shared_bytes()).min(most);
                 (stages >= 2).then_some(Self { stages, resident, ..one_stage })
             })

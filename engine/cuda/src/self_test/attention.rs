@@ -12,10 +12,10 @@ use plimsoll_scheduler::{Chunk, Step};
 use super::pointwise::SLACK;
 use super::values::{Tolerance, decode, encode, from_fp8, random, random_rows, read, rounding};
 use super::{SelfTest, reference};
-use crate::batch::Work;
 use crate::error::Result;
-use crate::rig::{Span, step_within};
-use crate::variants::Variant;
+use crate::step::batch::LaunchCounts;
+use crate::tuning::rig::{Span, step_within};
+use crate::tuning::variants::Variant;
 
 impl SelfTest<'_> {
     /// What attention multiplies in, and so keeps its queries in.
@@ -57,21 +57,21 @@ impl SelfTest<'_> {
         let mut step = step_within(&self.rig.limits, spans);
         step.drafted = if graph_rows.is_some() { step.tokens.len() - step.chunks.len() } else { 0 };
         let Some(rows) = graph_rows else {
-            return self.attend(variant, layer, &step, decoder.batcher.work(&step, variant == Variant::WidePrefill));
+            return self.attend(variant, layer, &step, decoder.batcher.counts(&step, variant == Variant::WidePrefill));
         };
-        let work = decoder.batcher.decoding(rows.min(max_step_tokens.0));
-        self.attend(variant, layer, &step, work)?;
+        let counts = decoder.batcher.decoding(rows.min(max_step_tokens.0));
+        self.attend(variant, layer, &step, counts)?;
         // With no spare slots nothing is split, as in a large batch, and a warp takes many turns.
-        self.attend(variant, layer, &step, Work { decodes: step.tokens.len(), ..work })
+        self.attend(variant, layer, &step, LaunchCounts { decodes: step.tokens.len(), ..counts })
     }
 
-    fn attend(&self, variant: Variant, layer: usize, step: &Step, work: Work) -> Result {
+    fn attend(&self, variant: Variant, layer: usize, step: &Step, counts: LaunchCounts) -> Result {
         let (decoder, turned) = (self.decoder, self.write_heads(step, layer)?);
-        self.write_rows(Attended, 0, 0, &vec![Vec::new(); work.rows])?;
-        self.rig.send(step, work)?;
-        decoder.launcher(work).attend(self.attend_of(layer), variant == Variant::FusedRope)?;
+        self.write_rows(Attended, 0, 0, &vec![Vec::new(); counts.rows])?;
+        self.rig.send(step, counts)?;
+        decoder.launcher(counts).attend(self.attend_of(layer), variant == Variant::FusedRope)?;
 
-        let attended = (0..work.rows).map(|row| self.read_row(Attended, 0, row)).collect::<Result<Vec<_>>>()?;
+        let attended = (0..counts.rows).map(|row| self.read_row(Attended, 0, row)).collect::<Result<Vec<_>>>()?;
         let (dim, Tokens(window), format) =
             (decoder.heads().head_dim, self.attend_of(layer).window, self.query_format());
         // The weights are rounded on their way into the tensor cores.

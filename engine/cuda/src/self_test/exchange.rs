@@ -5,9 +5,9 @@ use plimsoll_model::Value::{Logits, Projected};
 use plimsoll_plan::Dtype::F32;
 
 use super::values::{Tolerance, read, repeat, write};
-use crate::decoder::Decoder;
 use crate::error::{Error, Result};
-use crate::exchange::MOST_ROWS_IN_F32;
+use crate::parallel::exchange::MOST_ROWS_IN_F32;
+use crate::step::decoder::Decoder;
 
 pub(crate) fn check_exchanges(decoder: &Decoder) -> Result {
     let Some(peers) = &decoder.peers else { return Ok(()) };

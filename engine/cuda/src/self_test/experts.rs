@@ -8,9 +8,9 @@ use super::gemm::KnownGemm;
 use super::values::{Tolerance, random_rows};
 use super::{SelfTest, reference};
 use crate::error::Result;
-use crate::records::{NONE, Route};
-use crate::rig::step_within;
-use crate::variants::Variant;
+use crate::step::records::{NONE, Route};
+use crate::tuning::rig::step_within;
+use crate::tuning::variants::Variant;
 
 /// Of the routes that are read back, at most.
 const SAMPLED_ROUTES: usize = 24;
@@ -26,7 +26,7 @@ impl SelfTest<'_> {
         self.write_rows(Value::RouterLogits, 0, 0, &logits)?;
         let launch = self.send_with_idle_row(&step)?;
         decoder.route(&launch, experts, tiling)?;
-        let routes: Vec<Route> = self.stream.read(decoder.arena.address(Routes), launch.work.rows * top_k)?;
+        let routes: Vec<Route> = self.stream.read(decoder.arena.address(Routes), launch.counts.rows * top_k)?;
         let (routes, idle) = routes.split_at(rows * top_k);
         self.ensure(idle.iter().all(|route| route.expert == NONE), || "an idle row was routed".into())?;
         self.check_routes(experts, &logits, routes)?;

@@ -11,11 +11,11 @@ use plimsoll_plan::Buffer;
 
 use super::values::{Tolerance, decode, encode, random, random_rows, read, repeat, rounding};
 use super::{SelfTest, reference};
-use crate::batch::bucket;
 use crate::error::Result;
 use crate::gemm::{Epilogue, Gemm, WeightFormat};
-use crate::projection::GemmBuffers;
-use crate::variants::{Operation, Variant};
+use crate::step::batch::bucket;
+use crate::step::projection::GemmBuffers;
+use crate::tuning::variants::{Operation, Variant};
 
 const ROW_PERIOD: usize = 7;
 /// The first that tells one expert from the next.
@@ -190,7 +190,7 @@ mod tests {
 
     #[test]
     fn the_sampled_rows_reach_every_fragment_and_every_lane_of_a_tile() {
-        for rows in crate::batch::buckets(8192) {
+        for rows in crate::step::batch::buckets(8192) {
             let reached = |of: fn(usize) -> usize| sampled(rows).into_iter().map(of).collect::<BTreeSet<_>>().len();
             assert_eq!(reached(|row| row % TILE_ROWS / FRAGMENT_ROWS), rows.min(TILE_ROWS).div_ceil(FRAGMENT_ROWS));
             assert_eq!(reached(|row| row % FRAGMENT_ROWS), rows.min(FRAGMENT_ROWS));

@@ -2,13 +2,13 @@
 
 use plimsoll_model::Value::{Logits, Residual};
 use plimsoll_plan::BufferKind::{ExpertHidden, ExpertOutput, GemmWorkspace, Partials, Rotation};
-use plimsoll_scheduler::{Choice, Readout};
+use plimsoll_scheduler::{SampleRequest, TokenSource};
 
 use super::SelfTest;
 use super::values::Tolerance;
 use crate::error::Result;
-use crate::rig::step_within;
-use crate::variants::{Choices, Operation, Variant};
+use crate::tuning::rig::step_within;
+use crate::tuning::variants::{Choices, Operation, Variant};
 
 /// A race need not show every time.
 const RUNS: usize = 3;
@@ -19,13 +19,13 @@ impl SelfTest<'_> {
         for spans in [[(200, 1), (15, 1), (0, 1)], [(3, 20), (15, 1), (0, 1)]] {
             let mut step = step_within(&self.rig.limits, &spans);
             let last = step.tokens.len() - 1;
-            step.readouts = vec![Readout { row: last, choice: Choice::Given(0), logprobs: None }];
-            let work = self.decoder.batcher.work(&step, false);
-            self.rig.send(&step, work)?;
+            step.sample_requests = vec![SampleRequest { row: last, choice: TokenSource::Given(0), logprobs: None }];
+            let counts = self.decoder.batcher.counts(&step, false);
+            self.rig.send(&step, counts)?;
             let [serial, overlapping] = [Variant::Plain, variant].map(|variant| {
                 let mut choices = choices.clone();
-                choices.0.insert((Operation::Launch, work.rows), variant);
-                move || self.decoder.enqueue(&choices, work, self.decoder.program().distinct_layers())
+                choices.0.insert((Operation::Launch, counts.rows), variant);
+                move || self.decoder.enqueue(&choices, counts, self.decoder.program().distinct_layers())
             });
             // This also loads the kernels' code, which a capture must not.
             let expected = self.results_of(serial, last)?;

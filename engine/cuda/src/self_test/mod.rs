@@ -22,11 +22,11 @@ use plimsoll_protocol::KernelReport;
 
 use self::gemm::KnownGemm;
 use self::values::{Tolerance, read, write};
-use crate::decoder::Decoder;
 use crate::driver::{Address, Stream};
 use crate::error::{Error, Result};
-use crate::rig::Rig;
-use crate::variants::{Choices, Operation, Variant};
+use crate::step::decoder::Decoder;
+use crate::tuning::rig::Rig;
+use crate::tuning::variants::{Choices, Operation, Variant};
 
 /// A broken kernel is wrong by far more than its rounding, and a false alarm would take a good card out of service.
 const LENIENCY: f64 = 4.0;

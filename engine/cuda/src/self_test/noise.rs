@@ -7,8 +7,8 @@ use plimsoll_plan::BufferKind::{Keys, Rotation, Values};
 use super::SelfTest;
 use super::values::{random_rows, repeat};
 use crate::error::Result;
-use crate::rig::Rig;
-use crate::variants::Operation;
+use crate::tuning::rig::Rig;
+use crate::tuning::variants::Operation;
 
 /// How many rows of router logits differ. Rows that all went to the same experts would flatter the largest tile.
 const ROUTER_PERIOD: usize = 251;

@@ -3,16 +3,16 @@
 use fastrand::Rng;
 use plimsoll_model::Value::{GateUp, Normed, Projected, Residual};
 use plimsoll_model::{CacheGroup, Normalize, Op, Program, Role};
-use plimsoll_plan::BufferKind::{CachedTokens, Drawn, Rotation};
-use plimsoll_scheduler::{Carried, Choice, Readout, Step};
+use plimsoll_plan::BufferKind::{CachedTokens, Rotation, Sampled};
+use plimsoll_scheduler::{Carried, SampleRequest, Step, TokenSource};
 
 use super::values::{random, random_rows};
 use super::{SelfTest, reference};
-use crate::batch::Work;
 use crate::error::Result;
-use crate::launch::Launcher;
-use crate::records::{NONE, Scored};
-use crate::rig::step_within;
+use crate::step::batch::LaunchCounts;
+use crate::step::launch::Launcher;
+use crate::step::records::{NONE, Scored};
+use crate::tuning::rig::step_within;
 
 /// For sums in `f32`, and for the fast functions.
 pub(super) const SLACK: f64 = 2e-5;
@@ -21,8 +21,8 @@ impl SelfTest<'_> {
     /// Sends `step` with an idle row after its own, if there is room for one.
     pub(super) fn send_with_idle_row(&self, step: &Step) -> Result<Launcher<'_>> {
         let rows = self.rig.limits.max_step_tokens.0.min(step.tokens.len() + 1);
-        let work = Work { rows, ..self.decoder.batcher.work(step, false) };
-        self.rig.send(step, work).map(|()| self.decoder.launcher(work))
+        let counts = LaunchCounts { rows, ..self.decoder.batcher.counts(step, false) };
+        self.rig.send(step, counts).map(|()| self.decoder.launcher(counts))
     }
 
     /// The cosines and the sines of `position` for each rotary embedding, times `gain` in the pairs that turn.
@@ -42,12 +42,12 @@ impl SelfTest<'_> {
         let rng = &mut Rng::with_seed(2);
         let mut step = step_within(&self.rig.limits, &[(14, 3), (0, 1), (usize::MAX, 1)]);
         let own = |share: usize| tokens.start + tokens.len().saturating_sub(1) * share / 4;
-        // A sequence that drew no token gets token 0, which on another GPU than the first is zeros.
+        // A sequence that sampled no token gets token 0, which on another GPU than the first is zeros.
         let expected = [own(4), own(0), own(1), 0, own(3)];
         step.tokens.iter_mut().zip(&expected[..3]).for_each(|(place, &token)| *place = token as u32);
-        step.carried = (3..step.tokens.len()).map(|row| Carried { row, readout: row - 3 }).collect();
-        let drawn = [NONE, own(3) as i32].map(|token| Scored { token, logprob: 0.0 });
-        self.stream.write(arena.address(Drawn), &drawn[..drawn.len().min(step.tokens.len())])?;
+        step.carried = (3..step.tokens.len()).map(|row| Carried { row, sample_request: row - 3 }).collect();
+        let sampled = [NONE, own(3) as i32].map(|token| Scored { token, logprob: 0.0 });
+        self.stream.write(arena.address(Sampled), &sampled[..sampled.len().min(step.tokens.len())])?;
 
         let row_of =
             |token| random(&mut Rng::with_seed(token as u64), hidden, if tokens.contains(&token) { 0.5 } else { 0.0 });
@@ -79,7 +79,7 @@ impl SelfTest<'_> {
     pub(crate) fn check_norms(&self) -> Result {
         let program = self.decoder.program();
         let in_layers = program.ops().filter_map(|op| if let Op::Normalize(it) = op { Some(it) } else { None });
-        in_layers.take(3).chain([&program.readout.normalize]).try_for_each(|normalize| self.check_norm(normalize))
+        in_layers.take(3).chain([&program.output_layer.normalize]).try_for_each(|normalize| self.check_norm(normalize))
     }
 
     /// Gathered from the residual stream, and over all of it.
@@ -88,7 +88,8 @@ impl SelfTest<'_> {
         let mut step = step_within(&self.rig.limits, &[(0, 5)]);
         let rows = step.tokens.len();
         let gathered: Vec<usize> = (0..rows).rev().step_by(2).collect();
-        step.readouts = gathered.iter().map(|&row| Readout { row, choice: Choice::Given(0), logprobs: None }).collect();
+        step.sample_requests =
+            gathered.iter().map(|&row| SampleRequest { row, choice: TokenSource::Given(0), logprobs: None }).collect();
 
         let (scales, mut residual) = (random_rows(rng, 1, hidden, 2.0), random_rows(rng, rows, hidden, 4.0));
         // An outlier whose square f16 cannot hold.
@@ -108,12 +109,13 @@ impl SelfTest<'_> {
             self.compare_row(Normed, place, &reference::rms_norm(&residual[row], &scales[0], norm_epsilon), SLACK)
         };
 
-        // The last readout is idle, if there is room for it.
-        let work = Work { readouts: rows.min(gathered.len() + 1), ..self.decoder.batcher.work(&step, false) };
-        self.rig.send(&step, work)?;
-        self.decoder.launcher(work).gather_norm(normalize, &(0..work.readouts))?;
+        // The last sample request is idle, if there is room for it.
+        let counts =
+            LaunchCounts { sample_requests: rows.min(gathered.len() + 1), ..self.decoder.batcher.counts(&step, false) };
+        self.rig.send(&step, counts)?;
+        self.decoder.launcher(counts).gather_norm(normalize, &(0..counts.sample_requests))?;
         gathered.into_iter().enumerate().try_for_each(compare)?;
-        self.decoder.launcher(work).norm(normalize)?;
+        self.decoder.launcher(counts).norm(normalize)?;
         (0..rows).try_for_each(|row| {
             compare((row, row)).and_then(|()| self.compare_row(Residual, row, &residual[row], SLACK))
         })

@@ -81,7 +81,7 @@ pub(crate) fn ranking(logits: &[f64]) -> Vec<usize> {
     order
 }
 
-/// Each token's chance of being drawn, by sorting.
+/// Each token's chance of being sampled, by sorting.
 pub(crate) fn distribution(logits: &[f64], sampling: &Sampling) -> Vec<f64> {
     let mut kept = ranking(logits);
     let best = kept[0];
@@ -109,7 +109,7 @@ pub(crate) fn distribution(logits: &[f64], sampling: &Sampling) -> Vec<f64> {
 }
 
 /// Whether `token` is the one at `uniform` of the way through `chances`, give or take `slack`.
-pub(crate) fn is_drawn(chances: &[f64], uniform: f64, token: usize, slack: f64) -> bool {
+pub(crate) fn is_sampled(chances: &[f64], uniform: f64, token: usize, slack: f64) -> bool {
     let before: f64 = chances[..token].iter().sum();
     chances[token] > 0.0 && (before - slack..before + chances[token] + slack).contains(&uniform)
 }

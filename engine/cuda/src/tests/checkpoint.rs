@@ -90,7 +90,7 @@ impl Checkpoint {
         Self { model, weights, quantize: None, tensors }
     }
 
-    /// Its steps hold more readouts than the logits tile, and its cache is small enough to fill.
+    /// Its steps hold more sample requests than the logits tile, and its cache is small enough to fill.
     pub(super) fn plan(&self, gpu: Option<&Gpu>) -> Planned {
         let (max_step_tokens, kv_tokens) = (Some(Tokens(300)), Some(Tokens(448)));
         let sizing = Sizing {

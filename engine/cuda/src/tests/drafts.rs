@@ -9,24 +9,24 @@ use super::model::{check_scores, generation};
 use super::{RAGGED, on_every_gpu, reference, settings};
 use crate::Settings;
 
-/// With this, nearly every guess is drafted, however poor.
+/// With this, nearly every candidate is drafted, however poor.
 pub(super) const FREE_ROWS: StepCost = StepCost { fixed: 1.0, row: 1e-6, key: 0.0, stall: 0.0 };
 
-/// With so few tokens to choose from, some guesses are right and some are wrong.
+/// With so few tokens to choose from, some draft tokens are right and some are wrong.
 fn narrowed(prompt: usize, tokens: u32, penalties: Penalties) -> Generation {
     let logit_bias = (0..tokens).map(|token| (prompt as u32 + token, 100.0)).collect();
     Generation { logit_bias, ..generation(prompt, 24, Sampling { penalties, ..Sampling::GREEDY }) }
 }
 
 #[test]
-fn drafted_tokens_are_drawn_and_scored_as_the_reference_does() {
+fn drafted_tokens_are_sampled_and_scored_as_the_reference_does() {
     on_every_gpu(|gpu| {
-        let (model, tolerance) = (Checkpoint::new(), if gpu.card().architecture.has_bf16() { 0.1 } else { 0.015 });
+        let (model, tolerance) = (Checkpoint::new(), if gpu.card().capability.has_bf16() { 0.1 } else { 0.015 });
         let requests =
             [narrowed(9, 2, Penalties::NONE), narrowed(14, 2, Penalties { frequency: 2.0, ..Penalties::NONE })];
         // The card of each kind takes one of the two ways to launch.
         let mut backend =
-            model.load(gpu, &Settings { graphs: gpu.card().architecture.has_bf16(), ..settings() }).unwrap();
+            model.load(gpu, &Settings { graphs: gpu.card().capability.has_bf16(), ..settings() }).unwrap();
         let plan = model.plan(Some(gpu)).plan;
         let mut scheduler = Scheduler::new(plan.limits, plan.requests, RAGGED.vocab).with_drafts(Tokens(3), FREE_ROWS);
         (0..).zip(&requests).for_each(|(id, request)| scheduler.submit(RequestId(id), request.clone()));

@@ -14,7 +14,7 @@ use std::process::Command;
 use std::{env, thread};
 
 use plimsoll_model::{Model, ModelShape};
-use plimsoll_plan::{Architecture, Dtype, Quantization, Tokens};
+use plimsoll_plan::{ComputeCapability, Dtype, Quantization, Tokens};
 use serde_json::json;
 
 use crate::compile::Formats;
@@ -77,7 +77,7 @@ fn with_experts(shape: ModelShape, count: usize, top_k: usize) -> Model {
 const INT8: Option<Quantization> = Some(Quantization::Int8);
 
 /// The formats that a card runs `model` in, if its cache is wanted in `cached`.
-fn formats(model: &Model, cached: Dtype, on: Architecture) -> Formats {
+fn formats(model: &Model, cached: Dtype, on: ComputeCapability) -> Formats {
     let cached = if cached == Dtype::Fp8 { cached } else { on.format_for(cached) };
     Formats { activation: on.format_for(model.dtype), cached, quantize: None }
 }

@@ -2,7 +2,7 @@
 
 use plimsoll_plan::{Plan, Tokens};
 use plimsoll_protocol::{Event, Failure, Finish, Generation, Penalties, RequestId, Sampling, Scored, TokenId};
-use plimsoll_scheduler::{Backend, Choice, Reading, Scheduler, Step};
+use plimsoll_scheduler::{Backend, SampleOutput, Scheduler, Step, TokenSource};
 
 use super::checkpoint::Checkpoint;
 use super::{RAGGED, on_every_gpu, reference, settings};
@@ -19,20 +19,20 @@ pub(super) fn generation(prompt: usize, max_tokens: usize, sampling: Sampling) -
     }
 }
 
-/// Notes the random number of each draw, by its seed and position.
+/// Notes the random number of each sample, by its seed and position.
 struct Watched {
     backend: Box<dyn Backend>,
-    draws: Vec<((u64, usize), f64)>,
+    samples: Vec<((u64, usize), f64)>,
 }
 
 impl Backend for Watched {
-    fn run(&mut self, step: &Step, readings: &mut [Reading]) -> Result<(), Failure> {
-        for readout in &step.readouts {
-            if let Choice::Sample { sampling, uniform, .. } = readout.choice {
-                self.draws.push(((sampling.seed, step.locate(readout.row).1 + 1), uniform));
+    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
+        for sample_request in &step.sample_requests {
+            if let TokenSource::Sample { sampling, uniform, .. } = sample_request.choice {
+                self.samples.push(((sampling.seed, step.locate(sample_request.row).1 + 1), uniform));
             }
         }
-        self.backend.run(step, readings)
+        self.backend.run(step, outputs)
     }
 
     fn runs_ahead(&self) -> bool {
@@ -52,7 +52,7 @@ pub(super) fn serves_as_the_reference_does(model: &Checkpoint, plan: &Plan, back
         generation(131, 12, Sampling::GREEDY),
     ];
     let mut scheduler = Scheduler::new(plan.limits, plan.requests, RAGGED.vocab);
-    let mut watched = Watched { backend, draws: Vec::new() };
+    let mut watched = Watched { backend, samples: Vec::new() };
     for (id, request) in requests.iter().enumerate() {
         scheduler.submit(RequestId(id as u64), request.clone());
         scheduler.step(&mut watched).unwrap();
@@ -81,8 +81,9 @@ pub(super) fn serves_as_the_reference_does(model: &Checkpoint, plan: &Plan, back
             if position >= request.prompt.len() {
                 let Sampling { penalties, seed, .. } = request.sampling;
                 let logits = reference::penalise(logits, penalties, &tokens[..position], request.prompt.len());
-                let uniform = watched.draws.iter().find(|(draw, _)| *draw == (seed, position)).unwrap().1;
-                check_draw(scored.token as usize, &logits, &request.sampling, uniform, tolerance);
+                let uniform =
+                    watched.samples.iter().find(|(sample_token, _)| *sample_token == (seed, position)).unwrap().1;
+                check_sample(scored.token as usize, &logits, &request.sampling, uniform, tolerance);
             }
         }
     }
@@ -105,13 +106,13 @@ pub(super) fn check_scores(scored: &Scored, logits: &[f64], alternatives: usize,
 }
 
 /// Rounding may swap two tokens that nearly tie, and shifts the odds a little.
-fn check_draw(token: usize, logits: &[f64], sampling: &Sampling, uniform: f64, tolerance: f64) {
+fn check_sample(token: usize, logits: &[f64], sampling: &Sampling, uniform: f64, tolerance: f64) {
     if sampling.temperature == 0.0 || sampling.top_k > 0 {
         let last_kept = reference::ranking(logits)[sampling.top_k.max(1) as usize - 1];
         assert!(logits[token] > logits[last_kept] - tolerance, "{token} was ruled out by {sampling:?}");
     } else {
         let chances = reference::distribution(logits, sampling);
-        assert!(reference::is_drawn(&chances, uniform, token, tolerance / 10.0), "{token} at {uniform}");
+        assert!(reference::is_sampled(&chances, uniform, token, tolerance / 10.0), "{token} at {uniform}");
     }
 }
 
@@ -129,7 +130,7 @@ fn the_cpu_serves_as_the_reference_does() {
 #[test]
 fn the_gpu_serves_as_the_reference_does_with_graphs_and_without_and_with_plain_kernels() {
     on_every_gpu(|gpu| {
-        let (model, tolerance) = (Checkpoint::new(), if gpu.card().architecture.has_bf16() { 0.1 } else { 0.015 });
+        let (model, tolerance) = (Checkpoint::new(), if gpu.card().capability.has_bf16() { 0.1 } else { 0.015 });
         let (fast, plain) = (KernelMode::Untuned, KernelMode::Plain);
         for (graphs, guard_buffers, kernels) in [(true, true, fast), (false, true, fast), (true, false, plain)] {
             let backend = model.load(gpu, &Settings { graphs, guard_buffers, kernels, ..settings() }).unwrap();
@@ -141,7 +142,7 @@ fn the_gpu_serves_as_the_reference_does_with_graphs_and_without_and_with_plain_k
 #[test]
 fn in_int8_the_gpu_serves_as_the_reference_does_on_the_rounded_weights() {
     on_every_gpu(|gpu| {
-        let (model, tolerance) = (Checkpoint::in_int8(), if gpu.card().architecture.has_bf16() { 0.1 } else { 0.015 });
+        let (model, tolerance) = (Checkpoint::in_int8(), if gpu.card().capability.has_bf16() { 0.1 } else { 0.015 });
         let backend = model.load(gpu, &settings()).unwrap();
         serves_as_the_reference_does(&model, &model.plan(Some(gpu)).plan, backend, tolerance);
     });

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::compile::{Unit, cache};
-use crate::decoder::Decoder;
 use crate::error::Result;
 use crate::gemm::Blas;
-use crate::launch::Kernels;
-use crate::variants::{Operation, Variant};
+use crate::step::decoder::Decoder;
+use crate::step::launch::Kernels;
+use crate::tuning::variants::{Operation, Variant};
 
 /// The name of the fastest variant, by operation and rows. With none, time ran out, and a restart is not to try again.
 type Entries = BTreeMap<String, Option<String>>;
@@ -26,7 +26,7 @@ impl<'a> Cache<'a> {
         let Kernels { gpu, program, formats, .. } = &decoder.kernels;
         let (shape, has_peers) = ((&program.params, program.cache, program.experts().next()), decoder.peers.is_some());
         let setting = format!("{gpu} {} {} {shape:?} {formats:?} {has_peers}", gpu.multiprocessors(), Blas::version()?);
-        let units: String = Unit::needed(program, *formats, gpu.card().architecture).map(|it| it.file_name()).collect();
+        let units: String = Unit::needed(program, *formats, gpu.card().capability).map(|it| it.file_name()).collect();
         let file = format!("choices-{}", cache::digest([&*setting, &*units]));
         let read = || serde_json::from_slice(&cache::read(folder?, &file)?).ok();
         Ok(Self { decoder, folder, entries: read().unwrap_or_default(), file, has_changed: false })

@@ -1,6 +1,10 @@
 //! Times each operation's candidates on the card, and keeps the fastest.
 
+pub(crate) mod benchmark;
 mod cache;
+pub(crate) mod rig;
+pub(crate) mod speed;
+pub(crate) mod variants;
 
 use std::time::{Duration, Instant};
 
@@ -10,9 +14,9 @@ use plimsoll_protocol::KernelReport;
 use self::cache::Cache;
 use crate::driver::free_memory;
 use crate::error::Result;
-use crate::rig::{Rig, Span};
 use crate::self_test::fill_with_noise;
-use crate::variants::{Choices, Operation, Variant};
+use crate::tuning::rig::{Rig, Span};
+use crate::tuning::variants::{Choices, Operation, Variant};
 use crate::{KernelMode, Settings};
 
 /// No candidate is begun after this, which leaves the slowest of them time to end within 20 s.

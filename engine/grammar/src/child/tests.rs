@@ -1,9 +1,10 @@
 use std::path::Path;
 
-use plimsoll_checkpoint::{Tokenizer, read_model};
+use plimsoll_checkpoint::read_model;
 use plimsoll_plan::{Bytes, GuideBudget, Processor};
 use plimsoll_protocol::{Constraint, RequestId, TokenId};
 use plimsoll_scheduler::Mask;
+use plimsoll_text::Tokenizer;
 use serde_json::{Value, json};
 
 use super::compiler::MAX_MESSAGE;

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use plimsoll_plan::{GuideBudget, Plan, Processor};
-use plimsoll_protocol::{Constraint, Failure, Finish, Orders, Reason, RequestId, TokenId};
+use plimsoll_protocol::{Constraint, Failure, Finish, LoadConfig, Reason, RequestId, TokenId};
 use plimsoll_scheduler::{Allowed, Guide, Mask};
 
 use self::admission::Admission;
@@ -41,13 +41,13 @@ pub struct ProcessGuide {
 }
 
 impl ProcessGuide {
-    /// The guide of a worker that serves `orders` by `plan`. This program must be `plimsoll`.
-    pub fn start(orders: &Orders, plan: &Plan, vocab: usize) -> Result<Self, Failure> {
+    /// The guide of a worker that serves `load_config` by `plan`. This program must be `plimsoll`.
+    pub fn start(load_config: &LoadConfig, plan: &Plan, vocab: usize) -> Result<Self, Failure> {
         let budget = GuideBudget::new(vocab, if plan.device.is_some() { Processor::Gpu } else { Processor::Cpu });
-        let vocabulary = if orders.random_weights {
+        let vocabulary = if load_config.random_weights {
             Vocabulary::StandIn(vocab)
         } else {
-            Vocabulary::Checkpoint(orders.folder.clone(), vocab)
+            Vocabulary::Checkpoint(load_config.folder.clone(), vocab)
         };
         let deaths = Deaths::default();
         let process = Process::new(Setup::for_masks(vocabulary, budget), ANSWER_WITHIN, deaths.clone());

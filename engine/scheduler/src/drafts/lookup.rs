@@ -7,7 +7,7 @@ const GRAMS: [usize; 2] = [2, 4];
 /// The chance that a match goes on, until a sequence shows otherwise: from 2 tokens, from 4, 8, 16 and 32.
 const FIRST_HIT_RATES: [f32; 5] = [0.25, 0.5, 0.75, 0.9, 0.95];
 const LONGEST_MATCH: usize = 1 << FIRST_HIT_RATES.len();
-/// The weight of the latest guess in its hit rate.
+/// The weight of the latest draft token in its hit rate.
 const LEARNING_RATE: f32 = 0.125;
 /// The bits of a slot that hold some of its n-gram's hash, which spares most collisions a read of the tokens.
 const TAG: u32 = 0xff << 24;
@@ -43,7 +43,7 @@ pub(crate) struct Lookup {
     source: usize,
     /// How many of its latest tokens are the same as those before `source`. With 0 it expects nothing.
     matched: usize,
-    /// Every guess is scored, drafted or not, so these cost no rows to learn.
+    /// Every candidate is scored, drafted or not, so these cost no rows to learn.
     hit_rates: [f32; FIRST_HIT_RATES.len()],
 }
 
@@ -90,7 +90,7 @@ impl Lookup {
 
     /// What it expects after `tokens`, without end: a copy that reaches the present goes on to copy itself.
     /// Each comes with the chance that it and all before it are right.
-    pub(crate) fn guesses(&self, tokens: &[TokenId]) -> impl Iterator<Item = (TokenId, f32)> {
+    pub(crate) fn draft_tokens(&self, tokens: &[TokenId]) -> impl Iterator<Item = (TokenId, f32)> {
         let passage = if self.matched > 0 && self.seen == tokens.len() { &tokens[self.source..] } else { &[] };
         passage.iter().cycle().zip(self.matched..).scan(1.0, |chance, (&token, matched)| {
             *chance *= self.hit_rates[class(matched)];
@@ -108,23 +108,23 @@ fn class(matched: usize) -> usize {
 mod tests {
     use super::*;
 
-    fn guesses(tokens: &[TokenId], prompt_length: usize, mut budget: usize) -> Vec<(TokenId, f32)> {
+    fn draft_tokens(tokens: &[TokenId], prompt_length: usize, mut budget: usize) -> Vec<(TokenId, f32)> {
         let mut lookup = Lookup::new(RequestId(1));
         lookup.catch_up(&mut Index::new(1 << 16), tokens, prompt_length, &mut budget);
-        lookup.guesses(tokens).take(3).collect()
+        lookup.draft_tokens(tokens).take(3).collect()
     }
 
     #[test]
     fn the_longer_match_is_followed_though_another_is_more_recent() {
         let tokens = [1, 2, 3, 4, 5, 6, 7, 3, 4, 9, 1, 2, 3, 4];
-        assert_eq!(guesses(&tokens, tokens.len(), 99), [(5, 0.5), (6, 0.25), (7, 0.125)]);
-        assert_eq!(guesses(&tokens, tokens.len(), tokens.len() - 1), [], "it has not caught up");
-        assert_eq!(guesses(&tokens[..8], 8, 99), [], "one token is no match");
+        assert_eq!(draft_tokens(&tokens, tokens.len(), 99), [(5, 0.5), (6, 0.25), (7, 0.125)]);
+        assert_eq!(draft_tokens(&tokens, tokens.len(), tokens.len() - 1), [], "it has not caught up");
+        assert_eq!(draft_tokens(&tokens[..8], 8, 99), [], "one token is no match");
     }
 
     #[test]
     fn matches_that_keep_failing_lose_their_credit() {
         let tokens: Vec<TokenId> = (10..40).flat_map(|fresh| [fresh, 1, 2]).collect();
-        assert!(guesses(&tokens, 1, 99)[0].1 < 0.01);
+        assert!(draft_tokens(&tokens, 1, 99)[0].1 < 0.01);
     }
 }

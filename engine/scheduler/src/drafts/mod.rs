@@ -1,7 +1,7 @@
-//! Speculation: decides which sequences add guessed tokens to a decode step, and how many.
+//! Speculation: decides which sequences add draft tokens to a decode step, and how many.
 //!
-//! A drafted token is one more row, with an ordinary draw. Draws depend on the seed and the position alone, so as long
-//! as each one equals the next row's guess, they are the very tokens that further steps would have drawn.
+//! A draft token is one more row, sampled as usual. Samples depend on the seed and the position alone, so as long
+//! as each one equals the next row's draft token, they are the very tokens that further steps would have sampled.
 
 mod cost;
 mod lookup;
@@ -23,7 +23,7 @@ const INDEXED_ALONE: usize = 4096;
 const INDEXED_IN_A_CROWD: usize = 512;
 
 /// A row that a sequence could add.
-struct Offer {
+struct Candidate {
     sequence: usize,
     chance: f32,
     cost: f32,
@@ -37,8 +37,8 @@ struct Forecast {
 }
 
 impl Forecast {
-    fn gains_by(self, offer: &Offer) -> bool {
-        offer.chance * self.cost > MARGIN * offer.cost * self.tokens
+    fn gains_by(self, candidate: &Candidate) -> bool {
+        candidate.chance * self.cost > MARGIN * candidate.cost * self.tokens
     }
 }
 
@@ -47,16 +47,16 @@ pub(crate) struct Drafter {
     cost: StepCost,
     step_tokens: usize,
     index: Index,
-    offers: Vec<Offer>,
+    candidates: Vec<Candidate>,
 }
 
 impl Drafter {
     pub(crate) fn new(limits: &Limits, most: Tokens, cost: StepCost) -> Self {
         let (step_tokens, index) = (limits.max_step_tokens.0, Index::new(limits.lookup_slots()));
-        Self { most, cost, step_tokens, index, offers: Vec::with_capacity(step_tokens) }
+        Self { most, cost, step_tokens, index, candidates: Vec::with_capacity(step_tokens) }
     }
 
-    /// Whether so many rows are running that not even a sure guess would pay. The index then waits for quieter steps.
+    /// Whether so many rows are running that not even a sure draft token would pay. The index then waits for quieter steps.
     pub(crate) fn is_too_busy(&self, running: &[Sequence]) -> bool {
         let rows = self.cost_of_rows(running);
         self.cost.fixed + rows <= MARGIN * rows
@@ -75,34 +75,35 @@ impl Drafter {
     /// Gives drafts to the sequences of a step that has one row of each, if that is expected to pay.
     pub(crate) fn draft(&mut self, running: &mut [Sequence], pools: &mut Pools) {
         let plain = Forecast { tokens: running.len() as f32, cost: self.cost.fixed + self.cost_of_rows(running) };
-        let least_gain = self.gather_offers(running, plain);
+        let least_gain = self.gather_candidates(running, plain);
         let taken = self.choose(plain, plain.cost * (1.0 + least_gain) * MOST_SLOWDOWN);
-        self.offers[..taken].iter().for_each(|offer| running[offer.sequence].lengthen_draft(pools));
+        self.candidates[..taken].iter().for_each(|candidate| running[candidate.sequence].lengthen_draft(pools));
     }
 
     /// Returns how many more tokens the sequence with the least to offer can expect.
-    fn gather_offers(&mut self, running: &[Sequence], plain: Forecast) -> f32 {
-        self.offers.clear();
+    fn gather_candidates(&mut self, running: &[Sequence], plain: Forecast) -> f32 {
+        self.candidates.clear();
         let (spare_rows, mut least_gain) = (self.step_tokens.saturating_sub(running.len()), f32::MAX);
         for (index, sequence) in running.iter().enumerate() {
-            let (first, cost) = (self.offers.len(), self.cost.of_row(sequence.length()));
-            let offers = sequence.guesses().map(|(_, chance)| Offer { sequence: index, chance, cost });
+            let (first, cost) = (self.candidates.len(), self.cost.of_row(sequence.length()));
+            let candidates = sequence.draft_tokens().map(|(_, chance)| Candidate { sequence: index, chance, cost });
             let most = self.most.0.min(spare_rows - first);
-            self.offers.extend(offers.take(most).take_while(|offer| plain.gains_by(offer)));
-            least_gain = least_gain.min(self.offers[first..].iter().map(|offer| offer.chance).sum());
+            self.candidates.extend(candidates.take(most).take_while(|candidate| plain.gains_by(candidate)));
+            least_gain = least_gain.min(self.candidates[first..].iter().map(|candidate| candidate.chance).sum());
         }
         least_gain
     }
 
-    /// Puts the best offers first, and returns how many to take.
+    /// Puts the best candidates first, and returns how many to take.
     fn choose(&mut self, plain: Forecast, most_cost: f32) -> usize {
-        self.offers.sort_unstable_by(|one, other| (other.chance / other.cost).total_cmp(&(one.chance / one.cost)));
+        self.candidates.sort_unstable_by(|one, other| (other.chance / other.cost).total_cmp(&(one.chance / one.cost)));
         let (mut step, mut taken) = (Forecast { cost: plain.cost + self.cost.stall, ..plain }, 0);
-        for offer in &self.offers {
-            if !step.gains_by(offer) || step.cost + offer.cost > most_cost {
+        for candidate in &self.candidates {
+            if !step.gains_by(candidate) || step.cost + candidate.cost > most_cost {
                 break;
             }
-            (step, taken) = (Forecast { tokens: step.tokens + offer.chance, cost: step.cost + offer.cost }, taken + 1);
+            (step, taken) =
+                (Forecast { tokens: step.tokens + candidate.chance, cost: step.cost + candidate.cost }, taken + 1);
         }
         let repays_the_stall = step.tokens * plain.cost > plain.tokens * step.cost;
         if repays_the_stall { taken } else { 0 }

@@ -150,17 +150,17 @@ impl Scheduler {
     }
 
     fn lacks_guide(&self, id: RequestId) -> bool {
-        let mut constraints = self.guide.iter().zip(self.waiting[&id].steerer.unopened());
+        let mut constraints = self.guide.iter().zip(self.waiting[&id].rules.unopened());
         constraints.any(|(guide, constraint)| !guide.has_room_for(constraint))
     }
 
     /// Whose constraints must go for that of `id`: first of sequences that wait, then of those that `claim` can pre-empt.
     fn guide_victims(&mut self, id: RequestId, claim: &Claim) -> Option<Vec<RequestId>> {
         let waiting = self.waiting_in_guide.iter().rev().map(|id| &self.waiting[id]);
-        let preempted = self.preempted.iter().filter(|sequence| sequence.steerer.is_open());
+        let preempted = self.preempted.iter().filter(|sequence| sequence.rules.is_open());
         let running = claim.constrained_victims(&self.running, &mut self.shares);
         let names = Vec::from_iter(waiting.chain(preempted).chain(running).map(Sequence::name));
-        let count = self.guide.as_ref()?.closings_for(self.waiting[&id].steerer.unopened()?, &names)?;
+        let count = self.guide.as_ref()?.closings_for(self.waiting[&id].rules.unopened()?, &names)?;
         Some(names[..count].iter().copied().map(Sequence::id_in).collect())
     }
 

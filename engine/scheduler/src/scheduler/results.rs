@@ -8,14 +8,16 @@ use super::Scheduler;
 use crate::sequence::Sequence;
 
 impl Scheduler {
-    /// Hands each chunk's readings to its sequence, unless that has ended or been cancelled meanwhile.
+    /// Hands each chunk's outputs to its sequence, unless that has ended or been cancelled meanwhile.
     pub(super) fn settle(&mut self) {
         let (mut taken, mut place, mut ended) = (0, 0, Vec::new());
         for index in 0..self.next.owners.len() {
             let (id, chunk) = (self.next.owners[index], &self.next.step.chunks[index]);
-            let own =
-                self.next.step.readouts[taken..].iter().take_while(|readout| readout.row < chunk.rows.end).count();
-            let readings = &self.readings[taken..taken + own];
+            let own = self.next.step.sample_requests[taken..]
+                .iter()
+                .take_while(|sample_request| sample_request.row < chunk.rows.end)
+                .count();
+            let outputs = &self.outputs[taken..taken + own];
             taken += own;
 
             // Both are in the order of their ids.
@@ -23,14 +25,18 @@ impl Scheduler {
             let running = self.running.get_mut(place).filter(|sequence| sequence.id == id);
             let Some(sequence) = running.or_else(|| self.waiting.get_mut(&id)) else { continue };
             let draft = self.next.step.draft(chunk);
-            let accepted = draft.iter().zip(readings).take_while(|&(&guess, drawn)| drawn.token == Some(guess)).count();
+            let accepted = draft
+                .iter()
+                .zip(outputs)
+                .take_while(|&(&draft_token, sampled)| sampled.token == Some(draft_token))
+                .count();
             self.drafted += draft.len() as u64;
             self.accepted += accepted as u64;
             let report = |event| {
                 self.open_tokens += usize::from(matches!(event, Event::Output(_)));
                 self.events.push((id, event));
             };
-            match sequence.settle(chunk, readings, draft.len() - accepted, &mut self.pools, report) {
+            match sequence.settle(chunk, outputs, draft.len() - accepted, &mut self.pools, report) {
                 Some(finish) => {
                     self.events.push((id, Event::Finished(finish)));
                     ended.push(id);

@@ -1,4 +1,4 @@
-//! The guessed tokens that a sequence adds to a step.
+//! The draft tokens that a sequence adds to a step.
 
 use plimsoll_protocol::TokenId;
 
@@ -16,22 +16,22 @@ impl Sequence {
         self.computed + 1 >= self.length()
     }
 
-    /// The tokens that could follow its latest in a step, each with the chance that the draw after it is of use.
-    pub(crate) fn guesses(&self) -> impl Iterator<Item = (TokenId, f32)> {
+    /// The tokens that could follow its latest in a step, each with the chance that the sample after it is of use.
+    pub(crate) fn draft_tokens(&self) -> impl Iterator<Item = (TokenId, f32)> {
         let (next, in_flight) = (self.length(), self.length() - self.tokens.len());
-        let room = self.longest.0.min(self.steerer.same_until(next)).saturating_sub(next + 1);
-        let guesses = self.lookup.guesses(&self.tokens).take(in_flight + room);
-        guesses.take_while(|&(token, _)| !self.steerer.stops_at(token)).skip(in_flight)
+        let room = self.longest.0.min(self.rules.same_until(next)).saturating_sub(next + 1);
+        let draft_tokens = self.lookup.draft_tokens(&self.tokens).take(in_flight + room);
+        draft_tokens.take_while(|&(token, _)| !self.rules.stops_at(token)).skip(in_flight)
     }
 
-    /// Adds one of its guesses to its next chunk, unless that needs a block and none is free.
+    /// Adds one of its draft tokens to its next chunk, unless that needs a block and none is free.
     pub(crate) fn lengthen_draft(&mut self, pools: &mut Pools) {
         self.draft += usize::from(self.tables.grow(pools, self.length() + self.draft + 1));
     }
 
-    /// Forgets the rows from position `end` on, whose guesses were wrong, and gives back their blocks.
+    /// Forgets the rows from position `end` on, whose draft tokens were wrong, and gives back their blocks.
     pub(super) fn take_back(&mut self, end: usize, pools: &mut Pools) {
-        (self.computed, self.next_readout) = (end, end + 1);
+        (self.computed, self.next_sample_request) = (end, end + 1);
         self.tables.truncate(pools, end);
     }
 }

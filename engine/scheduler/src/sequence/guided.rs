@@ -24,10 +24,10 @@ impl Sequence {
     pub(crate) fn tell(&mut self, guide: &mut dyn Guide) {
         // One that has been pre-empted is opened only once there is room for it.
         let is_running = !self.tables.is_empty();
-        if is_running && let Some(constraint) = self.steerer.open() {
+        if is_running && let Some(constraint) = self.rules.open() {
             self.followed = Some(Box::new(constraint.clone()));
             guide.open(self.name(), constraint, self.tokens[self.prompt_length..].to_vec());
-        } else if self.next_report == self.next_readout && self.steerer.drawn() {
+        } else if self.next_report == self.next_sample_request && self.rules.sampled() {
             guide.advance(self.name(), self.tokens[self.tokens.len() - 1]);
         }
     }
@@ -36,7 +36,7 @@ impl Sequence {
     pub(crate) fn leave_guide(&mut self, guide: &mut dyn Guide) {
         if let Some(constraint) = self.followed.take() {
             guide.close(self.name());
-            self.steerer.close(*constraint);
+            self.rules.close(*constraint);
             self.closings = self.closings.wrapping_add(1);
         }
     }
@@ -44,13 +44,13 @@ impl Sequence {
     /// Takes in what may come next. Returns how it ended, if it has.
     pub(crate) fn hear(&mut self, name: RequestId, answer: Result<Allowed, Finish>) -> Option<Finish> {
         if name == self.name() {
-            self.steerer.hear(answer, self.tokens.len());
+            self.rules.hear(answer, self.tokens.len());
         }
         self.constraint_ending()
     }
 
     /// A prompt is scored to its end first.
     pub(super) fn constraint_ending(&self) -> Option<Finish> {
-        self.steerer.ending().filter(|_| self.next_report >= self.prompt_length)
+        self.rules.ending().filter(|_| self.next_report >= self.prompt_length)
     }
 }

@@ -1,17 +1,17 @@
-//! What a sequence makes of its readings.
+//! What a sequence makes of its outputs.
 
 use plimsoll_protocol::{Event, Finish, Scored};
 
 use super::Sequence;
 use crate::groups::Pools;
-use crate::{Chunk, Reading};
+use crate::{Chunk, SampleOutput};
 
 impl Sequence {
     /// Takes in the results of its chunk, but for the last `rejected` rows. Returns how it ended, if it has.
     pub(crate) fn settle(
         &mut self,
         chunk: &Chunk,
-        readings: &[Reading],
+        outputs: &[SampleOutput],
         rejected: usize,
         pools: &mut Pools,
         mut report: impl FnMut(Event),
@@ -20,17 +20,17 @@ impl Sequence {
         if rejected > 0 {
             self.take_back(end, pools);
         }
-        let ending = readings[..readings.len() - rejected].iter().find_map(|reading| self.read(reading, &mut report));
-        // If it was pre-empted while the chunk ran, it has no blocks to offer.
+        let ending = outputs[..outputs.len() - rejected].iter().find_map(|output| self.read(output, &mut report));
+        // If it was pre-empted while the chunk ran, it has no blocks to cache.
         self.tables.publish(pools, &self.tokens[..end.min(self.computed).min(self.tokens.len())]);
         let is_full = self.tokens.len() == self.longest.0 && end >= self.prompt_length;
         ending.or(is_full.then_some(Finish::Length)).or_else(|| self.constraint_ending())
     }
 
-    fn read(&mut self, reading: &Reading, mut report: impl FnMut(Event)) -> Option<Finish> {
-        let Some(token) = reading.token else { return Some(Finish::NotFinite) };
-        let logprob = self.logprobs.map(|_| reading.logprob);
-        let scored = Scored { token, logprob, top: reading.top[..self.logprobs.unwrap_or(0)].to_vec() };
+    fn read(&mut self, output: &SampleOutput, mut report: impl FnMut(Event)) -> Option<Finish> {
+        let Some(token) = output.token else { return Some(Finish::NotFinite) };
+        let logprob = self.logprobs.map(|_| output.logprob);
+        let scored = Scored { token, logprob, top: output.top[..self.logprobs.unwrap_or(0)].to_vec() };
         self.next_report += 1;
         if self.next_report <= self.prompt_length {
             report(Event::Prompt(scored));
@@ -38,6 +38,6 @@ impl Sequence {
         }
         self.tokens.push(token);
         report(Event::Output(scored));
-        self.steerer.stops_at(token).then_some(Finish::StopToken)
+        self.rules.stops_at(token).then_some(Finish::StopToken)
     }
 }

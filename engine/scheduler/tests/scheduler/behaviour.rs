@@ -2,7 +2,7 @@
 
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::{CacheScope, Event, Failure, Finish, Generation, Refusal, RequestId};
-use plimsoll_scheduler::{Backend, Reading, Step};
+use plimsoll_scheduler::{Backend, SampleOutput, Step};
 
 use crate::{BUDGET, Engine, limits, request};
 
@@ -158,8 +158,8 @@ fn the_queue_is_bounded_in_count_and_in_tokens() {
 fn logits_that_are_not_finite_end_the_request() {
     struct Overflowing;
     impl Backend for Overflowing {
-        fn run(&mut self, _: &Step, readings: &mut [Reading]) -> Result<(), Failure> {
-            readings[0].token = None;
+        fn run(&mut self, _: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
+            outputs[0].token = None;
             Ok(())
         }
     }

@@ -23,7 +23,7 @@ fn distinct(number: u64, length: usize, max_tokens: usize) -> Generation {
     request(digits.cycle().take(length).collect(), max_tokens)
 }
 
-/// The same request, but with a stop token, which it never draws.
+/// The same request, but with a stop token, which it never samples.
 fn free_to_stop(generation: Generation) -> Generation {
     let last = VOCAB as u32 - 1;
     Generation { stop_tokens: vec![last], logit_bias: vec![(last, -1.0)], ..generation }

@@ -9,7 +9,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use plimsoll_model::CacheGroup::{self, Paged, Window};
 use plimsoll_plan::{BLOCK_TOKENS, Limits, Tokens};
 use plimsoll_protocol::{Failure, TokenId};
-use plimsoll_scheduler::{Backend, Choice, Chunk, Reading, Steering, Step};
+use plimsoll_scheduler::{Backend, Chunk, LogitsProcessor, SampleOutput, Step, TokenSource};
 
 pub const VOCAB: usize = 50;
 /// With this seed or a greater one, the output goes round three tokens, but for a slip now and then.
@@ -20,14 +20,14 @@ pub struct FakeBackend {
     /// For each slot of each group, a hash of its token and all before it, as a real key depends on them all.
     cache: [Vec<u64>; 2],
     pub runs_ahead: bool,
-    /// The readings of the latest step.
-    latest: Vec<Reading>,
+    /// The outputs of the latest step.
+    latest: Vec<SampleOutput>,
     pub rows_run: usize,
     pub longest_draft: usize,
     /// The distinct blocks in the paged tables of the latest step.
     pub blocks_seen: usize,
-    /// How many sequences drew a token in it.
-    pub draws: usize,
+    /// How many sequences sampled a token in it.
+    pub samples: usize,
 }
 
 pub fn hash(value: impl Hash) -> u64 {
@@ -36,11 +36,14 @@ pub fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// One of the tokens that steering leaves highest, all being equal before it.
-fn draw(random: u64, steering: Option<&Steering>) -> TokenId {
+/// One of the tokens that the logits processor leaves highest, all being equal before it.
+fn sample_token(random: u64, logits_processor: Option<&LogitsProcessor>) -> TokenId {
     let mut logits = [0.0; VOCAB];
-    steering.iter().flat_map(|steering| steering.additions()).for_each(|(token, bias)| logits[token as usize] += bias);
-    let mask = steering.and_then(|steering| steering.mask.as_ref());
+    logits_processor
+        .iter()
+        .flat_map(|logits_processor| logits_processor.additions())
+        .for_each(|(token, bias)| logits[token as usize] += bias);
+    let mask = logits_processor.and_then(|logits_processor| logits_processor.mask.as_ref());
     let allowed = (0..).zip(logits).filter(|&(token, _)| mask.is_none_or(|mask| mask.contains(token)));
     let most = allowed.clone().map(|(_, logit)| logit).fold(f32::MIN, f32::max);
     let best: Vec<TokenId> = allowed.filter(|&(_, logit)| logit == most).map(|(token, _)| token).collect();
@@ -58,7 +61,7 @@ impl FakeBackend {
             rows_run: 0,
             longest_draft: 0,
             blocks_seen: 0,
-            draws: 0,
+            samples: 0,
         }
     }
 
@@ -76,7 +79,7 @@ impl FakeBackend {
 }
 
 impl Backend for FakeBackend {
-    fn run(&mut self, step: &Step, readings: &mut [Reading]) -> Result<(), Failure> {
+    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
         assert!(Tokens(step.tokens.len()) <= self.limits.max_step_tokens);
         assert!(step.chunks.len() <= self.limits.max_sequences);
         assert!(step.chunks.iter().all(|chunk| !chunk.rows.is_empty()));
@@ -85,11 +88,17 @@ impl Backend for FakeBackend {
         assert_eq!(drafts.clone().sum::<usize>(), step.drafted, "a prompt shares a step with drafts");
         self.longest_draft = drafts.fold(self.longest_draft, usize::max);
         let mut tokens = step.tokens.clone();
-        step.carried.iter().for_each(|carried| tokens[carried.row] = self.latest[carried.readout].token.unwrap());
-        let earlier = std::mem::replace(&mut self.latest, vec![Reading::default(); step.readouts.len()]);
+        step.carried
+            .iter()
+            .for_each(|carried| tokens[carried.row] = self.latest[carried.sample_request].token.unwrap());
+        let earlier = std::mem::replace(&mut self.latest, vec![SampleOutput::default(); step.sample_requests.len()]);
         self.rows_run += step.tokens.len();
         self.blocks_seen = step.chunks.iter().flat_map(|chunk| step.table(chunk, Paged)).collect::<HashSet<_>>().len();
-        self.draws = step.readouts.iter().filter(|readout| matches!(readout.choice, Choice::Sample { .. })).count();
+        self.samples = step
+            .sample_requests
+            .iter()
+            .filter(|sample_request| matches!(sample_request.choice, TokenSource::Sample { .. }))
+            .count();
 
         for (row, token) in tokens.iter().enumerate() {
             let (chunk, position) = step.locate(row);
@@ -109,22 +118,25 @@ impl Backend for FakeBackend {
                 self.cache[group as usize][slot] = key;
             }
         }
-        for (index, readout) in step.readouts.iter().enumerate() {
-            let (chunk, position) = step.locate(readout.row);
+        for (index, sample_request) in step.sample_requests.iter().enumerate() {
+            let (chunk, position) = step.locate(sample_request.row);
             let context = self.context(step, chunk, position, position + 1);
-            let reading = &mut self.latest[index];
-            reading.logprob = -((context % 1000) as f32);
-            reading.token = Some(match readout.choice {
-                Choice::Given(token) => token,
-                Choice::Sample { uniform, sampling, .. } => {
+            let output = &mut self.latest[index];
+            output.logprob = -((context % 1000) as f32);
+            output.token = Some(match sample_request.choice {
+                TokenSource::Given(token) => token,
+                TokenSource::Sample { uniform, sampling, .. } => {
                     let random = hash((context, uniform.to_bits()));
                     let repeats = sampling.seed >= REPETITIVE_SEED && !random.is_multiple_of(13);
-                    let next_in_turn = u64::from(tokens[readout.row] + 1) % 3;
-                    draw(if repeats { next_in_turn } else { random }, step.steering_of(readout.row))
+                    let next_in_turn = u64::from(tokens[sample_request.row] + 1) % 3;
+                    sample_token(
+                        if repeats { next_in_turn } else { random },
+                        step.logits_processor_of(sample_request.row),
+                    )
                 }
             });
         }
-        readings.copy_from_slice(if self.runs_ahead { &earlier } else { &self.latest });
+        outputs.copy_from_slice(if self.runs_ahead { &earlier } else { &self.latest });
         Ok(())
     }
 

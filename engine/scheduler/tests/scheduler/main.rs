@@ -6,8 +6,8 @@ mod drafts;
 mod fairness;
 mod fake;
 mod guide;
+mod logits_processor;
 mod properties;
-mod steering;
 mod windows;
 
 use std::collections::BTreeMap;
@@ -26,7 +26,7 @@ const BUDGET: RequestBudget = RequestBudget {
     output_bytes: Bytes::mib(1),
 };
 
-/// With this, nearly every guess is drafted, however poor.
+/// With this, nearly every candidate is drafted, however poor.
 const FREE_ROWS: StepCost = StepCost { fixed: 1.0, row: 1e-6, key: 0.0, stall: 0.0 };
 
 fn limits(max_context: usize, max_sequences: usize, max_step_tokens: usize, kv_tokens: usize) -> Limits {

@@ -1,7 +1,7 @@
 //! The prompt, as the start of an answer.
 
-use plimsoll_checkpoint::{Detokenizer, Tokenizer};
 use plimsoll_protocol::TokenId;
+use plimsoll_text::{Detokenizer, Tokenizer};
 
 #[derive(Default)]
 pub(super) struct Echo {

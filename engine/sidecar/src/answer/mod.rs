@@ -13,9 +13,9 @@ mod writer;
 use std::sync::Arc;
 use std::time::Instant;
 
-use plimsoll_checkpoint::Tokenizer;
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::{Generation, KeyId, Owner};
+use plimsoll_text::Tokenizer;
 pub(crate) use validated::ValidatedRequest;
 
 use self::meter::Metered;

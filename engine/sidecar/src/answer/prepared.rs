@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use plimsoll_checkpoint::Detokenizer;
 use plimsoll_plan::{Bytes, Limits, Tokens};
 use plimsoll_protocol::{CacheScope, Generation, Sampling, TokenId};
+use plimsoll_text::Detokenizer;
 
 use super::echo::Echo;
 use crate::error::ApiError;

@@ -45,7 +45,7 @@ impl ValidatedRequest {
             queued.push(budget.enqueue(key.id(), size)?);
             let generation = prepared.generation(0, model);
             let cost = Cost::of(&generation, request.delivery);
-            needs.add(&prepared, size, cost, generation.steering_bytes(), request.delivery);
+            needs.add(&prepared, size, cost, generation.logits_processor_bytes(), request.delivery);
             if !is_shared {
                 checks.extend(GrammarCheck::of(&prepared.settings, key.id()));
             }

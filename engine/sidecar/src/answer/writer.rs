@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use plimsoll_checkpoint::Detokenizer;
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::{Event, Finish, Scored, TokenId};
+use plimsoll_text::Detokenizer;
 
 use super::prepared::PreparedPrompt;
 use crate::error::ApiError;

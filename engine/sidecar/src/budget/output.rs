@@ -45,7 +45,7 @@ impl Cost {
             Delivery::Whole | Delivery::Cumulative => (plain + logprobs, Bytes(0)),
         };
         let per_prompt_token = if generation.score_prompt { plain + logprobs } else { plain };
-        let prompt = per_prompt_token * generation.prompt.len() + generation.steering_bytes();
+        let prompt = per_prompt_token * generation.prompt.len() + generation.logits_processor_bytes();
         Self {
             deposit: prompt + per_token * max_tokens.min(INSTALMENT) + unsent,
             rest: per_token * max_tokens.saturating_sub(INSTALMENT),

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use plimsoll_checkpoint::ModelSource;
+use plimsoll_fetch::ModelSource;
 use plimsoll_plan::Sizing;
 use plimsoll_protocol::Progress;
 pub use recovery::Recovery;

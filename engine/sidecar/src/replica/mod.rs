@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 pub(crate) use permit::{Meter, Permit};
 use plimsoll_plan::Plan;
 use plimsoll_protocol::{
-    Demand, KernelReport, KeyId, KvUse, Load, Owner, Pressure, Report, RequestCounts, State, Vitals,
+    Demand, KernelReport, KeyId, KvUse, Owner, Pressure, Report, RequestCounts, SchedulerStats, State, Vitals,
 };
 pub(crate) use serving::Serving;
 use tokio::sync::watch;
@@ -48,7 +48,7 @@ struct Record {
     serving: Option<Arc<Serving>>,
     /// Of the last worker that tested them, whether or not it serves.
     kernels: KernelReport,
-    stats: Load,
+    stats: SchedulerStats,
     vitals: Vitals,
     gauges: Gauges,
     workers: u32,

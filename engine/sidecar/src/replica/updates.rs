@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use plimsoll_host::MemoryCgroup;
 use plimsoll_plan::{Bytes, Plan};
-use plimsoll_protocol::{DeviceFailure, Failure, KernelReport, Load, Oom, OomKind, Progress, State, Vitals};
+use plimsoll_protocol::{DeviceFailure, Failure, KernelReport, Oom, OomKind, Progress, SchedulerStats, State, Vitals};
 use tokio::time::timeout;
 
 use super::{Replica, Serving};
@@ -88,7 +88,7 @@ impl Replica {
         Arc::clone(&serving.link)
     }
 
-    pub(crate) fn set_stats(&self, stats: Load) {
+    pub(crate) fn set_stats(&self, stats: SchedulerStats) {
         let mut record = self.record();
         self.metrics.preemptions.inc_by(stats.preemptions.saturating_sub(record.stats.preemptions));
         self.metrics.drafted.inc_by(stats.drafted.saturating_sub(record.stats.drafted));
@@ -120,7 +120,7 @@ impl Replica {
     pub(crate) fn begin_recovery(&self) -> State {
         let (now, mut record) = (Instant::now(), self.record());
         record.gauges.forget_worker(now);
-        record.stats = Load::default();
+        record.stats = SchedulerStats::default();
         (record.report.worker_pid, record.report.progress) = (0, None);
         if record.serving.is_some() {
             record.holding_since.get_or_insert(now);

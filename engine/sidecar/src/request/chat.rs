@@ -1,6 +1,6 @@
 //! A chat in no dialect, and its rendering into a prompt.
 
-use plimsoll_checkpoint::{ChatOptions, ChatPrompt, Message, Turn};
+use plimsoll_text::{ChatOptions, ChatPrompt, Message, Turn};
 use serde_json::{Map, Value, json};
 
 use super::tools::Tools;

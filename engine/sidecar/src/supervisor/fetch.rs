@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use plimsoll_checkpoint::{Download, Wanted, check_fingerprint};
+use plimsoll_checkpoint::check_fingerprint;
+use plimsoll_fetch::{Download, Wanted};
 use plimsoll_protocol::{Failure, Reason, State};
 use tokio::sync::watch;
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use plimsoll_plan::{MAX_STEPS_DOWN, Plan};
-use plimsoll_protocol::{Exit, Failure, OomKind, Orders, Reason, State};
+use plimsoll_protocol::{Exit, Failure, LoadConfig, OomKind, Reason, State};
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
@@ -98,9 +98,10 @@ impl Supervisor<'_> {
         while let Some(socket) = self.start_worker(keeper, launcher).await? {
             let (Self { replica, api, .. }, recovery) = (&*self, &self.options.recovery);
             let (steps_asked, stalls_in_a_row) = (recovery.steps_asked(), self.policy.stalls_in_a_row);
-            let (orders, model, api) = (self.orders(from, steps_asked), &from.model, *api);
-            let (steps, start) = (orders.steps_down, Instant::now());
-            let end = Session { replica, orders, model, api, recovery, stalls_in_a_row, steps_asked }.run(socket).await;
+            let (load_config, model, api) = (self.load_config(from, steps_asked), &from.model, *api);
+            let (steps, start) = (load_config.steps_down, Instant::now());
+            let end =
+                Session { replica, load_config, model, api, recovery, stalls_in_a_row, steps_asked }.run(socket).await;
 
             let phase = self.replica.begin_recovery();
             keeper.end(matches!(end, End::Gone)).await;
@@ -124,10 +125,10 @@ impl Supervisor<'_> {
         Ok(None)
     }
 
-    fn orders(&self, from: &Fetched, steps_asked: u32) -> Orders {
+    fn load_config(&self, from: &Fetched, steps_asked: u32) -> LoadConfig {
         let Options { sizing, random_weights, .. } = self.options;
         let memory = self.replica.vitals().memory;
-        Orders {
+        LoadConfig {
             folder: from.folder.clone(),
             fingerprint: self.options.fingerprint.clone(),
             sizing: *sizing,

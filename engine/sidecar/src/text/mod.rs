@@ -10,8 +10,9 @@ use std::path::Path;
 
 pub(crate) use delta::{Call, Delta, FinishReason, Placed, Usage};
 pub(crate) use nesting::Nesting;
-use plimsoll_checkpoint::{ChatTemplate, GenerationDefaults, SpecialTokens, Tokenizer, eos_tokens, read_model};
+use plimsoll_checkpoint::{eos_tokens, read_model};
 use plimsoll_protocol::{Failure, TokenId};
+use plimsoll_text::{ChatTemplate, GenerationDefaults, SpecialTokens, Tokenizer};
 pub(crate) use prompt::Prompt;
 pub(crate) use stop::StopStrings;
 

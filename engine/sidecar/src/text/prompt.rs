@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use plimsoll_checkpoint::ChatPrompt;
 use plimsoll_plan::{Bytes, Limits, RequestBudget};
 use plimsoll_protocol::TokenId;
+use plimsoll_text::ChatPrompt;
 
 use super::TextModel;
 use crate::error::ApiError;

@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use plimsoll_api::PinnedEngine;
 
 use super::{child_of, selector};
-use crate::validate::Valid;
+use crate::resource::validate::Valid;
 
 /// One at a time, even the only one, and a broken one whenever: so it never blocks a drain for good.
 /// A model with no replicas has none, since Kubernetes would keep warning that it matches no pod.

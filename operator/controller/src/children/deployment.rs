@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::{child_of, selector, template_digest};
-use crate::validate::Valid;
+use crate::resource::validate::Valid;
 
 /// A new GPU node and a large download take longer than the usual ten minutes.
 const PROGRESS_DEADLINE_SECONDS: i32 = 3600;

@@ -9,8 +9,8 @@ use plimsoll_api::labels;
 use plimsoll_plan::Bytes;
 
 use super::{child_of, digest, inheriting, pod, strings, watched};
-use crate::options::Engine;
-use crate::validate::Valid;
+use crate::resource::validate::Valid;
+use crate::runtime::options::Engine;
 
 /// Long enough for an autoscaler to add a node.
 const DEADLINE_SECONDS: i64 = 900;

@@ -10,8 +10,8 @@ use plimsoll_plan::Bytes;
 use super::job::{one_attempt, outside_the_mesh};
 use super::sidecar::{API_PORT, port};
 use super::{keys, pod, strings, watched};
-use crate::options::Engine;
-use crate::validate::Valid;
+use crate::resource::validate::Valid;
+use crate::runtime::options::Engine;
 
 pub(crate) const CHECKER: &str = "check-keys";
 /// Requests wait for it, and a node that has to be added first takes about three minutes.

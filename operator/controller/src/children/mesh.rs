@@ -7,8 +7,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::sidecar::{ADMIN_PORT, API_PORT};
 use super::{child_of, selector, strings};
-use crate::model::Model;
 use crate::observe::containers;
+use crate::resource::model::ModelResource;
 
 /// A proxy that is an ordinary container starts after our sidecar, whose download and probes need it, and stops before
 /// the drain is over. These ask for one that starts first and stops last.
@@ -21,7 +21,7 @@ pub(super) fn native_proxy() -> BTreeMap<String, String> {
 
 /// Istio's proxy uses mutual TLS to a pod's own address only if a headless Service lists it, and the operator and the
 /// gateway call no other. There is none outside Istio, where it would only use up the namespace's quota.
-pub(crate) fn headless_service<'a>(model: &Model, pods: impl IntoIterator<Item = &'a Pod>) -> Option<Service> {
+pub(crate) fn headless_service<'a>(model: &ModelResource, pods: impl IntoIterator<Item = &'a Pod>) -> Option<Service> {
     pods.into_iter().flat_map(containers).find(|container| container.name == "istio-proxy")?;
     // A port that is named for HTTP would be routed by its Host header instead.
     let ports = [("api", API_PORT), ("admin", ADMIN_PORT)].map(|(name, number)| ServicePort {
@@ -48,7 +48,7 @@ mod tests {
 
     use super::*;
     use crate::fixtures::{model, pod};
-    use crate::yaml::to_yaml;
+    use crate::resource::yaml::to_yaml;
 
     #[test]
     fn only_pods_with_istios_proxy_get_a_headless_service() {

@@ -1,14 +1,19 @@
 //! Builds the objects that a resource owns, one file for each kind. Nothing here calls the API.
 
+pub(crate) mod apply;
 mod budget;
+pub(crate) mod claim;
 mod deployment;
+pub(crate) mod inherit;
 mod job;
 mod key_job;
 mod keys;
 mod mesh;
 mod model_pod;
 mod placement;
+pub(crate) mod platform;
 mod pod;
+pub(crate) mod revert;
 mod service;
 mod sidecar;
 
@@ -33,8 +38,7 @@ pub(crate) use pod::{
 pub(crate) use service::{service, url};
 pub(crate) use sidecar::{ADMIN_PORT, SIDECAR};
 
-use crate::inherit;
-use crate::model::Model;
+use crate::resource::model::ModelResource;
 
 /// Sixteen hex digits that change when `value` does.
 pub(crate) fn digest(value: &impl serde::Serialize) -> String {
@@ -51,16 +55,16 @@ fn watched(key: &str, value: &str) -> BTreeMap<String, String> {
     strings([(labels::MANAGED_BY, labels::MANAGER), (key, value)])
 }
 
-fn inheriting(model: &Model, ours: BTreeMap<String, String>) -> BTreeMap<String, String> {
+fn inheriting(model: &ModelResource, ours: BTreeMap<String, String>) -> BTreeMap<String, String> {
     inherit::for_children(model).into_iter().chain(ours).collect()
 }
 
-fn selector(model: &Model) -> BTreeMap<String, String> {
+fn selector(model: &ModelResource) -> BTreeMap<String, String> {
     strings([(labels::MODEL, model.name())])
 }
 
 /// The metadata of a child that takes the resource's name, and is deleted with it.
-fn child_of(model: &Model) -> ObjectMeta {
+fn child_of(model: &ModelResource) -> ObjectMeta {
     ObjectMeta {
         name: model.metadata.name.clone(),
         namespace: model.metadata.namespace.clone(),

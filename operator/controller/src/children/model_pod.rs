@@ -15,9 +15,9 @@ use plimsoll_protocol::Inspected;
 use super::pod::{self, DISK, GPU, SOCKET_FOLDER, VOLUME_PREFIX};
 use super::sidecar::{sidecar, steps_volume};
 use super::{digest, keys, mesh, placement, watched};
-use crate::options::Engine;
+use crate::resource::validate::Valid;
+use crate::runtime::options::Engine;
 use crate::size::Needs;
-use crate::validate::Valid;
 
 pub(crate) const ENGINE: &str = "engine";
 const SOCKET_VOLUME: &str = "plimsoll-socket";

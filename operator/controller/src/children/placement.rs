@@ -8,8 +8,8 @@ use k8s_openapi::api::core::v1::{Affinity, NodeSelectorRequirement, NodeSelector
 use plimsoll_plan::GpuType;
 
 use super::digest;
-use crate::platform::Platform;
-use crate::validate::Valid;
+use crate::children::platform::Platform;
+use crate::resource::validate::Valid;
 
 const GKE: &str = "cloud.google.com/gke-accelerator";
 const GKE_CLASS: &str = "cloud.google.com/compute-class";

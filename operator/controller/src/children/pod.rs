@@ -12,9 +12,9 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use plimsoll_api::labels;
 use plimsoll_plan::Bytes;
 
-use crate::options::Engine;
-use crate::platform::Platform;
-use crate::validate::{Source, Valid};
+use crate::children::platform::Platform;
+use crate::resource::validate::{Source, Valid};
+use crate::runtime::options::Engine;
 
 pub(crate) const GPU: &str = "nvidia.com/gpu";
 pub(crate) const DISK: &str = "ephemeral-storage";

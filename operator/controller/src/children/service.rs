@@ -5,11 +5,11 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::sidecar::API_PORT;
 use super::{child_of, keys, selector};
-use crate::model::Model;
-use crate::options::Engine;
+use crate::resource::model::ModelResource;
+use crate::runtime::options::Engine;
 
 /// While `is_fenced`, it leaves out the pods that were not made for the keys that the spec asks for.
-pub(crate) fn service(model: &Model, is_fenced: bool) -> Service {
+pub(crate) fn service(model: &ModelResource, is_fenced: bool) -> Service {
     let port = ServicePort {
         name: Some("http".into()),
         port: 80,
@@ -30,7 +30,7 @@ pub(crate) fn service(model: &Model, is_fenced: bool) -> Service {
 }
 
 /// The Service's leaves out the cluster's domain, which the pods' search path supplies.
-pub(crate) fn url(model: &Model, gateway: Option<&str>) -> String {
+pub(crate) fn url(model: &ModelResource, gateway: Option<&str>) -> String {
     match gateway {
         Some(gateway) => format!("{gateway}/{}", model.path()),
         None => format!("http://{}.{}.svc", model.name(), model.namespace()),

@@ -11,9 +11,9 @@ use plimsoll_protocol::Inspected;
 
 use super::keys;
 use super::pod::{self, STEPS_FOLDER};
-use crate::options::Engine;
+use crate::resource::validate::Valid;
+use crate::runtime::options::Engine;
 use crate::size::Needs;
-use crate::validate::Valid;
 
 pub(crate) const SIDECAR: &str = "sidecar";
 pub(crate) const ADMIN_PORT: u16 = 9000;

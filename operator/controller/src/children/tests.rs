@@ -6,12 +6,12 @@ use plimsoll_plan::Bytes;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::children::platform::Platform;
 use crate::fixtures::{engine, model, object, smollm2};
-use crate::options::Engine;
-use crate::platform::Platform;
+use crate::resource::validate::{Valid, validate};
+use crate::resource::yaml::to_yaml;
+use crate::runtime::options::Engine;
 use crate::size::Needs;
-use crate::validate::{Valid, validate};
-use crate::yaml::to_yaml;
 
 /// Round figures, so that the snapshots do not follow the planner's.
 const NEEDS: Needs = Needs {

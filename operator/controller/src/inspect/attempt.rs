@@ -2,7 +2,7 @@
 
 use plimsoll_protocol::{Failure, Inspection, Reason};
 
-pub(super) use crate::job::Attempt;
+pub(super) use crate::runtime::job::Attempt;
 
 impl Attempt {
     /// What it found, or nothing while it runs. A Job that ends without a word has failed in a way that may pass.

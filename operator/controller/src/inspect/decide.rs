@@ -11,7 +11,7 @@ use plimsoll_protocol::{Inspected, Inspection};
 
 use super::attempt::Attempt;
 use super::stored;
-use crate::memo::back_off;
+use crate::runtime::memo::back_off;
 use crate::status::whole_seconds;
 
 const FIRST_RETRY: Duration = Duration::from_secs(10);

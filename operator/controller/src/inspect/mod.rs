@@ -12,13 +12,15 @@ use plimsoll_protocol::Inspected;
 
 use self::attempt::Attempt;
 use self::decide::{Next, decide};
-use crate::cause::{Cause, Halt, Reason};
-use crate::context::Context;
-use crate::model::{Model, owns};
-use crate::options::Engine;
+use crate::resource::model::{ModelResource, owns};
+use crate::resource::validate::{Source, Valid};
+use crate::runtime::context::Context;
+use crate::runtime::job;
+use crate::runtime::options::Engine;
 use crate::status::Findings;
-use crate::validate::{Source, Valid};
-use crate::{children, job, observe, wording};
+use crate::status::cause::{Cause, Halt, Reason};
+use crate::status::messages;
+use crate::{children, observe};
 
 const JOB: &str = "inspect Job";
 
@@ -68,13 +70,18 @@ pub(crate) async fn inspect(
     // A failure stands while it is retried, so that the conditions do not flap.
     let standing = findings.failed_inspection.as_ref().filter(|failed| failed.generation == model.generation());
     match standing.map(stored::read_failure) {
-        Some(outcome) => outcome.map_err(|failure| wording::failure(&failure).into()),
+        Some(outcome) => outcome.map_err(|failure| messages::failure(&failure).into()),
         None => Err(Cause::new(Reason::Inspecting, format!("The Job {} is looking at {uri}", job.name_any())).into()),
     }
 }
 
 /// Deletes the resource's unanswered Jobs, other than `wanted`. Any resource that shared one starts its own.
-async fn abandon(context: &Context, model: &Model, attempts: &[Attempt], wanted: Option<&Job>) -> Result<(), Halt> {
+async fn abandon(
+    context: &Context,
+    model: &ModelResource,
+    attempts: &[Attempt],
+    wanted: Option<&Job>,
+) -> Result<(), Halt> {
     for attempt in attempts {
         let is_wanted = wanted.is_some_and(|wanted| wanted.metadata.name == attempt.job.metadata.name);
         if owns(model, &*attempt.job) && !is_wanted && attempt.answer().is_none() {

@@ -5,11 +5,11 @@ use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod,
 use kube::ResourceExt;
 use plimsoll_protocol::{Exit, Failure, Progress, Reason as Kind, State};
 
-use super::Sighting;
-use crate::cause::{Cause, Reason};
+use super::PodState;
 use crate::children::{ADMIN_PORT, DISK, GPU};
+use crate::status::cause::{Cause, Reason};
+use crate::status::messages;
 use crate::status::shortened;
-use crate::wording;
 
 pub(crate) fn condition<'a>(pod: &'a Pod, type_: &str) -> Option<&'a PodCondition> {
     pod.status.as_ref()?.conditions.iter().flatten().find(|condition| condition.type_ == type_)
@@ -96,7 +96,7 @@ pub(super) fn is_overdue(deployment: &Deployment) -> bool {
 }
 
 /// What a pod is doing that nothing keeps from starting, but that is not ready.
-pub(super) fn from_report(seen: &Sighting) -> Cause {
+pub(super) fn from_report(seen: &PodState) -> Cause {
     let pod = &*seen.pod;
     let says = |reason, what: &str| Cause::new(reason, format!("The pod {} {what}", pod.name_any()));
     let crash = containers(pod).find_map(|container| {
@@ -115,7 +115,7 @@ pub(super) fn from_report(seen: &Sighting) -> Cause {
         return match failure.message.contains(Exit::OOM_KILLED) {
             true => says(Reason::Recovering, &format!("is recovering: {}", Exit::OOM_KILLED)),
             false if failure.reason == Kind::DeviceSelfTestFailed => from_self_test(seen, failure),
-            false => wording::failure(failure),
+            false => messages::failure(failure),
         };
     }
     if let Some(shortage) = known.filter(|report| report.state == State::Serving).and_then(|it| it.shortage.as_ref()) {
@@ -144,7 +144,7 @@ pub(super) fn from_report(seen: &Sighting) -> Cause {
 }
 
 /// The pod is not replaced: its successor would most likely get the same card, which this one keeps from other pods.
-fn from_self_test(seen: &Sighting, failure: &Failure) -> Cause {
+fn from_self_test(seen: &PodState, failure: &Failure) -> Cause {
     // Short enough that an event has room for the advice.
     let said = shortened(failure.message.trim_end_matches('.'), 512);
     let advice = "Cordon the node, or keep off it with spec.pod, and then delete the pod";
@@ -175,8 +175,8 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::cause::Outlook;
-    use crate::fixtures::{self, pod, sighting};
+    use crate::fixtures::{self, pod, pod_state};
+    use crate::status::cause::Outlook;
 
     fn waiting(reason: &str, message: &str) -> Value {
         let state = json!({"waiting": {"reason": reason, "message": message}});
@@ -184,7 +184,7 @@ mod tests {
     }
 
     fn reported(report: Value) -> Cause {
-        from_report(&sighting(json!({}), report))
+        from_report(&pod_state(json!({}), report))
     }
 
     #[test]
@@ -238,7 +238,7 @@ mod tests {
     fn a_container_that_keeps_failing_is_quoted() {
         let exit = json!({"terminated": {"exitCode": 2, "message": "first\nerror: bad flag\n"}});
         let sidecar = json!({"name": "sidecar", "restartCount": 3, "state": {"waiting": {}}, "lastState": exit});
-        let cause = from_report(&sighting(json!({"initContainerStatuses": [sidecar]}), Value::Null));
+        let cause = from_report(&pod_state(json!({"initContainerStatuses": [sidecar]}), Value::Null));
         assert_eq!(cause.reason, Reason::CrashLooping);
         assert!(cause.message.ends_with("sidecar container exited with code 2 (Error): error: bad flag"));
     }

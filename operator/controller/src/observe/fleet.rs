@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use plimsoll_plan::Plan;
 
 use super::diagnose::{has_node, is_ready};
-use crate::cause::{Cause, Outlook, Reason};
+use crate::status::cause::{Cause, Outlook, Reason};
 
 #[derive(Debug, Default)]
 pub(crate) struct Fleet {

@@ -2,10 +2,10 @@
 
 mod diagnose;
 mod fleet;
+mod pod_state;
 mod reports;
 mod revisions;
 mod rollout;
-mod sighting;
 mod verdicts;
 
 use std::sync::Arc;
@@ -20,29 +20,29 @@ use kube::{Api, Resource, ResourceExt};
 
 pub(crate) use self::diagnose::{condition, containers, describe_exit};
 pub(crate) use self::fleet::{Fleet, Replica};
+pub(crate) use self::pod_state::PodState;
 pub(crate) use self::reports::Reports;
 pub(crate) use self::revisions::REVISION;
 use self::revisions::Revisions;
 pub(crate) use self::rollout::{Circumstances, rollout};
-pub(crate) use self::sighting::Sighting;
 pub(crate) use self::verdicts::Verdicts;
-use crate::cache::child;
-use crate::cause::Cause;
 use crate::children::deployed_template;
-use crate::context::Context;
-use crate::model::Model;
+use crate::resource::model::ModelResource;
+use crate::runtime::cache::child;
+use crate::runtime::context::Context;
+use crate::status::cause::Cause;
 
 const PODS_AT_ONCE: usize = 16;
 
 /// The model's pods, oldest first, with those that are ending or have ended.
-pub(crate) async fn pods(context: &Context, model: &Model) -> Vec<Sighting> {
+pub(crate) async fn pods(context: &Context, model: &ModelResource) -> Vec<PodState> {
     let revisions = Revisions::of(&context.cache, model);
     let sight = async |pod: Arc<Pod>| {
         let (heard, verdict) = (context.reports.fetch(&pod).await, verdict(context, &pod).await);
-        Sighting { is_superseded: revisions.has_superseded(&pod), pod, heard, verdict }
+        PodState { is_superseded: revisions.has_superseded(&pod), pod, heard, verdict }
     };
-    let sightings: Vec<_> = context.cache.pods_of(model).into_iter().map(sight).collect();
-    stream::iter(sightings).buffered(PODS_AT_ONCE).collect().await
+    let pod_states: Vec<_> = context.cache.pods_of(model).into_iter().map(sight).collect();
+    stream::iter(pod_states).buffered(PODS_AT_ONCE).collect().await
 }
 
 async fn verdict(context: &Context, pod: &Pod) -> Option<Cause> {
@@ -51,7 +51,7 @@ async fn verdict(context: &Context, pod: &Pod) -> Option<Cause> {
 }
 
 /// The model's replicas. `applied` is the template that this pass applied, which the cache may not show yet.
-pub(crate) async fn fleet(context: &Context, model: &Model, pods: &[Sighting], applied: Option<&str>) -> Fleet {
+pub(crate) async fn fleet(context: &Context, model: &ModelResource, pods: &[PodState], applied: Option<&str>) -> Fleet {
     let deployment = child(&context.cache.deployments, model);
     let deployed = deployment.as_deref().and_then(deployed_template);
     let Some(template) = applied.or(deployed) else { return Fleet::default() };
@@ -79,7 +79,7 @@ async fn refusal(context: &Context, set: Option<&ReplicaSet>) -> Option<Cause> {
     Some(Cause::refusal("A pod", latest.unwrap_or(first)))
 }
 
-async fn replica(context: &Context, seen: &Sighting) -> Replica {
+async fn replica(context: &Context, seen: &PodState) -> Replica {
     let cause = match seen.is_ready() {
         true => None,
         false => Some(

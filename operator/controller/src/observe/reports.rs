@@ -11,10 +11,10 @@ use kube::ResourceExt;
 use kube::runtime::reflector::{ObjectRef, Store};
 use plimsoll_protocol::Report;
 
-use super::sighting::is_live;
-use crate::cache::model_of;
+use super::pod_state::is_live;
 use crate::children::{ADMIN_PORT, SIDECAR};
-use crate::model::Model;
+use crate::resource::model::ModelResource;
+use crate::runtime::cache::model_of;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// The pod may run any image, so its answer is bounded like any other input.
@@ -66,7 +66,7 @@ impl Reports {
     }
 
     /// Polls every sidecar for as long as the stream is, and names the resources whose reports have news.
-    pub fn changes(&self, pods: Store<Pod>) -> impl Stream<Item = ObjectRef<Model>> + use<> {
+    pub fn changes(&self, pods: Store<Pod>) -> impl Stream<Item = ObjectRef<ModelResource>> + use<> {
         let (keeper, poller) = (self.clone(), self.clone());
         let rounds = stream::repeat(()).then(|()| tokio::time::sleep(POLL_PAUSE)).flat_map(move |()| {
             let running = pods.state_filter(|pod| address(pod).is_some());
@@ -78,7 +78,7 @@ impl Reports {
         rounds.map(move |pod| poller.clone().poll(pod)).buffer_unordered(POLLS_AT_ONCE).filter_map(std::future::ready)
     }
 
-    async fn poll(self, pod: Arc<Pod>) -> Option<ObjectRef<Model>> {
+    async fn poll(self, pod: Arc<Pod>) -> Option<ObjectRef<ModelResource>> {
         let before = self.latest().get(&pod.uid()?).map(|last| gist(&last.report));
         let after = self.fetch(&pod).await?.ok().map(|report| gist(&report));
         model_of(&*pod).filter(|_| before != after)

@@ -6,16 +6,16 @@ use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use crate::cache::{Cache, child};
 use crate::children::template_digest;
-use crate::model::{Model, owns};
+use crate::resource::model::{ModelResource, owns};
+use crate::runtime::cache::{Cache, child};
 
 pub(crate) const REVISION: &str = "deployment.kubernetes.io/revision";
 
 pub(super) struct Revisions(Vec<Arc<ReplicaSet>>);
 
 impl Revisions {
-    pub fn of(cache: &Cache, model: &Model) -> Self {
+    pub fn of(cache: &Cache, model: &ModelResource) -> Self {
         let deployment = child(&cache.deployments, model);
         Self(deployment.map(|owner| cache.replica_sets.state_filter(|set| owns(&*owner, set))).unwrap_or_default())
     }
@@ -50,7 +50,7 @@ mod tests {
             let metadata = json!({"uid": revision, "annotations": {REVISION: revision}});
             let spec = json!({"selector": {}, "template": {"metadata": pod("p", template, json!({})).metadata}});
             let mut set = object(json!({"metadata": metadata, "spec": spec}));
-            crate::slim::replica_set(&mut set);
+            crate::runtime::slim::replica_set(&mut set);
             Arc::new(set)
         };
         let revisions = Revisions([("10", "a"), ("9", "a"), ("8", "b")].map(set).into());

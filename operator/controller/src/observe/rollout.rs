@@ -3,10 +3,10 @@
 use jiff::Timestamp;
 use kube::ResourceExt;
 
-use super::{Sighting, condition};
-use crate::cause::Reason;
+use super::{PodState, condition};
 use crate::children::{ENGINE, GPU, Rollout};
-use crate::slim::PLACEMENT;
+use crate::runtime::slim::PLACEMENT;
+use crate::status::cause::Reason;
 
 /// How long an autoscaler has to say that it is adding a node, which would spare the model its gap. The cluster
 /// autoscaler passes over a GPU pod for its first 30 s, looks every 10 s, and then takes some seconds to decide.
@@ -23,7 +23,7 @@ pub(crate) struct Circumstances {
     pub is_fenced: bool,
 }
 
-pub(crate) fn rollout(pods: &[Sighting], template: &str, given: Circumstances, now: Timestamp) -> Rollout {
+pub(crate) fn rollout(pods: &[PodState], template: &str, given: Circumstances, now: Timestamp) -> Rollout {
     let (new, old): (Vec<_>, Vec<_>) = pods.iter().filter(|seen| seen.is_live()).partition(|seen| seen.is_of(template));
     let are_down = !old.is_empty() && !old.iter().any(|seen| seen.is_ready());
     let must_hand_over =
@@ -38,7 +38,7 @@ pub(crate) fn rollout(pods: &[Sighting], template: &str, given: Circumstances, n
 }
 
 /// Whether `new` has no prospect of GPUs but those of `old`, and could use those. If not, stopping `old` is an outage.
-fn awaits_gpu_of(new: &Sighting, old: &Sighting, now: Timestamp) -> bool {
+fn awaits_gpu_of(new: &PodState, old: &PodState, now: Timestamp) -> bool {
     let Some(refused) = condition(&new.pod, "PodScheduled").filter(|it| it.status == "False") else { return false };
     let waited = refused.last_transition_time.as_ref().map_or(0, |since| now.duration_since(since.0).as_secs());
     let no_node_is_coming = match &new.verdict {
@@ -46,7 +46,7 @@ fn awaits_gpu_of(new: &Sighting, old: &Sighting, now: Timestamp) -> bool {
         None => waited >= AUTOSCALERS_TURN_SECONDS,
     };
     let said = refused.message.as_deref().unwrap_or_default();
-    let placement = |seen: &Sighting| seen.pod.annotations().get(PLACEMENT).cloned();
+    let placement = |seen: &PodState| seen.pod.annotations().get(PLACEMENT).cloned();
     let suits_its_node =
         placement(old) == placement(new) || !["didn't", "taint", "conflict"].iter().any(|word| said.contains(word));
     // If every node that lacks a GPU may lack memory too, only a pod that is no larger is sure to fit the old one's place.
@@ -61,7 +61,7 @@ fn nodes_short_of(said: &str, resource: &str) -> u32 {
     before.and_then(|before| before.rsplit(' ').next()?.parse().ok()).unwrap_or(0)
 }
 
-fn gpus(seen: &Sighting) -> Option<u32> {
+fn gpus(seen: &PodState) -> Option<u32> {
     seen.limit(ENGINE, GPU)?.parse().ok()
 }
 
@@ -73,35 +73,35 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::cause::Cause;
-    use crate::fixtures::{at, object, ready, sighting, unschedulable};
+    use crate::fixtures::{at, object, pod_state, ready, unschedulable};
+    use crate::status::cause::Cause;
 
     const WITH_GATEWAY: Circumstances =
         Circumstances { has_exclusive_claim: false, has_gateway: true, is_fenced: false };
 
-    fn on_gpus(template: &str, placement: &str, count: u32, status: Value) -> Sighting {
-        let mut seen = sighting(status, Value::Null);
+    fn on_gpus(template: &str, placement: &str, count: u32, status: Value) -> PodState {
+        let mut seen = pod_state(status, Value::Null);
         let pod = Arc::make_mut(&mut seen.pod);
         pod.metadata.annotations = object(json!({labels::TEMPLATE: template, PLACEMENT: placement}));
         pod.spec = object(json!({"containers": [{"name": ENGINE, "resources": {"limits": {GPU: count.to_string()}}}]}));
         seen
     }
 
-    fn waiting(placement: &str, count: u32, other_nodes: &str) -> Sighting {
+    fn waiting(placement: &str, count: u32, other_nodes: &str) -> PodState {
         let mut status =
             unschedulable(&format!("0/2 nodes are available: 1 Insufficient nvidia.com/gpu{other_nodes}."));
         status["conditions"][0]["lastTransitionTime"] = json!(at(0));
         on_gpus("new", placement, count, status)
     }
 
-    fn hands_over(new: Sighting, given: Circumstances, second: i64) -> bool {
+    fn hands_over(new: PodState, given: Circumstances, second: i64) -> bool {
         rollout(&[on_gpus("old", "here", 1, ready()), new], "new", given, at(second)) == Rollout::OldPodsFirst
     }
 
     #[test]
     fn old_pods_go_first_if_none_serves_but_never_while_one_holds_requests() {
         let (up, down) =
-            (|| sighting(ready(), json!({})), |held: u32| sighting(json!({}), json!({"heldRequests": held})));
+            (|| pod_state(ready(), json!({})), |held: u32| pod_state(json!({}), json!({"heldRequests": held})));
         let exclusive = Circumstances { has_exclusive_claim: true, ..WITH_GATEWAY };
         assert_eq!(rollout(&[down(0)], "new", WITH_GATEWAY, at(0)), Rollout::OldPodsFirst);
         assert_eq!(rollout(&[down(1)], "t", WITH_GATEWAY, at(0)), Rollout::Gradual);
@@ -113,7 +113,7 @@ mod tests {
 
     #[test]
     fn the_only_gpu_is_handed_over_once_no_node_is_coming_and_only_behind_a_gateway() {
-        let told = |reason| Sighting { verdict: Some(Cause::new(reason, "m")), ..waiting("here", 1, "") };
+        let told = |reason| PodState { verdict: Some(Cause::new(reason, "m")), ..waiting("here", 1, "") };
         assert!(!hands_over(waiting("here", 1, ""), WITH_GATEWAY, 59));
         assert!(hands_over(waiting("here", 1, ""), WITH_GATEWAY, 60));
         assert!(!hands_over(waiting("here", 1, ""), Circumstances::default(), 99));

@@ -10,8 +10,8 @@ use kube::{Api, Client, ResourceExt};
 use plimsoll_plan::Bytes;
 use tokio::sync::Mutex;
 
-use crate::cause::{Cause, Reason, in_words};
 use crate::children::{DISK, ENGINE};
+use crate::status::cause::{Cause, Reason, in_words};
 use crate::status::shortened;
 
 /// One list serves all of a namespace's pods for this long, since the API server reads every event to answer it.
@@ -157,7 +157,7 @@ mod tests {
         let event = json!({"metadata": {}, "involvedObject": {}, "source": {"component": source}, "reason": reason, "message": message});
         let engine = json!({"name": ENGINE, "resources": {"requests": {DISK: disk}}});
         let mut pod = object(json!({"metadata": {}, "spec": {"containers": [engine]}}));
-        crate::slim::pod(&mut pod);
+        crate::runtime::slim::pod(&mut pod);
         verdict(&object(event)).unwrap().for_pod(&pod)
     }
 

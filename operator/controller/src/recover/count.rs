@@ -10,9 +10,9 @@ use plimsoll_plan::Bytes;
 use plimsoll_protocol::{Oom, OomKind};
 
 use super::exits::{Exit, eviction, exits};
-use super::{Kind, News};
+use super::{Kind, PendingEvent};
 use crate::children::ENGINE;
-use crate::observe::Sighting;
+use crate::observe::PodState;
 use crate::status::figures::signed;
 
 /// Twice what a pod's status can show at once.
@@ -27,30 +27,34 @@ const SAME_EXIT_SECONDS: i64 = 5;
 const RESTARTED: &str = "The kubelet restarts the container";
 
 /// The news, oldest first, and what will have been counted once they are stored.
-pub(crate) fn count(status: &ModelDeploymentStatus, pods: &[Sighting], now: Timestamp) -> (Vec<News>, Vec<CountedPod>) {
-    let is_history = |seen: &Sighting| {
+pub(crate) fn count(
+    status: &ModelDeploymentStatus,
+    pods: &[PodState],
+    now: Timestamp,
+) -> (Vec<PendingEvent>, Vec<CountedPod>) {
+    let is_history = |seen: &PodState| {
         !seen.is_live()
             && eviction(&seen.pod).is_some_and(|(at, _)| now.duration_since(at).as_secs() > EVICTION_SECONDS)
     };
-    let (mut news, mut all_counted) = (Vec::new(), Vec::new());
+    let (mut pending_events, mut all_counted) = (Vec::new(), Vec::new());
     for seen in pods.iter().filter(|seen| !is_history(seen)) {
         let blank = CountedPod { uid: seen.pod.uid().unwrap_or_default(), ..CountedPod::default() };
         let mut counted = status.counted.iter().find(|it| it.uid == blank.uid).unwrap_or(&blank).clone();
-        news.extend(container_exits(status, seen, &mut counted));
-        news.extend(device_ooms(seen, &mut counted, now));
+        pending_events.extend(container_exits(status, seen, &mut counted));
+        pending_events.extend(device_ooms(seen, &mut counted, now));
         if let Some((time, why)) = eviction(&seen.pod).filter(|_| !counted.evicted) {
             counted.evicted = true;
             let what = format!("The pod {} was evicted: {why}", seen.pod.name_any());
-            news.push(News::new(Kind::Eviction, seen, time, &what, "The Deployment replaces it"));
+            pending_events.push(PendingEvent::new(Kind::Eviction, seen, time, &what, "The Deployment replaces it"));
         }
         all_counted.extend((counted != blank).then_some(counted));
     }
-    news.sort_by_key(|news| news.incident.time.clone());
-    (news, all_counted)
+    pending_events.sort_by_key(|pending_events| pending_events.incident.time.clone());
+    (pending_events, all_counted)
 }
 
-fn container_exits(status: &ModelDeploymentStatus, seen: &Sighting, counted: &mut CountedPod) -> Vec<News> {
-    let mut news = Vec::new();
+fn container_exits(status: &ModelDeploymentStatus, seen: &PodState, counted: &mut CountedPod) -> Vec<PendingEvent> {
+    let mut pending_events = Vec::new();
     for exit in exits(&seen.pod) {
         let mut kind = exit.kind(&seen.pod);
         // The last exit of a pod that ends in good order is not worth a write.
@@ -59,7 +63,7 @@ fn container_exits(status: &ModelDeploymentStatus, seen: &Sighting, counted: &mu
         }
         let mut reported = None;
         if exit.container == ENGINE {
-            news.extend(missed_kills(status, seen, &exit, exit.ordinal - counted.engine_exits - 1));
+            pending_events.extend(missed_kills(status, seen, &exit, exit.ordinal - counted.engine_exits - 1));
             counted.engine_exits = exit.ordinal;
             let is_this_exit = |time: Timestamp| {
                 exit.started <= Some(time) && time.duration_since(exit.finished).abs().as_secs() <= SAME_EXIT_SECONDS
@@ -69,14 +73,14 @@ fn container_exits(status: &ModelDeploymentStatus, seen: &Sighting, counted: &mu
         }
         let phase = reported.or_else(|| exit.phase(&seen.pod).map(String::from));
         let kill = kind.map(|kind| killed(kind, seen, exit.container, exit.finished, phase));
-        news.extend(kill.map(|kill| presume_oom_if_repeated(status, kill)));
+        pending_events.extend(kill.map(|kill| presume_oom_if_repeated(status, kill)));
         counted.containers.push(exit.id);
     }
     counted.containers.drain(..counted.containers.len().saturating_sub(KEPT_CONTAINERS));
-    news
+    pending_events
 }
 
-fn presume_oom_if_repeated(status: &ModelDeploymentStatus, mut kill: News) -> News {
+fn presume_oom_if_repeated(status: &ModelDeploymentStatus, mut kill: PendingEvent) -> PendingEvent {
     let Incident { kind, pod, container, .. } = &kill.incident;
     let earlier = status.kills.recent.iter().filter(|it| (&it.kind, &it.pod, &it.container) == (kind, pod, container));
     if earlier.count() >= UNEXPLAINED_KILLS {
@@ -91,7 +95,7 @@ fn presume_oom_if_repeated(status: &ModelDeploymentStatus, mut kill: News) -> Ne
 }
 
 /// Of `missed` exits that came and went before `next` while no operator looked, those that the sidecar knows were OOMs.
-fn missed_kills(status: &ModelDeploymentStatus, seen: &Sighting, next: &Exit, missed: i32) -> Vec<News> {
+fn missed_kills(status: &ModelDeploymentStatus, seen: &PodState, next: &Exit, missed: i32) -> Vec<PendingEvent> {
     let of_this_pod = status.oom.recent.iter().filter(|oom| Some(&oom.pod) == seen.pod.metadata.name.as_ref());
     let last_counted = of_this_pod.filter_map(|oom| Some(oom.time.as_ref()?.0)).max();
     let between = host_ooms(seen).filter(|&(time, _)| last_counted < Some(time) && Some(time) <= next.started);
@@ -99,7 +103,7 @@ fn missed_kills(status: &ModelDeploymentStatus, seen: &Sighting, next: &Exit, mi
     kills.take(missed.try_into().unwrap_or(0)).collect()
 }
 
-fn host_ooms(seen: &Sighting) -> impl Iterator<Item = (Timestamp, &Oom)> {
+fn host_ooms(seen: &PodState) -> impl Iterator<Item = (Timestamp, &Oom)> {
     let ooms = seen.report().into_iter().flat_map(|report| &report.ooms).filter(|oom| oom.kind == OomKind::Host);
     ooms.filter_map(|oom| Some((crate::status::whole_seconds(oom.time.parse().ok()?), oom)))
 }
@@ -108,36 +112,38 @@ fn phase(oom: &Oom) -> String {
     format!("{:?}", oom.phase)
 }
 
-fn killed(kind: Kind, seen: &Sighting, container: &str, time: Timestamp, phase: Option<String>) -> News {
+fn killed(kind: Kind, seen: &PodState, container: &str, time: Timestamp, phase: Option<String>) -> PendingEvent {
     let which = format!("the {container} container of the pod {}", seen.pod.name_any());
     let what = match kind {
         Kind::Host => format!("The kernel killed {which} for want of memory"),
         _ => format!("Something killed {which} (exit code 137), and nothing shows that it was out of memory"),
     };
-    let mut news = News::new(kind, seen, time, &what, if seen.is_live() { RESTARTED } else { "The pod was ending" });
-    (news.incident.container, news.incident.phase) = (Some(container.into()), phase);
-    news
+    let mut pending_events =
+        PendingEvent::new(kind, seen, time, &what, if seen.is_live() { RESTARTED } else { "The pod was ending" });
+    (pending_events.incident.container, pending_events.incident.phase) = (Some(container.into()), phase);
+    pending_events
 }
 
-fn device_ooms(seen: &Sighting, counted: &mut CountedPod, now: Timestamp) -> Vec<News> {
+fn device_ooms(seen: &PodState, counted: &mut CountedPod, now: Timestamp) -> Vec<PendingEvent> {
     let Some(report) = seen.report() else { return Vec::new() };
     let instance: String = report.instance.chars().take(64).collect();
     let last_counted = if instance == counted.instance { counted.number } else { 0 };
     let fresh = report.ooms.iter().filter(|oom| oom.kind == OomKind::Device && i64::from(oom.number) > last_counted);
-    let news = fresh.map(|oom| {
+    let pending_events = fresh.map(|oom| {
         (counted.instance, counted.number) = (instance.clone(), oom.number.into());
         let figure = |bytes: Option<Bytes>, words| bytes.map(|bytes| format!(", {words} {bytes}")).unwrap_or_default();
         let (asked, free) = (figure(oom.requested_bytes, "asked for"), figure(oom.free_bytes, "with free memory at"));
         let gpu = oom.gpu.map_or("The GPU".into(), |gpu| format!("GPU {gpu}"));
         let what = format!("{gpu} of the pod {} ran out of memory{asked}{free}", seen.pod.name_any());
-        let mut news = News::new(Kind::Device, seen, oom.time.parse().unwrap_or(now), &what, &oom.action);
-        (news.incident.container, news.incident.phase) = (Some(ENGINE.into()), Some(phase(oom)));
-        news.incident.requested_bytes = oom.requested_bytes.map(|bytes| signed(bytes.0));
-        news.incident.gpu = oom.gpu.map(i64::from);
-        news.incident.free_bytes = oom.free_bytes.map(|bytes| signed(bytes.0));
-        news
+        let mut pending_events =
+            PendingEvent::new(Kind::Device, seen, oom.time.parse().unwrap_or(now), &what, &oom.action);
+        (pending_events.incident.container, pending_events.incident.phase) = (Some(ENGINE.into()), Some(phase(oom)));
+        pending_events.incident.requested_bytes = oom.requested_bytes.map(|bytes| signed(bytes.0));
+        pending_events.incident.gpu = oom.gpu.map(i64::from);
+        pending_events.incident.free_bytes = oom.free_bytes.map(|bytes| signed(bytes.0));
+        pending_events
     });
-    news.collect()
+    pending_events.collect()
 }
 
 #[cfg(test)]

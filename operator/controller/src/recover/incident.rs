@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use plimsoll_api::{Incident, Incidents};
 
-use crate::observe::Sighting;
+use crate::observe::PodState;
 use crate::status::{shortened, whole_seconds};
 
 const KEPT: usize = 10;
@@ -39,13 +39,13 @@ impl Kind {
 
 /// An incident that the status does not have yet.
 #[derive(Clone, Debug)]
-pub(crate) struct News {
+pub(crate) struct PendingEvent {
     pub kind: Kind,
     pub incident: Incident,
 }
 
-impl News {
-    pub(super) fn new(kind: Kind, seen: &Sighting, time: Timestamp, what: &str, action: &str) -> Self {
+impl PendingEvent {
+    pub(super) fn new(kind: Kind, seen: &PodState, time: Timestamp, what: &str, action: &str) -> Self {
         let incident = Incident {
             time: Some(Time(whole_seconds(time))),
             pod: seen.pod.name_any(),
@@ -58,12 +58,12 @@ impl News {
     }
 }
 
-/// `stored`, with those of `news` that are of `kinds`.
-pub(crate) fn record(stored: &Incidents, news: &[News], kinds: [Kind; 2]) -> Incidents {
+/// `stored`, with those of `pending_events` that are of `kinds`.
+pub(crate) fn record(stored: &Incidents, pending_events: &[PendingEvent], kinds: [Kind; 2]) -> Incidents {
     let Incidents { mut count, mut recent } = stored.clone();
-    for news in news.iter().filter(|news| kinds.contains(&news.kind)) {
+    for pending_events in pending_events.iter().filter(|pending_events| kinds.contains(&pending_events.kind)) {
         count += 1;
-        recent.push(news.incident.clone());
+        recent.push(pending_events.incident.clone());
     }
     recent.sort_by_key(|incident| incident.time.clone());
     recent.drain(..recent.len().saturating_sub(KEPT));
@@ -79,13 +79,17 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::fixtures::{at, sighting};
+    use crate::fixtures::{at, pod_state};
 
     #[test]
     fn all_are_counted_and_the_latest_are_kept() {
-        let news = |kind, second| News::new(kind, &sighting(json!({}), json!({})), at(second), "m", "a");
-        let all: Vec<_> =
-            (0..12).rev().map(|second| news(Kind::Host, second)).chain([news(Kind::Unknown, 5)]).collect();
+        let pending_events =
+            |kind, second| PendingEvent::new(kind, &pod_state(json!({}), json!({})), at(second), "m", "a");
+        let all: Vec<_> = (0..12)
+            .rev()
+            .map(|second| pending_events(Kind::Host, second))
+            .chain([pending_events(Kind::Unknown, 5)])
+            .collect();
         let oom = record(&Incidents { count: 1, recent: Vec::new() }, &all, [Kind::Host, Kind::Device]);
         assert_eq!((oom.count, oom.recent.len(), &oom.recent[0].time), (13, 10, &Some(Time(at(2)))));
     }

@@ -4,11 +4,11 @@
 //! goes unrecorded, wherever the operator is stopped. Remedies change live pods and not their template, because a pod
 //! that is replaced takes its held requests with it.
 
+mod capacity;
 mod count;
 mod exits;
 mod incident;
 mod remedy;
-mod room;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
@@ -18,15 +18,15 @@ use plimsoll_api::{Recovery, labels};
 use plimsoll_plan::Bytes;
 use serde_json::{Value, json};
 
+pub(crate) use self::capacity::NodeCapacity;
 pub(crate) use self::count::count;
-pub(crate) use self::incident::{Kind, News, is_recent, record};
+pub(crate) use self::incident::{Kind, PendingEvent, is_recent, record};
 pub(crate) use self::remedy::{exhausted, in_force, respond, take_back};
-pub(crate) use self::room::Room;
-use crate::cause::Halt;
 use crate::children::{ENGINE, SIDECAR};
-use crate::context::Context;
-use crate::observe::{Sighting, condition};
-use crate::validate::Valid;
+use crate::observe::{PodState, condition};
+use crate::resource::validate::Valid;
+use crate::runtime::context::Context;
+use crate::status::cause::Halt;
 
 /// How long a node may put off a resize for want of room, before the raise is taken back.
 const DEFERRAL_SECONDS: i64 = 30;
@@ -45,7 +45,7 @@ pub(crate) async fn tend(
     context: &Context,
     valid: &Valid<'_>,
     recorded: &Recovery,
-    pods: &[&Sighting],
+    pods: &[&PodState],
 ) -> Result<InPlace, Halt> {
     let api = Api::<Pod>::namespaced(context.client.clone(), valid.model.namespace());
     let params = PatchParams { field_manager: Some(labels::MANAGER.into()), ..PatchParams::default() };
@@ -87,13 +87,13 @@ fn unless_gone<T>(outcome: Result<T, kube::Error>) -> Result<(), kube::Error> {
 }
 
 /// A step restarts the worker, so a replica that serves and has never been killed is left in peace.
-fn should_step_down(valid: &Valid, recorded: &Recovery, seen: &Sighting) -> bool {
+fn should_step_down(valid: &Valid, recorded: &Recovery, seen: &PodState) -> bool {
     let was_killed = valid.model.status.oom.recent.iter().any(|oom| Some(&oom.pod) == seen.pod.metadata.name.as_ref());
     seen.steps_given() < recorded.steps_down && (was_killed || !seen.is_ready())
 }
 
 /// The patch that gives the pod its raised limits, unless it has them. A request that the user chose stays.
-fn resize(valid: &Valid, recorded: &Recovery, seen: &Sighting) -> Option<Value> {
+fn resize(valid: &Valid, recorded: &Recovery, seen: &PodState) -> Option<Value> {
     let raises = [
         ("containers", ENGINE, recorded.engine_memory_bytes, valid.memory.request.is_none()),
         ("initContainers", SIDECAR, recorded.sidecar_memory_bytes, true),
@@ -124,14 +124,14 @@ mod tests {
     use kube::core::Status;
 
     use super::*;
-    use crate::fixtures::{at, model, object, pod, ready, sighting};
-    use crate::validate::validate;
+    use crate::fixtures::{at, model, object, pod, pod_state, ready};
+    use crate::resource::validate::validate;
 
     #[test]
     fn a_resize_raises_what_is_short_and_keeps_the_users_request() {
         let patch = |spec: Value, mib: i64| {
             let recorded = Recovery { engine_memory_bytes: Some(mib << 20), ..Recovery::default() };
-            resize(&validate(&model(spec)).unwrap(), &recorded, &sighting(ready(), json!({})))
+            resize(&validate(&model(spec)).unwrap(), &recorded, &pod_state(ready(), json!({})))
         };
         let resources = |spec| patch(spec, 900).unwrap()["spec"]["containers"][0]["resources"].take();
         assert_eq!(resources(json!({})), json!({"limits": {"memory": "900Mi"}, "requests": {"memory": "900Mi"}}));
@@ -144,7 +144,7 @@ mod tests {
         let recorded = Recovery { engine_memory_bytes: Some(900 << 20), ..Recovery::default() };
         let is_resized = |state: Value, last: Value| {
             let status = json!({"containerStatuses": [{"name": ENGINE, "state": state, "lastState": last}]});
-            resize(&validate(&model(json!({}))).unwrap(), &recorded, &sighting(status, json!({}))).is_some()
+            resize(&validate(&model(json!({}))).unwrap(), &recorded, &pod_state(status, json!({}))).is_some()
         };
         let (killed, waiting) = (json!({"terminated": {"exitCode": 137}}), json!({"waiting": {}}));
         assert!(!is_resized(killed.clone(), json!({})) && !is_resized(waiting.clone(), killed.clone()));

@@ -6,18 +6,18 @@ use kube::ResourceExt;
 use plimsoll_api::{Incident, Recovery, ReplacedPod};
 use plimsoll_plan::{Bytes, MAX_STEPS_DOWN};
 
-use super::{Kind, News, Room, is_recent};
-use crate::cause::{Cause, Reason};
+use super::{Kind, NodeCapacity, PendingEvent, is_recent};
 use crate::children::SIDECAR;
-use crate::model::Model;
-use crate::observe::Sighting;
+use crate::observe::PodState;
+use crate::resource::model::ModelResource;
+use crate::status::cause::{Cause, Reason};
 use crate::status::figures::signed;
 use crate::status::{shortened, whole_seconds};
 
 const MAX_REPLACEMENTS: usize = 3;
 
 /// The remedies that the status records, unless the spec has been edited since.
-pub(crate) fn in_force(model: &Model) -> Recovery {
+pub(crate) fn in_force(model: &ModelResource) -> Recovery {
     let stored = &model.status.recovery;
     match model.spec_digest(&["replicas"]).filter(|digest| *digest != stored.spec_digest) {
         None => stored.clone(),
@@ -40,12 +40,14 @@ pub(super) fn bytes(stored: Option<i64>) -> Option<Bytes> {
 /// one says nothing about this spec.
 pub(crate) fn respond(
     recovery: &mut Recovery,
-    news: &mut [News],
-    pods: &[&Sighting],
-    room: impl Fn() -> Room,
+    pending_events: &mut [PendingEvent],
+    pods: &[&PodState],
+    room: impl Fn() -> NodeCapacity,
     now: Timestamp,
 ) {
-    for News { incident, .. } in news.iter_mut().filter(|news| news.kind == Kind::Host) {
+    for PendingEvent { incident, .. } in
+        pending_events.iter_mut().filter(|pending_events| pending_events.kind == Kind::Host)
+    {
         let Some(seen) = pods.iter().find(|seen| seen.pod.name_any() == incident.pod) else {
             let is_waiting = !pods.is_empty() && !pods.iter().any(|seen| seen.has_node());
             if recovery.in_template && is_waiting && incident.time > recovery.last_action_time {
@@ -80,7 +82,7 @@ fn is_of_sidecar(kill: &Incident) -> bool {
 }
 
 /// Replicas that die of one cause take one step between them, not one each.
-fn already_remedied(recovery: &mut Recovery, kill: &Incident, seen: &Sighting) -> Option<String> {
+fn already_remedied(recovery: &mut Recovery, kill: &Incident, seen: &PodState) -> Option<String> {
     let came_before = kill.time <= recovery.last_action_time;
     let container = kill.container.as_deref()?;
     if !is_of_sidecar(kill) && recovery.steps_down > 0 {
@@ -96,7 +98,7 @@ fn already_remedied(recovery: &mut Recovery, kill: &Incident, seen: &Sighting) -
 }
 
 /// Gives up on raises, for the reason `why`, and lowers the plan in their place.
-pub(crate) fn take_back(recovery: &mut Recovery, why: &str, room: &Room, now: Timestamp) {
+pub(crate) fn take_back(recovery: &mut Recovery, why: &str, room: &NodeCapacity, now: Timestamp) {
     let step = recovery.engine_memory_bytes.take().and_then(|_| room.step_after(recovery.steps_down));
     recovery.steps_down = step.map_or(recovery.steps_down, |(step, _)| step);
     (recovery.sidecar_memory_bytes, recovery.in_template) = (None, false);
@@ -104,7 +106,7 @@ pub(crate) fn take_back(recovery: &mut Recovery, why: &str, room: &Room, now: Ti
     recovery.last_action_time = Some(Time(whole_seconds(now)));
 }
 
-fn next_remedy(recovery: &mut Recovery, kill: &Incident, seen: &Sighting, room: &Room) -> Option<String> {
+fn next_remedy(recovery: &mut Recovery, kill: &Incident, seen: &PodState, room: &NodeCapacity) -> Option<String> {
     let (growth, raised) = match is_of_sidecar(kill) {
         true => (Some(room.sidecar), &mut recovery.sidecar_memory_bytes),
         false => (room.engine, &mut recovery.engine_memory_bytes),
@@ -123,7 +125,7 @@ fn next_remedy(recovery: &mut Recovery, kill: &Incident, seen: &Sighting, room: 
     Some(format!("Lowered the plan to step {step} of {MAX_STEPS_DOWN}, which frees {freed}"))
 }
 
-fn advice(recovery: &Recovery, kill: &Incident, seen: &Sighting, room: &Room) -> String {
+fn advice(recovery: &Recovery, kill: &Incident, seen: &PodState, room: &NodeCapacity) -> String {
     if let Some(why) = &recovery.cannot_grow {
         return format!("Its limit cannot be raised: {why}. Make room, or lower what spec.limits sets");
     }
@@ -136,14 +138,14 @@ fn advice(recovery: &Recovery, kill: &Incident, seen: &Sighting, room: &Room) ->
 }
 
 /// The pods that ask to be replaced and have not been marked for it, each with its reason.
-fn unreplaced<'a>(recovery: &Recovery, pods: impl Iterator<Item = &'a Sighting>) -> Vec<(&'a Sighting, &'a str)> {
+fn unreplaced<'a>(recovery: &Recovery, pods: impl Iterator<Item = &'a PodState>) -> Vec<(&'a PodState, &'a str)> {
     let unmarked =
         pods.filter(|seen| recovery.replaced.iter().all(|it| Some(&it.uid) != seen.pod.metadata.uid.as_ref()));
     unmarked.filter_map(|seen| Some((seen, seen.report()?.beyond_repair.as_deref()?))).collect()
 }
 
 /// Why the user must step in, if the remedies have run out and the trouble has not.
-pub(crate) fn exhausted(recovery: &Recovery, pods: &[&Sighting], now: Timestamp) -> Option<Cause> {
+pub(crate) fn exhausted(recovery: &Recovery, pods: &[&PodState], now: Timestamp) -> Option<Cause> {
     let of_memory = recovery.exhausted.as_ref().filter(|kill| is_recent(kill, now));
     let message = of_memory.map(|kill| format!("{}. {}", kill.message, kill.action)).or_else(|| {
         let broken = unreplaced(recovery, pods.iter().copied());

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use plimsoll_protocol::{Pressure, Report, State};
 
-use crate::observe::Sighting;
+use crate::observe::PodState;
 
 /// How full a replica should be, which leaves room for what comes while the next one starts.
 const TARGET_LOAD: f64 = 0.8;
@@ -24,9 +24,9 @@ pub(super) struct Demand {
 }
 
 impl Demand {
-    pub fn of(pods: &[Sighting], is_awaited: bool) -> Self {
+    pub fn of(pods: &[PodState], is_awaited: bool) -> Self {
         let serving: Vec<_> =
-            pods.iter().filter_map(Sighting::report).filter(|it| it.state == State::Serving).collect();
+            pods.iter().filter_map(PodState::report).filter(|it| it.state == State::Serving).collect();
         let load: f64 = serving.iter().map(|report| load(report)).sum();
         // One request cannot use two replicas, however long it is.
         let requests = serving.iter().map(|report| open(report)).sum();
@@ -57,7 +57,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::fixtures::{ready, sighting, smollm2};
+    use crate::fixtures::{pod_state, ready, smollm2};
 
     /// The replicas for those of 1,000 tokens and 10 sequences, each with its open requests, tokens and pressure.
     fn replicas(loads: &[(u32, u32, &str)]) -> i32 {
@@ -68,7 +68,7 @@ mod tests {
                 "state": "Serving", "plan": plan, "pressure": pressure, "demand": {"wantedTokens": tokens},
                 "kv": {"usedTokens": 0, "totalTokens": 1000}, "requests": {"running": 1, "waiting": open - 1},
             });
-            sighting(ready(), report)
+            pod_state(ready(), report)
         };
         Demand::of(&loads.iter().map(replica).collect::<Vec<_>>(), false).replicas
     }
@@ -90,7 +90,7 @@ mod tests {
     #[test]
     fn a_replica_that_is_not_serving_is_not_idle() {
         let recovering = json!({"state": "Recovering", "heldRequests": 1, "demand": {"idleSeconds": 900}});
-        let demand = Demand::of(&[sighting(json!({}), recovering)], false);
+        let demand = Demand::of(&[pod_state(json!({}), recovering)], false);
         assert_eq!((demand.idle, demand.is_unsettled), (None, true));
     }
 }

@@ -11,15 +11,15 @@ use plimsoll_api::Autoscaling;
 use self::demand::Demand;
 use self::scaler::Policy;
 pub(crate) use self::scaler::Scaler;
-use crate::cache::child;
-use crate::context::Context;
-use crate::model::Model;
-use crate::observe::Sighting;
+use crate::observe::PodState;
+use crate::resource::model::ModelResource;
+use crate::runtime::cache::child;
+use crate::runtime::context::Context;
 
 const IDLE_SECONDS: i32 = 300;
 
 /// Nothing, if the spec cannot be read.
-pub(crate) fn desired(context: &Context, model: &Model, pods: &[Sighting]) -> Option<i32> {
+pub(crate) fn desired(context: &Context, model: &ModelResource, pods: &[PodState]) -> Option<i32> {
     let spec = model.spec.as_ref().ok()?;
     let Some(autoscaling) = &spec.autoscaling else {
         context.memos.with(model, |memo| memo.scaler = None);

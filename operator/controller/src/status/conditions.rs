@@ -6,9 +6,9 @@ use plimsoll_api::{Incidents, PlanFigures};
 use plimsoll_protocol::Reason as Kind;
 
 use super::{figures, memory, shortened, whole_seconds};
-use crate::cause::{Cause, Outlook, Reason};
-use crate::model::Model;
-use crate::observe::{Fleet, Sighting};
+use crate::observe::{Fleet, PodState};
+use crate::resource::model::ModelResource;
+use crate::status::cause::{Cause, Outlook, Reason};
 
 pub(super) const READY: &str = "Ready";
 pub(super) const FITS: &str = "Fits";
@@ -29,7 +29,7 @@ pub(super) struct Situation<'a> {
     /// Whether the operator's plan is for another GPU than a replica has found.
     pub is_on_other_gpu: bool,
     pub fleet: &'a Fleet,
-    pub pods: &'a [Sighting],
+    pub pods: &'a [PodState],
     pub oom: &'a Incidents,
     pub planned: Option<&'a PlanFigures>,
     pub measured: Option<&'a PlanFigures>,
@@ -46,7 +46,7 @@ pub(super) fn verdict(holds: Option<bool>, reason: impl ToString, message: impl 
     Verdict { holds, reason: reason.to_string(), message: message.into() }
 }
 
-pub(super) fn all(situation: &Situation, model: &Model, now: Timestamp) -> Vec<Condition> {
+pub(super) fn all(situation: &Situation, model: &ModelResource, now: Timestamp) -> Vec<Condition> {
     let verdicts = [
         (READY, situation.ready()),
         (FITS, situation.fits()),

@@ -7,19 +7,19 @@ use plimsoll_api::ModelDeploymentStatus;
 use super::conditions::{FITS, MEMORY_PRESSURE, READY, RECONCILING, STALLED};
 use super::memory::describe;
 use super::{Summary, shortened};
-use crate::cause::Outlook;
-use crate::model::Model;
-use crate::recover::{Kind, News};
+use crate::recover::{Kind, PendingEvent};
+use crate::resource::model::ModelResource;
+use crate::status::cause::Outlook;
 
 /// The API server refuses a longer note.
 const MAX_NOTE_BYTES: usize = 1024;
 
-pub(super) fn between(model: &Model, summary: &Summary) -> Vec<Event> {
+pub(super) fn between(model: &ModelResource, summary: &Summary) -> Vec<Event> {
     let (old, new) = (&model.status, &summary.status);
     let warnings = new.warnings.iter().filter(|warning| !old.warnings.contains(warning));
     let mut events: Vec<_> = warnings.map(|it| event(EventType::Warning, &it.reason, &it.message)).collect();
 
-    for News { incident, .. } in &summary.news {
+    for PendingEvent { incident, .. } in &summary.pending_events {
         events.push(event(EventType::Warning, Kind::reason(&incident.kind), &describe(incident)));
     }
     for it in new.recovery.replaced.iter().filter(|pod| !old.recovery.replaced.contains(pod)) {
@@ -48,7 +48,7 @@ pub(super) fn between(model: &Model, summary: &Summary) -> Vec<Event> {
         events.push(event(EventType::Normal, &fits.reason, &fits.message));
     }
     if let Some(now) = headline(new)
-        && headline(old).is_none_or(|last| is_news(last, now))
+        && headline(old).is_none_or(|last| is_new(last, now))
         // Each of those has its own event.
         && now.reason != Kind::reason("Device")
     {
@@ -77,7 +77,7 @@ fn headline(status: &ModelDeploymentStatus) -> Option<&Condition> {
 }
 
 /// A message that only moves on, as a download's does, is not news. An edit that stalls in another way is.
-fn is_news(last: &Condition, now: &Condition) -> bool {
+fn is_new(last: &Condition, now: &Condition) -> bool {
     let was_edited = last.observed_generation != now.observed_generation;
     last.reason != now.reason || (now.type_ == STALLED && was_edited && last.message != now.message)
 }

@@ -9,11 +9,11 @@ use plimsoll_protocol::Pressure;
 
 use super::conditions::{Verdict, verdict};
 use crate::children::ADMIN_PORT;
-use crate::observe::Sighting;
+use crate::observe::PodState;
 use crate::recover::{Kind, is_recent};
 
 /// The replica that is worst off speaks for all.
-pub(super) fn pressure(pods: &[Sighting]) -> Verdict {
+pub(super) fn pressure(pods: &[PodState]) -> Verdict {
     let pressed = pods.iter().filter_map(|seen| {
         let report = seen.report().filter(|report| report.pressure > Pressure::Normal)?;
         Some((seen.pod.name_any(), report.pressure, report.shortage.as_ref()?))

@@ -1,10 +1,14 @@
 //! Tells the user: the status when it changes, and an event for each change that matters.
 
+pub(crate) mod cause;
 mod conditions;
 mod events;
 pub(crate) mod figures;
 mod memory;
+pub(crate) mod messages;
+pub(crate) mod names;
 mod summary;
+pub(crate) mod warnings;
 
 use jiff::Timestamp;
 use kube::api::PostParams;
@@ -14,21 +18,21 @@ use plimsoll_api::labels::MANAGER;
 use serde_json::json;
 
 pub(crate) use self::summary::{Findings, Summary};
-use crate::cause::{in_words, namespace_is_ending};
-use crate::model::Model;
+use crate::resource::model::ModelResource;
+use crate::status::cause::{in_words, namespace_is_ending};
 
-pub(crate) async fn publish(client: &Client, model: &Model, summary: &Summary) -> Result<(), kube::Error> {
+pub(crate) async fn publish(client: &Client, model: &ModelResource, summary: &Summary) -> Result<(), kube::Error> {
     if summary.status == model.status {
         return Ok(());
     }
     let update = json!({
-        "apiVersion": Model::api_version(&()),
-        "kind": Model::kind(&()),
+        "apiVersion": ModelResource::api_version(&()),
+        "kind": ModelResource::kind(&()),
         "metadata": {"name": model.name(), "resourceVersion": model.metadata.resource_version},
         "status": summary.status,
     });
     let params = PostParams { field_manager: Some(MANAGER.into()), dry_run: false };
-    let models = Api::<Model>::namespaced(client.clone(), model.namespace());
+    let models = Api::<ModelResource>::namespaced(client.clone(), model.namespace());
     match models.replace_subresource("status", model.name(), &params, &update).await {
         // The resource has changed since it was read. That brings another pass, so no event is given twice.
         Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => return Ok(()),

@@ -10,11 +10,11 @@ use plimsoll_plan::Bytes;
 
 use super::conditions::{self, Situation};
 use super::figures;
-use crate::cause::{Cause, Outlook};
-use crate::model::Model;
-use crate::observe::{Fleet, Replica, Sighting};
-use crate::recover::{self, Kind, News};
-use crate::warnings;
+use crate::observe::{Fleet, PodState, Replica};
+use crate::recover::{self, Kind, PendingEvent};
+use crate::resource::model::ModelResource;
+use crate::status::cause::{Cause, Outlook};
+use crate::status::warnings;
 
 /// What the steps have learned, as far as they came.
 #[derive(Debug, Default)]
@@ -31,7 +31,7 @@ pub(crate) struct Findings {
     pub replicas: Option<i32>,
     pub url: Option<String>,
     pub engine: Option<PinnedEngine>,
-    pub news: Vec<News>,
+    pub pending_events: Vec<PendingEvent>,
     pub counted: Vec<CountedPod>,
     pub recovery: Recovery,
     /// The digest of the pod template, once the Deployment has it.
@@ -40,7 +40,7 @@ pub(crate) struct Findings {
 
 impl Findings {
     /// What earlier passes learned that this one cannot work out again.
-    pub fn remembered(model: &Model) -> Self {
+    pub fn remembered(model: &ModelResource) -> Self {
         let recovery = recover::in_force(model);
         let backup = model.backed_up_status().unwrap_or_default();
         let ModelDeploymentStatus { engine, failed_inspection, served_names, api_key, .. } = model.status.clone();
@@ -62,23 +62,23 @@ pub(crate) struct Summary {
     /// Nothing, once the resource is as its spec asks.
     pub outlook: Option<Outlook>,
     /// The incidents that this status is the first to have.
-    pub news: Vec<News>,
+    pub pending_events: Vec<PendingEvent>,
 }
 
 impl Summary {
     /// `halt` is what stopped the steps short of applying the spec.
     pub fn new(
-        model: &Model,
+        model: &ModelResource,
         findings: Findings,
         halt: Option<Cause>,
         fleet: &Fleet,
-        pods: &[Sighting],
+        pods: &[PodState],
         now: Timestamp,
     ) -> Self {
         let wanted = findings.replicas.map_or(fleet.total(), |replicas| replicas.try_into().unwrap_or(0));
         let cause = halt.or_else(|| fleet.cause(wanted));
         let (planned, measured) = (findings.planned, measured(model, fleet));
-        let oom = recover::record(&model.status.oom, &findings.news, [Kind::Host, Kind::Device]);
+        let oom = recover::record(&model.status.oom, &findings.pending_events, [Kind::Host, Kind::Device]);
         let other_gpu = planned.as_ref().zip(measured.as_ref()).and_then(|(it, found)| warnings::other_gpu(it, found));
         let fallbacks = warnings::kernel_fallbacks(pods, &model.status.warnings);
         let situation = Situation {
@@ -115,16 +115,16 @@ impl Summary {
             failed_inspection: findings.failed_inspection,
             plan: (planned.is_some() || measured.is_some()).then_some(PlanStatus { limits, planned, measured }),
             oom,
-            kills: recover::record(&model.status.kills, &findings.news, [Kind::Eviction, Kind::Unknown]),
+            kills: recover::record(&model.status.kills, &findings.pending_events, [Kind::Eviction, Kind::Unknown]),
             recovery: findings.recovery,
             counted: findings.counted,
         };
-        Self { status, outlook: cause.map(|cause| cause.reason.outlook()), news: findings.news }
+        Self { status, outlook: cause.map(|cause| cause.reason.outlook()), pending_events: findings.pending_events }
     }
 }
 
 /// The plan of the oldest replica that has one. One that misses a report keeps its last, or the status would flap.
-fn measured(model: &Model, fleet: &Fleet) -> Option<PlanFigures> {
+fn measured(model: &ModelResource, fleet: &Fleet) -> Option<PlanFigures> {
     let last = model.status.plan.as_ref().and_then(|plan| plan.measured.as_ref());
     let downloads = model.spec.as_ref().is_ok_and(|spec| spec.model.uri.starts_with("hf://"));
     fleet.current.iter().find_map(|Replica { pod, plan, .. }| match plan {

@@ -6,9 +6,9 @@ use plimsoll_protocol::Reason as Kind;
 use serde_json::json;
 
 use super::*;
-use crate::cause::{Cause, Reason};
-use crate::fixtures::{at, model, object, pod, ready, sighting, smollm2};
-use crate::observe::{Fleet, Replica, Sighting};
+use crate::fixtures::{at, model, object, pod, pod_state, ready, smollm2};
+use crate::observe::{Fleet, PodState, Replica};
+use crate::status::cause::{Cause, Reason};
 
 fn plan() -> Plan {
     plimsoll_plan::plan(&smollm2().config.model().unwrap(), &Sizing::default(), HostLimit::Unknown).unwrap().plan
@@ -36,12 +36,18 @@ fn conditions(findings: Findings, halt: Option<Cause>, fleet: &Fleet) -> Vec<Str
 }
 
 /// Makes a pass as far as the status, stores it, and returns the reasons of its events.
-fn pass(model: &mut Model, findings: Findings, fleet: &Fleet, second: i64) -> Vec<String> {
+fn pass(model: &mut ModelResource, findings: Findings, fleet: &Fleet, second: i64) -> Vec<String> {
     pass_over(model, findings, fleet, &[], second)
 }
 
-fn pass_over(model: &mut Model, mut findings: Findings, fleet: &Fleet, pods: &[Sighting], second: i64) -> Vec<String> {
-    (findings.news, findings.counted) = crate::recover::count(&model.status, pods, at(second));
+fn pass_over(
+    model: &mut ModelResource,
+    mut findings: Findings,
+    fleet: &Fleet,
+    pods: &[PodState],
+    second: i64,
+) -> Vec<String> {
+    (findings.pending_events, findings.counted) = crate::recover::count(&model.status, pods, at(second));
     let summary = Summary::new(model, findings, None, fleet, pods, at(second) + std::time::Duration::from_millis(500));
     let events = events::between(model, &summary);
     assert_eq!(summary.status, object(json!(summary.status)), "it must equal its stored self");
@@ -129,7 +135,8 @@ fn each_change_gives_one_event_and_progress_gives_none() {
 fn pressure_and_an_oom_each_come_with_one_event_and_go_again() {
     let mut model = model(json!({}));
     let mut look = |report: &serde_json::Value, second| {
-        let events = pass_over(&mut model, planned(), &fleet(None, None), &[sighting(ready(), report.clone())], second);
+        let events =
+            pass_over(&mut model, planned(), &fleet(None, None), &[pod_state(ready(), report.clone())], second);
         let holding = model.status.conditions[5..].iter().filter(|condition| condition.status == "True");
         (events.join(" "), holding.map(|condition| condition.reason.clone()).collect::<String>())
     };
@@ -152,17 +159,17 @@ fn pressure_and_an_oom_each_come_with_one_event_and_go_again() {
 #[test]
 fn a_kernel_that_fell_back_is_one_event_and_a_warning_for_as_long_as_its_pod_lasts() {
     let mut model = model(json!({}));
-    let mut look = |pods: &[Sighting]| {
+    let mut look = |pods: &[PodState]| {
         let events = pass_over(&mut model, planned(), &fleet(None, None), pods, 0);
         assert_eq!(model.status.condition("Ready").unwrap().status, "True");
         (events.join(" "), Vec::from_iter(model.status.warnings.iter().map(|it| it.message.clone())))
     };
-    let reporting = |warnings: &[&str]| [sighting(ready(), json!({"kernels": {"warnings": warnings}}))];
-    let (fell_back, silent) = (reporting(&["gemm_a failed.", "gemm_b failed"]), [sighting(ready(), json!(null))]);
+    let reporting = |warnings: &[&str]| [pod_state(ready(), json!({"kernels": {"warnings": warnings}}))];
+    let (fell_back, silent) = (reporting(&["gemm_a failed.", "gemm_b failed"]), [pod_state(ready(), json!(null))]);
     let message = "The pod p on the node n serves with slower kernels: gemm_a failed; gemm_b failed. \
                    Check the node's GPU and its driver";
     assert!(look(&reporting(&[])).1.is_empty());
-    for gone in [&[][..], &[sighting(json!({"phase": "Failed"}), json!(null))], &reporting(&[])] {
+    for gone in [&[][..], &[pod_state(json!({"phase": "Failed"}), json!(null))], &reporting(&[])] {
         assert_eq!(look(&fell_back), ("KernelFellBack".into(), vec![message.into()]));
         assert_eq!([look(&silent), look(&fell_back)], [0; 2].map(|_| (String::new(), vec![message.into()])));
         assert!(look(gone).1.is_empty());

@@ -10,18 +10,28 @@ use crate::simd::Portable;
 /// A prompt of two tokens, and three of output.
 const HISTORY: [TokenId; 5] = [0, 1, 1, 2, 2];
 
-fn sample(simd: impl Simd, logits: &[f32], sampling: Sampling, uniform: f64) -> Reading {
-    steered(simd, logits, sampling, uniform, None)
+fn sample(simd: impl Simd, logits: &[f32], sampling: Sampling, uniform: f64) -> SampleOutput {
+    processed(simd, logits, sampling, uniform, None)
 }
 
-fn steered(simd: impl Simd, logits: &[f32], sampling: Sampling, uniform: f64, steering: Option<&Steering>) -> Reading {
-    let readout = Readout { row: 0, choice: Choice::Sample { sampling, uniform, prompt_length: 2 }, logprobs: Some(3) };
+fn processed(
+    simd: impl Simd,
+    logits: &[f32],
+    sampling: Sampling,
+    uniform: f64,
+    logits_processor: Option<&LogitsProcessor>,
+) -> SampleOutput {
+    let sample_request = SampleRequest {
+        row: 0,
+        choice: TokenSource::Sample { sampling, uniform, prompt_length: 2 },
+        logprobs: Some(3),
+    };
     let mut row = logits.to_vec();
     row.resize(padded(logits.len()), 99.0);
     read(
         simd,
-        &readout,
-        steering,
+        &sample_request,
+        logits_processor,
         HISTORY.into_iter(),
         logits.len(),
         &mut row,
@@ -55,16 +65,16 @@ proptest! {
         top_p in prop_oneof![Just(1.0), 0f32..1.0],
         min_p in prop_oneof![Just(0.0), 0f32..0.5],
     ) {
-        const DRAWS: usize = 500;
+        const SAMPLES: usize = 500;
         let sampling = Sampling { temperature, top_k, top_p, min_p, ..Sampling::GREEDY };
         with_each_simd!(|simd| {
             let mut counts = vec![0.0; logits.len()];
-            for uniform in (0..DRAWS).map(|draw| (draw as f64 + 0.5) / DRAWS as f64) {
+            for uniform in (0..SAMPLES).map(|sample_token| (sample_token as f64 + 0.5) / SAMPLES as f64) {
                 counts[sample(simd, &logits, sampling, uniform).token.unwrap() as usize] += 1.0;
             }
             for (count, probability) in counts.into_iter().zip(by_sorting(&logits, sampling)) {
                 let slack = if probability > 0.0 { 1.01 } else { 0.0 };
-                prop_assert!((count - probability * DRAWS as f64).abs() <= slack);
+                prop_assert!((count - probability * SAMPLES as f64).abs() <= slack);
             }
         });
     }
@@ -96,8 +106,8 @@ fn penalties_tell_the_prompt_from_the_output_and_leave_log_probabilities_alone()
     penalise(penalties, HISTORY.into_iter(), 2, &logits, &mut penalised, &mut [9.0; 4]);
     assert_eq!(penalised, [2.0, -2.75, 2.0, 2.5]);
 
-    let reading = sample(Portable, &logits, Sampling { penalties, ..Sampling::GREEDY }, 0.0);
-    assert_eq!((reading.token, reading.top), (Some(3), sample(Portable, &logits, Sampling::GREEDY, 0.0).top));
+    let output = sample(Portable, &logits, Sampling { penalties, ..Sampling::GREEDY }, 0.0);
+    assert_eq!((output.token, output.top), (Some(3), sample(Portable, &logits, Sampling::GREEDY, 0.0).top));
 }
 
 #[test]
@@ -116,24 +126,24 @@ fn extreme_settings_still_choose_a_token_that_they_allow() {
 }
 
 #[test]
-fn steering_decides_the_token_at_any_setting_and_leaves_log_probabilities_alone() {
+fn logits_processor_decides_the_token_at_any_setting_and_leaves_log_probabilities_alone() {
     let logits: Vec<f32> = (0..70).map(|token| -0.5 * token as f32).collect();
-    let steering = Steering {
-        readout: 0,
+    let logits_processor = LogitsProcessor {
+        sample_request: 0,
         biases: [(1, 100.0), (33, 100.0), (68, 30.0)].into(),
         banned: [33].into(),
         mask: Some(Mask::of(70, [31, 33, 68])),
     };
     let plain = sample(Portable, &logits, Sampling::GREEDY, 0.0);
-    let greedy = steered(Portable, &logits, Sampling::GREEDY, 0.0, Some(&steering));
+    let greedy = processed(Portable, &logits, Sampling::GREEDY, 0.0, Some(&logits_processor));
     assert!(greedy.token == Some(68) && greedy.top == plain.top);
     assert!((greedy.logprob - (plain.logprob - 34.0)).abs() < 1e-4);
 
     for (temperature, top_k) in [(1.0, 0), (1.0, 40), (f32::MAX, 0)] {
         let sampling = Sampling { temperature, top_k, ..Sampling::GREEDY };
         with_each_simd!(|simd| {
-            let draw = |uniform| steered(simd, &logits, sampling, uniform, Some(&steering)).token;
-            assert_eq!([0.0, 1.0 - f64::EPSILON].map(draw), [Some(31), Some(68)], "{sampling:?}");
+            let sample_token = |uniform| processed(simd, &logits, sampling, uniform, Some(&logits_processor)).token;
+            assert_eq!([0.0, 1.0 - f64::EPSILON].map(sample_token), [Some(31), Some(68)], "{sampling:?}");
         });
     }
 }

@@ -2,8 +2,8 @@ use plimsoll_model::{Dtype, Model};
 
 use super::{Bench, for_every_model};
 use crate::Gpu;
-use crate::rig::Span;
-use crate::variants::Operation;
+use crate::tuning::rig::Span;
+use crate::tuning::variants::Operation;
 
 /// Checks each variant on a step of `spans`, by itself or within a graph's rows.
 fn check(gpu: &Gpu, model: &Model, cached: Dtype, spans: &[Span], graph_rows: Option<usize>) {

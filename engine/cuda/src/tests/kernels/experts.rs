@@ -4,7 +4,7 @@ use plimsoll_plan::Quantization;
 use super::gemm::bench;
 use crate::Gpu;
 use crate::tests::{INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, on_every_gpu, with_experts};
-use crate::variants::Variant;
+use crate::tuning::variants::Variant;
 
 /// Each tiling, with one row, and with more than its tile holds.
 fn check(gpu: &Gpu, model: &Model, quantize: Option<Quantization>) {

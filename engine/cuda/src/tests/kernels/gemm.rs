@@ -8,15 +8,15 @@ use plimsoll_plan::Quantization;
 use super::Bench;
 use crate::Gpu;
 use crate::compile::Formats;
-use crate::load::load_weights;
+use crate::start::load::load_weights;
 use crate::tests::{INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, formats, on_every_gpu};
-use crate::variants::Variant;
+use crate::tuning::variants::Variant;
 
 /// Two of the largest tiles, the second nearly empty.
 const ROWS: usize = 130;
 
 pub(super) fn bench(gpu: &Gpu, model: &Model, quantize: Option<Quantization>, rows: usize) -> Bench {
-    let formats = Formats { quantize, ..formats(model, model.dtype, gpu.card().architecture) };
+    let formats = Formats { quantize, ..formats(model, model.dtype, gpu.card().capability) };
     Bench::in_formats(gpu, model, formats, &[(0, rows)], rows)
 }
 

@@ -12,11 +12,11 @@ use plimsoll_plan::{Dtype, Layout, Limits, Processor, Tokens};
 use super::{formats, models, on_every_gpu, settings};
 use crate::Gpu;
 use crate::compile::Formats;
-use crate::decoder::Decoder;
 use crate::error::Result;
-use crate::launch::Kernels;
-use crate::rig::{Rig, Span};
 use crate::self_test::SelfTest;
+use crate::step::decoder::Decoder;
+use crate::step::launch::Kernels;
+use crate::tuning::rig::{Rig, Span};
 
 /// The kernels, and buffers that are only just large enough for a step.
 pub(super) struct Bench {
@@ -31,7 +31,7 @@ fn for_every_model(body: impl Fn(&Gpu, &Model, Dtype)) {
 
 impl Bench {
     pub(super) fn new(gpu: &Gpu, model: &Model, cached: Dtype, spans: &[Span], rows: usize) -> Self {
-        Self::in_formats(gpu, model, formats(model, cached, gpu.card().architecture), spans, rows)
+        Self::in_formats(gpu, model, formats(model, cached, gpu.card().capability), spans, rows)
     }
 
     fn in_formats(gpu: &Gpu, model: &Model, formats: Formats, spans: &[Span], rows: usize) -> Self {

@@ -6,7 +6,7 @@ use std::fs;
 use fastrand::Rng;
 use plimsoll_checkpoint::Weights;
 use plimsoll_model::{Model, ModelShape};
-use plimsoll_plan::{Architecture, Bytes, Card, HostLimit, Item, Limits, Planned, Sizing, Tokens, plan_on};
+use plimsoll_plan::{Bytes, ComputeCapability, GpuInfo, HostLimit, Item, Limits, Planned, Sizing, Tokens, plan_on};
 use plimsoll_protocol::{Event, Finish, Generation, RequestId};
 use plimsoll_scheduler::Scheduler;
 
@@ -52,8 +52,12 @@ impl Case {
         let max_step_tokens = Some(Tokens(rng.usize(64..400)));
         let sizing =
             Sizing { gpus: Some(gpus), max_sequences: Some(max_sequences), max_step_tokens, ..Sizing::default() };
-        let ample =
-            Card { architecture: Architecture(80), memory: Bytes(1 << 34), held_by_others: Bytes(0), runtime: None };
+        let ample = GpuInfo {
+            capability: ComputeCapability(80),
+            memory: Bytes(1 << 34),
+            held_by_others: Bytes(0),
+            runtime: None,
+        };
         let wanted = plan_on(&model, &Sizing { kv_tokens: Some(kv_tokens), ..sizing }, HostLimit::Unknown, Some(ample));
         Self { model, sizing, memory: wanted.unwrap().plan.device.unwrap().total_bytes, computes }
     }
@@ -70,7 +74,7 @@ impl Case {
 
     fn fill(&self, rng: &mut Rng) {
         let gpus = Gpu::open_several(self.sizing.gpu_count()).unwrap();
-        let card = Card::tightest(gpus.iter().map(Gpu::card));
+        let card = GpuInfo::tightest(gpus.iter().map(Gpu::card));
         let planned = plan_on(&self.model, &self.sizing, HostLimit::Unknown, card).unwrap();
         let settle = |warm: &WarmedUp| planned.with_measured(&self.model, &self.sizing, warm.card(), warm.runtime());
 

@@ -2,31 +2,31 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use plimsoll_model::{Model, ModelShape, Program};
-use plimsoll_plan::{Architecture, Bytes, Dtype};
+use plimsoll_plan::{Bytes, ComputeCapability, Dtype};
 
 use crate::compile::{self, Formats, Unit, nvrtc};
 use crate::gemm::{Tiling, WeightFormat};
-use crate::launch::prefill_shared_bytes;
+use crate::step::launch::prefill_shared_bytes;
 use crate::tests::checkpoint::Checkpoint;
 use crate::tests::{
     INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, formats, gemma, models, settings, simulate, with_experts,
 };
 use crate::{Gpu, Settings, precompile};
 
-const ARCHITECTURES: [Architecture; 5] =
-    [Architecture(75), Architecture(80), Architecture(86), Architecture(89), Architecture(90)];
+const CAPABILITIES: [ComputeCapability; 5] =
+    [ComputeCapability(75), ComputeCapability(80), ComputeCapability(86), ComputeCapability(89), ComputeCapability(90)];
 const LLAMA: ModelShape = ModelShape { heads: 32, kv_heads: 8, head_dim: 128, ..RAGGED };
 /// It takes the most registers and the most shared memory.
 const WIDEST: ModelShape = ModelShape { kv_heads: 2, ..LLAMA };
 
-fn units(shape: &ModelShape, cached: Dtype, architecture: Architecture) -> [Unit; 4] {
-    Unit::all(&shape.model().program(), formats(&shape.model(), cached, architecture), architecture)
+fn units(shape: &ModelShape, cached: Dtype, capability: ComputeCapability) -> [Unit; 4] {
+    Unit::all(&shape.model().program(), formats(&shape.model(), cached, capability), capability)
 }
 
 /// In 16 bits and in int8, where a model is not in 4 bits. Each comes once, with a program that needs it.
-fn needed(models: &[(Model, Dtype)], architectures: &[Architecture]) -> Vec<(Unit, Program)> {
+fn needed(models: &[(Model, Dtype)], capabilities: &[ComputeCapability]) -> Vec<(Unit, Program)> {
     let mut all = BTreeMap::new();
-    for (&on, (model, cached)) in architectures.iter().flat_map(|on| models.iter().map(move |model| (on, model))) {
+    for (&on, (model, cached)) in capabilities.iter().flat_map(|on| models.iter().map(move |model| (on, model))) {
         for quantize in [None, INT8] {
             let program = &model.program();
             let units = Unit::needed(program, Formats { quantize, ..formats(model, *cached, on) }, on);
@@ -37,7 +37,7 @@ fn needed(models: &[(Model, Dtype)], architectures: &[Architecture]) -> Vec<(Uni
 }
 
 /// The threads and the dynamic shared memory that `kernel` is launched with, and the blocks that must be resident.
-fn demands(kernel: &str, program: &Program, on: Architecture) -> (usize, usize, usize) {
+fn demands(kernel: &str, program: &Program, on: ComputeCapability) -> (usize, usize, usize) {
     let formats = [WeightFormat::of(program, None), WeightFormat::of(program, INT8)];
     if let Some(tiling) =
         formats.into_iter().flat_map(|it| Tiling::all(program, it, on)).find(|it| it.to_string() == kernel)
@@ -47,7 +47,7 @@ fn demands(kernel: &str, program: &Program, on: Architecture) -> (usize, usize, 
     let roomy = |least: u64, blocks| if on.shared_memory() >= Bytes::kib(least) { blocks } else { 1 };
     let head_dim = program.cache.heads.head_dim;
     match kernel {
-        "embed" | "route" | "rms_norm" | "read_out" => (1024, 0, 1),
+        "embed" | "route" | "rms_norm" | "sample" => (1024, 0, 1),
         "attend_decode" | "attend_decode_rope" => (128, 0, roomy(100, 2)),
         "attend_prefill" => {
             (128, prefill_shared_bytes(head_dim, false), roomy(if head_dim > 128 { 164 } else { 100 }, 2))
@@ -59,14 +59,14 @@ fn demands(kernel: &str, program: &Program, on: Architecture) -> (usize, usize, 
 }
 
 /// The blocks that a multiprocessor has the registers and the shared memory for.
-fn occupancy(threads: usize, registers: usize, shared: usize, on: Architecture) -> usize {
-    let reserved = if on >= Architecture(80) { 1024 } else { 0 };
+fn occupancy(threads: usize, registers: usize, shared: usize, on: ComputeCapability) -> usize {
+    let reserved = if on >= ComputeCapability(80) { 1024 } else { 0 };
     let by_memory = on.shared_memory().as_usize() / (shared + reserved).next_multiple_of(256).max(1);
     by_memory.min(65_536 / (threads * registers.next_multiple_of(8)))
 }
 
-fn assert_lean(models: &[(Model, Dtype)], architectures: &[Architecture]) {
-    for (unit, program) in needed(models, architectures) {
+fn assert_lean(models: &[(Model, Dtype)], capabilities: &[ComputeCapability]) {
+    for (unit, program) in needed(models, capabilities) {
         let nvrtc::Compiled { image, log } = nvrtc::compile(&unit, None).unwrap();
         assert!(image.starts_with(b"\x7fELF") && !log.contains("warning"), "{unit}: {log}");
         // Any function but a kernel would be one that is called.
@@ -78,8 +78,8 @@ fn assert_lean(models: &[(Model, Dtype)], architectures: &[Architecture]) {
         for (kernel, report) in log.split("entry function '").skip(1).map(|it| it.split_once('\'').unwrap()) {
             let before = |unit| report.split_once(unit)?.0.rsplit(' ').next()?.parse::<usize>().ok();
             let (registers, fixed) = (before(" registers").unwrap(), before(" bytes smem").unwrap_or(0));
-            let (threads, dynamic, wanted) = demands(kernel, &program, unit.architecture);
-            let resident = occupancy(threads, registers, fixed + dynamic, unit.architecture);
+            let (threads, dynamic, wanted) = demands(kernel, &program, unit.capability);
+            let resident = occupancy(threads, registers, fixed + dynamic, unit.capability);
             assert!(resident >= wanted, "{kernel} of {unit} fits {resident} blocks, not {wanted}: {report}");
         }
     }
@@ -88,7 +88,7 @@ fn assert_lean(models: &[(Model, Dtype)], architectures: &[Architecture]) {
 #[test]
 fn every_kernel_compiles_for_every_architecture_with_its_occupancy_and_no_spills_and_no_local_memory() {
     simulate("--cuda 12", || {
-        assert_lean(&[RAGGED, LLAMA, WIDEST].map(|shape| (shape.model(), Dtype::Bf16)), &ARCHITECTURES)
+        assert_lean(&[RAGGED, LLAMA, WIDEST].map(|shape| (shape.model(), Dtype::Bf16)), &CAPABILITIES)
     });
 }
 
@@ -98,7 +98,7 @@ fn so_do_those_for_4_bit_weights_and_an_8_bit_cache() {
     simulate("--cuda 12", || {
         assert_lean(
             &[(with_experts(ModelShape { hidden: 128, intermediate: 128, ..shape }, 8, 2), Dtype::Fp8)],
-            &[75, 89, 90].map(Architecture),
+            &[75, 89, 90].map(ComputeCapability),
         )
     });
 }
@@ -106,14 +106,14 @@ fn so_do_those_for_4_bit_weights_and_an_8_bit_cache() {
 #[test]
 fn so_do_those_for_experts_and_for_heads_of_256() {
     let models = [with_experts(RAGGED, 8, 2), gemma(256)].map(|model| (model, Dtype::Bf16));
-    simulate("--cuda 12", || assert_lean(&models, &[75, 90].map(Architecture)));
+    simulate("--cuda 12", || assert_lean(&models, &[75, 90].map(ComputeCapability)));
 }
 
 #[test]
 fn cuda_13_compiles_the_kernels_and_serves() {
     simulate("--cuda 13 --arch sm_120", || {
         assert_eq!(nvrtc::version().unwrap().major, 13);
-        assert_lean(&[(WIDEST.model(), Dtype::Bf16)], &[75, 90, 100].map(Architecture));
+        assert_lean(&[(WIDEST.model(), Dtype::Bf16)], &[75, 90, 100].map(ComputeCapability));
         Checkpoint::new().load(&Gpu::open().unwrap(), &Settings { kernel_cache: None, ..settings() }).unwrap();
     });
 }
@@ -121,7 +121,7 @@ fn cuda_13_compiles_the_kernels_and_serves() {
 #[test]
 fn a_card_that_is_newer_than_nvrtc_gets_ptx() {
     simulate("--cuda 12", || {
-        let [_, prefill, ..] = units(&RAGGED, Dtype::Bf16, Architecture(990));
+        let [_, prefill, ..] = units(&RAGGED, Dtype::Bf16, ComputeCapability(990));
         let image = nvrtc::compile(&prefill, None).unwrap().image;
         assert!(image.ends_with(&[0]) && String::from_utf8(image).unwrap().contains(".target sm_90"));
     });
@@ -131,7 +131,7 @@ fn a_card_that_is_newer_than_nvrtc_gets_ptx() {
 fn a_filled_cache_needs_no_nvrtc() {
     let is_loaded = |library| fs::read_to_string("/proc/self/maps").unwrap().contains(library);
     simulate("--gpus 0", || {
-        precompile(&settings().kernel_cache.unwrap(), &RAGGED.model(), &[Architecture(86)]).unwrap();
+        precompile(&settings().kernel_cache.unwrap(), &RAGGED.model(), &[ComputeCapability(86)]).unwrap();
         assert!(!is_loaded("libcuda"));
     });
     simulate("--arch sm_86", || {
@@ -144,7 +144,7 @@ fn a_filled_cache_needs_no_nvrtc() {
 fn a_cache_that_is_damaged_or_cannot_be_written_is_no_obstacle() {
     simulate("--arch sm_80", || {
         let (gpu, folder) = (Gpu::open().unwrap(), tempfile::tempdir().unwrap());
-        let [unit, ..] = units(&RAGGED, Dtype::Bf16, gpu.card().architecture);
+        let [unit, ..] = units(&RAGGED, Dtype::Bf16, gpu.card().capability);
         let load = |folder| compile::load(&gpu, &unit, Some(folder)).unwrap().function("embed").map(drop).unwrap();
         load(folder.path());
         let file = fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
@@ -166,6 +166,8 @@ fn precompile_for_a_real_card() {
         let others = PACKED_SHAPES.into_iter().chain(INT8_SHAPES).chain([smollm2_in_awq]).map(|shape| shape.model());
         let experts = [RAGGED, PACKED_SHAPES[1]].map(|shape| with_experts(shape, 4, 2));
         let models: Vec<_> = others.chain(experts).map(|model| (model.clone(), model.dtype)).chain(models()).collect();
-        needed(&models, &Architecture::PRECOMPILED).iter().for_each(|(unit, _)| compile::keep(&folder, unit).unwrap());
+        needed(&models, &ComputeCapability::PRECOMPILED)
+            .iter()
+            .for_each(|(unit, _)| compile::keep(&folder, unit).unwrap());
     });
 }

@@ -11,7 +11,7 @@ use crate::tests::checkpoint::Checkpoint;
 use crate::tests::kernels::Bench;
 use crate::tests::model::serves_as_the_reference_does;
 use crate::tests::{INT8, SHAPES, settings, simulate};
-use crate::variants::{Choices, Variant};
+use crate::tuning::variants::{Choices, Variant};
 use crate::{Gpu, KernelMode, Loader, Settings};
 
 fn start(model: &Checkpoint, gpus: &[Gpu], sizing: Sizing, settings: &Settings) -> Result<KernelReport, Failure> {
@@ -48,16 +48,8 @@ fn each_plain_kernel_that_is_wrong_is_named_and_nothing_serves() {
         let (model, gpus) = (Checkpoint::new(), [Gpu::open().unwrap()]);
         let (sizing, settings) =
             (Sizing { quantize: INT8, ..small() }, Settings { kernels: KernelMode::Plain, ..settings() });
-        let kernels = [
-            "embed",
-            "rms_norm",
-            "rotate_and_cache",
-            "swiglu",
-            "read_out",
-            "attend_prefill",
-            "attend_decode",
-            "unpack",
-        ];
+        let kernels =
+            ["embed", "rms_norm", "rotate_and_cache", "swiglu", "sample", "attend_prefill", "attend_decode", "unpack"];
         for (fault, name) in kernels.map(|name| (name, name)).into_iter().chain([("matmul", "cublaslt_1")]) {
             fs::write(state("fault"), format!("wrong-result={fault}")).unwrap();
             assert_fails(start(&model, &gpus, sizing, &settings), name);

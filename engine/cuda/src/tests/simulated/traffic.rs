@@ -9,7 +9,7 @@ use super::state;
 use crate::gemm::WeightFormat;
 use crate::tests::kernels::Bench;
 use crate::tests::{RAGGED, settings, simulate, with_experts};
-use crate::variants::{Choices, Operation, Variant};
+use crate::tuning::variants::{Choices, Operation, Variant};
 use crate::{Benchmark, Case, Gpu};
 
 const LLAMA: ModelShape =
@@ -25,8 +25,9 @@ fn launches_of(run: impl FnOnce()) -> Vec<Value> {
 fn launch_of(shape: ModelShape, case: Case) -> impl Fn(&str) -> f64 {
     let (gpu, model, settings, mut launches) = (&Gpu::open().unwrap(), &shape.model(), &settings(), Vec::new());
     let benchmark = Benchmark { gpu, model, quantize: None, has_fp8_cache: false, settings };
-    let count = |trial: crate::Trial| {
-        launches.extend(trial.is_default.then(|| launches_of(|| trial.run().unwrap())).into_iter().flatten());
+    let count = |measurement: crate::Measurement| {
+        launches
+            .extend(measurement.is_default.then(|| launches_of(|| measurement.run().unwrap())).into_iter().flatten());
         Ok(())
     };
     benchmark.each(&[case], count).unwrap();

@@ -10,8 +10,8 @@ use super::state;
 use crate::tests::checkpoint::Checkpoint;
 use crate::tests::kernels::Bench;
 use crate::tests::{RAGGED, settings, simulate};
+use crate::tuning::variants::{Choices, Operation, Variant};
 use crate::tuning::{choose, choose_within};
-use crate::variants::{Choices, Operation, Variant};
 use crate::{Gpu, KernelMode, Settings};
 
 fn tuned(folder: &tempfile::TempDir) -> Settings {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use plimsoll_checkpoint::{Tokenizer, Turn};
+use plimsoll_text::{Tokenizer, Turn};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 

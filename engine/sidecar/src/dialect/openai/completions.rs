@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use plimsoll_checkpoint::Tokenizer;
 use plimsoll_plan::Tokens;
+use plimsoll_text::Tokenizer;
 use serde::Serialize;
 
 use super::reply::{Endpoint, Envelopes};

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use plimsoll_checkpoint::Tokenizer;
 use plimsoll_protocol::{Scored, TokenId};
+use plimsoll_text::Tokenizer;
 use serde::{Serialize, Serializer};
 
 use crate::dialect::common::json::Array;

@@ -1,6 +1,6 @@
 //! A chat's `messages`.
 
-use plimsoll_checkpoint::Message;
+use plimsoll_text::Message;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};

@@ -2,10 +2,10 @@
 
 use std::time::Instant;
 
-use plimsoll_checkpoint::Tokenizer;
 use plimsoll_http::Dialect;
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::TokenId;
+use plimsoll_text::Tokenizer;
 use serde::Serialize;
 use serde_json::{Value, json};
 

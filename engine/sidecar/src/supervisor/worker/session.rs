@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::poll_immediate;
 use plimsoll_plan::{MAX_STEPS_DOWN, Plan};
-use plimsoll_protocol::{Failure, Orders, Reason, State, ToSidecar, ToWorker};
+use plimsoll_protocol::{Failure, LoadConfig, Reason, State, ToSidecar, ToWorker};
 use tokio::net::UnixStream;
 use tokio::sync::Notify;
 
@@ -24,7 +24,7 @@ const INQUIRY: Duration = Duration::from_secs(6);
 
 pub(crate) struct Session<'a> {
     pub replica: &'a Replica,
-    pub orders: Orders,
+    pub load_config: LoadConfig,
     pub model: &'a Arc<TextModel>,
     pub api: SocketAddr,
     pub recovery: &'a Recovery,
@@ -74,8 +74,8 @@ impl Session<'_> {
     ) -> Result<Infallible, End> {
         let start = Instant::now();
         let ToSidecar::Hello { pid, .. } = receive(reader).await? else { return Err(out_of_turn()) };
-        self.replica.meet_worker(pid, self.orders.steps_down);
-        writer.send(&ToWorker::Load(self.orders.clone())).await?;
+        self.replica.meet_worker(pid, self.load_config.steps_down);
+        writer.send(&ToWorker::Load(self.load_config.clone())).await?;
         let plan = tokio::select! {
             plan = self.load(reader, watchdog) => plan?,
             Err(end) = speak(writer, std::future::pending, inquiry) => return Err(end),
@@ -143,7 +143,7 @@ impl Session<'_> {
             }
             let too_long = watchdog.borrow_mut().tick(TICK);
             if let Some(silence) = too_long {
-                if self.orders.sizing.gpu_count() > 1 {
+                if self.load_config.sizing.gpu_count() > 1 {
                     // If the worker answers, its own account ends the session first.
                     inquiry.notify_one();
                     tokio::time::sleep(INQUIRY).await;
@@ -153,7 +153,7 @@ impl Session<'_> {
             if let Some(shortage) = self.replica.worker_critical_for(self.recovery.critical_for) {
                 return End::Critical(shortage);
             }
-            if self.orders.steps_down < MAX_STEPS_DOWN && self.recovery.steps_asked() > self.steps_asked {
+            if self.load_config.steps_down < MAX_STEPS_DOWN && self.recovery.steps_asked() > self.steps_asked {
                 return End::SteppingDown;
             }
         }

@@ -1,6 +1,6 @@
 //! The ways in which models write tool calls.
 
-use plimsoll_checkpoint::ChatTemplate;
+use plimsoll_text::ChatTemplate;
 
 /// Mistral's templates refuse an id of any other length.
 const MISTRAL_ID: usize = 9;

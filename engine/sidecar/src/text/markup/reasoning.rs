@@ -1,6 +1,6 @@
 //! Keeps what a model writes between `<think>` and `</think>` apart from its answer.
 
-use plimsoll_checkpoint::ChatTemplate;
+use plimsoll_text::ChatTemplate;
 
 use super::marker::seek;
 

@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::fixtures::{model, object};
-use crate::validate::validate;
+use crate::resource::validate::validate;
 
 fn steered(spec: Value, platform: Platform) -> PodSpec {
     let (model, mut pod) = (model(spec), PodSpec::default());

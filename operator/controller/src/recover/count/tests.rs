@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::fixtures::{at, sighting};
+use crate::fixtures::{at, pod_state};
 use crate::recover::record;
 
 /// The end of the container `id`, which ran for the ten seconds before second `10 * id`.
@@ -29,15 +29,15 @@ fn reporting(instance: &str, ooms: &[(&str, i64)]) -> Value {
 }
 
 /// Counts, stores, and returns the kinds that were new.
-fn pass(status: &mut ModelDeploymentStatus, seen: Sighting) -> Vec<Kind> {
-    let (news, counted) = count(status, &[seen], at(100));
-    (status.oom, status.counted) = (record(&status.oom, &news, [Kind::Host, Kind::Device]), counted);
-    status.kills = record(&status.kills, &news, [Kind::Eviction, Kind::Unknown]);
-    news.iter().map(|news| news.kind).collect()
+fn pass(status: &mut ModelDeploymentStatus, seen: PodState) -> Vec<Kind> {
+    let (pending_events, counted) = count(status, &[seen], at(100));
+    (status.oom, status.counted) = (record(&status.oom, &pending_events, [Kind::Host, Kind::Device]), counted);
+    status.kills = record(&status.kills, &pending_events, [Kind::Eviction, Kind::Unknown]);
+    pending_events.iter().map(|pending_events| pending_events.kind).collect()
 }
 
 fn kinds(pod_status: Value) -> Vec<Kind> {
-    pass(&mut ModelDeploymentStatus::default(), sighting(pod_status, json!({})))
+    pass(&mut ModelDeploymentStatus::default(), pod_state(pod_status, json!({})))
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn each_way_of_ending_is_told_apart() {
 #[test]
 fn a_group_kill_that_the_runtime_calls_an_error_is_an_oom_if_the_sidecar_saw_it_coming() {
     let kinds = |code, second| {
-        let seen = sighting(restarted(1, ended(2, code, "Error")), reporting("a", &[("Host", second)]));
+        let seen = pod_state(restarted(1, ended(2, code, "Error")), reporting("a", &[("Host", second)]));
         pass(&mut ModelDeploymentStatus::default(), seen)
     };
     assert_eq!([kinds(137, 20), kinds(137, 21)], [[Kind::Host]; 2]);
@@ -66,7 +66,7 @@ fn a_group_kill_that_the_runtime_calls_an_error_is_an_oom_if_the_sidecar_saw_it_
 #[test]
 fn kills_with_no_cause_are_taken_for_ooms_from_the_third_on() {
     let mut status = ModelDeploymentStatus::default();
-    let kill = |id| pass(&mut status, sighting(restarted(id, ended(id.into(), 137, "Error")), json!({})))[0];
+    let kill = |id| pass(&mut status, pod_state(restarted(id, ended(id.into(), 137, "Error")), json!({})))[0];
     assert_eq!([1, 2, 3, 4].map(kill), [Kind::Unknown, Kind::Unknown, Kind::Host, Kind::Host]);
     assert!(status.oom.recent[0].kind == "Host" && status.oom.recent[0].message.contains("most likely"));
 }
@@ -84,17 +84,17 @@ fn a_kill_is_counted_once_as_it_moves_through_the_pods_status() {
         restarted(0, kill(2)),
     ];
     let report = reporting("a", &[("Host", 10), ("Host", 20)]);
-    assert_eq!(views.map(|view| pass(&mut status, sighting(view, report.clone())).len()), [1, 0, 1, 0, 0, 0]);
+    assert_eq!(views.map(|view| pass(&mut status, pod_state(view, report.clone())).len()), [1, 0, 1, 0, 0, 0]);
     assert_eq!(status.oom.recent[0].phase.as_deref(), Some("Loading"));
 }
 
 #[test]
 fn kills_that_no_operator_saw_are_learned_from_the_sidecar() {
     let mut status = ModelDeploymentStatus::default();
-    pass(&mut status, sighting(restarted(1, ended(1, 137, "OOMKilled")), json!({})));
+    pass(&mut status, pod_state(restarted(1, ended(1, 137, "OOMKilled")), json!({})));
     // The third exit was not an OOM, and the fifth has yet to reach the pod's status.
     let report = reporting("a", &[("Host", 10), ("Host", 20), ("Host", 40), ("Host", 50)]);
-    let later = || sighting(restarted(4, ended(4, 137, "OOMKilled")), report.clone());
+    let later = || pod_state(restarted(4, ended(4, 137, "OOMKilled")), report.clone());
     assert_eq!([pass(&mut status, later()).len(), pass(&mut status, later()).len()], [2, 0]);
     let times: Vec<_> = status.oom.recent.iter().map(|oom| oom.time.clone().unwrap()).collect();
     assert_eq!(times, [10, 20, 40].map(|second| Time(at(second))));
@@ -105,7 +105,7 @@ fn a_device_oom_is_counted_once_for_each_run_of_the_sidecar() {
     let mut status = ModelDeploymentStatus::default();
     let (one, two) = ([("Device", 1)], [("Device", 1), ("Device", 2)]);
     let reports = [reporting("a", &one), Value::Null, reporting("a", &two), reporting("a", &one), reporting("b", &one)];
-    assert_eq!(reports.map(|report| pass(&mut status, sighting(json!({}), report)).len()), [1, 0, 1, 0, 1]);
+    assert_eq!(reports.map(|report| pass(&mut status, pod_state(json!({}), report)).len()), [1, 0, 1, 0, 1]);
     let first = &status.oom.recent[0];
     assert!((first.free_bytes, first.gpu) == (Some(9), Some(2)) && first.message.starts_with("GPU 2 of the pod"));
 }
@@ -114,15 +114,15 @@ fn a_device_oom_is_counted_once_for_each_run_of_the_sidecar() {
 fn an_eviction_is_not_also_a_kill_and_is_forgotten_in_time() {
     let mut evicted = engine(0, ended(1, 137, "Error"), json!({}));
     (evicted["phase"], evicted["reason"]) = ("Failed".into(), "Evicted".into());
-    let (mut status, seen) = (ModelDeploymentStatus::default(), || sighting(evicted.clone(), Value::Null));
+    let (mut status, seen) = (ModelDeploymentStatus::default(), || pod_state(evicted.clone(), Value::Null));
     assert_eq!([pass(&mut status, seen()), pass(&mut status, seen())], [vec![Kind::Eviction], vec![]]);
-    let (news, counted) = count(&status, &[seen()], at(4000));
-    assert!(news.is_empty() && counted.is_empty());
+    let (pending_events, counted) = count(&status, &[seen()], at(4000));
+    assert!(pending_events.is_empty() && counted.is_empty());
 }
 
 #[test]
 fn the_kill_that_ends_a_grace_period_is_not_counted() {
-    let mut seen = sighting(engine(1, ended(9, 137, "Error"), ended(1, 137, "Error")), Value::Null);
+    let mut seen = pod_state(engine(1, ended(9, 137, "Error"), ended(1, 137, "Error")), Value::Null);
     let metadata = &mut Arc::make_mut(&mut seen.pod).metadata;
     (metadata.deletion_timestamp, metadata.deletion_grace_period_seconds) = (Some(Time(at(90))), Some(30));
     assert_eq!(pass(&mut ModelDeploymentStatus::default(), seen), [Kind::Unknown]);

@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::children::ENGINE;
-use crate::fixtures::{at, model, object, ready, sighting};
-use crate::recover::room::Growth;
+use crate::fixtures::{at, model, object, pod_state, ready};
+use crate::recover::capacity::Growth;
 
 /// The second step down frees nothing, and nor does the last.
-fn room() -> Room {
-    Room {
+fn room() -> NodeCapacity {
+    NodeCapacity {
         engine: Some(Growth { first: Bytes::mib(800), most: Bytes::mib(1400) }),
         sidecar: Growth { first: Bytes::mib(200), most: Bytes::mib(300) },
         worker_at_step: [700, 650, 650, 500, 500].map(Bytes::mib).into(),
@@ -18,8 +18,8 @@ fn room() -> Room {
 }
 
 /// A pod that has been given all of `recovery`.
-fn tended(recovery: &Recovery) -> Sighting {
-    let mut seen = sighting(ready(), json!({}));
+fn tended(recovery: &Recovery) -> PodState {
+    let mut seen = pod_state(ready(), json!({}));
     let pod = Arc::make_mut(&mut seen.pod);
     pod.annotations_mut().insert(labels::STEP_DOWN.into(), recovery.steps_down.to_string());
     let container = |name, raised: Option<i64>, mib: i64| json!([{"name": name, "resources": {"limits": {"memory": raised.unwrap_or(mib << 20).to_string()}}}]);
@@ -31,11 +31,11 @@ fn tended(recovery: &Recovery) -> Sighting {
 }
 
 /// The action for a kill at `second`, which is seen a second later.
-fn kill(recovery: &mut Recovery, seen: &Sighting, container: &str, second: i64) -> String {
-    let mut news = [News::new(Kind::Host, seen, at(second), "Killed", "")];
-    news[0].incident.container = Some(container.into());
-    respond(recovery, &mut news, &[seen], room, at(second + 1));
-    news[0].incident.action.clone()
+fn kill(recovery: &mut Recovery, seen: &PodState, container: &str, second: i64) -> String {
+    let mut pending_events = [PendingEvent::new(Kind::Host, seen, at(second), "Killed", "")];
+    pending_events[0].incident.container = Some(container.into());
+    respond(recovery, &mut pending_events, &[seen], room, at(second + 1));
+    pending_events[0].incident.action.clone()
 }
 
 fn kills(recovery: &mut Recovery, container: &str, count: i64) -> Vec<String> {
@@ -108,7 +108,7 @@ fn only_an_edit_other_than_of_replicas_takes_the_remedies_back() {
 fn a_pod_beyond_repair_is_replaced_once_it_holds_nothing_and_only_so_often() {
     let mut recovery = Recovery::default();
     let mut look = |uid: &str, held: usize| {
-        let mut seen = sighting(json!({}), json!({"beyondRepair": "it faults", "heldRequests": held}));
+        let mut seen = pod_state(json!({}), json!({"beyondRepair": "it faults", "heldRequests": held}));
         Arc::make_mut(&mut seen.pod).metadata.uid = Some(uid.into());
         respond(&mut recovery, &mut [], &[&seen], room, at(0));
         (recovery.replaced.len(), exhausted(&recovery, &[&seen], at(0)).is_some())

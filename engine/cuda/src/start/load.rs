@@ -1,0 +1,120 @@
+//! Streams the weights to the device through two pinned buffers, so that reading and copying overlap.
+
+use plimsoll_checkpoint::{Tensor, Weights};
+use plimsoll_model::{Param, Place};
+use plimsoll_packed::{PANEL, Tile, Vector, int8, vectors};
+use plimsoll_plan::{Bytes, Dtype, Quantization, STAGING};
+use plimsoll_protocol::Progress;
+
+use crate::compile::Formats;
+use crate::driver::arena::Arena;
+use crate::driver::{Pinned, Stream};
+use crate::error::Result;
+use crate::start::convert::{convert_row, round_rows};
+use crate::step::batch::size;
+
+/// Weights that are rounded at a time. They fit the staging buffer as stored and as rounded, and mostly stay in cache.
+const ROUND_AT_ONCE: usize = 1 << 19;
+
+/// Puts the matrices in the arena in their `formats` unless they are in 4 bits, and the norms and biases in `f32`.
+pub(crate) fn load_weights(
+    stream: Stream,
+    arena: &Arena,
+    weights: &Weights,
+    formats: Formats,
+    on_progress: &mut dyn FnMut(Progress),
+) -> Result {
+    let pinned = [Pinned::new(stream, STAGING)?, Pinned::new(stream, STAGING)?];
+    let mut uploader = Uploader { arena, weights, pinned };
+    let mut progress = Progress { done_bytes: Bytes(0), total_bytes: weights.size() };
+    for tensor in weights.tensors() {
+        let Place { param: Param { role, copy }, first_row } = tensor.place;
+        match (tensor.group, formats.quantize.filter(|_| role.is_quantizable())) {
+            _ if role.is_vector() => stream.write(arena.row(role, copy, first_row), &weights.read_vector(tensor)?),
+            (Some(group), _) => uploader.send_packed(tensor, group),
+            (None, Some(Quantization::Int8)) => uploader.send_rounded(tensor, formats.activation),
+            (None, None) => uploader.send_rows(tensor, formats.activation),
+        }?;
+        progress.done_bytes = progress.done_bytes + tensor.size();
+        on_progress(progress);
+    }
+    stream.wait()
+}
+
+struct Uploader<'a> {
+    arena: &'a Arena,
+    weights: &'a Weights,
+    /// The one to fill, and the one that is being copied.
+    pinned: [Pinned; 2],
+}
+
+impl Uploader<'_> {
+    fn send_rows(&mut self, tensor: &Tensor, format: Dtype) -> Result {
+        let Place { param: Param { role, copy }, first_row } = tensor.place;
+        let stored_row = (tensor.dtype.size() * tensor.width).as_usize();
+        let device_row = (format.size() * self.arena.buffer(role).width).as_usize();
+        let rows_at_once = (STAGING.as_usize() / stored_row.max(device_row)).min(tensor.rows).max(1);
+        let is_ready = (tensor.dtype, stored_row) == (format, device_row);
+        // Of `f32`, to be aligned for any format.
+        let mut unconverted = vec![0f32; if is_ready { 0 } else { (rows_at_once * stored_row).div_ceil(4) }];
+        for first in (0..tensor.rows).step_by(rows_at_once) {
+            let rows = rows_at_once.min(tensor.rows - first);
+            let staged = &mut self.pinned[0].bytes()?[..rows * device_row];
+            if is_ready {
+                self.weights.read(tensor, first, staged)?;
+            } else {
+                let stored = &mut bytemuck::cast_slice_mut(&mut unconverted)[..rows * stored_row];
+                self.weights.read(tensor, first, stored)?;
+                let mut pairs = stored.chunks_exact(stored_row).zip(staged.chunks_exact_mut(device_row));
+                pairs.try_for_each(|(stored, staged)| convert_row(tensor, stored, format, staged))?;
+            }
+            self.pinned[0].upload(0..rows * device_row, self.arena.row(role, copy, first_row + first))?;
+            self.swap()?;
+        }
+        Ok(())
+    }
+
+    fn send_packed(&mut self, tensor: &Tensor, group: usize) -> Result {
+        for tile in tensor.tiles() {
+            let stride = vectors(tile.inputs.len(), group);
+            self.weights.read_tile(tensor, &tile, bytemuck::cast_slice_mut(self.pinned[0].bytes()?), stride)?;
+            self.send_panels(tensor.place, &tile, |inputs| vectors(inputs, group))?;
+        }
+        Ok(())
+    }
+
+    /// The weights will be unpacked to `format`, so they must fit it.
+    fn send_rounded(&mut self, tensor: &Tensor, format: Dtype) -> Result {
+        let inputs = tensor.width.next_multiple_of(int8::GROUP).min(ROUND_AT_ONCE / PANEL);
+        let outputs = ROUND_AT_ONCE / inputs / PANEL * PANEL;
+        let mut unrounded = vec![0f32; ROUND_AT_ONCE];
+        for tile in tensor.tiles_of(outputs, inputs) {
+            let part = tensor.part(tile.outputs.clone(), tile.inputs.clone());
+            let stored = &mut bytemuck::cast_slice_mut(&mut unrounded)[..part.size().as_usize()];
+            self.weights.read(&part, 0, stored)?;
+            round_rows(&part, stored, format, bytemuck::cast_slice_mut(self.pinned[0].bytes()?))?;
+            self.send_panels(tensor.place, &tile, int8::vectors)?;
+        }
+        Ok(())
+    }
+
+    /// Sends the panels of `tile`, which are staged end to end. `vectors` is what some inputs take of a panel.
+    fn send_panels(&mut self, place: Place, tile: &Tile, vectors: impl Fn(usize) -> usize) -> Result {
+        let Place { param: Param { role, copy }, first_row } = place;
+        let (panels, stride) = (tile.outputs.len().div_ceil(PANEL), vectors(tile.inputs.len()));
+        // Whole panels lie end to end on the device too.
+        let at_once = if stride == self.arena.buffer(role).width { panels } else { 1 };
+        let (skipped, run) = (size::<Vector>(vectors(tile.inputs.start)), size::<Vector>(stride).as_usize());
+        for panel in (0..panels).step_by(at_once) {
+            let to = self.arena.row(role, copy, first_row + tile.outputs.start + panel * PANEL) + skipped;
+            self.pinned[0].upload(panel * run..(panel + at_once) * run, to)?;
+        }
+        self.swap()
+    }
+
+    fn swap(&mut self) -> Result {
+        self.pinned[0].mark()?;
+        self.pinned.swap(0, 1);
+        Ok(())
+    }
+}

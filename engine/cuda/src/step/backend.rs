@@ -1,0 +1,159 @@
+//! Runs steps, one ahead of the host: in a steady decode, a step is one graph launch and one wait.
+
+use plimsoll_plan::BufferKind::{Alternatives, Sampled, StepInputs};
+use plimsoll_plan::{Bytes, MAX_TOP_LOGPROBS};
+use plimsoll_protocol::{DevicePhase, Failure, Reason, TokenId};
+use plimsoll_scheduler::{Backend, SampleOutput, Step};
+
+use crate::driver::arena::Arena;
+use crate::driver::{Graph, Pinned, Stream, free_memory};
+use crate::error::Result;
+use crate::parallel::ranks::Ranks;
+use crate::start::rank::Rank;
+use crate::step::batch::{Batcher, LaunchCounts};
+use crate::step::decoder::Decoder;
+use crate::step::records::Scored;
+use crate::tuning::variants::{Choices, Operation, Variant};
+
+type Top = [Scored; MAX_TOP_LOGPROBS];
+
+/// A step's own pinned memory: for its records on the way in, and then for its results.
+struct Mailbox {
+    pinned: Pinned,
+    /// Where the tokens and the alternatives go. The records come after them.
+    alternatives_at: usize,
+    records_at: usize,
+    has_alternatives: bool,
+}
+
+impl Mailbox {
+    fn new(stream: Stream, arena: &Arena) -> Result<Self> {
+        let [sampled, alternatives, records] =
+            [Sampled, Alternatives, StepInputs].map(|kind| arena.buffer(kind).size());
+        Ok(Self {
+            pinned: Pinned::new(stream, sampled + alternatives + records)?,
+            alternatives_at: sampled.as_usize(),
+            records_at: (sampled + alternatives).as_usize(),
+            has_alternatives: false,
+        })
+    }
+
+    fn send(&mut self, step: &Step, counts: LaunchCounts, batcher: &Batcher, arena: &Arena) -> Result {
+        let length = batcher.pack(step, counts, &mut self.pinned.bytes()?[self.records_at..]);
+        self.pinned.upload(self.records_at..self.records_at + length, arena.address(StepInputs))
+    }
+
+    /// Queues the copies of the results that `step` has asked for.
+    fn request(&mut self, step: &Step, arena: &Arena) -> Result {
+        if !step.sample_requests.is_empty() {
+            self.pinned.download(0..step.sample_requests.len() * size_of::<Scored>(), arena.address(Sampled))?;
+        }
+        let last = step
+            .sample_requests
+            .iter()
+            .rposition(|sample_request| sample_request.logprobs.is_some_and(|count| count > 0));
+        self.has_alternatives = last.is_some();
+        if let Some(last) = last {
+            let part = self.alternatives_at..self.alternatives_at + (last + 1) * size_of::<Top>();
+            self.pinned.download(part, arena.address(Alternatives))?;
+        }
+        self.pinned.mark()
+    }
+
+    /// Waits for the step to end.
+    fn receive(&mut self, outputs: &mut [SampleOutput]) -> Result {
+        let (sampled, alternatives) = self.pinned.bytes()?[..self.records_at].split_at(self.alternatives_at);
+        let (sampled, alternatives): (&[Scored], &[Top]) =
+            (bytemuck::cast_slice(sampled), bytemuck::cast_slice(alternatives));
+        for ((output, sampled), top) in outputs.iter_mut().zip(sampled).zip(alternatives) {
+            (output.token, output.logprob) = (TokenId::try_from(sampled.token).ok(), sampled.logprob);
+            if self.has_alternatives {
+                output.top = top.map(|scored| (scored.token as TokenId, scored.logprob));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// All of one GPU's part of the back end but its KV cache.
+pub(crate) struct Runner {
+    /// That of the step being queued, and that of the step in flight.
+    mailboxes: [Mailbox; 2],
+    /// By their number of sequences, smallest first.
+    graphs: Vec<(usize, Graph)>,
+    pub decoder: Decoder,
+    pub choices: Choices,
+    pub stream: Stream,
+}
+
+impl Runner {
+    pub(crate) fn new(stream: Stream, decoder: Decoder) -> Result<Self> {
+        let mailboxes = [Mailbox::new(stream, &decoder.arena)?, Mailbox::new(stream, &decoder.arena)?];
+        Ok(Self { mailboxes, graphs: Vec::new(), decoder, choices: Choices::default(), stream })
+    }
+
+    /// Adds a graph for decode steps of up to `sequences`, which must be more than any earlier one has.
+    pub(crate) fn capture(&mut self, sequences: usize) -> Result {
+        let Self { decoder, choices, .. } = self;
+        let counts = decoder.batcher.decoding(sequences);
+        let graph = self.stream.capture(|| decoder.enqueue(choices, counts, decoder.program().layers.len()))?;
+        self.graphs.push((sequences, graph));
+        Ok(())
+    }
+
+    /// Queues `step`, from a graph if one fits, or else through the first `layers` layers.
+    pub(crate) fn start(&mut self, step: &Step, layers: usize) -> Result {
+        let (mailbox, Decoder { arena, batcher, .. }) = (&mut self.mailboxes[0], &self.decoder);
+        let counts =
+            batcher.counts(step, self.choices.get(Operation::Prefill, step.tokens.len()) == Variant::WidePrefill);
+        if let Some((sequences, graph)) = self.graphs.iter().find(|(most, _)| counts.tiles == 0 && counts.rows <= *most)
+        {
+            mailbox.send(step, batcher.decoding(*sequences), batcher, arena)?;
+            graph.launch()?;
+        } else {
+            mailbox.send(step, counts, batcher, arena)?;
+            self.decoder.enqueue(&self.choices, counts, layers)?;
+        }
+        mailbox.request(step, arena)
+    }
+
+    /// Queues `step`, and waits for the first `sample_requests` outputs of the step before.
+    fn run(&mut self, step: &Step, sample_requests: usize) -> Result<Vec<SampleOutput>> {
+        if !step.tokens.is_empty() {
+            self.start(step, self.decoder.program().layers.len())?;
+        }
+        self.mailboxes.swap(0, 1);
+        let mut outputs = vec![SampleOutput::default(); sample_requests];
+        self.mailboxes[0].receive(&mut outputs).map(|()| outputs)
+    }
+}
+
+pub(crate) struct CudaBackend {
+    pub ranks: Ranks<Rank>,
+}
+
+impl Backend for CudaBackend {
+    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
+        // A copy, since this returns at one rank's failure while the others may still be reading it.
+        let (step, sample_requests) = (step.clone(), outputs.len());
+        let all = self.ranks.each(DevicePhase::Running, move |rank| rank.runner.run(&step, sample_requests))?;
+        outputs.copy_from_slice(&all[0]);
+        // Each has fed its own tokens to the next step, so one that differs would spoil every answer unseen.
+        let differs = |own: &Vec<SampleOutput>| own.iter().zip(&all[0]).any(|(own, first)| own.token != first.token);
+        match all.iter().position(differs) {
+            None => Ok(()),
+            Some(rank) => {
+                let problem = format!("GPU 0 and GPU {rank} drew different tokens from the same logits");
+                Err(Failure::new(Reason::DeviceFault, problem))
+            }
+        }
+    }
+
+    fn runs_ahead(&self) -> bool {
+        true
+    }
+
+    fn free_device_memory(&mut self) -> Result<Option<Bytes>, Failure> {
+        Ok(self.ranks.each(DevicePhase::Running, |_| free_memory())?.into_iter().min())
+    }
+}

@@ -1,0 +1,242 @@
+//! Packs a step into the records that the kernels read, so that one copy takes it to the device.
+
+use std::iter::{repeat, successors};
+
+use bytemuck::Pod;
+use plimsoll_model::Heads;
+use plimsoll_plan::{Bytes, Tokens};
+use plimsoll_scheduler::{Chunk, Mask, SampleRequest, Step, TokenSource};
+
+use crate::step::records::{self, Addition, Decode, NONE, Row, Tile};
+use crate::step::splits::Splitter;
+
+/// Rounds `rows` up, to at most `most`, so that a few graphs and matrix shapes serve every step.
+/// Padding is nearly free while a GEMM is bound by reading its weights. Past that, it adds at most an eighth.
+pub(crate) fn bucket(rows: usize, most: usize) -> usize {
+    let ceiling = rows.next_power_of_two();
+    let multiple = match rows {
+        ..=8 => ceiling,
+        9..=256 => (ceiling / 8).max(8),
+        _ => ceiling / 16,
+    };
+    rows.next_multiple_of(multiple).min(most)
+}
+
+/// Every result of [`bucket`], smallest first.
+pub(crate) fn buckets(most: usize) -> impl Iterator<Item = usize> {
+    successors(Some(1), move |&rows| (rows < most).then(|| bucket(rows + 1, most)))
+}
+
+/// How many records of each kind a step has. That settles every launch and its arguments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LaunchCounts {
+    pub rows: usize,
+    pub sample_requests: usize,
+    pub tiles: usize,
+    /// Whether the tiles are for the wide prefill kernel.
+    pub is_wide: bool,
+    /// The splits of all the sequences that decode, and some that are idle.
+    pub decodes: usize,
+}
+
+/// Where each kind of record starts. The rows come first.
+pub(crate) struct Offsets {
+    pub sample_requests: Bytes,
+    pub tiles: Bytes,
+    pub decodes: Bytes,
+    pub blocks: Bytes,
+}
+
+impl LaunchCounts {
+    pub(crate) fn offsets(&self) -> Offsets {
+        let sample_requests = size::<Row>(self.rows);
+        let tiles = sample_requests + size::<records::SampleRequest>(self.sample_requests);
+        let decodes = tiles + size::<Tile>(self.tiles);
+        Offsets { sample_requests, tiles, decodes, blocks: decodes + size::<Decode>(self.decodes) }
+    }
+}
+
+/// The queries that a thread block of prefill attention takes.
+pub(crate) fn tile_queries(is_wide: bool) -> usize {
+    if is_wide { 128 } else { 64 }
+}
+
+/// What the records depend on besides the step.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Batcher {
+    /// The query heads to a KV head.
+    pub group: usize,
+    /// The longest of any layer.
+    pub window: Tokens,
+    pub splitter: Splitter,
+}
+
+impl Batcher {
+    pub(crate) fn new(heads: Heads, window: Tokens, multiprocessors: usize) -> Self {
+        Self { group: heads.group(), window, splitter: Splitter::new(heads, multiprocessors) }
+    }
+
+    pub(crate) fn counts(&self, step: &Step, is_wide: bool) -> LaunchCounts {
+        let (tiles, decodes) = (tiles(step, self.group, is_wide).count(), self.splitter.slots(decodes(step).count()));
+        LaunchCounts { rows: step.tokens.len(), sample_requests: step.sample_requests.len(), tiles, is_wide, decodes }
+    }
+
+    /// The work of a graph, which can run any step of up to `sequences` single rows.
+    pub(crate) fn decoding(&self, sequences: usize) -> LaunchCounts {
+        LaunchCounts {
+            rows: sequences,
+            sample_requests: sequences,
+            tiles: 0,
+            is_wide: false,
+            decodes: self.splitter.slots(sequences),
+        }
+    }
+
+    /// Writes `step`, and idle records where it has fewer than `counts`. Returns how many bytes that took.
+    pub(crate) fn pack(&self, step: &Step, counts: LaunchCounts, bytes: &mut [u8]) -> usize {
+        let mut rest = &mut *bytes;
+        let idle_row = Row { position: NONE, ..Row::default() };
+        let packed_rows = put(&mut rest, counts.rows, rows(step).chain(repeat(idle_row)));
+        step.carried.iter().for_each(|carried| packed_rows[carried.row].token = !(carried.sample_request as i32));
+        let idle_sample_request = records::SampleRequest { row: NONE, ..records::SampleRequest::default() };
+        let sample_requests = put(
+            &mut rest,
+            counts.sample_requests,
+            step.sample_requests.iter().map(sample_request).chain(repeat(idle_sample_request)),
+        );
+        put(&mut rest, counts.tiles, tiles(step, self.group, counts.is_wide));
+        let splits = self.splitter.split(decodes(step), self.window, counts.decodes);
+        put(&mut rest, counts.decodes, splits.chain(repeat(Decode { row: NONE, ..Decode::default() })));
+        put(&mut rest, step.blocks.len(), step.blocks.iter().copied());
+        put_logits_processor(&mut rest, step, sample_requests);
+        let unused = rest.len();
+        bytes.len() - unused
+    }
+}
+
+/// The size of `count` records.
+pub(crate) fn size<T>(count: usize) -> Bytes {
+    Bytes(size_of::<T>() as u64) * count
+}
+
+fn put<'a, T: Pod>(rest: &mut &'a mut [u8], count: usize, records: impl Iterator<Item = T>) -> &'a mut [T] {
+    let bytes = rest.split_off_mut(..count * size_of::<T>()).expect("the layout has room for the largest step");
+    let places = bytemuck::cast_slice_mut(bytes);
+    places.iter_mut().zip(records).for_each(|(place, record)| *place = record);
+    places
+}
+
+/// It follows the block tables, where the sampler finds it with no argument that a graph would freeze.
+fn put_logits_processor(rest: &mut &mut [u8], step: &Step, sample_requests: &mut [records::SampleRequest]) {
+    let end = step.blocks.len() + rest.len() / size_of::<u32>();
+    let next_word = |rest: &[u8]| (end - rest.len() / size_of::<u32>()) as i32;
+    for logits_processor in &step.logits_processors {
+        let row = step.sample_requests[logits_processor.sample_request].row;
+        if step.drafted > 0 && row > step.locate(row).0.rows.start {
+            // The layout has room for one logits processor of each sequence, which the rows of its draft share.
+            let records::SampleRequest { additions, addition_count, .. } =
+                sample_requests[logits_processor.sample_request - 1];
+            sample_requests[logits_processor.sample_request] = records::SampleRequest {
+                additions,
+                addition_count,
+                ..sample_requests[logits_processor.sample_request]
+            };
+            continue;
+        }
+        let sample_request = &mut sample_requests[logits_processor.sample_request];
+        let additions = logits_processor.additions().map(|(token, value)| Addition { token, value });
+        sample_request.additions = next_word(rest);
+        sample_request.addition_count = put(rest, additions.clone().count(), additions).len() as i32;
+        if let Some(Mask(words)) = &logits_processor.mask {
+            sample_request.mask = next_word(rest);
+            put(rest, words.len(), words.iter().copied());
+        }
+    }
+}
+
+fn tables(chunk: &Chunk) -> [i32; 2] {
+    chunk.tables.each_ref().map(|table| table.start as i32)
+}
+
+fn rows(step: &Step) -> impl Iterator<Item = Row> {
+    step.chunks.iter().flat_map(|chunk| {
+        let tokens = step.tokens[chunk.rows.clone()].iter().zip(chunk.position as i32..);
+        tokens.map(move |(&token, position)| Row { token: token as i32, position, tables: tables(chunk) })
+    })
+}
+
+/// Each row of a draft attends as a sequence of its own would, so that the graphs of decode steps serve it too.
+fn is_decode(step: &Step, chunk: &Chunk) -> bool {
+    chunk.rows.len() == 1 + step.draft(chunk).len()
+}
+
+/// Not yet split.
+fn decodes(step: &Step) -> impl Iterator<Item = Decode> + Clone {
+    step.chunks.iter().filter(|chunk| is_decode(step, chunk)).flat_map(|chunk| {
+        (0..chunk.rows.len()).map(|index| Decode {
+            row: (chunk.rows.start + index) as i32,
+            position: (chunk.position + index) as i32,
+            tables: tables(chunk),
+            fresh: index as i32 + 1,
+            ..Decode::default()
+        })
+    })
+}
+
+/// A chunk's last tile has the most keys, so it starts first.
+fn tiles(step: &Step, group: usize, is_wide: bool) -> impl Iterator<Item = Tile> {
+    step.chunks.iter().filter(|chunk| !is_decode(step, chunk)).flat_map(move |chunk| {
+        let (queries, at_once) = (chunk.rows.len() * group, tile_queries(is_wide));
+        (0..queries).step_by(at_once).rev().map(move |first| Tile {
+            first_row: chunk.rows.start as i32,
+            first_position: chunk.position as i32,
+            tables: tables(chunk),
+            first_query: first as i32,
+            last_query: (queries.min(first + at_once) - 1) as i32,
+            padding: [0; 2],
+        })
+    })
+}
+
+fn sample_request(sample_request: &SampleRequest) -> records::SampleRequest {
+    let alternatives = sample_request.logprobs.map_or(NONE, |count| count as i32);
+    let common = records::SampleRequest {
+        row: sample_request.row as i32,
+        alternatives,
+        mask: NONE,
+        ..records::SampleRequest::default()
+    };
+    match sample_request.choice {
+        TokenSource::Given(token) => records::SampleRequest { given: token as i32, ..common },
+        TokenSource::Sample { sampling, uniform, prompt_length } => records::SampleRequest {
+            given: NONE,
+            prompt_length: prompt_length as i32,
+            uniform: (uniform * (1u128 << 64) as f64) as u64,
+            inverse_temperature: if sampling.is_greedy() { 0.0 } else { sampling.temperature.recip() },
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            min_p: sampling.min_p,
+            repetition: sampling.penalties.repetition,
+            frequency: sampling.penalties.frequency,
+            presence: sampling.penalties.presence,
+            ..common
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_row_count_has_a_bucket_near_it_and_buckets_are_few() {
+        for most in [1, 3, 100, 256, 2047, 1 << 17] {
+            let all: Vec<usize> = buckets(most).collect();
+            assert!(all.len() < 100 && all.last() == Some(&most), "{all:?}");
+            for (rows, padded) in (1..=most).map(|rows| (rows, bucket(rows, most))) {
+                assert!(all.binary_search(&padded).is_ok() && padded >= rows);
+                assert!(padded - rows <= (rows / 8).max(31), "{rows} rows are padded to {padded}");
+            }
+        }
+    }
+}

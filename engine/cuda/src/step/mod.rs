@@ -1,0 +1,10 @@
+//! One step: from its records, through the launches of its operations, to its results.
+
+pub(crate) mod backend;
+pub(crate) mod batch;
+pub(crate) mod decoder;
+pub(crate) mod experts;
+pub(crate) mod launch;
+pub(crate) mod projection;
+pub(crate) mod records;
+pub(crate) mod splits;

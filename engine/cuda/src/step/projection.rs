@@ -1,0 +1,145 @@
+//! The decoder's GEMMs: their buffers, their shapes, and how each variant runs one.
+
+use std::collections::BTreeMap;
+
+use plimsoll_model::{Linear, Program, Projection, Role, Value};
+use plimsoll_plan::{BufferKind, UNPACKED_ROWS};
+
+use crate::error::Result;
+use crate::gemm::{Epilogue, Gemm, Groups, Operands, WeightFormat};
+use crate::step::batch::{bucket, buckets};
+use crate::step::decoder::Decoder;
+use crate::step::launch::Launcher;
+use crate::tuning::variants::Variant;
+
+/// What all the GEMMs of one projection work on.
+#[derive(Clone, Copy)]
+pub(crate) struct GemmBuffers {
+    pub weights: Role,
+    pub input: BufferKind,
+    pub output: BufferKind,
+    pub epilogue: Epilogue,
+    /// For a grouped GEMM, how many experts its weights have.
+    pub experts: Option<usize>,
+}
+
+pub(crate) fn gemms_of(program: &Program) -> BTreeMap<Projection, GemmBuffers> {
+    let plain = program.linears().map(|&Linear { projection, weights, input, output, epilogue, .. }| {
+        let epilogue = match epilogue {
+            plimsoll_model::Epilogue::Store if output.is_f32() => Epilogue::StoreF32,
+            plimsoll_model::Epilogue::Store => Epilogue::Store,
+            plimsoll_model::Epilogue::Accumulate => Epilogue::Accumulate,
+            plimsoll_model::Epilogue::Gate => Epilogue::Swiglu,
+        };
+        let (input, output) = (input.into(), output.into());
+        (projection, GemmBuffers { weights: weights.role, input, output, epilogue, experts: None })
+    });
+    let grouped = program.experts().take(1).flat_map(|experts| {
+        use BufferKind::{ExpertHidden, ExpertOutput};
+        let of = |weights, input, output, epilogue| GemmBuffers {
+            weights,
+            input,
+            output,
+            epilogue,
+            experts: Some(experts.count),
+        };
+        [
+            (Projection::ExpertGateUp, of(experts.gate_up.role, Value::Normed.into(), ExpertHidden, Epilogue::Swiglu)),
+            (Projection::ExpertDown, of(experts.down.role, ExpertHidden, ExpertOutput, Epilogue::StoreF32)),
+        ]
+    });
+    plain.chain(grouped).collect()
+}
+
+impl Decoder {
+    /// Those that are not grouped.
+    pub(crate) fn projections(&self) -> impl Iterator<Item = Projection> {
+        self.gemms.iter().filter(|(_, buffers)| buffers.experts.is_none()).map(|(projection, _)| *projection)
+    }
+
+    pub(crate) fn weight_format(&self, projection: Projection) -> WeightFormat {
+        if self.gemms[&projection].weights.is_quantizable() { self.kernels.tiled.weights } else { WeightFormat::Dense }
+    }
+
+    pub(crate) fn most_rows(&self, projection: Projection) -> usize {
+        self.arena.buffer(self.gemms[&projection].output).rows
+    }
+
+    /// If it is grouped, that of one expert.
+    pub(crate) fn gemm(&self, projection: Projection, rows: usize) -> Gemm {
+        let GemmBuffers { weights, input, output, epilogue, experts } = self.gemms[&projection];
+        let (input_pitch, outputs) =
+            (self.arena.buffer(input).width, self.arena.buffer(weights).rows / experts.unwrap_or(1));
+        // SwiGLU leaves its result in the first half of each row.
+        let inputs = if input == Value::GateUp.into() { input_pitch / 2 } else { input_pitch };
+        // A shard's logits are narrower than their buffer.
+        Gemm {
+            rows,
+            inputs,
+            outputs,
+            input_pitch,
+            output_pitch: outputs.min(self.arena.buffer(output).width),
+            epilogue,
+        }
+    }
+
+    /// With one `copy` of the weights.
+    pub(crate) fn operands(&self, projection: Projection, copy: usize) -> Operands {
+        let (GemmBuffers { weights, input, output, .. }, arena) = (self.gemms[&projection], &self.arena);
+        Operands { weights: arena.copy(weights, copy), input: arena.address(input), output: arena.address(output) }
+    }
+
+    /// What cuBLASLt does of a GEMM, each with its first output: all at once, or what the tile holds unpacked.
+    /// The rows that fill up a bucket hold whatever was there before. They affect no other row.
+    pub(crate) fn parts(&self, projection: Projection, rows: usize) -> impl Iterator<Item = (usize, Gemm)> + use<> {
+        let whole = self.gemm(projection, bucket(rows, self.most_rows(projection)));
+        let at_once = match self.weight_format(projection).is_quantized() {
+            true => self.arena.buffer(BufferKind::Unpacked).width / whole.inputs / UNPACKED_ROWS * UNPACKED_ROWS,
+            false => whole.outputs,
+        };
+        let part = move |first| (first, Gemm { outputs: at_once.min(whole.outputs - first), ..whole });
+        (0..whole.outputs).step_by(at_once).map(part)
+    }
+
+    /// Finds cuBLASLt's algorithms for every GEMM that a step can have.
+    pub(crate) fn prepare_gemms(&mut self) -> Result {
+        for projection in self.projections().collect::<Vec<_>>() {
+            for rows in buckets(self.most_rows(projection)) {
+                self.parts(projection, rows).try_for_each(|(_, part)| self.blas.prepare(part))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn project(
+        &self,
+        launch: &Launcher,
+        projection: Projection,
+        variant: Variant,
+        copy: usize,
+        rows: usize,
+    ) -> Result {
+        let (Self { arena, blas, .. }, tiled) = (self, &self.kernels.tiled);
+        let (GemmBuffers { weights, output, epilogue, .. }, whole) =
+            (self.gemms[&projection], self.operands(projection, copy));
+        if let Variant::Tiled(tiling, splits) = variant {
+            return tiled.multiply(
+                launch.queue,
+                arena,
+                self.gemm(projection, rows),
+                (tiling, splits),
+                whole,
+                Groups::NONE,
+            );
+        }
+        for (first, part) in self.parts(projection, rows) {
+            let mut operands = Operands { output: whole.output + arena.buffer(output).value_size * first, ..whole };
+            if self.weight_format(projection).is_quantized() {
+                operands.weights = arena.address(BufferKind::Unpacked);
+                tiled.unpack(launch.queue, part, arena.row(weights, copy, first), operands.weights)?;
+            }
+            blas.multiply(part, variant.algorithm(), operands)?;
+        }
+        if epilogue == Epilogue::Swiglu { launch.swiglu(rows) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,239 @@
+//! The operations of a step, the ways in which each can be done, and the table of those that serve.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::iter::successors;
+
+use plimsoll_model::{Projection, Value};
+use plimsoll_plan::Bytes;
+use plimsoll_protocol::{KernelChoice, KernelReport};
+
+use crate::gemm::{TiledKernels, Tiling};
+use crate::step::batch::{buckets, tile_queries};
+use crate::step::decoder::Decoder;
+
+/// Up to here a step is short enough for its launches and its weights' bytes to matter.
+const SMALL_STEP_ROWS: usize = 512;
+/// Two blocks of the wide prefill kernel fit in this much shared memory. One alone would leave the tensor cores waiting.
+const SHARED_FOR_WIDE_PREFILL: Bytes = Bytes::kib(140);
+
+/// A part of a step that is timed and tested by itself. Each may rely on those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Operation {
+    /// The embedding, with the first norm.
+    Embed,
+    /// RMSNorm.
+    Norm,
+    /// RoPE, and the write to the KV cache.
+    Rope,
+    /// SwiGLU, where the GEMM does not do it.
+    Swiglu,
+    /// The sampler.
+    Sample,
+    /// RoPE and attention, for a step in which every sequence decodes.
+    Decode,
+    /// RoPE and attention, for prompts.
+    Prefill,
+    /// A GEMM, with its epilogue.
+    Gemm(Projection),
+    /// A mixture of experts, from the routing to the weighted sum.
+    Experts,
+    /// How the kernels of a step follow each other.
+    Launch,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Embed => "embed",
+            Self::Norm => "norm",
+            Self::Rope => "rope",
+            Self::Swiglu => "swiglu",
+            Self::Sample => "sample",
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+            Self::Gemm(projection) => return projection.fmt(f),
+            Self::Experts => "experts",
+            Self::Launch => "launch",
+        })
+    }
+}
+
+/// One way to do an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Variant {
+    /// The simplest, which the others give way to. For a GEMM, that is cuBLASLt's first algorithm.
+    Plain,
+    /// A later algorithm of cuBLASLt, by its index.
+    Cublaslt(usize),
+    /// Our own GEMM, with its inputs in this many splits.
+    Tiled(Tiling, usize),
+    /// Prefill with 32 queries a warp.
+    WidePrefill,
+    /// Decode attention that does RoPE itself.
+    FusedRope,
+    /// Programmatic dependent launch.
+    Programmatic,
+}
+
+impl Variant {
+    /// The index of cuBLASLt's algorithm.
+    pub(crate) fn algorithm(self) -> usize {
+        if let Self::Cublaslt(index) = self { index } else { 0 }
+    }
+}
+
+impl Decoder {
+    /// Those that its program has.
+    pub(crate) fn operations(&self) -> Vec<Operation> {
+        use Operation::*;
+        let (gate, experts) = (self.arena.has(Value::GateUp).then_some(Swiglu), self.kernels.experts.as_ref());
+        let others = [Embed, Norm, Rope].into_iter().chain(gate).chain([Sample, Decode, Prefill]);
+        others.chain(self.projections().map(Gemm)).chain(experts.map(|_| Experts)).chain([Launch]).collect()
+    }
+
+    /// The numbers of rows for which `operation` has a choice of its own. It serves fewer rows too.
+    pub(crate) fn row_counts(&self, operation: Operation) -> Vec<usize> {
+        let step = self.arena.buffer(Value::Residual).rows;
+        let growing = |first: usize, factor, most: usize| {
+            successors(Some(first.min(most)), |&rows| (rows < most).then(|| most.min(rows * factor))).collect()
+        };
+        match operation {
+            Operation::Gemm(projection) => buckets(self.most_rows(projection)).collect(),
+            Operation::Prefill => growing(64, 2, step),
+            Operation::Experts => growing(8, 4, step),
+            Operation::Decode | Operation::Launch => growing(8, 8, step.min(SMALL_STEP_ROWS)),
+            Operation::Embed | Operation::Norm | Operation::Rope | Operation::Swiglu | Operation::Sample => vec![step],
+        }
+    }
+
+    /// The variants that may serve `rows`. The first is likely to be fastest, and serves unless it has been timed.
+    pub(crate) fn candidates(&self, operation: Operation, rows: usize) -> Vec<Variant> {
+        let gpu = &self.kernels.gpu;
+        match operation {
+            Operation::Gemm(projection) => self.gemm_candidates(projection, rows),
+            Operation::Prefill if self.kernels.attend_prefill_wide.is_some() => {
+                let fills_card = rows * self.heads().heads >= gpu.multiprocessors() * tile_queries(true);
+                match fills_card && gpu.card().capability.shared_memory() >= SHARED_FOR_WIDE_PREFILL {
+                    true => vec![Variant::WidePrefill, Variant::Plain],
+                    false => vec![Variant::Plain, Variant::WidePrefill],
+                }
+            }
+            Operation::Experts => {
+                self.program().experts().take(1).flat_map(|it| self.expert_candidates(it, rows)).collect()
+            }
+            Operation::Decode => vec![Variant::FusedRope, Variant::Plain],
+            // NCCL's kernels and the copies between them would break the chain.
+            Operation::Launch if gpu.has_programmatic_launch() && self.peers.is_none() => {
+                vec![Variant::Programmatic, Variant::Plain]
+            }
+            _ => vec![Variant::Plain],
+        }
+    }
+
+    fn gemm_candidates(&self, projection: Projection, rows: usize) -> Vec<Variant> {
+        let algorithms = self.parts(projection, rows).map(|(_, part)| self.blas.algorithms(part)).max().unwrap_or(1);
+        let library: Vec<_> = [Variant::Plain].into_iter().chain((1..algorithms).map(Variant::Cublaslt)).collect();
+        let (is_quantized, is_small) = (self.weight_format(projection).is_quantized(), rows <= SMALL_STEP_ROWS);
+        if !self.gemms[&projection].weights.is_quantizable() || !is_quantized && !is_small {
+            return library;
+        }
+        let tiled = self.tiled_candidates(projection, rows);
+        let reads_weights_once = self.kernels.tiled.tilings(false).any(|tiling| tiling.rows >= rows);
+        if is_quantized && is_small {
+            // Unpacking moves nine times the bytes of 4-bit weights.
+            tiled
+        } else if projection == Projection::GateUp && reads_weights_once {
+            // Only here does it save a launch.
+            [tiled, library].concat()
+        } else {
+            [library, tiled].concat()
+        }
+    }
+
+    /// The smallest tile that covers the rows, and the two before it, which make more thread blocks.
+    fn tiled_candidates(&self, projection: Projection, rows: usize) -> Vec<Variant> {
+        let (gemm, tilings) = (self.gemm(projection, rows), self.kernels.tiled.tilings(false).collect::<Vec<_>>());
+        let covering = tilings.iter().position(|tiling| tiling.rows >= rows).unwrap_or(tilings.len() - 1);
+        let mut candidates = Vec::new();
+        for &tiling in tilings[..=covering].iter().rev().take(if rows <= SMALL_STEP_ROWS { 3 } else { 1 }) {
+            for splits in tiling.splits(gemm, self.kernels.gpu.multiprocessors()) {
+                let variant = Variant::Tiled(tiling, TiledKernels::fitting_splits(&self.arena, gemm, tiling, splits));
+                if !candidates.contains(&variant) {
+                    candidates.push(variant);
+                }
+            }
+        }
+        candidates
+    }
+
+    /// Keeps the kernel of `variant` from serving anywhere, with a warning.
+    pub(crate) fn rule_out(&self, report: &mut KernelReport, operation: Operation, variant: Variant, problem: &str) {
+        let [name, plain] = [variant, Variant::Plain].map(|variant| self.name(operation, variant));
+        let warning = format!("{name} failed on {}, so {plain} serves: {problem}", self.kernels.gpu);
+        tracing::warn!("{warning}");
+        report.warnings.push(warning);
+        report.failed.insert(self.kernel(operation, variant));
+    }
+
+    /// The name of the kernel or the algorithm that `variant` runs.
+    pub(crate) fn kernel(&self, operation: Operation, variant: Variant) -> String {
+        if let Variant::Tiled(tiling, _) = variant { tiling.to_string() } else { self.name(operation, variant) }
+    }
+
+    /// The same, with its splits.
+    pub(crate) fn name(&self, operation: Operation, variant: Variant) -> String {
+        match (variant, operation) {
+            (Variant::Tiled(tiling, 1), _) => tiling.to_string(),
+            (Variant::Tiled(tiling, splits), _) => format!("{tiling}_split_{splits}"),
+            (_, Operation::Gemm(projection)) => {
+                let unpack = if self.weight_format(projection).is_quantized() { "unpack+" } else { "" };
+                format!("{unpack}cublaslt_{}", variant.algorithm() + 1)
+            }
+            (_, Operation::Experts) => self.expert_tiling(variant).to_string(),
+            (_, Operation::Embed) => "embed".into(),
+            (_, Operation::Norm) => "rms_norm".into(),
+            (_, Operation::Rope) => "rotate_and_cache".into(),
+            (_, Operation::Swiglu) => "swiglu".into(),
+            (_, Operation::Sample) => "sample".into(),
+            (Variant::Plain, Operation::Prefill) => "attend_prefill".into(),
+            (_, Operation::Prefill) => "attend_prefill_wide".into(),
+            (Variant::Plain, Operation::Decode) => "attend_decode".into(),
+            (_, Operation::Decode) => "attend_decode_rope".into(),
+            (Variant::Plain, Operation::Launch) => "serial".into(),
+            (_, Operation::Launch) => "programmatic".into(),
+        }
+    }
+}
+
+/// The variant that serves each operation, by the most rows that it serves.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Choices(pub BTreeMap<(Operation, usize), Variant>);
+
+impl Choices {
+    /// What `choose` takes from each list of candidates.
+    pub(crate) fn new(decoder: &Decoder, choose: impl Fn(Vec<Variant>) -> Variant) -> Self {
+        let keys = decoder
+            .operations()
+            .into_iter()
+            .flat_map(|it| decoder.row_counts(it).into_iter().map(move |rows| (it, rows)));
+        Self(keys.map(|(operation, rows)| ((operation, rows), choose(decoder.candidates(operation, rows)))).collect())
+    }
+
+    pub(crate) fn get(&self, operation: Operation, rows: usize) -> Variant {
+        let next = self.0.range((operation, rows)..=(operation, usize::MAX)).next();
+        next.map_or(Variant::Plain, |(_, variant)| *variant)
+    }
+
+    /// For the report, with neighbours that are alike as one.
+    pub(crate) fn describe(&self, decoder: &Decoder) -> Vec<KernelChoice> {
+        let describe = |(&(operation, max_rows), &variant): (&(Operation, usize), _)| KernelChoice {
+            operation: operation.to_string(),
+            max_rows,
+            variant: decoder.name(operation, variant),
+        };
+        let all: Vec<KernelChoice> = self.0.iter().map(describe).collect();
+        let runs = all.chunk_by(|one, next| (&one.operation, &one.variant) == (&next.operation, &next.variant));
+        runs.filter_map(<[_]>::last).cloned().collect()
+    }
+}

@@ -1,0 +1,5 @@
+//! What the operator reads. It crosses releases.
+
+pub(crate) mod inspection;
+pub(crate) mod kernels;
+pub(crate) mod report;

@@ -1,0 +1,192 @@
+//! Checks what the definition's rules cannot, and parses the spec once for all the later steps.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use plimsoll_api::{ApiKeys, Gpu, KvDtype, ModelDeploymentSpec};
+use plimsoll_plan::{Bytes, Device, Dtype, GpuType, Quantization, Sizing, Tokens};
+use plimsoll_protocol::HubModel;
+
+use crate::children::platform::Platform;
+use crate::children::{CACHE_PATH, CLAIM_PATH, KEYS_FOLDER, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX};
+use crate::resource::model::ModelResource;
+use crate::status::cause::{Cause, Reason};
+
+/// A resource whose spec can be acted on.
+#[derive(Debug)]
+pub(crate) struct Valid<'a> {
+    pub model: &'a ModelResource,
+    pub spec: &'a ModelDeploymentSpec,
+    pub source: Source,
+    /// The user's own settings, and nothing fitted.
+    pub sizing: Sizing,
+    pub memory: Given,
+    pub disk: Given,
+    pub grow_to: Option<Bytes>,
+    /// The kind of cluster that its children are for.
+    pub platform: Platform,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Hub(HubModel),
+    Claim { name: String, path: String },
+}
+
+/// What `spec.resources` says of one resource.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Given {
+    pub request: Option<Bytes>,
+    pub limit: Option<Bytes>,
+}
+
+pub(crate) fn validate(model: &ModelResource) -> Result<Valid<'_>, Cause> {
+    let spec = model.spec.as_ref().map_err(|error| invalid(format!("This release cannot read {error}")))?;
+    check_reserved_names(spec)?;
+    Ok(Valid {
+        model,
+        spec,
+        source: source(&spec.model.uri)?,
+        sizing: sizing(spec)?,
+        memory: given(spec, "memory")?,
+        disk: given(spec, "ephemeral-storage")?,
+        grow_to: size("spec.memory.growTo", spec.memory.as_ref().and_then(|memory| memory.grow_to.as_ref()))?,
+        platform: Platform::default(),
+    })
+}
+
+impl Valid<'_> {
+    pub fn served_names(&self) -> Vec<String> {
+        match (&self.spec.served_names, &self.source) {
+            (Some(names), _) => names.clone(),
+            (None, Source::Hub(model)) => vec![self.model.name().into(), model.id().into()],
+            (None, Source::Claim { .. }) => vec![self.model.name().into()],
+        }
+    }
+}
+
+fn invalid(message: String) -> Cause {
+    Cause::new(Reason::InvalidSpec, message)
+}
+
+fn source(uri: &str) -> Result<Source, Cause> {
+    let Some(location) = uri.strip_prefix("pvc://") else {
+        return uri.parse().map(Source::Hub).map_err(|error| invalid(format!("spec.model.uri: {error}")));
+    };
+    let (name, path) = location.split_once('/').unwrap_or((location, ""));
+    let folders: Vec<&str> = path.split('/').filter(|folder| !folder.is_empty()).collect();
+    if name.is_empty() || folders.contains(&"..") {
+        return Err(invalid(format!("spec.model.uri is {uri:?}, but must be pvc://claim/path, with no '..'")));
+    }
+    Ok(Source::Claim { name: name.into(), path: folders.join("/") })
+}
+
+fn sizing(spec: &ModelDeploymentSpec) -> Result<Sizing, Cause> {
+    let limits = &spec.limits;
+    let kv_dtype = match limits.kv_dtype {
+        None | Some(KvDtype::Auto) => None,
+        Some(KvDtype::F16) => Some(Dtype::F16),
+        Some(KvDtype::Bf16) => Some(Dtype::Bf16),
+        Some(KvDtype::F32) => Some(Dtype::F32),
+        Some(KvDtype::Fp8) => Some(Dtype::Fp8),
+    };
+    // The planner refuses a zero by name.
+    let count = |count: i32| usize::try_from(count).unwrap_or(0);
+    let tokens = |given: Option<i32>| given.map(count).map(Tokens);
+    let gpu = spec.gpu.as_ref();
+    Ok(Sizing {
+        device: if gpu.is_some() { Device::Cuda } else { Device::Cpu },
+        gpus: gpu.map(|gpu| count(gpu.count)),
+        gpu_type: gpu.map(gpu_type).transpose()?.flatten(),
+        device_memory: size("spec.gpu.memory", gpu.and_then(|gpu| gpu.memory.as_ref()))?,
+        host_memory: None,
+        threads: limits.threads.map(count),
+        max_context: tokens(limits.max_context),
+        max_sequences: limits.max_sequences.map(count),
+        max_step_tokens: tokens(limits.max_step_tokens),
+        kv_tokens: tokens(limits.kv_tokens),
+        kv_dtype,
+        quantize: limits.quantize.map(|plimsoll_api::Quantization::Int8| Quantization::Int8),
+        draft_tokens: tokens(limits.draft_tokens),
+    })
+}
+
+/// A card need not be known if its memory is given.
+fn gpu_type(gpu: &Gpu) -> Result<Option<GpuType>, Cause> {
+    match gpu.type_.as_deref().map(str::parse).transpose() {
+        Err(_) if gpu.memory.is_some() => Ok(None),
+        parsed => parsed.map_err(|error| invalid(format!("spec.gpu.type: {error}"))),
+    }
+}
+
+fn given(spec: &ModelDeploymentSpec, resource: &str) -> Result<Given, Cause> {
+    let read = |list: &str, quantities: &Option<BTreeMap<String, Quantity>>| {
+        size(&format!("spec.resources.{list}.{resource}"), quantities.as_ref().and_then(|all| all.get(resource)))
+    };
+    Ok(Given { request: read("requests", &spec.resources.requests)?, limit: read("limits", &spec.resources.limits)? })
+}
+
+fn size(field: &str, quantity: Option<&Quantity>) -> Result<Option<Bytes>, Cause> {
+    quantity.map(|quantity| quantity.0.parse()).transpose().map_err(|error| invalid(format!("{field}: {error}")))
+}
+
+fn check_reserved_names(spec: &ModelDeploymentSpec) -> Result<(), Cause> {
+    let pod = &spec.pod;
+    let sets = |name: &str| pod.env.iter().flatten().any(|variable| variable.name == name);
+    let ours = [CACHE_PATH, CLAIM_PATH, KEYS_FOLDER, SOCKET_FOLDER, STEPS_FOLDER];
+
+    let problem = if sets("HF_HOME") {
+        "spec.pod.env sets HF_HOME, but downloads go to a volume that the plan has sized: remove it".into()
+    } else if sets("HF_TOKEN") && spec.model.token_secret.is_some() {
+        "spec.pod.env sets HF_TOKEN, and so does spec.model.tokenSecret: remove one".into()
+    } else if sets(ApiKeys::VARIABLE) {
+        format!("spec.pod.env sets {}, which the gateway would not know of: use spec.apiKeySecret", ApiKeys::VARIABLE)
+    } else if let Some(volume) = pod.volumes.iter().flatten().find(|volume| volume.name.starts_with(VOLUME_PREFIX)) {
+        format!("spec.pod.volumes has {}, but names in {VOLUME_PREFIX} are the operator's: rename it", volume.name)
+    } else if let Some(mount) = pod.volume_mounts.iter().flatten().find(|mount| ours.contains(&&*mount.mount_path)) {
+        format!("spec.pod.volumeMounts uses {}, where the operator mounts its own: choose another", mount.mount_path)
+    } else {
+        return Ok(());
+    };
+    Err(invalid(problem))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::fixtures::model;
+
+    fn refusal(spec: Value) -> Cause {
+        validate(&model(spec)).unwrap_err()
+    }
+
+    #[test]
+    fn a_path_stays_inside_its_claim() {
+        assert_eq!(source("pvc://c//a/b/"), Ok(Source::Claim { name: "c".into(), path: "a/b".into() }));
+        assert_eq!(source("pvc://c"), Ok(Source::Claim { name: "c".into(), path: String::new() }));
+        assert_eq!(source("pvc://c/a/../../etc").unwrap_err().reason, Reason::InvalidSpec);
+    }
+
+    #[test]
+    fn an_unknown_card_needs_its_memory() {
+        assert!(refusal(json!({"gpu": {"type": "x9"}})).message.contains("one of t4, a10g, l4"));
+        let described = model(json!({"gpu": {"type": "x9", "memory": "48Gi"}}));
+        assert_eq!(validate(&described).unwrap().sizing.device_memory, Some(Bytes(48 << 30)));
+    }
+
+    #[test]
+    fn a_refusal_names_the_field() {
+        for (field, spec) in [
+            ("spec.resources.limits.memory", json!({"resources": {"limits": {"memory": 512}}})),
+            ("spec.pod.env", json!({"pod": {"env": [{"name": "HF_HOME", "value": "/x"}]}})),
+            ("spec.apiKeySecret", json!({"pod": {"env": [{"name": "PLIMSOLL_API_KEY", "value": "k"}]}})),
+            ("spec.pod.volumes", json!({"pod": {"volumes": [{"name": "plimsoll-model"}]}})),
+            ("spec.pod.volumeMounts", json!({"pod": {"volumeMounts": [{"name": "v", "mountPath": "/models"}]}})),
+            ("spec.replicas", json!({"replicas": "two"})),
+        ] {
+            assert!(refusal(spec).message.contains(field), "{field}");
+        }
+    }
+}
