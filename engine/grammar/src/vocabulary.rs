@@ -26,7 +26,7 @@ impl Vocabulary {
     /// It has one token more than the model, which stands for the end of the text: requests differ in their stop tokens.
     pub(crate) fn load(&self) -> Result<TokEnv, Failure> {
         let mut texts = match self {
-            Self::Checkpoint(folder, size) => texts(&Tokenizer::read(folder)?, *size),
+            Self::Checkpoint(folder, size) => texts(&Tokenizer::read_vocabulary(folder)?, *size),
             Self::StandIn(size) => texts(&Tokenizer::stand_in(*size)?, *size),
             Self::Bytes => (0..TokTrie::SPECIAL_TOKEN_MARKER).map(|byte| vec![byte]).collect(),
         };

@@ -125,6 +125,12 @@ impl Parameters {
         })
     }
 
+    /// For a family in whose configs the type `alias` stands for `meant`.
+    pub(crate) fn with_alias(self, alias: &str, meant: &str) -> Self {
+        let rope_type = self.rope_type.clone().or(self.old_type.clone());
+        Self { rope_type: rope_type.map(|given| if given == alias { meant.into() } else { given }), ..self }
+    }
+
     pub(crate) fn is_partial(&self) -> bool {
         self.partial_rotary_factor.is_some_and(|factor| factor != 1.0)
     }

@@ -79,3 +79,12 @@ fn weights_are_counted_as_the_model_cards_count_them() {
         read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models/qwen3-30b-a3b")).program().weight_counts();
     assert_eq!([counts.all, counts.active()].map(|count| count / 100_000_000), [305, 33]);
 }
+
+#[test]
+fn phi_means_longrope_by_su_and_by_yarn_too() {
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny/phi4-mini/config.json");
+    let config = fs::read_to_string(file).unwrap();
+    let [su, yarn, longrope] = ["su", "yarn", "longrope"]
+        .map(|name| Model::from_config(&config.replace("longrope", name).parse().unwrap()).unwrap());
+    assert!(su == longrope && yarn == longrope && longrope.ropes[0].gain > 1.0);
+}

@@ -14,8 +14,9 @@ pub const STAGING: Bytes = Bytes::mib(4);
 
 /// A process's code, stacks and allocator slack.
 const PROCESS: Bytes = Bytes::mib(16);
-/// The tokenizer's tables at their peak, which is while they load.
-pub(crate) const TOKENIZER_PER_ENTRY: Bytes = Bytes(768);
+/// The tokenizer's tables at their peak, which is while they load. With two merges for each entry they take a little
+/// more then, which the sidecar has, since it holds no request yet.
+pub const TOKENIZER_PER_ENTRY: Bytes = Bytes(768);
 /// The driver's and the libraries' own memory, for each GPU.
 const CUDA_ON_HOST: Bytes = Bytes::mib(1536);
 /// NCCL's buffers in `/dev/shm` for each GPU, where they have no peer access: about 10 MiB a connection and channel.

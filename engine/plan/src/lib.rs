@@ -34,7 +34,7 @@ pub use fit::{Plan, Planned, plan, plan_on};
 pub use gpu::{ComputeCapability, GpuInfo, GpuType};
 pub use guide::GuideBudget;
 pub use layout::{LEAST_EXPERT_TILE, Layout, Processor, SPLIT_ROWS, UNPACKED_ROWS};
-pub use ledger::{Item, Ledger, STAGING, shared_memory};
+pub use ledger::{Item, Ledger, STAGING, TOKENIZER_PER_ENTRY, shared_memory};
 pub use limits::{Limits, Window};
 pub use measured::Measured;
 pub use plimsoll_model::{

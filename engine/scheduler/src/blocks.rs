@@ -54,9 +54,10 @@ struct Block {
     next: BlockId,
 }
 
-/// Free blocks form a ring in the order of their reuse: those that cache nothing, then the least recently used.
+/// Free blocks form a ring in the order of their reuse: those that cache nothing, then those that are
+/// unlikely to be hit, then a divider, and then the least recently used.
 pub(crate) struct BlockPool {
-    /// The last element is no block, but the ring's anchor.
+    /// The last two elements are no blocks, but the ring's anchor and its divider.
     blocks: Vec<Block>,
     free: usize,
     /// The cached blocks that are no block's successor. They are few, since prefixes seldom fork, so most need no hashing.
@@ -67,9 +68,14 @@ pub(crate) struct BlockPool {
 
 impl BlockPool {
     pub(crate) fn new(Blocks(count): Blocks) -> Self {
-        let ring = count as BlockId + 1;
+        let ring = count as BlockId + 2;
         let link = |id| Block { holders: 0, cached: None, previous: (id + ring - 1) % ring, next: (id + 1) % ring };
-        Self { blocks: (0..ring).map(link).collect(), free: count, index: HashMap::with_capacity(count), last_name: 0 }
+        let blocks = (0..ring).map(link).collect();
+        let mut pool = Self { blocks, free: count, index: HashMap::with_capacity(count), last_name: 0 };
+        let (anchor, divider) = (pool.anchor(), pool.divider());
+        pool.join(anchor, pool.blocks[divider as usize].next);
+        pool.insert_before(divider, anchor);
+        pool
     }
 
     pub(crate) fn free(&self) -> Blocks {
@@ -115,7 +121,8 @@ impl BlockPool {
 
     /// Takes a free block to write to, and forgets what it held.
     pub(crate) fn allocate(&mut self) -> Option<BlockId> {
-        let id = self.blocks[self.anchor() as usize].next;
+        let after = |id: BlockId| self.blocks[id as usize].next;
+        let id = if after(self.anchor()) == self.divider() { after(self.divider()) } else { after(self.anchor()) };
         if id == self.anchor() {
             return None;
         }
@@ -138,16 +145,19 @@ impl BlockPool {
 
     /// Gives up a block table. The end goes first, so that a prefix outlasts what follows it.
     pub(crate) fn release(&mut self, table: &[BlockId]) {
-        for &id in table.iter().rev() {
-            self.block(id).holders -= 1;
-            if self.is_held(id) {
-                continue;
-            }
-            let anchor = self.anchor();
-            let Block { previous: last, next: first, .. } = *self.block(anchor);
-            let (before, after) = if self.cached(id).is_some() { (last, anchor) } else { (anchor, first) };
-            self.join(before, id);
-            self.join(id, after);
+        table.iter().rev().for_each(|&id| self.release_one(id, true));
+    }
+
+    /// Takes a holder from a block. Unless a hit on it `is_likely`, it is reused before any on which one is.
+    pub(crate) fn release_one(&mut self, id: BlockId, is_likely: bool) {
+        self.block(id).holders -= 1;
+        if !self.is_held(id) {
+            let next = match (self.cached(id), is_likely) {
+                (None, _) => self.blocks[self.anchor() as usize].next,
+                (Some(_), false) => self.divider(),
+                (Some(_), true) => self.anchor(),
+            };
+            self.insert_before(id, next);
             self.free += 1;
         }
     }
@@ -196,7 +206,11 @@ impl BlockPool {
     }
 
     fn anchor(&self) -> BlockId {
-        self.blocks.len() as BlockId - 1
+        self.blocks.len() as BlockId - 2
+    }
+
+    fn divider(&self) -> BlockId {
+        self.anchor() + 1
     }
 
     fn cached(&self, id: BlockId) -> Option<&CachedBlock> {
@@ -205,6 +219,11 @@ impl BlockPool {
 
     fn block(&mut self, id: BlockId) -> &mut Block {
         &mut self.blocks[id as usize]
+    }
+
+    fn insert_before(&mut self, id: BlockId, next: BlockId) {
+        self.join(self.blocks[next as usize].previous, id);
+        self.join(id, next);
     }
 
     fn join(&mut self, first: BlockId, second: BlockId) {

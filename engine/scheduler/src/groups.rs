@@ -101,6 +101,9 @@ pub(crate) struct Tables {
     /// From the block with the index `first` on.
     window: Vec<BlockId>,
     first: usize,
+    /// After how many blocks another prompt is likely to part from it: where it parts from the cache, and at its prompt's
+    /// end. The windows there are kept longer than the rest, or one long prompt would push out all that is cached.
+    forks: [usize; 2],
     /// How many of its blocks are in the prefix cache, and the name of their tokens.
     published: usize,
     prefix: Prefix,
@@ -108,7 +111,14 @@ pub(crate) struct Tables {
 
 impl Tables {
     pub(crate) fn new(scope: CacheScope) -> Self {
-        Self { paged: Vec::new(), window: Vec::new(), first: 0, published: 0, prefix: Prefix::root(scope) }
+        Self {
+            paged: Vec::new(),
+            window: Vec::new(),
+            first: 0,
+            forks: [0; 2],
+            published: 0,
+            prefix: Prefix::root(scope),
+        }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -141,6 +151,9 @@ impl Tables {
             self.prefix = prefix;
         }
         self.published = self.paged.len();
+        if pools.span > 0 {
+            self.forks = [pools.paged.matches(scope, reusable).count(), reusable.len() / BLOCK_TOKENS];
+        }
         self.window.extend(pools.hit_window(scope, reusable, self.published));
         self.first = pools.window_blocks(self.published * BLOCK_TOKENS, 0).start;
         self.paged.iter().for_each(|&block| pools.paged.hold(block));
@@ -154,7 +167,10 @@ impl Tables {
         if first > self.first {
             // Their step may still be in flight, but whoever reads them is queued after it.
             self.publish(pools, computed);
-            pools.window.release(self.window.drain(..first - self.first).as_slice());
+            let likely = self.forks.map(|blocks| pools.window_blocks(blocks * BLOCK_TOKENS, 0).start..blocks);
+            for (index, id) in (self.first..).zip(self.window.drain(..first - self.first)) {
+                pools.window.release_one(id, likely.iter().any(|blocks| blocks.contains(&index)));
+            }
             self.first = first;
         }
     }

@@ -18,6 +18,8 @@ pub(crate) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     environment.set_debug(false);
     environment.set_unknown_method_callback(python_method);
     environment.add_filter("tojson", crate::tojson::tojson);
+    // Templates ask this of `tools`, which is none in a chat that has none.
+    environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", |message: String| {
         Err::<Value, _>(Error::new(ErrorKind::InvalidOperation, message))
     });
@@ -70,4 +72,15 @@ fn python_method(state: &mut State, value: &Value, method: &str, arguments: &[Va
         }
         _ => return minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn none_is_not_iterable() {
+        let environment = compile("{% for it in [none, 1, [], {}, 'a'] %}{{ 1 if it is iterable else 0 }}{% endfor %}");
+        assert_eq!(environment.unwrap().get_template(NAME).unwrap().render(()).unwrap(), "00111");
+    }
 }

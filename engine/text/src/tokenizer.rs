@@ -2,13 +2,15 @@
 
 mod restricted;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
-use std::str::FromStr;
 
 use plimsoll_protocol::{Failure, Reason, TokenId};
+use serde_json::value::RawValue;
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
 
 use crate::tokenizer_config::TokenizerConfig;
 use plimsoll_checkpoint::files::{TOKENIZER, TOKENIZER_CONFIG, invalid, missing, read_json, read_text};
@@ -19,8 +21,20 @@ pub struct Tokenizer(tokenizers::Tokenizer);
 impl Tokenizer {
     /// Reads the tokenizer of the checkpoint in `folder`.
     pub fn read(folder: &Path) -> Result<Self, Failure> {
+        Self::read_with(folder, |text| parse(&text))
+    }
+
+    /// The same in half the memory, to look tokens up in. It has no merges, so it must not encode.
+    pub fn read_vocabulary(folder: &Path) -> Result<Self, Failure> {
+        Self::read_with(folder, |text| parse(&without_merges(text)?))
+    }
+
+    fn read_with(
+        folder: &Path,
+        parse: fn(String) -> serde_json::Result<tokenizers::Tokenizer>,
+    ) -> Result<Self, Failure> {
         let path = folder.join(TOKENIZER);
-        let parsed = tokenizers::Tokenizer::from_str(&read_text(&path)?.ok_or_else(|| missing(&path))?);
+        let parsed = parse(read_text(&path)?.ok_or_else(|| missing(&path))?);
         let mut tokenizer = parsed.map_err(|error| invalid(&path, error))?;
         // Files saved after training often keep these, and they would change a prompt without a word.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| invalid(&path, error))?;
@@ -109,6 +123,21 @@ impl Tokenizer {
         let dropped = marks.saturating_sub(text.chars().take_while(|&character| character == ' ').count());
         (" ".repeat(dropped) + &text).into_bytes()
     }
+}
+
+/// To find out which kind of model a file has, the library copies all of it twice. So BPE is asked for by name.
+fn parse(text: &str) -> serde_json::Result<tokenizers::Tokenizer> {
+    type Bpe = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+    serde_json::from_str::<Bpe>(text).map(Into::into).or_else(|_| serde_json::from_str(text))
+}
+
+fn without_merges(text: String) -> serde_json::Result<String> {
+    type Object<'a> = BTreeMap<String, &'a RawValue>;
+    let file: Object = serde_json::from_str(&text)?;
+    let model: Object = file.get("model").map_or(Ok(Object::new()), |model| serde_json::from_str(model.get()))?;
+    let Some(merges) = model.get("merges").map(|merges| merges.get()) else { return Ok(text) };
+    let start = merges.as_ptr().addr() - text.as_ptr().addr();
+    Ok([&text[..start], "[]", &text[start + merges.len()..]].concat())
 }
 
 /// Byte-level vocabularies spell a printable byte as itself, and the others in order from U+0100.

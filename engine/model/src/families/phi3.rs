@@ -13,7 +13,7 @@ fn describe(config: &mut Config) -> Result<Model, ConfigError> {
         "max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5,
     }));
     let mut model = llama::without_rope(config, "hidden_act")?;
-    rope::Parameters::of_model(config)?.give_to(&mut model)?;
+    rope::Parameters::of_model(config)?.with_alias("yarn", "longrope").give_to(&mut model)?;
     set_windows(config, &mut model, |_| true)?;
     model.attentions_mut().for_each(|attention| attention.qkv = Names::Fused("self_attn.qkv_proj"));
     for layer in &mut model.layers {

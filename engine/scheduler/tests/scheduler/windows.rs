@@ -39,8 +39,21 @@ fn the_next_turn_and_a_shared_start_are_hits_even_past_the_window() {
 fn a_prefix_whose_window_has_been_reused_is_computed_again_and_is_then_a_hit() {
     let mut engine = Engine::new(windowed(limits(512, 2, 16, 1024), 32, 2));
     let first = engine.run(request(prompt(0, 100), 5));
-    engine.run(request(prompt(3, 300), 1));
+    (3..6).for_each(|start| _ = engine.run(request(prompt(start, 100), 1)));
     let [again, third] = [(); 2].map(|()| engine.run(request(prompt(0, 100), 5)));
     assert_eq!([cached(&again), cached(&third)], [0, 96]);
     assert!(again[1..] == first[1..] && third[1..] == first[1..]);
+}
+
+#[test]
+fn a_long_prompt_pushes_out_neither_the_end_of_a_chat_nor_a_start_that_prompts_share() {
+    let mut engine = Engine::new(windowed(limits(1024, 2, 16, 4096), 32, 12));
+    let with_shared_start = |own| request([prompt(7, 70), prompt(own, 90)].concat(), 1);
+    for earlier in
+        [request(prompt(0, 100), 1), with_shared_start(20), with_shared_start(30), request(prompt(3, 1000), 1)]
+    {
+        engine.run(earlier);
+    }
+    let later = [request(prompt(0, 120), 1), with_shared_start(40)];
+    assert_eq!(later.map(|generation| cached(&engine.run(generation))), [96, 64]);
 }

@@ -1,0 +1,50 @@
+//! Reading a tokenizer stays within the plan. It is the only test in its process, whose peak it measures.
+#![cfg(target_os = "linux")]
+#![allow(clippy::unwrap_used)]
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+
+use plimsoll_plan::TOKENIZER_PER_ENTRY;
+use plimsoll_text::Tokenizer;
+
+/// As Gemma 3 has.
+const VOCAB: usize = 262_144;
+const MERGES: usize = 514_906;
+
+fn resident(field: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    1024 * line.trim_end_matches("kB").trim().parse::<usize>().unwrap()
+}
+
+/// Every string of 8 letters in turn, the shortest first.
+fn word(id: usize) -> String {
+    let digits = std::iter::successors(Some(id), |rest| (rest / 8).checked_sub(1));
+    digits.map(|rest| char::from(b'a' + (rest % 8) as u8)).collect()
+}
+
+#[test]
+fn a_tokenizer_with_two_merges_for_each_token_is_read_within_its_allowance() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut file = BufWriter::new(File::create(folder.path().join("tokenizer.json")).unwrap());
+    let comma = |index| if index == 0 { "" } else { "," };
+    write!(file, r#"{{"model": {{"type": "BPE", "vocab": {{"#).unwrap();
+    (0..VOCAB).for_each(|id| write!(file, "{}\n      \"{}\": {id}", comma(id), word(id)).unwrap());
+    write!(file, r#"}}, "merges": ["#).unwrap();
+    for (index, (word, cut)) in (72..VOCAB).flat_map(|id| [1, 2].map(|cut| (word(id), cut))).take(MERGES).enumerate() {
+        let (left, right) = word.split_at(cut);
+        write!(file, "{}\n      [\n        \"{left}\",\n        \"{right}\"\n      ]", comma(index)).unwrap();
+    }
+    write!(file, "]}}}}").unwrap();
+    drop(file);
+
+    let (before, allowance) = (resident("VmRSS:"), (TOKENIZER_PER_ENTRY * VOCAB).as_usize());
+    let peak = || (resident("VmHWM:") - before) as f64 / allowance as f64;
+    // The grammar process has a hard limit, which also counts what is reserved and never touched.
+    assert_eq!(Tokenizer::read_vocabulary(folder.path()).unwrap().spelling(9), word(9));
+    assert!(peak() < 0.75, "{}", peak());
+    // The sidecar's pools for requests are still empty as it reads.
+    assert_eq!(Tokenizer::read(folder.path()).unwrap().encode("ba", false).unwrap().len(), 2);
+    assert!(peak() < 1.15, "{}", peak());
+}
