@@ -21,6 +21,8 @@ from quantized import Tensors, quantize
 from record import Case, model_class, record
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
+Settings = dict[str, Any]
+
 SPECIAL = ["<unk>", "<s>", "</s>"]
 TEMPLATE = """{{ bos_token }}
 {%- for message in messages %}
@@ -96,7 +98,7 @@ def make(name: str, tokenizer: tokenizers.Tokenizer, dtype: torch.dtype, shard: 
     if not is_wanted(name):
         return
     torch.manual_seed(1)
-    settings = {"model_type": "llama", "num_hidden_layers": 2, "max_position_embeddings": 512} | sizes
+    settings: Settings = {"model_type": "llama", "num_hidden_layers": 2, "max_position_embeddings": 512} | sizes
     if wrapper := settings.pop("wrapper", None):
         settings = wrapper | {"text_config": settings}
     config = transformers.AutoConfig.for_model(**settings)
@@ -130,7 +132,8 @@ def edit(file: str, **changes: Any) -> None:
 
 def make_shared(name: str, dtype: torch.dtype, hidden: int, intermediate: int, **settings: Any) -> None:
     """With heads that divide among 2, 4 and 8 GPUs."""
-    make(name, byte_level(), dtype, "1GB", **sizes(hidden, intermediate, 8, 2, 32, 272) | {"eos_token_id": 2} | settings)
+    shape = sizes(hidden, intermediate, 8, 2, 32, 272) | {"eos_token_id": 2}
+    make(name, byte_level(), dtype, "1GB", **shape | settings)
 
 
 def make_families() -> None:
@@ -172,7 +175,7 @@ def make_gemma() -> None:
     make("gemma3-wide-heads", byte_level(), torch.bfloat16, "1GB", **wide, **common)
 
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    wrapper = {"model_type": "gemma3", "vision_config": vision | {"image_size": 28, "patch_size": 14}}
+    wrapper: Settings = {"model_type": "gemma3", "vision_config": vision | {"image_size": 28, "patch_size": 14}}
     wrapper |= {"mm_tokens_per_image": 4, "eos_token_id": 2}
     make_shared("gemma3-with-vision", torch.bfloat16, 32, 40, wrapper=wrapper, query_pre_attn_scalar=600, **common)
 
@@ -184,7 +187,7 @@ def make_phi_and_vl() -> None:
     phi = sizes(128, 16, 4, 2, 32, 272) | {"pad_token_id": 0, "eos_token_id": 2, "tie_word_embeddings": True}
     make("phi4-mini", byte_level(), torch.bfloat16, "1GB", model_type="phi3", rope_parameters=rope, **phi, **contexts)
 
-    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+    vision: Settings = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
     vision |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
     wrapper = {"model_type": "qwen3_vl", "vision_config": vision, "tie_word_embeddings": True}
     axes = {"rope_type": "default", "rope_theta": 500.0, "mrope_interleaved": True, "mrope_section": [6, 5, 5]}
@@ -202,9 +205,15 @@ def make_quantized() -> dict[str, Tensors]:
     gptq = {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": False, "sym": False}
     by_group = compressed_tensors(strategy="group", group_size=32, symmetric=False)
     by_channel = compressed_tensors(strategy="channel", group_size=None, symmetric=True)
-    mixtral = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 3}
-    qwen3_moe = {"model_type": "qwen3_moe", "moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 3}
+    mixtral: Settings = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 3}
+    qwen3_moe: Settings = {
+        "model_type": "qwen3_moe",
+        "moe_intermediate_size": 64,
+        "num_experts": 4,
+        "num_experts_per_tok": 3,
+    }
     dequantized = {}
+    family: Settings
     for name, family, dtype, hidden, intermediate, settings in [
         ("awq", {"model_type": "llama"}, torch.float16, 64, 160, awq),
         ("gptq", {"model_type": "qwen2"}, torch.float16, 64, 64, gptq),
