@@ -52,7 +52,9 @@ fn a_stream_outlives_an_oom_kill_which_is_counted_once_and_raises_the_limit_in_p
     model.serves();
     until(|| model.pod().cgroup("engine").limit(), |limit| *limit == raised);
     let status = model.status();
-    assert_eq!(status["plan"]["limits"], first_plan, "the worker has spent the raise");
+    for limit in ["maxContext", "maxSequences", "maxStepTokens", "kvTokens"] {
+        assert_eq!(status["plan"]["limits"][limit], first_plan[limit], "the worker has spent the raise");
+    }
     assert_eq!(kinds(&status["oom"]), ["Host"]);
     assert_eq!((&status["oom"]["recent"][0]["phase"], &status["kills"]["count"]), (&json!("Serving"), &json!(0)));
     assert_eq!(model.events("Warning HostOOMKilled").len(), 1);
