@@ -45,14 +45,10 @@ pub(crate) struct Input<'a> {
 impl Parameters {
     /// Takes their buffers from `arena`, still empty. Matrices that stay floats are kept in `format`.
     pub(crate) fn take<S: Simd>(arena: &mut Arena, layout: &Layout, program: &Program, format: Dtype) -> Self {
-        // Levels lose about as much as a cache of 16 bits does, so one of 32 turns them off.
         // A router stays in floats, since a small error there chooses another expert.
         let takes_quants = |role: Role| {
             let is_multiplied = role.is_quantizable() || role == program.output_layer.head.weights.role;
-            S::PREFERS_INTEGERS
-                && layout.kv_dtype != Dtype::F32
-                && is_multiplied
-                && Int16::holds(layout.buffer(role).width)
+            S::PREFERS_INTEGERS && !layout.float_matmuls && is_multiplied && Int16::holds(layout.buffer(role).width)
         };
         let (vectors, matrices): (Vec<_>, Vec<_>) =
             program.params.iter().map(|it| it.role).partition(|it| it.is_vector());

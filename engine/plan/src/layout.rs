@@ -38,6 +38,8 @@ pub struct Layout {
     pub kv_dtype: Dtype,
     /// What the matrices are rounded to as they load: all but the routers on the CPU, and only the layers' on a GPU.
     pub quantize: Option<Quantization>,
+    /// Whether the CPU multiplies 16-bit weights in floats, even where integers are faster.
+    pub float_matmuls: bool,
     cache: CacheSpec,
     buffers: Vec<Buffer>,
 }
@@ -57,7 +59,9 @@ impl Layout {
         kv_dtype: Dtype,
         quantize: Option<Quantization>,
     ) -> Self {
-        let mut layout = Self { kv_dtype, quantize, cache: program.cache, buffers: Vec::new() };
+        // Integer matmuls lose about as much as a 16-bit cache does, so they would waste a 32-bit one.
+        let float_matmuls = kv_dtype == Dtype::F32;
+        let mut layout = Self { kv_dtype, quantize, float_matmuls, cache: program.cache, buffers: Vec::new() };
         let step = limits.max_step_tokens.0;
         layout.extend(program.params.iter().map(|spec| weights(spec, program, processor, quantize)));
         layout.extend(activations(program, step, processor));
