@@ -22,7 +22,12 @@ pub(crate) struct Setup {
 
 impl Setup {
     pub(crate) fn for_checks() -> Self {
-        Self { vocabulary: Vocabulary::Bytes, heap: GuideBudget::TRIAL, room: GuideBudget::TRIAL, is_check: true }
+        Self {
+            vocabulary: Vocabulary::Bytes,
+            heap: GuideBudget::GRAMMAR_CHECK,
+            room: GuideBudget::GRAMMAR_CHECK,
+            is_check: true,
+        }
     }
 
     pub(crate) fn for_masks(vocabulary: Vocabulary, budget: GuideBudget) -> Self {

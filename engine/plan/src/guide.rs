@@ -18,8 +18,8 @@ pub struct GuideBudget {
 impl GuideBudget {
     /// The stack of a process that runs grammars.
     pub const STACK: Bytes = Bytes::mib(2);
-    /// The heap in which the sidecar tries each constraint out, and so the most that one may take to compile.
-    pub const TRIAL: Bytes = Bytes::mib(10);
+    /// The heap in which the sidecar checks each grammar, and so the most that one may take to compile.
+    pub const GRAMMAR_CHECK: Bytes = Bytes::mib(10);
 
     /// The budget for a model of `vocab` tokens.
     pub fn new(vocab: usize, processor: Processor) -> Self {

@@ -129,8 +129,8 @@ impl Ledger {
         requests: &RequestBudget,
         limit: HostLimit,
     ) -> Self {
-        let trial = GuideBudget::TRIAL + GuideBudget::STACK;
-        let sidecar = PROCESS + TOKENIZER_PER_ENTRY * vocab + trial + requests.total();
+        let grammar_check = GuideBudget::GRAMMAR_CHECK + GuideBudget::STACK;
+        let sidecar = PROCESS + TOKENIZER_PER_ENTRY * vocab + grammar_check + requests.total();
         let (buffers, runtime): (Vec<_>, _) = match *target {
             // Page tables take 8 bytes for each 4 KiB page, and the cgroup is charged for them.
             Target::Cpu => (layout.items().collect(), Bytes(layout.total().0 / 512)),

@@ -148,7 +148,7 @@ impl Matchers {
             let needed = match self.grammars.get(&key) {
                 // The largest of the tables may double.
                 Some(compiled) => HEADROOM + Bytes(compiled.tables().unwrap_or_default().0 / 2),
-                None => GuideBudget::TRIAL,
+                None => GuideBudget::GRAMMAR_CHECK,
             };
             if self.used() + needed <= self.room {
                 return;

@@ -31,7 +31,7 @@ pub(super) struct Admission {
 impl Admission {
     pub(super) fn new(budget: GuideBudget) -> Self {
         // What is admitted must stay in the cache while another grammar compiles.
-        let room = budget.matchers - GuideBudget::TRIAL;
+        let room = budget.matchers - GuideBudget::GRAMMAR_CHECK;
         Self {
             room,
             constraints: BTreeMap::new(),
