@@ -64,6 +64,6 @@ impl Error {
             }
         };
         let gpu = identity.map(|identity| identity.rank as u32);
-        Failure { reason, message, device: Some(DeviceFailure { phase, requested_bytes, free_bytes, gpu }) }
+        Failure::new(reason, message).on(DeviceFailure { phase, requested_bytes, free_bytes, gpu })
     }
 }

@@ -124,6 +124,11 @@ impl Failure {
     pub fn new(reason: Reason, message: impl fmt::Display) -> Self {
         Self { reason, message: message.to_string(), device: None }
     }
+
+    /// The same, as it happened on a GPU.
+    pub fn on(self, device: DeviceFailure) -> Self {
+        Self { device: Some(device), ..self }
+    }
 }
 
 impl From<plimsoll_plan::SizingError> for Failure {

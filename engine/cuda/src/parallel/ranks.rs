@@ -165,7 +165,7 @@ fn stalled(phase: DevicePhase, busy: &[&Gpu]) -> Failure {
         _ => (format!("{} hung while {phase}", names.join(" and ")), None),
     };
     let device = DeviceFailure { phase, requested_bytes: None, free_bytes: None, gpu };
-    Failure { reason: Reason::WorkerStalled, message, device: Some(device) }
+    Failure::new(Reason::WorkerStalled, message).on(device)
 }
 
 impl<T> Drop for Ranks<T> {
