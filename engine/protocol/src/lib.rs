@@ -27,6 +27,6 @@ pub use socket::generation::{
     CacheScope, Event, Finish, Generation, KeyId, Owner, Refusal, RequestId, Scored, TokenId, TopLogprobs,
 };
 pub use socket::keeping::{Exit, FromKeeper, HostMemory, ToKeeper, Vitals};
-pub use socket::messages::{LoadConfig, SchedulerStats, ToSidecar, ToWorker, VERSION, Work};
+pub use socket::messages::{LoadConfig, OpCount, SchedulerStats, ToSidecar, ToWorker, VERSION};
 pub use socket::sampling::{Penalties, Sampling};
 pub use source::{HubModel, ParseHubModelError};

@@ -2,8 +2,8 @@
 
 mod connection;
 mod device;
+mod op_count;
 mod start;
-mod work;
 
 use std::convert::Infallible;
 use std::os::unix::net::UnixStream;
@@ -89,7 +89,7 @@ fn serve(engine: Engine, sidecar: &Connection) -> Result<Infallible, Failure> {
             scheduler.shed_cache(backend.as_mut());
         }
 
-        let next = scheduler.prepare().map(|step| sizes.work(step));
+        let next = scheduler.prepare().map(|step| sizes.op_count(step));
         grammar_deaths.take().try_for_each(|cause| sidecar.send(&ToSidecar::GrammarDied(cause.name().into())))?;
         sidecar.send(&ToSidecar::Stepped { events: scheduler.take_events(), load: scheduler.load(), next })?;
         if next.is_some() {

@@ -8,13 +8,15 @@ use plimsoll_cuda::{Gpu, Settings};
 use plimsoll_grammar::{Deaths, ProcessGuide};
 use plimsoll_model::Model;
 use plimsoll_plan::{Bytes, GpuInfo, HostLimit, Limits, Plan, Planned, RuntimeMemory, Sizing, Tokens};
-use plimsoll_protocol::{Event, Failure, Finish, Generation, LoadConfig, Progress, Reason, RequestId, ToSidecar, Work};
+use plimsoll_protocol::{
+    Event, Failure, Finish, Generation, LoadConfig, OpCount, Progress, Reason, RequestId, ToSidecar,
+};
 use plimsoll_scheduler::{Backend, Scheduler, StepCost};
 
 use crate::Loaded;
 use crate::connection::Connection;
 use crate::device::choose_card;
-use crate::work::Sizes;
+use crate::op_count::Sizes;
 
 /// Less than a block, so that the warm-up leaves nothing in the prefix cache.
 const WARM_UP_PROMPT: usize = 8;
@@ -101,17 +103,17 @@ impl Engine {
         );
         let (mut engine, start) =
             (Self { scheduler, backend, sizes: Sizes::of(&program), grammar_deaths }, Instant::now());
-        let work = engine.warm_up(&plan.limits)?;
-        sidecar.send(&ToSidecar::Ready { work, took: start.elapsed() })?;
+        let ops = engine.warm_up(&plan.limits)?;
+        sidecar.send(&ToSidecar::Ready { ops, took: start.elapsed() })?;
         Ok(engine)
     }
 
-    fn warm_up(&mut self, limits: &Limits) -> Result<Work, Failure> {
+    fn warm_up(&mut self, limits: &Limits) -> Result<OpCount, Failure> {
         let generation = Generation::greedy(vec![0; WARM_UP_PROMPT.min(limits.max_context.0 - 1)], Tokens(1));
         self.scheduler.submit(RequestId::WARM_UP, generation);
-        let mut done = Work::default();
+        let mut done = OpCount::default();
         while let Some(step) = self.scheduler.prepare() {
-            done.0 += self.sizes.work(step).0;
+            done.0 += self.sizes.op_count(step).0;
             self.scheduler.run(self.backend.as_mut())?;
         }
         let problem = match self.scheduler.take_events().pop() {

@@ -71,7 +71,7 @@ pub enum ToSidecar {
     /// A warm-up has generated a token.
     Ready {
         /// What the warm-up had to do.
-        work: Work,
+        ops: OpCount,
         /// How long it took.
         took: Duration,
     },
@@ -83,7 +83,7 @@ pub enum ToSidecar {
         /// The scheduler's state afterwards.
         load: SchedulerStats,
         /// What the step that now begins has to do.
-        next: Option<Work>,
+        next: Option<OpCount>,
     },
     /// What is free on the fullest of its GPUs.
     DeviceFree(Bytes),
@@ -93,9 +93,9 @@ pub enum ToSidecar {
     Failed(Failure),
 }
 
-/// A measure of a step, to which its time is roughly in proportion on any one machine.
+/// The operations in a step, to which its time is roughly in proportion on any one machine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Work(pub f64);
+pub struct OpCount(pub f64);
 
 /// How busy the scheduler is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -122,8 +122,8 @@ impl Session<'_> {
                     self.replica.set_kernels(*kernels);
                     last_plan = plan;
                 }
-                (ToSidecar::Ready { work, took }, Some(plan)) => {
-                    watchdog.borrow_mut().begin_serving(work, took);
+                (ToSidecar::Ready { ops, took }, Some(plan)) => {
+                    watchdog.borrow_mut().begin_serving(ops, took);
                     return Ok(*plan);
                 }
                 _ => return Err(out_of_turn()),

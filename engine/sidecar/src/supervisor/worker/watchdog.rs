@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use plimsoll_protocol::Work;
+use plimsoll_protocol::OpCount;
 
 /// A step may take this many times as long as the steps before it suggest.
 const STEP_MARGIN: f64 = 10.0;
@@ -18,17 +18,17 @@ pub(super) struct Watchdog {
     least: Duration,
     /// It doubles with each worker in a row that stalled, in case they were only slow.
     patience: f64,
-    /// The recent steps' time and work. There are none during a load.
-    pace: Option<(Duration, Work)>,
+    /// The recent steps' time and operations. There are none during a load.
+    pace: Option<(Duration, OpCount)>,
     /// The step that has begun, and the one before it, which a GPU may still be running.
-    under_way: [Work; 2],
+    under_way: [OpCount; 2],
     silence: Duration,
 }
 
 impl Watchdog {
     pub(super) fn new(least: Duration, stalls_in_a_row: u32) -> Self {
         let patience = f64::from(1 << stalls_in_a_row.min(MOST_DOUBLINGS));
-        Self { least, patience, pace: None, under_way: [Work(0.0); 2], silence: Duration::ZERO }
+        Self { least, patience, pace: None, under_way: [OpCount(0.0); 2], silence: Duration::ZERO }
     }
 
     /// A load has made progress.
@@ -37,28 +37,28 @@ impl Watchdog {
     }
 
     /// The load is over, and its warm-up gives the first pace.
-    pub(super) fn begin_serving(&mut self, work: Work, took: Duration) {
-        self.pace = Some((took, work));
+    pub(super) fn begin_serving(&mut self, ops: OpCount, took: Duration) {
+        self.pace = Some((took, ops));
         self.reset();
     }
 
     /// A heartbeat has come, `after` the one before.
-    pub(super) fn beat(&mut self, after: Duration, next: Option<Work>) {
-        let [Work(done), _] = self.under_way;
-        if let Some((time, Work(work))) = self.pace.as_mut().filter(|_| done > 0.0) {
-            (*time, *work) = (time.mul_f64(MEMORY) + after, *work * MEMORY + done);
+    pub(super) fn beat(&mut self, after: Duration, next: Option<OpCount>) {
+        let [OpCount(done), _] = self.under_way;
+        if let Some((time, OpCount(ops))) = self.pace.as_mut().filter(|_| done > 0.0) {
+            (*time, *ops) = (time.mul_f64(MEMORY) + after, *ops * MEMORY + done);
         }
-        self.under_way = [next.unwrap_or_default(), Work(done)];
+        self.under_way = [next.unwrap_or_default(), OpCount(done)];
         self.reset();
     }
 
     /// Counts `tick` of silence. Returns all of the silence, once it is too long.
     pub(super) fn tick(&mut self, tick: Duration) -> Option<Duration> {
         self.silence += tick;
-        let (least, [Work(now), Work(before)]) = (self.least.as_secs_f64(), self.under_way);
+        let (least, [OpCount(now), OpCount(before)]) = (self.least.as_secs_f64(), self.under_way);
         let allowed = match self.pace {
             None => least * LOAD_MARGIN,
-            Some((time, Work(work))) => least + time.as_secs_f64() * (now + before) / work.max(1.0) * STEP_MARGIN,
+            Some((time, OpCount(ops))) => least + time.as_secs_f64() * (now + before) / ops.max(1.0) * STEP_MARGIN,
         };
         (self.silence.as_secs_f64() > allowed * self.patience).then_some(self.silence)
     }
@@ -77,18 +77,18 @@ mod tests {
     #[test]
     fn the_time_allowed_follows_the_steps_work_and_the_machines_pace() {
         let mut watchdog = Watchdog::new(10 * SECOND, 0);
-        watchdog.begin_serving(Work(100.0), SECOND);
+        watchdog.begin_serving(OpCount(100.0), SECOND);
         assert_eq!(barks_after(&mut watchdog), 11, "when idle");
-        watchdog.beat(SECOND, Some(Work(3000.0)));
+        watchdog.beat(SECOND, Some(OpCount(3000.0)));
         assert_eq!(barks_after(&mut watchdog), 311);
-        (0..200).for_each(|_| watchdog.beat(SECOND, Some(Work(3000.0))));
+        (0..200).for_each(|_| watchdog.beat(SECOND, Some(OpCount(3000.0))));
         assert!((30..=31).contains(&barks_after(&mut watchdog)));
     }
 
     #[test]
     fn after_a_stall_even_a_small_step_gets_longer() {
         let mut watchdog = Watchdog::new(10 * SECOND, 1);
-        watchdog.begin_serving(Work(100.0), SECOND);
+        watchdog.begin_serving(OpCount(100.0), SECOND);
         assert_eq!(barks_after(&mut watchdog), 21);
     }
 

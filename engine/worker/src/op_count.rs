@@ -1,13 +1,13 @@
 //! How much a step has to do, for the sidecar's watchdog.
 
 use plimsoll_model::{CacheSpec, Program, WeightCounts};
-use plimsoll_protocol::Work;
+use plimsoll_protocol::OpCount;
 use plimsoll_scheduler::Step;
 
 /// Reading a value from memory takes about as long as multiplying it by this many rows.
 const ROWS_TO_A_READ: f64 = 16.0;
 
-/// The sizes of a model that its work depends on.
+/// The sizes of a model that its operation count depends on.
 pub(crate) struct Sizes(WeightCounts, CacheSpec);
 
 impl Sizes {
@@ -16,7 +16,7 @@ impl Sizes {
     }
 
     /// The multiplications of `step`, with its reads of the weights and the cache counted as some more.
-    pub(crate) fn work(&self, step: &Step) -> Work {
+    pub(crate) fn op_count(&self, step: &Step) -> OpCount {
         let (&Self(weights, CacheSpec { layers, heads, window_layers, window }), rows) = (self, step.tokens.len());
         let read = weights.all.min(weights.all - weights.experts + rows * weights.routed);
         let projections = rows as f64 * weights.active() as f64 + ROWS_TO_A_READ * read as f64;
@@ -25,6 +25,6 @@ impl Sizes {
             let keys = ((layers - window_layers) * end + window_layers * window.map_or(end, |it| end.min(it.0))) as f64;
             keys * (rows * heads.query_width() as f64 + ROWS_TO_A_READ * heads.kv_width() as f64)
         });
-        Work(projections + 2.0 * attention.sum::<f64>())
+        OpCount(projections + 2.0 * attention.sum::<f64>())
     }
 }
