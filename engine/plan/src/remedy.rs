@@ -33,6 +33,24 @@ pub enum Setting {
     HostMemory(Bytes),
 }
 
+impl crate::Sizing {
+    /// Gives one setting its value.
+    pub fn set(&mut self, setting: Setting) {
+        match setting {
+            Setting::MaxContext(tokens) => self.max_context = Some(tokens),
+            Setting::MaxSequences(count) => self.max_sequences = Some(count),
+            Setting::MaxStepTokens(tokens) => self.max_step_tokens = Some(tokens),
+            Setting::KvTokens(tokens) => self.kv_tokens = Some(tokens),
+            Setting::KvDtype(dtype) => self.kv_dtype = Some(dtype),
+            Setting::Quantize(format) => self.quantize = Some(format),
+            Setting::Gpus(count) => self.gpus = Some(count),
+            Setting::GpuType(card) | Setting::OtherCard(card) => self.gpu_type = Some(card),
+            Setting::DeviceMemory(size) => self.device_memory = Some(size),
+            Setting::HostMemory(size) => self.host_memory = Some(size),
+        }
+    }
+}
+
 /// Settings that together make the plan fit. It displays as flags.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Remedy {

@@ -47,7 +47,7 @@ impl Problem<'_> {
                 Setting::DeviceMemory(size) => sizing.device_memory = Some(size),
                 Setting::OtherCard(other) => (sizing.gpu_type, sizing.device_memory, card) = (Some(other), None, None),
                 Setting::HostMemory(size) if matches!(host, HostLimit::Worker(_)) => host = HostLimit::Worker(size),
-                Setting::HostMemory(size) => host = HostLimit::Shared(size),
+                other => sizing.set(other),
             }
         }
         Some(Problem::new(self.model, &sizing, host, card).ok()?.solve().plan)
