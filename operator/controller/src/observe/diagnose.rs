@@ -6,7 +6,8 @@ use kube::ResourceExt;
 use plimsoll_protocol::{Exit, Failure, Progress, Reason as Kind, State};
 
 use super::PodState;
-use crate::children::{ADMIN_PORT, DISK, GPU};
+use super::scheduler::{self, Obstacle, Obstacles};
+use crate::children::ADMIN_PORT;
 use crate::status::cause::{Cause, Reason};
 use crate::status::messages;
 use crate::status::shortened;
@@ -43,16 +44,15 @@ pub(super) fn from_status(pod: &Pod) -> Option<Cause> {
 
 pub(super) fn unschedulable(pod: &Pod) -> Option<Cause> {
     let refused = condition(pod, "PodScheduled").filter(|it| it.reason.as_deref() == Some("Unschedulable"))?;
-    let verdict = refused.message.as_deref().unwrap_or_default();
-    // What follows is about pre-emption, which only repeats the verdict.
-    let verdict = verdict.split(". ").next().unwrap_or(verdict).trim_end_matches('.');
-    let (reason, advice) = if verdict.contains("persistentvolumeclaim") && verdict.contains("not found") {
+    let verdict = scheduler::summary(refused.message.as_deref().unwrap_or_default());
+    let obstacles = Obstacles::parse(verdict);
+    let (reason, advice) = if obstacles.has(Obstacle::ClaimNotFound) {
         (Reason::ClaimNotFound, "Create the claim in this namespace, or correct its name")
-    } else if verdict.contains("PersistentVolumeClaim") {
+    } else if obstacles.has(Obstacle::ClaimUnavailable) {
         (Reason::Unschedulable, "Check that the claim is bound, and that no other pod has it to itself")
-    } else if verdict.contains(&format!("Insufficient {GPU}")) {
+    } else if obstacles.has(Obstacle::InsufficientGpu) {
         (Reason::InsufficientGpu, "It starts when a node has enough free GPUs: add one, or free some")
-    } else if verdict.contains(&format!("Insufficient {DISK}")) {
+    } else if obstacles.has(Obstacle::InsufficientDisk) {
         (Reason::Unschedulable, "Add a node with room on its disk for the download, or set spec.model.cacheClaim")
     } else {
         (

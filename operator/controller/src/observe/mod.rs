@@ -6,6 +6,7 @@ mod pod_state;
 mod reports;
 mod revisions;
 mod rollout;
+mod scheduler;
 mod verdicts;
 
 use std::sync::Arc;

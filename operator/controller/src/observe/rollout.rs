@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use kube::ResourceExt;
 
+use super::scheduler::{Obstacle, Obstacles};
 use super::{PodState, condition};
 use crate::children::{ENGINE, GPU, Rollout};
 use crate::runtime::slim::PLACEMENT;
@@ -45,20 +46,14 @@ fn awaits_gpu_of(new: &PodState, old: &PodState, now: Timestamp) -> bool {
         Some(verdict) => verdict.reason != Reason::WaitingForScaleUp,
         None => waited >= AUTOSCALERS_TURN_SECONDS,
     };
-    let said = refused.message.as_deref().unwrap_or_default();
+    let obstacles = Obstacles::parse(refused.message.as_deref().unwrap_or_default());
     let placement = |seen: &PodState| seen.pod.annotations().get(PLACEMENT).cloned();
-    let suits_its_node =
-        placement(old) == placement(new) || !["didn't", "taint", "conflict"].iter().any(|word| said.contains(word));
+    let suits_its_node = placement(old) == placement(new) || !obstacles.has(Obstacle::Placement);
+    let short_of_gpus = obstacles.nodes_with(Obstacle::InsufficientGpu);
     // If every node that lacks a GPU may lack memory too, only a pod that is no larger is sure to fit the old one's place.
-    let has_room = nodes_short_of(said, "memory") < nodes_short_of(said, GPU)
+    let has_room = obstacles.nodes_with(Obstacle::InsufficientMemory) < short_of_gpus
         || new.memory_limit(ENGINE) <= old.memory_limit(ENGINE);
-    no_node_is_coming && nodes_short_of(said, GPU) > 0 && suits_its_node && has_room && gpus(new) <= gpus(old)
-}
-
-/// From the scheduler's `0/3 nodes are available: 2 Insufficient memory, ...`.
-fn nodes_short_of(said: &str, resource: &str) -> u32 {
-    let before = said.split_once(&format!(" Insufficient {resource}")).map(|(before, _)| before);
-    before.and_then(|before| before.rsplit(' ').next()?.parse().ok()).unwrap_or(0)
+    no_node_is_coming && short_of_gpus > 0 && suits_its_node && has_room && gpus(new) <= gpus(old)
 }
 
 fn gpus(seen: &PodState) -> Option<u32> {

@@ -10,6 +10,7 @@ use kube::{Api, Client, ResourceExt};
 use plimsoll_plan::Bytes;
 use tokio::sync::Mutex;
 
+use super::scheduler::{Obstacle, Obstacles};
 use crate::children::{DISK, ENGINE};
 use crate::status::cause::{Cause, Reason, in_words};
 use crate::status::shortened;
@@ -67,7 +68,7 @@ impl Verdict {
         };
         let advice = if self.is_karpenters && disk > KARPENTERS_DEFAULT_DISK {
             "On AWS, a node has 17Gi for that unless its EC2NodeClass has larger blockDeviceMappings"
-        } else if message.contains("Insufficient ephemeral-storage") {
+        } else if Obstacles::parse(message).has(Obstacle::InsufficientDisk) {
             "Give a node group a disk that large. On EKS, a group at zero also needs the tag \
              k8s.io/cluster-autoscaler/node-template/resources/ephemeral-storage"
         } else {
