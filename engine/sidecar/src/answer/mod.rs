@@ -23,6 +23,7 @@ use self::running::{Running, RunningChoice};
 use self::writer::Writer;
 use crate::budget::{Account, Cost, OutputReservation};
 use crate::error::ApiError;
+use crate::link::Subscription;
 use crate::replica::{Permit, Serving};
 use crate::request::Delivery;
 use crate::text::{Delta, Usage};
@@ -198,7 +199,7 @@ impl Answer {
             last_token: None,
             is_first_sample: sample == 0,
             events: Metered {
-                events: self.serving.link.submit(generation, reservation)?,
+                events: Subscription::open(&self.serving.link, generation, reservation)?,
                 meter: self.permit.meter.clone(),
                 prompt: (sample == 0).then_some(Tokens(prepared.prompt.len())),
             },

@@ -23,7 +23,7 @@ pub(super) async fn receive<T: Send + 'static>(
     body: &mut Incoming,
     task: impl FnOnce(&Fields, &Replica, &Serving) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<(T, Arc<Serving>, Permit), ApiError> {
-    let (serving, permit) = match replica.open_request(key) {
+    let (serving, permit) = match Permit::open(replica, key) {
         Ok(opened) => opened,
         Err(error) => return Err(body.refuse(error).await),
     };

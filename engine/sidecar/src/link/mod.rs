@@ -1,6 +1,7 @@
 //! Requests' way to whichever worker is serving, and its events' way back. It outlasts the workers, and holds the
 //! requests while there is none.
 
+mod sink;
 mod subscription;
 mod tracker;
 
@@ -10,10 +11,9 @@ use plimsoll_plan::Tokens;
 use plimsoll_protocol::{Event, Generation, RequestId, ToWorker};
 use tokio::sync::Notify;
 
-use self::subscription::EventSink;
+use self::sink::EventSink;
 pub(crate) use self::subscription::Subscription;
 use self::tracker::{CONDEMNED_AT, Handle, RequestTracker};
-use crate::budget::OutputReservation;
 use crate::error::ApiError;
 
 pub(crate) struct Link {
@@ -57,20 +57,14 @@ impl Link {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn submit(
-        self: &Arc<Self>,
-        generation: Generation,
-        reservation: OutputReservation,
-    ) -> Result<Subscription, ApiError> {
+    fn submit(&self, generation: Generation, is_open_ended: bool, sink: EventSink) -> Result<Handle, ApiError> {
         let mut state = self.state();
         if let Some(error) = &state.closed {
             return Err(error.clone());
         }
-        let (is_open_ended, longest) = (reservation.is_open_ended, generation.longest());
-        let add = |sink| state.tracker.add(generation, is_open_ended, sink);
-        let subscription = Subscription::open(Arc::clone(self), longest, reservation, add);
+        let handle = state.tracker.add(generation, is_open_ended, sink);
         self.has_messages.notify_one();
-        Ok(subscription)
+        Ok(handle)
     }
 
     fn resume(&self, handle: Handle) {

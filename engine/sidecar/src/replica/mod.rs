@@ -1,6 +1,6 @@
 //! The replica's record: what it is doing, which worker it has, and how many requests are open.
 //!
-//! This file answers the probes and admits requests. `updates` is how the record comes to know things.
+//! This file answers the probes, and `permit` admits requests. `updates` is how the record comes to know things.
 
 mod metrics;
 mod permit;
@@ -10,15 +10,13 @@ mod serving;
 mod updates;
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub(crate) use permit::{Meter, Permit};
 use plimsoll_plan::Plan;
-use plimsoll_protocol::{
-    Demand, KernelReport, KeyId, KvUse, Owner, Pressure, Report, RequestCounts, SchedulerStats, State, Vitals,
-};
+use plimsoll_protocol::{Demand, KernelReport, KvUse, Pressure, Report, RequestCounts, SchedulerStats, State, Vitals};
 pub(crate) use serving::Serving;
 use tokio::sync::watch;
 
@@ -131,15 +129,6 @@ impl Replica {
         let known = self.names.iter().find(|name| asked.is_none_or(|asked| asked == *name));
         let unknown = || ApiError::UnknownModel { asked: asked.unwrap_or_default().into(), served: self.names.clone() };
         known.cloned().ok_or_else(unknown)
-    }
-
-    /// A replica that is recovering is unready, but it holds the requests that still reach it.
-    pub(crate) fn open_request(self: &Arc<Self>, key: KeyId) -> Result<(Arc<Serving>, Permit), ApiError> {
-        let serving = self.record().admitting()?;
-        let place = serving.budget.open_request(key)?;
-        self.open.send_modify(|open| *open += 1);
-        let owner = Owner { key, request: self.opened.fetch_add(1, Ordering::Relaxed) };
-        Ok((serving, Permit::new(Arc::clone(self), owner, place)))
     }
 
     /// Returns when no request is open.

@@ -1,12 +1,13 @@
 //! An open request's place in the replica.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use plimsoll_protocol::Owner;
+use plimsoll_protocol::{KeyId, Owner};
 
-use super::Replica;
 use super::request_log::Entry;
+use super::{Replica, Serving};
 use crate::budget::Reservation;
 use crate::error::ApiError;
 use crate::text::Usage;
@@ -24,8 +25,14 @@ pub(crate) struct Permit {
 }
 
 impl Permit {
-    pub(super) fn new(replica: Arc<Replica>, owner: Owner, place: Reservation) -> Self {
-        Self { meter: Meter::default(), owner, replica, is_due: false, held: vec![place], log: Entry::current() }
+    /// A replica that is recovering is unready, but it holds the requests that still reach it.
+    pub(crate) fn open(replica: &Arc<Replica>, key: KeyId) -> Result<(Arc<Serving>, Self), ApiError> {
+        let serving = replica.record().admitting()?;
+        let held = vec![serving.budget.open_request(key)?];
+        replica.open.send_modify(|open| *open += 1);
+        let owner = Owner { key, request: replica.opened.fetch_add(1, Ordering::Relaxed) };
+        let (replica, log) = (Arc::clone(replica), Entry::current());
+        Ok((serving, Self { meter: Meter::default(), owner, replica, is_due: false, held, log }))
     }
 
     /// From now on its end is counted, even if its client leaves while it waits for room.

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::dialect::common::{ModelPath, planned_limits};
 use crate::keys::KeyName;
-use crate::replica::Replica;
+use crate::replica::{Permit, Replica};
 
 /// SGLang's front end chooses a chat template by `model_path`.
 pub(crate) async fn model_info(
@@ -53,7 +53,7 @@ pub(crate) async fn flush_cache(
     State(replica): State<Arc<Replica>>,
     Extension(key): Extension<KeyName>,
 ) -> Result<&'static str, Response> {
-    let (serving, _permit) = replica.open_request(key.id()).map_err(|error| error.response(Dialect::Sglang))?;
+    let (serving, _permit) = Permit::open(&replica, key.id()).map_err(|error| error.response(Dialect::Sglang))?;
     serving.link.shed();
     Ok("The prefix cache is flushed as soon as no request is open.\n")
 }
