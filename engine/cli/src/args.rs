@@ -35,7 +35,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
         /// Show the model on each known type of GPU, with the fewest of them that it fits
-        #[arg(long, conflicts_with_all = ["gpu_type", "device_memory"])]
+        #[arg(long, conflicts_with_all = ["gpu-type", "device-memory"])]
         compare: bool,
         #[command(flatten)]
         sizing: SizingFlags,

@@ -1,7 +1,8 @@
-//! The flags that size a plan.
+//! The flags that size a plan: the back end, and one for each row of the planner's table.
 
-use clap::{Args, ValueEnum};
-use plimsoll_plan::{Bytes, Device, Dtype, GpuType, Quantization, Sizing, Tokens};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, ValueEnum};
+use plimsoll_plan::{AUTO, Device, Setting, SettingInfo, SettingName, Sizing};
 
 #[derive(Args, Clone, Copy)]
 #[command(next_help_heading = "Sizing (what is not given is fitted; what is given is kept or refused)")]
@@ -9,42 +10,8 @@ pub struct SizingFlags {
     /// The back end
     #[arg(long, value_enum, default_value = "auto", ignore_case = true)]
     device: DeviceFlag,
-    /// How many GPUs share the model
-    #[arg(long, value_name = "N")]
-    gpus: Option<usize>,
-    /// The type of GPU, such as l4 or h100
-    #[arg(long, value_name = "TYPE")]
-    gpu_type: Option<GpuType>,
-    /// The memory of one GPU, such as 23.68Gi
-    #[arg(long, value_name = "SIZE")]
-    device_memory: Option<Bytes>,
-    /// Host memory for the sidecar and the worker together [default: the cgroup's limit]
-    #[arg(long, value_name = "SIZE")]
-    host_memory: Option<Bytes>,
-    /// Threads of the CPU back end [default: the CPU quota]
-    #[arg(long, value_name = "N")]
-    threads: Option<usize>,
-    /// The most tokens in one request, prompt and output together
-    #[arg(long, value_name = "N")]
-    max_context: Option<usize>,
-    /// The most requests that run at once
-    #[arg(long, value_name = "N")]
-    max_sequences: Option<usize>,
-    /// The most tokens in one step
-    #[arg(long, value_name = "N")]
-    max_step_tokens: Option<usize>,
-    /// The size of the KV cache, in tokens
-    #[arg(long, value_name = "N")]
-    kv_tokens: Option<usize>,
-    /// The format of the KV cache. On a CPU, f32 also keeps matmuls with 16-bit weights in floats, which is slower
-    #[arg(long, value_enum, value_name = "DTYPE", default_value = "auto", ignore_case = true)]
-    kv_dtype: KvDtypeFlag,
-    /// Round the weights as they load, to about half their size [default: keep them as they are]
-    #[arg(long, value_enum, value_name = "FORMAT", ignore_case = true)]
-    quantize: Option<QuantizeFlag>,
-    /// The most tokens that a step drafts from a sequence's earlier text, or 0 for none [default: 7]
-    #[arg(long, value_name = "N")]
-    draft_tokens: Option<usize>,
+    #[command(flatten)]
+    settings: Settings,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -54,46 +21,52 @@ enum DeviceFlag {
     Cuda,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum KvDtypeFlag {
-    Auto,
-    F16,
-    Bf16,
-    F32,
-    Fp8,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum QuantizeFlag {
-    Int8,
-}
-
 impl From<SizingFlags> for Sizing {
     fn from(flags: SizingFlags) -> Self {
-        Self {
-            device: match flags.device {
-                DeviceFlag::Auto => Device::Auto,
-                DeviceFlag::Cpu => Device::Cpu,
-                DeviceFlag::Cuda => Device::Cuda,
-            },
-            gpus: flags.gpus,
-            gpu_type: flags.gpu_type,
-            device_memory: flags.device_memory,
-            host_memory: flags.host_memory,
-            threads: flags.threads,
-            max_context: flags.max_context.map(Tokens),
-            max_sequences: flags.max_sequences,
-            max_step_tokens: flags.max_step_tokens.map(Tokens),
-            kv_tokens: flags.kv_tokens.map(Tokens),
-            kv_dtype: match flags.kv_dtype {
-                KvDtypeFlag::Auto => None,
-                KvDtypeFlag::F16 => Some(Dtype::F16),
-                KvDtypeFlag::Bf16 => Some(Dtype::Bf16),
-                KvDtypeFlag::F32 => Some(Dtype::F32),
-                KvDtypeFlag::Fp8 => Some(Dtype::Fp8),
-            },
-            quantize: flags.quantize.map(|QuantizeFlag::Int8| Quantization::Int8),
-            draft_tokens: flags.draft_tokens.map(Tokens),
-        }
+        let device = match flags.device {
+            DeviceFlag::Auto => Device::Auto,
+            DeviceFlag::Cpu => Device::Cpu,
+            DeviceFlag::Cuda => Device::Cuda,
+        };
+        Self { device, ..flags.settings.0 }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Settings(Sizing);
+
+fn flag(name: SettingName) -> Arg {
+    let SettingInfo { flag, help, placeholder, choices, .. } = name.info();
+    let arg = Arg::new(flag).long(flag).help(help).value_name(placeholder);
+    match choices {
+        [] => arg.value_parser(move |text: &str| name.parse(text)),
+        _ => arg
+            .value_parser(PossibleValuesParser::new(choices).try_map(move |text| name.parse(&text)))
+            .ignore_case(true)
+            .default_value(choices.contains(&AUTO).then_some(AUTO)),
+    }
+}
+
+impl Args for Settings {
+    fn augment_args(command: Command) -> Command {
+        command.args(SettingName::ALL.iter().copied().map(flag))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Settings {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut settings = Self::default();
+        settings.update_from_arg_matches(matches)?;
+        Ok(settings)
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        let given = SettingName::ALL.iter().filter_map(|name| *matches.get_one::<Option<Setting>>(name.info().flag)?);
+        given.for_each(|setting| self.0.set(setting));
+        Ok(())
     }
 }

@@ -41,10 +41,10 @@ pub use plimsoll_model::{
     BLOCK_TOKENS, Blocks, Bytes, Dtype, GPU_COUNTS, LANES, ParseBytesError, Tokens, grouped, padded,
 };
 pub use quantization::Quantization;
-pub use remedy::{Memory, Remedy, Setting, Shortfall};
+pub use remedy::{Memory, Remedy, Shortfall};
 pub use requests::RequestBudget;
 pub use runtime::{CONTEXT_ON_DEVICE, MARGIN, RuntimeMemory, graph_budget};
-pub use sizing::{Device, HostLimit, MAX_THREADS, Sizing, SizingError};
+pub use sizing::{AUTO, Device, HostLimit, MAX_THREADS, Setting, SettingInfo, SettingName, Sizing, SizingError, Terms};
 pub use step_down::{MAX_STEPS_DOWN, plan_stepped_down};
 
 /// The most alternatives that a request may ask for at each position.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::fit::Problem;
-use crate::{Bytes, Dtype, GpuType, Item, Plan, Quantization, Tokens};
+use crate::{Bytes, Item, Plan, Setting, Terms, Tokens};
 
 /// Which memory is meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,47 +14,10 @@ pub enum Memory {
     Host,
 }
 
-/// One setting with a new value. It displays as a flag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "each variant is the field of `Sizing` with that name")]
-pub enum Setting {
-    MaxContext(Tokens),
-    MaxSequences(usize),
-    MaxStepTokens(Tokens),
-    KvTokens(Tokens),
-    KvDtype(Dtype),
-    Quantize(Quantization),
-    Gpus(usize),
-    GpuType(GpuType),
-    DeviceMemory(Bytes),
-    /// No flag: the card that was found is too small, and one of this type is not.
-    OtherCard(GpuType),
-    /// For the worker alone under [`HostLimit::Worker`], and otherwise for both halves.
-    HostMemory(Bytes),
-}
-
-impl crate::Sizing {
-    /// Gives one setting its value.
-    pub fn set(&mut self, setting: Setting) {
-        match setting {
-            Setting::MaxContext(tokens) => self.max_context = Some(tokens),
-            Setting::MaxSequences(count) => self.max_sequences = Some(count),
-            Setting::MaxStepTokens(tokens) => self.max_step_tokens = Some(tokens),
-            Setting::KvTokens(tokens) => self.kv_tokens = Some(tokens),
-            Setting::KvDtype(dtype) => self.kv_dtype = Some(dtype),
-            Setting::Quantize(format) => self.quantize = Some(format),
-            Setting::Gpus(count) => self.gpus = Some(count),
-            Setting::GpuType(card) | Setting::OtherCard(card) => self.gpu_type = Some(card),
-            Setting::DeviceMemory(size) => self.device_memory = Some(size),
-            Setting::HostMemory(size) => self.host_memory = Some(size),
-        }
-    }
-}
-
 /// Settings that together make the plan fit. It displays as flags.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Remedy {
-    /// What to change.
+    /// What to change. Under [`HostLimit::Worker`](crate::HostLimit::Worker), host memory is the worker's alone.
     pub settings: Vec<Setting>,
     /// The context that the plan then has.
     pub context: Tokens,
@@ -115,26 +78,15 @@ impl fmt::Display for Shortfall {
     }
 }
 
-impl fmt::Display for Setting {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::MaxContext(tokens) => write!(f, "--max-context {}", tokens.0),
-            Self::MaxSequences(count) => write!(f, "--max-sequences {count}"),
-            Self::MaxStepTokens(tokens) => write!(f, "--max-step-tokens {}", tokens.0),
-            Self::KvTokens(tokens) => write!(f, "--kv-tokens {}", tokens.0),
-            Self::KvDtype(dtype) => write!(f, "--kv-dtype {dtype}"),
-            Self::Quantize(format) => write!(f, "--quantize {format}"),
-            Self::Gpus(count) => write!(f, "--gpus {count}"),
-            Self::GpuType(card) => write!(f, "--gpu-type {card}"),
-            Self::DeviceMemory(size) => write!(f, "--device-memory {}", size.quantity()),
-            Self::OtherCard(card) => write!(f, "a larger card, such as the {card}"),
-            Self::HostMemory(size) => write!(f, "--host-memory {}", size.quantity()),
-        }
+impl Remedy {
+    /// What the reader would write.
+    pub fn describe(&self, terms: Terms) -> String {
+        self.settings.iter().map(|setting| setting.describe(terms)).collect::<Vec<_>>().join(" ")
     }
 }
 
 impl fmt::Display for Remedy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.settings.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "))
+        f.pad(&self.describe(Terms::Flags))
     }
 }

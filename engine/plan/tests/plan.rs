@@ -304,20 +304,9 @@ fn sizings() -> impl Strategy<Value = Sizing> {
     )
 }
 
-fn apply(sizing: Sizing, setting: &Setting) -> Sizing {
-    match *setting {
-        Setting::MaxContext(value) => Sizing { max_context: Some(value), ..sizing },
-        Setting::MaxSequences(value) => Sizing { max_sequences: Some(value), ..sizing },
-        Setting::MaxStepTokens(value) => Sizing { max_step_tokens: Some(value), ..sizing },
-        Setting::KvTokens(value) => Sizing { kv_tokens: Some(value), ..sizing },
-        Setting::KvDtype(value) => Sizing { kv_dtype: Some(value), ..sizing },
-        Setting::Quantize(value) => Sizing { quantize: Some(value), ..sizing },
-        Setting::Gpus(value) => Sizing { gpus: Some(value), ..sizing },
-        Setting::GpuType(value) => Sizing { gpu_type: Some(value), ..sizing },
-        Setting::DeviceMemory(value) => Sizing { device_memory: Some(value), ..sizing },
-        Setting::OtherCard(_) => unreachable!("these plans are not for a card that was found"),
-        Setting::HostMemory(value) => Sizing { host_memory: Some(value), ..sizing },
-    }
+fn apply(mut sizing: Sizing, setting: &Setting) -> Sizing {
+    sizing.set(*setting);
+    sizing
 }
 
 proptest! {

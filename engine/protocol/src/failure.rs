@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use plimsoll_plan::Bytes;
+use plimsoll_plan::{Bytes, Terms};
 use serde::{Deserialize, Serialize};
 
 /// The kind of a [`Failure`]. Its name is fit to be the reason of a condition.
@@ -59,12 +59,15 @@ impl fmt::Display for Reason {
 
 /// Why a model cannot be served, for a program and for a person.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[serde(rename_all = "camelCase")]
 #[error("{message}")]
 pub struct Failure {
     /// The kind.
     pub reason: Reason,
     /// The cause, and what to change.
     pub message: String,
+    /// If the message names sizing flags, the same with the fields of a ModelDeployment.
+    pub spec_message: Option<String>,
     /// The circumstances, if it came from a GPU.
     pub device: Option<DeviceFailure>,
 }
@@ -122,7 +125,12 @@ impl fmt::Display for DevicePhase {
 impl Failure {
     /// A failure of kind `reason`.
     pub fn new(reason: Reason, message: impl fmt::Display) -> Self {
-        Self { reason, message: message.to_string(), device: None }
+        Self { reason, message: message.to_string(), spec_message: None, device: None }
+    }
+
+    /// A failure whose message names settings, and so depends on who reads it.
+    pub fn about_settings(reason: Reason, describe: impl Fn(Terms) -> String) -> Self {
+        Self { spec_message: Some(describe(Terms::Fields)), ..Self::new(reason, describe(Terms::Flags)) }
     }
 
     /// The same, as it happened on a GPU.
@@ -134,7 +142,8 @@ impl Failure {
 impl From<plimsoll_plan::SizingError> for Failure {
     fn from(error: plimsoll_plan::SizingError) -> Self {
         let is_of_model = matches!(error, plimsoll_plan::SizingError::CpuOnly(_));
-        Self::new(if is_of_model { Reason::UnsupportedModel } else { Reason::InvalidSizing }, error)
+        let reason = if is_of_model { Reason::UnsupportedModel } else { Reason::InvalidSizing };
+        Self::about_settings(reason, |terms| error.describe(terms))
     }
 }
 
@@ -149,11 +158,13 @@ impl From<plimsoll_plan::Memory> for Reason {
 
 impl From<&plimsoll_plan::Shortfall> for Failure {
     fn from(shortfall: &plimsoll_plan::Shortfall) -> Self {
-        let remedies: Vec<String> = shortfall.remedies.iter().map(ToString::to_string).collect();
-        let advice = match remedies.as_slice() {
-            [] => "Choose a smaller model".into(),
-            remedies => format!("It fits with {}", remedies.join(", or ")),
-        };
-        Self::new(shortfall.memory.into(), format!("the model {shortfall}. {advice}"))
+        Self::about_settings(shortfall.memory.into(), |terms| {
+            let remedies: Vec<String> = shortfall.remedies.iter().map(|remedy| remedy.describe(terms)).collect();
+            let advice = match remedies.as_slice() {
+                [] => "Choose a smaller model".into(),
+                remedies => format!("It fits with {}", remedies.join(", or ")),
+            };
+            format!("the model {shortfall}. {advice}")
+        })
     }
 }

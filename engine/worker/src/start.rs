@@ -7,7 +7,7 @@ use plimsoll_cpu::Kernels;
 use plimsoll_cuda::{Gpu, Settings};
 use plimsoll_grammar::{Deaths, ProcessGuide};
 use plimsoll_model::Model;
-use plimsoll_plan::{Bytes, GpuInfo, HostLimit, Limits, Plan, Planned, RuntimeMemory, Sizing, Tokens};
+use plimsoll_plan::{Bytes, GpuInfo, HostLimit, Limits, Plan, Planned, RuntimeMemory, SettingName, Sizing, Tokens};
 use plimsoll_protocol::{
     Event, Failure, Finish, Generation, LoadConfig, OpCount, Progress, Reason, RequestId, ToSidecar,
 };
@@ -45,9 +45,10 @@ pub fn plan_within(
         HostLimit::Unknown => return Ok(planned),
     };
     if planned.plan.fits && needed > limit {
-        let problem =
-            format!("the plan for this host-memory takes {needed}, but {whose} is {limit}: lower host-memory");
-        return Err(Failure::new(Reason::HostMemoryTooSmall, problem));
+        return Err(Failure::about_settings(Reason::HostMemoryTooSmall, |terms| {
+            let setting = terms.name(SettingName::HostMemory);
+            format!("the plan for this {setting} takes {needed}, but {whose} is {limit}: lower {setting}")
+        }));
     }
     Ok(planned)
 }

@@ -102,6 +102,9 @@ fn a_sidecar_reports_why_its_worker_cannot_start() {
     let _engine = pod.start_engine();
     let report = pod.await_state("Failed");
     assert_eq!((&report["failure"]["reason"], &report["plan"]["fits"]), (&json!("HostMemoryTooSmall"), &json!(false)));
+    let advice = |field: &str| report["failure"][field].as_str().unwrap().split_once("It fits with ").unwrap().1;
+    assert!(advice("message").contains("--host-memory "), "{report}");
+    assert!(advice("specMessage").contains("spec.resources.limits.memory: "), "{report}");
     assert!(pod.sidecar.admin("/readyz").1.contains("too little"));
 }
 

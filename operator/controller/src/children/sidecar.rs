@@ -94,26 +94,8 @@ pub(super) fn steps_volume() -> Volume {
 }
 
 fn sizing_flags(sizing: Sizing) -> impl Iterator<Item = String> {
-    fn flag(name: &str, value: Option<impl std::fmt::Display>) -> Option<String> {
-        value.map(|value| format!("--{name}={value}"))
-    }
-    [
-        flag("device", Some(if sizing.wants_gpu() { "cuda" } else { "cpu" })),
-        flag("gpus", sizing.gpus),
-        flag("gpu-type", sizing.gpu_type),
-        flag("device-memory", sizing.device_memory.map(|bytes| bytes.0)),
-        flag("host-memory", sizing.host_memory.map(|bytes| bytes.0)),
-        flag("threads", sizing.threads),
-        flag("max-context", sizing.max_context.map(|tokens| tokens.0)),
-        flag("max-sequences", sizing.max_sequences),
-        flag("max-step-tokens", sizing.max_step_tokens.map(|tokens| tokens.0)),
-        flag("kv-tokens", sizing.kv_tokens.map(|tokens| tokens.0)),
-        flag("kv-dtype", sizing.kv_dtype),
-        flag("quantize", sizing.quantize),
-        flag("draft-tokens", sizing.draft_tokens.map(|tokens| tokens.0)),
-    ]
-    .into_iter()
-    .flatten()
+    let device = format!("--device={}", if sizing.wants_gpu() { "cuda" } else { "cpu" });
+    [device].into_iter().chain(sizing.given().map(|setting| setting.argument()))
 }
 
 fn probe(path: &str, period_seconds: i32, failures: i32) -> Probe {

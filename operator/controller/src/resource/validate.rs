@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use plimsoll_api::{ApiKeys, Gpu, KvDtype, ModelDeploymentSpec};
-use plimsoll_plan::{Bytes, Device, Dtype, GpuType, Quantization, Sizing, Tokens};
+use plimsoll_api::{ApiKeys, Gpu, ModelDeploymentSpec};
+use plimsoll_plan::{Bytes, Device, GpuType, SettingName, Sizing};
 use plimsoll_protocol::HubModel;
+use serde_json::{Value, json};
 
 use crate::children::platform::Platform;
 use crate::children::{CACHE_PATH, CLAIM_PATH, KEYS_FOLDER, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX};
@@ -82,40 +83,35 @@ fn source(uri: &str) -> Result<Source, Cause> {
 }
 
 fn sizing(spec: &ModelDeploymentSpec) -> Result<Sizing, Cause> {
-    let limits = &spec.limits;
-    let kv_dtype = match limits.kv_dtype {
-        None | Some(KvDtype::Auto) => None,
-        Some(KvDtype::F16) => Some(Dtype::F16),
-        Some(KvDtype::Bf16) => Some(Dtype::Bf16),
-        Some(KvDtype::F32) => Some(Dtype::F32),
-        Some(KvDtype::Fp8) => Some(Dtype::Fp8),
-    };
-    // The planner refuses a zero by name.
-    let count = |count: i32| usize::try_from(count).unwrap_or(0);
-    let tokens = |given: Option<i32>| given.map(count).map(Tokens);
     let gpu = spec.gpu.as_ref();
-    Ok(Sizing {
+    let mut sizing = Sizing {
         device: if gpu.is_some() { Device::Cuda } else { Device::Cpu },
-        gpus: gpu.map(|gpu| count(gpu.count)),
+        // The planner refuses a zero.
+        gpus: gpu.map(|gpu| usize::try_from(gpu.count).unwrap_or(0)),
         gpu_type: gpu.map(gpu_type).transpose()?.flatten(),
-        device_memory: size("spec.gpu.memory", gpu.and_then(|gpu| gpu.memory.as_ref()))?,
-        host_memory: None,
-        threads: limits.threads.map(count),
-        max_context: tokens(limits.max_context),
-        max_sequences: limits.max_sequences.map(count),
-        max_step_tokens: tokens(limits.max_step_tokens),
-        kv_tokens: tokens(limits.kv_tokens),
-        kv_dtype,
-        quantize: limits.quantize.map(|plimsoll_api::Quantization::Int8| Quantization::Int8),
-        draft_tokens: tokens(limits.draft_tokens),
-    })
+        device_memory: size(SettingName::DeviceMemory.info().field, gpu.and_then(|gpu| gpu.memory.as_ref()))?,
+        ..Sizing::default()
+    };
+    let limits = json!(spec.limits);
+    for name in SettingName::ALL {
+        let field = name.info().field;
+        let text = match field.strip_prefix("spec.limits.").map(|key| &limits[key]) {
+            None | Some(Value::Null) => continue,
+            Some(Value::String(choice)) => choice.clone(),
+            Some(count) => count.to_string(),
+        };
+        if let Some(setting) = name.parse(&text).map_err(|error| invalid(format!("{field}: {error}")))? {
+            sizing.set(setting);
+        }
+    }
+    Ok(sizing)
 }
 
 /// A card need not be known if its memory is given.
 fn gpu_type(gpu: &Gpu) -> Result<Option<GpuType>, Cause> {
     match gpu.type_.as_deref().map(str::parse).transpose() {
         Err(_) if gpu.memory.is_some() => Ok(None),
-        parsed => parsed.map_err(|error| invalid(format!("spec.gpu.type: {error}"))),
+        parsed => parsed.map_err(|error| invalid(format!("{}: {error}", SettingName::GpuType.info().field))),
     }
 }
 
@@ -153,8 +149,6 @@ fn check_reserved_names(spec: &ModelDeploymentSpec) -> Result<(), Cause> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
-
     use super::*;
     use crate::fixtures::model;
 
@@ -174,6 +168,19 @@ mod tests {
         assert!(refusal(json!({"gpu": {"type": "x9"}})).message.contains("one of t4, a10g, l4"));
         let described = model(json!({"gpu": {"type": "x9", "memory": "48Gi"}}));
         assert_eq!(validate(&described).unwrap().sizing.device_memory, Some(Bytes(48 << 30)));
+    }
+
+    #[test]
+    fn each_of_the_definitions_limits_is_a_setting_with_the_same_choices() {
+        let definition = json!(plimsoll_api::definition());
+        let spec = &definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
+        let defined = spec["properties"]["limits"]["properties"].as_object().unwrap().iter().map(|(key, schema)| {
+            let choices = schema["enum"].as_array().into_iter().flatten().filter_map(Value::as_str);
+            (format!("spec.limits.{key}"), choices.collect())
+        });
+        let rows = SettingName::ALL.iter().map(|name| name.info()).filter(|it| it.field.starts_with("spec.limits."));
+        let rows = rows.map(|it| (it.field.to_owned(), it.choices.to_vec()));
+        assert_eq!(BTreeMap::from_iter(defined), BTreeMap::from_iter(rows));
     }
 
     #[test]

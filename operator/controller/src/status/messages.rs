@@ -1,23 +1,9 @@
 //! Puts the engine's findings in the user's terms: fields of the spec, not flags.
 
-use plimsoll_plan::{Remedy, Setting, Shortfall};
+use plimsoll_plan::{Remedy, Setting, SettingName, Shortfall, Terms};
 use plimsoll_protocol::{Failure, Reason as Kind};
 
 use crate::status::cause::{Cause, Reason};
-
-const FIELDS: [(&str, &str); 11] = [
-    ("max-context", "spec.limits.maxContext"),
-    ("max-sequences", "spec.limits.maxSequences"),
-    ("draft-tokens", "spec.limits.draftTokens"),
-    ("max-step-tokens", "spec.limits.maxStepTokens"),
-    ("kv-tokens", "spec.limits.kvTokens"),
-    ("kv-dtype", "spec.limits.kvDtype"),
-    ("quantize", "spec.limits.quantize"),
-    ("gpus", "spec.gpu.count"),
-    ("gpu-type", "spec.gpu.type"),
-    ("device-memory", "spec.gpu.memory"),
-    ("host-memory", "spec.resources.limits.memory"),
-];
 
 /// A plan that does not fit, with the edits that make it fit.
 pub(crate) fn shortfall(shortfall: &Shortfall) -> Cause {
@@ -30,7 +16,7 @@ pub(crate) fn shortfall(shortfall: &Shortfall) -> Cause {
 }
 
 fn remedy(remedy: &Remedy) -> String {
-    let edits: Vec<String> = remedy.settings.iter().map(|setting| as_fields(&setting.to_string())).collect();
+    let edits: Vec<String> = remedy.settings.iter().map(|setting| setting.describe(Terms::Fields)).collect();
     match remedy.settings.as_slice() {
         [Setting::MaxContext(_)] => edits.concat(),
         _ => format!("{} (for a context of {} tokens)", edits.join(" and "), remedy.context),
@@ -39,13 +25,13 @@ fn remedy(remedy: &Remedy) -> String {
 
 /// A failure that the planner, an inspect Job or a sidecar gave.
 pub(crate) fn failure(failure: &Failure) -> Cause {
-    let Failure { reason: kind, message, .. } = failure;
+    let Failure { reason: kind, message, spec_message, .. } = failure;
+    let in_fields = || spec_message.clone().unwrap_or_else(|| from_released_engine(message));
     let advised = |advice: &str| format!("{}. {advice}", message.trim_end_matches('.'));
     match kind {
-        Kind::DeviceMemoryTooSmall | Kind::HostMemoryTooSmall | Kind::DiskTooSmall => {
-            Cause::new(Reason::DoesNotFit(*kind), as_fields(message))
-        }
-        Kind::InvalidSizing => Cause::new(Reason::Engine(*kind), as_fields(message)),
+        Kind::DeviceMemoryTooSmall | Kind::HostMemoryTooSmall => Cause::new(Reason::DoesNotFit(*kind), in_fields()),
+        Kind::DiskTooSmall => Cause::new(Reason::DoesNotFit(*kind), message),
+        Kind::InvalidSizing => Cause::new(Reason::Engine(*kind), in_fields()),
         Kind::ModelNotFound => Cause::new(Reason::Engine(*kind), advised("Check spec.model.uri")),
         Kind::ModelAccessDenied => {
             Cause::new(Reason::Engine(*kind), advised("Check spec.model.uri, and the token in spec.model.tokenSecret"))
@@ -65,22 +51,52 @@ pub(crate) fn failure(failure: &Failure) -> Cause {
     }
 }
 
-fn as_fields(text: &str) -> String {
-    FIELDS.iter().fold(text.into(), |text: String, (flag, field)| {
-        text.replace(&format!("--{flag} "), &format!("{flag}: ")).replace(flag, field)
-    })
+/// An engine of interface 2 has no `spec_message`, so its flags are picked out of its words.
+fn from_released_engine(message: &str) -> String {
+    let field =
+        |flag: &str| SettingName::ALL.iter().map(|name| name.info()).find(|it| it.flag == flag).map(|it| it.field);
+    let word = |word: &str| {
+        let (name, comma) = word.split_at(word.trim_end_matches(',').len());
+        match name.strip_prefix("--") {
+            Some(flag) => field(flag).map(|field| format!("{field}:")),
+            None => field(name).map(|field| format!("{field}{comma}")),
+        }
+        .unwrap_or_else(|| word.into())
+    };
+    message.split(' ').map(word).collect::<Vec<_>>().join(" ")
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
 
+    fn reported(json: Value) -> Cause {
+        failure(&serde_json::from_value(json).unwrap())
+    }
+
     #[test]
-    fn a_sidecars_flags_become_fields() {
-        let reported = Failure::new(Kind::DeviceMemoryTooSmall, "It fits with --max-context 4096, or --gpus 2");
-        let cause = failure(&reported);
+    fn a_sidecars_failure_is_told_in_fields() {
+        let failed = Failure::about_settings(Kind::DeviceMemoryTooSmall, |terms| {
+            format!("all gpus are full: set {}", Setting::Gpus(2).describe(terms))
+        });
+        let cause = reported(json!(failed));
         assert_eq!(cause.reason.to_string(), "DoesNotFit");
-        assert_eq!(cause.message, "It fits with spec.limits.maxContext: 4096, or spec.gpu.count: 2");
+        assert_eq!(cause.message, "all gpus are full: set spec.gpu.count: 2");
+    }
+
+    #[test]
+    fn a_released_sidecars_flags_become_fields() {
+        let told = |reason: &str, message: &str| reported(json!({"reason": reason, "message": message})).message;
+        assert_eq!(
+            told("DeviceMemoryTooSmall", "It fits with --max-context 4096, or --gpus 2"),
+            "It fits with spec.limits.maxContext: 4096, or spec.gpu.count: 2"
+        );
+        assert_eq!(
+            told("InvalidSizing", "device is cpu, so gpus, gpu-type and device-memory do not apply"),
+            "device is cpu, so spec.gpu.count, spec.gpu.type and spec.gpu.memory do not apply"
+        );
     }
 
     #[test]
