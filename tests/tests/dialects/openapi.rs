@@ -1,5 +1,8 @@
 //! The OpenAPI document against the server that serves it.
 
+use std::collections::BTreeSet;
+use std::path::Path;
+
 use plimsoll_tests::models::{TIED, tiny};
 use plimsoll_tests::server::{CHAT, COMPLETIONS, Server};
 use serde_json::{Value, json};
@@ -62,18 +65,63 @@ fn each_path_takes_the_methods_that_it_lists() {
     }
 }
 
+/// No parameter takes both.
+fn bad_values() -> [Value; 2] {
+    [json!([[["?"]]]), json!(-0.5e9)]
+}
+
+/// The server's refusal of a bad value for `name`, if it reads that parameter.
+fn refusal(server: &Server, place: &Place, name: &String) -> Option<String> {
+    bad_values().into_iter().find_map(|value| {
+        let (status, answer) = server.post(place.route, &place.with([(name, value)]));
+        Some(answer.to_string()).filter(|answer| matches!(status, 400 | 422) && answer.contains(name))
+    })
+}
+
 #[test]
 fn each_parameter_that_it_lists_is_read() {
     let server = Server::serve(&tiny(TIED), "--max-context 64");
     for place in Place::all(&server) {
         server.answer(place.route, &place.with([]));
         for name in &place.parameters {
-            // No parameter takes both.
-            let answers =
-                [json!([[["?"]]]), json!(-0.5e9)].map(|value| server.post(place.route, &place.with([(name, value)])));
-            let is_named =
-                |(status, answer): &(u16, Value)| matches!(status, 400 | 422) && answer.to_string().contains(name);
-            assert!(answers.iter().any(is_named), "{name} of {}: {answers:?}", place.route);
+            assert!(refusal(&server, &place, name).is_some(), "{name} of {} is not read", place.route);
         }
     }
+}
+
+/// Parameters are read by name, so each is one of these.
+fn quoted_names(path: &Path) -> BTreeSet<String> {
+    if let Ok(entries) = path.read_dir() {
+        return entries.flat_map(|entry| quoted_names(&entry.unwrap().path())).collect();
+    }
+    let is_name = |text: &&str| !text.is_empty() && text.chars().all(|it| matches!(it, 'a'..='z' | '0'..='9' | '_'));
+    std::fs::read_to_string(path).unwrap().split('"').filter(is_name).map(String::from).collect()
+}
+
+/// Those of `names` that the server takes as parameters. Most are not, so they are tried many at a time.
+fn taken<'a>(server: &Server, place: &Place, names: &[&'a String]) -> Vec<&'a String> {
+    let is_ignored =
+        |value: Value| server.post(place.route, &place.with(names.iter().map(|&name| (name, value.clone())))).0 == 200;
+    match names {
+        [name] => {
+            Vec::from_iter(refusal(server, place, name).filter(|it| !it.contains("not supported")).map(|_| *name))
+        }
+        _ if bad_values().into_iter().all(is_ignored) => Vec::new(),
+        _ => names.chunks(names.len().div_ceil(2)).flat_map(|half| taken(server, place, half)).collect(),
+    }
+}
+
+#[test]
+fn each_parameter_that_is_read_is_listed() {
+    let mut names = quoted_names(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../engine/sidecar/src/dialect"));
+    // It would turn SGLang's request into TGI's, which lists it.
+    assert!(names.remove("inputs"));
+    let server = Server::serve(&tiny(TIED), "--max-context 64");
+    let mut unlisted = Vec::new();
+    for place in Place::all(&server) {
+        let others: Vec<_> = names.iter().filter(|name| !place.parameters.contains(name)).collect();
+        let found = taken(&server, &place, &others);
+        unlisted.extend(found.iter().map(|name| format!("{}{}: {name}", place.route, place.pointer)));
+    }
+    assert!(unlisted.is_empty(), "openapi.json lacks {unlisted:#?}");
 }
