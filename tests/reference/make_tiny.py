@@ -8,6 +8,7 @@ Their sizes are awkward on purpose, and their weights are large, so that a wrong
 
 import json
 import os
+import re
 import shutil
 import string
 import sys
@@ -51,6 +52,8 @@ LLAMA3_ROPE = {
 LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1000.0, "factor": 4.0}
 YARN_ROPE = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 4.0, "original_max_position_embeddings": 256}
 TUNED_YARN_ROPE = YARN_ROPE | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}
+QWEN_VISION: Settings = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 
 
 def sentencepiece_style() -> tokenizers.Tokenizer:
@@ -80,7 +83,10 @@ def byte_level() -> tokenizers.Tokenizer:
 
 def randomize(model: torch.nn.Module) -> None:
     for weight_name, weight in model.named_parameters():
-        if weight_name.endswith("bias"):
+        if weight_name.endswith("A_log"):
+            # From heads that forget within a few tokens to heads that remember a whole prompt.
+            torch.nn.init.uniform_(weight, -5.0, 0.0)
+        elif weight_name.endswith("bias"):
             torch.nn.init.normal_(weight, std=0.7)
         elif weight.dim() == 1:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
@@ -104,6 +110,10 @@ def make(name: str, tokenizer: tokenizers.Tokenizer, dtype: torch.dtype, shard: 
     config = transformers.AutoConfig.for_model(**settings)
     model = model_class(config).from_config(config)
     randomize(model)
+    for module in model.modules():
+        # These add 1 to their scales. At twice the size, attention would be so sharp that any rounding changed it.
+        if re.fullmatch("Qwen3(_5|_5Moe|Next)RMSNorm", type(module).__name__):
+            module.weight.data -= 1
     shutil.rmtree(name, ignore_errors=True)
     model.to(dtype).save_pretrained(name, max_shard_size=shard)
     transformers.PreTrainedTokenizerFast(
@@ -187,11 +197,37 @@ def make_phi_and_vl() -> None:
     phi = sizes(128, 16, 4, 2, 32, 272) | {"pad_token_id": 0, "eos_token_id": 2, "tie_word_embeddings": True}
     make("phi4-mini", byte_level(), torch.bfloat16, "1GB", model_type="phi3", rope_parameters=rope, **phi, **contexts)
 
-    vision: Settings = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
-    vision |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
+    vision = QWEN_VISION | {"deepstack_visual_indexes": []}
     wrapper = {"model_type": "qwen3_vl", "vision_config": vision, "tie_word_embeddings": True}
     axes = {"rope_type": "default", "rope_theta": 500.0, "mrope_interleaved": True, "mrope_section": [6, 5, 5]}
     make_shared("qwen3-vl", torch.bfloat16, 32, 40, model_type="qwen3_vl_text", wrapper=wrapper, rope_parameters=axes)
+
+
+def make_hybrids() -> None:
+    rope = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.25}
+    axes = rope | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+    linear: Settings = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    linear |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "num_hidden_layers": 3}
+    # The last layer of the one is attention, and of the others not.
+    last = linear | {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+    middle = linear | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    experts = {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 24}
+    experts |= {"num_experts": 5, "num_experts_per_tok": 3}
+
+    for name, family, settings in [("qwen3_5", "qwen3_5", last), ("qwen3_5-moe", "qwen3_5_moe", middle | experts)]:
+        wrapper = {"model_type": family, "vision_config": QWEN_VISION, "tie_word_embeddings": False}
+        text = settings | {"model_type": f"{family}_text", "rope_parameters": axes}
+        make_shared(name, torch.bfloat16, 32, 40, wrapper=wrapper, **text)
+    stack_experts("qwen3_5-moe")
+    settings = middle | experts | {"rope_parameters": rope, "mlp_only_layers": [1]}
+    make_shared("qwen3-next", torch.bfloat16, 32, 40, model_type="qwen3_next", **settings)
+
+
+def stack_experts(name: str) -> None:
+    """As Qwen publishes them in 16 bits, which is how transformers holds them."""
+    if is_wanted(name):
+        model = model_class(transformers.AutoConfig.from_pretrained(name)).from_pretrained(name)
+        model.save_pretrained(name, save_original_format=False)
 
 
 def compressed_tensors(**weights: Any) -> dict[str, Any]:
@@ -247,6 +283,7 @@ def main() -> None:
     make_experts()
     make_gemma()
     make_phi_and_vl()
+    make_hybrids()
     dequantized = make_quantized()
 
     for checkpoint in sorted(path for path in Path().iterdir() if path.is_dir() and is_wanted(path.name)):

@@ -43,8 +43,14 @@ pub const MIXTRAL_AWQ: &str = "mixtral-awq";
 pub const GEMMA3: &str = "gemma3-with-vision";
 /// A tiny Phi-4-mini, with fused tensors and a rotary embedding over part of each of its 4 heads.
 pub const PHI4: &str = "phi4-mini";
+/// A tiny Qwen3.5, with its vision tower beside it. Two GPUs can share it and those below.
+pub const QWEN3_5: &str = "qwen3_5";
+/// A tiny Qwen3.5 with stacked experts and a shared one, whose last layer keeps a state.
+pub const QWEN3_5_MOE: &str = "qwen3_5-moe";
+/// A tiny Qwen3-Next, whose projections are in the order of their key heads.
+pub const QWEN3_NEXT: &str = "qwen3-next";
 /// Each family, and each scheme of 4 bits.
-pub const FAMILIES: [&str; 16] = [
+pub const FAMILIES: [&str; 19] = [
     MISTRAL,
     QWEN2,
     QWEN3,
@@ -61,6 +67,9 @@ pub const FAMILIES: [&str; 16] = [
     GEMMA3,
     "gemma3-wide-heads",
     PHI4,
+    QWEN3_5,
+    QWEN3_5_MOE,
+    QWEN3_NEXT,
 ];
 /// A folder with only the config of Llama-3-8B.
 pub const LLAMA_8B: &str = "tests/models/llama-3-8b-instruct";

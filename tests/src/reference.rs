@@ -100,8 +100,10 @@ pub fn assert_consistent_however_it_is_computed(server: &Server, tolerance: Tole
     let request = json!({"prompt": prompt, "max_tokens": 300, "temperature": 0, "logit_bias": {"70": 100, "71": 100},
         "logprobs": 0, "return_token_ids": true});
     let once = server.answer(COMPLETIONS, &merged(request.clone(), &json!({"max_tokens": 60})));
-    assert_eq!(once["usage"]["prompt_tokens_details"]["cached_tokens"], 96);
-    assert!(metric(server, "draft_tokens_accepted_total") > 0);
+    // A state is copied a block before the prompt's end, and allows no drafts.
+    let has_state = server.report()["plan"]["limits"]["stateSlots"] != 0;
+    assert_eq!(once["usage"]["prompt_tokens_details"]["cached_tokens"], if has_state { 80 } else { 96 });
+    assert_eq!(metric(server, "draft_tokens_accepted_total") == 0, has_state);
 
     // So small a model can be done before the signal arrives.
     let killed = (1..=10).find_map(|restarts| {

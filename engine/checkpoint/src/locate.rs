@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use plimsoll_model::{Dtype, Model, Program, Role, StoredQuantization, TensorSpec};
+use plimsoll_model::{Dtype, Model, Program, Projection, Role, StoredQuantization, TensorSpec};
 use plimsoll_packed::{Scheme, Tile, Window};
 use plimsoll_protocol::Failure;
 use safetensors::Dtype::{BF16, F16, F32, I32};
@@ -108,4 +108,11 @@ pub(crate) fn has_own_head(shards: &Shards, model: &Model) -> Result<bool, Failu
         }
     }
     Ok(false)
+}
+
+/// `model` with its experts stacked, if that is how the files have them.
+pub(crate) fn with_stacked_experts(shards: &Shards, model: &Model) -> Option<Model> {
+    let stacked = model.clone().with_stacked_experts();
+    let first = stacked.program().tensors().find(|it| it.place.param.role == Role::Matrix(Projection::ExpertDown))?;
+    shards.has(&first.name).then_some(stacked)
 }

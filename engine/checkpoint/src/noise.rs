@@ -56,7 +56,7 @@ impl Noise {
 
     /// Fills `buffer` with `window` of the whole of `tensor`. The same value is always the same.
     pub(crate) fn fill(&self, tensor: &Tensor, [rows, columns]: &Window, buffer: &mut [u8]) {
-        let is_norm = matches!(tensor.place.param.role, Role::Norm | Role::HeadNorm);
+        let is_norm = matches!(tensor.place.param.role, Role::Norm | Role::HeadNorm | Role::DeltaNorm);
         let (ring, seed) = (if is_norm { &self.ones } else { &self.ring }, hash(&tensor.name));
         for (row, bytes) in rows.clone().zip(buffer.chunks_mut(2 * columns.len().max(1))) {
             cut(ring, 2 * (hash((seed, row)) as usize % RING + columns.start), bytes);

@@ -32,6 +32,7 @@ pub fn open(folder: &Path) -> Result<(Model, Weights), Failure> {
         tracing::warn!("tie_word_embeddings is true, but lm_head.weight is not the embedding table: using both");
         model.untie_embeddings();
     }
+    let model = locate::with_stacked_experts(&shards, &model).unwrap_or(model);
     let weights = Weights::within(Store::Files(shards, model.stored_quantization).into(), &model.program())?;
     Ok((model, weights))
 }

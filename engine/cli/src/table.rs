@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use plimsoll_model::{CacheSpec, Model};
+use plimsoll_model::{CacheSpec, Model, StateSpec};
 use plimsoll_plan::{Bytes, Item, Ledger, Limits, Planned, Window, grouped};
 
 const BAR_WIDTH: usize = 56;
@@ -31,7 +31,7 @@ impl fmt::Display for Table<'_> {
         ledger(f, "Host memory", &plan.host)?;
 
         let Some(shortfall) = shortfall else {
-            let Limits { max_context, max_sequences, max_step_tokens, kv_tokens, window } = plan.limits;
+            let Limits { max_context, max_sequences, max_step_tokens, kv_tokens, window, state_slots } = plan.limits;
             writeln!(f, "It fits.")?;
             writeln!(f, "  context    {max_context:>11} tokens, of the model's {}", self.model.max_positions)?;
             writeln!(f, "  KV cache   {kv_tokens:>11} tokens, in {}", layout.kv_dtype)?;
@@ -39,6 +39,10 @@ impl fmt::Display for Table<'_> {
                 let CacheSpec { layers, window_layers, .. } = program.cache;
                 let whose = format!("in the {window_layers} of its {layers} layers that see only the last {length}");
                 writeln!(f, "  windows    {kv_tokens:>11} tokens, {whose}")?;
+            }
+            if let Some(StateSpec { layers, .. }) = program.cache.state {
+                let (slots, all) = (grouped(state_slots), program.layers.len());
+                writeln!(f, "  states     {slots:>11} slots, in the {layers} of its {all} layers that are recurrent")?;
             }
             writeln!(f, "  step       {max_step_tokens:>11} tokens")?;
             return write!(f, "  sequences  {:>11} at once", grouped(max_sequences));
@@ -55,7 +59,7 @@ impl fmt::Display for Table<'_> {
 fn shade(item: Item) -> char {
     match item {
         Item::Weights => '█',
-        Item::KvCache => '▓',
+        Item::KvCache | Item::States => '▓',
         _ => '▒',
     }
 }

@@ -36,7 +36,11 @@ impl<S: Simd> Machine<S> {
         let routes: &mut [Route] = &mut routes[0].as_chunks_mut().0[..rows * experts.top_k];
         let logits = logits[0].chunks_exact(padded(experts.count));
         for (row, (routes, logits)) in routes.chunks_exact_mut(experts.top_k).zip(logits).enumerate() {
-            route(&logits[..experts.count], experts.renormalizes, row, routes);
+            let (count, top_k) = experts.routed();
+            route(&logits[..count], experts.renormalizes, row, &mut routes[..top_k]);
+            if experts.has_shared {
+                routes[top_k] = [count as u32, row as u32, (1.0 + (-logits[count]).exp()).recip().to_bits(), 0];
+            }
         }
         routes.sort_unstable();
 

@@ -10,6 +10,7 @@
 
 mod arena;
 mod cache;
+mod delta;
 mod element;
 mod experts;
 mod fp8;

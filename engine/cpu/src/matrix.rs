@@ -15,7 +15,7 @@ pub(crate) struct Shared<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: the only access is `part`, whose callers promise not to overlap.
+// SAFETY: the callers of `part` and `read` promise that nothing overlaps what is written.
 unsafe impl<T: Send> Sync for Shared<'_, T> {}
 
 impl<'a, T> Shared<'a, T> {
@@ -30,6 +30,17 @@ impl<'a, T> Shared<'a, T> {
         assert!(range.start <= range.end && range.end <= self.length);
         // SAFETY: it is in bounds, and the caller vouches that it is unique.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+
+    /// # Safety
+    /// While the result lives, no [`Self::part`] may overlap it.
+    pub(crate) unsafe fn read(&self, range: Range<usize>) -> &[T]
+    where
+        T: Sync,
+    {
+        assert!(range.start <= range.end && range.end <= self.length);
+        // SAFETY: it is in bounds, and the caller vouches that nobody writes it.
+        unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }
     }
 }
 

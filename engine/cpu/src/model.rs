@@ -32,6 +32,7 @@ pub(crate) struct Machine<S> {
     pub experts: Option<ExpertScratch>,
     /// The scales of the norm that `Normed` stands for.
     pub norm: Param,
+    pub states: Option<Region<f32>>,
     /// By group.
     caches: [Option<Box<dyn Cache>>; 2],
     cached_tokens: Region<TokenId>,
@@ -52,28 +53,35 @@ impl Values {
 impl<S: Simd> Backend for CpuBackend<S> {
     fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
         let (Self { program, machine }, mut rows) = (self, step.tokens.len());
+        // Once the last mixer has cached what it keeps, only the rows that are sampled matter.
+        let last_mixer = program.ops().filter(|op| matches!(op, Op::Attend(_) | Op::Delta(_))).last();
         for op in program.ops() {
+            let is_last = last_mixer.is_some_and(|last| std::ptr::eq(last, op));
             match op {
                 Op::Embed { scale, norm } => machine.embed(program, step, *scale, *norm),
                 Op::Normalize(normalize) => machine.normalize(program, normalize, rows),
                 Op::Linear(linear) => machine.multiply(program, linear, 0..rows),
                 Op::Attend(attend) => {
                     machine.cache_keys(program, attend, step);
-                    // Once the last layer has its keys and values, only the rows that are sampled matter.
-                    let is_last = attend.layer + 1 == program.cache.layers;
                     if is_last && step.sample_requests.is_empty() {
                         return Ok(());
                     }
                     machine.attend(program, attend, step);
-                    if is_last {
-                        for region in machine.values.get([Value::Residual, Value::Attended]) {
-                            region.keep_rows(step.sample_requests.iter().map(|sample_request| sample_request.row));
-                        }
-                        rows = step.sample_requests.len();
-                    }
                 }
+                Op::GateOutput => machine.gate_output(rows),
+                Op::Delta(delta) => machine.run_delta(program, delta, step),
                 Op::Experts(experts) => machine.run_experts(program, experts, rows),
                 Op::AllReduce(_) => unreachable!("the CPU runs a whole model"),
+            }
+            if is_last {
+                let mixed = if let Op::Delta(_) = op { Value::DeltaOut } else { Value::Attended };
+                for region in machine.values.get([Value::Residual, mixed]) {
+                    region.keep_rows(step.sample_requests.iter().map(|sample_request| sample_request.row));
+                }
+                rows = step.sample_requests.len();
+                if rows == 0 {
+                    return Ok(());
+                }
             }
         }
         machine.normalize(program, &program.output_layer.normalize, rows);
@@ -86,6 +94,7 @@ impl<S: Simd> Backend for CpuBackend<S> {
 
     fn discard_cache(&mut self) {
         self.machine.caches.iter_mut().flatten().for_each(|cache| cache.discard());
+        self.machine.states.iter_mut().for_each(Region::discard);
     }
 }
 
@@ -109,6 +118,7 @@ impl<S: Simd> CpuBackend<S> {
             values: Values(program.values.iter().map(|spec| (spec.value, arena.take(spec.value))).collect()),
             experts: program.experts().next().map(|_| ExpertScratch::take(&mut arena)),
             norm: program.output_layer.normalize.norm,
+            states: program.cache.state.map(|_| arena.take(BufferKind::States)),
             caches,
             cached_tokens: arena.take(BufferKind::CachedTokens),
             rotation: arena.take(BufferKind::Rotation),
@@ -171,6 +181,14 @@ impl<S: Simd> Machine<S> {
         let attention = Attention { shape, step, group: attend.group, window: attend.window.0, scale, qkv: &qkv[0] };
         let cache = self.caches[attend.group as usize].as_ref().expect("the group has this layer");
         cache.attend(&mut self.pool, attend.copy, &attention, &mut attended[0]);
+    }
+
+    fn gate_output(&mut self, rows: usize) {
+        let ([logits, attended], simd) = (self.values.get([Value::OutputGate, Value::Attended]), self.simd);
+        let logits = &logits[0];
+        attended.for_rows(&mut self.pool, rows, |row, values| {
+            pointwise::gate_output(simd, &logits[row * values.len()..], values);
+        });
     }
 
     /// Takes some `rows` of the residual stream if its input is their norm, and puts the results first in the output.

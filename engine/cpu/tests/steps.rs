@@ -125,8 +125,8 @@ fn steps_allocate_nothing_and_results_do_not_depend_on_the_batch_or_much_on_the_
         // They all fuse the same operations in the same order.
         assert!(vectorised.windows(2).all(|pair| pair[0] == pair[1]), "{model:?}");
     }
-    for (name, cache) in [("mistral-window", Dtype::Fp8), ("qwen3-moe", Dtype::F16), ("gemma3-with-vision", Dtype::F16)]
-    {
-        check((name, cache, None), Kernels::best());
+    check(("mistral-window", Dtype::Fp8, None), Kernels::best());
+    for name in ["qwen3-moe", "gemma3-with-vision", "qwen3_5", "qwen3-next"] {
+        check((name, Dtype::F16, None), Kernels::best());
     }
 }

@@ -68,13 +68,20 @@ DEVICE void group(Route* routes, int route_count, int top_k, int tile_rows, int 
 }
 
 // A warp routes a row. The last block to finish groups them all, which saves a launch.
+// If `shared` is 1, the last expert is every row's last.
 KERNEL(THREADS)
 route(const Row* rows, int row_count, const float* logits, int width, int experts, int top_k, int renormalizes,
-      int tile_rows, int tile_count, Route* routes, ExpertTile* tiles, u32* arrivals) {
+      int shared, int tile_rows, int tile_count, Route* routes, ExpertTile* tiles, u32* arrivals) {
     overlap_with_neighbours();
     const int row = (blockIdx.x * THREADS + threadIdx.x) / WARP;
     if (row < row_count) {
-        choose(logits + u64(row) * width, experts, top_k, renormalizes, rows[row].position == NONE, routes + row * top_k);
+        const bool is_idle = rows[row].position == NONE;
+        const float* own = logits + u64(row) * width;
+        choose(own, experts - shared, top_k - shared, renormalizes, is_idle, routes + row * top_k);
+        if (shared && threadIdx.x % WARP == 0) {
+            Route& last = routes[(row + 1) * top_k - 1];
+            last.expert = is_idle ? NONE : experts - 1, last.weight = sigmoid(own[experts - 1]);
+        }
     }
     if (arrives_last(arrivals, gridDim.x)) group(routes, row_count * top_k, top_k, tile_rows, tile_count, tiles);
 }

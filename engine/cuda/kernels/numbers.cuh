@@ -28,6 +28,8 @@ DEVICE float fast_reciprocal(float x) {
     return y;
 }
 
+DEVICE float sigmoid(float logit) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * logit)); }
+
 // silu(gate) * up, or if the host defines GELU, gelu(gate) * up. In its tanh form, that is a sigmoid too.
 DEVICE float gated(float gate, float up) {
 #ifdef GELU
@@ -35,7 +37,7 @@ DEVICE float gated(float gate, float up) {
 #else
     const float logit = gate;
 #endif
-    return gate * fast_reciprocal(1 + fast_exp2(-LOG2_E * logit)) * up;
+    return gate * sigmoid(logit) * up;
 }
 
 // A format packs two values into a word, the first in the low half. `mma` adds a 16 x 16 by 16 x 8 product to `sum`.

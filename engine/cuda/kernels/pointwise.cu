@@ -146,6 +146,19 @@ KERNEL(128) swiglu(int width, u16* gate_up) {
     store<ACTIVATION>(place, gate);
 }
 
+// Multiplies attention's output by the sigmoid of `logits`.
+KERNEL(128) gate_output(int width, const u16* logits, u16* attended) {
+    overlap_with_neighbours();
+    const int column = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR;
+    if (column >= width) return;
+    const u64 at = u64(blockIdx.x) * width + column;
+    Vector values = load<ACTIVATION>(attended + at);
+    const Vector gate = load<ACTIVATION>(logits + at);
+#pragma unroll
+    for (int j = 0; j < VECTOR; ++j) values.at[j] *= sigmoid(gate.at[j]);
+    store<ACTIVATION>(attended + at, values);
+}
+
 // The rest are for several GPUs, whose kernels never overlap.
 
 // Makes whole rows of the GPUs' logits, which come one GPU after another, `stride` apart. blockIdx.z is the GPU.

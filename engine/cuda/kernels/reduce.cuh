@@ -54,10 +54,10 @@ DEVICE bool arrives_last(u32* arrivals, int splits) {
 }
 
 // The sum over this lane and those before it.
-DEVICE u64 warp_scan(u64 value) {
+template <class T> DEVICE T warp_scan(T value) {
 #pragma unroll
     for (int distance = 1; distance < WARP; distance *= 2) {
-        const u64 earlier = __shfl_up_sync(ALL_LANES, value, distance);
+        const T earlier = __shfl_up_sync(ALL_LANES, value, distance);
         if (threadIdx.x % WARP >= distance) value += earlier;
     }
     return value;

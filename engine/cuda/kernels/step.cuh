@@ -42,6 +42,14 @@ struct alignas(16) Tile {
     int last_query;
 };
 
+// A sequence's rows, and its slots in the layers that keep a state.
+struct alignas(16) Recurrence {
+    int first_row, rows;
+    int from;  // or NONE to start from zeros
+    int to;
+    int copy_rows[2], copies[2];  // after how many rows, if not 0, the state is also stored in these slots
+};
+
 struct alignas(16) SampleRequest {
     int row;
     int given;         // the token to score, or NONE to sample one

@@ -38,10 +38,10 @@ pub use tuning::benchmark::{Benchmark, Case, Measurement};
 pub use tuning::speed::Speed;
 pub use tuning::variants::Operation;
 
-/// Writes the records of `step` as they are copied to a large card, for a model that has these `heads`.
+/// Writes the records of `step` as they are copied to a large card, for a model that has this `cache`.
 /// Returns how many of `bytes` they take. It needs no GPU, so the host's share of a step can be timed anywhere.
-pub fn pack_step(step: &plimsoll_scheduler::Step, heads: plimsoll_model::Heads, bytes: &mut [u8]) -> usize {
+pub fn pack_step(step: &plimsoll_scheduler::Step, cache: &plimsoll_model::CacheSpec, bytes: &mut [u8]) -> usize {
     const MULTIPROCESSORS: usize = 132;
-    let batcher = step::batch::Batcher::new(heads, plimsoll_model::Attend::NO_WINDOW, MULTIPROCESSORS);
+    let batcher = step::batch::Batcher::new(cache, plimsoll_model::Attend::NO_WINDOW, MULTIPROCESSORS);
     batcher.pack(step, batcher.counts(step, false), bytes)
 }

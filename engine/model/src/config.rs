@@ -142,6 +142,14 @@ impl Config {
         }
     }
 
+    /// Refuses `key` if it is given, and is none of `allowed`.
+    pub fn only(&self, key: &str, allowed: &[Value]) -> Result<(), ConfigError> {
+        let other = self.given.get(key).filter(|value| !value.is_null() && !allowed.contains(value));
+        other.map_or(Ok(()), |it| {
+            Err(ConfigError::Unsupported(format!("{key} {it} is not supported: only {} is", allowed[0])))
+        })
+    }
+
     /// Refuses each of `keys` that is neither missing, null nor false.
     pub fn refuse(&self, keys: &[&str]) -> Result<(), ConfigError> {
         let is_on = |key: &&&str| self.given.get(**key).is_some_and(|value| !value.is_null() && *value != false);

@@ -10,6 +10,7 @@
 //! A family turns a config into a [`Model`] and names its tensors. Nothing after that knows the family.
 
 mod config;
+mod delta;
 mod dtype;
 mod families;
 mod lower;
@@ -23,11 +24,12 @@ mod tensors;
 mod units;
 
 pub use config::{ConfigError, NormalizedConfig};
+pub use delta::{DeltaHeads, DeltaInputs, GatedDelta};
 pub use dtype::Dtype;
-pub use model::{Attention, Ffn, Gate, Heads, Layer, Mixer, Mlp, Model, Moe, Names, Norms};
+pub use model::{Attention, Ffn, Gate, Heads, Layer, Mixer, Mlp, Model, Moe, Names, Norms, SharedExpert};
 pub use program::{
-    Attend, CacheGroup, CacheSpec, Epilogue, Experts, Linear, Normalize, Op, OutputLayer, Param, ParamSpec, Program,
-    Projection, Role, Update, Value, ValueSpec,
+    Attend, CacheGroup, CacheSpec, Delta, Epilogue, Experts, Linear, Normalize, Op, OutputLayer, Param, ParamSpec,
+    Program, Projection, Role, StateSpec, Update, Value, ValueSpec,
 };
 pub use quantization::{INT4_GROUPS, StoredQuantization};
 pub use rope::Rope;

@@ -1,6 +1,9 @@
 //! What a model computes, and what its tensors are called. Names are those of modules, within a layer where in one.
 
-use crate::{Dtype, NormalizedConfig, Rope, StoredQuantization, Tokens};
+use crate::{Dtype, GatedDelta, NormalizedConfig, Rope, StoredQuantization, Tokens};
+
+/// These are the names of tensors, not of modules.
+pub(crate) const STACKED_EXPERTS: [&str; 2] = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"];
 
 /// A decoder.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,6 +56,7 @@ pub struct Layer {
 #[allow(missing_docs, reason = "each type says what it is")]
 pub enum Mixer {
     Attention(Attention),
+    Delta(GatedDelta),
 }
 
 /// A layer's feed-forward network.
@@ -92,6 +96,8 @@ pub struct Attention {
     pub has_bias: bool,
     /// The RMSNorm of each query head, and of each key head.
     pub qk_norm: Option<[&'static str; 2]>,
+    /// Whether each head of the query projection is followed by as many logits, whose sigmoids multiply its output.
+    pub has_output_gate: bool,
     /// The output projection.
     pub out: &'static str,
     /// How many positions a query sees, its own included, if not all.
@@ -137,6 +143,19 @@ pub struct Moe {
     pub top_k: usize,
     /// Whether the softmax is over those alone, and not over all.
     pub renormalizes: bool,
+    /// One more expert of the same size, which every token goes to.
+    pub shared: Option<SharedExpert>,
+}
+
+/// The expert that is not chosen. Its weight is the sigmoid of a logit of its own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SharedExpert {
+    /// The matrix of one row that gives that logit.
+    pub gate: &'static str,
+    /// Its gate and up projections.
+    pub gate_up: Names<2>,
+    /// Its down projection.
+    pub down: &'static str,
 }
 
 /// What the gate projection goes through before it multiplies the up projection.
@@ -180,14 +199,26 @@ impl Ffn {
 }
 
 impl Model {
-    /// Each layer's attention.
+    /// The attention of each layer that has one.
     pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
-        self.layers.iter().map(|Layer { mixer: Mixer::Attention(attention), .. }| attention)
+        self.layers.iter().filter_map(|layer| if let Mixer::Attention(it) = &layer.mixer { Some(it) } else { None })
     }
 
     /// The same, for a family to change.
     pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut Attention> {
-        self.layers.iter_mut().map(|Layer { mixer: Mixer::Attention(attention), .. }| attention)
+        self.layers
+            .iter_mut()
+            .filter_map(|layer| if let Mixer::Attention(it) = &mut layer.mixer { Some(it) } else { None })
+    }
+
+    /// The same model, if its checkpoint has each layer's experts in two tensors, as transformers holds them.
+    pub fn with_stacked_experts(mut self) -> Self {
+        for layer in &mut self.layers {
+            if let Ffn::Experts(Moe { expert, .. }) = &mut layer.ffn {
+                (expert.gate_up, expert.down) = (Names::Fused(STACKED_EXPERTS[0]), STACKED_EXPERTS[1]);
+            }
+        }
+        self
     }
 
     /// Gives it a head of its own, where the checkpoint has one in spite of its config.

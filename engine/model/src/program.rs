@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::tensors::Part;
-use crate::{Dtype, Gate, Heads, MAX_POSITIONS, Rope, Shard, Tokens};
+use crate::{DeltaHeads, Dtype, Gate, Heads, MAX_POSITIONS, Rope, Shard, Tokens};
 
 /// All that a back end needs to know of a model.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,8 +48,16 @@ pub struct Program {
 pub enum Projection {
     /// Queries, keys and values.
     Qkv,
+    /// The logits of the gate on attention's output.
+    OutputGate,
     /// Attention's output.
     Out,
+    /// A gated DeltaNet's q, k, v and z.
+    DeltaIn,
+    /// Its b and a.
+    DeltaGates,
+    /// Its output.
+    DeltaOut,
     /// An MLP's gate, and after whole vectors its up projection.
     GateUp,
     /// An MLP's output.
@@ -71,10 +79,16 @@ pub enum Role {
     Embedding,
     /// The scales of an RMSNorm of the residual stream's width.
     Norm,
-    /// The RMSNorm scales of a layer's query heads, and of its key heads.
+    /// A column of the RMSNorm scales of a layer's query heads, and then of its key heads.
     HeadNorm,
     /// What a layer adds to its queries, keys and values: a column, with a row for each output.
     QkvBias,
+    /// A gated DeltaNet's convolution: a row for each channel, with the latest position's weight last.
+    Convolution,
+    /// A column of its `A_log`, and then of its `dt_bias`.
+    Decay,
+    /// The RMSNorm scales of each of its heads.
+    DeltaNorm,
     /// A row for each output.
     Matrix(Projection),
 }
@@ -109,6 +123,14 @@ pub enum Value {
     Qkv,
     /// The output of attention.
     Attended,
+    /// The logits of its gate.
+    OutputGate,
+    /// A gated DeltaNet's q, k, v and z.
+    DeltaIn,
+    /// Its b and a.
+    DeltaGates,
+    /// Its output.
+    DeltaOut,
     /// An MLP's gate and up activations.
     GateUp,
     /// The output of a mixer or an FFN, where it cannot be added to the residual stream as it is.
@@ -137,7 +159,7 @@ pub enum CacheGroup {
     Window,
 }
 
-/// A cache of keys and values, in blocks.
+/// What is kept of a sequence: keys and values in blocks, and perhaps a state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheSpec {
     /// The layers that have keys and values in it.
@@ -148,6 +170,24 @@ pub struct CacheSpec {
     pub window_layers: usize,
     /// The longest window of those.
     pub window: Option<Tokens>,
+    /// The layers that keep a state instead, if any do.
+    pub state: Option<StateSpec>,
+}
+
+/// The group of the layers that keep one size of a sequence, however long it is. That cannot be rewound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateSpec {
+    /// How many there are.
+    pub layers: usize,
+    /// Their sizes.
+    pub heads: DeltaHeads,
+}
+
+impl StateSpec {
+    /// The `f32` values of one slot, in one layer.
+    pub fn width(self) -> usize {
+        self.heads.value_heads * self.heads.head_state()
+    }
 }
 
 impl CacheSpec {
@@ -171,6 +211,9 @@ pub enum Op {
     Normalize(Normalize),
     Linear(Linear),
     Attend(Attend),
+    /// Multiplies `Attended` by the sigmoid of `OutputGate`.
+    GateOutput,
+    Delta(Delta),
     Experts(Experts),
     /// Sums a value over the shards.
     AllReduce(Value),
@@ -239,6 +282,17 @@ pub struct Attend {
     pub window: Tokens,
 }
 
+/// Takes each sequence's state through its rows of `DeltaIn` and `DeltaGates`, and fills `DeltaOut`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs, reason = "each role says what it is")]
+pub struct Delta {
+    /// Which layer of the state's group.
+    pub copy: usize,
+    pub convolution: Param,
+    pub decay: Param,
+    pub norm: Param,
+}
+
 /// Sends each row of `Normed` to the experts that `RouterLogits` favours, and puts their weighted sum in `Projected`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Experts {
@@ -254,6 +308,15 @@ pub struct Experts {
     pub top_k: usize,
     /// Whether the softmax is over those alone, and not over all.
     pub renormalizes: bool,
+    /// Whether the last expert is shared: it is every row's last, and is weighted by the sigmoid of its logit.
+    pub has_shared: bool,
+}
+
+impl Experts {
+    /// `count` and `top_k`, of the experts that are chosen among.
+    pub fn routed(&self) -> (usize, usize) {
+        (self.count - usize::from(self.has_shared), self.top_k - usize::from(self.has_shared))
+    }
 }
 
 /// The last norm and the head.
@@ -265,10 +328,10 @@ pub struct OutputLayer {
 }
 
 impl Role {
-    /// Whether it is norms or biases: weights so few that they are kept in `f32`.
+    /// Whether it is norms, biases or the like: weights so few that they are kept in `f32`.
     pub fn is_vector(self) -> bool {
         match self {
-            Self::Norm | Self::HeadNorm | Self::QkvBias => true,
+            Self::Norm | Self::HeadNorm | Self::QkvBias | Self::Convolution | Self::Decay | Self::DeltaNorm => true,
             Self::Embedding | Self::Matrix(_) => false,
         }
     }
@@ -277,8 +340,10 @@ impl Role {
     pub fn is_quantizable(self) -> bool {
         use Projection::*;
         match self {
-            Self::Matrix(Qkv | Out | GateUp | Down | ExpertGateUp | ExpertDown) => true,
-            Self::Matrix(Router | Head) | Self::Embedding | Self::Norm | Self::HeadNorm | Self::QkvBias => false,
+            Self::Matrix(Qkv | OutputGate | Out | DeltaIn | DeltaOut) => true,
+            Self::Matrix(GateUp | Down | ExpertGateUp | ExpertDown) => true,
+            Self::Matrix(DeltaGates | Router | Head) | Self::Embedding => false,
+            Self::Norm | Self::HeadNorm | Self::QkvBias | Self::Convolution | Self::Decay | Self::DeltaNorm => false,
         }
     }
 }
@@ -287,8 +352,9 @@ impl Value {
     /// Whether it needs 32 bits, even where other values have 16.
     pub fn is_f32(self) -> bool {
         match self {
-            Self::Residual | Self::Projected | Self::RouterLogits | Self::Logits => true,
-            Self::Normed | Self::Qkv | Self::Attended | Self::GateUp => false,
+            Self::Residual | Self::Projected | Self::DeltaGates | Self::RouterLogits | Self::Logits => true,
+            Self::Normed | Self::Qkv | Self::Attended | Self::OutputGate | Self::GateUp => false,
+            Self::DeltaIn | Self::DeltaOut => false,
         }
     }
 }
@@ -302,7 +368,11 @@ impl fmt::Display for Projection {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.pad(match self {
             Self::Qkv => "qkv",
+            Self::OutputGate => "output_gate",
             Self::Out => "out",
+            Self::DeltaIn => "delta_in",
+            Self::DeltaGates => "delta_gates",
+            Self::DeltaOut => "delta_out",
             Self::GateUp => "gate_up",
             Self::Down => "down",
             Self::Router => "router",
@@ -328,6 +398,11 @@ impl Program {
     /// The attention of each layer of the cache.
     pub fn attends(&self) -> impl Iterator<Item = &Attend> {
         self.ops().filter_map(|op| if let Op::Attend(attend) = op { Some(attend) } else { None })
+    }
+
+    /// The recurrence of each layer that keeps a state.
+    pub fn deltas(&self) -> impl Iterator<Item = &Delta> {
+        self.ops().filter_map(|op| if let Op::Delta(delta) = op { Some(delta) } else { None })
     }
 
     /// Each mixture of experts. They all have the same sizes.

@@ -47,9 +47,13 @@ pub(crate) fn read(config: &mut Config, model: &mut Model) -> Result<(), ConfigE
 
 /// Whether every matrix of a layer is whole panels of outputs, and whole groups of inputs.
 fn packs_in(model: &Model, group: usize) -> bool {
-    let packs = |Layer { mixer: Mixer::Attention(attention), ffn, .. }: &Layer| {
-        let inputs = [model.hidden, ffn.mlp().intermediate, attention.heads.query_width()];
-        inputs.iter().all(|inputs| inputs.is_multiple_of(group)) && attention.heads.kv_width().is_multiple_of(PANEL)
+    let packs = |Layer { mixer, ffn, .. }: &Layer| {
+        let (mixed, keys) = match mixer {
+            Mixer::Attention(it) => (it.heads.query_width(), it.heads.kv_width()),
+            Mixer::Delta(it) => (it.heads.value_width(), it.heads.key_width()),
+        };
+        let inputs = [model.hidden, ffn.mlp().intermediate, mixed];
+        inputs.iter().all(|inputs| inputs.is_multiple_of(group)) && keys.is_multiple_of(PANEL)
     };
     model.layers.iter().all(packs) && model.program().is_aligned_to(PANEL)
 }
@@ -128,8 +132,11 @@ impl Section<'_> {
     fn leaves_no_matrix_out(&self, key: &str) -> Result<(), String> {
         let &Self(name, section) = self;
         let is_plain = |module: &str| {
-            let unread = ["visual", "vision", "multi_modal_projector"];
-            ["lm_head", "embed_tokens", "norm", "router"].iter().chain(&unread).any(|plain| module.contains(plain))
+            let unread = ["visual", "vision", "multi_modal_projector", "mtp"];
+            ["lm_head", "embed_tokens", "norm", "router", "conv1d", "in_proj_a", "in_proj_b"]
+                .iter()
+                .chain(&unread)
+                .any(|plain| module.contains(plain))
                 || module.trim_end_matches('$').ends_with("gate")
         };
         let modules = section[key].as_array().map_or(slice::from_ref(&section[key]), Vec::as_slice);

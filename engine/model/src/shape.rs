@@ -85,6 +85,7 @@ impl ModelShape {
             qkv: Names::Apart(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
             has_bias: self.qkv_bias,
             qk_norm: self.qk_norm.then_some(QK_NORM),
+            has_output_gate: false,
             out: "self_attn.o_proj",
             window: None,
             rope: 0,

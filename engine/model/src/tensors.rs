@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::{Bytes, Param, Program};
+use crate::model::STACKED_EXPERTS;
+use crate::{Bytes, Experts, Param, Program, Role};
 
 /// Where some rows of a tensor go: several tensors share one matrix where projections are merged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,7 +14,7 @@ pub struct Place {
     pub first_row: usize,
 }
 
-/// A rectangle of one tensor, which is seen as a matrix: a norm is one row, a bias one column, and stacked experts
+/// A rectangle of one tensor, which is seen as a matrix: a norm or a bias is one row or column, and stacked experts
 /// are a matrix after a matrix.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TensorSpec {
@@ -52,7 +53,7 @@ pub(crate) struct Part {
 pub struct WeightCounts {
     /// All of them.
     pub all: usize,
-    /// Those of all the experts.
+    /// Those of all the experts that are chosen among.
     pub experts: usize,
     /// Those of the experts that one token goes to.
     pub routed: usize,
@@ -73,15 +74,20 @@ impl Part {
     fn tensor(&self, expert: usize) -> TensorSpec {
         let Self { module, layer, whole: [rows, width], place, affine, .. } = *self;
         let layer = layer.map(|layer| format!("model.layers.{layer}.")).unwrap_or_default();
-        let ending = if place.param.role == crate::Role::QkvBias { "bias" } else { "weight" };
+        let ending = match place.param.role {
+            Role::QkvBias => ".bias",
+            role if role == Role::Decay || STACKED_EXPERTS.contains(&module) => "",
+            _ => ".weight",
+        };
         let (count, pitch) = self.experts.unwrap_or((1, 0));
         let (dimensions, stacked, skipped) = match self.experts {
             Some(_) if !module.contains("{}") => (vec![count, rows, width], count, expert * rows),
+            _ if place.param.role == Role::Convolution => (vec![rows, 1, width], 1, 0),
             _ if place.param.role.is_vector() => (vec![rows * width], 1, 0),
             _ => (vec![rows, width], 1, 0),
         };
         TensorSpec {
-            name: format!("{layer}{}.{ending}", module.replace("{}", &expert.to_string())),
+            name: format!("{layer}{}{ending}", module.replace("{}", &expert.to_string())),
             dimensions,
             whole: [stacked * rows, width],
             rows: skipped + self.rows.start..skipped + self.rows.end,
@@ -102,7 +108,7 @@ impl Program {
     /// How many weights that is.
     pub fn weight_counts(&self) -> WeightCounts {
         let experts: usize = self.parts.iter().filter(|part| part.experts.is_some()).map(Part::weights).sum();
-        let routed = self.experts().next().map_or(0, |it| experts / it.count * it.top_k);
+        let routed = self.experts().next().map(Experts::routed).map_or(0, |(count, top_k)| experts / count * top_k);
         WeightCounts { all: self.parts.iter().map(Part::weights).sum(), experts, routed }
     }
 

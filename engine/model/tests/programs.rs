@@ -29,7 +29,7 @@ fn a_normalised_config_is_short_and_gives_the_same_buffers() {
             let limits = (model.max_positions, program.int4_group, program.dtype, program.is_aligned_to(LANES));
             (program.stored_size(), program.weight_counts(), program.params, program.values, program.cache, limits)
         };
-        assert!(text.len() < 600 && sizes(&again) == sizes(&model), "{text}");
+        assert!(text.len() < 900 && sizes(&again) == sizes(&model), "{text}");
     }
 }
 
@@ -56,9 +56,9 @@ fn the_shards_read_each_weight_once_or_all_alike() {
         let of_kv_head = gpus.div_ceil(model.program().cache.heads.kv_heads);
         for (name, (role, counts)) in reads {
             let allowed = match role {
-                Role::Norm | Role::HeadNorm | Role::Matrix(Projection::Router) => [gpus; 2],
+                Role::Norm | Role::HeadNorm | Role::DeltaNorm | Role::Matrix(Projection::Router) => [gpus; 2],
                 Role::QkvBias | Role::Matrix(Projection::Qkv) => [1, of_kv_head],
-                Role::Embedding | Role::Matrix(_) => [1; 2],
+                Role::Convolution | Role::Decay | Role::Embedding | Role::Matrix(_) => [1; 2],
             };
             assert!(counts.iter().all(|count| allowed.contains(count)), "{name} on {gpus} GPUs");
         }

@@ -18,6 +18,8 @@ pub enum BufferKind {
     Keys(CacheGroup),
     /// The cached values of each.
     Values(CacheGroup),
+    /// The slots of each layer that keeps a state.
+    States,
     /// The id of each cached token, for the penalties.
     CachedTokens,
     /// The cosines and sines of a step's positions: for each row, those of each rotary embedding.
@@ -44,7 +46,7 @@ pub enum BufferKind {
     GemmWorkspace,
     /// On a GPU, some outputs of a quantised matrix in 16 bits, for cuBLASLt.
     Unpacked,
-    /// On a GPU, where the cache is: the keys and values of each layer, and then the tokens.
+    /// On a GPU, where the cache is: the keys and values of each layer, the tokens, and each layer's states.
     CacheAddresses,
     /// On a GPU, the token and log probability of each sample request.
     Sampled,
@@ -70,6 +72,7 @@ impl BufferKind {
         match self {
             Param(_) | Frequencies => Item::Weights,
             Keys(_) | Values(_) | CachedTokens => Item::KvCache,
+            States => Item::States,
             Value(plimsoll_model::Value::Logits) => Item::Logits,
             Value(_) | Rotation | Routes | ExpertHidden | ExpertOutput | ExpertTiles => Item::Activations,
             StepInputs | Partials | Arrivals | GemmWorkspace | Unpacked | CacheAddresses => Item::Activations,
@@ -77,9 +80,9 @@ impl BufferKind {
         }
     }
 
-    /// Whether it is part of the KV cache, which a GPU allocates last and by itself.
+    /// Whether it is the KV cache or the states, which a GPU allocates last and by themselves.
     pub fn is_cache(self) -> bool {
-        self.item() == Item::KvCache
+        matches!(self.item(), Item::KvCache | Item::States)
     }
 }
 

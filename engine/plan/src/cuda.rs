@@ -20,10 +20,13 @@ pub const fn head_parts(head_dim: usize) -> usize {
 /// Refuses a program that the kernels cannot run.
 pub fn check_for_gpu(program: &Program, quantize: Option<Quantization>) -> Result<(), SizingError> {
     let (head_dim, hidden) = (program.cache.heads.head_dim, program.hidden);
+    let mut delta_dims = program.cache.state.iter().flat_map(|state| [state.heads.key_dim, state.heads.value_dim]);
     let problem = if head_parts(head_dim) > 2 || !head_dim.is_multiple_of(HEAD_DIM_STEP * head_parts(head_dim)) {
         format!("head_dim is {head_dim}, but on a GPU it must be a multiple of 16 up to 128, or of 32 up to 256")
     } else if hidden > MAX_HIDDEN {
         format!("hidden_size is {hidden}, but on a GPU it must be at most {MAX_HIDDEN}")
+    } else if let Some(dim) = delta_dims.find(|dim| *dim > MAX_HEAD_PART || !dim.is_multiple_of(HEAD_DIM_STEP)) {
+        format!("a linear attention head is {dim} wide, but on a GPU it must be a multiple of 16 up to 128")
     } else if quantize.is_some() && !program.is_aligned_to(PANEL) {
         format!("partial_rotary_factor divides a head where int8 on a GPU cannot: at other than a multiple of {PANEL}")
     } else {

@@ -6,11 +6,13 @@ use serde::{Deserialize, Serialize};
 use crate::ledger::disk;
 use crate::sizing::Target;
 use crate::{
-    Blocks, Bytes, Dtype, GpuInfo, HostLimit, Item, Layout, Ledger, Limits, Measured, Processor, Quantization,
-    RequestBudget, Shortfall, Sizing, SizingError, Tokens,
+    Blocks, BufferKind, Bytes, Dtype, GpuInfo, HostLimit, Item, Layout, Ledger, Limits, Measured, Processor,
+    Quantization, RequestBudget, Shortfall, Sizing, SizingError, Tokens,
 };
 
 const DEFAULT_SEQUENCES: usize = 256;
+/// With a state for each, more would take memory that a CPU is too slow to use.
+const CPU_SEQUENCES_WITH_STATE: usize = 32;
 /// Steps and request buffers shrink by these factors in turn, until a useful context fits.
 const THRIFT: [usize; 3] = [1, 2, 4];
 /// Below this, a longer context is worth more than large steps and deep queues.
@@ -97,6 +99,8 @@ pub(crate) struct Problem<'a> {
     pub host: HostLimit,
     pub card: Option<GpuInfo>,
     pub target: Target,
+    /// Unless the user has given them.
+    usual_sequences: usize,
 }
 
 impl<'a> Problem<'a> {
@@ -110,7 +114,27 @@ impl<'a> Problem<'a> {
         let sizing = Sizing { host_memory: None, ..*sizing };
         let (target, program) = sizing.check(model, card)?;
         let disk = if program.shard.gpus == 1 { disk(&program) } else { disk(&model.program()) };
-        Ok(Self { model, program, disk, target, sizing, host, card })
+        let mut problem = Self { model, program, disk, target, sizing, host, card, usual_sequences: DEFAULT_SEQUENCES };
+        if problem.program.cache.state.is_some() && sizing.max_sequences.is_none() {
+            problem.usual_sequences = problem.fit_sequences();
+        }
+        Ok(problem)
+    }
+
+    /// The most that fit, where each takes a state. Short requests run out of slots first, and long ones out of KV
+    /// cache. Not knowing which will come, it leaves the cache as many bytes as the states take, if it can use them.
+    fn fit_sequences(&self) -> usize {
+        let fits = |usual_sequences| {
+            let problem = Self { program: self.program.clone(), usual_sequences, ..*self };
+            let least = problem.cache_for(USEFUL_CONTEXT);
+            let Planned { layout, .. } = problem.sum(least, 1);
+            let like_bytes =
+                Blocks(layout.buffer(BufferKind::States).total().as_usize() / block_bytes(&layout, least)).tokens();
+            let cache = self.sizing.kv_tokens.unwrap_or(like_bytes.min(problem.most_cache(1)).max(least));
+            problem.sum(cache, 1).plan.fits
+        };
+        let most = if self.target.processor() == Processor::Cpu { CPU_SEQUENCES_WITH_STATE } else { DEFAULT_SEQUENCES };
+        largest(1, most, fits).unwrap_or(1)
     }
 
     /// Gives a plan that does not fit its reason and its suggestions.
@@ -165,8 +189,7 @@ impl<'a> Problem<'a> {
             return limits.kv_tokens;
         };
         let blocks = limits.kv_tokens.blocks().0;
-        let cache = layout.buffers().iter().filter(|buffer| buffer.kind.is_cache());
-        let block = cache.map(|buffer| buffer.size() * buffer.copies).sum::<Bytes>().as_usize() / blocks;
+        let block = block_bytes(layout, limits.kv_tokens);
         let grown = Blocks(blocks + runtime.total().as_usize().div_ceil(block)).tokens();
         grown.min(limits.all_full()).max(limits.kv_tokens)
     }
@@ -179,14 +202,9 @@ impl<'a> Problem<'a> {
             Processor::Gpu => 2048,
         };
         let max_step_tokens = max_step_tokens.unwrap_or(Tokens((usual_step / thrift).max(max_sequences.unwrap_or(1))));
-        Limits {
-            max_context: max_context.unwrap_or(kv_tokens.min(self.model.max_positions)),
-            max_sequences: max_sequences.unwrap_or(DEFAULT_SEQUENCES.min(max_step_tokens.0)),
-            max_step_tokens,
-            kv_tokens,
-            window: None,
-        }
-        .with_window_of(&self.program.cache)
+        let max_context = max_context.unwrap_or(kv_tokens.min(self.model.max_positions));
+        let max_sequences = max_sequences.unwrap_or(self.usual_sequences.min(max_step_tokens.0));
+        Limits::paged(max_context, max_sequences, max_step_tokens, kv_tokens).with_groups_of(&self.program.cache)
     }
 
     pub(crate) fn sum(&self, kv_tokens: Tokens, thrift: usize) -> Planned {
@@ -218,6 +236,12 @@ impl<'a> Problem<'a> {
         };
         Planned { plan, layout, shortfall: None, max_kv_tokens }
     }
+}
+
+/// What a block of the KV cache takes, in a `layout` that has `kv_tokens`.
+fn block_bytes(layout: &Layout, kv_tokens: Tokens) -> usize {
+    let cache = layout.buffers().iter().filter(|buffer| buffer.kind.item() == Item::KvCache);
+    cache.map(|buffer| buffer.size() * buffer.copies).sum::<Bytes>().as_usize() / kv_tokens.blocks().0
 }
 
 /// The largest value in `least..=most` that `fits`, which must hold for all smaller values too.

@@ -76,7 +76,7 @@ impl Layout {
 
     /// The same, with the KV cache of other `limits`. The cache comes last, so nothing else moves.
     pub fn with_cache(&self, limits: &Limits) -> Self {
-        use BufferKind::{CachedTokens, Keys, Values};
+        use BufferKind::{CachedTokens, Keys, States, Values};
         let (Heads { kv_heads, head_dim, .. }, cached) = (self.cache.heads, self.kv_dtype.size());
         let mut layout = self.clone();
         layout.buffers.retain(|buffer| !buffer.kind.is_cache());
@@ -88,6 +88,7 @@ impl Layout {
                 (Values(group), layers, pages, BLOCK_TOKENS * padded(head_dim), cached),
             ]);
         }
+        layout.extend(self.cache.state.map(|state| (States, state.layers, limits.state_slots, state.width(), WORD)));
         layout.extend([(CachedTokens, 1, limits.kv_tokens.blocks().0, BLOCK_TOKENS, WORD)]);
         layout
     }
@@ -174,10 +175,11 @@ fn experts(program: &Program, step: usize, processor: Processor) -> Vec<Entry> {
 
 fn gpu_only(program: &Program, logits: usize, limits: &Limits) -> [Entry; 8] {
     use BufferKind::*;
-    let (step, CacheSpec { layers, heads, .. }) = (limits.max_step_tokens.0, program.cache);
+    let (step, CacheSpec { layers, heads, state, .. }) = (limits.max_step_tokens.0, program.cache);
     // A row, its sample request, and its share of the attention kernels' work lists, which grows with the group.
     // Then the further splits of long sequences.
     let records = Bytes(112 + heads.group() as u64) * step + Bytes(32) * (SPLIT_ROWS / 2);
+    let records = records + Bytes(32) * state.map_or(0, |_| step);
     let block_tables = WORD * limits.max_sequences.min(step) * limits.table_blocks();
     // For each sequence, a mask, its biases and its banned stop tokens.
     let biases = Bytes(8) * (MAX_LOGIT_BIASES + MAX_STOP_TOKENS);
@@ -189,7 +191,7 @@ fn gpu_only(program: &Program, logits: usize, limits: &Limits) -> [Entry; 8] {
         (Partials, 1, SPLIT_ROWS * heads.heads * parts, heads.head_dim / parts + 4, WORD),
         (Arrivals, 1, SPLIT_ROWS, heads.heads * parts, WORD),
         (GemmWorkspace, 1, 1, GEMM_WORKSPACE.as_usize(), Bytes(1)),
-        (CacheAddresses, 1, layers + 1, 2, address),
+        (CacheAddresses, 1, layers + 1 + state.map_or(0, |state| state.layers), 2, address),
         (Sampled, 1, step, 1, scored),
         (Alternatives, 1, step, MAX_TOP_LOGPROBS, scored),
     ]

@@ -35,6 +35,8 @@ pub enum Item {
     Weights,
     /// The keys and values of cached tokens.
     KvCache,
+    /// The slots of the layers that keep a state for each sequence.
+    States,
     /// The intermediate results of the largest step.
     Activations,
     /// The logits tile.
@@ -65,6 +67,7 @@ impl fmt::Display for Item {
         f.pad(match self {
             Self::Weights => "weights",
             Self::KvCache => "KV cache",
+            Self::States => "states",
             Self::Activations => "activations",
             Self::Logits => "logits",
             Self::Sampler => "sampler",
@@ -176,7 +179,7 @@ impl Limits {
 
 fn scheduler(limits: &Limits, max_kv_tokens: Tokens, requests: &RequestBudget) -> Bytes {
     let pools = 1 + usize::from(limits.window.is_some());
-    let prefix_index = Bytes(256) * max_kv_tokens.blocks().0 * pools;
+    let prefix_index = Bytes(256) * (max_kv_tokens.blocks().0 * pools + limits.state_slots);
     // Each running sequence has a block table, and each of two steps has a copy.
     let block_tables = Bytes(3 * 4) * limits.max_sequences * limits.table_blocks();
     let sequences = Bytes(512) * requests.max_open + Bytes(2 * 4) * requests.max_open_tokens().0;

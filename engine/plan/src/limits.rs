@@ -20,7 +20,16 @@ pub struct Limits {
     /// That of the layers that have a sliding window, if any do.
     #[serde(default)]
     pub window: Option<Window>,
+    /// The slots of the layers that keep a state, or 0 if none does. Those that no running request has are copies of
+    /// the state for the prefix cache.
+    #[serde(default)]
+    pub state_slots: usize,
 }
+
+/// A request takes one copy of the state from the prefix cache, and may leave two.
+const LEAST_STATE_COPIES: usize = 3;
+/// Each so many sequences get a copy that is there even while all of them run.
+const SEQUENCES_TO_A_COPY: usize = 8;
 
 /// The KV cache of the layers that have a sliding window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +42,17 @@ pub struct Window {
 }
 
 impl Limits {
+    /// Those of a model that has only the paged group.
+    pub const fn paged(max_context: Tokens, max_sequences: usize, max_step_tokens: Tokens, kv_tokens: Tokens) -> Self {
+        Self { max_context, max_sequences, max_step_tokens, kv_tokens, window: None, state_slots: 0 }
+    }
+
+    /// The same, with the pools of the other groups of `cache`.
+    pub fn with_groups_of(self, cache: &CacheSpec) -> Self {
+        let copies = (self.max_sequences / SEQUENCES_TO_A_COPY).max(LEAST_STATE_COPIES);
+        Self { state_slots: cache.state.map_or(0, |_| self.max_sequences + copies), ..self.with_window_of(cache) }
+    }
+
     /// The cache in which every sequence has a full context. A larger one would never be full.
     pub(crate) fn all_full(&self) -> Tokens {
         Blocks(self.max_context.blocks().0 * self.max_sequences).tokens()
@@ -53,7 +73,7 @@ impl Limits {
     ///
     /// Short requests fill both pools alike, and long ones only the paged one. Not knowing which will come, it gives both
     /// the same bytes. But it holds what requests of full length need, and no more than all the sequences can use.
-    pub fn with_window_of(self, cache: &CacheSpec) -> Self {
+    fn with_window_of(self, cache: &CacheSpec) -> Self {
         let Some(length) = cache.window else { return self };
         let (paged, paged_layers) = (self.kv_tokens.blocks().0, cache.layers - cache.window_layers);
         let span = Self { window: Some(Window { length, kv_tokens: self.kv_tokens }), ..self }.window_span().0;
@@ -64,9 +84,9 @@ impl Limits {
         Self { window: Some(Window { length, kv_tokens: Blocks(blocks).tokens() }), ..self }
     }
 
-    /// The same, with no pool larger than `most`.
+    /// The same, with no pool larger than `most`, and no more slots than that has blocks.
     pub fn with_pools_within(self, most: Tokens) -> Self {
         let window = self.window.map(|window| Window { kv_tokens: window.kv_tokens.min(most), ..window });
-        Self { kv_tokens: self.kv_tokens.min(most), window, ..self }
+        Self { kv_tokens: self.kv_tokens.min(most), window, state_slots: self.state_slots.min(most.blocks().0), ..self }
     }
 }

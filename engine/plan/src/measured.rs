@@ -33,7 +33,7 @@ pub struct Measured {
 
 impl Planned {
     /// This plan, once all but its KV cache is allocated and the driver has taken `runtime` of `card`.
-    /// The cache shrinks if it must, and the context with it, unless `sizing` has fixed them.
+    /// The cache shrinks if it must, and the context with it, unless `sizing` has fixed them. Then state slots do.
     /// It grows if it can, up to [`Planned::max_kv_tokens`]. The context does not: buffers are allocated for it.
     pub fn with_measured(
         &self,
@@ -47,9 +47,10 @@ impl Planned {
         // The step is allocated by now. A remedy that counted on a smaller one would not fit on the next start.
         let allocated = Sizing { max_step_tokens: Some(planned.max_step_tokens), ..*sizing };
         let problem = Problem::new(model, &allocated, HostLimit::Unknown, Some(card))?;
-        let with_cache = |kv_tokens: Tokens| {
-            let limits = Limits { kv_tokens, max_context: planned.max_context.min(kv_tokens), ..planned }
-                .with_window_of(&problem.program.cache);
+        let with_pools = |kv_tokens: Tokens, max_sequences| {
+            let limits =
+                Limits { kv_tokens, max_sequences, max_context: planned.max_context.min(kv_tokens), ..planned }
+                    .with_groups_of(&problem.program.cache);
             let mut settled = Self { layout: self.layout.with_cache(&limits), ..self.clone() };
             settled.plan.limits = limits;
             settled.plan.device = Ledger::device(&problem.target, &settled.layout);
@@ -58,6 +59,9 @@ impl Planned {
         };
         let cache = |blocks| Blocks(blocks).tokens().min(self.max_kv_tokens);
         let least = problem.cache_for(LEAST_CONTEXT).blocks().0;
+        let fewest = sizing.max_sequences.unwrap_or(1);
+        let sequences = largest(fewest, planned.max_sequences, |count| with_pools(cache(least), count).plan.fits);
+        let with_cache = |kv_tokens| with_pools(kv_tokens, sequences.unwrap_or(planned.max_sequences));
         let blocks = largest(least, self.max_kv_tokens.blocks().0, |blocks| with_cache(cache(blocks)).plan.fits);
 
         let mut settled = with_cache(cache(blocks.unwrap_or(least)));

@@ -37,6 +37,8 @@ pub struct Shortfall {
     weights: Bytes,
     cache: Bytes,
     kv_tokens: Tokens,
+    states: Bytes,
+    slots: usize,
     held_by_others: Bytes,
 }
 
@@ -54,6 +56,8 @@ impl Shortfall {
             weights: ledger.item(Item::Weights),
             cache: ledger.item(Item::KvCache),
             kv_tokens: plan.limits.kv_tokens,
+            states: ledger.item(Item::States),
+            slots: plan.limits.state_slots,
             held_by_others: problem.card.map(|card| card.held_by_others).unwrap_or_default(),
         }
     }
@@ -61,15 +65,18 @@ impl Shortfall {
 
 impl fmt::Display for Shortfall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { needed, available, weights, cache, kv_tokens, .. } = *self;
+        let Self { needed, available, weights, cache, kv_tokens, states, slots, .. } = *self;
         let memory = match self.memory {
             Memory::Device => "device",
             Memory::Host => "host",
         };
         write!(f, "needs {needed} of {memory} memory but has {available}, which is {} too little", needed - available)?;
         if weights > Bytes(0) {
-            let rest = needed - weights - cache;
-            write!(f, " (weights {weights}, KV cache {cache} for {kv_tokens} tokens, the rest {rest})")?;
+            write!(f, " (weights {weights}, KV cache {cache} for {kv_tokens} tokens, ")?;
+            if states > Bytes(0) {
+                write!(f, "states {states} in {slots} slots, ")?;
+            }
+            write!(f, "the rest {})", needed - weights - cache - states)?;
         }
         if self.memory == Memory::Device && self.held_by_others > Bytes(0) {
             write!(f, "; other processes hold about {} of the card", self.held_by_others)?;

@@ -52,13 +52,7 @@ impl Sizing {
 mod tests {
     use super::*;
 
-    const FITTED: Limits = Limits {
-        max_context: Tokens(4096),
-        max_sequences: 256,
-        max_step_tokens: Tokens(2048),
-        kv_tokens: Tokens(8192),
-        window: None,
-    };
+    const FITTED: Limits = Limits::paged(Tokens(4096), 256, Tokens(2048), Tokens(8192));
 
     fn limits(sizing: Sizing, steps: u32) -> [usize; 3] {
         let stepped = sizing.stepped_down(&FITTED, steps);

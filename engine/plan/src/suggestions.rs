@@ -33,18 +33,10 @@ impl Problem<'_> {
         let (mut sizing, mut host, mut card) = (self.sizing, self.host, self.card);
         for setting in settings {
             match *setting {
-                Setting::MaxContext(tokens) => sizing.max_context = Some(tokens),
-                Setting::MaxSequences(count) => sizing.max_sequences = Some(count),
-                Setting::MaxStepTokens(tokens) => sizing.max_step_tokens = Some(tokens),
-                Setting::KvTokens(tokens) => sizing.kv_tokens = Some(tokens),
-                Setting::KvDtype(dtype) => sizing.kv_dtype = Some(dtype),
-                Setting::Quantize(format) => sizing.quantize = Some(format),
                 // What was measured of one card says nothing of what several take.
                 Setting::Gpus(count) => {
                     (sizing.gpus, card) = (Some(count), card.map(|it| GpuInfo { runtime: None, ..it }))
                 }
-                Setting::GpuType(other) => sizing.gpu_type = Some(other),
-                Setting::DeviceMemory(size) => sizing.device_memory = Some(size),
                 Setting::OtherCard(other) => (sizing.gpu_type, sizing.device_memory, card) = (Some(other), None, None),
                 Setting::HostMemory(size) if matches!(host, HostLimit::Worker(_)) => host = HostLimit::Worker(size),
                 other => sizing.set(other),

@@ -1,7 +1,7 @@
 //! The plan's promises, on real shapes and on random ones.
 #![allow(clippy::unwrap_used)]
 
-use plimsoll_model::{ModelShape, Projection, Role};
+use plimsoll_model::{Model, ModelShape, Projection, Role};
 use plimsoll_plan::*;
 use proptest::option;
 use proptest::prelude::*;
@@ -401,6 +401,24 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
+    fn the_sequences_are_fitted_to_their_states_and_what_one_could_have_is_never_refused(
+        (layers, value_heads) in (2..70usize, 1..20usize),
+        sizing in sizings(),
+    ) {
+        let model = Model::from_config(&serde_json::json!({
+            "model_type": "qwen3_5_text", "num_hidden_layers": layers, "hidden_size": 512, "intermediate_size": 512,
+            "num_attention_heads": 8, "vocab_size": 1000, "full_attention_interval": 2,
+            "linear_num_key_heads": 8, "linear_num_value_heads": 8 * value_heads,
+        })).unwrap();
+        let Ok(Planned { plan: fitted, layout, .. }) = plan(&model, &sizing, HostLimit::Unknown) else { return Ok(()) };
+        let Limits { max_sequences, state_slots, .. } = fitted.limits;
+        prop_assert!(state_slots >= max_sequences + 3 && layout.buffer(BufferKind::States).rows == state_slots);
+        prop_assert_eq!(sizing.max_sequences.unwrap_or(max_sequences), max_sequences);
+        let one = Sizing { max_sequences: sizing.max_sequences.or(Some(1)), ..sizing };
+        prop_assert_eq!(fitted.fits, plan(&model, &one, HostLimit::Unknown).unwrap().plan.fits);
+    }
+
+    #[test]
     fn a_windows_pool_holds_any_one_request_and_grows_with_the_cache(
         (layers, period, window) in (1..40usize, 1..8usize, 1..9000usize),
         sizing in sizings(),
@@ -411,7 +429,7 @@ proptest! {
         prop_assert_eq!(limits.window.is_some(), window < SMOLLM2.max_positions.0);
         let pool = limits.window.map_or(Blocks(0), |it| it.kv_tokens.blocks());
         prop_assert!(limits.window_span() <= pool && pool <= limits.kv_tokens.blocks());
-        let larger = Limits { kv_tokens: Tokens(limits.kv_tokens.0 + BLOCK_TOKENS), ..limits }.with_window_of(&model.program().cache);
+        let larger = Limits { kv_tokens: Tokens(limits.kv_tokens.0 + BLOCK_TOKENS), ..limits }.with_groups_of(&model.program().cache);
         prop_assert!(layout.with_cache(&larger).buffers().iter().zip(layout.buffers()).all(|(new, old)| new.size() >= old.size()));
     }
 }

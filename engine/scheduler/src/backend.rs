@@ -8,7 +8,7 @@ use plimsoll_protocol::{Failure, Sampling, TokenId};
 
 use crate::LogitsProcessor;
 
-/// An index into the KV cache's blocks.
+/// An index into the blocks or the slots of one group of the cache.
 pub type BlockId = u32;
 
 /// Holds the weights and the KV cache, and runs steps.
@@ -72,6 +72,19 @@ pub struct Chunk {
     /// Where [`Step::blocks`] has its block table in each [`CacheGroup`], from position 0 to its last token.
     /// A window's table begins with entries that mean nothing, for the blocks that no query of the chunk sees.
     pub tables: [Range<usize>; 2],
+    /// Its slots in the layers that keep a state, if there are any.
+    pub state: StateSlots,
+}
+
+/// Where a chunk's state comes from, and where it goes. No other chunk of its step has a slot that it writes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateSlots {
+    /// The state before its first row. At position 0 that is zeros, and has no slot.
+    pub from: Option<BlockId>,
+    /// The state after its last row. It is often the same slot.
+    pub to: BlockId,
+    /// For the prefix cache: after how many of its rows the state is copied, and to which slot.
+    pub copies: [Option<(usize, BlockId)>; 2],
 }
 
 /// What to take from the logits of one row.

@@ -4,6 +4,7 @@ use plimsoll_plan::{Limits, Tokens};
 use plimsoll_protocol::RequestId;
 
 use crate::Step;
+use crate::groups::Pools;
 use crate::sequence::Sequence;
 
 pub(crate) struct Batch {
@@ -16,8 +17,8 @@ impl Batch {
         Self { step: Step::with_room_for(limits), owners: Vec::with_capacity(limits.max_sequences) }
     }
 
-    pub(crate) fn add(&mut self, sequence: &mut Sequence, rows: Tokens) {
-        sequence.join(&mut self.step, rows);
+    pub(crate) fn add(&mut self, sequence: &mut Sequence, rows: Tokens, pools: &mut Pools) {
+        sequence.join(&mut self.step, rows, pools);
         self.owners.push(sequence.id);
     }
 

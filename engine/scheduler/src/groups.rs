@@ -1,7 +1,8 @@
 //! The KV cache's groups: a pool of blocks for each, and a sequence's block table in each.
 //!
 //! The paged group keeps every position, and its blocks name the prefixes. The window's group keeps only what a query
-//! can still see. Its blocks are cached under the paged group's names, and a prefix is a hit where both have it.
+//! can still see, and the state's group a slot. What they cache goes under the paged group's names, and a prefix is a
+//! hit where every group has it.
 
 use std::ops::Range;
 
@@ -9,20 +10,21 @@ use plimsoll_plan::{BLOCK_TOKENS, Blocks, Limits, Tokens};
 use plimsoll_protocol::{CacheScope, TokenId};
 
 use crate::blocks::{BlockPool, Prefix};
-use crate::{BlockId, Step};
+use crate::state::{self, State};
+use crate::{BlockId, StateSlots, Step};
 
-/// A number of blocks in each group.
+/// A number of blocks or slots in each group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Counts([usize; 2]);
+pub(crate) struct Counts([usize; 3]);
 
 impl Counts {
     pub(crate) fn plus(self, other: Self) -> Self {
-        Self([0, 1].map(|group| self.0[group] + other.0[group]))
+        Self([0, 1, 2].map(|group| self.0[group] + other.0[group]))
     }
 
     /// What is left of each beyond `other`.
     pub(crate) fn minus(self, other: Self) -> Self {
-        Self([0, 1].map(|group| self.0[group].saturating_sub(other.0[group])))
+        Self([0, 1, 2].map(|group| self.0[group].saturating_sub(other.0[group])))
     }
 
     pub(crate) fn is_zero(self) -> bool {
@@ -33,6 +35,7 @@ impl Counts {
 pub(crate) struct Pools {
     paged: BlockPool,
     window: BlockPool,
+    states: Option<BlockPool>,
     /// How many positions a query of the window's group sees.
     length: usize,
     /// The most blocks that a sequence holds of that group, which is 0 if there is none.
@@ -43,17 +46,18 @@ impl Pools {
     pub(crate) fn new(limits: &Limits) -> Self {
         let (length, pool) = limits.window.map_or((usize::MAX, Blocks(0)), |it| (it.length.0, it.kv_tokens.blocks()));
         let (paged, window) = (BlockPool::new(limits.kv_tokens.blocks()), BlockPool::new(pool));
-        Self { paged, window, length, span: limits.window_span().0 }
+        let states = (limits.state_slots > 0).then(|| BlockPool::new(Blocks(limits.state_slots)));
+        Self { paged, window, states, length, span: limits.window_span().0 }
     }
 
     pub(crate) fn free(&self) -> Counts {
-        Counts([self.paged.free().0, self.window.free().0])
+        Counts([self.paged.free().0, self.window.free().0, self.states.as_ref().map_or(0, |states| states.free().0)])
     }
 
     /// What a sequence of `length` holds at most.
     pub(crate) fn needs(&self, length: usize) -> Counts {
         let blocks = Tokens(length).blocks().0;
-        Counts([blocks, blocks.min(self.span)])
+        Counts([blocks, blocks.min(self.span), self.states.iter().len()])
     }
 
     /// How much of the paged group is held, or as large a part of it as is held of the window's, if that is more.
@@ -65,6 +69,7 @@ impl Pools {
     pub(crate) fn forget_prefixes(&mut self) {
         self.paged.forget_prefixes();
         self.window.forget_prefixes();
+        self.states.iter_mut().for_each(BlockPool::forget_prefixes);
     }
 
     /// The blocks that a sequence of `length` holds of the window's group, when `computed` of its tokens are cached.
@@ -76,13 +81,14 @@ impl Pools {
     /// The longest start of `tokens` that is cached, by the prefixes that its blocks end.
     fn hit(&self, scope: CacheScope, tokens: &[TokenId]) -> impl Iterator<Item = (BlockId, Prefix)> {
         let mut run = 0;
-        let has_window = |&((_, prefix), blocks): &((BlockId, Prefix), usize)| {
-            run = if self.window.find_beside(prefix).is_some() { run + 1 } else { 0 };
+        let has_rest = |&((_, prefix), blocks): &((BlockId, Prefix), usize)| {
+            run = if self.span == 0 || self.window.find_beside(prefix).is_some() { run + 1 } else { 0 };
             run >= blocks - self.window_blocks(blocks * BLOCK_TOKENS, 0).start
+                && self.states.iter().all(|states| states.find_beside(prefix).is_some())
         };
-        let usable = match self.span {
-            0 => usize::MAX,
-            _ => self.paged.matches(scope, tokens).zip(1..).filter(has_window).last().map_or(0, |(_, blocks)| blocks),
+        let usable = match (self.span, &self.states) {
+            (0, None) => usize::MAX,
+            _ => self.paged.matches(scope, tokens).zip(1..).filter(has_rest).last().map_or(0, |(_, blocks)| blocks),
         };
         self.paged.matches(scope, tokens).take(usable)
     }
@@ -101,6 +107,7 @@ pub(crate) struct Tables {
     /// From the block with the index `first` on.
     window: Vec<BlockId>,
     first: usize,
+    state: Option<State>,
     /// After how many blocks another prompt is likely to part from it: where it parts from the cache, and at its prompt's
     /// end. The windows there are kept longer than the rest, or one long prompt would push out all that is cached.
     forks: [usize; 2],
@@ -115,6 +122,7 @@ impl Tables {
             paged: Vec::new(),
             window: Vec::new(),
             first: 0,
+            state: None,
             forks: [0; 2],
             published: 0,
             prefix: Prefix::root(scope),
@@ -128,17 +136,21 @@ impl Tables {
     /// How many more blocks must be free to admit a sequence of `length`, which can take its `reusable` tokens as cached.
     pub(crate) fn lacking(&self, pools: &Pools, reusable: &[TokenId], length: usize) -> Counts {
         let hits = pools.hit(self.prefix.scope, reusable);
-        let (hit, shared) =
-            hits.fold((0, 0), |(hit, shared), (id, _)| (hit + 1, shared + usize::from(pools.paged.is_held(id))));
+        let (hit, shared, prefix) = hits.fold((0, 0, self.prefix), |(hit, shared, _), (id, prefix)| {
+            (hit + 1, shared + usize::from(pools.paged.is_held(id)), prefix)
+        });
+        let slots =
+            |states: &BlockPool| 1 + states.find_beside(prefix).iter().filter(|&&id| !states.is_held(id)).count();
         let in_window = pools.hit_window(self.prefix.scope, reusable, hit).filter(|&id| pools.window.is_held(id));
-        let needed = Counts([Tokens(length).blocks().0, pools.window_blocks(hit * BLOCK_TOKENS, length).len()]);
-        needed.minus(Counts([shared, in_window.count()]).plus(pools.free()))
+        let window = pools.window_blocks(hit * BLOCK_TOKENS, length).len();
+        let needed = Counts([Tokens(length).blocks().0, window, pools.states.as_ref().map_or(0, slots)]);
+        needed.minus(Counts([shared, in_window.count(), 0]).plus(pools.free()))
     }
 
     /// How many blocks their release would free.
     pub(crate) fn own(&self, pools: &Pools) -> Counts {
-        let own = |(table, pool): (&Vec<BlockId>, &BlockPool)| table.iter().filter(|&&id| !pool.is_shared(id)).count();
-        Counts([(&self.paged, &pools.paged), (&self.window, &pools.window)].map(own))
+        let own = |table: &[BlockId], pool: &BlockPool| table.iter().filter(|&&id| !pool.is_shared(id)).count();
+        Counts([own(&self.paged, &pools.paged), own(&self.window, &pools.window), self.state.iter().len()])
     }
 
     /// Takes what is cached of `reusable`, for a sequence that can grow to `longest`. Returns how many tokens that is.
@@ -151,8 +163,12 @@ impl Tables {
             self.prefix = prefix;
         }
         self.published = self.paged.len();
-        if pools.span > 0 {
+        if pools.span > 0 || pools.states.is_some() {
             self.forks = [pools.paged.matches(scope, reusable).count(), reusable.len() / BLOCK_TOKENS];
+        }
+        if let Some(states) = &mut pools.states {
+            self.forks = state::forks(self.published, self.forks[0], self.forks[1]);
+            self.state = Some(State::new(states, states.find_beside(self.prefix), self.forks));
         }
         self.window.extend(pools.hit_window(scope, reusable, self.published));
         self.first = pools.window_blocks(self.published * BLOCK_TOKENS, 0).start;
@@ -161,8 +177,9 @@ impl Tables {
         self.published * BLOCK_TOKENS
     }
 
-    /// Gives up the blocks that no query after the `computed` tokens sees. They stay in the prefix cache until reused.
+    /// Gives up what no row after the `computed` tokens reads. It stays in the prefix cache until reused.
     pub(crate) fn slide(&mut self, pools: &mut Pools, computed: &[TokenId]) {
+        self.state.iter_mut().zip(&mut pools.states).for_each(|(state, pool)| state.leave_source(pool));
         let first = pools.window_blocks(computed.len(), 0).start;
         if first > self.first {
             // Their step may still be in flight, but whoever reads them is queued after it.
@@ -196,6 +213,7 @@ impl Tables {
     pub(crate) fn release(&mut self, pools: &mut Pools) {
         pools.paged.release(&self.paged);
         pools.window.release(&self.window);
+        self.state.take().into_iter().zip(&mut pools.states).for_each(|(state, pool)| state.release(pool));
         *self = Self::new(self.prefix.scope);
     }
 
@@ -207,7 +225,16 @@ impl Tables {
                 pools.window.publish_beside(block, self.prefix);
             }
             self.published += 1;
+            if let (Some(state), Some(pool)) = (&mut self.state, &mut pools.states) {
+                state.publish(pool, self.published, self.prefix);
+            }
         }
+    }
+
+    /// The slots for a chunk of these `positions`.
+    pub(crate) fn advance_state(&mut self, pools: &mut Pools, positions: Range<usize>) -> StateSlots {
+        let group = self.state.as_mut().zip(pools.states.as_mut());
+        group.map(|(state, pool)| state.advance(pool, positions)).unwrap_or_default()
     }
 
     /// Adds the tables up to position `end` to `step`, and returns where it has each.

@@ -25,8 +25,9 @@ mod rows;
 mod scheduler;
 mod sequence;
 mod shares;
+mod state;
 
-pub use backend::{Backend, BlockId, Carried, Chunk, SampleOutput, SampleRequest, Step, TokenSource};
+pub use backend::{Backend, BlockId, Carried, Chunk, SampleOutput, SampleRequest, StateSlots, Step, TokenSource};
 pub use drafts::StepCost;
 pub use guide::{Allowed, Guide, Mask};
 pub use logits_processor::LogitsProcessor;

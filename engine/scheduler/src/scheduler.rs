@@ -89,8 +89,10 @@ impl Scheduler {
     }
 
     /// The same, drafting up to `most` tokens of a sequence in a step, where `cost` says that it pays.
+    /// A state cannot be rewound, so a model that keeps one gets no drafts.
     pub fn with_drafts(self, most: Tokens, cost: StepCost) -> Self {
-        Self { drafter: (most.0 > 0).then(|| Drafter::new(&self.limits, most, cost)), ..self }
+        let drafts = most.0 > 0 && self.limits.state_slots == 0;
+        Self { drafter: drafts.then(|| Drafter::new(&self.limits, most, cost)), ..self }
     }
 
     /// Queues a request, or ends it with a refusal. Each id must be greater than the one before.

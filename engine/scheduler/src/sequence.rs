@@ -132,7 +132,7 @@ impl Sequence {
         is_first.then_some(Event::Started { cached: Tokens(self.computed) })
     }
 
-    /// Frees what has left the window.
+    /// Frees what has left the window, and the copy of the state that it has started from.
     pub(crate) fn slide(&mut self, pools: &mut Pools) {
         self.tables.slide(pools, &self.tokens[..self.computed.min(self.tokens.len())]);
     }
@@ -192,7 +192,7 @@ impl Sequence {
     }
 
     /// Adds `rows` of those that it has ready to `step`, and its draft.
-    pub(crate) fn join(&mut self, step: &mut Step, rows: Tokens) {
+    pub(crate) fn join(&mut self, step: &mut Step, rows: Tokens, pools: &mut Pools) {
         let (first_row, start) = (step.tokens.len(), self.computed);
         let end = start + rows.0;
         if end > self.furthest {
@@ -209,8 +209,8 @@ impl Sequence {
             step.drafted += draft;
         }
         let end = end + draft;
-        let tables = self.tables.add_to(step, end);
-        step.chunks.push(Chunk { rows: first_row..step.tokens.len(), position: start, tables });
+        let (tables, state) = (self.tables.add_to(step, end), self.tables.advance_state(pools, start..end));
+        step.chunks.push(Chunk { rows: first_row..step.tokens.len(), position: start, tables, state });
 
         // The row of one position predicts the token at the next.
         let Self { sampling, prompt_length, logprobs, .. } = *self;

@@ -57,7 +57,7 @@ pub fn request(input: &[u8]) {
         |fields, _| tgi::parse(fields, tgi::Mode::Root),
     ];
     let size = Tokens(64);
-    let limits = Limits { max_context: size, max_sequences: 1, max_step_tokens: size, kv_tokens: size, window: None };
+    let limits = Limits::paged(size, 1, size, size);
     let converted = [tokenize::tokenize, tokenize::detokenize]
         .map(|convert| convert(&fields, &MODEL, &limits, Bytes::mib(1)).err());
     for error in parsers.map(|parse| parse(&fields, &MODEL).err()).into_iter().chain(converted).flatten() {

@@ -17,7 +17,8 @@ impl Sizes {
 
     /// The multiplications of `step`, with its reads of the weights and the cache counted as some more.
     pub(crate) fn op_count(&self, step: &Step) -> OpCount {
-        let (&Self(weights, CacheSpec { layers, heads, window_layers, window }), rows) = (self, step.tokens.len());
+        let (&Self(weights, CacheSpec { layers, heads, window_layers, window, state }), rows) =
+            (self, step.tokens.len());
         let read = weights.all.min(weights.all - weights.experts + rows * weights.routed);
         let projections = rows as f64 * weights.active() as f64 + ROWS_TO_A_READ * read as f64;
         let attention = step.chunks.iter().map(|chunk| {
@@ -25,6 +26,8 @@ impl Sizes {
             let keys = ((layers - window_layers) * end + window_layers * window.map_or(end, |it| end.min(it.0))) as f64;
             keys * (rows * heads.query_width() as f64 + ROWS_TO_A_READ * heads.kv_width() as f64)
         });
-        OpCount(projections + 2.0 * attention.sum::<f64>())
+        let states = state.map_or(0, |state| state.layers * state.width()) as f64;
+        let recurrence = states * (3.0 * rows as f64 + 2.0 * ROWS_TO_A_READ * step.chunks.len() as f64);
+        OpCount(projections + recurrence + 2.0 * attention.sum::<f64>())
     }
 }

@@ -50,11 +50,7 @@ impl Backend for StandIn {
         match self.manner {
             Manner::Instant => {}
             Manner::Packing => {
-                black_box(plimsoll_cuda::pack_step(
-                    &black_box(step.clone()),
-                    self.program.cache.heads,
-                    &mut self.records,
-                ));
+                black_box(plimsoll_cuda::pack_step(&black_box(step.clone()), &self.program.cache, &mut self.records));
             }
             Manner::Paced(pace) => {
                 self.last_end = Instant::now().max(self.last_end + pace);

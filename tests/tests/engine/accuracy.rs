@@ -45,8 +45,8 @@ fn each_family_and_each_scheme_of_4_bits_agrees() {
 }
 
 #[test]
-fn windows_and_experts_give_the_same_bits_from_the_cache_with_drafts_and_across_a_kill() {
-    for name in [GEMMA3, MISTRAL, QWEN3_MOE] {
+fn windows_experts_and_states_give_the_same_bits_from_the_cache_with_drafts_and_across_a_kill() {
+    for name in [GEMMA3, MISTRAL, QWEN3_MOE, QWEN3_5_MOE] {
         let server = Server::serve(&tiny(name), "--max-step-tokens 24 --kv-tokens 512");
         assert_consistent_however_it_is_computed(&server, Tolerance { mean: 0.0, worst: 0.0, margin: 0.0 });
     }
@@ -94,10 +94,13 @@ fn weights_in_int8_cost_smollm2_little_and_are_never_held_in_16_bits() {
 
 #[test]
 fn weights_in_int8_need_not_be_whole_groups_or_panels() {
-    for name in [RAGGED, TIED, QWEN3_MOE, GRANITE_MOE] {
+    for name in [RAGGED, TIED, QWEN3_MOE, GRANITE_MOE, QWEN3_5] {
         print!("{name}: ");
         let server = Server::serve(&tiny(name), "--quantize int8 --threads 3");
-        assert_agrees(&server, &cases(&tiny(name).with_extension("json")), Tolerance::INT8);
+        // transformers is as far from itself when it rounds that one's weights.
+        let tolerance =
+            if name == QWEN3_5 { Tolerance { mean: 0.12, worst: 0.8, margin: 0.8 } } else { Tolerance::INT8 };
+        assert_agrees(&server, &cases(&tiny(name).with_extension("json")), tolerance);
     }
 }
 

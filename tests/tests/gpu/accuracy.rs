@@ -89,14 +89,16 @@ fn each_family_and_each_scheme_of_4_bits_agrees() {
             (cases(&tiny(name).with_extension("json")), if is_real() { Tolerance::CUDA } else { close });
         assert_agrees_on("sm_75", &tiny(name), TINY, &cases, tolerance);
     }
-    for (architecture, name) in [("sm_80", COMPRESSED_BY_GROUP), ("sm_90", QWEN3_MOE), ("sm_90", GEMMA3)] {
+    for (architecture, name) in
+        [("sm_80", COMPRESSED_BY_GROUP), ("sm_90", QWEN3_MOE), ("sm_90", GEMMA3), ("sm_90", QWEN3_5_MOE)]
+    {
         assert_agrees_on(architecture, &tiny(name), TINY, &cases(&tiny(name).with_extension("json")), Tolerance::CUDA);
     }
 }
 
 #[test]
-fn windows_and_experts_are_the_same_from_the_cache_with_drafts_and_across_a_kill() {
-    for name in [GEMMA3, GRANITE_MOE] {
+fn windows_experts_and_states_are_the_same_from_the_cache_with_drafts_and_across_a_kill() {
+    for name in [GEMMA3, GRANITE_MOE, QWEN3_5] {
         let gpu = Gpu::new("--arch sm_75");
         let server = gpu.serve(&tiny(name), "--max-sequences 2 --max-step-tokens 24 --kv-tokens 512");
         assert_consistent_however_it_is_computed(&server, Tolerance::CUDA);

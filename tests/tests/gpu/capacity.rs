@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 const LLAMA: &str = "tests/models/llama-3-8b-instruct";
 pub const YI: &str = "tests/models/yi-6b-200k";
 const LLAMA_70B: &str = "tests/models/llama-3.1-70b-instruct-awq";
+const QWEN3_5_27B: &str = "tests/models/qwen3.5-27b";
 const H100: &str = "--arch sm_90 --memory 79.1Gi";
 const T4: &str = "--arch sm_75 --memory 14912Mi";
 
@@ -116,6 +117,48 @@ fn qwen3_30b_a3b_on_an_h100_is_filled_to_its_last_token() {
         });
         assert_eq!(metric(server, "preemptions_total"), 0);
     });
+}
+
+/// All its sequences run at once, and end together with the cache full to within a block each.
+fn fill_every_slot_and_token(server: &Server) {
+    let limits = server.report()["plan"]["limits"].take();
+    let (count, cache) = (number(&limits["maxSequences"]), number(&limits["kvTokens"]));
+    // The first must not end before the last prompt has had its steps.
+    let output = cache / number(&limits["maxStepTokens"]) * 2;
+    let prompt = (cache / count / 16 * 16 - output) as usize;
+    thread::scope(|scope| {
+        signal(server.worker(), Signal::STOP);
+        (0..count).for_each(|token| _ = scope.spawn(move || generate(server, vec![token; prompt], output)));
+        server.await_report("all of them wait", |report| report["requests"]["waiting"] == count);
+        signal(server.worker(), Signal::CONT);
+        server.await_report("all of them run", |report| report["requests"]["running"] == count);
+    });
+    assert_eq!(metric(server, "preemptions_total"), 0);
+}
+
+#[test]
+fn qwen3_5_27b_on_an_h100_serves_a_context_of_131_072_and_is_filled_to_its_last_slot() {
+    let plan = within_the_plan(H100, QWEN3_5_27B, "--max-context 131072", |server| {
+        generate(server, vec![7; 131_062], 10);
+        fill_every_slot_and_token(server);
+    });
+    assert!(number(&plan["limits"]["maxSequences"]) >= 64);
+}
+
+#[test]
+fn qwen3_5_35b_a3b_on_an_h100_is_filled_to_its_last_slot() {
+    within_the_plan(H100, "tests/models/qwen3.5-35b-a3b", "", fill_every_slot_and_token);
+}
+
+#[test]
+fn qwen3_5_27b_refuses_512_sequences_before_loading_and_names_a_number_that_it_serves() {
+    let gpu = Gpu::new(&format!("{H100} --skip-arithmetic"));
+    let refused = run(&mut gpu.command(&root().join(QWEN3_5_27B), "--random-weights --max-sequences 512"));
+    refused.assert_refused(3, "It fits with --max-sequences ");
+    assert!(refused.stderr.contains("in 576 slots") && !refused.stderr.contains("allocating"), "{}", refused.stderr);
+
+    let advice = refused.stderr.split_once("It fits with ").unwrap().1.split_once(',').unwrap().0;
+    assert!(number(&within_the_plan(H100, QWEN3_5_27B, advice, |_| {})["limits"]["maxSequences"]) > 128);
 }
 
 #[test]

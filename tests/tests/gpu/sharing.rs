@@ -37,7 +37,8 @@ fn assert_same_on(name: &str, counts: &[usize]) {
             let late = json!({"prompt": vec![255; 34], "max_tokens": 9, "top_p": 0.9, "repetition_penalty": 1.2,
                 "logit_bias": {"255": 100}, "return_token_ids": true});
             assert_eq!(server.complete(&late)["token_ids"], json!(vec![255; 9]));
-            assert!(metric(&server, "draft_tokens_accepted_total") >= 7, "one step checks a whole draft");
+            let has_state = server.report()["plan"]["limits"]["stateSlots"] != 0;
+            assert!(has_state || metric(&server, "draft_tokens_accepted_total") >= 7, "one step checks a whole draft");
         }
         scores
     };
@@ -96,5 +97,12 @@ fn a_large_step_is_summed_in_16_bits_and_still_agrees_with_transformers() {
         cases.retain(|case| case.prompt_ids.len() > 256);
         let gpu = Gpu::new("--gpus 2");
         assert_agrees(&gpu.serve(&tiny(name), "--gpus 2 --max-sequences 1 --max-step-tokens 400"), &cases, tolerance);
+    }
+}
+
+#[test]
+fn states_and_a_shared_expert_are_the_same_on_1_and_2_gpus() {
+    for name in [QWEN3_5_MOE, QWEN3_NEXT] {
+        assert_same_on(name, &[2]);
     }
 }

@@ -1,6 +1,7 @@
 //! The arithmetic. Each kernel is written once, for any [`Simd`](crate::simd::Simd) and any size.
 
 pub(crate) mod attention;
+pub(crate) mod delta;
 pub(crate) mod int16;
 pub(crate) mod int8;
 pub(crate) mod integers;

@@ -65,11 +65,23 @@ fn gate_by(simd: impl Simd, row: &mut [f32], logit: impl Fn(f32) -> f32) {
         #[inline(always)]
         || {
             for (gate, up) in gates.iter_mut().zip(&*ups) {
-                let decay = exp(simd, -logit(*gate).abs());
-                let sigmoid = (if *gate < 0.0 { decay } else { 1.0 }) / (1.0 + decay);
-                *gate *= sigmoid * up;
+                *gate *= sigmoid(simd, logit(*gate)) * up;
             }
         },
+    );
+}
+
+#[inline(always)]
+pub(super) fn sigmoid(simd: impl Simd, logit: f32) -> f32 {
+    let decay = exp(simd, -logit.abs());
+    (if logit < 0.0 { decay } else { 1.0 }) / (1.0 + decay)
+}
+
+/// Multiplies each of `values` by the sigmoid of its logit.
+pub(crate) fn gate_output(simd: impl Simd, logits: &[f32], values: &mut [f32]) {
+    simd.vectorize(
+        #[inline(always)]
+        || values.iter_mut().zip(logits).for_each(|(value, &logit)| *value *= sigmoid(simd, logit)),
     );
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use plimsoll_model::{Gate, Program};
+use plimsoll_model::{DeltaHeads, Gate, Program};
 use plimsoll_plan::{ComputeCapability, Dtype, Quantization};
 
 use super::cache::digest;
@@ -74,6 +74,18 @@ impl Unit {
         program.experts().next().map(|_| Self::new(source!("experts.cu"), capability, &[]))
     }
 
+    /// Gated DeltaNet, if any layer is one.
+    pub(crate) fn delta(program: &Program, activation: Dtype, capability: ComputeCapability) -> Option<Self> {
+        let DeltaHeads { key_dim, value_dim, taps, .. } = program.cache.state?.heads;
+        let own = [
+            format!("-DACTIVATION={}", name(activation)),
+            format!("-DKEY_DIM={key_dim}"),
+            format!("-DVALUE_DIM={value_dim}"),
+            format!("-DTAPS={taps}"),
+        ];
+        Some(Self::new(source!("delta.cu"), capability, &own))
+    }
+
     /// The GEMM in one tiling.
     pub(crate) fn gemm(tiling: Tiling, activation: Dtype, gate: Gate, capability: ComputeCapability) -> Self {
         let own = [
@@ -101,8 +113,15 @@ impl Unit {
     pub(crate) fn needed(program: &Program, formats: Formats, on: ComputeCapability) -> impl Iterator<Item = Self> {
         let weights = WeightFormat::of(program, formats.quantize);
         let gemm = move |tiling| Self::gemm(tiling, formats.activation, program.gate, on);
-        let others = Self::unpack(weights, formats.activation, on).into_iter().chain(Self::experts(program, on));
-        Self::all(program, formats, on).into_iter().chain(Tiling::all(program, weights, on).map(gemm)).chain(others)
+        let others = [
+            Self::unpack(weights, formats.activation, on),
+            Self::experts(program, on),
+            Self::delta(program, formats.activation, on),
+        ];
+        Self::all(program, formats, on)
+            .into_iter()
+            .chain(Tiling::all(program, weights, on).map(gemm))
+            .chain(others.into_iter().flatten())
     }
 
     /// In the cache. NVRTC's version is left out, so that a hit needs no NVRTC.

@@ -33,10 +33,12 @@ impl Arena {
         layout: &Layout,
         guard_buffers: bool,
     ) -> Result<Self> {
-        use BufferKind::{CacheAddresses, CachedTokens, Keys, Values};
+        use BufferKind::{CacheAddresses, CachedTokens, Keys, States, Values};
         let cache = Self::new(layout.buffers().iter().filter(|buffer| buffer.kind.is_cache()), guard_buffers)?;
         let layers = program.attends().map(|it| [Keys, Values].map(|kind| cache.copy(kind(it.group), it.copy)));
-        let addresses = layers.flatten().chain([cache.address(CachedTokens)]).map(|address| address.0);
+        let rest =
+            [cache.address(CachedTokens)].into_iter().chain(program.deltas().map(|it| cache.copy(States, it.copy)));
+        let addresses = layers.chain(rest.map(|address| [address, Address::NULL])).flatten().map(|address| address.0);
         stream.write(self.address(CacheAddresses), &addresses.collect::<Vec<_>>())?;
         Ok(cache)
     }

@@ -115,7 +115,8 @@ impl SelfTest<'_> {
         self.write_rows(Qkv, 0, 0, &rows)?;
         self.write_rows(Rotation, 0, 0, &positions().flat_map(|at| self.rotations(at, 1.0)).collect::<Vec<_>>())?;
         attend.bias.map(|it| self.write_rows(it.role, it.copy, 0, &biases)).transpose()?;
-        attend.qk_norm.map(|it| self.write_rows(it.role, it.copy, 0, &norms)).transpose()?;
+        let column: Vec<_> = norms.iter().flatten().map(|&scale| vec![scale]).collect();
+        attend.qk_norm.map(|it| self.write_rows(it.role, it.copy, 0, &column)).transpose()?;
 
         let turn = |(row, position): (&Vec<f64>, usize)| {
             let mut row = reference::add(row, &biases.concat());

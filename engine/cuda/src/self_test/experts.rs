@@ -70,7 +70,10 @@ impl SelfTest<'_> {
 
     fn check_routes(&self, experts: &Experts, logits: &[Vec<f64>], routes: &[Route]) -> Result {
         for (row, (logits, own)) in logits.iter().zip(routes.chunks(experts.top_k)).enumerate() {
-            let (chosen, weights) = reference::route(logits, experts.top_k, experts.renormalizes);
+            let (count, top_k) = experts.routed();
+            let (mut chosen, mut weights) = reference::route(&logits[..count], top_k, experts.renormalizes);
+            chosen.extend(count..experts.count);
+            weights.extend(logits[count..].iter().copied().map(reference::sigmoid));
             let is_right = |(route, &expert): (&Route, &usize)| {
                 let at_slot = routes.get(route.slot as usize);
                 route.expert == expert as i32 && at_slot.is_some_and(|at_slot| at_slot.row_of_slot == row as i32)

@@ -2,6 +2,7 @@
 //! the host's arithmetic in `f64`. It works in the arena, whose contents it destroys, before the weights are there.
 
 mod attention;
+mod delta;
 mod exchange;
 mod experts;
 mod gemm;
@@ -135,6 +136,10 @@ impl<'a> SelfTest<'a> {
             Operation::Sample => self.check_sampler(),
             Operation::Prefill => self.check_attention(variant, 0, &[prompt, (0, 2), (33, 1)], None),
             Operation::Decode => self.check_attention(variant, 0, &[(200, 1), (14, 3), (0, 1)], Some(8)),
+            Operation::GateOutput => self.check_gate_output(),
+            Operation::DeltaStep => self.check_delta(&[1; 6]),
+            // Whole tiles and a part of one, a copy within a tile, and fewer rows than the convolution sees.
+            Operation::DeltaChunked => self.check_delta(&[35, 21, 2, 1]),
             Operation::Gemm(_) => {
                 // cuBLASLt is given whole buckets, but our own kernel just the step's rows.
                 let ragged = (matches!(variant, Variant::Tiled(..)) && rows > 3).then(|| rows - 3);

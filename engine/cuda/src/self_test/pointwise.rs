@@ -1,7 +1,7 @@
-//! The embedding, the norms and SwiGLU.
+//! The embedding, the norms and the gates.
 
 use fastrand::Rng;
-use plimsoll_model::Value::{GateUp, Normed, Projected, Residual};
+use plimsoll_model::Value::{Attended, GateUp, Normed, OutputGate, Projected, Residual};
 use plimsoll_model::{CacheGroup, Normalize, Op, Program, Role};
 use plimsoll_plan::BufferKind::{CachedTokens, Rotation, Sampled};
 use plimsoll_scheduler::{Carried, SampleRequest, Step, TokenSource};
@@ -118,6 +118,20 @@ impl SelfTest<'_> {
         self.decoder.launcher(counts).norm(normalize)?;
         (0..rows).try_for_each(|row| {
             compare((row, row)).and_then(|()| self.compare_row(Residual, row, &residual[row], SLACK))
+        })
+    }
+
+    pub(crate) fn check_gate_output(&self) -> Result {
+        let (rng, step) = (&mut Rng::with_seed(8), step_within(&self.rig.limits, &[(0, 3)]));
+        let [logits, values] =
+            [16.0, 2.0].map(|scale| random_rows(rng, step.tokens.len(), self.decoder.heads().query_width(), scale));
+        self.write_rows(OutputGate, 0, 0, &logits)?;
+        self.write_rows(Attended, 0, 0, &values)?;
+        self.send_with_idle_row(&step)?.gate_output()?;
+        logits.iter().zip(values).enumerate().try_for_each(|(row, (logits, values))| {
+            let expected: Vec<f64> =
+                values.iter().zip(logits).map(|(value, &logit)| value * reference::sigmoid(logit)).collect();
+            self.compare_row(Attended, row, &expected, SLACK)
         })
     }
 

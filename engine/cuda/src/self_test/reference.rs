@@ -16,9 +16,13 @@ pub(crate) fn rms_norm(input: &[f64], scales: &[f64], epsilon: f32) -> Vec<f64> 
     input.iter().zip(scales).map(|(value, scale)| value / root * scale).collect()
 }
 
+pub(crate) fn sigmoid(logit: f64) -> f64 {
+    1.0 / (1.0 + (-logit).exp())
+}
+
 pub(crate) fn gated(activation: Gate, gate: &[f64], up: &[f64]) -> Vec<f64> {
     let activate = |x: f64| match activation {
-        Gate::Silu => x / (1.0 + (-x).exp()),
+        Gate::Silu => x * sigmoid(x),
         Gate::GeluTanh => x / 2.0 * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
     };
     gate.iter().zip(up).map(|(gate, up)| activate(*gate) * up).collect()

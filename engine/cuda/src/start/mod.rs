@@ -19,7 +19,7 @@ use plimsoll_plan::{
 };
 use plimsoll_protocol::DevicePhase::*;
 use plimsoll_protocol::{Failure, KernelReport, Penalties, Progress, Sampling};
-use plimsoll_scheduler::{Backend, Chunk, SampleRequest, Step, TokenSource};
+use plimsoll_scheduler::{Backend, Chunk, SampleRequest, StateSlots, Step, TokenSource};
 
 use crate::compile::Formats;
 use crate::error::Result;
@@ -215,11 +215,15 @@ fn capture_graphs(ranks: &mut Ranks<Rank>, limits: &Limits, budget: Bytes) -> Re
     Ok(taken(now).unwrap_or_default())
 }
 
-/// A step of `rows` in sequences of `length`, which all share block 0. Its first sample has every filter.
+/// A step of `rows` in sequences of `length`, which all share block 0 and slot 0. Its first sample has every filter.
 fn blank_step(rows: usize, length: usize, sample_requests: usize) -> Step {
     let blocks = Tokens(length).blocks().0;
-    let chunk =
-        |first: usize| Chunk { rows: first..rows.min(first + length), position: 0, tables: [0..blocks, 0..blocks] };
+    let chunk = |first: usize| Chunk {
+        rows: first..rows.min(first + length),
+        position: 0,
+        tables: [0..blocks, 0..blocks],
+        state: StateSlots::default(),
+    };
     let penalties = Penalties { repetition: 1.1, ..Penalties::NONE };
     let sampling = Sampling { penalties, temperature: 1.0, top_k: 50, top_p: 0.9, ..Sampling::GREEDY };
     let choice = TokenSource::Sample { sampling, uniform: 0.5, prompt_length: 1 };

@@ -3,11 +3,11 @@
 use std::iter::{repeat, successors};
 
 use bytemuck::Pod;
-use plimsoll_model::Heads;
+use plimsoll_model::CacheSpec;
 use plimsoll_plan::{Bytes, Tokens};
 use plimsoll_scheduler::{Chunk, Mask, SampleRequest, Step, TokenSource};
 
-use crate::step::records::{self, Addition, Decode, NONE, Row, Tile};
+use crate::step::records::{self, Addition, Decode, NONE, Recurrence, Row, Tile};
 use crate::step::splits::Splitter;
 
 /// Rounds `rows` up, to at most `most`, so that a few graphs and matrix shapes serve every step.
@@ -37,6 +37,8 @@ pub(crate) struct LaunchCounts {
     pub is_wide: bool,
     /// The splits of all the sequences that decode, and some that are idle.
     pub decodes: usize,
+    /// The sequences, if the model keeps a state.
+    pub recurrences: usize,
 }
 
 /// Where each kind of record starts. The rows come first.
@@ -44,6 +46,7 @@ pub(crate) struct Offsets {
     pub sample_requests: Bytes,
     pub tiles: Bytes,
     pub decodes: Bytes,
+    pub recurrences: Bytes,
     pub blocks: Bytes,
 }
 
@@ -52,7 +55,14 @@ impl LaunchCounts {
         let sample_requests = size::<Row>(self.rows);
         let tiles = sample_requests + size::<records::SampleRequest>(self.sample_requests);
         let decodes = tiles + size::<Tile>(self.tiles);
-        Offsets { sample_requests, tiles, decodes, blocks: decodes + size::<Decode>(self.decodes) }
+        let recurrences = decodes + size::<Decode>(self.decodes);
+        Offsets {
+            sample_requests,
+            tiles,
+            decodes,
+            recurrences,
+            blocks: recurrences + size::<Recurrence>(self.recurrences),
+        }
     }
 }
 
@@ -69,16 +79,19 @@ pub(crate) struct Batcher {
     /// The longest of any layer.
     pub window: Tokens,
     pub splitter: Splitter,
+    pub has_state: bool,
 }
 
 impl Batcher {
-    pub(crate) fn new(heads: Heads, window: Tokens, multiprocessors: usize) -> Self {
-        Self { group: heads.group(), window, splitter: Splitter::new(heads, multiprocessors) }
+    pub(crate) fn new(cache: &CacheSpec, window: Tokens, multiprocessors: usize) -> Self {
+        let splitter = Splitter::new(cache.heads, multiprocessors);
+        Self { group: cache.heads.group(), window, splitter, has_state: cache.state.is_some() }
     }
 
     pub(crate) fn counts(&self, step: &Step, is_wide: bool) -> LaunchCounts {
         let (tiles, decodes) = (tiles(step, self.group, is_wide).count(), self.splitter.slots(decodes(step).count()));
-        LaunchCounts { rows: step.tokens.len(), sample_requests: step.sample_requests.len(), tiles, is_wide, decodes }
+        let (rows, recurrences) = (step.tokens.len(), if self.has_state { step.chunks.len() } else { 0 });
+        LaunchCounts { rows, sample_requests: step.sample_requests.len(), tiles, is_wide, decodes, recurrences }
     }
 
     /// The work of a graph, which can run any step of up to `sequences` single rows.
@@ -89,6 +102,7 @@ impl Batcher {
             tiles: 0,
             is_wide: false,
             decodes: self.splitter.slots(sequences),
+            recurrences: if self.has_state { sequences } else { 0 },
         }
     }
 
@@ -107,6 +121,7 @@ impl Batcher {
         put(&mut rest, counts.tiles, tiles(step, self.group, counts.is_wide));
         let splits = self.splitter.split(decodes(step), self.window, counts.decodes);
         put(&mut rest, counts.decodes, splits.chain(repeat(Decode { row: NONE, ..Decode::default() })));
+        put(&mut rest, counts.recurrences, step.chunks.iter().map(recurrence).chain(repeat(Recurrence::default())));
         put(&mut rest, step.blocks.len(), step.blocks.iter().copied());
         put_logits_processor(&mut rest, step, sample_requests);
         let unused = rest.len();
@@ -196,6 +211,18 @@ fn tiles(step: &Step, group: usize, is_wide: bool) -> impl Iterator<Item = Tile>
             padding: [0; 2],
         })
     })
+}
+
+fn recurrence(Chunk { rows, state, .. }: &Chunk) -> Recurrence {
+    let copies = state.copies.map(Option::unwrap_or_default);
+    Recurrence {
+        first_row: rows.start as i32,
+        rows: rows.len() as i32,
+        from: state.from.map_or(NONE, |slot| slot as i32),
+        to: state.to as i32,
+        copy_rows: copies.map(|(rows, _)| rows as i32),
+        copies: copies.map(|(_, slot)| slot as i32),
+    }
 }
 
 fn sample_request(sample_request: &SampleRequest) -> records::SampleRequest {

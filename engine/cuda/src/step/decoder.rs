@@ -33,7 +33,7 @@ impl Decoder {
         let workspace = (arena.address(GemmWorkspace), arena.buffer(GemmWorkspace).size());
         let blas = Blas::new(gpu.stream, formats.activation, workspace)?;
         let window = program.attends().map(|attend| attend.window).max().unwrap_or(Attend::NO_WINDOW);
-        let (batcher, gemms) = (Batcher::new(program.cache.heads, window, gpu.multiprocessors()), gemms_of(program));
+        let (batcher, gemms) = (Batcher::new(&program.cache, window, gpu.multiprocessors()), gemms_of(program));
         Ok(Self { kernels, batcher, blas, arena, peers: None, gemms })
     }
 
@@ -69,6 +69,8 @@ impl Decoder {
                 Op::Normalize(normalize) => launch.norm(normalize),
                 Op::Linear(linear) => project(linear, counts.rows),
                 Op::Attend(attend) => launch.attend(attend, fuses_rope),
+                Op::GateOutput => launch.gate_output(),
+                Op::Delta(delta) => self.run_delta(&launch, delta),
                 Op::Experts(experts) => {
                     self.run_experts(&launch, experts, choices.get(Operation::Experts, counts.rows))
                 }

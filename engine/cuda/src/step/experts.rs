@@ -65,6 +65,7 @@ impl Decoder {
             &experts.count,
             &experts.top_k,
             &usize::from(experts.renormalizes),
+            &usize::from(experts.has_shared),
             &tiling.rows,
             &most_tiles(experts, rows, tiling),
             &arena.address(Routes),

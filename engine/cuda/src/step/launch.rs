@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::Path;
 
-use plimsoll_model::Value::{Attended, GateUp, Logits, Normed, Projected, Qkv, Residual};
+use plimsoll_model::Value::{Attended, GateUp, Logits, Normed, OutputGate, Projected, Qkv, Residual};
 use plimsoll_model::{Attend, Heads, Normalize, Param, Program, Role};
 use plimsoll_plan::BufferKind::*;
 use plimsoll_plan::{ComputeCapability, head_parts, padded};
@@ -15,6 +15,7 @@ use crate::error::Result;
 use crate::gemm::{TiledKernels, WeightFormat};
 use crate::parallel::exchange::Exchange;
 use crate::step::batch::{LaunchCounts, Offsets, size, tile_queries};
+use crate::step::delta::DeltaKernels;
 use crate::step::experts::ExpertKernels;
 use crate::step::records::SampleRequest;
 use crate::step::splits::slices;
@@ -31,6 +32,7 @@ pub(crate) struct Kernels {
     rms_norm: Function,
     rotate_and_cache: Function,
     swiglu: Function,
+    gate_output: Function,
     attend_prefill: Function,
     pub attend_prefill_wide: Option<Function>,
     attend_decode: Function,
@@ -38,6 +40,7 @@ pub(crate) struct Kernels {
     sample: Function,
     pub tiled: TiledKernels,
     pub experts: Option<ExpertKernels>,
+    pub delta: Option<DeltaKernels>,
     pub exchange: Exchange,
     pub gpu: Gpu,
     pub program: Program,
@@ -58,6 +61,7 @@ impl Kernels {
             rms_norm: pointwise.function("rms_norm")?,
             rotate_and_cache: pointwise.function("rotate_and_cache")?,
             swiglu: pointwise.function("swiglu")?,
+            gate_output: pointwise.function("gate_output")?,
             exchange: Exchange::new(&pointwise, gpu.stream, has_range.then_some(formats.activation))?,
             attend_prefill: prefill("attend_prefill", false)?,
             attend_prefill_wide: has_wide.then(|| prefill("attend_prefill_wide", true)).transpose()?,
@@ -66,6 +70,9 @@ impl Kernels {
             sample: load(sampler)?.function("sample")?,
             tiled: TiledKernels::load(program, weights, formats.activation, capability, load)?,
             experts: Unit::experts(program, capability).map(|unit| ExpertKernels::new(&load(unit)?)).transpose()?,
+            delta: Unit::delta(program, formats.activation, capability)
+                .map(|unit| DeltaKernels::new(&load(unit)?))
+                .transpose()?,
             gpu: gpu.clone(),
             program: program.clone(),
             formats,
@@ -214,6 +221,13 @@ impl Launcher<'_> {
         let width = self.arena.buffer(GateUp).width / 2;
         let grid = [rows, (width / VECTOR).div_ceil(SMALL_BLOCK), 1];
         self.kernels.swiglu.launch(self.queue, grid, SMALL_BLOCK, &[&width, &self.arena.address(GateUp)])
+    }
+
+    pub(crate) fn gate_output(&self) -> Result {
+        let (width, [logits, attended]) =
+            (self.arena.buffer(Attended).width, [OutputGate, Attended].map(|it| self.arena.address(it)));
+        let grid = [self.counts.rows, (width / VECTOR).div_ceil(SMALL_BLOCK), 1];
+        self.kernels.gate_output.launch(self.queue, grid, SMALL_BLOCK, &[&width, &logits, &attended])
     }
 
     /// Answers the sample requests whose logits are in the tile.

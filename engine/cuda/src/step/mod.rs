@@ -3,6 +3,7 @@
 pub(crate) mod backend;
 pub(crate) mod batch;
 pub(crate) mod decoder;
+pub(crate) mod delta;
 pub(crate) mod experts;
 pub(crate) mod launch;
 pub(crate) mod projection;

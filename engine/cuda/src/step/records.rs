@@ -38,6 +38,17 @@ pub(crate) struct Tile {
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
+pub(crate) struct Recurrence {
+    pub first_row: i32,
+    pub rows: i32,
+    pub from: i32,
+    pub to: i32,
+    pub copy_rows: [i32; 2],
+    pub copies: [i32; 2],
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
 pub(crate) struct SampleRequest {
     pub row: i32,
     pub given: i32,

@@ -86,15 +86,14 @@ impl Benchmark<'_> {
         let activation = gpu.card().capability.format_for(model.dtype);
         let formats = Formats { activation, cached: if has_fp8_cache { Dtype::Fp8 } else { activation }, quantize };
         let most = |of: fn(&Case) -> usize| cases.iter().map(of).max().unwrap_or(1);
-        let limits = Limits {
-            max_context: Tokens(most(|case| case.contexts().max().unwrap_or(1))),
-            max_sequences: most(|case| case.spans.len()),
-            max_step_tokens: Tokens(most(Case::rows)),
-            kv_tokens: Tokens(most(|case| case.contexts().map(|keys| Tokens(keys).blocks().tokens().0).sum())),
-            window: None,
-        };
+        let limits = Limits::paged(
+            Tokens(most(|case| case.contexts().max().unwrap_or(1))),
+            most(|case| case.spans.len()),
+            Tokens(most(Case::rows)),
+            Tokens(most(|case| case.contexts().map(|keys| Tokens(keys).blocks().tokens().0).sum())),
+        );
         let program = &model.program();
-        let limits = limits.with_window_of(&program.cache);
+        let limits = limits.with_groups_of(&program.cache);
         let layout = Layout::new(program, &limits, Processor::Gpu, formats.cached, quantize);
         during(DevicePhase::Running, || {
             Blas::check(gpu)?;
@@ -132,6 +131,14 @@ fn least_work(decoder: &Decoder, case: &Case) -> (usize, usize) {
         Operation::Prefill | Operation::Decode => {
             let pairs: usize = case.spans.iter().map(|(position, rows)| rows * position + rows * (rows + 1) / 2).sum();
             (of(Operation::Rope).0 + case.contexts().sum::<usize>() * key_and_value, 4 * pairs * shape.query_width())
+        }
+        Operation::GateOutput => (rows * 3 * shape.query_width() * half, 0),
+        Operation::DeltaStep | Operation::DeltaChunked => {
+            let heads = decoder.delta_heads();
+            let matrices = heads.key_dim * heads.value_width();
+            let state = matrices * word + (heads.taps - 1) * heads.convolved_width() * half;
+            let row = (heads.convolved_width() + 2 * heads.value_width()) * half;
+            (case.spans.len() * 2 * state + rows * row, 6 * rows * matrices)
         }
         Operation::Gemm(projection) => {
             let Gemm { inputs, outputs, epilogue, .. } = decoder.gemm(projection, rows);

@@ -5,7 +5,7 @@ use plimsoll_model::{Op, Projection};
 use plimsoll_plan::BufferKind::{Arrivals, StepInputs};
 use plimsoll_plan::{Blocks, Bytes, Layout, Limits, Tokens, Window};
 use plimsoll_protocol::Sampling;
-use plimsoll_scheduler::{Chunk, SampleRequest, Step, TokenSource};
+use plimsoll_scheduler::{Chunk, SampleRequest, StateSlots, Step, TokenSource};
 
 use crate::Settings;
 use crate::driver::arena::Arena;
@@ -40,7 +40,9 @@ pub(crate) fn step_within(limits: &Limits, spans: &[Span]) -> Step {
         let blocks = block..block + Tokens(position + length).blocks().0;
         step.tokens.resize(row + length, 0);
         step.blocks.extend(blocks.clone().map(|block| block as u32));
-        step.chunks.push(Chunk { rows: row..row + length, position, tables: [blocks.clone(), blocks] });
+        let slot = (step.chunks.len() % limits.state_slots.max(1)) as u32;
+        let state = StateSlots { from: (position > 0).then_some(slot), to: slot, copies: [None; 2] };
+        step.chunks.push(Chunk { rows: row..row + length, position, tables: [blocks.clone(), blocks], state });
     }
     fastrand::Rng::with_seed(1).shuffle(&mut step.blocks);
     // Where the records have room, a window has tables of its own, so that a kernel that takes the wrong ones shows.
@@ -165,16 +167,22 @@ impl Staged<'_> {
     fn enqueue(&self, layer: usize) -> Result {
         let &Self { rig: &Rig { decoder, .. }, operation, variant, counts, .. } = self;
         let (launch, program) = (decoder.launcher(counts), decoder.program());
-        let run = |op: &Op| match (operation, op) {
-            (Operation::Embed, Op::Embed { scale, norm }) => Some(launch.embed(*scale, *norm)),
-            (Operation::Norm, Op::Normalize(normalize)) => Some(launch.norm(normalize)),
-            (Operation::Rope, Op::Attend(attend)) => Some(launch.rotate_and_cache(attend)),
-            (Operation::Prefill | Operation::Decode, Op::Attend(attend)) => {
-                Some(launch.attend(attend, variant == Variant::FusedRope))
-            }
-            _ => None,
-        };
+        let attend = || program.attends().nth(layer % program.cache.layers).expect("a model has attention");
         match operation {
+            Operation::Embed | Operation::Norm => {
+                let run = |op: &Op| match (operation, op) {
+                    (Operation::Embed, Op::Embed { scale, norm }) => Some(launch.embed(*scale, *norm)),
+                    (Operation::Norm, Op::Normalize(normalize)) => Some(launch.norm(normalize)),
+                    _ => None,
+                };
+                program.embed.iter().chain(&program.layers[layer]).rev().find_map(run).expect("every layer has it")
+            }
+            Operation::Rope => launch.rotate_and_cache(attend()),
+            Operation::Prefill | Operation::Decode => launch.attend(attend(), variant == Variant::FusedRope),
+            Operation::GateOutput => launch.gate_output(),
+            Operation::DeltaStep | Operation::DeltaChunked => {
+                program.deltas().take(layer + 1).last().map_or(Ok(()), |it| decoder.run_delta(&launch, it))
+            }
             Operation::Swiglu => launch.swiglu(counts.rows),
             Operation::Sample => launch.sample(&(0..counts.sample_requests)),
             Operation::Gemm(projection) => decoder.project(&launch, projection, variant, layer, counts.rows),
@@ -182,9 +190,6 @@ impl Staged<'_> {
                 program.experts().nth(layer).map_or(Ok(()), |it| decoder.run_experts(&launch, it, variant))
             }
             Operation::Launch => decoder.enqueue(&self.choices, counts, LAYERS_OF_A_STEP),
-            Operation::Embed | Operation::Norm | Operation::Rope | Operation::Prefill | Operation::Decode => {
-                program.embed.iter().chain(&program.layers[layer]).rev().find_map(run).expect("every layer has it")
-            }
         }
     }
 

@@ -34,6 +34,12 @@ pub enum Operation {
     Decode,
     /// RoPE and attention, for prompts.
     Prefill,
+    /// The gate on attention's output.
+    GateOutput,
+    /// Gated DeltaNet, for sequences that decode.
+    DeltaStep,
+    /// Gated DeltaNet, for prompts.
+    DeltaChunked,
     /// A GEMM, with its epilogue.
     Gemm(Projection),
     /// A mixture of experts, from the routing to the weighted sum.
@@ -52,6 +58,9 @@ impl fmt::Display for Operation {
             Self::Sample => "sample",
             Self::Prefill => "prefill",
             Self::Decode => "decode",
+            Self::GateOutput => "gate_output",
+            Self::DeltaStep => "delta_step",
+            Self::DeltaChunked => "delta_chunked",
             Self::Gemm(projection) => return projection.fmt(f),
             Self::Experts => "experts",
             Self::Launch => "launch",
@@ -89,6 +98,8 @@ impl Decoder {
         use Operation::*;
         let (gate, experts) = (self.arena.has(Value::GateUp).then_some(Swiglu), self.kernels.experts.as_ref());
         let others = [Embed, Norm, Rope].into_iter().chain(gate).chain([Sample, Decode, Prefill]);
+        let delta = self.kernels.delta.iter().flat_map(|_| [DeltaStep, DeltaChunked]);
+        let others = others.chain(self.arena.has(Value::OutputGate).then_some(GateOutput)).chain(delta);
         others.chain(self.projections().map(Gemm)).chain(experts.map(|_| Experts)).chain([Launch]).collect()
     }
 
@@ -104,6 +115,7 @@ impl Decoder {
             Operation::Experts => growing(8, 4, step),
             Operation::Decode | Operation::Launch => growing(8, 8, step.min(SMALL_STEP_ROWS)),
             Operation::Embed | Operation::Norm | Operation::Rope | Operation::Swiglu | Operation::Sample => vec![step],
+            Operation::GateOutput | Operation::DeltaStep | Operation::DeltaChunked => vec![step],
         }
     }
 
@@ -191,11 +203,10 @@ impl Decoder {
                 format!("{unpack}cublaslt_{}", variant.algorithm() + 1)
             }
             (_, Operation::Experts) => self.expert_tiling(variant).to_string(),
-            (_, Operation::Embed) => "embed".into(),
+            (_, Operation::Embed | Operation::Swiglu | Operation::Sample) => operation.to_string(),
+            (_, Operation::GateOutput | Operation::DeltaStep | Operation::DeltaChunked) => operation.to_string(),
             (_, Operation::Norm) => "rms_norm".into(),
             (_, Operation::Rope) => "rotate_and_cache".into(),
-            (_, Operation::Swiglu) => "swiglu".into(),
-            (_, Operation::Sample) => "sample".into(),
             (Variant::Plain, Operation::Prefill) => "attend_prefill".into(),
             (_, Operation::Prefill) => "attend_prefill_wide".into(),
             (Variant::Plain, Operation::Decode) => "attend_decode".into(),

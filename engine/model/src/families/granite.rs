@@ -29,5 +29,8 @@ fn with_experts(config: &mut Config) -> Result<Model, ConfigError> {
         down: "block_sparse_moe.output_linear",
         ..*model.layers[0].ffn.mlp()
     };
-    Ok(with_experts_everywhere(model, experts(config, "num_local_experts", "block_sparse_moe.router.layer", expert)?))
+    Ok(with_experts_everywhere(
+        model,
+        experts(config, "num_local_experts", "block_sparse_moe.router.layer", expert, None)?,
+    ))
 }

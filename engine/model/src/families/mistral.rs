@@ -28,5 +28,5 @@ fn mixtral(config: &mut Config) -> Result<Model, ConfigError> {
         down: "block_sparse_moe.experts.{}.w2",
         ..*model.layers[0].ffn.mlp()
     };
-    Ok(with_experts_everywhere(model, experts(config, "num_local_experts", "block_sparse_moe.gate", expert)?))
+    Ok(with_experts_everywhere(model, experts(config, "num_local_experts", "block_sparse_moe.gate", expert, None)?))
 }

@@ -6,15 +6,16 @@ mod llama;
 mod mistral;
 mod phi3;
 mod qwen;
+mod qwen3_5;
 
 use serde::Deserialize;
 
 use crate::config::{Config, ConfigError, within};
-use crate::{Ffn, Mlp, Model, Moe, Tokens};
+use crate::{Ffn, Mlp, Model, Moe, SharedExpert, Tokens};
 
-/// A thread block counts each expert's tokens, with a thread for each.
+/// A thread block counts each expert's tokens, with a thread for each. A shared expert is one of these.
 const MAX_EXPERTS: usize = 1024;
-/// A warp's lanes hold a token's choices.
+/// A warp's lanes hold a token's experts.
 const MAX_TOP_K: usize = 32;
 
 #[derive(Clone, Copy)]
@@ -24,7 +25,7 @@ pub(crate) struct Family {
     pub describe: fn(&mut Config) -> Result<Model, ConfigError>,
 }
 
-const FAMILIES: [Family; 12] = [
+const FAMILIES: [Family; 17] = [
     llama::LLAMA,
     mistral::MISTRAL,
     mistral::MIXTRAL,
@@ -32,6 +33,11 @@ const FAMILIES: [Family; 12] = [
     qwen::QWEN3,
     qwen::QWEN3_MOE,
     qwen::QWEN3_VL,
+    qwen3_5::QWEN3_5,
+    qwen3_5::QWEN3_5_TEXT,
+    qwen3_5::QWEN3_5_MOE,
+    qwen3_5::QWEN3_5_MOE_TEXT,
+    qwen3_5::QWEN3_NEXT,
     gemma3::GEMMA3_TEXT,
     gemma3::GEMMA3,
     granite::GRANITE,
@@ -57,35 +63,48 @@ pub(crate) fn find(config: &Config) -> Result<Family, ConfigError> {
     })
 }
 
-#[derive(Deserialize, PartialEq)]
+#[derive(Clone, Copy, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
+#[allow(clippy::enum_variant_names, reason = "they are spelt as in a config")]
 enum LayerType {
     FullAttention,
     SlidingAttention,
+    LinearAttention,
 }
 
-/// Which layers slide: as `layer_types` lists them, or else those for which `usually` holds.
-fn sliding_layers(
+/// Which layers are of `kind`, where the others are full: as `layer_types` lists them, or else as is `usual`.
+fn layers_of(
     config: &mut Config,
     model: &Model,
-    usually: impl Fn(usize) -> bool,
+    kind: LayerType,
+    usual: impl Fn(usize) -> bool,
 ) -> Result<Vec<bool>, ConfigError> {
     // A digit for each layer, since the list itself could outgrow a normalised config.
-    const KEPT: &str = "sliding_layers";
+    let kept = if kind == LayerType::LinearAttention { "linear_layers" } else { "sliding_layers" };
     let layers = model.layers.len();
-    let slides: Vec<bool> = match (config.peek::<String>(KEPT)?, config.peek::<Vec<LayerType>>("layer_types")?) {
+    let chosen: Vec<bool> = match (config.peek::<String>(kept)?, config.peek::<Vec<LayerType>>("layer_types")?) {
         (Some(digits), _) => digits.chars().map(|digit| digit == '1').collect(),
-        (_, Some(types)) => types.into_iter().map(|it| it == LayerType::SlidingAttention).collect(),
-        _ => (0..layers).map(usually).collect(),
+        (_, Some(types)) => {
+            if let Some(layer) = types.iter().position(|it| ![kind, LayerType::FullAttention].contains(it)) {
+                let problem = format!("layer_types gives layer {layer} a type that this architecture does not have");
+                return Err(ConfigError::Unsupported(problem));
+            }
+            types.into_iter().map(|it| it == kind).collect()
+        }
+        _ => (0..layers).map(usual).collect(),
     };
-    if slides.len() != layers {
-        let listed = slides.len();
+    if chosen.len() != layers {
+        let listed = chosen.len();
         return Err(ConfigError::Invalid(format!(
             "layer_types has {listed} entries, but num_hidden_layers is {layers}"
         )));
     }
-    config.kept.set(KEPT, slides.iter().map(|&slides| if slides { '1' } else { '0' }).collect::<String>().into());
-    Ok(slides)
+    config.kept.set(kept, chosen.iter().map(|&it| if it { '1' } else { '0' }).collect::<String>().into());
+    Ok(chosen)
+}
+
+fn sliding_layers(config: &mut Config, model: &Model, usual: impl Fn(usize) -> bool) -> Result<Vec<bool>, ConfigError> {
+    layers_of(config, model, LayerType::SlidingAttention, usual)
 }
 
 /// Gives the window in `sliding_window`, if there is one, to each layer that `slides`.
@@ -99,10 +118,17 @@ fn set_windows(config: &mut Config, model: &mut Model, slides: impl Fn(usize) ->
 }
 
 /// As many of `expert` as `count_key` says, with a softmax over those that a token goes to.
-fn experts(config: &mut Config, count_key: &str, router: &'static str, expert: Mlp) -> Result<Moe, ConfigError> {
-    let count = within(count_key, config.require(count_key)?, MAX_EXPERTS)?;
-    let top_k = within("num_experts_per_tok", config.require("num_experts_per_tok")?, count.min(MAX_TOP_K))?;
-    Ok(Moe { router, expert, count, top_k, renormalizes: true })
+fn experts(
+    config: &mut Config,
+    count_key: &str,
+    router: &'static str,
+    expert: Mlp,
+    shared: Option<SharedExpert>,
+) -> Result<Moe, ConfigError> {
+    let [most, most_chosen] = [MAX_EXPERTS, MAX_TOP_K].map(|most| most - usize::from(shared.is_some()));
+    let count = within(count_key, config.require(count_key)?, most)?;
+    let top_k = within("num_experts_per_tok", config.require("num_experts_per_tok")?, count.min(most_chosen))?;
+    Ok(Moe { router, expert, count, top_k, renormalizes: true, shared })
 }
 
 fn with_experts_everywhere(mut model: Model, moe: Moe) -> Model {

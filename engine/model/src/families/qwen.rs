@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{Family, experts, llama, set_windows, sliding_layers};
 use crate::config::{Config, ConfigError, within};
 use crate::shape::{MAX_WIDTH, QK_NORM};
-use crate::{Ffn, Mlp, Model, Moe, Names};
+use crate::{Ffn, Mlp, Model, Moe, Names, SharedExpert};
 
 pub(super) const QWEN2: Family = Family { model_type: "qwen2", architecture: "Qwen2ForCausalLM", describe: qwen2 };
 pub(super) const QWEN3: Family = Family { model_type: "qwen3", architecture: "Qwen3ForCausalLM", describe: qwen3 };
@@ -53,19 +53,30 @@ fn qwen3_moe(config: &mut Config) -> Result<Model, ConfigError> {
     let count = config.peek::<usize>("num_local_experts")?.unwrap_or(128);
     config.default_to(json!({
         "num_key_value_heads": 4, "head_dim": null,
-        "num_experts": count, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "decoder_sparse_step": 1,
+        "num_experts": count, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
     }));
     let mut model = qwen3(config)?;
     if config.peek("use_sliding_window")? == Some(true) {
         set_windows(config, &mut model, |_| true)?;
     }
+    let renormalizes = config.peek("norm_topk_prob")?.unwrap_or(false);
+    with_experts(config, model, renormalizes, None)
+}
+
+/// With experts in every layer that the config does not keep dense.
+pub(super) fn with_experts(
+    config: &mut Config,
+    mut model: Model,
+    renormalizes: bool,
+    shared: Option<SharedExpert>,
+) -> Result<Model, ConfigError> {
+    config.default_to(json!({"decoder_sparse_step": 1}));
     let expert = Mlp {
         intermediate: within("moe_intermediate_size", config.require("moe_intermediate_size")?, MAX_WIDTH)?,
         gate_up: Names::Apart(["mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"]),
         down: "mlp.experts.{}.down_proj",
     };
-    let renormalizes = config.peek("norm_topk_prob")?.unwrap_or(false);
-    let moe = Moe { renormalizes, ..experts(config, "num_experts", "mlp.gate", expert)? };
+    let moe = Moe { renormalizes, ..experts(config, "num_experts", "mlp.gate", expert, shared)? };
     let dense: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
     let every = within("decoder_sparse_step", config.require("decoder_sparse_step")?, MAX_WIDTH)?;
     for (index, layer) in model.layers.iter_mut().enumerate() {

@@ -28,14 +28,14 @@ impl Scheduler {
         for (sequence, &rows) in self.running.iter_mut().zip(&self.rows) {
             match rows {
                 0 => sequence.last_missed = self.steps,
-                _ => self.next.add(sequence, Tokens(rows)),
+                _ => self.next.add(sequence, Tokens(rows), &mut self.pools),
             }
         }
     }
 
     /// The oldest never gives way here. One request of full length fits the cache, so that one can always go on.
     fn grow_running(&mut self) {
-        if self.limits.window.is_some() {
+        if self.limits.window.is_some() || self.limits.state_slots > 0 {
             self.running.iter_mut().for_each(|sequence| sequence.slide(&mut self.pools));
         }
         let mut index = 0;

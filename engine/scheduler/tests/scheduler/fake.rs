@@ -19,6 +19,8 @@ pub struct FakeBackend {
     pub limits: Limits,
     /// For each slot of each group, a hash of its token and all before it, as a real key depends on them all.
     cache: [Vec<u64>; 2],
+    /// For each slot of the state, a hash of all the tokens that it has been taken through.
+    states: Vec<u64>,
     pub runs_ahead: bool,
     /// The outputs of the latest step.
     latest: Vec<SampleOutput>,
@@ -56,6 +58,7 @@ impl FakeBackend {
             limits,
             cache: [limits.kv_tokens, limits.window.map_or(Tokens(0), |it| it.kv_tokens)]
                 .map(|size| vec![0; size.blocks().tokens().0]),
+            states: vec![0; limits.state_slots],
             runs_ahead: false,
             latest: Vec::new(),
             rows_run: 0,
@@ -69,6 +72,27 @@ impl FakeBackend {
     fn seen(&self, position: usize) -> impl Iterator<Item = (CacheGroup, usize)> + use<> {
         let window = self.limits.window.map(|window| (Window, (position + 1).saturating_sub(window.length.0)));
         [(Paged, 0)].into_iter().chain(window)
+    }
+
+    /// Takes each chunk's state through its `tokens`, and returns the state after each row.
+    fn recur(&mut self, step: &Step, tokens: &[TokenId]) -> Vec<u64> {
+        let mut after = vec![0; tokens.len()];
+        let written =
+            |chunk: &Chunk| chunk.state.copies.into_iter().flatten().chain([(chunk.rows.len(), chunk.state.to)]);
+        for chunk in step.chunks.iter().filter(|_| self.limits.state_slots > 0) {
+            assert_eq!(chunk.state.from.is_none(), chunk.position == 0);
+            let mut state = chunk.state.from.map_or(0, |slot| self.states[slot as usize]);
+            for row in chunk.rows.clone() {
+                state = hash((state, tokens[row]));
+                after[row] = state;
+            }
+            for (rows, slot) in written(chunk) {
+                let uses = |other: &&Chunk| other.state.from == Some(slot) || written(other).any(|it| it.1 == slot);
+                assert_eq!(step.chunks.iter().filter(uses).count(), 1, "a shared slot was written");
+                self.states[slot as usize] = after[chunk.rows.start + rows - 1];
+            }
+        }
+        after
     }
 
     /// A sum of all that a query at `position` sees before `end`.
@@ -100,6 +124,7 @@ impl Backend for FakeBackend {
             .filter(|sample_request| matches!(sample_request.choice, TokenSource::Sample { .. }))
             .count();
 
+        let states = self.recur(step, &tokens);
         for (row, token) in tokens.iter().enumerate() {
             let (chunk, position) = step.locate(row);
             assert!(Tokens(position) < self.limits.max_context);
@@ -120,7 +145,7 @@ impl Backend for FakeBackend {
         }
         for (index, sample_request) in step.sample_requests.iter().enumerate() {
             let (chunk, position) = step.locate(sample_request.row);
-            let context = self.context(step, chunk, position, position + 1);
+            let context = self.context(step, chunk, position, position + 1) ^ states[sample_request.row];
             let output = &mut self.latest[index];
             output.logprob = -((context % 1000) as f32);
             output.token = Some(match sample_request.choice {

@@ -8,6 +8,7 @@ mod fake;
 mod guide;
 mod logits_processor;
 mod properties;
+mod states;
 mod windows;
 
 use std::collections::BTreeMap;
@@ -30,19 +31,27 @@ const BUDGET: RequestBudget = RequestBudget {
 const FREE_ROWS: StepCost = StepCost { fixed: 1.0, row: 1e-6, key: 0.0, stall: 0.0 };
 
 fn limits(max_context: usize, max_sequences: usize, max_step_tokens: usize, kv_tokens: usize) -> Limits {
-    Limits {
-        max_context: Tokens(max_context),
-        max_sequences,
-        max_step_tokens: Tokens(max_step_tokens),
-        kv_tokens: Tokens(kv_tokens),
-        window: None,
-    }
+    Limits::paged(Tokens(max_context), max_sequences, Tokens(max_step_tokens), Tokens(kv_tokens))
 }
 
 /// `limits` with a window of `length`, whose pool has `spare` blocks more than one sequence can need.
 fn windowed(limits: Limits, length: usize, spare: usize) -> Limits {
     let with_pool = |kv_tokens| Limits { window: Some(Window { length: Tokens(length), kv_tokens }), ..limits };
     with_pool(Blocks(with_pool(Tokens(0)).window_span().0 + spare).tokens())
+}
+
+/// `limits` with a state, which has so many slots more than there are sequences.
+fn with_state(limits: Limits, copies: usize) -> Limits {
+    Limits { state_slots: limits.max_sequences + copies, ..limits }
+}
+
+fn prompt(start: u32, length: u32) -> Vec<u32> {
+    (start..start + length).map(|index| index * index / 7 % 50).collect()
+}
+
+fn cached(events: &[Event]) -> usize {
+    let Event::Started { cached: Tokens(cached) } = events[0] else { panic!("{events:?}") };
+    cached
 }
 
 fn request(prompt: Vec<TokenId>, max_tokens: usize) -> Generation {

@@ -9,7 +9,7 @@ use proptest::test_runner::RngSeed;
 
 use crate::fake::REPETITIVE_SEED;
 use crate::guide::{failing_at, up_to, weighing};
-use crate::{Engine, FREE_ROWS, limits, request, windowed};
+use crate::{Engine, FREE_ROWS, limits, request, windowed, with_state};
 
 const CONTEXT: usize = 96;
 
@@ -82,7 +82,7 @@ fn checked_step(engine: &mut Engine) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 800, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 1200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn a_resumed_request_goes_on_as_if_nothing_had_happened(generation in generations().boxed().prop_union(processed_generations().boxed()), cut in any::<Index>()) {
@@ -105,11 +105,14 @@ proptest! {
         spare_blocks in 0..10usize,
         runs_ahead in any::<bool>(),
         draft_tokens in prop_oneof![Just(0), 1..20usize],
-        window in proptest::option::of((1..70usize, 0..6usize)),
+        (window, copies) in (proptest::option::of((1..70usize, 0..6usize)), proptest::option::of(1..5usize)),
         (guide_delay, guide_room) in (0..3usize, 1..6usize),
     ) {
         let kv_tokens = CONTEXT + Blocks(spare_blocks).tokens().0;
-        let grouped = |limits| window.map_or(limits, |(length, spare)| windowed(limits, length, spare));
+        let grouped = |limits| {
+            let limits = window.map_or(limits, |(length, spare)| windowed(limits, length, spare));
+            copies.map_or(limits, |copies| with_state(limits, copies))
+        };
         let mut engine = Engine::new(grouped(limits(CONTEXT, sequences, step_tokens, kv_tokens))).with_drafts(draft_tokens, FREE_ROWS);
         engine.backend.runs_ahead = runs_ahead;
         engine.guide.0.lock().unwrap().delay = guide_delay;
@@ -133,8 +136,15 @@ proptest! {
         }
         prop_assert!(engine.scheduler.is_idle());
         prop_assert_eq!(engine.scheduler.load().kv_used, Tokens(0));
-        prop_assert!(engine.backend.longest_draft <= draft_tokens);
+        prop_assert!(engine.backend.longest_draft <= copies.map_or(draft_tokens, |_| 0));
         prop_assert!(engine.guide.0.lock().unwrap().open.is_empty());
+
+        // No slot is lost either: all the sequences run at once again.
+        let fresh: Vec<_> = (0..sequences.min(step_tokens).min(6)).map(|_| engine.submit(request(vec![7], 1))).collect();
+        if window.is_none() && !runs_ahead {
+            engine.step();
+            prop_assert!(fresh.iter().all(|&id| engine.has_ended(id)));
+        }
 
         for (id, generation) in open {
             let told = &engine.told[&id];

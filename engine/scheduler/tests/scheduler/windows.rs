@@ -1,18 +1,6 @@
 //! The group of the layers that have a sliding window.
 
-use plimsoll_plan::Tokens;
-use plimsoll_protocol::Event;
-
-use crate::{Engine, limits, request, windowed};
-
-fn prompt(start: u32, length: u32) -> Vec<u32> {
-    (start..start + length).map(|index| index * index / 7 % 50).collect()
-}
-
-fn cached(events: &[Event]) -> usize {
-    let Event::Started { cached: Tokens(cached) } = events[0] else { panic!("{events:?}") };
-    cached
-}
+use crate::{Engine, cached, limits, prompt, request, windowed};
 
 #[test]
 fn long_requests_run_together_in_a_pool_that_holds_only_their_windows() {

@@ -124,8 +124,7 @@ mod tests {
     #[test]
     fn stepping_down_adds_to_what_was_asked_passes_over_idle_steps_and_is_bounded() {
         let tokens = Tokens(4096);
-        let last =
-            Limits { max_context: tokens, max_sequences: 8, max_step_tokens: tokens, kv_tokens: tokens, window: None };
+        let last = Limits::paged(tokens, 8, tokens, tokens);
         let ladder = |asked, sizing: Sizing| {
             let mut policy = RestartPolicy::default();
             Vec::from_iter(std::iter::from_fn(|| policy.step_down(policy.steps_down(asked), &sizing, Some(last))))

@@ -1,6 +1,7 @@
 //! Each kernel alone, with a guarded allocation for each matrix: the self-test's checks, strictly and on harder cases.
 
 mod attention;
+mod delta;
 mod experts;
 mod gemm;
 mod pointwise;
@@ -37,10 +38,9 @@ impl Bench {
     fn in_formats(gpu: &Gpu, model: &Model, formats: Formats, spans: &[Span], rows: usize) -> Self {
         let contexts = || spans.iter().map(|(position, length)| Tokens(position + length).blocks().tokens());
         let (max_context, kv_tokens) = (contexts().max().unwrap(), Tokens(contexts().map(|it| it.0).sum()));
-        let limits =
-            Limits { max_context, max_sequences: spans.len(), max_step_tokens: Tokens(rows), kv_tokens, window: None };
+        let limits = Limits::paged(max_context, spans.len(), Tokens(rows), kv_tokens);
         let program = &model.program();
-        let limits = limits.with_window_of(&program.cache);
+        let limits = limits.with_groups_of(&program.cache);
         let layout = Layout::new(program, &limits, Processor::Gpu, formats.cached, formats.quantize);
         let kernels = Kernels::load(gpu, program, formats, settings().kernel_cache.as_deref()).unwrap();
         let mut decoder = Decoder::new(kernels, &layout, true).unwrap();

@@ -9,7 +9,7 @@ use crate::gemm::{Tiling, WeightFormat};
 use crate::step::launch::prefill_shared_bytes;
 use crate::tests::checkpoint::Checkpoint;
 use crate::tests::{
-    INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, formats, gemma, models, settings, simulate, with_experts,
+    INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, formats, gemma, models, qwen3_5, settings, simulate, with_experts,
 };
 use crate::{Gpu, Settings, precompile};
 
@@ -53,6 +53,8 @@ fn demands(kernel: &str, program: &Program, on: ComputeCapability) -> (usize, us
             (128, prefill_shared_bytes(head_dim, false), roomy(if head_dim > 128 { 164 } else { 100 }, 2))
         }
         "attend_prefill_wide" => (128, prefill_shared_bytes(head_dim, true), roomy(164, 2)),
+        "delta_step" => (256, 0, 2),
+        "delta_chunked" => (256, 0, 1),
         "unpack" => (256, 0, 4),
         _ => (128, 0, 8),
     }
@@ -104,8 +106,8 @@ fn so_do_those_for_4_bit_weights_and_an_8_bit_cache() {
 }
 
 #[test]
-fn so_do_those_for_experts_and_for_heads_of_256() {
-    let models = [with_experts(RAGGED, 8, 2), gemma(256)].map(|model| (model, Dtype::Bf16));
+fn so_do_those_for_experts_for_heads_of_256_and_for_states() {
+    let models = [with_experts(RAGGED, 8, 2), gemma(256), qwen3_5(128, 128)].map(|model| (model, Dtype::Bf16));
     simulate("--cuda 12", || assert_lean(&models, &[75, 90].map(ComputeCapability)));
 }
 
@@ -165,7 +167,12 @@ fn precompile_for_a_real_card() {
         let smollm2_in_awq = ModelShape { dtype: Dtype::F16, quantization_group: Some(64), ..RAGGED };
         let others = PACKED_SHAPES.into_iter().chain(INT8_SHAPES).chain([smollm2_in_awq]).map(|shape| shape.model());
         let experts = [RAGGED, PACKED_SHAPES[1]].map(|shape| with_experts(shape, 4, 2));
-        let models: Vec<_> = others.chain(experts).map(|model| (model.clone(), model.dtype)).chain(models()).collect();
+        let models: Vec<_> = others
+            .chain(experts)
+            .chain([qwen3_5(128, 128), qwen3_5(48, 16)])
+            .map(|model| (model.clone(), model.dtype))
+            .chain(models())
+            .collect();
         needed(&models, &ComputeCapability::PRECOMPILED)
             .iter()
             .for_each(|(unit, _)| compile::keep(&folder, unit).unwrap());

@@ -2,13 +2,13 @@
 
 use std::fs;
 
-use plimsoll_model::{ModelShape, Projection};
+use plimsoll_model::{Model, ModelShape, Projection};
 use serde_json::Value;
 
 use super::state;
 use crate::gemm::WeightFormat;
 use crate::tests::kernels::Bench;
-use crate::tests::{RAGGED, settings, simulate, with_experts};
+use crate::tests::{RAGGED, qwen3_5, settings, simulate, with_experts};
 use crate::tuning::variants::{Choices, Operation, Variant};
 use crate::{Benchmark, Case, Gpu};
 
@@ -22,8 +22,8 @@ fn launches_of(run: impl FnOnce()) -> Vec<Value> {
 }
 
 /// The only launch of the default variant.
-fn launch_of(shape: ModelShape, case: Case) -> impl Fn(&str) -> f64 {
-    let (gpu, model, settings, mut launches) = (&Gpu::open().unwrap(), &shape.model(), &settings(), Vec::new());
+fn launch_of(model: &Model, case: Case) -> impl Fn(&str) -> f64 + use<> {
+    let (gpu, settings, mut launches) = (&Gpu::open().unwrap(), &settings(), Vec::new());
     let benchmark = Benchmark { gpu, model, quantize: None, has_fp8_cache: false, settings };
     let count = |measurement: crate::Measurement| {
         launches
@@ -43,7 +43,8 @@ fn launch_of(shape: ModelShape, case: Case) -> impl Fn(&str) -> f64 {
 fn at_128_rows_the_4_bit_gemm_moves_at_most_5_times_its_weights_with_no_bank_conflict() {
     simulate("--arch sm_90 --count", || {
         let shape = ModelShape { quantization_group: Some(128), ..LLAMA };
-        let count = launch_of(shape, Case { operation: Operation::Gemm(Projection::Out), spans: vec![(0, 128)] });
+        let count =
+            launch_of(&shape.model(), Case { operation: Operation::Gemm(Projection::Out), spans: vec![(0, 128)] });
         let weights = (4096 * WeightFormat::of(&shape.model().program(), None).bytes(4096)) as f64;
         let moved = [count("bytesRead") + count("bytesWritten"), 32.0 * count("sectors")].map(|bytes| bytes / weights);
         assert!(moved.iter().all(|times| (1.0..=5.0).contains(times)), "{moved:?}");
@@ -57,10 +58,26 @@ fn one_long_sequence_gives_no_block_of_decode_attention_twice_the_mean_work() {
         // Every KV head has the same blocks.
         let shape = ModelShape { heads: 4, kv_heads: 1, hidden: 64, ..LLAMA };
         let spans = [vec![(99_999, 1)], vec![(999, 1); 255]].concat();
-        let count = launch_of(shape, Case { operation: Operation::Decode, spans });
+        let count = launch_of(&shape.model(), Case { operation: Operation::Decode, spans });
         // The idle blocks count towards the mean too.
         let times = count("mostBlockBytes") / (count("bytesRead") / count("grid"));
         assert!(count("bytesRead") > 355_000.0 * 512.0 && times <= 2.0, "{times}");
+    });
+}
+
+#[test]
+fn at_one_row_gated_deltanet_and_the_output_gate_move_at_most_30_percent_more_than_they_must() {
+    simulate("--arch sm_90 --count", || {
+        // 4 matrices are read and written. Of 6 heads, the outputs are too, and their logits are read.
+        for (operation, least) in
+            [(Operation::DeltaStep, 2 * 4 * 128 * 128 * 4), (Operation::GateOutput, 3 * 6 * 64 * 2)]
+        {
+            let count = launch_of(&qwen3_5(128, 128), Case { operation, spans: vec![(9, 1)] });
+            let moved =
+                [count("bytesRead") + count("bytesWritten"), 32.0 * count("sectors")].map(|it| it / f64::from(least));
+            eprintln!("{operation} moved {moved:.3?} times the least");
+            assert!(moved.iter().all(|times| (1.0..=1.3).contains(times)));
+        }
     });
 }
 

@@ -1,10 +1,14 @@
 //! Turns a model into the program of one shard. Each weight is declared where it is used, with its size and its tensor.
 
+mod attention;
+mod delta;
+mod ffn;
+
 use std::ops::Range;
 
 use crate::program::*;
 use crate::tensors::{Part, Place};
-use crate::{Attention, Ffn, Layer, Mixer, Mlp, Model, Moe, Names, Shard, Tokens, padded};
+use crate::{Attention, Ffn, Layer, Mixer, Model, Names, Shard, Tokens, padded};
 
 impl Model {
     /// The program of all of it, on one device.
@@ -25,6 +29,7 @@ impl Model {
             layer: None,
             update: None,
             cached: [0; 2],
+            state: None,
         }
         .program()
     }
@@ -48,6 +53,7 @@ struct Lowering<'a> {
     update: Option<Update>,
     /// The layers so far in each group of the cache.
     cached: [usize; 2],
+    state: Option<StateSpec>,
 }
 
 /// One of several matrices that are multiplied as one: its outputs in all, and the runs of them that the shard takes.
@@ -84,7 +90,7 @@ impl Lowering<'_> {
                 let summed = [Op::AllReduce(Value::Residual), Op::Normalize(normalize)];
                 embed.extend(summed.into_iter().filter(|_| shard.gpus > 1));
             }
-            self.mixer_and_ffn(index, layer);
+            self.mixer_and_ffn(layer);
             layers.push(std::mem::take(&mut self.ops));
         }
 
@@ -96,16 +102,17 @@ impl Lowering<'_> {
         let (input, output) = (Value::Normed, self.value(Value::Logits, own_vocab * shard.gpus));
         let head =
             Linear { projection: Projection::Head, weights, input, inputs: hidden, output, epilogue: Epilogue::Store };
-        let heads = model.attentions().next().expect("a model has a layer").heads;
+        let heads = model.attentions().next().expect("a model has attention").heads;
         let windows = || model.attentions().filter_map(|attention| model.window_of(attention));
         Program {
             params: self.params,
             values: self.values,
             cache: CacheSpec {
-                layers: layers.len(),
+                layers: model.attentions().count(),
                 heads: shard.heads(heads),
                 window_layers: windows().count(),
                 window: windows().max(),
+                state: self.state,
             },
             embed,
             layers,
@@ -123,10 +130,12 @@ impl Lowering<'_> {
         }
     }
 
-    fn mixer_and_ffn(&mut self, index: usize, layer: &Layer) {
+    fn mixer_and_ffn(&mut self, layer: &Layer) {
         let after = |which: usize| layer.norms.after.map(|norms| norms[which]);
-        let Mixer::Attention(attention) = &layer.mixer;
-        let out = self.attention(index, attention);
+        let out = match &layer.mixer {
+            Mixer::Attention(attention) => self.attention(attention),
+            Mixer::Delta(delta) => self.delta(delta),
+        };
         self.add_to_stream(Some(out), after(0), layer.residual_scale);
 
         let normalize = self.normalize(layer.norms.before[1], 1.0);
@@ -152,83 +161,6 @@ impl Lowering<'_> {
         self.update = Some(Update { norm: norm.map(|module| self.norm(module, 1.0)), scale });
     }
 
-    /// Returns the output projection.
-    fn attention(&mut self, layer: usize, attention: &Attention) -> Linear {
-        let (whole, own, hidden) = (attention.heads, self.shard.heads(attention.heads), self.model.hidden);
-        let (queries, keys) = (self.shard.range(own.query_width(), whole.query_width()), self.shard.keys(whole));
-        let rope = &self.model.ropes[attention.rope];
-        let sections = [
-            Section { outputs: whole.query_width(), runs: rope.paired(&queries), first_row: 0 },
-            Section { outputs: whole.kv_width(), runs: rope.paired(&keys), first_row: own.query_width() },
-            Section { outputs: whole.kv_width(), runs: vec![keys], first_row: own.query_width() + own.kv_width() },
-        ];
-        let weights = self.param(Role::Matrix(Projection::Qkv), padded(own.qkv_width()), hidden);
-        self.merge(attention.qkv, &sections, hidden, weights);
-        let output = self.value(Value::Qkv, own.qkv_width());
-        self.multiply(Projection::Qkv, weights, output, Epilogue::Store);
-
-        let bias = attention.has_bias.then(|| self.param(Role::QkvBias, own.qkv_width(), 1));
-        bias.inspect(|&bias| self.merge(attention.qkv, &sections, 1, bias));
-        let qk_norm = attention.qk_norm.map(|modules| {
-            let param = self.param(Role::HeadNorm, 2, whole.head_dim);
-            for (first_row, module) in modules.into_iter().enumerate() {
-                self.read_norm(module, whole.head_dim, Place { param, first_row }, 1.0);
-            }
-            param
-        });
-        let (rope, query_scale) = (attention.rope, attention.query_scale);
-        let (group, window) = match self.model.window_of(attention) {
-            Some(window) => (CacheGroup::Window, window),
-            None => (CacheGroup::Paged, Attend::NO_WINDOW),
-        };
-        let copy = self.cached[group as usize];
-        self.cached[group as usize] += 1;
-        self.ops.push(Op::Attend(Attend { layer, group, copy, bias, qk_norm, rope, query_scale, window }));
-
-        let weights = self.param(Role::Matrix(Projection::Out), padded(hidden), own.query_width());
-        let place = Place { param: weights, first_row: 0 };
-        self.read(attention.out, [hidden, whole.query_width()], [0..hidden, queries], place);
-        accumulating(Projection::Out, weights, self.value(Value::Attended, own.query_width()), own.query_width())
-    }
-
-    /// Returns the down projection.
-    fn mlp(&mut self, mlp: &Mlp) -> Linear {
-        let ([gate_up, down], intermediate) = self.mlp_weights(mlp, [Projection::GateUp, Projection::Down], None);
-        let gated = self.value(Value::GateUp, 2 * padded(intermediate));
-        self.multiply(Projection::GateUp, gate_up, gated, Epilogue::Gate);
-        accumulating(Projection::Down, down, gated, intermediate)
-    }
-
-    fn experts(&mut self, &Moe { router, expert, count, top_k, renormalizes }: &Moe) {
-        let hidden = self.model.hidden;
-        let param = self.param(Role::Matrix(Projection::Router), padded(count), hidden);
-        self.read(router, [count, hidden], [0..count, 0..hidden], Place { param, first_row: 0 });
-        let logits = self.value(Value::RouterLogits, count);
-        self.multiply(Projection::Router, param, logits, Epilogue::Store);
-
-        let projections = [Projection::ExpertGateUp, Projection::ExpertDown];
-        let ([gate_up, down], intermediate) = self.mlp_weights(&expert, projections, Some(count));
-        self.ops.push(Op::Experts(Experts { gate_up, down, intermediate, count, top_k, renormalizes }));
-    }
-
-    /// The two matrices of an MLP, or of each of so many `experts`, and the shard's inner width.
-    fn mlp_weights(&mut self, mlp: &Mlp, projections: [Projection; 2], experts: Option<usize>) -> ([Param; 2], usize) {
-        let (hidden, whole, copies) = (self.model.hidden, mlp.intermediate, experts.unwrap_or(1));
-        let own = whole.div_ceil(self.shard.gpus).next_multiple_of(self.model.int4_group.unwrap_or(1));
-        let (range, first_part) = (self.shard.range(own, whole), self.parts.len());
-        let gate_up = self.param(Role::Matrix(projections[0]), copies * 2 * padded(own), hidden);
-        let sections =
-            [0, padded(own)].map(|first_row| Section { outputs: whole, runs: vec![range.clone()], first_row });
-        self.merge(mlp.gate_up, &sections, hidden, gate_up);
-        let down = self.param(Role::Matrix(projections[1]), copies * padded(hidden), own);
-        self.read(mlp.down, [hidden, whole], [0..hidden, range], Place { param: down, first_row: 0 });
-        for part in &mut self.parts[first_part..] {
-            let pitch = if part.place.param == down { padded(hidden) } else { 2 * padded(own) };
-            part.experts = experts.map(|count| (count, pitch));
-        }
-        ([gate_up, down], own)
-    }
-
     /// A GEMM of the residual stream's norm.
     fn multiply(&mut self, projection: Projection, weights: Param, output: Value, epilogue: Epilogue) {
         let (input, inputs) = (Value::Normed, self.model.hidden);
@@ -241,12 +173,9 @@ impl Lowering<'_> {
 
     fn norm(&mut self, module: &'static str, scale: f32) -> Param {
         let param = self.param(Role::Norm, 1, padded(self.model.hidden));
-        self.read_norm(module, self.model.hidden, Place { param, first_row: 0 }, scale);
-        param
-    }
-
-    fn read_norm(&mut self, module: &'static str, width: usize, place: Place, scale: f32) {
+        let (width, place) = (self.model.hidden, Place { param, first_row: 0 });
         self.read(module, [1, width], [0..1, 0..width], place).affine = [self.model.norm_offset, scale];
+        param
     }
 
     fn merge<const N: usize>(&mut self, names: Names<N>, sections: &[Section; N], width: usize, param: Param) {

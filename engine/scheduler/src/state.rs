@@ -1,0 +1,72 @@
+//! The group of the layers that keep a state: a slot for each running sequence, and copies for the prefix cache.
+//!
+//! A state cannot be rewound, so a prefix is a hit only where a copy was made. A step makes one as it passes a place
+//! where another prompt is likely to part from this one. Copies are cached under the paged group's names.
+
+use std::ops::Range;
+
+use plimsoll_plan::BLOCK_TOKENS;
+
+use crate::blocks::{BlockPool, Prefix};
+use crate::{BlockId, StateSlots};
+
+/// A chat's next turn has this prompt but for its last few tokens, which opened the answer.
+const OPENING_BLOCKS: usize = 1;
+/// A copy that saves no more than this is not worth its slot.
+const NEAR_BLOCKS: usize = 4;
+
+/// One sequence's slots.
+pub(crate) struct State {
+    own: BlockId,
+    /// The copy that it starts from, until a step has read that.
+    source: Option<BlockId>,
+    has_run: bool,
+    /// After how many blocks it leaves a copy, and from the step that makes one until it is cached, its slot.
+    copies: [(usize, Option<BlockId>); 2],
+}
+
+/// After how many blocks to copy the state of a prompt of `length` blocks, of which the paged group has `matched` and
+/// `hit` are reused. 0 is for no copy.
+pub(crate) fn forks(hit: usize, matched: usize, length: usize) -> [usize; 2] {
+    let end = length.saturating_sub(OPENING_BLOCKS);
+    [if hit + NEAR_BLOCKS < matched && matched < end { matched } else { 0 }, end]
+}
+
+impl State {
+    /// `pool` must have a slot free, beside `source`.
+    pub(crate) fn new(pool: &mut BlockPool, source: Option<BlockId>, forks: [usize; 2]) -> Self {
+        source.inspect(|&source| pool.hold(source));
+        let own = pool.allocate().expect("a sequence is admitted only where it lacks nothing");
+        Self { own, source, has_run: false, copies: forks.map(|blocks| (blocks, None)) }
+    }
+
+    /// The slots for a chunk of these `positions`. A copy for which none is free is not made.
+    pub(crate) fn advance(&mut self, pool: &mut BlockPool, positions: Range<usize>) -> StateSlots {
+        let from = if std::mem::replace(&mut self.has_run, true) { Some(self.own) } else { self.source };
+        let copies = self.copies.each_mut().map(|(blocks, slot)| {
+            let rows = (*blocks * BLOCK_TOKENS).checked_sub(positions.start);
+            let rows = rows.filter(|rows| (1..=positions.len()).contains(rows))?;
+            *slot = pool.allocate();
+            slot.map(|slot| (rows, slot))
+        });
+        StateSlots { from, to: self.own, copies }
+    }
+
+    /// Between two steps, gives up the copy that it has started from.
+    pub(crate) fn leave_source(&mut self, pool: &mut BlockPool) {
+        pool.release(self.source.take_if(|_| self.has_run).as_slice());
+    }
+
+    /// Caches any copy that it has made after `prefix`, which has so many `blocks`.
+    pub(crate) fn publish(&mut self, pool: &mut BlockPool, blocks: usize, prefix: Prefix) {
+        for slot in self.copies.iter_mut().filter(|(after, _)| *after == blocks).filter_map(|(_, slot)| slot.take()) {
+            pool.publish_beside(slot, prefix);
+            pool.release(&[slot]);
+        }
+    }
+
+    pub(crate) fn release(self, pool: &mut BlockPool) {
+        let held = [Some(self.own), self.source, self.copies[0].1, self.copies[1].1];
+        held.into_iter().flatten().for_each(|slot| pool.release(&[slot]));
+    }
+}
