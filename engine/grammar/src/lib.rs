@@ -17,12 +17,14 @@ mod child;
 mod guide;
 mod messages;
 mod process;
+mod reasoning;
 mod vocabulary;
 
 pub use check::{check, take_check_deaths};
 pub use child::serve;
 pub use guide::ProcessGuide;
 pub use process::{Cause, Deaths};
+pub use reasoning::{Part, Phase};
 
 /// Why a constraint cannot be followed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

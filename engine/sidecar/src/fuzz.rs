@@ -11,7 +11,7 @@ use plimsoll_text::{ChatOptions, ChatTemplate, GenerationDefaults, Message, Spec
 
 use crate::dialect::common::{Fields, Parser};
 use crate::dialect::{openai, sglang, tgi, tokenize};
-use crate::text::markup::{CallFormat, Calls, Splitter, Thinking};
+use crate::text::markup::{ChatFormat, Splitter};
 use crate::text::{StopStrings, TextModel};
 
 /// Runs one input.
@@ -38,12 +38,16 @@ targets!(config, frames, host, markup, names, request, stop, template);
 pub fn request(input: &[u8]) {
     static MODEL: LazyLock<TextModel> = LazyLock::new(|| {
         let tokenizer = Tokenizer::stand_in(300).expect("it needs no file");
-        let template = ChatTemplate::new("{{ tools | tojson }}{{ messages | tojson }}<think>");
+        let template = ChatTemplate::new(
+            "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}\
+             [TOOL_CALLS]{{ call.function | tojson }}{% endfor %}{% endfor %}{{ '<think>' if add_generation_prompt }}",
+        );
         TextModel {
             special_tokens: SpecialTokens::new(&tokenizer, &template).expect("there are none"),
+            format: ChatFormat::of(&template),
+            reasoning_tokens: None,
             tokenizer,
             template,
-            call_format: Some(CallFormat::Mistral),
             defaults: GenerationDefaults::default(),
             eos_tokens: vec![2],
             vocab: 300,
@@ -68,14 +72,7 @@ pub fn request(input: &[u8]) {
 /// A model's output, in every format. It must part alike whole and a character at a time.
 pub fn markup(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    let free = |format| Calls::Free { format, names: ["f".to_owned()].into(), most: 2 };
-    let formats = [CallFormat::Llama3, CallFormat::Hermes, CallFormat::Mistral].map(free);
-    for calls in formats.into_iter().chain([Calls::List, Calls::Arguments { name: "f".into() }]) {
-        for thinking in [Thinking::Perhaps, Thinking::Now] {
-            let splitter = Splitter::new(thinking, Some(calls.clone()));
-            assert_eq!(splitter.clone().split_all([&*text]), splitter.split_all(text.split_inclusive(|_| true)));
-        }
-    }
+    Splitter::assert_consistent(&text, &text.split_inclusive(|_| true).collect::<Vec<_>>());
 }
 
 /// Stop strings and then a text, with `|` between. It must stop alike whole and a character at a time.

@@ -37,6 +37,12 @@ pub struct Message {
     /// What the assistant thought first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_content: Option<String>,
+    /// Fields for a template that wants another form. They replace any of the same name.
+    #[serde(skip)]
+    pub overrides: serde_json::Map<String, serde_json::Value>,
+    /// What follows the content: pairs of the server's own markup, which may have special tokens, and a client's text.
+    #[serde(skip)]
+    pub appended: Vec<(&'static str, String)>,
 }
 
 /// How a prompt ends.
@@ -151,11 +157,6 @@ impl ChatTemplate {
         self.special_tokens.get("eos_token").map(String::as_str)
     }
 
-    /// The text of the template that a conversation with tools gets. It shows what markup the model writes.
-    pub fn source_for_tools(&self) -> Option<&str> {
-        self.choose(true).map(|compiled| &*compiled.source)
-    }
-
     fn choose(&self, has_tools: bool) -> Option<&Compiled> {
         self.tool_use.as_ref().filter(|_| has_tools).or(self.default.as_ref())
     }
@@ -180,7 +181,11 @@ impl ChatTemplate {
         let tools = Some(options.tools).filter(|tools| !tools.is_empty());
         let compiled = self.choose(tools.is_some()).ok_or("the model has no chat template: use /v1/completions")?;
         let continued = messages.last().filter(|_| options.turn == Turn::Continued);
-        let marked = continued.map(|last| Message { content: last.content.clone() + END_MARK, ..last.clone() });
+        let marked = continued.map(|last| {
+            let mut marked = Message { content: last.content.clone() + END_MARK, ..last.clone() };
+            marked.overrides.remove("content");
+            marked
+        });
         let messages = messages[..messages.len() - marked.iter().len()].iter().chain(&marked);
         let messages: Vec<_> = messages.map(|message| Masked(message, mask)).collect();
 

@@ -104,6 +104,11 @@ impl Tokenizer {
         self.0.get_added_vocabulary().get_added_tokens_decoder().get(&token).is_some_and(|added| added.special)
     }
 
+    /// Whether `token` is found whole in a text, special or not.
+    pub fn is_added(&self, token: TokenId) -> bool {
+        self.0.get_added_vocabulary().get_added_tokens_decoder().contains_key(&token)
+    }
+
     /// The id and the spelling of each token that is found whole in a text, and whether it is flagged as special.
     pub(crate) fn added_tokens(&self) -> impl Iterator<Item = (TokenId, &str, bool)> {
         let added = self.0.get_added_vocabulary().get_added_tokens_decoder();

@@ -13,6 +13,11 @@ const HIDDEN: usize = 32;
 /// Its layer does nothing. Word `k` has the embedding `k + 1`, any other token has 0, and embedding `k` predicts
 /// word `k`.
 pub fn checkpoint(template: &str, words: &[&str], special: &[&str]) -> TempDir {
+    saying(template, words, special, words.len())
+}
+
+/// The same, but it says only the first `count`. The rest are tokens for the template.
+pub fn saying(template: &str, words: &[&str], special: &[&str], count: usize) -> TempDir {
     let folder = copy_of(TIED);
     let file = |name| folder.path().join(name);
     let tokenizer = plimsoll_text::Tokenizer::read(folder.path()).unwrap();
@@ -34,7 +39,7 @@ pub fn checkpoint(template: &str, words: &[&str], special: &[&str]) -> TempDir {
 
     let (mut embeddings, mut head) = (vec![0.0; vocab * HIDDEN], vec![0.0; vocab * HIDDEN]);
     (0..vocab).for_each(|id| embeddings[id * HIDDEN + (id + 1).saturating_sub(first)] = 1.0);
-    (first..vocab).chain([eos]).enumerate().for_each(|(place, id)| head[id * HIDDEN + place] = 9.0);
+    (first..first + count).chain([eos]).enumerate().for_each(|(place, id)| head[id * HIDDEN + place] = 9.0);
     let mut tensors = vec![("model.embed_tokens".to_owned(), embeddings), ("lm_head".into(), head)];
     let layer = |name| format!("model.layers.0.{name}");
     let norms = ["model.norm".into(), layer("input_layernorm"), layer("post_attention_layernorm")];

@@ -171,6 +171,14 @@ fn the_templates_other_tags_are_tokens_in_messages_and_text_in_tool_results() {
 }
 
 #[test]
+fn deepseeks_word_for_markup_is_special_although_it_is_not_flagged() {
+    let folder = scripted::checkpoint("<｜DSML｜a>{{ messages[0].content }}", &["｜DSML｜"], &[]);
+    let model = Model::read(&folder);
+    let count = |tokens: Vec<u32>| tokens.into_iter().filter(|&it| model.tokenizer.spelling(it) == "｜DSML｜").count();
+    assert_eq!(model.tokens(&[("user", "<｜DSML｜b>")]).map(count), [1, 2]);
+}
+
+#[test]
 fn a_template_still_cuts_reasoning_out_at_a_special_token() {
     let model = Model::read(&checkpoint(TIED, THINKING, &["<|start|>", "<|end|>", "<think>", "</think>"]));
     assert_eq!(model.shown(&[("assistant", "<think>a</think> b")]), "«<|start|>»b«<|end|>»");

@@ -45,6 +45,19 @@ fn a_conversation_with_tools_gets_the_template_for_them() {
 }
 
 #[test]
+fn broken_arguments_and_thinking_parts_can_be_sent_back() {
+    let server = serve(
+        "{% for m in messages %}{{ m.reasoning_content }}|{{ m.content }}\
+         {% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}",
+    );
+    let calls =
+        ["{\"port\": \"Hu", "null", "[]", "{\"a\":1}"].map(|it| json!({"function": {"name": "f", "arguments": it}}));
+    let parts = json!([{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "So"}]);
+    let messages = json!([{"role": "assistant", "content": parts, "tool_calls": calls}]);
+    assert_eq!(prompt(&server, &json!({"messages": messages})), r#"hm|So{}{}{}{"a": 1}"#);
+}
+
+#[test]
 fn the_request_decides_how_the_prompt_ends() {
     let server = serve(
         "{% for m in messages %}\n  {% generation %}\n[{{ m.content | trim }}]\n  {%- endgeneration %}\n{% endfor %}\

@@ -38,9 +38,33 @@ fn said(server: &Server, request: &Value) -> Value {
     json!([choice["finish_reason"], message["reasoning_content"], message["content"], calls.collect::<Value>()])
 }
 
+/// A template that writes the assistant's message `m` as `text`, and then each call's function `f` as `call`.
+fn template(text: &str, call: &str, generation_prompt: &str) -> String {
+    format!(
+        "{{% for m in messages %}}{{% if m.role == 'assistant' %}}{text}{{% for call in m.tool_calls %}}\
+         {{% set f = call.function %}}{call}{{% endfor %}};{{% else %}}{{{{ m.content }}}}:{{% endif %}}{{% endfor %}}\
+         {{% if add_generation_prompt %}}{generation_prompt}{{% endif %}}"
+    )
+}
+
+const THINK: &str = "<think>{{ m.reasoning_content }}</think>{{ m.content }}";
+
+/// The prompt that follows the server's own answer and the result of its call, with each of `special` in «».
+fn sent_back(server: &Server, special: &[&str]) -> String {
+    let answer = server.answer(CHAT, &chat(&json!({})))["choices"][0]["message"].take();
+    let result = json!({"role": "tool", "tool_call_id": answer["tool_calls"][0]["id"], "content": special.concat()});
+    let request = chat(&json!({"messages": [{"role": "user", "content": "hi"}, answer, result]}));
+    let tokens = server.answer("/tokenize", &request)["tokens"].take();
+    let show = |token| match text(&server.answer("/detokenize", &json!({"tokens": [token]}))["prompt"]) {
+        word if special.contains(&word) => format!("«{word}»"),
+        word => word.into(),
+    };
+    items(&tokens).iter().map(show).collect()
+}
+
 #[test]
 fn qwen_thinks_speaks_and_calls() {
-    let template = "{# tools, <tool_call> and </think> #}{{ messages[0].content }}:";
+    let template = &template(THINK, "<tool_call>{{ f | tojson }}</tool_call>", "");
     let words = [
         "<think>",
         "\nTides",
@@ -79,15 +103,91 @@ fn llama_and_mistral_mark_calls_with_special_tokens() {
         "\"port\": \"Hull\"}}",
         ", {\"name\": \"time\", \"arguments\": {}}]",
     ];
-    for (mark, words, id_length) in [("ipython", llama, 29), ("[TOOL_CALLS]", mistral, 9)] {
-        let model =
-            scripted::checkpoint(&format!("{{# tools, {mark} #}}{{{{ messages[0].content }}}}:"), &words, &words[..1]);
+    for (call, words, id_length) in [("{{ f | tojson }}", llama, 29), ("[TOOL_CALLS][{{ f | tojson }}]", mistral, 9)] {
+        let model = scripted::checkpoint(&template("", call, ""), &words, &words[..1]);
         let server = Server::serve(model.path(), "");
         assert_eq!(said(&server, &chat(&json!({}))), wanted);
         let one = server.answer(CHAT, &chat(&json!({"parallel_tool_calls": false})));
         let ids = column(items(&one["choices"][0]["message"]["tool_calls"]), "/id");
         assert!(ids.len() == 1 && text(&ids[0]).len() == id_length);
     }
+}
+
+#[test]
+fn qwen_reasons_from_its_prompt_and_then_calls_in_xml_or_as_it_is_forced_to() {
+    let call = "<tool_call><function={{ f.name }}>{% for key, value in f.arguments | items %}<parameter={{ key }}>\
+                {{ value if value is string else value | tojson }}</parameter>{% endfor %}</function></tool_call>";
+    let opening = "<think>\n{{ '</think>\n' if enable_thinking is false }}";
+    let words = [
+        "Tides turn.\n",
+        "</think>",
+        "<tool_call>",
+        "\n<function=tide>\n<parameter=port>\nHu",
+        "ll\n</parameter>\n</function>\n",
+        "</tool_call>",
+        "<think>",
+    ];
+    let model = scripted::saying(&template(THINK, call, opening), &words, &[], words.len() - 1);
+    let server = Server::serve(model.path(), "");
+    let called = |call| json!(["tool_calls", "Tides turn.", null, [call]]);
+    assert_eq!(said(&server, &chat(&json!({}))), called(json!(["tide", {"port": "Hull"}])));
+    let named = json!({"tool_choice": {"type": "function", "function": {"name": "time"}}});
+    assert_eq!(said(&server, &chat(&named)), called(json!(["time", {}])));
+    let required = said(&server, &chat(&json!({"tool_choice": "required", "parallel_tool_calls": false})));
+    assert!(required == called(required[3][0].clone()) && required[3][0].is_array(), "{required}");
+
+    // A constraint's own white space is kept.
+    let choice = |changes| said(&server, &merged(chat(&json!({"guided_choice": [" yes"]})), &changes));
+    assert_eq!(choice(json!({})), json!(["stop", "Tides turn.", " yes", []]));
+    assert_eq!(choice(json!({"stop": "\n ye"})), json!(["stop", "Tides turn.", " yes", []]));
+    assert_eq!(choice(json!({"max_tokens": 1})), json!(["length", "Tides turn.", "", []]));
+    for unthinking in [json!({"reasoning_effort": "none"}), json!({"separate_reasoning": false})] {
+        assert_eq!(choice(unthinking), json!(["stop", null, " yes", []]));
+    }
+}
+
+#[test]
+fn ministral_reasons_between_special_tokens_before_a_call_or_a_constraint() {
+    let text = "{% if m.content is not string %}[THINK]{{ m.content[0].thinking }}[/THINK]{% endif %}";
+    let words = ["[THINK]", "Hm.", "[/THINK]", "[TOOL_CALLS]", "time", "[ARGS]", "{ }"];
+    let special = [words[0], words[2], words[3], words[5]];
+    let source = template(text, "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", "");
+    let model = scripted::checkpoint(&source, &words, &special);
+    let server = Server::serve(model.path(), "");
+    assert_eq!(said(&server, &chat(&json!({}))), json!(["tool_calls", "Hm.", null, [["time", {}]]]));
+    assert_eq!(said(&server, &chat(&json!({"guided_regex": "x"}))), json!(["stop", "Hm.", "x", []]));
+    let wanted = "hi:«[THINK]»Hm.«[/THINK]»«[TOOL_CALLS]»time«[ARGS]»{};[THINK][/THINK][TOOL_CALLS][ARGS]:";
+    assert_eq!(sent_back(&server, &special), wanted);
+}
+
+#[test]
+fn granites_calls_go_back_as_content_with_their_special_token() {
+    let source = "{{ '<|tool_call|> JSON ' if tools }}{% for m in messages %}{{ m.content }}:{% endfor %}";
+    let words = ["<|tool_call|>", r#"[{"name": "tide", "arguments": {"port": "<|tool_call|>"}}]"#];
+    let model = scripted::checkpoint(source, &words, &words[..1]);
+    let server = Server::serve(model.path(), "");
+    assert_eq!(
+        sent_back(&server, &words[..1]),
+        r#"«<|tool_call|>» JSON hi:«<|tool_call|>»[{"name":"tide","arguments":{"port":"<|tool_call|>"}}]:<|tool_call|>:"#
+    );
+}
+
+#[test]
+fn harmony_is_forced_into_its_final_channel_by_a_constraint() {
+    let text = "<|channel|>analysis<|message|>{{ m.thinking }}<|end|>";
+    let call = "<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary<|message|>{{ f.arguments | tojson }}";
+    // A scripted token cannot come twice, so the second header spells two of its markers.
+    let rest = "assistant<|channel|>commentary to=functions.time<|message|>{}";
+    let words = ["<|channel|>", "analysis", "<|message|>", "Hm.", "<|end|>", "<|start|>", rest];
+    let special = [words[0], words[2], words[4], words[5]];
+    let model = scripted::checkpoint(&template(text, call, ""), &words, &special);
+    let server = Server::serve(model.path(), "");
+    assert_eq!(said(&server, &chat(&json!({}))), json!(["tool_calls", "Hm.", null, [["time", {}]]]));
+    let constrained = chat(&json!({"guided_regex": "x", "return_token_ids": true}));
+    assert_eq!(said(&server, &constrained), json!(["stop", "Hm.", "x", []]));
+    let tokens = server.answer(CHAT, &constrained)["choices"][0]["token_ids"].take();
+    let output = server.answer("/detokenize", &json!({"tokens": tokens}))["prompt"].take();
+    assert!(crate::text(&output).contains("Hm.<|end|><|start|>assistant<|channel|>final<|message|>"), "{output}");
 }
 
 #[test]

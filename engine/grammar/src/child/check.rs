@@ -12,6 +12,7 @@ const ID: RequestId = RequestId(0);
 const WALK: usize = 256;
 
 pub(super) fn run(matchers: &mut Matchers, constraint: &Constraint) -> Result<(), String> {
+    let constraint = constraint.answer();
     matchers.open(ID, constraint.clone());
     let outcome = follow(matchers, constraint);
     matchers.close(ID);

@@ -8,8 +8,10 @@ use llguidance::earley::{CGrammar, Parser, ParserError, SlicedBiasComputer};
 use llguidance::toktrie::{TokEnv, TokTrie};
 use llguidance::{Logger, ParserFactory};
 use plimsoll_plan::Bytes;
+use plimsoll_scheduler::Mask;
 
 use crate::messages::Setup;
+use crate::reasoning::Next;
 
 /// Most tokens are plain text, and a JSON string allows all of those at once without a walk through the trie.
 const PLAIN_TEXT: &str = r#"[^"\\\x00-\x1F\x7F]{1,30}"#;
@@ -27,6 +29,8 @@ const FUEL: usize = 500_000;
 pub(super) struct Compiler {
     factory: ParserFactory,
     is_check: bool,
+    /// The words of the mask of every token that has text.
+    any_text: Vec<u32>,
 }
 
 pub(super) struct Grammar {
@@ -40,7 +44,20 @@ impl Compiler {
     pub(super) fn new(setup: &Setup) -> Result<Self, String> {
         let vocabulary: TokEnv = setup.vocabulary.load().map_err(|failure| failure.to_string())?;
         let factory = ParserFactory::new(&vocabulary, Default::default(), &[PLAIN_TEXT.into()]).map_err(brief)?;
-        Ok(Self { factory, is_check: setup.is_check })
+        let (trie, size) = (vocabulary.tok_trie(), vocabulary.tok_trie().eos_token());
+        let Mask(any_text) = Mask::of(size as usize, (0..size).filter(|&token| !trie.token(token).is_empty()));
+        Ok(Self { factory, is_check: setup.is_check, any_text })
+    }
+
+    /// The mask for `next`, and whether the text may end. `answer` is the same for the constraint.
+    pub(super) fn mask_for(&self, next: Next, answer: (Vec<u32>, bool)) -> (Vec<u32>, bool) {
+        let ((mut words, may_end), markers) = match &next {
+            Next::AnswerOr(markers) => (answer, *markers),
+            Next::TextOr(marker) => ((self.any_text.clone(), false), std::slice::from_ref(marker)),
+            Next::Only(marker) => ((vec![0; self.any_text.len()], false), std::slice::from_ref(marker)),
+        };
+        markers.iter().for_each(|&marker| words[marker as usize / 32] |= 1 << (marker % 32));
+        (words, may_end)
     }
 
     pub(super) fn compile(&self, source: TopLevelGrammar) -> Result<Grammar, String> {

@@ -13,6 +13,7 @@ use super::compiler::Compiler;
 use super::output::Output;
 use super::{check, syntax};
 use crate::messages::{Command, Footprint, Masked, Reply, Setup};
+use crate::reasoning::{Next, Part, Phase};
 
 /// For the process itself, for what one slice or mask adds, and for the errors of our estimates.
 const HEADROOM: Bytes = Bytes::mib(4);
@@ -32,6 +33,8 @@ pub(super) struct Matchers {
 
 struct Request {
     constraint: Rc<Constraint>,
+    phase: Phase,
+    /// Without the reasoning.
     output: Output,
     is_rebuilding: bool,
 }
@@ -75,8 +78,8 @@ impl Matchers {
         self.close(id);
         let same = self.requests.values().map(|request| &request.constraint).find(|other| ***other == constraint);
         let constraint = same.cloned().unwrap_or_else(|| Rc::new(constraint));
-        let output = Output::new(&constraint, self.reach);
-        self.requests.insert(id, Request { constraint, output, is_rebuilding: false });
+        let output = Output::new(constraint.answer(), self.reach);
+        self.requests.insert(id, Request { constraint, phase: Phase::default(), output, is_rebuilding: false });
     }
 
     pub(super) fn close(&mut self, id: RequestId) {
@@ -98,7 +101,10 @@ impl Matchers {
         let request = self.requests.get_mut(&id).ok_or("it is not open")?;
         let (before, mut is_stale) = (request.key(), false);
         for &token in tokens {
-            is_stale |= request.output.push(token, &self.compiler.trie().decode_raw(&[token]), &request.constraint);
+            if request.phase.advance(&request.constraint, token) == Part::Answer {
+                let text = self.compiler.trie().decode_raw(&[token]);
+                is_stale |= request.output.push(token, &text, request.constraint.answer());
+            }
         }
         let key = request.key();
         if is_stale {
@@ -124,7 +130,13 @@ impl Matchers {
             return Err(format!("with its output so far it takes {size}, but the limit is {most}"));
         }
         let was_evicted = request.is_rebuilding && !compiled.matchers.contains_key(&id);
-        let mask = compiled.mask(id, &request.output, &self.compiler)?;
+        let next = request.phase.next(&request.constraint);
+        // During the reasoning a matcher is made only so that its room is counted.
+        let answer = match next {
+            Next::TextOr(_) | Next::Only(_) if compiled.matchers.contains_key(&id) => Some(Default::default()),
+            _ => compiled.mask(id, &request.output, &self.compiler)?,
+        };
+        let mask = answer.map(|answer| self.compiler.mask_for(next, answer));
         request.is_rebuilding = mask.is_none();
 
         let shared = compiled.shared_size() + Bytes(request.constraint.size() as u64);

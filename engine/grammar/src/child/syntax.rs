@@ -31,6 +31,7 @@ pub(super) fn grammar(constraint: &Constraint, output: &Output) -> Result<TopLev
             Some((name, parameters)) => json_schema(calls::schema(name, parse(parameters)?, *are_parallel)),
             None => Ok(TopLevelGrammar::from_regex(&calls::start(tools))),
         },
+        Constraint::AfterReasoning { answer, .. } => grammar(answer, output),
     }
 }
 

@@ -169,6 +169,25 @@ fn each_call_in_a_list_follows_the_schema_of_its_own_tool() {
     assert_eq!(refusal(calls(&tools, true)), None);
 }
 
+#[test]
+fn a_constraint_begins_where_the_reasoning_ends() {
+    let after_reasoning = |opening: &str, answer| Constraint::AfterReasoning {
+        opening: bytes(opening),
+        closing: bytes("#>"),
+        line_breaks: bytes("\n"),
+        answer: Box::new(answer),
+    };
+    let digits = || Constraint::Regex(r"\d+".into());
+    let refused = ["", "a", "\n1", "<a#>1", "<!1", "<!a#1", "<!#>", "<!#>a", "<!#>\n\n1", "1<!#>1"];
+    assert_language(&after_reasoning("<!", digits()), &["12", "<!#>1", "<!a <!\n#>\n12"], &refused);
+    assert_language(&after_reasoning("", digits()), &["#>1", "1 a#>2"], &["1", "a#>a"]);
+
+    let list = after_reasoning("", calls(&[("a", json!({"properties": {"x": {"type": "integer"}}}))], true));
+    let call = |value| format!(r#"[{{"name": "b" #>[{{"name":"a","arguments":{{"x":{value}}}}}]"#);
+    assert_language(&list, &[&call("1")], &[&call("true")]);
+    assert!(refusal(after_reasoning("", Constraint::Regex("(".into()))).is_some_and(|it| it.contains("unclosed")));
+}
+
 /// A token of `mask`, and seldom a short one, since those end strings.
 fn sample(mask: &Mask, random: &mut u64, is_rare: impl Fn(TokenId) -> bool) -> Option<TokenId> {
     *random = random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Refusal;
+use crate::{Refusal, TokenId};
 
 /// What the whole text of the output must be. Special tokens are not text, so no constraint allows one.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -24,11 +24,27 @@ pub enum Constraint {
         /// Whether the list may have more than one call.
         are_parallel: bool,
     },
+    /// Reasoning in any text, and then an answer. The markers round the reasoning may be special tokens.
+    AfterReasoning {
+        /// The model may start with these, or go straight to the answer. With none, it is reasoning already.
+        opening: Vec<TokenId>,
+        /// The first of these ends the reasoning, and the rest must follow.
+        closing: Vec<TokenId>,
+        /// One of these may come before the answer, as it did in training.
+        line_breaks: Vec<TokenId>,
+        /// Of one of the other kinds.
+        answer: Box<Self>,
+    },
 }
 
 impl Constraint {
     /// The limit on [`Self::size`].
     pub const MAX_BYTES: usize = 128 << 10;
+
+    /// The part that constrains text.
+    pub fn answer(&self) -> &Self {
+        if let Self::AfterReasoning { answer, .. } = self { answer } else { self }
+    }
 
     /// What messages call it.
     pub fn name(&self) -> &'static str {
@@ -38,6 +54,7 @@ impl Constraint {
             Self::Choice(_) => "list of choices",
             Self::Lark(_) => "grammar",
             Self::ToolCalls { .. } => "list of tools",
+            Self::AfterReasoning { answer, .. } => answer.name(),
         }
     }
 
@@ -50,6 +67,9 @@ impl Constraint {
             Self::ToolCalls { tools, .. } => {
                 tools.iter().map(|tool| size_of_val(tool) + tool.0.len() + tool.1.len()).sum()
             }
+            Self::AfterReasoning { opening, closing, line_breaks, answer } => {
+                size_of::<TokenId>() * (opening.len() + closing.len() + line_breaks.len()) + answer.size()
+            }
         }
     }
 
@@ -57,7 +77,7 @@ impl Constraint {
     pub fn check(&self) -> Result<(), Refusal> {
         let (name, most) = (self.name(), Self::MAX_BYTES);
         let problem = match self.size() {
-            0 if *self != Self::JsonObject => format!("the {name} is empty"),
+            _ if self.answer().size() == 0 && *self.answer() != Self::JsonObject => format!("the {name} is empty"),
             size if size > most => format!("the {name} takes {size} bytes, but the limit is {most}"),
             _ => return Ok(()),
         };

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use plimsoll_grammar::{Part, Phase};
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::{Event, Finish, Scored, TokenId};
 use plimsoll_text::Detokenizer;
@@ -20,6 +21,9 @@ pub(super) struct Writer {
     detokenizer: Detokenizer,
     stop_strings: StopStrings,
     splitter: Splitter,
+    phase: Phase,
+    /// What the last token belongs to, if there is a constraint.
+    part: Part,
     /// Characters so far, held back or not.
     offset: usize,
 }
@@ -44,6 +48,8 @@ impl Writer {
             detokenizer: prepared.detokenizer.clone(),
             stop_strings: prepared.settings.stop_strings.clone(),
             splitter: prepared.settings.splitter.clone(),
+            phase: Phase::default(),
+            part: Part::Answer,
             prepared,
             model,
         }
@@ -80,10 +86,17 @@ impl Writer {
     fn write(&mut self, mut scored: Scored) -> Delta {
         let (settings, tokenizer, token) = (&self.prepared.settings, &self.model.tokenizer, scored.token);
         let stop = self.stop_at(token);
-        let is_marker = || self.splitter.markers().any(|marker| tokenizer.id_of(marker) == Some(token));
+        if let Some(structure) = &settings.structure {
+            self.part = self.phase.advance(&structure.constraint, token);
+        }
+        // Markup passes through the detokenizer, so that it takes any part of a character with it.
+        let is_marker = || self.part == Part::Markup || self.splitter.reads(&tokenizer.spelling(token));
         let is_skipped = settings.skip_special_tokens && tokenizer.is_special(token) && !is_marker();
         let is_hidden = is_skipped || (stop.is_some() && !settings.keep_stop);
-        let text = if is_hidden { String::new() } else { self.detokenizer.push(tokenizer, token) };
+        let mut text = if is_hidden { String::new() } else { self.detokenizer.push(tokenizer, token) };
+        if self.part == Part::Markup {
+            text.clear();
+        }
 
         scored.top.truncate(settings.logprobs.unwrap_or(0));
         self.delta.tokens = vec![Placed { scored, offset: self.offset }];
@@ -101,6 +114,8 @@ impl Writer {
 
     /// Completes the delta. With a `finish`, all that was held back goes into it.
     fn give(&mut self, mut text: String, finish: Option<FinishReason>) -> Delta {
+        // Nothing of the reasoning may be held over into the answer.
+        let is_end = finish.is_some() || self.part == Part::Markup;
         if finish.is_some() {
             text += &self.detokenizer.finish(&self.model.tokenizer);
         }
@@ -108,13 +123,16 @@ impl Writer {
         let next = Delta { choice: self.delta.choice, usage: self.delta.usage, ..Delta::default() };
         let mut delta = std::mem::replace(&mut self.delta, next);
         let matched = if delta.usage.output > self.prepared.settings.min_tokens {
-            self.stop_strings.pass(&text, finish.is_some(), self.prepared.settings.keep_stop, &mut delta.text)
+            self.stop_strings.pass(&text, is_end, self.prepared.settings.keep_stop, &mut delta.text)
         } else {
             delta.text = text;
             None
         };
         delta.finish = matched.map(FinishReason::StopString).or(finish);
-        self.splitter.split(&mut delta);
+        match self.part {
+            Part::Answer => self.splitter.split(&mut delta),
+            Part::Markup | Part::Reasoning => self.splitter.take_as_reasoning(&mut delta),
+        }
         delta
     }
 }

@@ -1,72 +1,83 @@
 //! A chat in no dialect, and its rendering into a prompt.
 
 use plimsoll_text::{ChatOptions, ChatPrompt, Message, Turn};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
+use super::Structure;
 use super::tools::Tools;
 use crate::error::ApiError;
-use crate::text::markup::{CallFormat, Thinking};
+use crate::text::markup::{Splitter, Thinking};
 use crate::text::{Prompt, TextModel};
 
 pub(crate) const MAX_MESSAGES: usize = 4096;
 
 pub(crate) struct Chat {
-    /// Their calls are made by [`tool_call`].
+    /// Their calls are made by [`crate::text::markup::tool_call`].
     pub messages: Vec<Message>,
     pub tools: Tools,
     /// For the template.
     pub variables: Map<String, Value>,
     pub reasoning_effort: Option<String>,
+    /// If not, the reasoning stays in the content.
+    pub separates_reasoning: bool,
     pub turn: Turn,
 }
 
 pub(crate) struct RenderedChat {
-    tools: Tools,
+    pub tools: Tools,
     /// How the answer starts.
     thinking: Thinking,
     text: ChatPrompt,
     is_continued: bool,
 }
 
-/// A call of an earlier turn, as templates take it.
-pub(crate) fn tool_call(id: Option<String>, name: String, arguments: Value) -> Value {
-    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
-}
-
 impl Chat {
-    /// A constraint holds from the first token, so a model that has one is told not to think.
     pub(crate) fn render(self, model: &TextModel, has_structure: bool) -> Result<RenderedChat, ApiError> {
-        let Self { mut messages, tools, mut variables, reasoning_effort, turn } = self;
-        if let Some(format) = model.call_format {
-            messages.iter_mut().for_each(|message| fit_call_ids(message, format));
-        }
+        let Self { messages, tools, mut variables, reasoning_effort, separates_reasoning, turn } = self;
         let is_constrained = has_structure || tools.is_forced();
-        if is_constrained || reasoning_effort.as_deref() == Some("none") {
+        let can_reason = separates_reasoning && (!is_constrained || model.reasoning_tokens.is_some());
+        // Its constraint will hold from the first token.
+        if (is_constrained && !can_reason) || reasoning_effort.as_deref() == Some("none") {
             variables.entry("enable_thinking").or_insert(false.into());
         }
+        let is_told_not_to = variables.get("enable_thinking") == Some(&false.into());
         variables.extend(reasoning_effort.map(|effort| ("reasoning_effort".into(), effort.into())));
 
         let options = ChatOptions { turn, tools: tools.offered(), variables };
-        let text = ChatPrompt::render(&model.template, &model.special_tokens, &messages, &options);
+        let text = ChatPrompt::render(&model.template, &model.special_tokens, &model.format.replay(messages), &options);
         let text = text.map_err(|problem| ApiError::invalid("messages", problem))?;
-        let thinking = if is_constrained { Thinking::Never } else { Thinking::after(text.text(), &model.template) };
-        Ok(RenderedChat { tools, thinking, text, is_continued: turn == Turn::Continued })
+        let (end, is_continued) = (text.text().trim_end(), turn == Turn::Continued);
+        let thinking = match model.format.reasoning.filter(|_| can_reason) {
+            Some(format) if end.ends_with(format.opening) => Thinking::Now,
+            Some(format) if is_constrained && (is_told_not_to || is_continued || end.ends_with(format.closing)) => {
+                Thinking::Never
+            }
+            Some(_) => Thinking::Perhaps,
+            None => Thinking::Never,
+        };
+        Ok(RenderedChat { tools, thinking, text, is_continued })
     }
 }
 
 impl RenderedChat {
-    /// The prompt, and what the output is parsed by.
-    pub(crate) fn into_parts(self, add_special_tokens: bool) -> (Prompt, Tools, Thinking) {
-        let Self { tools, thinking, text, is_continued } = self;
-        (Prompt::Turn { chat: text, add_special_tokens, is_continued }, tools, thinking)
-    }
-}
-
-fn fit_call_ids(message: &mut Message, format: CallFormat) {
-    message.tool_call_id = message.tool_call_id.take().map(|id| format.fit_id(id));
-    for call in &mut message.tool_calls {
-        if let Some(Value::String(id)) = call.get_mut("id") {
-            *id = format.fit_id(std::mem::take(id));
+    /// What constrains the output, and what parses it. `structure` is the request's own, or that of its tools.
+    pub(crate) fn output(
+        &self,
+        model: &TextModel,
+        structure: Option<Structure>,
+    ) -> Result<(Option<Structure>, Splitter), ApiError> {
+        let calls = self.tools.calls(model.format.calls, structure.is_some())?;
+        let Some(Structure { parameter, mut constraint }) = structure else {
+            return Ok((None, Splitter::new(model.format.reasoning, self.thinking, calls)));
+        };
+        if let Some(tokens) = &model.reasoning_tokens {
+            constraint = tokens.defer(constraint, self.thinking);
         }
+        // The constraint's tokens tell where the reasoning ends, so the text is not searched for it.
+        Ok((Some(Structure { parameter, constraint }), Splitter::new(None, Thinking::Never, calls)))
+    }
+
+    pub(crate) fn into_prompt(self, add_special_tokens: bool) -> Prompt {
+        Prompt::Turn { chat: self.text, add_special_tokens, is_continued: self.is_continued }
     }
 }

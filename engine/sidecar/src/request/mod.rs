@@ -106,7 +106,9 @@ impl Settings {
     pub(crate) fn size(&self) -> Bytes {
         let stops = self.stop_strings.size() + size_of_val(&self.stop_tokens[..]);
         let constraint = self.structure.as_ref().map_or(0, |structure| structure.constraint.size());
-        Bytes((size_of::<Self>() + stops + size_of_val(&self.logit_bias[..]) + constraint) as u64)
+        Bytes(
+            (size_of::<Self>() + stops + size_of_val(&self.logit_bias[..]) + constraint + self.splitter.size()) as u64,
+        )
     }
 }
 

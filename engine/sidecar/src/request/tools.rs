@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::Structure;
 use crate::error::ApiError;
-use crate::text::markup::{CallFormat, Calls};
+use crate::text::markup::{CALL_FORMATS, CallFormat, Calls, FORCED_ARGUMENTS, FORCED_LIST, Signature};
 
 const MAX_TOOLS: usize = 128;
 const MAX_NAME: usize = 128;
@@ -72,23 +72,30 @@ impl Tools {
     }
 
     /// How to find the calls in the output. `format` is the model's own, and `is_constrained` says that it cannot be used.
-    pub(crate) fn calls(&self, format: Option<CallFormat>, is_constrained: bool) -> Result<Option<Calls>, ApiError> {
-        Ok(Some(match self.choice {
-            ToolChoice::Named(index) => Calls::Arguments { name: name_of(&self.offered[index]).into() },
-            ToolChoice::Required => Calls::List,
+    pub(super) fn calls(
+        &self,
+        format: Option<&'static CallFormat>,
+        is_constrained: bool,
+    ) -> Result<Option<Calls>, ApiError> {
+        let (format, tools) = match self.choice {
+            ToolChoice::Named(index) => (&FORCED_ARGUMENTS, &self.offered[index..=index]),
+            ToolChoice::Required => (&FORCED_LIST, &self.offered[..]),
             ToolChoice::None => return Ok(None),
             ToolChoice::Auto if is_constrained => return Ok(None),
-            ToolChoice::Auto => {
-                let problem = "the model's chat template has no tools in the Llama 3, Hermes or Mistral format: set \
-                               tool_choice to required, to a function, or to none";
-                Calls::Free {
-                    format: format.ok_or_else(|| ApiError::invalid("tools", problem))?,
-                    names: self.offered.iter().map(|tool| name_of(tool).to_owned()).collect(),
-                    most: if self.are_parallel { usize::MAX } else { 1 },
-                }
-            }
-        }))
+            ToolChoice::Auto => (format.ok_or_else(unknown_format)?, &self.offered[..]),
+        };
+        let tools = tools.iter().map(|tool| Signature::new(name_of(tool), &tool["function"]["parameters"])).collect();
+        Ok(Some(Calls { format, tools, most: if self.are_parallel { usize::MAX } else { 1 } }))
     }
+}
+
+fn unknown_format() -> ApiError {
+    let known = CALL_FORMATS.iter().map(|format| format.name).collect::<Vec<_>>().join(", ");
+    let problem = format!(
+        "the model's chat template has no tools in a known format ({known}): set tool_choice to required, to a \
+         function, or to none"
+    );
+    ApiError::invalid("tools", problem)
 }
 
 /// The schema of a tool's arguments, which are always an object.

@@ -4,6 +4,7 @@ mod delta;
 pub(crate) mod markup;
 mod nesting;
 pub(crate) mod prompt;
+mod reasoning_tokens;
 mod stop;
 
 use std::path::Path;
@@ -16,14 +17,17 @@ use plimsoll_text::{ChatTemplate, GenerationDefaults, SpecialTokens, Tokenizer};
 pub(crate) use prompt::Prompt;
 pub(crate) use stop::StopStrings;
 
-use self::markup::CallFormat;
+use self::markup::ChatFormat;
+use self::reasoning_tokens::ReasoningTokens;
 
 /// The parts of a checkpoint that the sidecar holds.
 pub(crate) struct TextModel {
     pub tokenizer: Tokenizer,
     pub template: ChatTemplate,
     pub special_tokens: SpecialTokens,
-    pub call_format: Option<CallFormat>,
+    pub format: ChatFormat,
+    /// If it can reason before a constraint begins.
+    pub reasoning_tokens: Option<ReasoningTokens>,
     pub defaults: GenerationDefaults,
     pub eos_tokens: Vec<TokenId>,
     pub vocab: usize,
@@ -38,7 +42,8 @@ impl TextModel {
             special_tokens: SpecialTokens::new(&tokenizer, &template)?,
             tokenizer,
             template,
-            call_format: None,
+            format: ChatFormat::default(),
+            reasoning_tokens: None,
             defaults: GenerationDefaults::default(),
             eos_tokens: eos_tokens(folder, vocab)?,
             vocab,
@@ -52,8 +57,9 @@ impl TextModel {
         // Fine-tunes often change the end of a turn in the tokenizer's config alone.
         let named = template.eos_token().and_then(|token| tokenizer.id_of(token));
         eos_tokens.extend(named.filter(|&id| (id as usize) < vocab && !eos_tokens.contains(&id)));
-        let (call_format, defaults) = (CallFormat::of(&template), GenerationDefaults::read(folder)?);
+        let (format, defaults) = (ChatFormat::of(&template), GenerationDefaults::read(folder)?);
+        let reasoning_tokens = format.reasoning.and_then(|format| ReasoningTokens::new(format, &tokenizer, vocab));
         let special_tokens = SpecialTokens::new(&tokenizer, &template)?;
-        Ok(Self { tokenizer, template, special_tokens, call_format, defaults, eos_tokens, vocab })
+        Ok(Self { tokenizer, template, special_tokens, format, reasoning_tokens, defaults, eos_tokens, vocab })
     }
 }

@@ -8,6 +8,11 @@ pub(crate) struct Nesting {
 }
 
 impl Nesting {
+    /// Just after an object's first brace.
+    pub(crate) fn in_object() -> Self {
+        Self { depth: 1, ..Self::default() }
+    }
+
     /// Takes the next byte, and returns whether it came outside any string.
     pub(crate) fn pass(&mut self, byte: u8) -> bool {
         let is_outside = !self.is_in_string;

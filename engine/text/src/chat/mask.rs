@@ -132,8 +132,14 @@ impl Serialize for Masked<'_, Message> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let &Self(message, mask) = self;
         let mask = if message.role == "tool" { mask.without_markers() } else { mask };
-        let fields = serde_json::to_value(message).map_err(serde::ser::Error::custom)?;
-        let mask_of = |key: &str| if key == "role" { Mask::NONE } else { mask };
+        let mut fields = serde_json::to_value(message).map_err(serde::ser::Error::custom)?;
+        message.overrides.iter().for_each(|(key, value)| fields[key] = value.clone());
+        let has_markup = !message.appended.is_empty();
+        if has_markup {
+            let appended = message.appended.iter().flat_map(|(markup, text)| [(*markup).into(), mask.apply(text)]);
+            fields["content"] = [mask.apply(&message.content)].into_iter().chain(appended).collect::<String>().into();
+        }
+        let mask_of = |key: &str| if key == "role" || (key == "content" && has_markup) { Mask::NONE } else { mask };
         let fields = fields.as_object().into_iter().flatten();
         serializer.collect_map(fields.map(|(key, value)| (key, Masked(value, mask_of(key)))))
     }

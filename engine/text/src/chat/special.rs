@@ -43,10 +43,11 @@ impl SpecialTokens {
         let source = template.sources().collect::<Vec<_>>().join("\n");
         let classify = |(id, spelling, is_flagged): (TokenId, &str, bool)| {
             let is_between = |open, close| spelling.starts_with(open) && spelling.ends_with(close);
-            // DeepSeek's tokenizers do not flag the tokens that open a turn.
+            // DeepSeek's tokenizers do not flag the tokens that open a turn or a call.
             let is_special = is_flagged
                 || is_between("<|", "|>")
                 || is_between("<｜", "｜>")
+                || (is_between("｜", "｜") && spelling != "｜")
                 || [template.bos_token(), template.eos_token()].contains(&Some(spelling));
             let is_marker = !is_special && (is_between("<", ">") || is_between("[", "]")) && source.contains(spelling);
             (is_special || is_marker).then(|| Token { id, spelling: spelling.into(), is_marker })

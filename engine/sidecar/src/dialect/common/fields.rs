@@ -138,12 +138,18 @@ pub(crate) struct TreeBudget {
 impl TreeBudget {
     /// Parses a part of the field `name`.
     pub(crate) fn decode<'a, T: Deserialize<'a>>(&mut self, name: &str, json: &'a str) -> Result<T, ApiError> {
+        self.count(name, json)?;
+        decode(name, json)
+    }
+
+    /// Pays for parsing it.
+    pub(crate) fn count(&mut self, name: &str, json: &str) -> Result<(), ApiError> {
         self.values += json::measure(json.as_bytes()).values;
         if self.values > MAX_TREE_VALUES {
             let problem = format!("tools, tool calls and documents may have {MAX_TREE_VALUES} JSON values in all");
             return Err(ApiError::invalid(name, format!("{name}: {problem}")));
         }
-        decode(name, json)
+        Ok(())
     }
 }
 

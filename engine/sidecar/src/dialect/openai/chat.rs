@@ -11,9 +11,8 @@ use super::{logprobs, messages, parameters, tools};
 use crate::dialect::common::{Fields, Parsed, TreeBudget, Unsupported, at_most_one};
 use crate::error::ApiError;
 use crate::request::chat::Chat;
-use crate::request::tools::Tools;
 use crate::request::{Length, Request, Settings};
-use crate::text::markup::{CallFormat, Splitter, Thinking};
+use crate::text::markup::ChatFormat;
 use crate::text::{Call, Delta, Prompt, TextModel};
 
 const UNSUPPORTED: &Unsupported = &[
@@ -28,7 +27,7 @@ const UNSUPPORTED: &Unsupported = &[
 ];
 
 struct ChatCompletions {
-    call_format: Option<CallFormat>,
+    format: ChatFormat,
     /// TGI puts the role in every delta, and its own client cannot do without.
     is_for_tgi: bool,
     include_reasoning: bool,
@@ -57,8 +56,9 @@ struct Message<'a> {
 
 pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
     let mut shared = parameters::settings(fields, model)?;
-    let (prompt, tools, thinking) = render(fields, model, shared.structure.is_some())?;
-    let calls = tools.calls(model.call_format, shared.structure.is_some())?;
+    let chat = read(fields)?.render(model, shared.structure.is_some())?;
+    let (structure, splitter) = chat.output(model, at_most_one([shared.structure.take(), chat.tools.structure()])?)?;
+    let prompt = chat.into_prompt(fields.flag("add_special_tokens", false)?);
     let default_length = model.defaults.max_tokens.unwrap_or(Length::REST_OF_CONTEXT).max(shared.min_tokens);
     let settings = Settings {
         length: Length::given_or(
@@ -70,16 +70,13 @@ pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
             (false, 0) => None,
             (false, _) => return Err(ApiError::invalid("top_logprobs", "top_logprobs needs logprobs to be true")),
         },
-        structure: at_most_one([shared.structure.take(), tools.structure()])?,
-        splitter: Splitter::new(
-            if fields.flag("separate_reasoning", true)? { thinking } else { Thinking::Never },
-            calls,
-        ),
+        structure,
+        splitter,
         ..shared
     };
     let name: Option<String> = fields.get("model")?;
     let endpoint = ChatCompletions {
-        call_format: model.call_format,
+        format: model.format,
         is_for_tgi: name.as_deref() == Some("tgi"),
         include_reasoning: fields.flag("include_reasoning", true)?,
     };
@@ -90,11 +87,8 @@ pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
 
 /// The prompt that a chat with this body would have.
 pub(crate) fn prompt(fields: &Fields, model: &TextModel) -> Result<Prompt, ApiError> {
-    Ok(render(fields, model, parameters::structure(fields)?.is_some())?.0)
-}
-
-fn render(fields: &Fields, model: &TextModel, has_structure: bool) -> Result<(Prompt, Tools, Thinking), ApiError> {
-    Ok(read(fields)?.render(model, has_structure)?.into_parts(fields.flag("add_special_tokens", false)?))
+    let chat = read(fields)?.render(model, parameters::structure(fields)?.is_some())?;
+    Ok(chat.into_prompt(fields.flag("add_special_tokens", false)?))
 }
 
 fn read(fields: &Fields) -> Result<Chat, ApiError> {
@@ -105,7 +99,8 @@ fn read(fields: &Fields) -> Result<Chat, ApiError> {
     if let Some(documents) = fields.raw("documents") {
         variables.insert("documents".into(), trees.decode::<Vec<Value>>("documents", documents)?.into());
     }
-    let reasoning_effort = fields.get("reasoning_effort")?;
+    let (reasoning_effort, separates_reasoning) =
+        (fields.get("reasoning_effort")?, fields.flag("separate_reasoning", true)?);
     let turn = match (fields.flag("continue_final_message", false)?, fields.get("add_generation_prompt")?) {
         (true, Some(true)) => {
             let problem = "continue_final_message and add_generation_prompt cannot both be true";
@@ -115,7 +110,7 @@ fn read(fields: &Fields) -> Result<Chat, ApiError> {
         (false, Some(false)) => Turn::Unopened,
         (false, _) => Turn::New,
     };
-    Ok(Chat { messages, tools, variables, reasoning_effort, turn })
+    Ok(Chat { messages, tools, variables, reasoning_effort, separates_reasoning, turn })
 }
 
 impl Endpoint for ChatCompletions {
@@ -146,7 +141,7 @@ impl ChatCompletions {
     fn call_json(&self, Call { index, name, arguments }: &Call, is_streamed: bool) -> Value {
         let mut call = match name {
             Some(name) => {
-                let id = CallFormat::new_id(self.call_format);
+                let id = self.format.new_call_id();
                 json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
             }
             None => json!({"function": {"arguments": arguments}}),

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::dialect::common::{Fields, TreeBudget, decode};
 use crate::error::ApiError;
-use crate::request::chat::{MAX_MESSAGES, tool_call};
+use crate::request::chat::MAX_MESSAGES;
+use crate::text::markup::tool_call;
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
@@ -31,6 +32,7 @@ struct Part {
     r#type: String,
     text: Option<String>,
     refusal: Option<String>,
+    thinking: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -66,17 +68,19 @@ impl GivenMessage<'_> {
         for Call { id, function: Function { name, arguments } } in calls.into_iter().flatten() {
             // Clients send the arguments as a string, and templates want the object.
             let arguments = match arguments {
-                Some(Value::String(json)) if !json.trim().is_empty() => trees
-                    .decode(&format!("the arguments of a tool call in messages[{index}]"), &json)
-                    .map_err(invalid)?,
-                Some(Value::String(_)) | None => json!({}),
-                Some(value) => value,
+                Some(Value::String(json)) => {
+                    let name = format!("the arguments of a tool call in messages[{index}]");
+                    trees.count(&name, &json).map_err(invalid)?;
+                    json.parse().ok()
+                }
+                given => given,
             };
-            tool_calls.push(tool_call(id, name, arguments));
+            // The model's own may have been cut off or malformed, and that must not end the chat.
+            tool_calls.push(tool_call(id, name, arguments.filter(Value::is_object).unwrap_or(json!({}))));
         }
-        let content = match self.content {
+        let (content, thinking) = match self.content {
             Some(json) => text_of(json.get(), index)?,
-            None if self.role == "assistant" => String::new(),
+            None if self.role == "assistant" => (String::new(), None),
             None => return Err(invalid(format!("messages[{index}] has no content"))),
         };
         Ok(Message {
@@ -86,20 +90,26 @@ impl GivenMessage<'_> {
             name: self.name,
             tool_calls,
             tool_call_id: self.tool_call_id,
-            reasoning_content: self.reasoning_content.or(self.reasoning),
+            reasoning_content: self.reasoning_content.or(self.reasoning).or(thinking),
+            ..Message::default()
         })
     }
 }
 
-fn text_of(content: &str, index: usize) -> Result<String, ApiError> {
+/// Its text, and its reasoning if it has parts of that type.
+fn text_of(content: &str, index: usize) -> Result<(String, Option<String>), ApiError> {
     if !content.starts_with('[') {
-        return decode("messages", content);
+        return Ok((decode("messages", content)?, None));
     }
-    let texts = decode::<Vec<Part>>("messages", content)?.into_iter().map(|part| match part.r#type.as_str() {
+    let mut parts: Vec<Part> = decode("messages", content)?;
+    let thinking: Vec<_> =
+        parts.extract_if(.., |part| part.r#type == "thinking").filter_map(|it| it.thinking).collect();
+    let texts = parts.into_iter().map(|part| match part.r#type.as_str() {
         "text" | "input_text" | "output_text" => part.text,
         "refusal" => part.refusal,
         _ => None,
     });
     let not_text = || invalid(format!("messages[{index}] has a part that is not text"));
-    Ok(texts.collect::<Option<Vec<_>>>().ok_or_else(not_text)?.join("\n"))
+    let text = texts.collect::<Option<Vec<_>>>().ok_or_else(not_text)?.join("\n");
+    Ok((text, (!thinking.is_empty()).then(|| thinking.join("\n"))))
 }

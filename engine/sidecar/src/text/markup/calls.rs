@@ -1,52 +1,57 @@
-//! Finds tool calls in a model's answer. A call is given out from the first bracket of its arguments, and what turns
-//! out to be no call stays in the text.
+//! Finds tool calls in a model's answer. A call is given out from the start of its arguments, and what turns out to be
+//! no call stays in the text.
 
 use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::CallFormat;
-use super::marker::seek;
+use super::arguments::{Arguments, Signature, Step, is_markup};
+use super::formats::{CallFormat, Syntax};
+use super::pattern::{MAX_HELD, MAX_MARKUP, Unread, Wait};
+use super::reader::Reader;
 use crate::text::{Call, Delta, Nesting};
 
-/// The most of a call that is looked through for its name, each time that a bracket opens.
-const MAX_HEAD: usize = 512;
-
 /// What to expect.
-#[derive(Clone, Debug)]
-pub(crate) enum Calls {
-    /// Text, calls or both, as the model likes. Calls past the first `most` are dropped.
-    Free { format: CallFormat, names: Arc<[String]>, most: usize },
-    /// A JSON list of calls, and nothing else.
-    List,
-    /// The arguments of one call, and nothing else.
-    Arguments { name: String },
+#[derive(Clone)]
+pub(crate) struct Calls {
+    pub format: &'static CallFormat,
+    /// A head that has no name calls the first.
+    pub tools: Arc<[Signature]>,
+    /// Calls past this many are dropped.
+    pub most: usize,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone)]
 enum State {
     Text,
     /// Where a call may start.
     Gap,
-    /// In a call whose arguments have not started, or have come before its name.
-    Head,
-    /// Until the depth is below this again.
-    Arguments(usize),
+    /// In a call's object, before its arguments or before its name.
+    Object {
+        start: usize,
+        nesting: Nesting,
+    },
+    Arguments {
+        reader: Arguments,
+        is_in_object: bool,
+    },
     /// The rest of a call's object.
-    Tail,
+    Tail(Nesting),
 }
 
 #[derive(Clone)]
 pub(super) struct CallReader {
     expected: Calls,
     state: State,
-    /// What goes back into the text, if no call comes of it.
     held: String,
-    /// Where the punctuation before a call ends, in that.
-    head: usize,
-    nesting: Nesting,
+    /// How much of that has been read. It goes back into the text if no call comes of it.
+    read: usize,
     count: usize,
+    /// Whether this run of calls had an opener.
+    is_marked: bool,
+    /// Whether it has had a call.
+    follows_call: bool,
 }
 
 #[derive(Deserialize)]
@@ -56,155 +61,166 @@ struct Written<'a> {
     arguments: Option<&'a RawValue>,
 }
 
-impl CallReader {
-    pub(super) fn new(expected: Calls) -> Self {
-        let is_marked = matches!(expected, Calls::Free { format, .. } if format != CallFormat::Llama3);
-        let state = if is_marked { State::Text } else { State::Gap };
-        Self { expected, state, held: String::new(), head: 0, nesting: Nesting::default(), count: 0 }
+impl Reader for CallReader {
+    fn held(&mut self) -> &mut String {
+        &mut self.held
     }
 
-    fn format(&self) -> Option<CallFormat> {
-        if let Calls::Free { format, .. } = self.expected { Some(format) } else { None }
-    }
-
-    pub(super) fn markers(&self) -> &'static [&'static str] {
-        self.format().map_or(&[], CallFormat::markers)
-    }
-
-    pub(super) fn pass(&mut self, text: &str, is_last: bool, delta: &mut Delta) {
-        text.chars().for_each(|character| self.take(character, delta));
-        if is_last && !(self.state == State::Gap && self.count > 0) {
-            self.give_up(delta);
-        }
-        delta.has_called = self.count > 0;
-    }
-
-    fn take(&mut self, character: char, delta: &mut Delta) {
-        // Only ASCII has a meaning to JSON's nesting.
-        let byte = if character.is_ascii() { character as u8 } else { b'?' };
-        match self.state {
-            State::Text => match self.markers().first() {
-                Some(opening) if seek(opening, &mut self.held, character, &mut delta.text) => {
-                    (self.state, self.head) = (State::Gap, self.held.len());
+    fn step(&mut self, is_last: bool, delta: &mut Delta) -> Result<(), Wait> {
+        let unread = Unread { text: &self.held[self.read..], is_last };
+        match &mut self.state {
+            State::Text if unread.next(self.expected.format.openers)?.is_some() => {
+                (self.state, self.is_marked, self.follows_call) = (State::Gap, true, false);
+            }
+            State::Text => {
+                let plain = unread.plain()?;
+                delta.text.extend(self.held.drain(..plain));
+            }
+            State::Gap => self.step_in_gap(is_last, delta)?,
+            State::Object { start, nesting } => match advance(nesting, unread, &mut self.read)? {
+                Some('{') if nesting.depth() == 2 => {
+                    let start = *start;
+                    self.try_streaming(start, delta);
+                }
+                Some(_) if nesting.depth() == 0 => {
+                    let start = *start;
+                    self.take_object(start, delta);
                 }
                 Some(_) => {}
-                None => delta.text.push(character),
+                None => self.give_up(delta),
             },
-            State::Gap => self.take_in_gap(character, delta),
-            State::Head => {
-                self.held.push(character);
-                if self.nesting.pass(byte) {
-                    self.take_in_head(character, delta);
+            State::Arguments { reader, is_in_object } => {
+                let mut json = String::new();
+                let Step { length, is_done } = reader.step(unread, &self.expected.tools, &mut json)?;
+                if is_done {
+                    self.state = if *is_in_object { State::Tail(Nesting::in_object()) } else { State::Gap };
                 }
+                self.held.drain(..length);
+                self.give(None, json, delta);
             }
-            State::Arguments(depth) => {
-                self.nesting.pass(byte);
-                self.give(None, character.into(), delta);
-                if self.nesting.depth() < depth {
-                    self.state = if self.nesting.depth() == 0 { State::Gap } else { State::Tail };
-                }
-            }
-            State::Tail => {
-                self.nesting.pass(byte);
-                if self.nesting.depth() == 0 {
-                    self.state = State::Gap;
-                }
-            }
+            State::Tail(nesting) => match advance(nesting, unread, &mut self.read)? {
+                Some(_) if nesting.depth() > 0 => {}
+                None if !self.held[..self.read].trim().is_empty() => self.give_up(delta),
+                Some(_) | None => self.enter(State::Gap),
+            },
         }
+        Ok(())
+    }
+}
+
+/// Reads the next character of a call's object, unless that is cut off or too long.
+fn advance(nesting: &mut Nesting, unread: Unread, read: &mut usize) -> Result<Option<char>, Wait> {
+    let character = unread.first()?.filter(|&character| *read < MAX_HELD && !is_markup(nesting, character));
+    *read += character.map_or(0, char::len_utf8);
+    Ok(character)
+}
+
+impl CallReader {
+    pub(super) fn new(expected: Calls) -> Self {
+        let state = if expected.format.may_be_unmarked { State::Gap } else { State::Text };
+        Self { expected, state, held: String::new(), read: 0, count: 0, is_marked: false, follows_call: false }
     }
 
-    fn take_in_gap(&mut self, character: char, delta: &mut Delta) {
-        self.held.push(character);
-        if !self.pass_over_punctuation() {
+    pub(super) fn expected(&self) -> &Calls {
+        &self.expected
+    }
+
+    pub(super) fn has_called(&self) -> bool {
+        self.count > 0
+    }
+
+    fn step_in_gap(&mut self, is_last: bool, delta: &mut Delta) -> Result<(), Wait> {
+        let (format, unread) = (self.expected.format, Unread { text: &self.held[self.read..], is_last });
+        let closers = if self.follows_call && self.read == 0 { format.closers } else { &[] };
+        let [openers, leads] = if self.read < MAX_MARKUP { [format.openers, format.leads] } else { [&[][..]; 2] };
+        if let Some(closer) = unread.next(closers)? {
+            self.held.drain(..closer.length);
+        } else if let Some((name, length)) = self.head(unread)? {
+            let tool = self.expected.tools.iter().position(|tool| tool.name == name);
+            let reader = Arguments::new(format.syntax, tool);
+            self.read += length;
+            self.begin(name, "{".into(), State::Arguments { reader, is_in_object: false }, delta);
+        } else if let Some(brace) = unread.next(if format.has_objects { &["{"] } else { &[] })? {
+            self.read += brace.length;
+            self.state = State::Object { start: self.read - 1, nesting: Nesting::in_object() };
+        } else if let Some(opener) = unread.next(openers)? {
+            (self.read, self.is_marked) = (self.read + opener.length, true);
+        } else if let Some(lead) = unread.next(leads)? {
+            self.read += lead.length;
+        } else if self.follows_call && is_last && self.held.trim().is_empty() {
+            self.read = self.held.len();
+            self.enter(State::Text);
+        } else {
+            self.give_up(delta);
+        }
+        Ok(())
+    }
+
+    /// The name of the call that starts here, and the length of its head.
+    fn head(&self, unread: Unread) -> Result<Option<(String, usize)>, Wait> {
+        let Calls { format, tools, .. } = &self.expected;
+        let Some(head) = unread.next(format.heads)? else { return Ok(None) };
+        if let Syntax::Tagged(tags) = format.syntax
+            && !tags.continue_at(unread.skip(head.length))?
+        {
+            return Ok(None);
+        }
+        let name = Some(head.fields[0]).filter(|name| !name.is_empty());
+        let only = tools.first().filter(|_| !self.is_marked).map(|tool| &*tool.name);
+        Ok(name.or(only).map(|name| (name.into(), head.length)))
+    }
+
+    /// Starts the call, if the brace that was just read opens its arguments and its name is known.
+    fn try_streaming(&mut self, start: usize, delta: &mut Delta) {
+        let head = &self.held[start..self.read];
+        if head.len() > MAX_MARKUP {
             return;
         }
-        let (before, word) = self.held.split_at(self.head);
-        let is_bare_name = self.format() == Some(CallFormat::Mistral)
-            && before.trim_end().ends_with(self.markers()[0])
-            && !character.is_whitespace()
-            && word.len() <= MAX_HEAD;
-        let name = match &self.expected {
-            Calls::Arguments { name } if word == "{" => name.clone(),
-            _ if word == "{" => {
-                self.nesting.pass(b'{');
-                self.state = State::Head;
-                return;
-            }
-            _ if is_bare_name && character == '{' => word.split(['[', '{']).next().unwrap_or_default().into(),
-            _ if is_bare_name => return,
-            _ => {
-                // It may hold the start of a marker.
-                let word = self.held.split_off(self.head);
-                self.give_up(delta);
-                return word.chars().for_each(|character| self.take(character, delta));
-            }
-        };
-        self.nesting.pass(b'{');
-        self.begin(name, "{".into(), State::Arguments(1), delta);
+        // If these are the arguments, then the call is whole with nothing in them.
+        let closed = format!("{head}}}}}");
+        if let Some((name, Some(arguments))) = self.parse(&closed)
+            && arguments.as_ptr() == closed[head.len() - 1..].as_ptr()
+        {
+            let reader = Arguments::new(Syntax::Json, None);
+            self.begin(name, "{".into(), State::Arguments { reader, is_in_object: true }, delta);
+        }
     }
 
-    /// Moves `head` past white space, separators and markers. Returns whether something else has come.
-    fn pass_over_punctuation(&mut self) -> bool {
-        let separators = match self.format() {
-            Some(CallFormat::Llama3) if self.count == 0 => "",
-            Some(CallFormat::Llama3 | CallFormat::Hermes) => ",;",
-            Some(CallFormat::Mistral) | None => "[],",
-        };
-        while let Some(first) = self.held[self.head..].chars().next() {
-            let word = &self.held[self.head..];
-            self.head += match self.markers().iter().find(|marker| marker.starts_with(word)) {
-                Some(marker) if *marker == word => word.len(),
-                Some(_) => return false,
-                None if first.is_whitespace() || separators.contains(first) => first.len_utf8(),
-                None => return true,
-            };
-        }
-        false
-    }
-
-    fn take_in_head(&mut self, character: char, delta: &mut Delta) {
-        let head = &self.held[self.head..];
-        if character == '{' && self.nesting.depth() == 2 && head.len() <= MAX_HEAD {
-            // If these are the arguments, then the call is whole with nothing in them.
-            let closed = format!("{head}}}}}");
-            if let Some((name, Some(arguments))) = self.parse(&closed)
-                && arguments.as_ptr() == closed[head.len() - 1..].as_ptr()
-            {
-                self.begin(name, "{".into(), State::Arguments(2), delta);
-            }
-        } else if self.nesting.depth() == 0 {
-            let Some((name, arguments)) = self.parse(head) else { return self.give_up(delta) };
-            // Some models write them as a string, as the API does.
-            let arguments = arguments.map_or("{}".into(), |json| serde_json::from_str(json).unwrap_or(json.to_owned()));
-            self.begin(name, arguments, State::Gap, delta);
-        }
+    fn take_object(&mut self, start: usize, delta: &mut Delta) {
+        let Some((name, arguments)) = self.parse(&self.held[start..self.read]) else { return self.give_up(delta) };
+        // Some models write them as a string, as the API does.
+        let arguments = arguments.map_or("{}".into(), |json| serde_json::from_str(json).unwrap_or(json.to_owned()));
+        self.begin(name, arguments, State::Gap, delta);
     }
 
     fn parse<'a>(&self, json: &'a str) -> Option<(String, Option<&'a str>)> {
         let Written { name, arguments } = serde_json::from_str(json).ok()?;
         // With no marker, only its name tells a call from an answer in JSON.
-        let is_answer =
-            matches!(&self.expected, Calls::Free { format: CallFormat::Llama3, names, .. } if !names.contains(&name));
-        (!is_answer).then_some((name, arguments.map(RawValue::get)))
+        let is_call = self.is_marked || self.expected.tools.iter().any(|tool| tool.name == name);
+        is_call.then_some((name, arguments.map(RawValue::get)))
     }
 
     fn begin(&mut self, name: String, arguments: String, next: State, delta: &mut Delta) {
-        (self.state, self.held, self.head) = (next, String::new(), 0);
-        self.count += 1;
+        self.enter(next);
+        (self.count, self.follows_call) = (self.count + 1, true);
         self.give(Some(name), arguments, delta);
     }
 
     fn give(&self, name: Option<String>, arguments: String, delta: &mut Delta) {
-        if !matches!(self.expected, Calls::Free { most, .. } if self.count > most) {
+        if self.count <= self.expected.most && (name.is_some() || !arguments.is_empty()) {
             Call { index: self.count - 1, name, arguments }.join(&mut delta.calls);
         }
     }
 
-    /// Puts what was held back into the text, but for the punctuation that closed an earlier call.
+    /// Puts what has been read back into the text.
     fn give_up(&mut self, delta: &mut Delta) {
-        let opening = self.markers().first().and_then(|opening| self.held.find(opening));
-        let start = if self.count == 0 { 0 } else { self.held[..opening.unwrap_or(self.head)].trim_end().len() };
-        delta.text += &self.held[start..];
-        (self.state, self.held, self.head) = (State::Text, String::new(), 0);
+        delta.text += &self.held[..self.read];
+        self.enter(State::Text);
+    }
+
+    /// Drops what has been read.
+    fn enter(&mut self, state: State) {
+        self.held.drain(..self.read);
+        (self.state, self.read) = (state, 0);
     }
 }

@@ -1,60 +1,121 @@
 //! Parts a chat model's output into its reasoning, its answer and its tool calls, as the text comes.
 //!
-//! Both stages decide a character at a time, so the result does not depend on how the text is cut into tokens.
+//! ```text
+//! template ─► recognize ─► a row of formats ─┬► Splitter: reasoning or channels ─► calls ─► arguments
+//!                                            └► replay: an answer goes back into the next prompt
+//! ```
 
+mod arguments;
 mod calls;
-mod format;
-mod marker;
+mod channels;
+mod formats;
+mod pattern;
+mod reader;
 mod reasoning;
+mod recognize;
+mod replay;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use arguments::Signature;
 pub(crate) use calls::Calls;
-pub(crate) use format::CallFormat;
+pub(crate) use formats::{CALL_FORMATS, CallFormat, FORCED_ARGUMENTS, FORCED_LIST, ReasoningFormat};
 pub(crate) use reasoning::Thinking;
+pub(crate) use recognize::ChatFormat;
+pub(crate) use replay::tool_call;
 
 use self::calls::CallReader;
-use self::reasoning::ThoughtReader;
-use crate::text::Delta;
+use self::channels::ChannelReader;
+use self::formats::Layout;
+use self::reader::Reader;
+use self::reasoning::{ReasoningReader, Trimmer};
+use crate::text::{Delta, FinishReason};
 
 #[derive(Clone, Default)]
 pub(crate) struct Splitter {
-    thoughts: ThoughtReader,
-    calls: Option<CallReader>,
+    reasoning: Option<Reasoning>,
+    calls: Option<Box<CallReader>>,
+    trimmer: Trimmer,
+}
+
+#[derive(Clone)]
+enum Reasoning {
+    Marked(ReasoningReader),
+    Channels(ChannelReader),
 }
 
 impl Splitter {
-    pub(crate) fn new(thinking: Thinking, calls: Option<Calls>) -> Self {
-        Self { thoughts: ThoughtReader::new(thinking), calls: calls.map(CallReader::new) }
+    pub(crate) fn new(reasoning: Option<&'static ReasoningFormat>, thinking: Thinking, calls: Option<Calls>) -> Self {
+        let openers = calls.as_ref().map_or(&[][..], |calls| calls.format.openers);
+        let reasoning = reasoning.map(|format| match format.layout {
+            Layout::Channels => Reasoning::Channels(ChannelReader::new(thinking != Thinking::Never)),
+            Layout::Plain | Layout::Wrapped(_) => Reasoning::Marked(ReasoningReader::new(format, thinking, openers)),
+        });
+        Self { reasoning, calls: calls.map(CallReader::new).map(Box::new), trimmer: Trimmer::default() }
     }
 
-    /// The markers that it looks for. Some are special tokens, whose text it must see all the same.
-    pub(crate) fn markers(&self) -> impl Iterator<Item = &'static str> {
-        self.thoughts.markers().iter().chain(self.calls.as_ref().map_or(&[][..], CallReader::markers)).copied()
+    /// Whether `token` is part of the markup that it looks for. It must see the text of those, even if they are special.
+    pub(crate) fn reads(&self, token: &str) -> bool {
+        let marks_reasoning = self.reasoning.as_ref().is_some_and(|reasoning| match reasoning {
+            Reasoning::Marked(reader) => reader.reads(token),
+            Reasoning::Channels(_) => ChannelReader::reads(token),
+        });
+        let mut patterns = self.calls.iter().flat_map(|calls| calls.expected().format.patterns());
+        marks_reasoning || patterns.any(|pattern| pattern.contains(token))
+    }
+
+    /// The bytes that it holds before any output.
+    pub(crate) fn size(&self) -> usize {
+        let tools = |calls: &CallReader| calls.expected().tools.iter().map(Signature::size).sum::<usize>();
+        self.calls.as_deref().map_or(0, |calls| size_of_val(calls) + tools(calls))
     }
 
     /// Moves the reasoning and the calls out of the delta's text, and holds back what is not certain yet.
     pub(crate) fn split(&mut self, delta: &mut Delta) {
-        let (text, is_last) = (std::mem::take(&mut delta.text), delta.finish.is_some());
-        let answer = self.thoughts.pass(text, is_last, &mut delta.reasoning);
-        match &mut self.calls {
-            Some(calls) => calls.pass(&answer, is_last, delta),
-            None => delta.text = answer,
+        match &mut self.reasoning {
+            Some(Reasoning::Marked(reader)) => reader.pass(delta),
+            Some(Reasoning::Channels(reader)) => reader.pass(delta),
+            None => {}
+        }
+        if let Some(calls) = &mut self.calls {
+            calls.pass(delta);
+            delta.has_called = calls.has_called();
         }
     }
 
-    /// The reasoning, the text and the calls of an output that comes in `parts`.
-    #[cfg(any(test, feature = "fuzz"))]
-    pub(crate) fn split_all<'a>(
-        mut self,
-        parts: impl IntoIterator<Item = &'a str>,
-    ) -> (String, String, Vec<crate::text::Call>) {
-        let last = Delta { finish: Some(crate::text::FinishReason::Length), ..Delta::default() };
+    /// For text that is known to be reasoning.
+    pub(crate) fn take_as_reasoning(&mut self, delta: &mut Delta) {
+        self.trimmer.pass(&std::mem::take(&mut delta.text), &mut delta.reasoning);
+    }
+
+    /// All of an output that comes in `parts`.
+    pub(crate) fn split_all<'a>(mut self, parts: impl IntoIterator<Item = &'a str>, finish: FinishReason) -> Delta {
+        let last = Delta { finish: Some(finish), ..Delta::default() };
         let mut whole = Delta::default();
         for mut delta in parts.into_iter().map(|part| Delta { text: part.into(), ..Delta::default() }).chain([last]) {
             self.split(&mut delta);
             whole.append(delta);
         }
-        (whole.reasoning, whole.text, whole.calls)
+        whole
+    }
+
+    /// Splits `text` in every format, and panics if the result depends on where it is cut.
+    #[cfg(any(test, feature = "fuzz"))]
+    pub(crate) fn assert_consistent(text: &str, parts: &[&str]) {
+        let schema = serde_json::json!({"properties": {"a": {"type": "string"}}, "additionalProperties": true});
+        let tools: std::sync::Arc<[_]> = [Signature::new("f", &schema)].into();
+        let reasoning = formats::REASONING_FORMATS.iter().cycle().skip(text.len() % formats::REASONING_FORMATS.len());
+        for (format, reasoning) in CALL_FORMATS.iter().chain([&FORCED_LIST, &FORCED_ARGUMENTS]).zip(reasoning) {
+            for (thinking, finish) in [(Thinking::Perhaps, FinishReason::Length), (Thinking::Now, FinishReason::Eos(0))]
+            {
+                let splitter =
+                    Self::new(Some(reasoning), thinking, Some(Calls { format, tools: tools.clone(), most: 2 }));
+                let [whole, cut] = [&[text], parts].map(|parts| {
+                    let delta = splitter.clone().split_all(parts.iter().copied(), finish.clone());
+                    (delta.reasoning, delta.text, delta.calls)
+                });
+                assert_eq!(whole, cut, "in {}", format.name);
+            }
+        }
     }
 }
