@@ -69,7 +69,7 @@ pub fn request(input: &[u8]) {
     }
 }
 
-/// A model's output, in every format. It must part alike whole and a character at a time.
+/// A model's output. It must part alike whole and a character at a time.
 pub fn markup(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     Splitter::assert_consistent(&text, &text.split_inclusive(|_| true).collect::<Vec<_>>());

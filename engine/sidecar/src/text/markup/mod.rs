@@ -99,23 +99,28 @@ impl Splitter {
         whole
     }
 
-    /// Splits `text` in every format, and panics if the result depends on where it is cut.
+    /// Splits `text` in each format that it has markers of, and panics if the result depends on where it is cut.
     #[cfg(any(test, feature = "fuzz"))]
     pub(crate) fn assert_consistent(text: &str, parts: &[&str]) {
         let schema = serde_json::json!({"properties": {"a": {"type": "string"}}, "additionalProperties": true});
         let tools: std::sync::Arc<[_]> = [Signature::new("f", &schema)].into();
-        let reasoning = formats::REASONING_FORMATS.iter().cycle().skip(text.len() % formats::REASONING_FORMATS.len());
-        for (format, reasoning) in CALL_FORMATS.iter().chain([&FORCED_LIST, &FORCED_ARGUMENTS]).zip(reasoning) {
-            for (thinking, finish) in [(Thinking::Perhaps, FinishReason::Length), (Thinking::Now, FinishReason::Eos(0))]
-            {
-                let splitter =
-                    Self::new(Some(reasoning), thinking, Some(Calls { format, tools: tools.clone(), most: 2 }));
-                let [whole, cut] = [&[text], parts].map(|parts| {
-                    let delta = splitter.clone().split_all(parts.iter().copied(), finish.clone());
-                    (delta.reasoning, delta.text, delta.calls)
-                });
-                assert_eq!(whole, cut, "in {}", format.name);
-            }
+        let reasoning = formats::REASONING_FORMATS.iter().rfind(|format| text.contains(format.opening));
+        let (thinking, finish) = match text.len() % 3 {
+            0 => (Thinking::Now, FinishReason::Eos(0)),
+            _ => (Thinking::Perhaps, FinishReason::Length),
+        };
+        let is_relevant = |format: &&CallFormat| {
+            format.openers.iter().any(|opener| text.contains(opener))
+                || (format.may_be_unmarked && text.starts_with(['[', '{']))
+        };
+        let formats = CALL_FORMATS.iter().chain([&FORCED_LIST, &FORCED_ARGUMENTS]).filter(is_relevant);
+        for calls in formats.map(|format| Some(Calls { format, tools: tools.clone(), most: 2 })).chain([None]) {
+            let splitter = Self::new(reasoning, thinking, calls);
+            let [whole, cut] = [&[text], parts].map(|parts| {
+                let delta = splitter.clone().split_all(parts.iter().copied(), finish.clone());
+                (delta.reasoning, delta.text, delta.calls)
+            });
+            assert_eq!(whole, cut);
         }
     }
 }

@@ -230,7 +230,7 @@ fn an_output_that_is_cut_off_loses_no_text() {
 fn malformed_output_is_split_alike_wherever_it_is_cut() {
     let arguments = json!({"a": "x", "b": [1, true]});
     let outputs: Vec<_> = families().iter().map(|family| output(family, "hm", &arguments).0).collect();
-    proptest!(config(), |(output in select(outputs), holes in vec(any::<Index>(), 0..7), cuts in vec(any::<Index>(), 0..20))| {
+    proptest!(ProptestConfig { cases: 500, ..config() }, |(output in select(outputs), holes in vec(any::<Index>(), 0..7), cuts in vec(any::<Index>(), 0..20))| {
         let text: String = cut(&output, &holes).into_iter().step_by(2).collect();
         Splitter::assert_consistent(&text, &cut(&text, &cuts));
     });
