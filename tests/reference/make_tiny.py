@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Make the tiny random checkpoints in tiny/, and record what transformers computes for each.
 
-usage: make_tiny.py [NAME...]     (needs the packages torch, transformers and compressed-tensors)
+usage: make_tiny.py [NAME...]     (needs the packages torch, transformers, compressed-tensors and nvidia-modelopt)
 
 Their sizes are awkward on purpose, and their weights are large, so that a wrong detail shows.
 """
@@ -15,11 +15,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import floats
 import tokenizers
 import torch
 import transformers
-from quantized import Tensors, quantize
-from record import Case, model_class, record
+from quantized import Tensors, model_class, quantize
+from record import Case, record
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 Settings = dict[str, Any]
@@ -92,7 +93,7 @@ def randomize(model: torch.nn.Module) -> None:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
         else:
             # A sharp router gives its last choice little weight, so a tie that rounding breaks changes little.
-            is_router = weight_name.endswith(("gate.weight", "router.weight", "router.layer.weight"))
+            is_router = weight_name.endswith(("gate.weight", "router.weight", "router.layer.weight", "router.proj.weight"))
             torch.nn.init.normal_(weight, std=(4 if is_router else 1.5) / weight.shape[-1] ** 0.5)
 
 
@@ -114,6 +115,12 @@ def make(name: str, tokenizer: tokenizers.Tokenizer, dtype: torch.dtype, shard: 
         # These add 1 to their scales. At twice the size, attention would be so sharp that any rounding changed it.
         if re.fullmatch("Qwen3(_5|_5Moe|Next)RMSNorm", type(module).__name__):
             module.weight.data -= 1
+        # Nothing else scales its scores.
+        if type(module).__name__ == "Gemma4TextAttention":
+            module.q_norm.weight.data /= module.head_dim**0.5
+    for buffer_name, buffer in model.named_buffers():
+        if buffer_name.endswith(("e_score_correction_bias", "layer_scalar")):
+            torch.nn.init.uniform_(buffer, 0.6, 0.9)
     shutil.rmtree(name, ignore_errors=True)
     model.to(dtype).save_pretrained(name, max_shard_size=shard)
     transformers.PreTrainedTokenizerFast(
@@ -223,6 +230,91 @@ def make_hybrids() -> None:
     make_shared("qwen3-next", torch.bfloat16, 32, 40, model_type="qwen3_next", **settings)
 
 
+def make_gemma4() -> None:
+    ropes = {
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    }
+    common: Settings = sizes(32, 40, 2, 2, 32, 272) | {"model_type": "gemma4_text", "rope_parameters": ropes}
+    common |= {"sliding_window": 21, "final_logit_softcapping": 5.0, "eos_token_id": 2}
+    experts = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 3, "moe_intermediate_size": 24}
+    large = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    layers = ["sliding_attention", "full_attention"]
+    make("gemma4-moe", byte_level(), torch.bfloat16, "1GB", **common, **large, **experts, layer_types=layers)
+
+    small = {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 272, "num_key_value_heads": 1}
+    small |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    wrapper = {"model_type": "gemma4", "eos_token_id": 2}
+    make("gemma4-e", byte_level(), torch.bfloat16, "1GB", **common | small, wrapper=wrapper, layer_types=layers * 2)
+
+
+def make_nemotron() -> None:
+    mamba = {"n_groups": 2, "mamba_num_heads": 4, "ssm_state_size": 32, "mamba_head_dim": 16, "chunk_size": 16}
+    experts = {"n_routed_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+    common: Settings = mamba | experts | {"model_type": "nemotron_h", "moe_shared_expert_intermediate_size": 56}
+    make_shared("nemotron-h", torch.bfloat16, 32, 40, **common, hybrid_override_pattern="ME*-ME")
+    make_shared("nemotron-latent", torch.bfloat16, 32, 40, **common, hybrid_override_pattern="*EM", moe_latent_size=16)
+
+
+def make_floats() -> dict[str, Tensors]:
+    """The families that are published in small floats, and each other tool's way to store those."""
+    by_block = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    matrices = r"(_proj|_mqa|\.w\d)\.weight$"
+    gpt_oss: Settings = {"model_type": "gpt_oss", "num_local_experts": 5, "num_experts_per_tok": 3}
+    gpt_oss |= {"sliding_window": 21, "rope_parameters": YARN_ROPE | {"truncate": False}}
+    make_shared("gpt-oss", torch.bfloat16, 32, 40, **gpt_oss)
+
+    minimax: Settings = {"model_type": "minimax_m2", "num_local_experts": 5, "num_experts_per_tok": 3}
+    minimax |= {"head_dim": 64, "num_attention_heads": 4, "bos_token_id": 1}
+    minimax["rope_parameters"] = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+    deepseek: Settings = {"model_type": "deepseek_v3", "num_attention_heads": 2, "num_key_value_heads": 2}
+    deepseek |= {"q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 128, "head_dim": 64}
+    deepseek |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+    deepseek |= {"moe_intermediate_size": 32, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
+    deepseek["rope_parameters"] = YARN_ROPE | {"mscale": 1.0, "mscale_all_dim": 1.0}
+
+    def group(target: str, **weights: Any) -> Settings:
+        return {"targets": [target], "weights": {"type": "float"} | weights}
+
+    groups = {"group_0": group("Linear", num_bits=8, strategy="channel")}
+    groups["group_1"] = group("re:.*mlp", num_bits=4, strategy="tensor_group", group_size=16)
+    compressed: Settings = {"quant_method": "compressed-tensors", "format": "mixed-precision", "config_groups": groups}
+    compressed["ignore"] = ["lm_head", "model.layers.1.mlp.down_proj"]
+    algorithms = {"lm_head": "W4A16_NVFP4", "model.layers.1.mlp.experts": "FP8"}
+    algorithms |= {"model.layers.0.mlp.experts": "NVFP4", "model.layers.0.self_attn.o_proj": "FP8"}
+    mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {k: {"quant_algo": v} for k, v in algorithms.items()}}
+    qwen3: Settings = {"model_type": "qwen3_moe", "moe_intermediate_size": 32, "num_experts": 4}
+    qwen3["num_experts_per_tok"] = 3
+
+    dequantized = {}
+    packers: dict[str, floats.Packer]
+    for name, family, hidden, intermediate, packers, settings in [
+        ("gpt-oss-mxfp4", gpt_oss, 32, 160, {"_proj$": floats.mxfp4_experts}, {"quant_method": "mxfp4"}),
+        ("minimax-m2-fp8", minimax, 160, 32, {matrices: floats.fp8_by_block}, by_block),
+        ("deepseek-v3-fp8", deepseek, 32, 160, {matrices: floats.fp8_by_block}, by_block),
+        (
+            "compressed-floats",
+            {"model_type": "llama"},
+            32,
+            96,
+            {"(0.mlp.down|gate|up)_proj": floats.nvfp4_compressed, "attn.*_proj": floats.fp8_by_channel},
+            compressed,
+        ),
+        (
+            "modelopt-mixed",
+            qwen3,
+            96,
+            32,
+            {"lm_head|0.mlp.experts": floats.nvfp4, "1.mlp.experts|0.self_attn.o_proj": floats.fp8_by_tensor},
+            mixed,
+        ),
+    ]:
+        if is_wanted(name):
+            make_shared(name, torch.bfloat16, hidden, intermediate, **family)
+            dequantized[name] = floats.quantize_floats(Path(name), packers, settings)
+    return dequantized
+
+
 def stack_experts(name: str) -> None:
     """As Qwen publishes them in 16 bits, which is how transformers holds them."""
     if is_wanted(name):
@@ -284,7 +376,9 @@ def main() -> None:
     make_gemma()
     make_phi_and_vl()
     make_hybrids()
-    dequantized = make_quantized()
+    make_gemma4()
+    make_nemotron()
+    dequantized = make_quantized() | make_floats()
 
     for checkpoint in sorted(path for path in Path().iterdir() if path.is_dir() and is_wanted(path.name)):
         record(checkpoint.name, CASES, checkpoint.with_suffix(".json"), dequantized.get(checkpoint.name))

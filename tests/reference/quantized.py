@@ -18,6 +18,11 @@ PLAIN_ORDER = list(range(8))
 QUANTIZED = ("_proj.weight", "w1.weight", "w2.weight", "w3.weight")
 
 
+def model_class(config: transformers.PretrainedConfig) -> Any:
+    has_vision = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+
+
 def pack(levels: torch.Tensor, order: list[int]) -> torch.Tensor:
     eights = levels.long().reshape(len(levels), -1, 8)[:, :, order]
     return (eights << torch.arange(0, 32, 4)).sum(-1).int()
@@ -88,10 +93,10 @@ def dequantize_awq(folder: Path) -> Tensors:
 def model_with(folder: Path, weights: Tensors) -> transformers.PreTrainedModel:
     """The model of the config in `folder`, with plain `weights` in float32."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    del config.quantization_config
+    vars(config).pop("quantization_config", None)
     # By way of a file, since transformers renames and stacks experts as it loads them.
     with tempfile.TemporaryDirectory() as plain:
         save_file({name: it.contiguous() for name, it in weights.items()}, Path(plain, "model.safetensors"))
         config.save_pretrained(plain)
         transformers.GenerationConfig.from_pretrained(folder).save_pretrained(plain)
-        return transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
+        return model_class(config).from_pretrained(plain, dtype=torch.float32)

@@ -16,14 +16,9 @@ from typing import Any
 
 import torch
 import transformers
-from quantized import Tensors, dequantize_awq, model_with
+from quantized import Tensors, dequantize_awq, model_class, model_with
 
 Case = dict[str, Any]
-
-
-def model_class(config: transformers.PretrainedConfig) -> Any:
-    has_vision = hasattr(config, "vision_config")
-    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
 
 
 def rounded(values: torch.Tensor) -> list[float]:

@@ -49,8 +49,24 @@ pub const QWEN3_5: &str = "qwen3_5";
 pub const QWEN3_5_MOE: &str = "qwen3_5-moe";
 /// A tiny Qwen3-Next, whose projections are in the order of their key heads.
 pub const QWEN3_NEXT: &str = "qwen3-next";
-/// Each family, and each scheme of 4 bits.
-pub const FAMILIES: [&str; 19] = [
+/// A tiny gpt-oss, with its experts in MXFP4.
+pub const GPT_OSS_MXFP4: &str = "gpt-oss-mxfp4";
+/// A tiny Gemma 4 with experts beside its MLP, and keys that are also its values.
+pub const GEMMA4_MOE: &str = "gemma4-moe";
+/// A tiny Gemma 4 with per-layer inputs, whose last two layers cache nothing.
+pub const GEMMA4_E: &str = "gemma4-e";
+/// A tiny Nemotron-H with a layer of each kind.
+pub const NEMOTRON_H: &str = "nemotron-h";
+/// A tiny Nemotron-H whose experts are narrower than its residual stream.
+pub const NEMOTRON_LATENT: &str = "nemotron-latent";
+/// A tiny MiniMax-M2 in blocks of FP8.
+pub const MINIMAX_FP8: &str = "minimax-m2-fp8";
+/// A tiny DeepSeek-V3 in blocks of FP8.
+pub const DEEPSEEK_FP8: &str = "deepseek-v3-fp8";
+/// A tiny Qwen3 from modelopt. Its head and one layer's experts are in NVFP4, and the other's in FP8.
+pub const MODELOPT: &str = "modelopt-mixed";
+/// Each family, and each format.
+pub const FAMILIES: [&str; 29] = [
     MISTRAL,
     QWEN2,
     QWEN3,
@@ -70,6 +86,16 @@ pub const FAMILIES: [&str; 19] = [
     QWEN3_5,
     QWEN3_5_MOE,
     QWEN3_NEXT,
+    "gpt-oss",
+    GPT_OSS_MXFP4,
+    GEMMA4_MOE,
+    GEMMA4_E,
+    NEMOTRON_H,
+    NEMOTRON_LATENT,
+    MINIMAX_FP8,
+    DEEPSEEK_FP8,
+    "compressed-floats",
+    MODELOPT,
 ];
 /// A folder with only the config of Llama-3-8B.
 pub const LLAMA_8B: &str = "tests/models/llama-3-8b-instruct";

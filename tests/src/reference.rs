@@ -90,7 +90,8 @@ fn compare(server: &Server, cases: &[Case], tolerance: Tolerance, generates: boo
     assert!(mean <= tolerance.mean && worst <= tolerance.worst);
 }
 
-/// Asserts that an answer from the prefix cache, with drafts and across a kill, scores as its tokens do in a plain prefill.
+/// Asserts that an answer from the prefix cache, with drafts, after pre-emption and across a kill, scores as its tokens
+/// do in a plain prefill. The server must have a cache of 512 tokens.
 pub fn assert_consistent_however_it_is_computed(server: &Server, tolerance: Tolerance) {
     const PROMPT: usize = 100;
     server.allow_faults();
@@ -105,6 +106,21 @@ pub fn assert_consistent_however_it_is_computed(server: &Server, tolerance: Tole
     assert_eq!(once["usage"]["prompt_tokens_details"]["cached_tokens"], if has_state { 80 } else { 96 });
     assert_eq!(metric(server, "draft_tokens_accepted_total") == 0, has_state);
 
+    // Both fit at first, and together they outgrow the cache.
+    let preempted = thread::scope(|scope| {
+        signal(server.worker(), Signal::STOP);
+        let clients = [1, 2].map(|first| {
+            let changes =
+                json!({"prompt": ([&[first][..], &prompt, &prompt, &prompt[..9]].concat()), "max_tokens": 60});
+            let request = merged(request.clone(), &changes);
+            scope.spawn(move || vec![server.answer(COMPLETIONS, &request)])
+        });
+        server.await_report("both wait", |report| report["requests"]["waiting"] == 2);
+        signal(server.worker(), Signal::CONT);
+        clients.map(|client| client.join().unwrap())
+    });
+    assert!(metric(server, "preemptions_total") > 0);
+
     // So small a model can be done before the signal arrives.
     let killed = (1..=10).find_map(|restarts| {
         let (worker, mut stream) = (server.worker(), server.stream(COMPLETIONS, &request));
@@ -114,16 +130,14 @@ pub fn assert_consistent_however_it_is_computed(server: &Server, tolerance: Tole
         server.await_report("it serves again", |report| report["restarts"] == restarts && report["state"] == "Serving");
         (metric(server, "resumes_total") > 0).then_some(chunks)
     });
-    for chunks in [vec![once], killed.expect("no kill fell within the answer")] {
+    for chunks in [vec![once], killed.expect("no kill fell within the answer")].into_iter().chain(preempted) {
         let column = |path: &str| -> Vec<Value> {
             chunks.iter().filter_map(|chunk| chunk["choices"][0].pointer(path)?.as_array()).flatten().cloned().collect()
         };
-        let (tokens, logprobs) = (
-            [json!(prompt).as_array().unwrap().clone(), column("/token_ids")].concat(),
-            column("/logprobs/token_logprobs"),
-        );
+        let (prompt, logprobs) = (column("/prompt_token_ids"), column("/logprobs/token_logprobs"));
+        let tokens = [&prompt[..], &column("/token_ids")].concat();
         let scored = server.complete(&json!({"prompt": tokens, "echo": true, "logprobs": 0, "max_tokens": 0}));
-        let wanted = &scored["logprobs"]["token_logprobs"].as_array().unwrap()[PROMPT..];
+        let wanted = &scored["logprobs"]["token_logprobs"].as_array().unwrap()[prompt.len()..];
         let errors: Vec<f64> = logprobs
             .iter()
             .zip(wanted)

@@ -7,13 +7,22 @@ use plimsoll_protocol::{Failure, Reason, TokenId};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::files::{CONFIG, GENERATION_CONFIG, invalid, read_json, unsupported};
+use crate::files::{CONFIG, GENERATION_CONFIG, QUANT_CONFIG, invalid, read_json, unsupported};
 use crate::shards::other_format;
 
 /// The model that the config in `folder` describes.
 pub fn read_model(folder: &Path) -> Result<Model, Failure> {
     let path = &folder.join(CONFIG);
-    let json: Value = read_json(path)?.ok_or_else(|| no_config(folder))?;
+    let mut json: Value = read_json(path)?.ok_or_else(|| no_config(folder))?;
+    // modelopt has a file of its own, and config.json need say nothing.
+    let beside = read_json::<Value>(&folder.join(QUANT_CONFIG))?;
+    if let (Some(Value::Object(mut settings)), Some(config)) =
+        (beside.map(|it| it["quantization"].clone()), json.as_object_mut())
+        && !settings.get("quant_algo").is_none_or(Value::is_null)
+    {
+        settings.insert("quant_method".into(), "modelopt".into());
+        config.insert("quantization_config".into(), settings.into());
+    }
     Model::from_config(&json).map_err(|error| match error {
         ConfigError::Invalid(problem) => invalid(path, problem),
         ConfigError::Unsupported(problem) => unsupported(path, problem),

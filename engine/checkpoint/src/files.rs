@@ -13,6 +13,7 @@ use plimsoll_protocol::{Failure, Reason};
 use serde::de::DeserializeOwned;
 
 pub const CONFIG: &str = "config.json";
+pub const QUANT_CONFIG: &str = "hf_quant_config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -87,10 +88,17 @@ pub fn read_blocks(file: &File, path: &Path, span: Range<u64>, add: &mut impl Fn
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Failure> {
     let Some(text) = read_text(path)? else { return Ok(None) };
     // By way of a value, so that a repeated key means its last value, as it does to Python.
-    let mut value: serde_json::Value =
-        serde_json::from_str(&text).map_err(|error| invalid(path, format!("it is not valid JSON: {error}")))?;
+    let mut value: serde_json::Value = serde_json::from_str(&text)
+        .or_else(|_| serde_json::from_str(&without_infinities(&text)))
+        .map_err(|error| invalid(path, format!("it is not valid JSON: {error}")))?;
     make_integers(&mut value);
     serde_path_to_error::deserialize(value).map(Some).map_err(|error| invalid(path, error))
+}
+
+/// Python writes `Infinity` and `NaN`, which JSON does not have. They become null.
+fn without_infinities(text: &str) -> std::borrow::Cow<'_, str> {
+    let words = regex::Regex::new(r#"("(?:[^"\\]|\\.)*")|-?Infinity|NaN"#).expect("it is well formed");
+    words.replace_all(text, |found: &regex::Captures| found.get(1).map_or("null", |string| string.as_str()).to_owned())
 }
 
 /// A script that has multiplied a size by a factor writes `131072.0`, which is `131072` to Python.

@@ -21,7 +21,7 @@ pub fn fingerprint(folder: &Path) -> Result<String, Failure> {
     };
     // Sorted, since stored fingerprints depend on the order.
     let texts = [CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOOL_TEMPLATE];
-    for name in BTreeSet::from(texts) {
+    for name in BTreeSet::from_iter(texts.into_iter().chain([QUANT_CONFIG])) {
         let path = folder.join(name);
         if let Some(length) = path.metadata().ok().map(|file| file.len()) {
             add(name.as_bytes());

@@ -5,6 +5,7 @@
 mod config;
 pub mod files;
 pub mod fingerprint;
+mod floats;
 mod locate;
 mod noise;
 mod shards;

@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
-use plimsoll_model::{Dtype, Model, Program, Projection, Role, StoredQuantization, TensorSpec};
+use plimsoll_model::{Dtype, Model, Program, Projection, Role, StoredQuantization, TensorSpec, WeightFormat};
+use plimsoll_packed::float::Float;
 use plimsoll_packed::{Scheme, Tile, Window};
 use plimsoll_protocol::Failure;
 use safetensors::Dtype::{BF16, F16, F32, I32};
 
 use crate::files::unsupported;
+use crate::floats::Floats;
 use crate::shards::{Extent, Shards};
 use crate::tensors::{Source, Tensor};
 
@@ -26,37 +28,50 @@ pub(crate) fn tensor(
 ) -> Result<Tensor, Failure> {
     let (tensor, folder) = (Tensor::whole(spec, program, program.dtype), shards.folder());
     check_form(shards, &tensor).map_err(|problem| unsupported(folder, problem))?;
-    match quantization.filter(|_| tensor.group.is_some()) {
-        Some(quantization) => packed(shards, folder, quantization, tensor),
-        None => plain(shards, program, &spec.dimensions, tensor),
+    match (tensor.format, quantization) {
+        (WeightFormat::Int4 { .. }, Some(quantization)) => packed(shards, folder, quantization, tensor),
+        (WeightFormat::Float(float), _) => {
+            Ok(Tensor { source: Source::Floats(Floats::find(shards, &tensor.name, float, spec.whole)?), ..tensor })
+        }
+        _ => plain(shards, program, &spec.dimensions, tensor),
     }
 }
 
 /// A tensor that is quantised where a plain one is expected, or the other way round, is not a missing one.
-fn check_form(shards: &Shards, tensor: &Tensor) -> Result<(), String> {
-    let Some(module) = tensor.name.strip_suffix(".weight") else { return Ok(()) };
-    let is_packed = ["qweight", "weight_packed"].iter().any(|quants| shards.has(&format!("{module}.{quants}")));
-    let problem = match (shards.has(&tensor.name), is_packed, tensor.group) {
-        (true, false, Some(_)) => "is not quantised: a layer that is left out is not supported",
-        (false, true, None) if tensor.place.param.role.is_quantizable() => {
-            "is quantised, but config.json has no quantization_config: add one, with quant_method and the settings \
-             in quantize_config.json or quant_config.json"
+fn check_form(shards: &Shards, tensor @ Tensor { name, format, .. }: &Tensor) -> Result<(), String> {
+    let (module, role) = (name.strip_suffix(".weight").unwrap_or(name), tensor.place.param.kind.role);
+    let has_integers = shards.has(&format!("{module}.qweight")) || shards.has(&format!("{name}_shape"));
+    let is_large = role.is_quantizable() || matches!(role, Role::Embedding | Role::Matrix(Projection::Head));
+    let problem = match (has_integers || Floats::are_in(shards, name), format.is_quantized()) {
+        (false, true) if shards.has(name) => "is not quantised, but quantization_config does not leave it out",
+        (true, false) if is_large => {
+            "is quantised, but config.json has no quantization_config that says so: add one, with quant_method and the \
+             settings in quantize_config.json or quant_config.json"
         }
-        (false, true, None) => "is quantised, which is supported only for the layers' matrices",
+        (true, false) if has_integers => "is in 4-bit integers, which is supported only for the large matrices",
         _ => return Ok(()),
     };
     Err(format!("{module} {problem}"))
 }
 
 fn plain(shards: &Shards, program: &Program, dimensions: &[usize], tensor: Tensor) -> Result<Tensor, Failure> {
+    let width = tensor.transposed.map_or(tensor.width, |[run, _]| run);
+    // A small matrix that is kept in 16 bits is decoded, whatever floats it is in.
+    if Floats::are_in(shards, &tensor.name) {
+        let find = |float| Floats::find(shards, &tensor.name, float, [tensor.rows * tensor.width / width, width]);
+        let floats = [Float::Nvfp4, Float::Mxfp4, Float::Fp8Block].into_iter().find_map(|float| find(float).ok());
+        let source = Source::Floats(floats.map_or_else(|| find(Float::Fp8), Ok)?);
+        return Ok(Tensor { dtype: Dtype::F32, source, ..tensor });
+    }
     let mut found = shards.find(&tensor.name, dimensions, FLOATS)?;
     // A tied pair is saved under either name.
-    if found.is_none() && [tensor.place.param.role, program.output_layer.head.weights.role] == [Role::Embedding; 2] {
+    if found.is_none()
+        && [tensor.place.param, program.output_layer.head.weights].map(|it| it.kind.role) == [Role::Embedding; 2]
+    {
         found = shards.find(HEAD, dimensions, FLOATS)?;
     }
-    let mut extent = found.map_or_else(|| shards.require(&tensor.name, dimensions, FLOATS), Ok)?;
-    extent.width = tensor.width;
-    Ok(Tensor { dtype: float(&extent), source: Source::Plain(extent), ..tensor })
+    let extent = found.map_or_else(|| shards.require(&tensor.name, dimensions, FLOATS), Ok)?;
+    Ok(Tensor { dtype: extent.float(), source: Source::Plain(extent.with_width(width)), ..tensor })
 }
 
 fn packed(shards: &Shards, folder: &Path, quantization: StoredQuantization, tensor: Tensor) -> Result<Tensor, Failure> {
@@ -79,18 +94,10 @@ fn packed(shards: &Shards, folder: &Path, quantization: StoredQuantization, tens
         }
     }
     Ok(Tensor {
-        dtype: float(&scales),
+        dtype: scales.float(),
         source: Source::Packed { scheme, stored_group, quants, scales, zeros },
         ..tensor
     })
-}
-
-fn float(extent: &Extent) -> Dtype {
-    match extent.dtype {
-        BF16 => Dtype::Bf16,
-        F16 => Dtype::F16,
-        _ => Dtype::F32,
-    }
 }
 
 /// Whether the files have a head and an embedding table, and they are not the same.
@@ -113,6 +120,7 @@ pub(crate) fn has_own_head(shards: &Shards, model: &Model) -> Result<bool, Failu
 /// `model` with its experts stacked, if that is how the files have them.
 pub(crate) fn with_stacked_experts(shards: &Shards, model: &Model) -> Option<Model> {
     let stacked = model.clone().with_stacked_experts();
-    let first = stacked.program().tensors().find(|it| it.place.param.role == Role::Matrix(Projection::ExpertDown))?;
-    shards.has(&first.name).then_some(stacked)
+    let first =
+        stacked.program().tensors().find(|it| it.place.param.kind.role == Role::Matrix(Projection::ExpertDown))?;
+    (shards.has(&first.name) || Floats::are_in(shards, &first.name)).then_some(stacked)
 }

@@ -34,11 +34,27 @@ pub(crate) struct Shards {
 pub(crate) struct Extent {
     pub dtype: Dtype,
     pub width: usize,
+    /// How many it has in all.
+    pub values: usize,
     shard: usize,
     offset: u64,
 }
 
 impl Extent {
+    /// The same bytes, as rows of another `width`.
+    pub(crate) fn with_width(self, width: usize) -> Self {
+        Self { width, ..self }
+    }
+
+    /// Its format, which must be a float of 16 bits or 32.
+    pub(crate) fn float(&self) -> plimsoll_model::Dtype {
+        match self.dtype {
+            Dtype::BF16 => plimsoll_model::Dtype::Bf16,
+            Dtype::F16 => plimsoll_model::Dtype::F16,
+            _ => plimsoll_model::Dtype::F32,
+        }
+    }
+
     /// The bytes of `window`.
     pub(crate) fn size(&self, [rows, columns]: &Window) -> usize {
         rows.len() * columns.len() * self.dtype.bitsize() / 8
@@ -62,6 +78,10 @@ impl Shards {
         self.entry(name).is_some()
     }
 
+    pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.entry(name).map(|(_, _, info)| &info.shape[..])
+    }
+
     fn entry(&self, name: &str) -> Option<(usize, &Shard, &TensorInfo)> {
         let names = plimsoll_model::spellings(name);
         let mut places = self.shards.iter().enumerate().flat_map(|shard| names.iter().map(move |name| (shard, name)));
@@ -79,8 +99,8 @@ impl Shards {
             let allowed: Vec<String> = dtypes.iter().map(Dtype::to_string).collect();
             return Err(unsupported(path, format!("{name} is {}, but must be {}", info.dtype, allowed.join(" or "))));
         }
-        let (width, offset) = (dimensions[dimensions.len() - 1], data_start + info.data_offsets.0 as u64);
-        Ok(Some(Extent { dtype: info.dtype, width, shard, offset }))
+        let (width, offset) = (dimensions.last().copied().unwrap_or(1), data_start + info.data_offsets.0 as u64);
+        Ok(Some(Extent { dtype: info.dtype, width, values: dimensions.iter().product(), shard, offset }))
     }
 
     /// The same, for a tensor that must be there.
@@ -102,6 +122,11 @@ impl Shards {
             }
         }
         Ok(())
+    }
+
+    pub(crate) fn read_all<T: bytemuck::Pod>(&self, extent: &Extent, window: &Window) -> Result<Vec<T>, Failure> {
+        let mut values = vec![T::zeroed(); extent.size(window) / size_of::<T>()];
+        self.read(extent, window, bytemuck::cast_slice_mut(&mut values)).map(|()| values)
     }
 
     /// Fills `buffer` with `window` of a tensor, and reads nothing else.

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use plimsoll_model::{Bytes, Dtype, Place, Program, TensorSpec};
-use plimsoll_packed::{PANEL, QUANTS, Scheme, Tile};
+use plimsoll_model::{Bytes, Dtype, ParamSpec, Place, Program, TensorSpec, WeightFormat};
+use plimsoll_packed::{PANEL, Scheme, Tile};
 
+use crate::floats::Floats;
 use crate::shards::Extent;
 
 /// The weights in a tile. With their scales and zeros they fit the staging buffer, whether as stored or as packed.
@@ -23,10 +24,15 @@ pub struct Tensor {
     pub rows: usize,
     /// Values in one row.
     pub width: usize,
-    /// How it is stored. If it is in 4 bits, this is the format of its scales.
+    /// What its rows are read in. If it is in 4-bit integers, this is the format of its scales.
     pub dtype: Dtype,
-    /// If it is in 4 bits, the inputs that share a header in memory. It is then read by its [`Self::tiles`].
-    pub group: Option<usize>,
+    /// Its form in memory. If that is quantised, it is read by its [`Self::tiles`].
+    pub format: WeightFormat,
+    /// The inputs of its place, which may be more than its own.
+    pub pitch: usize,
+    /// If it is stored transposed, the sizes of each matrix of the stack that it is. Long reads are then much faster.
+    pub transposed: Option<[usize; 2]>,
+    pub(crate) step: usize,
     /// Where it starts in the whole tensor.
     pub(crate) origin: (usize, usize),
     pub(crate) source: Source,
@@ -38,20 +44,24 @@ pub(crate) enum Source {
     Noise,
     Plain(Extent),
     Packed { scheme: Scheme, stored_group: usize, quants: Extent, scales: Extent, zeros: Option<Extent> },
+    Floats(Floats),
 }
 
 impl Tensor {
     /// All of the tensor that `spec` takes a part of, in `dtype` and with no file yet.
     pub(crate) fn whole(spec: &TensorSpec, program: &Program, dtype: Dtype) -> Self {
-        let TensorSpec { whole: [rows, width], place, affine, .. } = *spec;
-        let group = program.int4_group.filter(|_| place.param.role.is_quantizable());
+        let TensorSpec { whole: [rows, width], place, affine, step, .. } = *spec;
+        let &ParamSpec { format, width: pitch, .. } = program.spec(place.param.kind);
         Self {
             name: spec.name.clone(),
             place,
             rows,
             width,
             dtype,
-            group,
+            format,
+            pitch,
+            transposed: spec.transposed.filter(|_| !format.is_quantized()).map(|run| [run, width]),
+            step,
             origin: (0, 0),
             source: Source::Noise,
             affine,
@@ -61,30 +71,44 @@ impl Tensor {
     /// Its size on disk.
     pub fn size(&self) -> Bytes {
         let whole = Tile { outputs: 0..self.rows, inputs: 0..self.width };
-        match (self.source, self.group) {
+        match (self.source, self.format) {
             (Source::Packed { scheme, stored_group, quants, scales, zeros }, _) => {
                 let parts = [Some(quants), Some(scales), zeros].into_iter().zip(scheme.windows(&whole, stored_group));
                 parts.filter_map(|(extent, window)| Some(Bytes(extent?.size(&window) as u64))).sum()
             }
-            (_, Some(_)) => Bytes(size_of::<u32>() as u64) * (self.rows * self.width / QUANTS),
-            (_, None) => self.dtype.size() * self.rows * self.width,
+            (_, WeightFormat::Dense) => self.dtype.size() * self.rows * self.width,
+            (_, format) => Bytes(size_of::<u32>() as u64) * self.rows * format.words(self.width),
         }
     }
 
-    /// Some of its rows and columns, with the same place. In 4 bits, they must be whole panels and whole groups.
+    /// Some of its rows and columns, with the same place. If it is quantised, they must be whole panels and groups.
     pub fn part(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
-        let is_whole = |range: &Range<usize>, unit| range.start.is_multiple_of(unit) && range.end.is_multiple_of(unit);
         assert!(rows.end <= self.rows && columns.end <= self.width, "{} has no such part", self.name);
-        assert!(self.group.is_none_or(|group| is_whole(&rows, PANEL) && is_whole(&columns, group)));
-        let origin = (self.origin.0 + rows.start, self.origin.1 + columns.start);
+        let origin = (self.origin.0 + rows.start * self.step, self.origin.1 + columns.start);
         Self { rows: rows.len(), width: columns.len(), origin, ..self.clone() }
     }
 
-    /// The pieces in which to read a tensor that is in 4 bits.
+    /// The rows of the whole tensor from the first of its own `rows` to the last.
+    pub(crate) fn span(&self, rows: &Range<usize>) -> Range<usize> {
+        self.origin.0 + rows.start * self.step..self.origin.0 + (rows.end - 1) * self.step + 1
+    }
+
+    /// Which vectors of a panel some of its `inputs` take. Small floats have their scales at the end, so they take all.
+    pub fn vectors(&self, inputs: &Range<usize>) -> Range<usize> {
+        match self.format {
+            WeightFormat::Float(float) => 0..float.vectors(self.pitch),
+            format => format.words(inputs.start)..format.words(inputs.end),
+        }
+    }
+
+    /// The pieces in which to read a tensor that is quantised.
     pub fn tiles(&self) -> impl Iterator<Item = Tile> + use<> {
-        let (outputs, inputs) = match self.source {
+        let (outputs, inputs) = match (self.source, self.format) {
             // Its rows on disk are inputs.
-            Source::Packed { scheme: Scheme::Awq | Scheme::Gptq { .. }, .. } => (TILE_SIDE, TILE_WEIGHTS / TILE_SIDE),
+            (Source::Packed { scheme: Scheme::Awq | Scheme::Gptq { .. }, .. }, _) => {
+                (TILE_SIDE, TILE_WEIGHTS / TILE_SIDE)
+            }
+            (_, WeightFormat::Float(_)) => (TILE_WEIGHTS / 2 / self.pitch / PANEL * PANEL, self.width),
             _ => {
                 let inputs = self.width.clamp(1, TILE_WEIGHTS / PANEL);
                 (TILE_WEIGHTS / inputs / PANEL * PANEL, inputs)

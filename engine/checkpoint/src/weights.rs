@@ -4,12 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use half::{bf16, f16};
-use plimsoll_model::{Bytes, Dtype, Model, Program, StoredQuantization, TensorSpec};
-use plimsoll_packed::{Stored, Tile, Vector, Window};
+use plimsoll_model::{Bytes, Dtype, Model, Program, Projection, Role, StoredQuantization, TensorSpec, WeightFormat};
+use plimsoll_packed::float::StoredRow;
+use plimsoll_packed::{PANEL, Stored, Tile, Vector, Window};
 use plimsoll_protocol::Failure;
 
 use crate::noise::Noise;
-use crate::shards::{Extent, Shards};
+use crate::shards::Shards;
 use crate::tensors::{Source, Tensor};
 use crate::{locate, read_model};
 
@@ -56,7 +57,8 @@ impl Weights {
                 Store::Files(shards, quantization) => locate::tensor(shards, program, *quantization, &spec)?,
                 Store::Noise(_, dtype) => Tensor::whole(&spec, program, *dtype),
             };
-            Ok(whole.part(spec.rows, spec.columns))
+            let origin = (spec.rows.start, spec.columns.start);
+            Ok(Tensor { rows: spec.rows.len(), width: spec.columns.len(), origin, ..whole })
         };
         Ok(Self { tensors: program.tensors().map(find).collect::<Result<_, Failure>>()?, store })
     }
@@ -66,6 +68,11 @@ impl Weights {
         &self.tensors
     }
 
+    /// If they are random, each kind's matrices from its second on are alike, so that a GPU can copy them itself.
+    pub fn are_random(&self) -> bool {
+        matches!(*self.store, Store::Noise(..))
+    }
+
     /// Their size on disk.
     pub fn size(&self) -> Bytes {
         self.tensors.iter().map(Tensor::size).sum()
@@ -73,19 +80,53 @@ impl Weights {
 
     /// The 16-bit format to keep the matrices in: their own, or else f16, which rounds the least.
     pub fn matrix_dtype(&self) -> Dtype {
-        let mut matrices =
-            self.tensors.iter().filter(|tensor| !tensor.place.param.role.is_vector() && tensor.group.is_none());
-        if matrices.all(|tensor| tensor.dtype == Dtype::Bf16) { Dtype::Bf16 } else { Dtype::F16 }
+        // Some checkpoints keep only their routers in 32 bits.
+        let counts = |tensor: &&Tensor| {
+            let role = tensor.place.param.kind.role;
+            let is_plain = !tensor.format.is_quantized() && !matches!(tensor.source, Source::Floats(_));
+            is_plain && !role.is_vector() && role != Role::Matrix(Projection::Router)
+        };
+        if self.tensors.iter().filter(counts).all(|tensor| tensor.dtype == Dtype::Bf16) {
+            Dtype::Bf16
+        } else {
+            Dtype::F16
+        }
     }
 
-    /// Fills `buffer` with whole rows of `tensor`, from `row` on. It must not be in 4 bits.
+    /// Fills `buffer` with whole rows of `tensor`, from `row` on. It must not be quantised in memory.
     pub fn read(&self, tensor: &Tensor, row: usize, buffer: &mut [u8]) -> Result<(), Failure> {
-        let ((first_row, column), row_size) = (tensor.origin, tensor.dtype.size() * tensor.width);
-        let rows = buffer.len() / row_size.as_usize().max(1);
-        let window = [first_row + row..first_row + row + rows, column..column + tensor.width];
+        let (size, step, width) = (tensor.dtype.size().as_usize(), tensor.step, tensor.width);
+        let (rows, columns) =
+            (tensor.span(&(row..row + buffer.len() / size / width)), tensor.origin.1..tensor.origin.1 + width);
+        // With the values from one row of the tensor to the next, and from one column to the next.
+        let (window, pitches) = match tensor.transposed.filter(|_| !self.are_random()) {
+            None if step == 1 => return self.read_stored(tensor, &[rows, columns], buffer),
+            None => ([rows, columns], [step * width, 1]),
+            Some([run, whole]) => {
+                let (skipped, first) = (rows.start / run * whole, rows.start % run);
+                ([skipped + columns.start..skipped + columns.end, first..first + rows.len()], [step, rows.len()])
+            }
+        };
+        let mut stored = vec![0; window[0].len() * window[1].len() * size];
+        self.read_stored(tensor, &window, &mut stored)?;
+        for (index, value) in buffer.chunks_exact_mut(size).enumerate() {
+            value.copy_from_slice(&stored[(index / width * pitches[0] + index % width * pitches[1]) * size..][..size]);
+        }
+        Ok(())
+    }
+
+    fn read_stored(
+        &self,
+        tensor: &Tensor,
+        window @ [rows, columns]: &Window,
+        buffer: &mut [u8],
+    ) -> Result<(), Failure> {
         match (&*self.store, &tensor.source) {
-            (Store::Files(shards, _), Source::Plain(extent)) => shards.read(extent, &window, buffer)?,
-            (Store::Noise(noise, _), _) => noise.fill(tensor, &window, buffer),
+            (Store::Files(shards, _), Source::Plain(extent)) => shards.read(extent, window, buffer)?,
+            (Store::Files(shards, _), Source::Floats(floats)) => {
+                buffer.copy_from_slice(bytemuck::cast_slice(&floats.decode(shards, rows.clone(), columns)?));
+            }
+            (Store::Noise(noise, _), _) => noise.fill(tensor, window, buffer),
             _ => unreachable!("{} is read by its tiles", tensor.name),
         }
         Ok(())
@@ -102,38 +143,50 @@ impl Weights {
     /// Packs one of the tiles of `tensor` into `panels`, `stride` vectors apart.
     /// What it reads takes less memory than [`plimsoll_plan::STAGING`], and is freed again.
     pub fn read_tile(&self, tensor: &Tensor, tile: &Tile, panels: &mut [Vector], stride: usize) -> Result<(), Failure> {
-        let ((row, column), Tile { outputs, inputs }) = (tensor.origin, tile);
-        let tile = &Tile {
-            outputs: row + outputs.start..row + outputs.end,
-            inputs: column + inputs.start..column + inputs.end,
-        };
-        match (&*self.store, tensor.source, tensor.group) {
-            (Store::Files(shards, _), Source::Packed { scheme, stored_group, quants, scales, zeros }, Some(group)) => {
+        let (column, Tile { outputs, inputs }) = (tensor.origin.1, tile);
+        let tile = &Tile { outputs: tensor.span(outputs), inputs: column + inputs.start..column + inputs.end };
+        match (&*self.store, tensor.source, tensor.format) {
+            (
+                Store::Files(shards, _),
+                Source::Packed { scheme, stored_group, quants, scales, zeros },
+                WeightFormat::Int4 { group },
+            ) => {
                 let windows = scheme.windows(tile, stored_group);
                 let (quants, scales) =
-                    (&read(shards, &quants, &windows[0])?, &read::<u8>(shards, &scales, &windows[1])?);
+                    (&shards.read_all(&quants, &windows[0])?, &shards.read_all(&scales, &windows[1])?);
                 let scales = &widen(tensor.dtype, scales);
-                let zeros = &zeros.map(|zeros| read(shards, &zeros, &windows[2])).transpose()?.unwrap_or_default();
+                let zeros = &zeros.map(|zeros| shards.read_all(&zeros, &windows[2])).transpose()?.unwrap_or_default();
                 Stored { scheme, tile, group: stored_group, quants, scales, zeros }.pack(group, panels, stride);
             }
-            (Store::Noise(noise, _), _, Some(group)) => noise.fill_panels(tensor, tile, group, panels, stride),
+            (Store::Noise(noise, _), _, WeightFormat::Int4 { group }) => {
+                noise.fill_panels(tensor, tile, group, panels, stride)
+            }
+            (store, source, WeightFormat::Float(float)) => {
+                panels[..outputs.len() / PANEL * stride].fill([0; PANEL]);
+                let mut done = 0;
+                let pack = |row: StoredRow| {
+                    row.pack(&mut panels[done / PANEL * stride..], tensor.pitch, done % PANEL);
+                    done += 1;
+                };
+                match (store, source) {
+                    (Store::Files(shards, _), Source::Floats(it)) => {
+                        it.read(shards, (tile.outputs.clone(), tensor.step), &tile.inputs, pack)?
+                    }
+                    (Store::Noise(noise, _), _) => noise.rows_of(tensor, tile, float).for_each(pack),
+                    _ => unreachable!("{} has been found in its format", tensor.name),
+                }
+            }
             _ => unreachable!("{} is read by its rows", tensor.name),
         }
         Ok(())
     }
 }
 
-fn read<T: bytemuck::Pod>(shards: &Shards, extent: &Extent, window: &Window) -> Result<Vec<T>, Failure> {
-    let mut values = vec![T::zeroed(); extent.size(window) / size_of::<T>()];
-    shards.read(extent, window, bytemuck::cast_slice_mut(&mut values))?;
-    Ok(values)
-}
-
-fn widen(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
+pub(crate) fn widen(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
     match dtype {
         Dtype::Bf16 => bytes.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect(),
         Dtype::F16 => bytes.as_chunks().0.iter().map(|&value| f16::from_le_bytes(value).to_f32()).collect(),
         Dtype::F32 => bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect(),
-        Dtype::Fp8 => unreachable!("no checkpoint in fp8 is opened"),
+        Dtype::Fp8 => unreachable!("rows in fp8 are decoded"),
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use plimsoll_checkpoint::{Tensor, Weights, eos_tokens, read_model};
 use plimsoll_model::{Attend, Model};
-use plimsoll_packed::{PANEL, vectors, weight};
+use plimsoll_packed::PANEL;
 use plimsoll_plan::{Dtype, Tokens};
 use serde_json::{Value, json};
 
@@ -30,7 +30,7 @@ fn read(model_type: &str, more: Value) -> Model {
 
 #[test]
 fn each_family_has_its_own_defaults() {
-    let heads = ["llama", "mistral", "qwen2", "qwen3"].map(|name| read(name, json!({})).program().cache.heads);
+    let heads = ["llama", "mistral", "qwen2", "qwen3"].map(|name| read(name, json!({})).program().cache.heads[0]);
     assert_eq!(heads.map(|shape| (shape.kv_heads, shape.head_dim)), [(32, 64), (8, 64), (32, 64), (32, 128)]);
     assert_eq!(read("mistral", json!({"head_dim": null, "torch_dtype": "float16"})).dtype, Dtype::F16);
     assert_eq!(read("qwen2", json!({"dtype": "bfloat16", "torch_dtype": "float16"})).dtype, Dtype::Bf16);
@@ -117,33 +117,38 @@ fn the_group_in_memory_divides_the_stored_one_and_every_width() {
 
 /// The bits of each value, with a row for each output.
 fn contents(weights: &Weights, tensor: &Tensor) -> Vec<Vec<[u8; 4]>> {
-    let Some(group) = tensor.group else {
+    if !tensor.format.is_quantized() {
         let size = tensor.dtype.size().as_usize();
         let mut bytes = vec![0; tensor.rows * tensor.width * size];
         weights.read(tensor, 0, &mut bytes).unwrap();
         let value = |bytes: &[u8]| std::array::from_fn(|index| bytes[index % size]);
         return bytes.chunks(tensor.width * size).map(|row| row.chunks(size).map(value).collect()).collect();
-    };
-    let stride = vectors(tensor.width, group);
+    }
+    let stride = tensor.format.words(tensor.pitch);
     let mut panels = vec![[0; PANEL]; tensor.rows / PANEL * stride];
     for tile in tensor.tiles() {
-        let start = tile.outputs.start / PANEL * stride + vectors(tile.inputs.start, group);
+        let start = tile.outputs.start / PANEL * stride + tensor.vectors(&tile.inputs).start;
         weights.read_tile(tensor, &tile, &mut panels[start..], stride).unwrap();
     }
-    let value = |row: usize, input| weight(&panels[row / PANEL * stride..], group, row % PANEL, input).to_le_bytes();
+    let value = |row: usize, input| {
+        tensor.format.weight(&panels[row / PANEL * stride..], tensor.pitch, row % PANEL, input).to_le_bytes()
+    };
     (0..tensor.rows).map(|row| (0..tensor.width).map(|input| value(row, input)).collect()).collect()
 }
 
 #[test]
 fn a_part_of_a_tensor_has_the_values_of_the_whole_there() {
-    for name in ["qwen2-yarn", "awq", "gptq", "compressed-by-group", "compressed-by-channel"] {
+    let floats =
+        ["gpt-oss", "gpt-oss-mxfp4", "minimax-m2-fp8", "deepseek-v3-fp8", "compressed-floats", "modelopt-mixed"];
+    for name in ["qwen2-yarn", "awq", "gptq", "compressed-by-group", "compressed-by-channel"].into_iter().chain(floats)
+    {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(name);
         let (config, stored) = plimsoll_checkpoint::open(&folder).unwrap();
         for weights in [stored, Weights::random(&config)] {
             for tensor in weights.tensors() {
                 let last_half = |all: usize, unit: usize| all / unit / 2 * unit..all;
-                let rows = last_half(tensor.rows, tensor.group.map_or(1, |_| PANEL));
-                let columns = last_half(tensor.width, tensor.group.unwrap_or(1));
+                let rows = last_half(tensor.rows, if tensor.format.is_quantized() { PANEL } else { 1 });
+                let columns = last_half(tensor.width, tensor.format.cut_unit());
                 let whole = contents(&weights, tensor);
                 let expected: Vec<_> = whole[rows.clone()].iter().map(|row| &row[columns.clone()]).collect();
                 assert!(contents(&weights, &tensor.part(rows, columns)) == expected, "{name}: {}", tensor.name);

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use plimsoll_checkpoint::Weights;
 use plimsoll_model::Shard;
-use plimsoll_packed::{PANEL, Vector, vectors};
+use plimsoll_packed::{PANEL, Vector};
 
 fn bytes_read_by_this_thread() -> usize {
     let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
@@ -17,11 +17,11 @@ fn bytes_read_by_this_thread() -> usize {
 fn bytes_to_load(weights: &Weights) -> usize {
     let before = bytes_read_by_this_thread();
     for tensor in weights.tensors() {
-        let Some(group) = tensor.group else {
+        if !tensor.format.is_quantized() {
             weights.read(tensor, 0, &mut vec![0; tensor.size().as_usize()]).unwrap();
             continue;
-        };
-        let stride = vectors(tensor.width, group);
+        }
+        let stride = tensor.format.words(tensor.pitch);
         let mut panels = vec![Vector::default(); tensor.rows / PANEL * stride];
         tensor.tiles().for_each(|tile| weights.read_tile(tensor, &tile, &mut panels, stride).unwrap());
     }

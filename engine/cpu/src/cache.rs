@@ -63,8 +63,10 @@ impl<S: Simd, E: Element> Cache for Stored<S, E> {
         qkv.for_rows(pool, step.tokens.len(), |row, qkv| {
             prepare(row, qkv);
             let (chunk, position) = step.locate(row);
-            // SAFETY: a block that is being filled belongs to one sequence, so no two rows of a step share a slot.
-            unsafe { pages.write(step.slot(chunk, attend.group, position), qkv) };
+            if attend.caches {
+                // SAFETY: a block that is being filled belongs to one sequence, so no two rows of a step share a slot.
+                unsafe { pages.write(step.slot(chunk, attend.group, position), qkv) };
+            }
         });
     }
 

@@ -10,7 +10,6 @@
 
 mod arena;
 mod cache;
-mod delta;
 mod element;
 mod experts;
 mod fp8;
@@ -20,6 +19,8 @@ mod matrix;
 mod model;
 mod parameters;
 mod pool;
+mod recur;
+mod rows;
 mod simd;
 mod speed;
 

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use plimsoll_checkpoint::{Tensor, Weights};
 use plimsoll_model::{Param, Place};
-use plimsoll_packed::{PANEL, int8, vectors};
+use plimsoll_packed::{PANEL, int8};
 use plimsoll_plan::{Bytes, Dtype, STAGING};
 use plimsoll_protocol::{Failure, Progress, Reason};
 
@@ -22,12 +22,12 @@ impl Parameters {
         let mut progress = Progress { done_bytes: Bytes(0), total_bytes: weights.size() };
         for tensor in weights.tensors() {
             match tensor.dtype {
-                _ if tensor.place.param.role.is_vector() => self.read_vector(weights, tensor)?,
-                _ if tensor.group.is_some() => self.read_tiles(weights, tensor)?,
+                _ if tensor.place.param.kind.role.is_vector() => self.read_vector(weights, tensor)?,
+                _ if tensor.format.is_quantized() => self.read_tiles(weights, tensor)?,
                 Dtype::Bf16 => self.read::<bf16>(weights, tensor, bytemuck::cast_slice_mut(&mut staging))?,
                 Dtype::F16 => self.read::<f16>(weights, tensor, bytemuck::cast_slice_mut(&mut staging))?,
                 Dtype::F32 => self.read::<f32>(weights, tensor, &mut staging)?,
-                Dtype::Fp8 => unreachable!("no checkpoint in fp8 is opened"),
+                Dtype::Fp8 => unreachable!("rows in fp8 are decoded"),
             }
             progress.done_bytes = progress.done_bytes + tensor.size();
             on_progress(progress);
@@ -36,25 +36,26 @@ impl Parameters {
     }
 
     fn read_vector(&mut self, weights: &Weights, tensor: &Tensor) -> Result<(), Failure> {
-        let Place { param: Param { role, copy }, first_row } = tensor.place;
-        let (values, region) = (weights.read_vector(tensor)?, self.vectors_mut(role));
+        let Place { param: Param { kind, copy }, first_row } = tensor.place;
+        let (values, region) = (weights.read_vector(tensor)?, self.vectors_mut(kind));
         let start = first_row * region.width();
         region[copy][start..][..values.len()].copy_from_slice(&values);
         Ok(())
     }
 
     fn read_tiles(&mut self, weights: &Weights, tensor: &Tensor) -> Result<(), Failure> {
-        let Place { param: Param { role, copy }, first_row } = tensor.place;
-        let Matrices::Packed(region, group) = self.matrices_mut(role) else { unreachable!() };
+        let Place { param: Param { kind, copy }, first_row } = tensor.place;
+        let (Matrices::Int4(region, _) | Matrices::Float(region, ..)) = self.matrices_mut(kind) else { unreachable!() };
         let (stride, panels) = (region.width(), region[copy].as_chunks_mut().0);
         tensor.tiles().try_for_each(|tile| {
-            let start = (first_row + tile.outputs.start) / PANEL * stride + vectors(tile.inputs.start, *group);
+            let start = (first_row + tile.outputs.start) / PANEL * stride + tensor.vectors(&tile.inputs).start;
             weights.read_tile(tensor, &tile, &mut panels[start..], stride)
         })
     }
 
     fn read<T: Element>(&mut self, weights: &Weights, tensor: &Tensor, staging: &mut [T]) -> Result<(), Failure> {
-        let rows_at_once = (READ_AT_ONCE.as_usize() / size_of::<T>()).div_ceil(tensor.width);
+        let at_once = if tensor.transposed.is_some() { STAGING.as_usize() / 4 } else { READ_AT_ONCE.as_usize() };
+        let rows_at_once = (at_once / size_of::<T>()).div_ceil(tensor.width);
         for first in (0..tensor.rows).step_by(rows_at_once) {
             let rows = &mut staging[..rows_at_once.min(tensor.rows - first) * tensor.width];
             weights.read(tensor, first, bytemuck::cast_slice_mut(rows))?;
@@ -66,8 +67,8 @@ impl Parameters {
     }
 
     fn store<T: Element>(&mut self, tensor: &Tensor, output: usize, row: &[T]) -> Result<(), Failure> {
-        let Param { role, copy } = tensor.place.param;
-        match self.matrices_mut(role) {
+        let Param { kind, copy } = tensor.place.param;
+        match self.matrices_mut(kind) {
             Matrices::Bf16(region) => store_plain(&mut region[copy], tensor, output, row),
             Matrices::F16(region) => store_plain(&mut region[copy], tensor, output, row),
             Matrices::Int16(region) => {
@@ -80,7 +81,7 @@ impl Parameters {
                 int8::set_output(&mut panels[output / PANEL * stride..][..stride], output % PANEL, row, T::to_f32);
                 Ok(())
             }
-            Matrices::Packed(..) => unreachable!("they are read in tiles"),
+            Matrices::Int4(..) | Matrices::Float(..) => unreachable!("they are read in tiles"),
         }
     }
 }

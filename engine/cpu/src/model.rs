@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use plimsoll_model::{Attend, CacheGroup, Epilogue, Gate, Linear, Normalize, Op, Param, Program, Value};
+use plimsoll_model::{
+    Attend, CacheGroup, Columns, Epilogue, Gate, Latent, Linear, MAX_HEAD_DIM, Normalize, Op, Operand, Param, Program,
+    Role, Value,
+};
 use plimsoll_plan::{BufferKind, padded};
 use plimsoll_protocol::{Failure, Reason, TokenId};
 use plimsoll_scheduler::{Backend, SampleOutput, Step};
@@ -31,7 +34,7 @@ pub(crate) struct Machine<S> {
     pub values: Values,
     pub experts: Option<ExpertScratch>,
     /// The scales of the norm that `Normed` stands for.
-    pub norm: Param,
+    pub norm: Option<Param>,
     pub states: Option<Region<f32>>,
     /// By group.
     caches: [Option<Box<dyn Cache>>; 2],
@@ -40,13 +43,30 @@ pub(crate) struct Machine<S> {
     sampler: Region<f32>,
 }
 
-pub(crate) struct Values(Vec<(Value, Region<f32>)>);
+pub(crate) struct Values(Vec<(Operand, Region<f32>)>);
 
 impl Values {
-    pub(crate) fn get<const N: usize>(&mut self, values: [Value; N]) -> [&mut Region<f32>; N] {
-        let places =
-            values.map(|value| self.0.iter().position(|(held, _)| *held == value).expect("the program has it"));
+    fn place(&self, operand: Operand) -> usize {
+        self.0.iter().position(|(held, _)| *held == operand).expect("the program has it")
+    }
+
+    pub(crate) fn get<const N: usize>(&mut self, operands: [impl Into<Operand>; N]) -> [&mut Region<f32>; N] {
+        let places = operands.map(|operand| self.place(operand.into()));
         self.0.get_disjoint_mut(places).expect("an operation's values differ").map(|(_, region)| region)
+    }
+
+    /// One to write, and what gives any other to read, with its width. That gives `None` for the one itself.
+    pub(crate) fn split<'a>(
+        &'a mut self,
+        operand: Operand,
+    ) -> (&'a mut Region<f32>, impl Fn(Operand) -> Option<(&'a [f32], usize)>) {
+        let place = self.place(operand);
+        let (before, rest) = self.0.split_at_mut(place);
+        let ((_, own), after) = rest.split_first_mut().expect("it is there");
+        let others = before.iter().chain(&*after);
+        (own, move |other| {
+            others.clone().find(|(held, _)| *held == other).map(|(_, region)| (&region[0], region.width()))
+        })
     }
 }
 
@@ -54,28 +74,34 @@ impl<S: Simd> Backend for CpuBackend<S> {
     fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
         let (Self { program, machine }, mut rows) = (self, step.tokens.len());
         // Once the last mixer has cached what it keeps, only the rows that are sampled matter.
-        let last_mixer = program.ops().filter(|op| matches!(op, Op::Attend(_) | Op::Delta(_))).last();
+        let last_mixer = program.ops().rfind(|op| matches!(op, Op::Attend(_) | Op::Recur(_)));
         for op in program.ops() {
             let is_last = last_mixer.is_some_and(|last| std::ptr::eq(last, op));
             match op {
                 Op::Embed { scale, norm } => machine.embed(program, step, *scale, *norm),
+                Op::EmbedLayers { scale } => {
+                    let [inputs] = machine.values.get([Value::LayerInputs]);
+                    machine.parameters.embed(&mut machine.pool, Role::LayerEmbedding, &step.tokens, *scale, inputs);
+                }
                 Op::Normalize(normalize) => machine.normalize(program, normalize, rows),
+                Op::GroupNorm(norm) => machine.group_norm(norm, rows),
                 Op::Linear(linear) => machine.multiply(program, linear, 0..rows),
+                Op::ProjectHeads(project) => machine.project_heads(project, rows),
                 Op::Attend(attend) => {
                     machine.cache_keys(program, attend, step);
-                    if is_last && step.sample_requests.is_empty() {
-                        return Ok(());
+                    if !(is_last && step.sample_requests.is_empty()) {
+                        machine.attend(attend, step);
                     }
-                    machine.attend(program, attend, step);
                 }
-                Op::GateOutput => machine.gate_output(rows),
-                Op::Delta(delta) => machine.run_delta(program, delta, step),
+                Op::Gate(gating) => machine.gate(program, gating, rows),
+                Op::Recur(recur) => machine.recur(program, recur, step),
                 Op::Experts(experts) => machine.run_experts(program, experts, rows),
                 Op::AllReduce(_) => unreachable!("the CPU runs a whole model"),
             }
             if is_last {
-                let mixed = if let Op::Delta(_) = op { Value::DeltaOut } else { Value::Attended };
-                for region in machine.values.get([Value::Residual, mixed]) {
+                let is_live =
+                    |value| matches!(value, Value::Residual | Value::Attended | Value::LinearOut | Value::LayerInputs);
+                for (_, region) in machine.values.0.iter_mut().filter(|(operand, _)| is_live(operand.value)) {
                     region.keep_rows(step.sample_requests.iter().map(|sample_request| sample_request.row));
                 }
                 rows = step.sample_requests.len();
@@ -107,15 +133,14 @@ impl<S: Simd> CpuBackend<S> {
         let mut parameters = Parameters::take::<S>(&mut arena, loader.layout, &program, loader.weights.matrix_dtype());
         parameters.load(loader.weights, loader.on_progress)?;
         let mut caches = [None, None];
-        for (group, _) in program.cache.groups() {
-            caches[group as usize] =
-                Some(cache::take(simd, &mut arena, program.cache.heads, group, loader.layout.kv_dtype));
+        for (group, _, heads) in program.cache.groups() {
+            caches[group as usize] = Some(cache::take(simd, &mut arena, heads, group, loader.layout.kv_dtype));
         }
         let machine = Machine {
             simd,
             pool,
             parameters,
-            values: Values(program.values.iter().map(|spec| (spec.value, arena.take(spec.value))).collect()),
+            values: Values(program.values.iter().map(|spec| (spec.operand, arena.take(spec.operand))).collect()),
             experts: program.experts().next().map(|_| ExpertScratch::take(&mut arena)),
             norm: program.output_layer.normalize.norm,
             states: program.cache.state.map(|_| arena.take(BufferKind::States)),
@@ -135,12 +160,12 @@ impl<S: Simd> Machine<S> {
             self.cached_tokens[0][step.slot(chunk, CacheGroup::Paged, position)] = token;
         }
         let [residual] = self.values.get([Value::Residual]);
-        self.parameters.embed(&mut self.pool, &step.tokens, scale, residual);
+        self.parameters.embed(&mut self.pool, Role::Embedding, &step.tokens, scale, residual);
         let ropes = &program.ropes;
         self.rotation.for_rows(&mut self.pool, step.tokens.len() * ropes.len(), |index, rotation| {
             pointwise::rotation(&ropes[index % ropes.len()], step.locate(index / ropes.len()).1, rotation);
         });
-        self.norm = norm;
+        self.norm = Some(norm);
     }
 
     fn normalize(&mut self, program: &Program, &Normalize { update, norm }: &Normalize, rows: usize) {
@@ -148,47 +173,59 @@ impl<S: Simd> Machine<S> {
         let Some(update) = update else { return };
         let ([residual, projected], simd) = (self.values.get([Value::Residual, Value::Projected]), self.simd);
         let (projected, scales) = (&projected[0], update.norm.map(|norm| self.parameters.vector(norm)));
+        let [bias, stream_scale] = [update.bias, update.stream_scale].map(|it| self.parameters.optional(it));
         residual.for_rows(&mut self.pool, rows, |row, residual| {
             let projected = &projected[row * residual.len()..][..residual.len()];
             let norm = scales.map(|scales| (scales, program.hidden, program.norm_epsilon));
             pointwise::add_update(simd, projected, norm, update.scale, residual);
+            pointwise::add(bias, residual);
+            stream_scale.iter().for_each(|scale| residual.iter_mut().for_each(|value| *value *= scale));
         });
     }
 
     /// Biases, normalises and turns the heads, and caches the keys and values.
-    fn cache_keys(&mut self, program: &Program, attend: &Attend, step: &Step) {
-        let (heads, epsilon, ropes) = (program.cache.heads, program.norm_epsilon, program.ropes.len());
-        let ([qkv], rotation) = (self.values.get([Value::Qkv]), &self.rotation[0]);
-        let biases = attend.bias.map_or(&[][..], |bias| self.parameters.vector(bias));
+    fn cache_keys(&mut self, program: &Program, attend @ &Attend { heads, .. }: &Attend, step: &Step) {
+        let (epsilon, ropes, turning) =
+            (program.norm_epsilon, program.ropes.len(), 2 * program.ropes[attend.rope].frequencies.len());
+        let ((qkv, others), pitch, rotation) =
+            (self.values.split(attend.qkv), self.rotation.width(), &self.rotation[0]);
+        let biases = self.parameters.optional(attend.bias);
         let head_norms = attend.qk_norm.map(|norms| self.parameters.vector(norms).split_at(heads.head_dim));
+        let columns =
+            |it: Columns| others(it.operand).map(|(all, width)| move |row: usize| &all[row * width + it.first..]);
+        let latent = attend.latent.and_then(|latent| Some((latent, columns(latent.key)?, columns(latent.queries)?)));
         let cache = self.caches[attend.group as usize].as_mut().expect("the group has this layer");
         cache.write(&mut self.pool, attend, step, qkv, &|row, qkv| {
-            qkv.iter_mut().zip(biases).for_each(|(value, bias)| *value += bias);
-            let queries_and_keys = &mut qkv[..heads.query_width() + heads.kv_width()];
+            let rotation = &rotation[(row * ropes + attend.rope) * pitch..][..turning];
+            pointwise::add(biases, qkv);
+            let (queries, rest) = qkv[..heads.qkv_width()].split_at_mut(heads.query_width());
+            let (keys, values) = rest.split_at_mut(heads.kv_width());
+            if let Some((Latent { rank, query_pitch, .. }, key, ends)) = latent {
+                for (head, query) in queries.chunks_exact_mut(heads.head_dim).enumerate() {
+                    pointwise::rotate_neighbours(rotation, &ends(row)[head * query_pitch..], &mut query[rank..]);
+                }
+                keys[..rank].copy_from_slice(&key(row)[..rank]);
+                pointwise::rotate_neighbours(rotation, &key(row)[rank..], &mut keys[rank..]);
+                return values.copy_from_slice(keys);
+            }
             if let Some((of_queries, of_keys)) = head_norms {
-                let (queries, keys) = queries_and_keys.split_at_mut(heads.query_width());
                 pointwise::normalize_heads(of_queries, epsilon, queries);
                 pointwise::normalize_heads(of_keys, epsilon, keys);
             }
-            let rotation = &rotation[(row * ropes + attend.rope) * heads.head_dim..][..heads.head_dim];
-            pointwise::rotate(rotation, queries_and_keys);
+            if attend.normalizes_values {
+                pointwise::normalize_heads(&[1.0; MAX_HEAD_DIM][..heads.head_dim], epsilon, values);
+            }
+            [queries, keys].into_iter().for_each(|heads| pointwise::rotate(rotation, heads));
         });
     }
 
-    fn attend(&mut self, program: &Program, attend: &Attend, step: &Step) {
-        let ([qkv, attended], shape) = (self.values.get([Value::Qkv, Value::Attended]), program.cache.heads);
+    fn attend(&mut self, attend @ &Attend { heads: shape, group, .. }: &Attend, step: &Step) {
+        let ([qkv, attended], sinks) =
+            (self.values.get([attend.qkv, attend.attended]), self.parameters.optional(attend.sinks));
         let scale = (shape.head_dim as f32).sqrt().recip() * attend.query_scale;
-        let attention = Attention { shape, step, group: attend.group, window: attend.window.0, scale, qkv: &qkv[0] };
-        let cache = self.caches[attend.group as usize].as_ref().expect("the group has this layer");
+        let attention = Attention { shape, step, group, window: attend.window.0, scale, sinks, qkv: &qkv[0] };
+        let cache = self.caches[group as usize].as_ref().expect("the group has this layer");
         cache.attend(&mut self.pool, attend.copy, &attention, &mut attended[0]);
-    }
-
-    fn gate_output(&mut self, rows: usize) {
-        let ([logits, attended], simd) = (self.values.get([Value::OutputGate, Value::Attended]), self.simd);
-        let logits = &logits[0];
-        attended.for_rows(&mut self.pool, rows, |row, values| {
-            pointwise::gate_output(simd, &logits[row * values.len()..], values);
-        });
     }
 
     /// Takes some `rows` of the residual stream if its input is their norm, and puts the results first in the output.
@@ -199,13 +236,13 @@ impl<S: Simd> Machine<S> {
             let mode = if linear.epilogue == Epilogue::Accumulate { Output::Add } else { Output::Replace };
             parameters.multiply(simd, pool, input, (linear.weights, None), &mut output[0], mode);
         };
-        if linear.input == Value::Normed {
-            let [residual, normed, output] = self.values.get([Value::Residual, Value::Normed, linear.output]);
-            let normalize = normalizer(simd, program, &residual[0], parameters.vector(self.norm));
+        if linear.input.value == Value::Normed {
+            let [residual, normed, output] = self.values.get([Value::Residual.into(), linear.input, linear.output]);
+            let normalize = normalizer(simd, program, (&residual[0], residual.width()), parameters.optional(self.norm));
             multiply(normed, Some(&|row, normed| normalize(rows.start + row, normed)), output);
         } else {
             let ([input, output], gate) = (self.values.get([linear.input, linear.output]), gater(simd, program.gate));
-            multiply(input, (linear.input == Value::GateUp).then_some(&gate), output);
+            multiply(input, (linear.input.value == Value::GateUp).then_some(&gate), output);
         }
     }
 
@@ -221,6 +258,7 @@ impl<S: Simd> Machine<S> {
             let row = |width| index * width..(index + 1) * width;
             // SAFETY: each output has its own row of the tile and of the scratch.
             let (logits, scratch) = unsafe { (logits.part(row(padded(vocab))), scratch.part(row(2 * padded(vocab)))) };
+            program.output_layer.cap.inspect(|&cap| pointwise::cap(simd, cap, logits));
             let sample_request = &step.sample_requests[first + index];
             let (chunk, last) = step.locate(sample_request.row);
             let history = (0..=last).map(|position| cached_tokens[step.slot(chunk, CacheGroup::Paged, position)]);
@@ -230,20 +268,23 @@ impl<S: Simd> Machine<S> {
     }
 }
 
-/// What fills a row with the norm of one row of `residual`.
+/// What fills a row with the norm of one row of a matrix that has a `width`, or with no `scales` with that row itself.
 pub(crate) fn normalizer(
     simd: impl Simd,
     program: &Program,
-    residual: &[f32],
+    (all, width): (&[f32], usize),
     scales: &[f32],
 ) -> impl Fn(usize, &mut [f32]) + Sync {
-    move |row, normed| {
-        let input = &residual[row * normed.len()..][..normed.len()];
-        pointwise::rms_norm(simd, input, scales, program.hidden, program.norm_epsilon, normed);
+    move |row, normed| match &all[row * width..][..width] {
+        input if scales.is_empty() => normed[..width].copy_from_slice(input),
+        input => pointwise::rms_norm(simd, input, scales, program.hidden, program.norm_epsilon, normed),
     }
 }
 
 /// What applies the gate in a row.
 pub(crate) fn gater(simd: impl Simd, gate: Gate) -> impl Fn(usize, &mut [f32]) + Sync {
-    move |_, row| pointwise::gate(simd, gate, row)
+    move |_, row| {
+        let (gates, ups) = row.split_at_mut(row.len() / gate.inputs());
+        pointwise::gate(simd, gate, gates, ups);
+    }
 }

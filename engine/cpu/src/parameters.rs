@@ -2,8 +2,9 @@
 
 use bytemuck::{Pod, cast_slice};
 use half::{bf16, f16};
-use plimsoll_model::{Param, Program, Role};
-use plimsoll_plan::{Dtype, Layout, Processor, padded};
+use plimsoll_model::{Param, ParamKind, ParamSpec, Program, ProjectHeads, Role, WeightFormat};
+use plimsoll_packed::float::Float;
+use plimsoll_plan::{Dtype, Layout, Processor, format_of, padded};
 
 use crate::arena::{Arena, Prepare, Region};
 use crate::element::Element;
@@ -11,16 +12,16 @@ use crate::kernels::Output;
 use crate::kernels::int8::Int8;
 use crate::kernels::int16::Int16;
 use crate::kernels::integers::{Form, Integers};
-use crate::kernels::matmul::matmul;
-use crate::kernels::packed::Packed;
+use crate::kernels::matmul::{Multiplier, matmul};
+use crate::kernels::packed::{Floats, Int4, Packed, Quants};
 use crate::kernels::rounding::round_inputs;
-use crate::matrix::{Panels, Rows};
+use crate::matrix::{Panels, Rows, RowsMut};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
 pub(crate) struct Parameters {
-    vectors: Vec<(Role, Region<f32>)>,
-    matrices: Vec<(Role, Matrices)>,
+    vectors: Vec<(ParamKind, Region<f32>)>,
+    matrices: Vec<(ParamKind, Matrices)>,
 }
 
 /// A matrix of each layer, or one table, in panels.
@@ -30,7 +31,9 @@ pub(crate) enum Matrices {
     Int16(Region<i16>),
     Int8(Region<u32>),
     /// In 4 bits, with the inputs of a group.
-    Packed(Region<u32>, usize),
+    Int4(Region<u32>, usize),
+    /// With the inputs of the matrix.
+    Float(Region<u32>, Float, usize),
 }
 
 /// The first `width` values of the first `rows` rows of some activations.
@@ -46,48 +49,56 @@ impl Parameters {
     /// Takes their buffers from `arena`, still empty. Matrices that stay floats are kept in `format`.
     pub(crate) fn take<S: Simd>(arena: &mut Arena, layout: &Layout, program: &Program, format: Dtype) -> Self {
         // A router stays in floats, since a small error there chooses another expert.
-        let takes_quants = |role: Role| {
-            let is_multiplied = role.is_quantizable() || role == program.output_layer.head.weights.role;
-            S::PREFERS_INTEGERS && !layout.float_matmuls && is_multiplied && Int16::holds(layout.buffer(role).width)
+        let takes_quants = |kind: ParamKind| {
+            let is_multiplied = kind.role.is_quantizable() || kind == program.output_layer.head.weights.kind;
+            S::PREFERS_INTEGERS && !layout.float_matmuls && is_multiplied && Int16::holds(layout.buffer(kind).width)
         };
-        let (vectors, matrices): (Vec<_>, Vec<_>) =
-            program.params.iter().map(|it| it.role).partition(|it| it.is_vector());
-        let mut take = |role: Role| match program.int4_group.filter(|_| role.is_quantizable()) {
-            Some(group) => Matrices::Packed(arena.take(role), group),
-            None if layout.quantize.is_some_and(|it| it.applies_to(role, Processor::Cpu)) => {
-                Matrices::Int8(arena.take(role))
-            }
-            None if takes_quants(role) => Matrices::Int16(arena.take(role)),
-            None if format == Dtype::Bf16 => Matrices::Bf16(arena.take(role)),
-            None => Matrices::F16(arena.take(role)),
+        let (vectors, matrices): (Vec<&ParamSpec>, Vec<_>) =
+            program.params.iter().partition(|it| it.kind.role.is_vector());
+        let mut take = |spec @ &ParamSpec { kind, width, .. }: &ParamSpec| match format_of(
+            spec,
+            layout.quantize,
+            Processor::Cpu,
+        ) {
+            WeightFormat::Int4 { group } => Matrices::Int4(arena.take(kind), group),
+            WeightFormat::Float(float) => Matrices::Float(arena.take(kind), float, width),
+            WeightFormat::Int8 => Matrices::Int8(arena.take(kind)),
+            WeightFormat::Dense if takes_quants(kind) => Matrices::Int16(arena.take(kind)),
+            WeightFormat::Dense if format == Dtype::Bf16 => Matrices::Bf16(arena.take(kind)),
+            WeightFormat::Dense => Matrices::F16(arena.take(kind)),
         };
-        let matrices = matrices.into_iter().map(|role| (role, take(role))).collect();
-        Self { matrices, vectors: vectors.into_iter().map(|role| (role, arena.take(role))).collect() }
+        let matrices = matrices.into_iter().map(|spec| (spec.kind, take(spec))).collect();
+        Self { matrices, vectors: vectors.into_iter().map(|spec| (spec.kind, arena.take(spec.kind))).collect() }
     }
 
-    pub(crate) fn vector(&self, Param { role, copy }: Param) -> &[f32] {
-        &self.vectors[index(&self.vectors, role)].1[copy]
+    /// Empty for none.
+    pub(crate) fn optional(&self, param: Option<Param>) -> &[f32] {
+        param.map_or(&[], |param| self.vector(param))
     }
 
-    pub(crate) fn vectors_mut(&mut self, role: Role) -> &mut Region<f32> {
-        let index = index(&self.vectors, role);
+    pub(crate) fn vector(&self, Param { kind, copy }: Param) -> &[f32] {
+        &self.vectors[index(&self.vectors, kind)].1[copy]
+    }
+
+    pub(crate) fn vectors_mut(&mut self, kind: ParamKind) -> &mut Region<f32> {
+        let index = index(&self.vectors, kind);
         &mut self.vectors[index].1
     }
 
-    pub(crate) fn matrices_mut(&mut self, role: Role) -> &mut Matrices {
-        let index = index(&self.matrices, role);
+    pub(crate) fn matrices_mut(&mut self, kind: ParamKind) -> &mut Matrices {
+        let index = index(&self.matrices, kind);
         &mut self.matrices[index].1
     }
 
     /// Fills a row of `residual` with the embedding of each of `tokens`, times `scale`.
-    pub(crate) fn embed(&self, pool: &mut Pool, tokens: &[u32], scale: f32, residual: &mut Region<f32>) {
+    pub(crate) fn embed(&self, pool: &mut Pool, table: Role, tokens: &[u32], scale: f32, residual: &mut Region<f32>) {
         let (mut rows, all) = (Embedded { pool, tokens, scale, residual }, (0, None));
-        match &self.matrices[index(&self.matrices, Role::Embedding)].1 {
+        match &self.matrices[index(&self.matrices, table.into())].1 {
             Matrices::Bf16(table) => rows.plain(panels(table, all)),
             Matrices::F16(table) => rows.plain(panels(table, all)),
             Matrices::Int16(table) => rows.integers(integers::<Int16, _>(table, all)),
             Matrices::Int8(table) => rows.integers(integers::<Int8, _>(table, all)),
-            Matrices::Packed(..) => unreachable!("only the layers' matrices are in 4 bits"),
+            Matrices::Int4(..) | Matrices::Float(..) => unreachable!("no checkpoint's tables are quantised"),
         }
     }
 
@@ -97,30 +108,76 @@ impl Parameters {
         simd: impl Simd,
         pool: &mut Pool,
         input: Input,
-        (Param { role, copy }, expert): (Param, Expert),
+        (Param { kind, copy }, expert): (Param, Expert),
         output: &mut [f32],
         mode: Output,
     ) {
-        let (matrices, which) = (&self.matrices[index(&self.matrices, role)].1, (copy, expert));
+        let (matrices, which) = (&self.matrices[index(&self.matrices, kind)].1, (copy, expert));
         let input = match matrices {
             Matrices::Int16(_) => input.rounded::<Int16>(simd, pool),
             Matrices::Int8(_) => input.rounded::<Int8>(simd, pool),
-            Matrices::Bf16(_) | Matrices::F16(_) | Matrices::Packed(..) => input.plain(pool),
+            Matrices::Bf16(_) | Matrices::F16(_) | Matrices::Int4(..) | Matrices::Float(..) => input.plain(pool),
         };
         match matrices {
             Matrices::Bf16(all) => matmul(simd, pool, input, panels(all, which), output, mode),
             Matrices::F16(all) => matmul(simd, pool, input, panels(all, which), output, mode),
             Matrices::Int16(all) => matmul(simd, pool, input, integers::<Int16, _>(all, which), output, mode),
             Matrices::Int8(all) => matmul(simd, pool, input, integers::<Int8, _>(all, which), output, mode),
-            Matrices::Packed(all, group) => {
-                matmul(simd, pool, input, Packed::new(part(all, which), all.width(), *group), output, mode);
+            &Matrices::Int4(ref all, group) => matmul(simd, pool, input, packed(all, which, Int4(group)), output, mode),
+            &Matrices::Float(ref all, float, inputs) if float.bits() == 8 => {
+                matmul(simd, pool, input, packed(all, which, Floats::<8>(float, inputs)), output, mode);
             }
+            &Matrices::Float(ref all, float, inputs) => {
+                matmul(simd, pool, input, packed(all, which, Floats::<4>(float, inputs)), output, mode);
+            }
+        }
+    }
+
+    /// A task for each head.
+    pub(crate) fn multiply_heads(
+        &self,
+        simd: impl Simd,
+        pool: &mut Pool,
+        project: &ProjectHeads,
+        input: Rows,
+        output: &mut Region<f32>,
+    ) {
+        fn each_head<E: Element>(
+            simd: impl Simd,
+            pool: &mut Pool,
+            project: &ProjectHeads,
+            all: &[E],
+            input: Rows,
+            output: RowsMut,
+        ) {
+            let &ProjectHeads { heads, widths, pitches, .. } = project;
+            pool.run(heads, &|head| {
+                let [inputs, outputs] = [0, 1].map(|side| head * pitches[side]..head * pitches[side] + widths[side]);
+                let weights = Panels::new(&all[head * all.len() / heads..][..all.len() / heads], widths[0]);
+                // SAFETY: each head has columns of its own.
+                let sums = unsafe { output.alias(0..input.count, outputs) };
+                weights.multiply(
+                    simd,
+                    input.window(0..input.count, inputs),
+                    0,
+                    0..weights.panels(),
+                    sums,
+                    Output::Replace,
+                );
+            });
+        }
+        let (width, Param { kind, copy }) = (output.width(), project.weights);
+        let output = RowsMut::new(&mut output[0], width);
+        match &self.matrices[index(&self.matrices, kind)].1 {
+            Matrices::Bf16(all) => each_head(simd, pool, project, &all[copy], input, output),
+            Matrices::F16(all) => each_head(simd, pool, project, &all[copy], input, output),
+            _ => unreachable!("they are never quantised"),
         }
     }
 }
 
-fn index<T>(held: &[(Role, T)], role: Role) -> usize {
-    held.iter().position(|(own, _)| *own == role).expect("an operation names only its program's weights")
+fn index<T>(held: &[(ParamKind, T)], kind: ParamKind) -> usize {
+    held.iter().position(|(own, _)| *own == kind).expect("an operation names only its program's weights")
 }
 
 impl<'a> Input<'a> {
@@ -155,6 +212,10 @@ fn part<T: Pod>(all: &Region<T>, (copy, expert): (usize, Expert)) -> &[T] {
 
 fn integers<F: Form, T: Pod>(all: &Region<T>, which: (usize, Expert)) -> Integers<'_, F> {
     Integers::new(cast_slice(part(all, which)), all.width() * size_of::<T>() / size_of::<u32>())
+}
+
+fn packed<Q: Quants>(all: &Region<u32>, which: (usize, Expert), quants: Q) -> Packed<'_, Q> {
+    Packed::new(part(all, which), all.width(), quants)
 }
 
 fn panels<E: Element>(all: &Region<E>, which: (usize, Expert)) -> Panels<'_, E> {
@@ -208,7 +269,7 @@ mod tests {
         let layout = plimsoll_plan::plan(&model, &sizing, HostLimit::Unknown).unwrap().layout;
         let arena = &mut Arena::new(&layout, &mut Pool::new(1).unwrap()).unwrap();
         let all = Parameters::take::<S>(arena, &layout, &model.program(), Dtype::Bf16).matrices;
-        all.iter().filter(|(_, matrices)| matches!(matrices, Matrices::Int16(_))).map(|(kind, _)| *kind).collect()
+        all.iter().filter(|(_, matrices)| matches!(matrices, Matrices::Int16(_))).map(|(kind, _)| kind.role).collect()
     }
 
     #[test]

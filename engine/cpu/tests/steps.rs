@@ -126,7 +126,17 @@ fn steps_allocate_nothing_and_results_do_not_depend_on_the_batch_or_much_on_the_
         assert!(vectorised.windows(2).all(|pair| pair[0] == pair[1]), "{model:?}");
     }
     check(("mistral-window", Dtype::Fp8, None), Kernels::best());
-    for name in ["qwen3-moe", "gemma3-with-vision", "qwen3_5", "qwen3-next"] {
+    for name in [
+        "qwen3-moe",
+        "gemma3-with-vision",
+        "qwen3_5",
+        "qwen3-next",
+        "gpt-oss-mxfp4",
+        "gemma4-e",
+        "nemotron-latent",
+        "deepseek-v3-fp8",
+        "modelopt-mixed",
+    ] {
         check((name, Dtype::F16, None), Kernels::best());
     }
 }

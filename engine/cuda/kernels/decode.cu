@@ -8,46 +8,14 @@
 // Defined by the host: ACTIVATION, what cache.cuh needs, HEAD_DIM and GROUP.
 
 #include "dependent.cuh"
+#include "partials.cuh"
 #include "rope.cuh"
-#include "softmax.cuh"
 
 constexpr int WARPS = 4;
 // A group of more than 16 heads is taken in slices.
 constexpr int SLICES = (GROUP + 15) / 16, SLICE_HEADS = GROUP < 16 ? GROUP : 16;
 // One load by the warp covers 32 dimensions of 8 keys, or 64 dimensions of 4 values.
 constexpr int KEY_LOADS = (HEAD_DIM + 31) / 32, VALUE_LOADS = (PART_DIM + 63) / 64;
-
-// One head's attention to some of its keys, not yet divided by the sum of the weights.
-struct alignas(16) Partial {
-    float output[PART_DIM];
-    float most, sum;
-};
-
-// The same for four dimensions.
-struct Merged {
-    float4 output;
-    float most, sum;
-};
-
-DEVICE Merged merge(const Partial* partials, int count, int stride, int dim) {
-    Merged all = {{}, NO_SCORE, 0};
-#pragma unroll 8
-    for (int i = 0; i < count; ++i) {
-        const Partial& next = partials[i * stride];
-        const float4 a = all.output, b = *reinterpret_cast<const float4*>(next.output + dim);
-        const float most = fmaxf(all.most, next.most);
-        const float p = fast_exp2(all.most - most), q = fast_exp2(next.most - most);
-        const float4 output = {p * a.x + q * b.x, p * a.y + q * b.y, p * a.z + q * b.z, p * a.w + q * b.w};
-        all = {output, most, p * all.sum + q * next.sum};
-    }
-    return all;
-}
-
-DEVICE void finish(const Merged& all, u16* to) {
-    const float factor = CACHE_GAIN * fast_reciprocal(all.sum);
-    *reinterpret_cast<uint2*>(to) = {ACTIVATION::pack(all.output.x * factor, all.output.y * factor),
-                                     ACTIVATION::pack(all.output.z * factor, all.output.w * factor)};
-}
 
 // Past its `dims` it repeats the last vector, for which the queries are zero and the output is dropped.
 DEVICE void load_vector(Cached& to, const Slot* head, int dim, int dims) { to.load(head + min(dim, dims - VECTOR)); }
@@ -138,7 +106,7 @@ constexpr int QUERY_PITCH = (HEAD_DIM + 63) / 64 * 64 + 32;
 // the cache. Other blocks that need the same keys write the very same bits, so none waits for another.
 DEVICE void rotate_fresh(const Heads& all, const Decode& decode, const LayerCache& layer, const int* table,
                          const u16* qkv, int kv_head, int first_head, int heads, u16* queries) {
-    const int items = heads + 2 * decode.fresh;
+    const int items = heads + (all.caches ? 2 * decode.fresh : 0);
     for (int first = 0; first < items; first += WARPS * WARP / HEAD_LANES) {
         const int item = first + threadIdx.x / HEAD_LANES, back = max(item - heads, 0) / 2;
         const int head = item < heads ? first_head + item : all.heads + (item - heads) % 2 * all.kv_heads + kv_head;
@@ -157,7 +125,7 @@ DEVICE void rotate_fresh(const Heads& all, const Decode& decode, const LayerCach
 // The grid is the host's list of splits and their parts, by KV heads and their slices.
 template <bool ROTATES>
 DEVICE void attend(const Decode* decodes, const int* blocks, const LayerCache* cache, int group, const u16* qkv,
-                   const Heads& all_heads, int window, Partial* partials, u32* arrivals, u16* attended) {
+                   const Heads& all_heads, int window, Partial* partials, u32* arrivals, u16* attended, const float* sinks) {
     __shared__ Partial of_warp[WARPS][SLICE_HEADS];
     const Decode decode = decodes[blockIdx.x / PARTS];
     const LayerCache layer = *cache;
@@ -233,12 +201,13 @@ DEVICE void attend(const Decode* decodes, const int* blocks, const LayerCache* c
     constexpr int QUARTERS = PART_DIM / 4;
     const int row_heads = GROUP * kv_heads, first_part = decode.partials * PARTS + blockIdx.x % PARTS;
     u16* output = attended + (u64(decode.row) * row_heads + first_head) * HEAD_DIM + first_dim_of_part();
+    const auto sink_of = [&](int head) { return sinks ? sinks + first_head + head : nullptr; };
     Partial* of_split = partials + first_part * row_heads + first_head;
     for (int i = threadIdx.x; i < heads * QUARTERS; i += WARPS * WARP) {
         const int head = i / QUARTERS, dim = i % QUARTERS * 4;
         const Merged all = merge(&of_warp[0][head], WARPS, SLICE_HEADS, dim);
         if (splits == 1) {
-            finish(all, output + head * HEAD_DIM + dim);
+            finish(all, sink_of(head), output + head * HEAD_DIM + dim);
         } else {
             Partial& own = of_split[split * PARTS * row_heads + head];
             *reinterpret_cast<float4*>(own.output + dim) = all.output;
@@ -248,7 +217,7 @@ DEVICE void attend(const Decode* decodes, const int* blocks, const LayerCache* c
     if (splits == 1 || !arrives_last(arrivals + first_part * gridDim.y + blockIdx.y, splits)) return;
     for (int i = threadIdx.x; i < heads * QUARTERS; i += WARPS * WARP) {
         const int head = i / QUARTERS, dim = i % QUARTERS * 4;
-        finish(merge(of_split + head, splits, PARTS * row_heads, dim), output + head * HEAD_DIM + dim);
+        finish(merge(of_split + head, splits, PARTS * row_heads, dim), sink_of(head), output + head * HEAD_DIM + dim);
     }
 }
 
@@ -256,9 +225,11 @@ DEVICE void attend(const Decode* decodes, const int* blocks, const LayerCache* c
     KERNEL(WARPS * WARP)                                                                                               \
     NAME(const Decode* decodes, const int* blocks, const LayerCache* cache, int group, const u16* qkv,                 \
          const float* rotation, const float* biases, const float* head_norms, float epsilon, float query_scale,        \
-         int ropes, int heads, int kv_heads, int window, Partial* partials, u32* arrivals, u16* attended) {            \
-        const Heads all = {rotation, biases, head_norms, epsilon, query_scale, ropes, heads, kv_heads};                \
-        attend<ROTATES>(decodes, blocks, cache, group, qkv, all, window, partials, arrivals, attended);                \
+         int ropes, int heads, int kv_heads, int normalizes_values, int caches, int window, Partial* partials,         \
+         u32* arrivals, u16* attended, const float* sinks) {                                                           \
+        const Heads all = {rotation, biases, head_norms, epsilon,           query_scale,                               \
+                           ropes,    heads,  kv_heads,   normalizes_values, caches};                                   \
+        attend<ROTATES>(decodes, blocks, cache, group, qkv, all, window, partials, arrivals, attended, sinks);         \
     }
 ATTEND_DECODE(attend_decode, false)
 ATTEND_DECODE(attend_decode_rope, true)

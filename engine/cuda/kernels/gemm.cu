@@ -6,12 +6,20 @@
 // the card, the inputs are split too, and the last block of a tile to finish adds the splits up in a fixed order.
 //
 // A GROUPED one multiplies each tile of a list by its own expert's weights, so it reads no expert that has no rows.
+// With W8A8, its input is what w8a8.cuh has quantised.
 //
-// Defined by the host: NAME, GROUPED, WEIGHTS, TILE_ROWS, WARPS, STAGES, SHARED_BYTES, and what stage.cuh needs.
+// Defined by the host: NAME, GROUPED, W8A8, WEIGHTS, TILE_ROWS, WARPS, STAGES, SHARED_BYTES, and what stage.cuh needs.
 
 #include "dependent.cuh"
 #include "routes.cuh"
 #include "stage.cuh"
+
+#if W8A8
+#include "w8a8.cuh"
+using Activations = Fp8Rows<TILE_ROWS>;
+#else
+using Activations = Rows<TILE_ROWS>;
+#endif
 
 // What becomes of the sums. src/gemm/mod.rs has the same list.
 enum Epilogue { STORE, STORE_F32, ACCUMULATE, SWIGLU };
@@ -28,11 +36,12 @@ using Sums = float[FRAGMENTS][PANELS][4];
 
 struct Stage {
     Weights weights[WARPS][PANELS];
-    Rows<TILE_ROWS> activations;
+    Activations activations;
 };
 static_assert(STAGES * sizeof(Stage) == SHARED_BYTES, "the host sizes the stages as they are laid out here");
 
-DEVICE void multiply(const Stage& stage, u32 rows, Sums& sums) {
+#if !W8A8
+DEVICE void multiply(const Weights (&panels)[PANELS], const Activations& activations, u32 first_input, u32 rows, Sums& sums) {
     constexpr int SLABS = Weights::SPAN / SLAB;
 #pragma unroll
     for (int first_slab = 0; first_slab < DEPTH / SLAB; first_slab += SLABS) {
@@ -40,10 +49,10 @@ DEVICE void multiply(const Stage& stage, u32 rows, Sums& sums) {
         float2 scales[PANELS];
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
-            const Weights& weights = stage.weights[threadIdx.x / WARP][panel];
-            scales[panel] = weights.scales(first_slab);
+            const Weights& weights = panels[panel];
+            scales[panel] = weights.scales(first_input / SLAB, first_slab);
 #pragma unroll
-            for (int slab = 0; slab < SLABS; ++slab) weights.read(first_slab + slab, operands[panel][slab]);
+            for (int slab = 0; slab < SLABS; ++slab) weights.read(first_input / SLAB, first_slab + slab, operands[panel][slab]);
         }
 #pragma unroll
         for (int first = 0; first < FRAGMENTS; first += RUN) {
@@ -52,7 +61,7 @@ DEVICE void multiply(const Stage& stage, u32 rows, Sums& sums) {
 #pragma unroll
             for (int i = 0; i < SLABS * RUN; ++i) {
                 const int slab = i / RUN, fragment = i % RUN;
-                const uint4 values = stage.activations.read(8 * (first + fragment), first_slab + slab);
+                const uint4 values = activations.read(8 * (first + fragment), first_slab + slab);
 #pragma unroll
                 for (int panel = 0; panel < PANELS; ++panel) {
                     float(&sum)[4] = Weights::IS_SCALED ? unscaled[fragment][panel] : sums[first + fragment][panel];
@@ -68,6 +77,7 @@ DEVICE void multiply(const Stage& stage, u32 rows, Sums& sums) {
         }
     }
 }
+#endif
 
 // Visits the lane's sums in the first `rows`, each with its place in a split's partial sums.
 // Only a block that has the same tile reads those, so they are stored as they lie in the registers.
@@ -123,6 +133,8 @@ DEVICE void finish(Epilogue epilogue, Sums& sums, Output own, void* output) {
             const float2 before = static_cast<const float2*>(output)[place];
             even += before.x, odd += before.y;
         });
+    } else if (epilogue == SWIGLU && GATE_INPUTS == 1) {
+        own.each(sums, [](float& even, float& odd, u64) { even = gated(even, 0), odd = gated(odd, 0); });
     } else if (epilogue == SWIGLU) {
 #pragma unroll
         for (int i = 0; i < 4 * FRAGMENTS; ++i) sums[i / 4][0][i % 4] = gated(sums[i / 4][0][i % 4], sums[i / 4][1][i % 4]);
@@ -137,10 +149,11 @@ DEVICE void finish(Epilogue epilogue, Sums& sums, Output own, void* output) {
 
 // The grid is tiles of rows, by tiles of outputs, by splits. Blocks that read the same weights thus run together.
 // A grouped GEMM's rows are slots. With `routes` it gathers their inputs, which are then by the step's rows.
+// Only it has `biases`.
 KERNEL(THREADS)
 NAME(const void* weights, u32 inputs, u32 outputs, const u16* input, u32 input_pitch, u32 all_rows, void* output,
      u32 output_pitch, Epilogue epilogue, float4* partials, u32* arrivals, const ExpertTile* tiles,
-     const Route* routes) {
+     const Route* routes, const float2* biases) {
     extern __shared__ Stage stages[];
     const u32 warp = threadIdx.x / WARP, panels = outputs / PANEL, half = (panels + 1) / 2;
     const u32 first_panel = blockIdx.y * WARPS + warp;
@@ -188,11 +201,23 @@ NAME(const void* weights, u32 inputs, u32 outputs, const u16* input, u32 input_p
         finish_copies<STAGES - 2>();
         copy_weights(turn + STAGES - 1);
         copy_activations(turn + STAGES - 1);
-        if (has_outputs) multiply(stages[turn % STAGES], rows, sums);
+        const Stage& stage = stages[turn % STAGES];
+        if (has_outputs) multiply(stage.weights[warp], stage.activations, (first_turn + turn) * DEPTH, rows, sums);
     }
     let_next_kernel_start();
     const u32 own_rows = has_outputs ? rows : 0;
     if (gridDim.z > 1 && !add_splits(partials, arrivals, own_rows, sums)) return;
+#pragma unroll
+    for (int panel = 0; panel < PANELS && has_outputs; ++panel) {
+        const u32 index = own_panel + (has_partner ? panel * half : 0);
+        const float2 scales = Weights::channel_scales(weights, index, inputs);
+        const float2 added = GROUPED && biases ? biases[index * PANEL / 2 + threadIdx.x % WARP / QUAD] : float2{};
+#pragma unroll
+        for (int i = 0; i < 4 * FRAGMENTS; ++i) {
+            float& sum = sums[i / 4][panel][i % 4];
+            sum = i % 4 < 2 ? sum * scales.x + added.x : sum * scales.y + added.y;
+        }
+    }
     const u64 start = (u64(first_row) * output_pitch + first_panel * PANEL) / 2;
     finish(epilogue, sums, {start, own_rows, 1u + has_partner, output_pitch / 2, half * PANEL / 2}, output);
 }

@@ -30,15 +30,28 @@ DEVICE float fast_reciprocal(float x) {
 
 DEVICE float sigmoid(float logit) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * logit)); }
 
-// silu(gate) * up, or if the host defines GELU, gelu(gate) * up. In its tanh form, that is a sigmoid too.
+// The host defines one of these for any gate but SwiGLU. engine/model/src/ffn.rs says what each is.
+#ifdef RELU2
+constexpr int GATE_INPUTS = 1;
+
+DEVICE float gated(float gate, float) { return gate * fmaxf(gate, 0); }
+#else
+constexpr int GATE_INPUTS = 2;
+
 DEVICE float gated(float gate, float up) {
-#ifdef GELU
+#if defined(GELU)
+    // In its tanh form, that is a sigmoid too.
     const float logit = gate * (1.59576912f + 0.07135482f * gate * gate);
+#elif defined(CLAMPED)
+    // Comparisons, unlike fminf, let NaN through.
+    gate = gate > 7 ? 7 : gate, up = (up > 7 ? 7 : up < -7 ? -7 : up) + 1;
+    const float logit = 1.702f * gate;
 #else
     const float logit = gate;
 #endif
     return gate * sigmoid(logit) * up;
 }
+#endif
 
 // A format packs two values into a word, the first in the low half. `mma` adds a 16 x 16 by 16 x 8 product to `sum`.
 // Lane 4g + t of the warp holds
@@ -48,6 +61,7 @@ DEVICE float gated(float gate, float up) {
 struct F16 {
     // Pairs of 1, and of the number whose last bit is worth 1.
     static constexpr u32 ONES = 0x3c003c00, WHOLE = 0x64006400;
+    static constexpr int FRACTION = 10, BIAS = 15;
 
     static DEVICE u32 fma(u32 a, u32 b, u32 c) {
         u32 pair;
@@ -90,6 +104,7 @@ struct F16 {
 #if __CUDA_ARCH__ >= 800
 struct Bf16 {
     static constexpr u32 ONES = 0x3f803f80, WHOLE = 0x43004300;
+    static constexpr int FRACTION = 7, BIAS = 127;
 
     static DEVICE u32 fma(u32 a, u32 b, u32 c) {
         u32 pair;

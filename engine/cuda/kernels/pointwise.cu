@@ -1,15 +1,17 @@
 // The kernels between the GEMMs. blockIdx.x is the row, and rows are padded with zeros to whole vectors.
 //
-// Defined by the host: ACTIVATION, which is a format, what cache.cuh needs, and HEAD_DIM.
+// Defined by the host: ACTIVATION, which is a format, the gate, and ROTATION_DIM.
 
 #include "dependent.cuh"
-#include "rope.cuh"
+#include "reduce.cuh"
+#include "step.cuh"
 
 constexpr int MAX_NORM_THREADS = 1024;
 // A row stays in registers between the two halves of a norm.
 constexpr int HELD_VECTORS = 2;
+constexpr int PAIRS = ROTATION_DIM / 2;
 
-// RMSNorm of the row whose vector at each column is `input(column)`.
+// RMSNorm of the row whose vector at each column is `input(column)`. With no `scales`, it stays as it is.
 template <class Input>
 DEVICE void normalize(Input input, const float* scales, int width, float inverse_hidden, float epsilon, u16* normed) {
     Vector held[HELD_VECTORS] = {};
@@ -18,14 +20,16 @@ DEVICE void normalize(Input input, const float* scales, int width, float inverse
     for (int i = 0; i < HELD_VECTORS; ++i) {
         const int column = (i * blockDim.x + threadIdx.x) * VECTOR;
         if (column >= width) continue;
-        const Vector scale = load(scales + column), value = input(column);
+        Vector scale = {{1, 1, 1, 1, 1, 1, 1, 1}};
+        if (scales) scale = load(scales + column);
+        const Vector value = input(column);
 #pragma unroll
         for (int j = 0; j < VECTOR; ++j) {
             squares += value.at[j] * value.at[j];
             held[i].at[j] = value.at[j] * scale.at[j];
         }
     }
-    const float factor = rsqrtf(block_reduce(squares, Sum()) * inverse_hidden + epsilon);
+    const float factor = scales ? rsqrtf(block_reduce(squares, Sum()) * inverse_hidden + epsilon) : 1;
 #pragma unroll
     for (int i = 0; i < HELD_VECTORS; ++i) {
         const int column = (i * blockDim.x + threadIdx.x) * VECTOR;
@@ -39,13 +43,13 @@ DEVICE void normalize(Input input, const float* scales, int width, float inverse
 // For each rotary embedding, the cosines for `position` and then the sines. Pairs that turn have them times `gain`.
 DEVICE void fill_rotation(const float* frequencies, int ropes, float gain, int position, float* rotation) {
     constexpr double TURNS_A_RADIAN = 0.15915494309189535;
-    for (int pair = threadIdx.x; pair < ropes * HALF_HEAD; pair += blockDim.x) {
+    for (int pair = threadIdx.x; pair < ropes * PAIRS; pair += blockDim.x) {
         // The angle is rounded to f32, as in training. The fast sine is accurate only within half a turn of zero.
         const double turns = double(float(position) * frequencies[pair]) * TURNS_A_RADIAN;
         const float angle = float(turns - rint(turns)) * 6.28318531f;
-        float* own = rotation + pair / HALF_HEAD * HALF_HEAD + pair;
+        float* own = rotation + pair / PAIRS * PAIRS + pair;
         own[0] = frequencies[pair] == 0 ? 1 : gain * __cosf(angle);
-        own[HALF_HEAD] = gain * __sinf(angle);
+        own[PAIRS] = gain * __sinf(angle);
     }
 }
 
@@ -61,7 +65,7 @@ embed(const Row* rows, const int* blocks, const Scored* sampled, int* const* cac
     const int token = row.token >= 0 ? row.token : max(sampled[~row.token].token, 0);
     if (row.position != NONE) {
         if (threadIdx.x == 0) (*cached_tokens)[slot_of(blocks + row.tables.paged, row.position)] = token;
-        fill_rotation(frequencies, ropes, gain, row.position, rotation + u64(blockIdx.x) * ropes * HEAD_DIM);
+        fill_rotation(frequencies, ropes, gain, row.position, rotation + u64(blockIdx.x) * ropes * ROTATION_DIM);
     }
     const u64 start = u64(blockIdx.x) * width;
     const auto look_up = [&](int column) {
@@ -79,10 +83,11 @@ embed(const Row* rows, const int* blocks, const Scored* sampled, int* const* cac
 
 // Normalises the residual stream. With `sample_requests`, it gathers their rows.
 // What a GEMM could not add to the stream itself comes as `projected`, and is added first: times `update_scale`, and
-// after a norm of its own if there are `update_scales`.
+// after a norm of its own if there are `update_scales`. Then come any `bias` and any `stream_scale`.
 KERNEL(MAX_NORM_THREADS)
 rms_norm(const SampleRequest* sample_requests, const float* projected, const float* update_scales, float update_scale,
-         const float* scales, int width, float inverse_hidden, float epsilon, float* residual, u16* normed) {
+         const float* bias, const float* stream_scale, const float* scales, int width, float inverse_hidden, float epsilon,
+         float* residual, u16* normed) {
     const int row = sample_requests ? sample_requests[blockIdx.x].row : int(blockIdx.x);
     overlap_with_neighbours();
     if (row == NONE) return;
@@ -105,58 +110,27 @@ rms_norm(const SampleRequest* sample_requests, const float* projected, const flo
 #pragma unroll
             for (int j = 0; j < VECTOR; ++j) update.at[j] *= own.at[j];
         }
+        const Vector added = bias ? load(bias + column) : Vector{};
+        const float factor = stream_scale ? *stream_scale : 1;
 #pragma unroll
-        for (int j = 0; j < VECTOR; ++j) sum.at[j] += update_scale * update.at[j];
+        for (int j = 0; j < VECTOR; ++j) sum.at[j] = (sum.at[j] + update_scale * update.at[j] + added.at[j]) * factor;
         if (!sample_requests) store(residual + start + column, sum);
         return sum;
     };
     normalize(add, scales, width, inverse_hidden, epsilon, normed + u64(blockIdx.x) * width);
 }
 
-// Turns the queries and keys, and caches the keys and values. The queries stay in place, in CACHED.
-KERNEL(128)
-rotate_and_cache(const Row* rows, const int* blocks, const LayerCache* cache, int group, u16* qkv, const float* rotation,
-                 const float* biases, const float* head_norms, float epsilon, float query_scale, int ropes, int query_heads,
-                 int kv_heads) {
-    const Heads heads = {rotation, biases, head_norms, epsilon, query_scale, ropes, query_heads, kv_heads};
-    const int head = (blockIdx.y * blockDim.x + threadIdx.x) / HEAD_LANES;
-    const bool is_idle = head >= heads.all() || Heads::dim() >= HALF_HEAD;
-    const Row row = rows[blockIdx.x];
-    const LayerCache layer = *cache;
-    overlap_with_neighbours();
-    const Halves halves = heads.rotated(qkv, blockIdx.x, head, is_idle);
-    if (is_idle || row.position == NONE) return;
-    if (head < query_heads) {
-        halves.store_query(qkv + heads.place(blockIdx.x, head));
-    } else {
-        heads.cache(layer, blocks + row.tables.of(group), row.position, head, halves);
-    }
-}
-
-// Replaces the first half of each row, the gate, by its activation times the second half.
+// Replaces the first half of each row, the gate, by its activation with the second half. With no gate, there is one half.
 KERNEL(128) swiglu(int width, u16* gate_up) {
     overlap_with_neighbours();
     const int column = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR;
     if (column >= width) return;
-    u16* place = gate_up + u64(blockIdx.x) * 2 * width + column;
+    u16* place = gate_up + u64(blockIdx.x) * GATE_INPUTS * width + column;
     Vector gate = load<ACTIVATION>(place);
-    const Vector up = load<ACTIVATION>(place + width);
+    const Vector up = load<ACTIVATION>(place + (GATE_INPUTS - 1) * width);
 #pragma unroll
     for (int j = 0; j < VECTOR; ++j) gate.at[j] = gated(gate.at[j], up.at[j]);
     store<ACTIVATION>(place, gate);
-}
-
-// Multiplies attention's output by the sigmoid of `logits`.
-KERNEL(128) gate_output(int width, const u16* logits, u16* attended) {
-    overlap_with_neighbours();
-    const int column = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR;
-    if (column >= width) return;
-    const u64 at = u64(blockIdx.x) * width + column;
-    Vector values = load<ACTIVATION>(attended + at);
-    const Vector gate = load<ACTIVATION>(logits + at);
-#pragma unroll
-    for (int j = 0; j < VECTOR; ++j) values.at[j] *= sigmoid(gate.at[j]);
-    store<ACTIVATION>(attended + at, values);
 }
 
 // The rest are for several GPUs, whose kernels never overlap.

@@ -6,8 +6,8 @@
 //
 // Defined by the host: ACTIVATION, what cache.cuh needs, HEAD_DIM and GROUP.
 
-#include "copy.cuh"
 #include "dependent.cuh"
+#include "fragments.cuh"
 #include "softmax.cuh"
 
 constexpr int WARPS = 4;
@@ -18,31 +18,6 @@ constexpr int PITCH = HEAD_DIM + VECTOR, VALUE_PITCH = PART_DIM + VECTOR;
 
 // The tile of values, and then the queries that wait. With the keys, that is more than may be declared.
 extern __shared__ uint4 dynamic_shared[];
-
-DEVICE void start_widening(u16* to, const Slot* from, bool is_there) {
-#if FP8
-    Cached vector = {};
-    if (is_there) vector.load(from);
-    *reinterpret_cast<uint4*>(to) = {vector.pair(0), vector.pair(1), vector.pair(2), vector.pair(3)};
-#else
-    start_copy(to, from, is_there);
-#endif
-}
-
-// Four 8 x 8 matrices. Each lane names one of their rows.
-DEVICE void load_matrices(u32 (&to)[4], const u16* row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-}
-
-DEVICE void load_transposed(u32 (&to)[4], const u16* row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-}
 
 // Starts to fetch the warp's block, whose first token is at `position`, into its `rows` of a tile.
 // Slots past `last` may hold NaN, which a weight of zero would not hide, so they become zeros.
@@ -74,11 +49,13 @@ template <int SETS> struct Queries {
     }
 };
 
-template <int SETS> DEVICE void store_output(const RunningSoftmax<PART_DIM / 8> (&softmax)[SETS], Tile tile, u16* attended) {
+template <int SETS>
+DEVICE void store_output(const RunningSoftmax<PART_DIM / 8> (&softmax)[SETS], Tile tile, const float* sinks, u16* attended) {
 #pragma unroll
     for (int eighth = 0; eighth < 2 * SETS; ++eighth) {
         const int query = tile.first_query + threadIdx.x / WARP * 16 * SETS + 8 * eighth + threadIdx.x % WARP / QUAD;
-        const float factor = CACHE_GAIN * fast_reciprocal(softmax[eighth / 2].total(eighth % 2));
+        const float sunk = weight_of(sinks ? sinks + blockIdx.y * GROUP + query % GROUP : nullptr, softmax[eighth / 2].most[eighth % 2]);
+        const float factor = CACHE_GAIN * fast_reciprocal(softmax[eighth / 2].total(eighth % 2) + sunk);
         if (query > tile.last_query) continue;
         u16* own = attended + place_of(tile, query, GROUP) + first_dim_of_part();
 #pragma unroll
@@ -92,7 +69,7 @@ template <int SETS> DEVICE void store_output(const RunningSoftmax<PART_DIM / 8> 
 // The grid is tiles and their parts, by KV heads.
 template <int SETS>
 DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache, int group, int window, const u16* qkv,
-                   u16* attended) {
+                   u16* attended, const float* sinks) {
     __shared__ alignas(16) u16 keys[KEYS * PITCH];
     u16* values = reinterpret_cast<u16*>(dynamic_shared);
     const Tile tile = tiles[blockIdx.x / PARTS];
@@ -193,14 +170,14 @@ DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache
     }
     let_next_kernel_start();
     // The tile is read again, or all that the stores need would be held in registers meanwhile.
-    store_output(softmax, tiles[blockIdx.x / PARTS], attended);
+    store_output(softmax, tiles[blockIdx.x / PARTS], sinks, attended);
 }
 
 #define ATTEND_PREFILL(NAME, SETS)                                                                                     \
     KERNEL(WARPS * WARP)                                                                                               \
     NAME(const Tile* tiles, const int* blocks, const LayerCache* cache, int group, int window, const u16* qkv,         \
-         u16* attended) {                                                                                              \
-        attend<SETS>(tiles, blocks, cache, group, window, qkv, attended);                                              \
+         u16* attended, const float* sinks) {                                                                          \
+        attend<SETS>(tiles, blocks, cache, group, window, qkv, attended, sinks);                                       \
     }
 ATTEND_PREFILL(attend_prefill, 1)
 // sm_75 has too little shared memory for it, and so has any card with heads in parts.

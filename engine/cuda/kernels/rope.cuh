@@ -1,4 +1,5 @@
 // What happens to a head between the QKV projection and attention: its bias, its norm, RoPE, and the write to the cache.
+// ROTATION_DIM is the cosines and the sines of one position, for the widest of the model's heads.
 // A thread takes a vector of the head's first half, and its partner in the second.
 #pragma once
 
@@ -7,7 +8,7 @@
 
 constexpr int HALF_HEAD = HEAD_DIM / 2;
 // The lanes that share a head: a power of two, so that they can sum among themselves.
-constexpr int HEAD_LANES = HEAD_DIM > 128 ? 16 : HEAD_DIM > 64 ? 8 : HEAD_DIM > 32 ? 4 : HEAD_DIM / 16;
+constexpr int HEAD_LANES = HEAD_DIM > 256 ? 32 : HEAD_DIM > 128 ? 16 : HEAD_DIM > 64 ? 8 : HEAD_DIM > 32 ? 4 : HEAD_DIM / 16;
 
 struct Halves {
     Vector x, y;
@@ -24,6 +25,8 @@ struct Heads {
     float epsilon, query_scale;
     int ropes;  // how many rotations a row has, of which `rotation` starts at this layer's
     int heads, kv_heads;
+    int normalizes_values;
+    int caches;  // or else only its queries count
 
     static DEVICE int dim() { return threadIdx.x % HEAD_LANES * VECTOR; }
     DEVICE int all() const { return heads + 2 * kv_heads; }
@@ -45,6 +48,10 @@ struct Heads {
 #pragma unroll
             for (int j = 0; j < VECTOR; ++j) squares += x.at[j] * x.at[j] + y.at[j] * y.at[j];
             const float factor = rsqrtf(warp_reduce<HEAD_LANES>(squares, Sum()) * (1.f / HEAD_DIM) + epsilon);
+            if (normalizes_values && is_value(head)) {
+#pragma unroll
+                for (int j = 0; j < VECTOR; ++j) x.at[j] *= factor, y.at[j] *= factor;
+            }
             if (is_turned) {
                 const float* scales = norms + (head < heads ? 0 : HEAD_DIM) + dim();
                 const Vector a = load(scales), b = load(scales + HALF_HEAD);
@@ -53,9 +60,9 @@ struct Heads {
             }
         }
         if (is_turned) {
-            const float* own = rotation + u64(row) * ropes * HEAD_DIM + dim();
+            const float* own = rotation + u64(row) * ropes * ROTATION_DIM + dim();
             const float scale = head < heads ? query_scale : 1;
-            const Vector cosine = load(own), sine = load(own + HALF_HEAD);
+            const Vector cosine = load(own), sine = load(own + ROTATION_DIM / 2);
 #pragma unroll
             for (int j = 0; j < VECTOR; ++j) {
                 const float turned = x.at[j] * cosine.at[j] - y.at[j] * sine.at[j];

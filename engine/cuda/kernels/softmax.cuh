@@ -5,12 +5,20 @@
 #include "reduce.cuh"
 
 // The sums of a wide head's output would not fit in registers, so neighbouring thread blocks each take a part of it.
+// In wide.cu, the warps of one do.
+#ifdef VALUE_DIM
+constexpr int PARTS = 4, PART_DIM = VALUE_DIM / PARTS;
+#else
 constexpr int PARTS = (HEAD_DIM + 127) / 128, PART_DIM = HEAD_DIM / PARTS;
+#endif
 
 DEVICE int first_dim_of_part() { return blockIdx.x % PARTS * PART_DIM; }
 
 // Below every score but finite, so that a query that has met no key yet makes no NaN.
 constexpr float NO_SCORE = -1e30f;
+
+// What a head's sink, if it has one, adds to the sum of its weights.
+DEVICE float weight_of(const float* sink, float most) { return sink ? fast_exp2(LOG2_E * *sink - most) : 0; }
 
 // Lane 4g + t has queries g and g + 8. OUTPUT_TILES mma tiles of 8 columns hold their weighted values.
 template <int OUTPUT_TILES> struct RunningSoftmax {

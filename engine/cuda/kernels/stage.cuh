@@ -36,8 +36,8 @@ template <u32 ROWS> struct Rows {
 // A warp copies a panel, and reads each slab of it as the left operands of two mma. SPAN inputs in a row have one scale.
 template <class Format> struct Panel {
     using Layout = PanelLayout<Format>;
-    static constexpr bool IS_SCALED = true;
-    static constexpr u32 SPAN = WEIGHT_GROUP < 64 ? WEIGHT_GROUP : 64;
+    static constexpr bool IS_SCALED = Format::SPAN > 0;
+    static constexpr u32 SPAN = IS_SCALED ? Format::SPAN : 64;
     static constexpr u32 WORDS = Format::WORDS, HEADERS = DEPTH > WEIGHT_GROUP ? DEPTH / WEIGHT_GROUP : 1;
 
     // By slab and word, and then so that a half warp reads 128 bytes in a row: by g / 4, t and g % 4.
@@ -51,20 +51,31 @@ template <class Format> struct Panel {
         for (u32 first = 0; first < DEPTH / SLAB * WORDS; first += 2) {
             const u32 unit = first + lane / 16, half = lane / 8 % 2, t = lane / 2 % QUAD, pair = lane % 2 * 2;
             const u32 slab = first_input / SLAB + unit / WORDS;
-            const u32* from = own + PANEL * Layout::values(slab, t, unit % WORDS) + 8 * half + 2 * pair;
-            start_copy(&values[unit][half][t][pair], from, slab / Layout::GROUP_SLABS < groups);
+            const u32* from = own + Layout::values(slab, t, unit % WORDS) + 8 * half + 2 * pair;
+            start_copy(&values[unit][half][t][pair], from, slab < Layout::slabs(inputs));
         }
-        if (lane < 4 * HEADERS) {
+        // A panel's one header comes with its three neighbours, since no less is copied at a time.
+        constexpr u32 COPIES = Format::HEADERS == NO_HEADERS ? 0 : Format::HEADERS == ONE_FOR_THE_PANEL ? 1 : 4 * HEADERS;
+        if (int(lane) < int(COPIES)) {
             const u32 group = first_input / WEIGHT_GROUP + lane / 4;
-            start_copy(&headers[lane / 4][lane % 4 * 2], own + PANEL * Layout::header(group) + lane % 4 * 4, group < groups);
+            start_copy(&headers[lane / 4][lane % 4 * 2], own + Layout::header(group, inputs) / 4 * 4 + lane % 4 * 4, group < groups);
         }
     }
 
-    DEVICE uint2 header(u32 slab) const { return headers[slab * SLAB / WEIGHT_GROUP][threadIdx.x % WARP / QUAD]; }
+    // `slab` is counted within the stage, whose first is `first_slab` of the matrix.
+    DEVICE uint2 header(u32 first_slab, u32 slab) const {
+        if (Format::HEADERS == NO_HEADERS) return {};
+        if (Format::HEADERS == ONE_FOR_THE_PANEL) {
+            const u32 word = reinterpret_cast<const u32*>(headers)[first_slab / Layout::GROUP_SLABS % 4];
+            return {word, word};
+        }
+        const uint2 both = headers[slab * SLAB / WEIGHT_GROUP][threadIdx.x % WARP / QUAD];
+        return {Format::select(both.x, first_slab + slab), Format::select(both.y, first_slab + slab)};
+    }
 
-    DEVICE void read(u32 slab, u32 (&operands)[2][4]) const {
+    DEVICE void read(u32 first_slab, u32 slab, u32 (&operands)[2][4]) const {
         const u32 g = threadIdx.x % WARP / QUAD;
-        const uint2 both = header(slab);
+        const uint2 both = header(first_slab, slab);
         u32 even[WORDS], odd[WORDS];
 #pragma unroll
         for (u32 word = 0; word < WORDS; ++word) {
@@ -79,7 +90,13 @@ template <class Format> struct Panel {
     }
 
     // Of the lane's even output and its odd one.
-    DEVICE float2 scales(u32 slab) const { return {Format::scale(header(slab).x), Format::scale(header(slab).y)}; }
+    DEVICE float2 scales(u32 first_slab, u32 slab) const {
+        return {Format::scale(header(first_slab, slab).x), Format::scale(header(first_slab, slab).y)};
+    }
+
+    static DEVICE float2 channel_scales(const void* weights, u32 panel, u32 inputs) {
+        return Layout::channel_scales(weights, panel, inputs);
+    }
 };
 
 // Weights in the activations' own format, an output after an output.
@@ -97,11 +114,12 @@ template <> struct Panel<Dense> {
         outputs.copy<WARP>([=](u32 row) { return own + (row % 8 * 2 + row / 8) * inputs; }, PANEL, first_input, inputs);
     }
 
-    DEVICE void read(u32 slab, u32 (&operands)[2][4]) const {
+    DEVICE void read(u32, u32 slab, u32 (&operands)[2][4]) const {
         const uint4 even = outputs.read(0, slab), odd = outputs.read(8, slab);
         operands[0][0] = even.x, operands[0][1] = odd.x, operands[0][2] = even.y, operands[0][3] = odd.y;
         operands[1][0] = even.z, operands[1][1] = odd.z, operands[1][2] = even.w, operands[1][3] = odd.w;
     }
 
-    DEVICE float2 scales(u32) const { return {1, 1}; }
+    DEVICE float2 scales(u32, u32) const { return {1, 1}; }
+    static DEVICE float2 channel_scales(const void*, u32, u32) { return {1, 1}; }
 };

@@ -13,23 +13,24 @@ KERNEL(WARPS * WARP) unpack(const void* weights, u32 inputs, u16* unpacked) {
     wait_for_earlier_kernels();
     const u32 group = blockIdx.y * WARPS + threadIdx.x / WARP, g = threadIdx.x % WARP / QUAD, t = threadIdx.x % QUAD;
     if (group >= Layout::groups(inputs)) return;
-    const u32* own = Layout::start(weights, blockIdx.x, inputs) + 2 * g;
+    const u32* own = Layout::start(weights, blockIdx.x, inputs);
+    const float2 channel = Layout::channel_scales(weights, blockIdx.x, inputs);
 #pragma unroll
     for (u32 i = 0; i < 2 * Layout::GROUP_SLABS; ++i) {
-        const u32 slab = group * Layout::GROUP_SLABS + i / 2, odd = i % 2, first = slab * SLAB + t * VECTOR;
-        const u32 header = __ldg(own + PANEL * Layout::header(group) + odd);
+        const u32 slab = group * Layout::GROUP_SLABS + i / 2, output = 2 * g + i % 2, first = slab * SLAB + t * VECTOR;
+        if (first >= inputs) break;
+        const u32* stored = own + Layout::header(group, inputs) + (WEIGHTS::HEADERS == ONE_FOR_THE_PANEL ? 0 : output);
+        const u32 header = WEIGHTS::HEADERS == NO_HEADERS ? 0 : WEIGHTS::select(__ldg(stored), slab);
+        const float scale = WEIGHTS::SPAN > 0 ? WEIGHTS::scale(header) : i % 2 ? channel.y : channel.x;
         u32 words[WEIGHTS::WORDS];
 #pragma unroll
-        for (int word = 0; word < WEIGHTS::WORDS; ++word) {
-            words[word] = __ldg(own + PANEL * Layout::values(slab, t, word) + odd);
-        }
+        for (int word = 0; word < WEIGHTS::WORDS; ++word) words[word] = __ldg(own + Layout::values(slab, t, word) + output);
         Vector scaled;
 #pragma unroll
         for (int pair = 0; pair < VECTOR / 2; ++pair) {
             const float2 values = ACTIVATION::unpack(WEIGHTS::pair(header, words, pair));
-            scaled.at[2 * pair] = values.x * WEIGHTS::scale(header);
-            scaled.at[2 * pair + 1] = values.y * WEIGHTS::scale(header);
+            scaled.at[2 * pair] = values.x * scale, scaled.at[2 * pair + 1] = values.y * scale;
         }
-        if (first < inputs) store<ACTIVATION>(unpacked + (u64(blockIdx.x) * PANEL + 2 * g + odd) * inputs + first, scaled);
+        store<ACTIVATION>(unpacked + (u64(blockIdx.x) * PANEL + output) * inputs + first, scaled);
     }
 }

@@ -83,8 +83,8 @@ impl Model {
         let config = &mut Config::new(json)?;
         let family = families::find(config)?;
         let mut model = (family.describe)(config)?;
-        quantization::read(config, &mut model)?;
         model.max_positions = model.max_positions.min(Tokens(MAX_POSITIONS));
+        quantization::read(config, &mut model)?;
         config.kept.set("model_type", family.model_type.into());
         config.kept.set("max_position_embeddings", model.max_positions.0.into());
         Ok(Self { config: config.kept.clone(), ..model })
@@ -114,6 +114,11 @@ impl Config {
         for (key, default) in defaults.as_object().into_iter().flatten() {
             self.given.entry(key).or_insert_with(|| default.clone());
         }
+    }
+
+    /// Gives `key` a value that follows from other keys.
+    pub fn set(&mut self, key: &str, value: Value) {
+        self.given.insert(key.into(), value);
     }
 
     /// The value of a key that changes no size, unless it is missing or null.

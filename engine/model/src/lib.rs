@@ -10,9 +10,10 @@
 //! A family turns a config into a [`Model`] and names its tensors. Nothing after that knows the family.
 
 mod config;
-mod delta;
 mod dtype;
 mod families;
+mod ffn;
+mod linear;
 mod lower;
 mod model;
 mod program;
@@ -24,13 +25,12 @@ mod tensors;
 mod units;
 
 pub use config::{ConfigError, NormalizedConfig};
-pub use delta::{DeltaHeads, DeltaInputs, GatedDelta};
 pub use dtype::Dtype;
-pub use model::{Attention, Ffn, Gate, Heads, Layer, Mixer, Mlp, Model, Moe, Names, Norms, SharedExpert};
-pub use program::{
-    Attend, CacheGroup, CacheSpec, Delta, Epilogue, Experts, Linear, Normalize, Op, OutputLayer, Param, ParamSpec,
-    Program, Projection, Role, StateSpec, Update, Value, ValueSpec,
-};
+pub use ffn::{Ffn, Gate, Mlp, Moe, Routing, Shared};
+pub use linear::{LinearAttention, LinearHeads, LinearInputs, LinearRule};
+pub use model::{Attention, Heads, LatentAttention, Layer, LayerInputs, Mixer, Model, Names, Norms};
+pub use plimsoll_packed::WeightFormat;
+pub use program::*;
 pub use quantization::{INT4_GROUPS, StoredQuantization};
 pub use rope::Rope;
 pub use shape::{MAX_HEAD_DIM, MAX_POSITIONS, ModelShape};

@@ -1,9 +1,8 @@
 //! What a model computes, and what its tensors are called. Names are those of modules, within a layer where in one.
+//! One that ends in `$` is that of a tensor itself.
 
-use crate::{Dtype, GatedDelta, NormalizedConfig, Rope, StoredQuantization, Tokens};
-
-/// These are the names of tensors, not of modules.
-pub(crate) const STACKED_EXPERTS: [&str; 2] = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"];
+use crate::quantization::Formats;
+use crate::{Dtype, Ffn, Gate, LinearAttention, Moe, NormalizedConfig, Rope, StoredQuantization, Tokens};
 
 /// A decoder.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,10 +13,16 @@ pub struct Model {
     pub vocab: usize,
     /// The longest context that it supports.
     pub max_positions: Tokens,
+    /// The embedding table.
+    pub embedding: &'static str,
     /// What an embedding is multiplied by.
     pub embedding_scale: f32,
     /// In order.
     pub layers: Vec<Layer>,
+    /// An input for each layer, which comes from the token alone.
+    pub layer_inputs: Option<LayerInputs>,
+    /// The last RMSNorm.
+    pub norm: &'static str,
     /// The rotary embeddings that the layers choose from.
     pub ropes: Vec<Rope>,
     /// The activation of every MLP and every expert.
@@ -30,25 +35,46 @@ pub struct Model {
     pub tied_embeddings: bool,
     /// What the logits are multiplied by.
     pub logit_scale: f32,
+    /// What they then approach, by tanh.
+    pub logit_cap: Option<f32>,
     /// How the checkpoint stores its floats.
     pub dtype: Dtype,
-    /// If the layers' matrices are in 4 bits, how many inputs share a scale and a zero point in memory.
+    /// Which of its matrices are quantised, and how.
+    pub formats: Formats,
+    /// If any are in 4-bit integers, how many inputs share a scale and a zero point in memory.
     pub int4_group: Option<usize>,
     /// How the checkpoint stores those, unless the model was made from a [`NormalizedConfig`].
     pub stored_quantization: Option<StoredQuantization>,
+    /// Whether its FP8 weights were made to be multiplied with 16-bit activations only.
+    pub is_weight_only: bool,
     /// What the plan can be made from again.
     pub config: NormalizedConfig,
 }
 
-/// Mixes the positions, and then transforms each. Both add to the residual stream.
+/// Mixes the positions, and then transforms each, or does only one of the two. Both add to the residual stream.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs, reason = "each type says what it is")]
 pub struct Layer {
-    pub mixer: Mixer,
-    pub ffn: Ffn,
+    pub mixer: Option<Mixer>,
+    pub ffn: Option<Ffn>,
     pub norms: Norms,
     /// What both outputs are multiplied by as they are added.
     pub residual_scale: f32,
+    /// One value, which the whole stream is multiplied by at the layer's end.
+    pub stream_scale: Option<&'static str>,
+}
+
+/// Per-layer embeddings. A layer's own is gated by the residual stream, projected, normalised and added to it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LayerInputs {
+    /// Of one layer's.
+    pub width: usize,
+    /// Their table.
+    pub table: &'static str,
+    /// The projection of the token's embedding that is added to them, and its norm.
+    pub projection: [&'static str; 2],
+    /// A layer's gate, projection and norm.
+    pub in_layer: [&'static str; 3],
 }
 
 /// How a position sees those before it.
@@ -56,15 +82,8 @@ pub struct Layer {
 #[allow(missing_docs, reason = "each type says what it is")]
 pub enum Mixer {
     Attention(Attention),
-    Delta(GatedDelta),
-}
-
-/// A layer's feed-forward network.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs, reason = "each type says what it is")]
-pub enum Ffn {
-    Dense(Mlp),
-    Experts(Moe),
+    Latent(LatentAttention),
+    Linear(LinearAttention),
 }
 
 /// A layer's RMSNorms.
@@ -83,6 +102,8 @@ pub enum Names<const N: usize> {
     Apart([&'static str; N]),
     /// One tensor has their outputs in turn.
     Fused(&'static str),
+    /// One tensor has an output of each, and then the next of each.
+    Interleaved(&'static str),
 }
 
 /// Grouped-query attention with a rotary embedding.
@@ -96,15 +117,44 @@ pub struct Attention {
     pub has_bias: bool,
     /// The RMSNorm of each query head, and of each key head.
     pub qk_norm: Option<[&'static str; 2]>,
+    /// Whether each of those is one norm over all the heads.
+    pub norm_spans_heads: bool,
+    /// Whether each value head has an RMSNorm too, with no scales.
+    pub normalizes_values: bool,
+    /// For each head, a score that counts in its softmax but has no value.
+    pub sinks: Option<&'static str>,
+    /// If not, it has only queries, for the keys and values of the last layer before it that is of its type and does.
+    pub caches: bool,
     /// Whether each head of the query projection is followed by as many logits, whose sigmoids multiply its output.
     pub has_output_gate: bool,
     /// The output projection.
     pub out: &'static str,
+    /// Whether that adds a bias.
+    pub has_out_bias: bool,
     /// How many positions a query sees, its own included, if not all.
     pub window: Option<Tokens>,
     /// Which of the model's rotary embeddings it has.
     pub rope: usize,
     /// What the scores are multiplied by, beside the usual `1 / sqrt(head_dim)`.
+    pub query_scale: f32,
+}
+
+/// Multi-head latent attention, with DeepSeek's names. All heads' keys and values come from one short vector.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LatentAttention {
+    /// Query heads.
+    pub heads: usize,
+    /// Width of the compressed queries.
+    pub query_rank: usize,
+    /// Width of the compressed keys and values.
+    pub rank: usize,
+    /// Width of the part of a query or a key that does not turn.
+    pub nope_dim: usize,
+    /// Width of the rest, which all the keys share.
+    pub rope_dim: usize,
+    /// Width of a value.
+    pub value_dim: usize,
+    /// What the scores are multiplied by, beside the usual `1 / sqrt(nope_dim + rope_dim)`.
     pub query_scale: f32,
 }
 
@@ -119,52 +169,11 @@ pub struct Heads {
     pub head_dim: usize,
 }
 
-/// A gated MLP.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Mlp {
-    /// Its inner width.
-    pub intermediate: usize,
-    /// The gate and the up projection.
-    pub gate_up: Names<2>,
-    /// The down projection.
-    pub down: &'static str,
-}
-
-/// A mixture of experts. A token goes to those with the highest logits, weighted by a softmax.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Moe {
-    /// The matrix that gives the logits. It is never quantised.
-    pub router: &'static str,
-    /// One expert. `{}` in a name stands for its number. Without that, one tensor has all the experts in turn.
-    pub expert: Mlp,
-    /// How many there are.
-    pub count: usize,
-    /// How many a token goes to.
-    pub top_k: usize,
-    /// Whether the softmax is over those alone, and not over all.
-    pub renormalizes: bool,
-    /// One more expert of the same size, which every token goes to.
-    pub shared: Option<SharedExpert>,
-}
-
-/// The expert that is not chosen. Its weight is the sigmoid of a logit of its own.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct SharedExpert {
-    /// The matrix of one row that gives that logit.
-    pub gate: &'static str,
-    /// Its gate and up projections.
-    pub gate_up: Names<2>,
-    /// Its down projection.
-    pub down: &'static str,
-}
-
-/// What the gate projection goes through before it multiplies the up projection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gate {
-    /// As in SwiGLU.
-    Silu,
-    /// GELU, in the approximation by tanh.
-    GeluTanh,
+impl<const N: usize> Names<N> {
+    /// Another tensor, which is laid out as this one tensor is.
+    pub(crate) fn renamed(self, name: &'static str) -> Self {
+        if let Self::Interleaved(_) = self { Self::Interleaved(name) } else { Self::Fused(name) }
+    }
 }
 
 impl Heads {
@@ -189,33 +198,26 @@ impl Heads {
     }
 }
 
-impl Ffn {
-    /// The MLP, or one expert.
-    pub fn mlp(&self) -> &Mlp {
-        match self {
-            Self::Dense(mlp) | Self::Experts(Moe { expert: mlp, .. }) => mlp,
-        }
-    }
-}
-
 impl Model {
     /// The attention of each layer that has one.
     pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
-        self.layers.iter().filter_map(|layer| if let Mixer::Attention(it) = &layer.mixer { Some(it) } else { None })
+        self.layers
+            .iter()
+            .filter_map(|layer| if let Some(Mixer::Attention(it)) = &layer.mixer { Some(it) } else { None })
     }
 
     /// The same, for a family to change.
     pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut Attention> {
         self.layers
             .iter_mut()
-            .filter_map(|layer| if let Mixer::Attention(it) = &mut layer.mixer { Some(it) } else { None })
+            .filter_map(|layer| if let Some(Mixer::Attention(it)) = &mut layer.mixer { Some(it) } else { None })
     }
 
-    /// The same model, if its checkpoint has each layer's experts in two tensors, as transformers holds them.
+    /// The same model, if its checkpoint has each layer's experts in two tensors.
     pub fn with_stacked_experts(mut self) -> Self {
         for layer in &mut self.layers {
-            if let Ffn::Experts(Moe { expert, .. }) = &mut layer.ffn {
-                (expert.gate_up, expert.down) = (Names::Fused(STACKED_EXPERTS[0]), STACKED_EXPERTS[1]);
+            if let Some(Ffn::Experts(Moe { expert, stacked: Some([gate_up, down]), .. })) = &mut layer.ffn {
+                (expert.gate_up, expert.down) = (Names::Fused(gate_up), down);
             }
         }
         self

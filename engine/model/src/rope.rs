@@ -79,6 +79,14 @@ pub(crate) struct Parameters {
     chunk: Option<Tokens>,
 }
 
+fn head_dim(model: &Model) -> usize {
+    model.attentions().next().map_or(0, |attention| attention.heads.head_dim)
+}
+
+fn gain(weight: f32, factor: f32) -> f32 {
+    1.0 + 0.1 * weight * factor.max(1.0).ln()
+}
+
 fn positive(name: &str, value: Option<f32>) -> Result<f32, ConfigError> {
     let value = value.filter(|value| value.is_finite() && *value > 0.0);
     value.ok_or_else(|| ConfigError::Invalid(format!("the rotary embedding needs {name}, as a number above 0")))
@@ -137,22 +145,36 @@ impl Parameters {
 
     /// Makes this the model's first rotary embedding, which also settles its context.
     pub(crate) fn give_to(&self, model: &mut Model) -> Result<(), ConfigError> {
-        let (rope, longest) = self.rope(model)?;
+        let (rope, longest) = self.rope(head_dim(model), model)?;
         (model.ropes, model.max_positions) = (vec![rope], self.chunk.map_or(longest, |chunk| longest.min(chunk)));
         Ok(())
     }
 
     /// A further rotary embedding for the model.
     pub(crate) fn beside(&self, model: &Model) -> Result<Rope, ConfigError> {
-        let (rope, first) = (self.rope(model)?.0, &model.ropes[0]);
+        let (rope, first) = (self.rope(head_dim(model), model)?.0, &model.ropes[0]);
         let is_alike = rope.gain == first.gain && [&rope, first].iter().all(|it| it.turning == it.frequencies.len());
         let problem = "rotary embeddings for each type of layer are supported only over whole heads, and with one gain";
         is_alike.then_some(rope).ok_or(ConfigError::Unsupported(problem.into()))
     }
 
+    /// The embedding for heads of `head_dim`, in a model that has other heads too.
+    pub(crate) fn plain_for(&self, head_dim: usize, model: &Model) -> Result<Rope, ConfigError> {
+        let rope = self.rope(head_dim, model)?.0;
+        let problem = "rotary embeddings for each type of layer are supported only over whole heads, and with no gain";
+        (rope.gain == 1.0 && 2 * rope.turning == head_dim)
+            .then_some(rope)
+            .ok_or(ConfigError::Unsupported(problem.into()))
+    }
+
+    /// What YaRN multiplies all of a query and all of a key by, in a model that turns only a part of them.
+    pub(crate) fn gain_of_all_dimensions(&self) -> f32 {
+        let is_scaled = self.rope_type.as_deref().or(self.old_type.as_deref()).is_some_and(|name| name != "default");
+        self.mscale_all_dim.zip(self.factor).filter(|_| is_scaled).map_or(1.0, |(weight, factor)| gain(weight, factor))
+    }
+
     /// The embedding, and the longest context that it is for.
-    fn rope(&self, model: &Model) -> Result<(Rope, Tokens), ConfigError> {
-        let head_dim = model.attentions().next().map_or(0, |attention| attention.heads.head_dim);
+    fn rope(&self, head_dim: usize, model: &Model) -> Result<(Rope, Tokens), ConfigError> {
         let dim = (head_dim as f64 * self.partial_rotary_factor.unwrap_or(1.0)) as usize;
         if !(2..=head_dim).contains(&dim) || !dim.is_multiple_of(2) {
             return Err(ConfigError::Invalid(format!(
@@ -160,7 +182,10 @@ impl Parameters {
             )));
         }
         let theta = positive("rope_theta", self.rope_theta.or(Some(Rope::USUAL_THETA)))?;
-        let mut rope = Rope::plain(dim, theta);
+        // That one has the frequencies of a whole head, and leaves out the slow ones.
+        let is_proportional = self.rope_type.as_deref() == Some("proportional");
+        let mut rope = Rope::plain(if is_proportional { head_dim } else { dim }, theta);
+        rope.frequencies.truncate(dim / 2);
         let longest = self.scale(&mut rope, theta, model.max_positions)?;
         rope.frequencies.resize(head_dim / 2, 0.0);
         Ok((rope, longest))
@@ -178,6 +203,10 @@ impl Parameters {
 
         match self.rope_type.as_deref().or(self.old_type.as_deref()).unwrap_or("default") {
             "default" => {}
+            "proportional" => {
+                let factor = positive("factor", self.factor.or(Some(1.0)))?;
+                frequencies.for_each(|frequency| *frequency /= factor);
+            }
             "linear" => {
                 let factor = positive("factor", self.factor)?;
                 frequencies.for_each(|frequency| *frequency /= factor);
@@ -221,7 +250,7 @@ impl Parameters {
                 return Ok(longest.min(Tokens(trained.ceil() as usize)));
             }
             other => {
-                let known = "only linear, llama3, yarn and longrope are";
+                let known = "only linear, proportional, llama3, yarn and longrope are";
                 return Err(ConfigError::Unsupported(format!("rope type {other:?} is not supported: {known}")));
             }
         }
@@ -229,10 +258,9 @@ impl Parameters {
     }
 
     fn yarn_gain(&self, factor: f32) -> f32 {
-        let gain = |weight: f32| 1.0 + 0.1 * weight * factor.max(1.0).ln();
         match (self.mscale, self.mscale_all_dim) {
-            (Some(own), Some(all)) if own != 0.0 && all != 0.0 => gain(own) / gain(all),
-            _ => gain(1.0),
+            (Some(own), Some(all)) if own != 0.0 && all != 0.0 => gain(own, factor) / gain(all, factor),
+            _ => gain(1.0, factor),
         }
     }
 }

@@ -9,9 +9,10 @@ use crate::{
 };
 
 /// The widest attention head that the kernels keep in their fixed accumulators.
-pub const MAX_HEAD_DIM: usize = 512;
+pub const MAX_HEAD_DIM: usize = 576;
 /// No context is longer.
 pub const MAX_POSITIONS: usize = 1 << 30;
+const MAX_HEADS: usize = 1 << 11;
 const MAX_LAYERS: usize = 1 << 10;
 pub(crate) const MAX_WIDTH: usize = 1 << 20;
 pub(crate) const QK_NORM: [&str; 2] = ["self_attn.q_norm", "self_attn.k_norm"];
@@ -58,7 +59,7 @@ impl ModelShape {
         within("num_hidden_layers", self.layers, MAX_LAYERS)?;
         within("hidden_size", self.hidden, MAX_WIDTH)?;
         within("intermediate_size", self.intermediate, MAX_WIDTH)?;
-        within("num_attention_heads", heads, MAX_WIDTH / MAX_HEAD_DIM)?;
+        within("num_attention_heads", heads, MAX_HEADS)?;
         within("num_key_value_heads", kv_heads, heads)?;
         within("head_dim", head_dim, MAX_HEAD_DIM)?;
         within("vocab_size", self.vocab, MAX_WIDTH)?;
@@ -85,7 +86,12 @@ impl ModelShape {
             qkv: Names::Apart(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
             has_bias: self.qkv_bias,
             qk_norm: self.qk_norm.then_some(QK_NORM),
+            norm_spans_heads: false,
+            normalizes_values: false,
+            sinks: None,
+            caches: true,
             has_output_gate: false,
+            has_out_bias: false,
             out: "self_attn.o_proj",
             window: None,
             rope: 0,
@@ -93,15 +99,21 @@ impl ModelShape {
         };
         let gate_up = Names::Apart(["mlp.gate_proj", "mlp.up_proj"]);
         let layer = Layer {
-            mixer: Mixer::Attention(attention),
-            ffn: Ffn::Dense(Mlp { intermediate: self.intermediate, gate_up, down: "mlp.down_proj" }),
+            mixer: Some(Mixer::Attention(attention)),
+            ffn: Some(Ffn::Dense(Mlp { intermediate: self.intermediate, gate_up, down: "mlp.down_proj" })),
             norms: Norms { before: ["input_layernorm", "post_attention_layernorm"], after: None },
             residual_scale: 1.0,
+            stream_scale: None,
         };
         Model {
             hidden: self.hidden,
             vocab: self.vocab,
             max_positions: self.max_positions,
+            embedding: "model.embed_tokens",
+            layer_inputs: None,
+            norm: "model.norm",
+            logit_cap: None,
+            formats: Default::default(),
             embedding_scale: 1.0,
             layers: vec![layer; self.layers],
             ropes: vec![Rope::plain(self.head_dim, Rope::USUAL_THETA)],
@@ -113,6 +125,7 @@ impl ModelShape {
             dtype: self.dtype,
             int4_group: self.quantization_group,
             stored_quantization: None,
+            is_weight_only: false,
             config: self.config(),
         }
     }

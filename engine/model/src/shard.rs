@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{DeltaHeads, Heads, LANES, Layer, Mixer, Model};
+use crate::{Attention, Heads, LinearHeads, Mixer, Model};
 
 /// How many GPUs can share a model.
 pub const GPU_COUNTS: [usize; 4] = [1, 2, 4, 8];
@@ -35,34 +35,29 @@ impl Shard {
 
     /// That of GPU `rank` among `gpus`. A count that cannot divide the model is refused, with those that can.
     pub fn new(model: &Model, rank: usize, gpus: usize) -> Result<Self, Indivisible> {
-        let divides = |&gpus: &usize| model.layers.iter().all(|layer| Self { rank, gpus }.divides(layer, model));
+        let divides = |&gpus: &usize| Self::divides(model, gpus);
         match GPU_COUNTS.contains(&gpus) && divides(&gpus) {
             true => Ok(Self { rank, gpus }),
             false => Err(Indivisible { given: gpus, possible: GPU_COUNTS.into_iter().filter(divides).collect() }),
         }
     }
 
-    /// Neither a head nor a group of 4-bit weights is split.
-    fn divides(self, layer: &Layer, model: &Model) -> bool {
-        let (gpus, packs) = (self.gpus, |inputs: usize, outputs: usize| {
-            model.int4_group.is_none_or(|group| inputs.is_multiple_of(group) && outputs.is_multiple_of(LANES))
-        });
-        match &layer.mixer {
-            Mixer::Attention(attention) => {
-                let (Heads { heads, kv_heads, .. }, part) = (attention.heads, self.heads(attention.heads));
-                heads.is_multiple_of(gpus)
-                    && (kv_heads.is_multiple_of(gpus) || gpus.is_multiple_of(kv_heads))
-                    && packs(part.query_width(), part.kv_width())
+    /// Neither a head nor a group of quantised weights is split.
+    fn divides(model: &Model, gpus: usize) -> bool {
+        let has_whole_heads = |mixer: &Mixer| match mixer {
+            Mixer::Attention(Attention { heads: Heads { heads, kv_heads, .. }, .. }) => {
+                heads.is_multiple_of(gpus) && (kv_heads.is_multiple_of(gpus) || gpus.is_multiple_of(*kv_heads))
             }
-            Mixer::Delta(delta) => {
-                let part = self.delta_heads(delta.heads);
-                delta.heads.key_heads.is_multiple_of(gpus) && packs(part.value_width(), part.key_width())
-            }
-        }
+            Mixer::Latent(latent) => latent.heads.is_multiple_of(gpus),
+            Mixer::Linear(linear) => linear.heads.key_heads.is_multiple_of(gpus),
+        };
+        // The second shard starts where the first ends.
+        model.layers.iter().flat_map(|layer| &layer.mixer).all(has_whole_heads)
+            && (gpus == 1 || !model.is_quantized() || model.lower(Self { rank: 1, gpus }).packs())
     }
 
-    pub(crate) fn delta_heads(self, whole: DeltaHeads) -> DeltaHeads {
-        DeltaHeads { key_heads: whole.key_heads / self.gpus, value_heads: whole.value_heads / self.gpus, ..whole }
+    pub(crate) fn linear_heads(self, whole: LinearHeads) -> LinearHeads {
+        LinearHeads { key_heads: whole.key_heads / self.gpus, value_heads: whole.value_heads / self.gpus, ..whole }
     }
 
     /// KV heads are replicated where there are fewer of them than GPUs.

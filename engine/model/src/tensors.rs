@@ -2,8 +2,13 @@
 
 use std::ops::Range;
 
-use crate::model::STACKED_EXPERTS;
+use plimsoll_packed::float::{BLOCK, Float};
+use plimsoll_packed::{PANEL, WeightFormat};
+
 use crate::{Bytes, Experts, Param, Program, Role};
+
+/// A panel of small floats is read at once, so it must fit the staging buffer.
+const MOST_FLOAT_INPUTS: usize = 1 << 17;
 
 /// Where some rows of a tensor go: several tensors share one matrix where projections are merged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,8 +29,12 @@ pub struct TensorSpec {
     pub dimensions: Vec<usize>,
     /// The rows and the width of all of it.
     pub whole: [usize; 2],
-    /// The rows that are read.
+    /// The first row that is read, and as many more.
     pub rows: Range<usize>,
+    /// From one row that is read to the next.
+    pub step: usize,
+    /// If it is not quantised or its place is not, each run of this many rows is stored transposed.
+    pub transposed: Option<usize>,
     /// The columns that are read.
     pub columns: Range<usize>,
     /// Where they go.
@@ -41,6 +50,8 @@ pub(crate) struct Part {
     pub layer: Option<usize>,
     pub whole: [usize; 2],
     pub rows: Range<usize>,
+    pub step: usize,
+    pub transposed: Option<usize>,
     pub columns: Range<usize>,
     pub place: Place,
     pub affine: [f32; 2],
@@ -71,26 +82,35 @@ impl Part {
         self.rows.len() * self.columns.len() * self.experts.map_or(1, |(count, _)| count)
     }
 
+    /// That of the module, or of the tensor if it has none.
+    pub(crate) fn module_name(&self, expert: usize) -> String {
+        let layer = self.layer.map(|layer| format!("model.layers.{layer}.")).unwrap_or_default();
+        layer + &self.module.trim_end_matches('$').replace("{}", &expert.to_string())
+    }
+
     fn tensor(&self, expert: usize) -> TensorSpec {
-        let Self { module, layer, whole: [rows, width], place, affine, .. } = *self;
-        let layer = layer.map(|layer| format!("model.layers.{layer}.")).unwrap_or_default();
-        let ending = match place.param.role {
-            Role::QkvBias => ".bias",
-            role if role == Role::Decay || STACKED_EXPERTS.contains(&module) => "",
+        let Self { module, whole: [rows, width], place, affine, step, transposed, .. } = *self;
+        let (role, (count, pitch)) = (place.param.kind.role, self.experts.unwrap_or((1, 0)));
+        let ending = match role {
+            _ if module.ends_with('$') => "",
+            Role::Bias => ".bias",
             _ => ".weight",
         };
-        let (count, pitch) = self.experts.unwrap_or((1, 0));
-        let (dimensions, stacked, skipped) = match self.experts {
-            Some(_) if !module.contains("{}") => (vec![count, rows, width], count, expert * rows),
-            _ if place.param.role == Role::Convolution => (vec![rows, 1, width], 1, 0),
-            _ if place.param.role.is_vector() => (vec![rows * width], 1, 0),
-            _ => (vec![rows, width], 1, 0),
+        let one = match (role, transposed) {
+            (Role::Convolution, _) => vec![rows, 1, width],
+            _ if role.is_vector() => vec![rows * width],
+            (_, Some(run)) => vec![rows / run * width, run],
+            _ => vec![rows, width],
         };
+        let stacked = (self.experts.is_some() && !module.contains("{}")).then_some(count);
+        let skipped = stacked.map_or(0, |_| expert * rows);
         TensorSpec {
-            name: format!("{layer}{}{ending}", module.replace("{}", &expert.to_string())),
-            dimensions,
-            whole: [stacked * rows, width],
+            name: self.module_name(expert) + ending,
+            dimensions: stacked.into_iter().chain(one).collect(),
+            whole: [stacked.unwrap_or(1) * rows, width],
             rows: skipped + self.rows.start..skipped + self.rows.end,
+            step,
+            transposed,
             columns: self.columns.clone(),
             place: Place { first_row: place.first_row + expert * pitch, ..place },
             affine,
@@ -114,28 +134,48 @@ impl Program {
 
     /// Their size on disk.
     pub fn stored_size(&self) -> Bytes {
-        let size = |part: &Part| match self.int4_group.filter(|_| part.place.param.role.is_quantizable()) {
-            // Each group has a scale, and a zero point of 4 bits.
-            Some(group) => {
-                let groups = part.weights() / group;
-                Bytes((part.weights() + groups) as u64 / 2) + self.dtype.size() * groups
-            }
-            None => self.dtype.size() * part.weights(),
+        let size = |part: &Part| {
+            let (weights, format) = (part.weights(), self.spec(part.place.param.kind).format);
+            let scales = match format {
+                WeightFormat::Dense | WeightFormat::Int8 => return self.dtype.size() * weights,
+                // Each group has a scale, and a zero point of 4 bits.
+                WeightFormat::Int4 { group } => {
+                    self.dtype.size() * (weights / group) + Bytes((weights / group / 2) as u64)
+                }
+                WeightFormat::Float(Float::Fp8) => Bytes(4) * (weights / part.whole[1]),
+                WeightFormat::Float(Float::Fp8Block) => Bytes(4) * weights.div_ceil(BLOCK * BLOCK),
+                WeightFormat::Float(Float::Mxfp4) => Bytes(weights as u64 / 32),
+                WeightFormat::Float(Float::Nvfp4) => Bytes(weights as u64 / 16),
+            };
+            Bytes((weights * format.bits() / 8) as u64) + scales
         };
         self.parts.iter().map(size).sum()
     }
 
     /// Whether each part of a quantisable matrix begins at a multiple of `rows` in its place.
     pub fn is_aligned_to(&self, rows: usize) -> bool {
-        let mut quantizable = self.parts.iter().filter(|part| part.place.param.role.is_quantizable());
+        let mut quantizable = self.parts.iter().filter(|part| part.place.param.kind.role.is_quantizable());
         quantizable.all(|part| part.place.first_row.is_multiple_of(rows))
+    }
+
+    /// Whether each part of a quantised matrix is whole panels of outputs, and whole groups of inputs.
+    pub(crate) fn packs(&self) -> bool {
+        self.parts.iter().filter(|part| part.weights() > 0).all(|part @ Part { rows, columns, step, place, .. }| {
+            let format = self.spec(place.param.kind).format;
+            let outputs = [place.first_row, rows.start / step, rows.len()];
+            !format.is_quantized()
+                || outputs.iter().all(|it| it.is_multiple_of(PANEL))
+                    && columns.start.is_multiple_of(format.cut_unit())
+                    && columns.len().is_multiple_of(format.input_unit())
+                    && (matches!(format, WeightFormat::Int4 { .. }) || part.whole[1] <= MOST_FLOAT_INPUTS)
+        })
     }
 }
 
 /// What a checkpoint may call the tensor `name`: with no head, or as the decoder of a multimodal model.
 pub fn spellings(name: &str) -> Vec<String> {
     let prefixes: &[&str] = match name.starts_with("model.") {
-        true => &["model.", "", "model.language_model.", "language_model.model."],
+        true => &["model.", "", "model.language_model.", "language_model.model.", "backbone."],
         false => &["", "language_model."],
     };
     prefixes.iter().map(|prefix| format!("{prefix}{}", name.strip_prefix("model.").unwrap_or(name))).collect()

@@ -26,7 +26,7 @@ fn a_normalised_config_is_short_and_gives_the_same_buffers() {
         let again = serde_json::from_str::<NormalizedConfig>(&text).unwrap().model().unwrap();
         let sizes = |model: &Model| {
             let program = model.program();
-            let limits = (model.max_positions, program.int4_group, program.dtype, program.is_aligned_to(LANES));
+            let limits = (model.max_positions, model.int4_group, program.dtype, program.is_aligned_to(LANES));
             (program.stored_size(), program.weight_counts(), program.params, program.values, program.cache, limits)
         };
         assert!(text.len() < 900 && sizes(&again) == sizes(&model), "{text}");
@@ -40,27 +40,35 @@ fn a_config_of_another_version_is_refused() {
 }
 
 #[test]
-fn the_shards_read_each_weight_once_or_all_alike() {
+fn the_shards_read_all_of_each_tensor_and_share_the_large_ones_out() {
+    use Projection::*;
     for (model, gpus) in models_in("reference/tiny").iter().flat_map(|model| GPU_COUNTS.map(|gpus| (model, gpus))) {
-        let mut reads = BTreeMap::<String, (Role, Vec<usize>)>::new();
-        for spec in (0..gpus)
-            .filter_map(|rank| Shard::new(model, rank, gpus).ok())
-            .flat_map(|it| Vec::from_iter(model.lower(it).tensors()))
-        {
-            let [rows, width] = spec.whole;
-            let (_, counts) = reads.entry(spec.name).or_insert((spec.place.param.role, vec![0; rows * width]));
-            spec.rows
-                .flat_map(|row| spec.columns.clone().map(move |column| row * width + column))
-                .for_each(|at| counts[at] += 1);
+        let mut reads = BTreeMap::<String, Vec<(Role, usize)>>::new();
+        let shards = (0..gpus).filter_map(|rank| Shard::new(model, rank, gpus).ok());
+        for spec in shards.flat_map(|it| Vec::from_iter(model.lower(it).tensors())) {
+            let ([rows, width], role) = (spec.whole, spec.place.param.kind.role);
+            let counts = reads.entry(spec.name).or_insert(vec![(role, 0); rows * width]);
+            for row in (spec.rows.start..).step_by(spec.step).take(spec.rows.len()) {
+                for column in spec.columns.clone() {
+                    let at = spec
+                        .transposed
+                        .map_or(row * width + column, |run| (row / run * width + column) * run + row % run);
+                    counts[at] = (role, counts[at].1 + 1);
+                }
+            }
         }
-        let of_kv_head = gpus.div_ceil(model.program().cache.heads.kv_heads);
-        for (name, (role, counts)) in reads {
-            let allowed = match role {
-                Role::Norm | Role::HeadNorm | Role::DeltaNorm | Role::Matrix(Projection::Router) => [gpus; 2],
-                Role::QkvBias | Role::Matrix(Projection::Qkv) => [1, of_kv_head],
-                Role::Convolution | Role::Decay | Role::Embedding | Role::Matrix(_) => [1; 2],
+        for (name, counts) in reads {
+            let is_right = |&(role, count): &(Role, usize)| match role {
+                // KV heads can be replicated, and keys can be the values too.
+                Role::Matrix(Qkv) if !name.contains("q_proj") => (1..=2 * gpus).contains(&count),
+                Role::Matrix(Router | LatentIn | ExpertsIn | ExpertsOut | LayerInputs | LayerGate | LayerOut) => {
+                    count == gpus
+                }
+                Role::Embedding | Role::Convolution | Role::Matrix(_) => count == 1,
+                Role::LayerEmbedding | Role::Norm | Role::HeadNorm => count == gpus,
+                Role::GroupNorm | Role::Bias | Role::Scalars => count == counts[0].1 && (1..=gpus).contains(&count),
             };
-            assert!(counts.iter().all(|count| allowed.contains(count)), "{name} on {gpus} GPUs");
+            assert!(counts.iter().all(is_right), "{name} on {gpus} GPUs");
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The forms that both back ends keep weights of 4 bits and of [8](int8) in. This crate is arithmetic: it does no I/O.
+//! The forms that both back ends keep quantised weights in: integers of 4 bits and of [8](int8), and small
+//! [floats](float). This crate is arithmetic: it does no I/O.
 //!
 //! A 4-bit weight is `(quant - zero) * scale`. A matrix is cut into *panels* of 16 outputs. A panel is a run of *vectors*
 //! of 16 words, a word for each output:
@@ -13,9 +14,12 @@
 //! So a kernel reads one stream from end to end. The order of the nibbles lets one mask take two neighbouring inputs
 //! as the halves of a word, which is how tensor cores want them. Memory that is all zeros holds weights of zero.
 
+pub mod float;
+mod format;
 pub mod int8;
 mod scheme;
 
+pub use format::WeightFormat;
 pub use scheme::{Scheme, Stored, Tile, Window};
 
 /// The outputs of a panel.

@@ -130,7 +130,7 @@ impl Stored<'_> {
 }
 
 /// Moves nibbles that are in order to their places in [`NIBBLE`].
-fn reorder(word: u32) -> u32 {
+pub(crate) fn reorder(word: u32) -> u32 {
     let swap = |word: u32, mask: u32, distance: u32| {
         let differing = (word >> distance ^ word) & mask;
         word ^ differing ^ differing << distance

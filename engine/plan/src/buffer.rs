@@ -1,6 +1,6 @@
 //! The kinds of buffer that a back end holds, and the measures of one.
 
-use plimsoll_model::{CacheGroup, Role, Value};
+use plimsoll_model::{CacheGroup, Operand, Param, ParamKind, Role, Value};
 
 use crate::{Bytes, Item};
 
@@ -11,9 +11,9 @@ const ALIGNMENT: Bytes = Bytes(256);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BufferKind {
     /// Weights.
-    Param(Role),
+    Param(ParamKind),
     /// What passes between a program's operations.
-    Value(Value),
+    Value(Operand),
     /// The cached keys of each layer of a group.
     Keys(CacheGroup),
     /// The cached values of each.
@@ -56,13 +56,31 @@ pub enum BufferKind {
 
 impl From<Role> for BufferKind {
     fn from(role: Role) -> Self {
-        Self::Param(role)
+        Self::Param(role.into())
     }
 }
 
 impl From<Value> for BufferKind {
     fn from(value: Value) -> Self {
-        Self::Value(value)
+        Self::Value(value.into())
+    }
+}
+
+impl From<ParamKind> for BufferKind {
+    fn from(kind: ParamKind) -> Self {
+        Self::Param(kind)
+    }
+}
+
+impl From<Param> for BufferKind {
+    fn from(param: Param) -> Self {
+        Self::Param(param.kind)
+    }
+}
+
+impl From<Operand> for BufferKind {
+    fn from(operand: Operand) -> Self {
+        Self::Value(operand)
     }
 }
 
@@ -73,7 +91,7 @@ impl BufferKind {
             Param(_) | Frequencies => Item::Weights,
             Keys(_) | Values(_) | CachedTokens => Item::KvCache,
             States => Item::States,
-            Value(plimsoll_model::Value::Logits) => Item::Logits,
+            Value(Operand { value: plimsoll_model::Value::Logits, .. }) => Item::Logits,
             Value(_) | Rotation | Routes | ExpertHidden | ExpertOutput | ExpertTiles => Item::Activations,
             StepInputs | Partials | Arrivals | GemmWorkspace | Unpacked | CacheAddresses => Item::Activations,
             Sampler | Sampled | Alternatives => Item::Sampler,

@@ -1,10 +1,12 @@
 //! Every buffer that a back end holds, with its size and its place.
 
-use plimsoll_model::{CacheGroup, CacheSpec, Heads, ParamSpec, Program, Projection, Value, ValueSpec};
+use plimsoll_model::{
+    CacheGroup, CacheSpec, Heads, Linear, Operand, ParamSpec, Program, Projection, Value, ValueSpec, WeightFormat,
+};
 
 use crate::{
     BLOCK_TOKENS, Buffer, BufferKind, Bytes, Dtype, GuideBudget, Item, Limits, MAX_LOGIT_BIASES, MAX_STOP_TOKENS,
-    MAX_TOP_LOGPROBS, Quantization, head_parts, padded,
+    MAX_TOP_LOGPROBS, Quantization, format_of, output_parts, padded,
 };
 
 /// A GPU splits the keys of a step's longest sequences, into at most this many parts in all.
@@ -40,6 +42,7 @@ pub struct Layout {
     pub quantize: Option<Quantization>,
     /// Whether the CPU multiplies 16-bit weights in floats, even where integers are faster.
     pub float_matmuls: bool,
+    processor: Processor,
     cache: CacheSpec,
     buffers: Vec<Buffer>,
 }
@@ -51,7 +54,7 @@ const HALF: Bytes = Dtype::F16.size();
 const WORD: Bytes = Dtype::F32.size();
 
 impl Layout {
-    /// Lays out the buffers that `program` needs to serve `limits`. With `quantize`, it must not be in 4 bits.
+    /// Lays out the buffers that `program` needs to serve `limits`. With `quantize`, it must not be quantised.
     pub fn new(
         program: &Program,
         limits: &Limits,
@@ -61,15 +64,16 @@ impl Layout {
     ) -> Self {
         // Integer matmuls lose about as much as a 16-bit cache does, so they would waste a 32-bit one.
         let float_matmuls = kv_dtype == Dtype::F32;
-        let mut layout = Self { kv_dtype, quantize, float_matmuls, cache: program.cache, buffers: Vec::new() };
+        let mut layout =
+            Self { kv_dtype, quantize, float_matmuls, processor, cache: program.cache, buffers: Vec::new() };
         let step = limits.max_step_tokens.0;
-        layout.extend(program.params.iter().map(|spec| weights(spec, program, processor, quantize)));
+        layout.extend(program.params.iter().map(|spec| weights(spec, processor, quantize)));
         layout.extend(activations(program, step, processor));
         layout.extend(experts(program, step, processor));
         if processor == Processor::Gpu {
             let logits = layout.buffer(Value::Logits).width;
             layout.extend(gpu_only(program, logits, limits));
-            layout.extend(unpacked(program).filter(|_| program.int4_group.is_some() || quantize.is_some()));
+            layout.extend(unpacked(program, quantize));
         }
         layout.with_cache(limits)
     }
@@ -77,16 +81,22 @@ impl Layout {
     /// The same, with the KV cache of other `limits`. The cache comes last, so nothing else moves.
     pub fn with_cache(&self, limits: &Limits) -> Self {
         use BufferKind::{CachedTokens, Keys, States, Values};
-        let (Heads { kv_heads, head_dim, .. }, cached) = (self.cache.heads, self.kv_dtype.size());
+        let cached = self.kv_dtype.size();
         let mut layout = self.clone();
         layout.buffers.retain(|buffer| !buffer.kind.is_cache());
-        for (group, layers) in self.cache.groups() {
+        for (group, layers, Heads { kv_heads, head_dim, .. }) in self.cache.groups() {
             let window = limits.window.filter(|_| group == CacheGroup::Window);
             let pages = kv_heads * window.map_or(limits.kv_tokens, |window| window.kv_tokens).blocks().0;
-            layout.extend([
-                (Keys(group), layers, pages, BLOCK_TOKENS * head_dim, cached),
-                (Values(group), layers, pages, BLOCK_TOKENS * padded(head_dim), cached),
-            ]);
+            layout.extend([(Keys(group), layers, pages, BLOCK_TOKENS * head_dim, cached)]);
+            // The CPU has its keys transposed, so it keeps latent ones a second time as the values.
+            let has_values = self.cache.latent.is_none() || self.processor == Processor::Cpu;
+            layout.extend(has_values.then_some((
+                Values(group),
+                layers,
+                pages,
+                BLOCK_TOKENS * padded(head_dim),
+                cached,
+            )));
         }
         layout.extend(self.cache.state.map(|state| (States, state.layers, limits.state_slots, state.width(), WORD)));
         layout.extend([(CachedTokens, 1, limits.kv_tokens.blocks().0, BLOCK_TOKENS, WORD)]);
@@ -120,23 +130,21 @@ impl Layout {
     }
 }
 
-fn weights(spec: &ParamSpec, program: &Program, processor: Processor, quantize: Option<Quantization>) -> Entry {
-    let &ParamSpec { role, copies, rows, width } = spec;
-    let quantize = quantize.filter(|format| format.applies_to(role, processor));
-    let (width, value_size) = match (program.int4_group.filter(|_| role.is_quantizable()), quantize) {
-        _ if role.is_vector() => (width, WORD),
-        (Some(group), _) => (plimsoll_packed::vectors(width, group), WORD),
-        (None, Some(format)) => (format.words(width), WORD),
+fn weights(spec: &ParamSpec, processor: Processor, quantize: Option<Quantization>) -> Entry {
+    let &ParamSpec { kind, copies, rows, width, .. } = spec;
+    let (width, value_size) = match format_of(spec, quantize, processor) {
+        _ if kind.role.is_vector() => (width, WORD),
         // The CPU's panels run across the outputs. A GPU loads whole vectors of inputs.
-        (None, None) => (if processor == Processor::Gpu { padded(width) } else { width }, HALF),
+        WeightFormat::Dense => (if processor == Processor::Gpu { padded(width) } else { width }, HALF),
+        format => (format.words(width), WORD),
     };
-    (role.into(), copies, rows, width, value_size)
+    (kind.into(), copies, rows, width, value_size)
 }
 
 /// A small model's tile is no larger than its last such matrix. Experts are never unpacked.
-fn unpacked(program: &Program) -> Option<Entry> {
-    let inputs =
-        || program.linears().filter(|it| it.weights.role.is_quantizable()).map(|it| (it.projection, it.inputs));
+fn unpacked(program: &Program, quantize: Option<Quantization>) -> Option<Entry> {
+    let is_quantized = |it: &&Linear| format_of(program.spec(it.weights.kind), quantize, Processor::Gpu).is_quantized();
+    let inputs = || program.linears().filter(is_quantized).map(|it| (it.kind.projection, it.inputs));
     let least = UNPACKED_ROWS * padded(inputs().map(|(_, inputs)| inputs).max()?);
     let down = inputs().find(|(projection, _)| *projection == Projection::Down).or(inputs().last())?.1;
     let values = (UNPACKED_TILE.as_usize() / HALF.as_usize()).min(program.hidden * down).max(least);
@@ -149,21 +157,24 @@ fn activations(program: &Program, step: usize, processor: Processor) -> impl Ite
         Processor::Cpu => (WORD, step.min(24), 2),
         Processor::Gpu => (HALF, step.min(256), 1),
     };
-    let values = program.values.iter().flat_map(move |&ValueSpec { value, width }| {
-        let (is_tile, value_size) = (value == Value::Logits, if value.is_f32() { WORD } else { narrow });
-        let sampler = is_tile.then_some((BufferKind::Sampler, 1, tile, sampler_rows * width, WORD));
-        [(value.into(), 1, if is_tile { tile } else { step }, width, value_size)].into_iter().chain(sampler)
-    });
-    values.chain([(BufferKind::Rotation, 1, program.ropes.len() * step, program.cache.heads.head_dim, WORD)])
+    let values =
+        program.values.iter().flat_map(move |&ValueSpec { operand: operand @ Operand { value, .. }, width }| {
+            let (is_tile, value_size) = (value == Value::Logits, if value.is_f32() { WORD } else { narrow });
+            let sampler = is_tile.then_some((BufferKind::Sampler, 1, tile, sampler_rows * width, WORD));
+            [(operand.into(), 1, if is_tile { tile } else { step }, width, value_size)].into_iter().chain(sampler)
+        });
+    values.chain([(BufferKind::Rotation, 1, program.ropes.len() * step, program.rotation_width(), WORD)])
 }
 
 /// Every row may go to the same experts. The CPU takes one expert at a time, and a GPU all at once.
 fn experts(program: &Program, step: usize, processor: Processor) -> Vec<Entry> {
     use BufferKind::{ExpertHidden, ExpertOutput, ExpertTiles, Routes};
     let Some(experts) = program.experts().next() else { return Vec::new() };
-    let (routes, inner, hidden) = (step * experts.top_k, padded(experts.intermediate), padded(program.hidden));
+    let (routes, inner, hidden) = (step * experts.top_k, padded(experts.intermediate), padded(experts.width));
     let own = match processor {
-        Processor::Cpu => vec![(ExpertHidden, 1, step, 2 * inner, WORD), (ExpertOutput, 1, step, hidden, WORD)],
+        Processor::Cpu => {
+            vec![(ExpertHidden, 1, step, program.gate.inputs() * inner, WORD), (ExpertOutput, 1, step, hidden, WORD)]
+        }
         Processor::Gpu => vec![
             (ExpertHidden, 1, routes, inner, HALF),
             (ExpertOutput, 1, routes, hidden, WORD),
@@ -178,18 +189,22 @@ fn gpu_only(program: &Program, logits: usize, limits: &Limits) -> [Entry; 8] {
     let (step, CacheSpec { layers, heads, state, .. }) = (limits.max_step_tokens.0, program.cache);
     // A row, its sample request, and its share of the attention kernels' work lists, which grows with the group.
     // Then the further splits of long sequences.
-    let records = Bytes(112 + heads.group() as u64) * step + Bytes(32) * (SPLIT_ROWS / 2);
+    let records = Bytes(112 + heads[0].group().max(heads[1].group()) as u64) * step + Bytes(32) * (SPLIT_ROWS / 2);
     let records = records + Bytes(32) * state.map_or(0, |_| step);
     let block_tables = WORD * limits.max_sequences.min(step) * limits.table_blocks();
     // For each sequence, a mask, its biases and its banned stop tokens.
     let biases = Bytes(8) * (MAX_LOGIT_BIASES + MAX_STOP_TOKENS);
     let logits_processor = (GuideBudget::mask(logits) + biases) * limits.max_sequences.min(step);
-    let (address, scored, parts) = (Bytes(8), Bytes(8), head_parts(heads.head_dim));
+    let (address, scored) = (Bytes(8), Bytes(8));
+    let of_groups = heads.map(|heads| (heads.heads, output_parts(&program.cache, heads)));
+    let [parts, part_dim] = of_groups
+        .iter()
+        .fold([0; 2], |[all, widest], &(heads, (parts, dim))| [all.max(heads * parts), widest.max(dim)]);
     [
-        (Frequencies, 1, program.ropes.len(), heads.head_dim / 2, WORD),
+        (Frequencies, 1, program.ropes.len(), program.rotation_width() / 2, WORD),
         (StepInputs, 1, 1, (records + block_tables + logits_processor).as_usize(), Bytes(1)),
-        (Partials, 1, SPLIT_ROWS * heads.heads * parts, heads.head_dim / parts + 4, WORD),
-        (Arrivals, 1, SPLIT_ROWS, heads.heads * parts, WORD),
+        (Partials, 1, SPLIT_ROWS * parts, part_dim + 4, WORD),
+        (Arrivals, 1, SPLIT_ROWS, parts, WORD),
         (GemmWorkspace, 1, 1, GEMM_WORKSPACE.as_usize(), Bytes(1)),
         (CacheAddresses, 1, layers + 1 + state.map_or(0, |state| state.layers), 2, address),
         (Sampled, 1, step, 1, scored),

@@ -29,7 +29,7 @@ mod suggestions;
 
 pub use buffer::{Buffer, BufferKind};
 pub use compare::{Comparison, compare};
-pub use cuda::{check_for_gpu, head_parts};
+pub use cuda::{check_for_gpu, head_parts, is_wide, output_parts};
 pub use fit::{Plan, Planned, plan, plan_on};
 pub use gpu::{ComputeCapability, GpuInfo, GpuType};
 pub use guide::GuideBudget;
@@ -40,7 +40,7 @@ pub use measured::Measured;
 pub use plimsoll_model::{
     BLOCK_TOKENS, Blocks, Bytes, Dtype, GPU_COUNTS, LANES, ParseBytesError, Tokens, grouped, padded,
 };
-pub use quantization::Quantization;
+pub use quantization::{Quantization, format_of};
 pub use remedy::{Memory, Remedy, Shortfall};
 pub use requests::RequestBudget;
 pub use runtime::{CONTEXT_ON_DEVICE, MARGIN, RuntimeMemory, graph_budget};

@@ -1,6 +1,6 @@
 //! What is served, and the pool that each group of the KV cache has for it.
 
-use plimsoll_model::CacheSpec;
+use plimsoll_model::{CacheSpec, Heads};
 use serde::{Deserialize, Serialize};
 
 use crate::{Blocks, Tokens};
@@ -77,7 +77,9 @@ impl Limits {
         let Some(length) = cache.window else { return self };
         let (paged, paged_layers) = (self.kv_tokens.blocks().0, cache.layers - cache.window_layers);
         let span = Self { window: Some(Window { length, kv_tokens: self.kv_tokens }), ..self }.window_span().0;
-        let like_bytes = if paged_layers == 0 { paged } else { paged * paged_layers / cache.window_layers };
+        let [of_paged, of_window] = cache.heads.map(Heads::kv_width);
+        let like_bytes =
+            if paged_layers == 0 { paged } else { paged * paged_layers * of_paged / (cache.window_layers * of_window) };
         let at_full_length = paged * length.0 / self.max_context.0;
         let usable = self.max_sequences * (length.blocks().0 + 1) + self.max_step_tokens.blocks().0;
         let blocks = like_bytes.max(at_full_length).min(usable).max(span).min(paged);

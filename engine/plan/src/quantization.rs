@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use plimsoll_model::{Projection, Role};
+use plimsoll_model::{ParamSpec, Projection, Role, WeightFormat};
 use serde::{Deserialize, Serialize};
 
 use crate::Processor;
@@ -15,18 +15,13 @@ pub enum Quantization {
     Int8,
 }
 
-impl Quantization {
-    /// The head is much of what a small model reads in a step, and small models are what a CPU serves.
-    pub fn applies_to(self, role: Role, processor: Processor) -> bool {
-        let is_table = matches!(role, Role::Embedding | Role::Matrix(Projection::Head));
-        role.is_quantizable() || (is_table && processor == Processor::Cpu)
-    }
-
-    /// The words that one output of a matrix with `inputs` takes.
-    pub(crate) fn words(self, inputs: usize) -> usize {
-        match self {
-            Self::Int8 => plimsoll_packed::int8::vectors(inputs),
-        }
+/// The form that some weights have in memory, where `quantize` may round them.
+/// The head is much of what a small model reads in a step, and small models are what a CPU serves.
+pub fn format_of(spec: &ParamSpec, quantize: Option<Quantization>, processor: Processor) -> WeightFormat {
+    let is_table = matches!(spec.kind.role, Role::Embedding | Role::LayerEmbedding | Role::Matrix(Projection::Head));
+    match quantize.filter(|_| spec.kind.role.is_quantizable() || (is_table && processor == Processor::Cpu)) {
+        Some(Quantization::Int8) => WeightFormat::Int8,
+        None => spec.format,
     }
 }
 

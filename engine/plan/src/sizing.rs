@@ -89,7 +89,7 @@ impl Sizing {
                 return Err(SizingError::OutOfRange { name, given, least: *range.start(), most: *range.end() });
             }
         }
-        if let (Some(given), Some(_)) = (self.quantize, model.int4_group) {
+        if let Some(given) = self.quantize.filter(|_| model.is_quantized()) {
             return Err(SizingError::AlreadyQuantized(given));
         }
         if self.kv_dtype == Some(Dtype::Fp8) && model.attentions().any(|attention| attention.has_bias) {

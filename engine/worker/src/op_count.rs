@@ -1,6 +1,6 @@
 //! How much a step has to do, for the sidecar's watchdog.
 
-use plimsoll_model::{CacheSpec, Program, WeightCounts};
+use plimsoll_model::{CacheGroup, CacheSpec, Heads, Program, WeightCounts};
 use plimsoll_protocol::OpCount;
 use plimsoll_scheduler::Step;
 
@@ -17,14 +17,16 @@ impl Sizes {
 
     /// The multiplications of `step`, with its reads of the weights and the cache counted as some more.
     pub(crate) fn op_count(&self, step: &Step) -> OpCount {
-        let (&Self(weights, CacheSpec { layers, heads, window_layers, window, state }), rows) =
-            (self, step.tokens.len());
+        let (&Self(weights, cache @ CacheSpec { window, state, .. }), rows) = (self, step.tokens.len());
         let read = weights.all.min(weights.all - weights.experts + rows * weights.routed);
         let projections = rows as f64 * weights.active() as f64 + ROWS_TO_A_READ * read as f64;
         let attention = step.chunks.iter().map(|chunk| {
             let (rows, end) = (chunk.rows.len() as f64, chunk.position + chunk.rows.len());
-            let keys = ((layers - window_layers) * end + window_layers * window.map_or(end, |it| end.min(it.0))) as f64;
-            keys * (rows * heads.query_width() as f64 + ROWS_TO_A_READ * heads.kv_width() as f64)
+            let of_group = |(group, layers, heads): (CacheGroup, usize, Heads)| {
+                let keys = layers * window.filter(|_| group == CacheGroup::Window).map_or(end, |it| end.min(it.0));
+                keys as f64 * (rows * heads.query_width() as f64 + ROWS_TO_A_READ * heads.kv_width() as f64)
+            };
+            cache.groups().map(of_group).sum::<f64>()
         });
         let states = state.map_or(0, |state| state.layers * state.width()) as f64;
         let recurrence = states * (3.0 * rows as f64 + 2.0 * ROWS_TO_A_READ * step.chunks.len() as f64);

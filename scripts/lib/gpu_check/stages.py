@@ -21,6 +21,8 @@ KERNEL_TESTS = ["--skip", "simulated", "--skip", "speed"]
 ALONE = ["--exact", "--include-ignored", "--nocapture", "--quiet"]
 # racecheck reports hazards in cuBLASLt's own kernels. Their names are mangled, or have one of these parts.
 NOT_OURS = "kns=_Z,kns=nvjet,kns=xmma,kns=s16816,kns=s1688"
+# Between them they have each kernel that Llama does not.
+NEWER_MODELS = ["qwen3.5-27b", "gpt-oss-20b", "gemma-4-31b-nvfp4", "nemotron-3-nano", "deepseek-r1"]
 KERNEL_TIME_FIELDS = {"operation", "weights", "rows", "variant", "microseconds", "rooflineMicroseconds", "isDefault"}
 
 
@@ -90,9 +92,7 @@ def run_benchmark(bundle: Bundle, command: Command, seconds: float) -> tuple[Res
 
 
 def roofline(bundle: Bundle) -> Tests:
-    model = ["tests/reference/tiny/awq", "--quick"] if bundle.is_simulated else ["tests/models/llama-3-8b-instruct"]
-
-    def test(seconds: float) -> Result:
+    def test(model: list[str], seconds: float) -> Result:
         command: Command = [bundle.scratch / "kernel-benchmark", bundle.scratch / model[0], *model[1:]]
         result, times = run_benchmark(bundle, command, seconds)
         if isinstance(times, list) and times and all(KERNEL_TIME_FIELDS <= row.keys() for row in times):
@@ -101,7 +101,10 @@ def roofline(bundle: Bundle) -> Tests:
             return result
         return failed(f"its figures are not rows with {', '.join(sorted(KERNEL_TIME_FIELDS))}")
 
-    return {"kernels": test}
+    if bundle.is_simulated:
+        return {"kernels": partial(test, ["tests/reference/tiny/awq", "--quick"])}
+    newer = {name: partial(test, [f"tests/models/{name}", "--quick"]) for name in NEWER_MODELS}
+    return {"kernels": partial(test, ["tests/models/llama-3-8b-instruct"])} | newer
 
 
 def benchmark(bundle: Bundle) -> Tests:

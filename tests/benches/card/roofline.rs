@@ -41,8 +41,8 @@ fn ceiling(model: &Model, workload: Workload, card: Speed) -> f64 {
     let (head, program) = ((model.vocab * model.hidden) as f64, model.program());
     let layers = program.weight_counts().all as f64 - head * if model.tied_embeddings { 1.0 } else { 2.0 };
     let seconds = |bytes: f64, flops: f64| (bytes / card.bytes_per_second).max(flops / card.flops);
-    let attention = 4.0 * (program.cache.layers * program.cache.heads.query_width()) as f64;
-    let cached = 4.0 * (program.cache.layers * program.cache.heads.kv_width()) as f64;
+    let attention = 4.0 * (program.cache.layers * program.cache.heads[0].query_width()) as f64;
+    let cached = 4.0 * (program.cache.layers * program.cache.heads[0].kv_width()) as f64;
 
     let prefill = seconds(2.0 * (layers + head), streams * prompt * (2.0 * layers + attention * prompt / 2.0));
     let keys = streams * (prompt + output / 2.0);

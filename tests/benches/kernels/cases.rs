@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use plimsoll_cuda::{Case, Operation};
-use plimsoll_model::{Model, Projection};
+use plimsoll_model::{Model, Projection, Role};
 use plimsoll_plan::Quantization;
 
 /// Enough that no matrix is still in the card's L2 cache at its next turn, and few enough for a T4.
@@ -31,10 +31,12 @@ fn decoding(operation: Operation, sequences: &[(usize, usize)]) -> Case {
 
 /// A counted run goes through the simulated GPU's interpreter, so it has fewer and smaller cases.
 pub fn suites(model: &Model, is_quick: bool, is_counted: bool) -> Vec<Suite> {
-    let suite = |label, layers: usize, int4_group, cases| {
-        let mut model = Model { int4_group, ..model.clone() };
-        model.layers.truncate(if is_counted { 1 } else { layers });
-        model.attentions_mut().for_each(|attention| attention.window = None);
+    let program = model.program();
+    let suite = |label, layers: usize, int4_group: Option<usize>, cases| {
+        let mut model = Model { int4_group: int4_group.or(model.int4_group), ..model.clone() };
+        model.layers.truncate(program.distinct_layers().max(if is_counted { 1 } else { layers }));
+        // A window would hide the keys that a case is about, but heads of another size need theirs.
+        model.attentions_mut().filter(|it| it.heads == program.cache.heads[0]).for_each(|it| it.window = None);
         Suite { label, model, quantize: None, has_fp8_cache: false, cases }
     };
     let rows: &[usize] = match (is_quick, is_counted) {
@@ -42,44 +44,49 @@ pub fn suites(model: &Model, is_quick: bool, is_counted: bool) -> Vec<Suite> {
         (_, true) => &[1, 128],
         _ => &[1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096],
     };
-    let gemms = |projections: &[Projection]| -> Vec<Case> {
-        let cases =
-            projections.iter().flat_map(|&it| rows.iter().map(move |&rows| prompt(Operation::Gemm(it), 0, rows)));
+    let gemms = |is_wanted: &dyn Fn(Projection) -> bool| -> Vec<Case> {
+        let kinds: BTreeSet<_> = program.linears().map(|it| it.kind).filter(|it| is_wanted(it.projection)).collect();
+        let all = kinds.into_iter().map(Operation::Gemm).chain(program.experts().next().map(|_| Operation::Experts(0)));
+        let cases = all.flat_map(|it| rows.iter().map(move |&rows| prompt(it, 0, rows)));
         // The logits go through a tile of 256 rows.
-        let cases = cases.filter(|case| case.operation != Operation::Gemm(Projection::Head) || case.rows() <= 256);
-        let experts = rows.iter().map(|&rows| prompt(Operation::Experts, 0, rows));
-        cases.chain(experts.filter(|_| model.program().experts().next().is_some())).collect()
+        cases.filter(|case| case.operation != Operation::Gemm(Projection::Head.into()) || case.rows() <= 256).collect()
     };
-    let program = model.program();
-    let all: Vec<Projection> = program.linears().map(|it| it.projection).collect::<BTreeSet<_>>().into_iter().collect();
-    let in_layers: &Vec<Projection> =
-        &all.iter().copied().filter(|it| !matches!(it, Projection::Router | Projection::Head)).collect();
-
-    let mut suites = vec![suite(
-        "16-bit",
-        GEMM_LAYERS,
-        None,
-        gemms(&all.iter().copied().filter(|it| !is_counted || *it == Projection::GateUp).collect::<Vec<_>>()),
-    )];
-    if [model.hidden, model.layers[0].ffn.mlp().intermediate, program.cache.heads.query_width()]
-        .iter()
-        .all(|width| width.is_multiple_of(INT4_GROUP))
-    {
-        suites.push(suite("int4", GEMM_LAYERS, Some(INT4_GROUP), gemms(in_layers)));
+    let in_layers = |it| Role::Matrix(it).is_quantizable();
+    let label = if model.is_quantized() { "stored" } else { "16-bit" };
+    let own = |layers| if program.experts().next().is_some() { 2 } else { layers };
+    let mut suites = vec![suite(label, own(GEMM_LAYERS), None, gemms(&|it| !is_counted || it == Projection::GateUp))];
+    if !model.is_quantized() && program.cache.state.is_none() {
+        if program.linears().all(|it| it.inputs.is_multiple_of(INT4_GROUP)) {
+            suites.push(suite("int4", own(GEMM_LAYERS), Some(INT4_GROUP), gemms(&in_layers)));
+        }
+        suites.push(Suite {
+            quantize: Some(Quantization::Int8),
+            ..suite("int8", own(GEMM_LAYERS), None, gemms(&in_layers))
+        });
     }
-    suites.push(Suite { quantize: Some(Quantization::Int8), ..suite("int8", GEMM_LAYERS, None, gemms(in_layers)) });
 
-    let small = [Operation::Embed, Operation::Norm, Operation::Rope, Operation::Swiglu, Operation::Sample];
-    let small = small
+    let gate = program.linears().any(|it| it.kind.projection == Projection::GateUp).then_some(Operation::Swiglu);
+    let optional = [
+        gate,
+        program.output_layer.cap.map(|_| Operation::CapLogits),
+        program.cache.state.map(|_| Operation::RecurStep),
+    ];
+    let small = [Operation::Embed, Operation::Norm, Operation::Rope, Operation::Sample]
         .into_iter()
-        .filter(|it| *it != Operation::Swiglu || all.contains(&Projection::GateUp))
-        .flat_map(|it| [1, if is_quick { 4 } else { 256 }].map(|count| decoding(it, &[(count, 1)])));
+        .chain(optional.into_iter().flatten());
+    let small: BTreeSet<_> = small.chain(program.ops().filter_map(Operation::of)).collect();
+    let small =
+        small.into_iter().flat_map(|it| [1, if is_quick { 4 } else { 256 }].map(|count| decoding(it, &[(count, 1)])));
+    let small =
+        small.chain(program.cache.state.map(|_| prompt(Operation::RecurChunked, 0, if is_quick { 64 } else { 2048 })));
     let steps = [1, 64].map(|count| decoding(Operation::Launch, &[(count, if is_quick { 16 } else { 1000 })]));
     let others = small.chain(attention(is_quick, is_counted)).chain(steps.into_iter().filter(|_| !is_counted));
-    suites.push(suite("16-bit", ATTENTION_LAYERS, None, others.collect()));
+    suites.push(suite(label, own(ATTENTION_LAYERS), None, others.collect()));
     if !is_counted {
-        suites
-            .push(Suite { has_fp8_cache: true, ..suite("fp8 KV", ATTENTION_LAYERS, None, attention(is_quick, false)) });
+        suites.push(Suite {
+            has_fp8_cache: true,
+            ..suite("fp8 KV", own(ATTENTION_LAYERS), None, attention(is_quick, false))
+        });
     }
     suites
 }

@@ -47,8 +47,11 @@ impl Work {
     /// weights and the cache once, and multiplying: attention in `f32`, and weights in that or in integers, whichever
     /// is faster. Nothing else takes any time.
     pub fn least_seconds(&self, model: &Model, speed: Speed) -> f64 {
-        let (&Model { hidden, vocab, .. }, shape) = (model, model.program().cache.heads);
-        let (layers, intermediate) = (model.layers.len(), model.layers[0].ffn.mlp().intermediate);
+        let (&Model { hidden, vocab, .. }, shape) = (model, model.program().cache.heads[0]);
+        let Some(plimsoll_model::Ffn::Dense(plimsoll_model::Mlp { intermediate, .. })) = model.layers[0].ffn else {
+            unreachable!("the model is dense")
+        };
+        let layers = model.layers.len();
         let (qkv, rest, head) =
             (hidden * shape.qkv_width(), hidden * (shape.query_width() + 3 * intermediate), hidden * vocab);
         let weight_bytes =

@@ -45,8 +45,11 @@ fn each_family_and_each_scheme_of_4_bits_agrees() {
 }
 
 #[test]
-fn windows_experts_and_states_give_the_same_bits_from_the_cache_with_drafts_and_across_a_kill() {
-    for name in [GEMMA3, MISTRAL, QWEN3_MOE, QWEN3_5_MOE] {
+fn windows_experts_and_states_give_the_same_bits_from_the_cache_with_drafts_after_preemption_and_across_a_kill() {
+    for name in
+        [GEMMA3, MISTRAL, QWEN3_MOE, QWEN3_5_MOE, GPT_OSS_MXFP4, GEMMA4_E, NEMOTRON_H, MINIMAX_FP8, DEEPSEEK_FP8]
+    {
+        println!("{name}");
         let server = Server::serve(&tiny(name), "--max-step-tokens 24 --kv-tokens 512");
         assert_consistent_however_it_is_computed(&server, Tolerance { mean: 0.0, worst: 0.0, margin: 0.0 });
     }

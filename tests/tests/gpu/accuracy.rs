@@ -97,12 +97,33 @@ fn each_family_and_each_scheme_of_4_bits_agrees() {
 }
 
 #[test]
-fn windows_experts_and_states_are_the_same_from_the_cache_with_drafts_and_across_a_kill() {
-    for name in [GEMMA3, GRANITE_MOE, QWEN3_5] {
+fn windows_experts_and_states_are_the_same_from_the_cache_with_drafts_after_preemption_and_across_a_kill() {
+    for name in [GRANITE_MOE, QWEN3_5, GPT_OSS_MXFP4, GEMMA4_E, NEMOTRON_H, DEEPSEEK_FP8] {
+        println!("{name}");
         let gpu = Gpu::new("--arch sm_75");
         let server = gpu.serve(&tiny(name), "--max-sequences 2 --max-step-tokens 24 --kv-tokens 512");
         assert_consistent_however_it_is_computed(&server, Tolerance::CUDA);
     }
+}
+
+/// The simulated GPU's clock favours FP8. Its timing needs no arithmetic, so that is done first, by itself.
+#[test]
+fn fp8_weights_agree_within_their_rounding_where_tuning_chooses_fp8_tensor_cores() {
+    let (model, cache) = (tiny(DEEPSEEK_FP8), tempfile::tempdir().unwrap());
+    let tuned = |flags| {
+        let gpu = Gpu::new(flags);
+        let mut command = gpu.command(&model, TINY);
+        command.env("PLIMSOLL_CUDA_KERNELS", "tuned").env("PLIMSOLL_KERNEL_CACHE", cache.path());
+        (Server::start(&mut command).ready(), gpu)
+    };
+    drop(tuned("--arch sm_89 --skip-arithmetic"));
+    let (server, _gpu) = tuned("--arch sm_89");
+    let choices = server.report()["kernels"]["choices"].to_string();
+    assert!(
+        is_real() || ["\"gemm_fp8_block_w8a8", "grouped_gemm_fp8_block_w8a8"].iter().all(|it| choices.contains(it)),
+        "{choices}"
+    );
+    assert_scores_agree(&server, &cases(&model.with_extension("json")), Tolerance::FP8);
 }
 
 #[test]

@@ -14,6 +14,9 @@ pub const YI: &str = "tests/models/yi-6b-200k";
 const LLAMA_70B: &str = "tests/models/llama-3.1-70b-instruct-awq";
 const QWEN3_5_27B: &str = "tests/models/qwen3.5-27b";
 const H100: &str = "--arch sm_90 --memory 79.1Gi";
+const H200: &str = "--arch sm_90 --memory 139.7Gi";
+const L4: &str = "--arch sm_89 --memory 22.06Gi";
+const L40S: &str = "--arch sm_89 --memory 44.4Gi";
 const T4: &str = "--arch sm_75 --memory 14912Mi";
 
 fn number(value: &Value) -> u64 {
@@ -72,8 +75,7 @@ fn a_thousand_sequences_on_80_gib_sample_with_top_p() {
 
 #[test]
 fn llama_70b_in_awq_on_four_l4s_serves_what_it_advertises() {
-    let l4s = "--gpus 4 --arch sm_89 --memory 22.06Gi";
-    let plan = within_the_plan(l4s, LLAMA_70B, "--gpus 4 --max-context 17500", |server| {
+    let plan = within_the_plan(&format!("--gpus 4 {L4}"), LLAMA_70B, "--gpus 4 --max-context 17500", |server| {
         let bench = "bench --sequence-length 6667 --decode-length 1000 --batch-size 2 --url";
         let table = run(plimsoll(bench).arg(&server.api)).success();
         assert!(table.contains("6 of 6 requests succeeded"), "{table}");
@@ -138,16 +140,38 @@ fn fill_every_slot_and_token(server: &Server) {
 
 #[test]
 fn qwen3_5_27b_on_an_h100_serves_a_context_of_131_072_and_is_filled_to_its_last_slot() {
-    let plan = within_the_plan(H100, QWEN3_5_27B, "--max-context 131072", |server| {
-        generate(server, vec![7; 131_062], 10);
-        fill_every_slot_and_token(server);
-    });
+    let plan = within_the_plan(H100, QWEN3_5_27B, "--max-context 131072", serve_131_072_and_fill);
     assert!(number(&plan["limits"]["maxSequences"]) >= 64);
 }
 
 #[test]
 fn qwen3_5_35b_a3b_on_an_h100_is_filled_to_its_last_slot() {
     within_the_plan(H100, "tests/models/qwen3.5-35b-a3b", "", fill_every_slot_and_token);
+}
+
+fn serve_131_072_and_fill(server: &Server) {
+    generate(server, vec![7; 131_062], 10);
+    fill_every_slot_and_token(server);
+}
+
+#[test]
+fn gpt_oss_120b_on_an_h100_serves_a_context_of_131_072_and_is_filled() {
+    within_the_plan(H100, "tests/models/gpt-oss-120b", "--max-context 131072", serve_131_072_and_fill);
+}
+
+#[test]
+fn so_does_gpt_oss_20b_on_an_l4() {
+    within_the_plan(L4, "tests/models/gpt-oss-20b", "--max-context 131072", serve_131_072_and_fill);
+}
+
+#[test]
+fn gemma_4_31b_in_nvfp4_on_an_l40s_is_filled() {
+    within_the_plan(L40S, "tests/models/gemma-4-31b-nvfp4", "", fill_every_slot_and_token);
+}
+
+#[test]
+fn deepseek_r1_on_eight_h200s_is_filled() {
+    within_the_plan(&format!("--gpus 8 {H200}"), "tests/models/deepseek-r1", "--gpus 8", fill_every_slot_and_token);
 }
 
 #[test]

@@ -106,3 +106,13 @@ fn states_and_a_shared_expert_are_the_same_on_1_and_2_gpus() {
         assert_same_on(name, &[2]);
     }
 }
+
+#[test]
+fn sinks_wide_heads_and_shared_caches_are_the_same_on_1_and_2_gpus() {
+    [GPT_OSS_MXFP4, GEMMA4_MOE, GEMMA4_E].into_iter().for_each(|name| assert_same_on(name, &[2]));
+}
+
+#[test]
+fn mamba_latent_attention_and_norms_over_all_heads_are_the_same_on_1_and_2_gpus() {
+    [NEMOTRON_LATENT, MINIMAX_FP8, DEEPSEEK_FP8].into_iter().for_each(|name| assert_same_on(name, &[2]));
+}

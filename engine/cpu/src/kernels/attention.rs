@@ -29,6 +29,8 @@ pub(crate) struct Attention<'a> {
     pub window: usize,
     /// What the scores are multiplied by.
     pub scale: f32,
+    /// Each head's sink, if it has any.
+    pub sinks: &'a [f32],
     /// The step's queries, keys and values.
     pub qkv: &'a [f32],
 }
@@ -109,6 +111,10 @@ impl Tile<'_> {
             (queries.zeros(count * dim), sums.zeros(count * wide), scores.zeros(count * stride));
         // Finite, so that a span that lies outside a query's window makes no NaN.
         let mut running = [Running { max: f32::MIN, sum: 0.0 }; TILE_ROWS];
+        for (query, running) in self.queries.clone().zip(&mut running) {
+            let sink = self.attention.sinks.get(self.kv_head * self.group + query % self.group);
+            *running = sink.map_or(*running, |sink| Running { max: sink / scale, sum: 1.0 });
+        }
         for (query, copy) in self.queries.clone().zip(queries.chunks_exact_mut(dim)) {
             copy.copy_from_slice(&qkv[self.head(query, padded(shape.qkv_width()))]);
         }

@@ -1,10 +1,10 @@
 //! The arithmetic. Each kernel is written once, for any [`Simd`](crate::simd::Simd) and any size.
 
 pub(crate) mod attention;
-pub(crate) mod delta;
 pub(crate) mod int16;
 pub(crate) mod int8;
 pub(crate) mod integers;
+pub(crate) mod linear;
 pub(crate) mod matmul;
 pub(crate) mod packed;
 pub(crate) mod paged;

@@ -50,22 +50,29 @@ pub(crate) fn add_update(
     );
 }
 
-/// Replaces the first half of `row`, the gate, by its activation times the second.
-pub(crate) fn gate(simd: impl Simd, kind: Gate, row: &mut [f32]) {
+/// Replaces each of `gates` by its activation with the one of `ups`. With no gate, there are only the former.
+pub(crate) fn gate(simd: impl Simd, kind: Gate, gates: &mut [f32], ups: &[f32]) {
+    const LIMIT: f32 = 7.0;
     // Each activation is its input times a sigmoid, since (1 + tanh(x)) / 2 is the sigmoid of 2x.
     match kind {
-        Gate::Silu => gate_by(simd, row, |x| x),
-        Gate::GeluTanh => gate_by(simd, row, |x| 1.595_769 * (x + 0.044_715 * x * x * x)),
+        Gate::Silu => gate_by(simd, gates, ups, |x, up| (x, x, up)),
+        Gate::GeluTanh => gate_by(simd, gates, ups, |x, up| (x, 1.595_769 * (x + 0.044_715 * x * x * x), up)),
+        Gate::ClampedSwiglu => gate_by(simd, gates, ups, |x, up| {
+            let x = x.clamp(f32::NEG_INFINITY, LIMIT);
+            (x, 1.702 * x, up.clamp(-LIMIT, LIMIT) + 1.0)
+        }),
+        Gate::Relu2 => gates.iter_mut().for_each(|x| *x *= x.max(0.0)),
     }
 }
 
-fn gate_by(simd: impl Simd, row: &mut [f32], logit: impl Fn(f32) -> f32) {
-    let (gates, ups) = row.split_at_mut(row.len() / 2);
+/// `parts` gives the input, the logit and the factor.
+fn gate_by(simd: impl Simd, gates: &mut [f32], ups: &[f32], parts: impl Fn(f32, f32) -> (f32, f32, f32)) {
     simd.vectorize(
         #[inline(always)]
         || {
-            for (gate, up) in gates.iter_mut().zip(&*ups) {
-                *gate *= sigmoid(simd, logit(*gate)) * up;
+            for (gate, &up) in gates.iter_mut().zip(ups) {
+                let (input, logit, factor) = parts(*gate, up);
+                *gate = input * (sigmoid(simd, logit) * factor);
             }
         },
     );
@@ -112,4 +119,26 @@ pub(crate) fn rotate(rotation: &[f32], heads: &mut [f32]) {
             (*x, *y) = (*x * cosine - *y * sine, *y * cosine + *x * sine);
         }
     }
+}
+
+/// Fills `turned` with `values` turned, where a value is paired with its neighbour.
+pub(crate) fn rotate_neighbours(rotation: &[f32], values: &[f32], turned: &mut [f32]) {
+    let (cosines, sines) = rotation.split_at(rotation.len() / 2);
+    let pairs = turned.as_chunks_mut().0.iter_mut().zip(values.as_chunks().0);
+    for ((turned, [x, y]), (cosine, sine)) in pairs.zip(cosines.iter().zip(sines)) {
+        *turned = [x * cosine - y * sine, y * cosine + x * sine];
+    }
+}
+
+/// Adds `others` to `values`, as far as both go.
+pub(crate) fn add(others: &[f32], values: &mut [f32]) {
+    values.iter_mut().zip(others).for_each(|(value, other)| *value += other);
+}
+
+/// Replaces each of `logits` by `cap * tanh(logit / cap)`.
+pub(crate) fn cap(simd: impl Simd, cap: f32, logits: &mut [f32]) {
+    simd.vectorize(
+        #[inline(always)]
+        || logits.iter_mut().for_each(|logit| *logit = cap * (2.0 * sigmoid(simd, 2.0 / cap * *logit) - 1.0)),
+    );
 }

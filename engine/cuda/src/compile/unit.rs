@@ -2,11 +2,12 @@
 
 use std::fmt;
 
-use plimsoll_model::{DeltaHeads, Gate, Program};
-use plimsoll_plan::{ComputeCapability, Dtype, Quantization};
+use plimsoll_model::{Gate, Heads, LinearHeads, LinearRule, Program, WeightFormat};
+use plimsoll_plan::{ComputeCapability, Dtype, Quantization, is_wide};
 
 use super::cache::digest;
-use crate::gemm::{Tiling, WeightFormat};
+use crate::gemm::{Tiling, header_inputs, tiled_formats};
+use crate::tuning::variants::Operation;
 
 /// A file's name and text.
 pub(crate) type Source = (&'static str, &'static str);
@@ -17,11 +18,13 @@ macro_rules! source {
     };
 }
 
-pub(crate) const HEADERS: [Source; 11] = [
+pub(crate) const HEADERS: [Source; 14] = [
     source!("cache.cuh"),
     source!("copy.cuh"),
     source!("dependent.cuh"),
+    source!("fragments.cuh"),
     source!("numbers.cuh"),
+    source!("partials.cuh"),
     source!("quantized.cuh"),
     source!("reduce.cuh"),
     source!("rope.cuh"),
@@ -29,6 +32,7 @@ pub(crate) const HEADERS: [Source; 11] = [
     source!("softmax.cuh"),
     source!("stage.cuh"),
     source!("step.cuh"),
+    source!("w8a8.cuh"),
 ];
 
 /// The formats that the kernels work in.
@@ -51,39 +55,70 @@ pub(crate) struct Unit {
 }
 
 impl Unit {
-    /// The pointwise kernels, prefill attention, decode attention and the sampler.
-    pub(crate) fn all(program: &Program, formats: Formats, capability: ComputeCapability) -> [Self; 4] {
+    /// The kernels between the GEMMs. Each unit takes only the definitions that it uses, so that models share what they can.
+    pub(crate) fn pointwise(program: &Program, activation: Dtype, capability: ComputeCapability) -> Self {
+        let own =
+            [format!("-DACTIVATION={}", name(activation)), format!("-DROTATION_DIM={}", program.rotation_width())];
+        Self::new(source!("pointwise.cu"), capability, &[&own[..], &define(program.gate)].concat())
+    }
+
+    pub(crate) fn sampler(capability: ComputeCapability) -> Self {
+        Self::new(source!("sampler.cu"), capability, &[])
+    }
+
+    /// What writes to the cache comes first, and what decodes last.
+    pub(crate) fn attention(
+        program: &Program,
+        heads: Heads,
+        formats: Formats,
+        capability: ComputeCapability,
+    ) -> Vec<Self> {
         let cache = [
             format!("-DACTIVATION={}", name(formats.activation)),
             format!("-DCACHED={}", name(formats.cached)),
             format!("-DFP8={}", u8::from(formats.cached == Dtype::Fp8)),
-            format!("-DHEAD_DIM={}", program.cache.heads.head_dim),
+            format!("-DHEAD_DIM={}", heads.head_dim),
+            format!("-DROTATION_DIM={}", program.rotation_width()),
         ];
-        let attention = [&cache[..], &[format!("-DGROUP={}", program.cache.heads.group())]].concat();
-        // Each takes only the definitions that it uses, so that models share what they can.
-        [
-            Self::new(source!("pointwise.cu"), capability, &[&cache[..], &define(program.gate)].concat()),
-            Self::new(source!("prefill.cu"), capability, &attention),
-            Self::new(source!("decode.cu"), capability, &attention),
-            Self::new(source!("sampler.cu"), capability, &[]),
-        ]
+        let (attention, latent) =
+            ([&cache[..], &[format!("-DGROUP={}", heads.group())]].concat(), program.cache.latent);
+        let wide =
+            [format!("-DVALUE_DIM={}", latent.unwrap_or(heads.head_dim)), format!("-DLATENT={}", latent.iter().len())];
+        let own = match is_wide(&program.cache, heads) {
+            true => vec![Self::new(source!("wide.cu"), capability, &[&attention[..], &wide].concat())],
+            false => {
+                [source!("prefill.cu"), source!("decode.cu")].map(|it| Self::new(it, capability, &attention)).into()
+            }
+        };
+        latent.is_none().then(|| Self::new(source!("rope.cu"), capability, &cache)).into_iter().chain(own).collect()
     }
 
     /// What routes rows to experts and adds their outputs up, if there are any.
-    pub(crate) fn experts(program: &Program, capability: ComputeCapability) -> Option<Self> {
-        program.experts().next().map(|_| Self::new(source!("experts.cu"), capability, &[]))
+    pub(crate) fn experts(program: &Program, activation: Dtype, capability: ComputeCapability) -> Option<Self> {
+        program
+            .experts()
+            .next()
+            .map(|_| Self::new(source!("experts.cu"), capability, &[format!("-DACTIVATION={}", name(activation))]))
     }
 
-    /// Gated DeltaNet, if any layer is one.
-    pub(crate) fn delta(program: &Program, activation: Dtype, capability: ComputeCapability) -> Option<Self> {
-        let DeltaHeads { key_dim, value_dim, taps, .. } = program.cache.state?.heads;
+    /// The small kernels that only some models have, if this one has any.
+    pub(crate) fn rows(program: &Program, activation: Dtype, capability: ComputeCapability) -> Option<Self> {
+        let is_needed = program.output_layer.cap.is_some() || program.ops().any(|op| Operation::of(op).is_some());
+        let own = [vec![format!("-DACTIVATION={}", name(activation))], define(program.gate)].concat();
+        is_needed.then(|| Self::new(source!("rows.cu"), capability, &own))
+    }
+
+    /// Linear attention, if any layer has it.
+    pub(crate) fn linear(program: &Program, activation: Dtype, capability: ComputeCapability) -> Option<Self> {
+        let LinearHeads { rule, key_dim, value_dim, taps, .. } = program.cache.state?.heads;
         let own = [
             format!("-DACTIVATION={}", name(activation)),
+            format!("-DDELTA={}", u8::from(rule == LinearRule::GatedDelta)),
             format!("-DKEY_DIM={key_dim}"),
             format!("-DVALUE_DIM={value_dim}"),
             format!("-DTAPS={taps}"),
         ];
-        Some(Self::new(source!("delta.cu"), capability, &own))
+        Some(Self::new(source!("linear.cu"), capability, &own))
     }
 
     /// The GEMM in one tiling.
@@ -91,6 +126,7 @@ impl Unit {
         let own = [
             format!("-DNAME={tiling}"),
             format!("-DGROUPED={}", u8::from(tiling.is_grouped)),
+            format!("-DW8A8={}", u8::from(tiling.is_w8a8)),
             format!("-DTILE_ROWS={}", tiling.rows),
             format!("-DWARPS={}", tiling.warps),
             format!("-DDEPTH={}", tiling.depth),
@@ -111,17 +147,15 @@ impl Unit {
 
     /// All that the model uses.
     pub(crate) fn needed(program: &Program, formats: Formats, on: ComputeCapability) -> impl Iterator<Item = Self> {
-        let weights = WeightFormat::of(program, formats.quantize);
-        let gemm = move |tiling| Self::gemm(tiling, formats.activation, program.gate, on);
-        let others = [
-            Self::unpack(weights, formats.activation, on),
-            Self::experts(program, on),
-            Self::delta(program, formats.activation, on),
-        ];
-        Self::all(program, formats, on)
-            .into_iter()
-            .chain(Tiling::all(program, weights, on).map(gemm))
-            .chain(others.into_iter().flatten())
+        let (Formats { activation, quantize, .. }, gate) = (formats, program.gate);
+        let attention =
+            program.cache.distinct_heads().flat_map(move |heads| Self::attention(program, heads, formats, on));
+        let gemms = Tiling::all(program, quantize, on).into_iter().map(move |it| Self::gemm(it, activation, gate, on));
+        let unpacks =
+            tiled_formats(program, quantize, false).into_iter().map(move |it| Self::unpack(it, activation, on));
+        let optional = [Self::experts, Self::rows, Self::linear].map(|unit| unit(program, activation, on));
+        let always = [Self::pointwise(program, activation, on), Self::sampler(on)];
+        always.into_iter().chain(attention).chain(gemms).chain(unpacks.chain(optional).flatten())
     }
 
     /// In the cache. NVRTC's version is left out, so that a hit needs no NVRTC.
@@ -143,17 +177,20 @@ fn define(gate: Gate) -> Vec<String> {
     match gate {
         Gate::Silu => Vec::new(),
         Gate::GeluTanh => vec!["-DGELU".into()],
+        Gate::ClampedSwiglu => vec!["-DCLAMPED".into()],
+        Gate::Relu2 => vec!["-DRELU2".into()],
     }
 }
 
 /// The definitions that `kernels/quantized.cuh` needs.
 fn describe(weights: WeightFormat, activation: Dtype) -> [String; 3] {
     let format = match weights {
-        WeightFormat::Dense => "Dense",
-        WeightFormat::Int4 { .. } => "Int4",
-        WeightFormat::Int8 => "Int8",
+        WeightFormat::Dense => "Dense".into(),
+        WeightFormat::Int4 { .. } => "Int4".into(),
+        WeightFormat::Int8 => "Int8".into(),
+        WeightFormat::Float(float) => format!("{float:?}"),
     };
-    let group = weights.group().unwrap_or(1);
+    let group = header_inputs(weights).unwrap_or(1);
     [format!("-DACTIVATION={}", name(activation)), format!("-DWEIGHTS={format}"), format!("-DWEIGHT_GROUP={group}")]
 }
 

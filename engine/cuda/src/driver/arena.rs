@@ -35,9 +35,12 @@ impl Arena {
     ) -> Result<Self> {
         use BufferKind::{CacheAddresses, CachedTokens, Keys, States, Values};
         let cache = Self::new(layout.buffers().iter().filter(|buffer| buffer.kind.is_cache()), guard_buffers)?;
-        let layers = program.attends().map(|it| [Keys, Values].map(|kind| cache.copy(kind(it.group), it.copy)));
+        let layers = program.attends().filter(|it| it.caches).map(|it| {
+            [Keys(it.group), it.latent.map_or(Values(it.group), |_| Keys(it.group))]
+                .map(|kind| cache.copy(kind, it.copy))
+        });
         let rest =
-            [cache.address(CachedTokens)].into_iter().chain(program.deltas().map(|it| cache.copy(States, it.copy)));
+            [cache.address(CachedTokens)].into_iter().chain(program.recurs().map(|it| cache.copy(States, it.copy)));
         let addresses = layers.chain(rest.map(|address| [address, Address::NULL])).flatten().map(|address| address.0);
         stream.write(self.address(CacheAddresses), &addresses.collect::<Vec<_>>())?;
         Ok(cache)
@@ -85,7 +88,7 @@ impl Arena {
 
     /// Null for none.
     pub(crate) fn param(&self, param: impl Into<Option<Param>>) -> Address {
-        param.into().map_or(Address::NULL, |Param { role, copy }| self.copy(role, copy))
+        param.into().map_or(Address::NULL, |Param { kind, copy }| self.copy(kind, copy))
     }
 
     pub(crate) fn row(&self, kind: impl Into<BufferKind>, copy: usize, row: usize) -> Address {

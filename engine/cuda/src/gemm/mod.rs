@@ -3,10 +3,12 @@
 mod blas;
 mod tiled;
 mod tiling;
+mod w8a8;
 
 pub(crate) use blas::Blas;
 pub(crate) use tiled::TiledKernels;
-pub(crate) use tiling::{Tiling, WeightFormat};
+pub(crate) use tiling::{Tiling, header_inputs, is_tiled, tiled_formats};
+pub(crate) use w8a8::{INPUT_GROUP, Quantizer};
 
 use crate::driver::Address;
 
@@ -51,11 +53,18 @@ pub(crate) struct Operands {
 /// What a grouped GEMM takes besides.
 #[derive(Clone, Copy)]
 pub(crate) struct Groups {
+    /// Those of the input.
+    pub rows: usize,
     pub tiles: Address,
     /// Null if the input has a row for each slot already.
     pub routes: Address,
+    /// Null if there are none.
+    pub biases: Address,
 }
 
 impl Groups {
-    pub(crate) const NONE: Self = Self { tiles: Address::NULL, routes: Address::NULL };
+    /// For a GEMM of `rows` that is not grouped.
+    pub(crate) fn none(rows: usize) -> Self {
+        Self { rows, tiles: Address::NULL, routes: Address::NULL, biases: Address::NULL }
+    }
 }

@@ -1,47 +1,68 @@
 //! Launches `kernels/gemm.cu`, which multiplies by weights as they are, and `kernels/unpack.cu`.
 
-use plimsoll_model::Program;
+use plimsoll_model::{Program, WeightFormat};
 use plimsoll_packed::PANEL;
 use plimsoll_plan::BufferKind::{Arrivals, GemmWorkspace};
-use plimsoll_plan::{ComputeCapability, Dtype};
+use plimsoll_plan::ComputeCapability;
 
-use super::{Gemm, Groups, Operands, Tiling, WeightFormat};
-use crate::compile::Unit;
+use super::{Gemm, Groups, Operands, Quantizer, Tiling, header_inputs, tiled_formats};
+use crate::compile::{Formats, Unit};
 use crate::driver::arena::Arena;
 use crate::driver::{Address, Argument, Function, Module, Queue};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::step::launch::WARP;
 
 const UNPACK_WARPS: usize = 8;
 
 pub(crate) struct TiledKernels {
-    pub weights: WeightFormat,
-    gemms: Vec<(Tiling, Function)>,
-    /// For quantised weights.
-    unpack: Option<Function>,
+    gemms: Vec<(Tiling, Function, Option<Quantizer>)>,
+    /// For each quantised format.
+    unpacks: Vec<(WeightFormat, Function)>,
 }
 
 impl TiledKernels {
     pub(crate) fn load(
         program: &Program,
-        weights: WeightFormat,
-        activation: Dtype,
+        Formats { activation, quantize, .. }: Formats,
         capability: ComputeCapability,
         load: impl Fn(Unit) -> Result<Module>,
     ) -> Result<Self> {
         let gemm = |tiling: Tiling| {
-            let function =
-                load(Unit::gemm(tiling, activation, program.gate, capability))?.function(&tiling.to_string())?;
-            Ok((tiling, function.with_shared(tiling.shared_bytes())?))
+            let module = load(Unit::gemm(tiling, activation, program.gate, capability))?;
+            let function = module.function(&tiling.to_string())?.with_shared(tiling.shared_bytes())?;
+            Ok((tiling, function, tiling.is_w8a8.then(|| Quantizer::new(&module)).transpose()?))
         };
-        let gemms = Tiling::all(program, weights, capability).map(gemm).collect::<Result<_>>()?;
-        let unpack = Unit::unpack(weights, activation, capability).map(|it| load(it)?.function("unpack"));
-        Ok(Self { weights, gemms, unpack: unpack.transpose()? })
+        let optional = |tiling: Tiling| match gemm(tiling) {
+            // NVRTC has its instruction only from CUDA 12.4.
+            Err(Error::Other(error)) if tiling.is_w8a8 => {
+                tracing::warn!("going on without {tiling}: {error}");
+                None
+            }
+            loaded => Some(loaded),
+        };
+        let gemms =
+            Tiling::all(program, quantize, capability).into_iter().filter_map(optional).collect::<Result<_>>()?;
+        let unpack =
+            |format| Unit::unpack(format, activation, capability).map(|it| Ok((format, load(it)?.function("unpack")?)));
+        Ok(Self {
+            gemms,
+            unpacks: tiled_formats(program, quantize, false).into_iter().filter_map(unpack).collect::<Result<_>>()?,
+        })
     }
 
-    /// Fewest rows first.
-    pub(crate) fn tilings(&self, is_grouped: bool) -> impl Iterator<Item = Tiling> {
-        self.gemms.iter().map(|(tiling, _)| *tiling).filter(move |tiling| tiling.is_grouped == is_grouped)
+    pub(crate) fn all(&self, weights: WeightFormat, is_grouped: bool) -> impl Iterator<Item = Tiling> {
+        let tilings = self.gemms.iter().map(|(tiling, ..)| *tiling);
+        tilings.filter(move |tiling| (tiling.weights, tiling.is_grouped) == (weights, is_grouped))
+    }
+
+    /// Those whose input is in 16 bits, with the fewest rows first.
+    pub(crate) fn tilings(&self, weights: WeightFormat, is_grouped: bool) -> impl Iterator<Item = Tiling> {
+        self.all(weights, is_grouped).filter(|tiling| !tiling.is_w8a8)
+    }
+
+    /// The one whose input is in FP8, if there is one and `arena` has room for that of `gemm`.
+    pub(crate) fn w8a8(&self, arena: &Arena, gemm: Gemm, weights: WeightFormat, is_grouped: bool) -> Option<Tiling> {
+        self.all(weights, is_grouped).find(|tiling| tiling.is_w8a8 && Quantizer::fits(arena, gemm))
     }
 
     /// As many of the `wanted` splits as `arena` has the scratch for.
@@ -61,7 +82,12 @@ impl TiledKernels {
         operands: Operands,
         groups: Groups,
     ) -> Result {
-        let (_, kernel) = self.gemms.iter().find(|(own, _)| *own == tiling).expect("only a loaded tiling is chosen");
+        let (_, kernel, quantizer) =
+            self.gemms.iter().find(|it| it.0 == tiling).expect("only a loaded tiling is chosen");
+        let (gemm, operands) = match quantizer {
+            Some(quantizer) => quantizer.quantize(queue, arena, (gemm, operands), groups.rows)?,
+            None => (gemm, operands),
+        };
         let arguments: [&dyn Argument; _] = [
             &operands.weights,
             &gemm.inputs,
@@ -76,14 +102,26 @@ impl TiledKernels {
             &arena.address(Arrivals),
             &groups.tiles,
             &groups.routes,
+            &groups.biases,
         ];
         let [rows, outputs] = tiling.tiles(gemm);
         kernel.launch(queue, [rows, outputs, splits], tiling.warps * WARP, &arguments)
     }
 
     /// Queues the writing of the quantised weights of `gemm` to `unpacked`, in 16 bits.
-    pub(crate) fn unpack(&self, queue: Queue, gemm: Gemm, weights: Address, unpacked: Address) -> Result {
-        let (kernel, group) = self.unpack.as_ref().zip(self.weights.group()).expect("the weights are quantised");
+    pub(crate) fn unpack(
+        &self,
+        queue: Queue,
+        gemm: Gemm,
+        (format, weights): (WeightFormat, Address),
+        unpacked: Address,
+    ) -> Result {
+        let ((_, kernel), group) = self
+            .unpacks
+            .iter()
+            .find(|(own, _)| *own == format)
+            .zip(header_inputs(format))
+            .expect("the weights are quantised");
         let grid = [gemm.outputs / PANEL, gemm.inputs.div_ceil(group).div_ceil(UNPACK_WARPS), 1];
         kernel.launch(queue, grid, UNPACK_WARPS * WARP, &[&weights, &gemm.inputs, &unpacked])
     }

@@ -1,10 +1,12 @@
 //! The shapes that `kernels/gemm.cu` is compiled in, and how each covers a GEMM.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
-use plimsoll_model::Program;
+use plimsoll_model::{ParamSpec, Program, Projection, Role, WeightFormat};
+use plimsoll_packed::float::Float;
 use plimsoll_packed::{PANEL, int8};
-use plimsoll_plan::{ComputeCapability, LEAST_EXPERT_TILE, Quantization};
+use plimsoll_plan::{ComputeCapability, LEAST_EXPERT_TILE, Processor, Quantization, format_of};
 
 use super::Gemm;
 
@@ -12,6 +14,8 @@ use super::Gemm;
 const TILES: [(usize, usize); 5] = [(8, 4), (16, 4), (32, 4), (64, 8), (128, 8)];
 /// The rows of those that are grouped too. An expert's rows are not known beforehand, so finer steps would gain little.
 const GROUPED_TILES: [usize; 3] = [LEAST_EXPERT_TILE, 32, 128];
+/// With fewer rows a GEMM waits for its weights, so rounding its input to FP8 would gain nothing.
+const W8A8_TILE: (usize, usize) = (128, 8);
 const MOST_STAGES: usize = 4;
 /// What the driver and the kernel's own few words take of a thread block's shared memory, at most.
 const RESERVED_SHARED: usize = 2 << 10;
@@ -20,57 +24,32 @@ const LEAST_SPLIT_INPUTS: usize = 256;
 /// By default, the splits' partial sums move at most this many times the weights' bytes.
 const MOST_PARTIAL_TRAFFIC: f64 = 1.5;
 
-/// The form that the layers' matrices are kept in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum WeightFormat {
-    /// That of the activations.
-    Dense,
-    Int4 {
-        group: usize,
-    },
-    Int8,
-}
-
-impl WeightFormat {
-    pub(crate) fn of(program: &Program, quantize: Option<Quantization>) -> Self {
-        match (program.int4_group, quantize) {
-            (Some(group), _) => Self::Int4 { group },
-            (None, Some(Quantization::Int8)) => Self::Int8,
-            (None, None) => Self::Dense,
-        }
-    }
-
-    pub(crate) fn is_quantized(self) -> bool {
-        self != Self::Dense
-    }
-
-    /// The inputs that share a scale.
-    pub(crate) fn group(self) -> Option<usize> {
-        match self {
-            Self::Dense => None,
-            Self::Int4 { group } => Some(group),
-            Self::Int8 => Some(int8::GROUP),
-        }
-    }
-
-    fn bits(self) -> usize {
-        match self {
-            Self::Dense => 16,
-            Self::Int4 { .. } => 4,
-            Self::Int8 => 8,
-        }
-    }
-
-    /// What `inputs` of one output take, with their scales.
-    pub(crate) fn bytes(self, inputs: usize) -> usize {
-        inputs * self.bits() / 8 + self.group().map_or(0, |group| inputs.div_ceil(group) * size_of::<u32>())
+/// The inputs that a word of an output's scales serves, as `kernels/quantized.cuh` reads them.
+pub(crate) fn header_inputs(format: WeightFormat) -> Option<usize> {
+    match format {
+        WeightFormat::Dense => None,
+        WeightFormat::Int4 { group } => Some(group),
+        WeightFormat::Int8 => Some(int8::GROUP),
+        WeightFormat::Float(Float::Nvfp4) => Some(64),
+        WeightFormat::Float(Float::Fp8 | Float::Fp8Block | Float::Mxfp4) => Some(128),
     }
 }
 
-impl fmt::Display for WeightFormat {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_quantized() { write!(f, "int{}", self.bits()) } else { write!(f, "dense") }
-    }
+/// Whether our own GEMM can serve these weights. cuBLASLt alone serves the small matrices, and a head in 16 bits.
+pub(crate) fn is_tiled(spec: &ParamSpec) -> bool {
+    spec.kind.role.is_quantizable() || spec.format.is_quantized()
+}
+
+/// The formats that it is needed in, for experts or for the rest.
+pub(crate) fn tiled_formats(
+    program: &Program,
+    quantize: Option<Quantization>,
+    is_grouped: bool,
+) -> BTreeSet<WeightFormat> {
+    let of_experts =
+        |spec: &ParamSpec| matches!(spec.kind.role, Role::Matrix(Projection::ExpertGateUp | Projection::ExpertDown));
+    let specs = program.params.iter().filter(|spec| is_tiled(spec) && of_experts(spec) == is_grouped);
+    specs.map(|spec| format_of(spec, quantize, Processor::Gpu)).collect()
 }
 
 /// One kernel. It displays as its name.
@@ -86,22 +65,30 @@ pub(crate) struct Tiling {
     pub resident: usize,
     /// Whether each tile of rows has an expert of its own.
     pub is_grouped: bool,
+    /// Whether its input is quantised to FP8 first, as its weights are.
+    pub is_w8a8: bool,
 }
 
 impl Tiling {
     /// Those that `program` can use and that fit a card's shared memory. Of each kind, the fewest rows come first.
-    pub(crate) fn all(
-        program: &Program,
-        weights: WeightFormat,
-        capability: ComputeCapability,
-    ) -> impl Iterator<Item = Self> {
-        let grouped =
-            TILES.into_iter().filter(|(rows, _)| GROUPED_TILES.contains(rows) && program.experts().next().is_some());
-        let tiles = TILES.map(|tile| (tile, false)).into_iter().chain(grouped.map(|tile| (tile, true)));
-        tiles.filter_map(move |((rows, warps), is_grouped)| {
+    pub(crate) fn all(program: &Program, quantize: Option<Quantization>, capability: ComputeCapability) -> Vec<Self> {
+        let tiles = [false, true].into_iter().flat_map(|is_grouped| {
+            let own = TILES.into_iter().filter(move |(rows, _)| !is_grouped || GROUPED_TILES.contains(rows));
+            let in_format = move |weights| {
+                let is_fp8 = matches!(weights, WeightFormat::Float(Float::Fp8 | Float::Fp8Block));
+                let w8a8 = (is_fp8 && !program.is_weight_only && capability >= ComputeCapability(89))
+                    .then_some((W8A8_TILE, true));
+                own.clone()
+                    .map(|tile| (tile, false))
+                    .chain(w8a8)
+                    .map(move |(tile, is_w8a8)| (weights, tile, is_grouped, is_w8a8))
+            };
+            tiled_formats(program, quantize, is_grouped).into_iter().flat_map(in_format)
+        });
+        let fitting = tiles.filter_map(move |(weights, (rows, warps), is_grouped, is_w8a8)| {
             // A stage of 4-bit weights is small, and with few rows there is little to do between two barriers.
             let depth = if weights.bits() == 4 && rows <= 16 { 128 } else { 64 };
-            let one_stage = Self { weights, rows, warps, depth, stages: 1, resident: 8 / warps, is_grouped };
+            let one_stage = Self { weights, rows, warps, depth, stages: 1, resident: 8 / warps, is_grouped, is_w8a8 };
             // Where copies are not asynchronous, further stages would gain nothing.
             let most = if capability >= ComputeCapability(80) { MOST_STAGES } else { 2 };
             (1..=one_stage.resident).rev().find_map(|resident| {
@@ -109,7 +96,8 @@ impl Tiling {
                 let stages = (room / one_stage.shared_bytes()).min(most);
                 (stages >= 2).then_some(Self { stages, resident, ..one_stage })
             })
-        })
+        });
+        fitting.collect()
     }
 
     pub(crate) fn outputs(self) -> usize {
@@ -117,7 +105,10 @@ impl Tiling {
     }
 
     pub(crate) fn shared_bytes(self) -> usize {
-        self.stages * (self.outputs() * self.weights.bytes(self.depth) + self.rows * self.depth * size_of::<u16>())
+        let headers = header_inputs(self.weights).map_or(0, |inputs| self.depth.div_ceil(inputs));
+        let weights = self.depth * self.weights.bits() / 8 + headers * size_of::<u32>();
+        let row = if self.is_w8a8 { self.depth + size_of::<f32>() } else { self.depth * size_of::<u16>() };
+        self.stages * (self.outputs() * weights + self.rows * row)
     }
 
     /// The tiles of `gemm`, by rows and by outputs.
@@ -134,7 +125,7 @@ impl Tiling {
     pub(crate) fn splits(self, gemm: Gemm, multiprocessors: usize) -> [usize; 5] {
         let filling = multiprocessors * self.resident / self.tiles(gemm).into_iter().product::<usize>();
         // Each partial sum is written and then read.
-        let traffic = (2 * gemm.rows * size_of::<f32>()) as f64 / self.weights.bytes(gemm.inputs) as f64;
+        let traffic = (2 * gemm.rows) as f64 / self.weights.words(gemm.inputs) as f64;
         let default = filling.min((MOST_PARTIAL_TRAFFIC / traffic) as usize);
         let most = (gemm.inputs / LEAST_SPLIT_INPUTS).max(1);
         [default, filling, filling / 2, filling + 1, 2 * filling].map(|splits| splits.clamp(1, most))
@@ -144,6 +135,7 @@ impl Tiling {
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let grouped = if self.is_grouped { "grouped_" } else { "" };
-        write!(f, "{grouped}gemm_{}_{}x{}", self.weights, self.rows, self.outputs())
+        let w8a8 = if self.is_w8a8 { "_w8a8" } else { "" };
+        write!(f, "{grouped}gemm_{}{w8a8}_{}x{}", self.weights, self.rows, self.outputs())
     }
 }

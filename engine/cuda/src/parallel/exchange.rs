@@ -2,8 +2,8 @@
 //!
 //! A message has a bucket of rows, as a GEMM does. So it has one of a few sizes, and warm-up can send them all.
 
-use plimsoll_model::Projection;
-use plimsoll_model::Value::{self, Logits, Normed, Projected};
+use plimsoll_model::Value::{self, Logits, Normed, Projected, Squares};
+use plimsoll_model::{Operand, Projection};
 use plimsoll_plan::BufferKind::Sampler;
 use plimsoll_plan::Dtype;
 
@@ -45,11 +45,11 @@ impl Exchange {
 
 impl Decoder {
     /// Adds up the ranks' parts of a projection, or of the residual stream. A norm follows, so its output is spare.
-    pub(crate) fn sum(&self, kind: Value, rows: usize) -> Result {
+    pub(crate) fn sum(&self, kind: Operand, rows: usize) -> Result {
         let (Some(peers), exchange, arena) = (&self.peers, &self.kernels.exchange, &self.arena) else { return Ok(()) };
         let (wide, spare, width) = (arena.address(kind), arena.address(Normed), arena.buffer(kind).width);
         let sent = bucket(rows, arena.buffer(kind).rows);
-        let Some(format) = exchange.narrow_format.filter(|_| sent > MOST_ROWS_IN_F32) else {
+        let Some(format) = exchange.narrow_format.filter(|_| sent > MOST_ROWS_IN_F32 && kind.value != Squares) else {
             return peers.sum(wide, sent * width, Dtype::F32);
         };
         let convert =
@@ -63,7 +63,7 @@ impl Decoder {
     pub(crate) fn gather_logits(&self, rows: usize) -> Result {
         let (Some(peers), exchange, arena) = (&self.peers, &self.kernels.exchange, &self.arena) else { return Ok(()) };
         let (logits, parts, width) =
-            (arena.address(Logits), arena.address(Sampler), self.gemm(Projection::Head, rows).outputs);
+            (arena.address(Logits), arena.address(Sampler), self.gemm(Projection::Head.into(), rows).outputs);
         let part = bucket(rows, arena.buffer(Logits).rows) * width;
         peers.gather(logits, parts, part)?;
         exchange.launch(&exchange.join_logits, [rows, width, peers.ranks()], &[&parts, &part, &width, &logits])
@@ -76,7 +76,9 @@ impl Decoder {
             return Ok(());
         }
         let (sizes, stream) = (|kind: Value| buckets(self.arena.buffer(kind).rows), self.kernels.exchange.stream);
-        sizes(Projected).try_for_each(|rows| self.sum(Projected, rows).and_then(|()| stream.wait()))?;
+        for kind in [Projected, Squares].into_iter().filter(|&kind| self.arena.has(kind)) {
+            sizes(kind).try_for_each(|rows| self.sum(kind.into(), rows).and_then(|()| stream.wait()))?;
+        }
         sizes(Logits).try_for_each(|rows| self.gather_logits(rows).and_then(|()| stream.wait()))
     }
 }

@@ -29,12 +29,12 @@ pub(crate) fn check_exchanges(decoder: &Decoder) -> Result {
     {
         write(gpu.stream, start, F32, part(gpu.rank(), update.width))?;
         repeat(gpu.stream, start, F32.size() * update.width, update.size())?;
-        decoder.sum(Projected, rows)?;
+        decoder.sum(Projected.into(), rows)?;
         let sums = (0..update.width).map(|column| (0..peers.ranks()).map(|rank| value(rank, column)).sum());
         compare(what, arena.row(Projected, 0, rows - 1), sums.collect())?;
     }
 
-    let width = decoder.gemm(Projection::Head, 1).outputs;
+    let width = decoder.gemm(Projection::Head.into(), 1).outputs;
     write(gpu.stream, arena.address(Logits), F32, part(gpu.rank(), width))?;
     decoder.gather_logits(1)?;
     compare(

@@ -5,14 +5,15 @@ use std::cell::OnceCell;
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
-use plimsoll_model::Projection;
+use plimsoll_model::{GemmKind, WeightFormat};
+use plimsoll_packed::float::Float;
 use plimsoll_packed::{PANEL, header, int8, vectors};
 use plimsoll_plan::Buffer;
 
-use super::values::{Tolerance, decode, encode, random, random_rows, read, repeat, rounding};
+use super::values::{Tolerance, decode, encode, from_fp8, random, random_rows, read, repeat, rounding, to_fp8};
 use super::{SelfTest, reference};
 use crate::error::Result;
-use crate::gemm::{Epilogue, Gemm, WeightFormat};
+use crate::gemm::{Epilogue, Gemm, INPUT_GROUP, Tiling};
 use crate::step::batch::bucket;
 use crate::step::projection::GemmBuffers;
 use crate::tuning::variants::{Operation, Variant};
@@ -27,10 +28,12 @@ const FRAGMENT_ROWS: usize = 8;
 const FILLER: u8 = 0x40;
 /// For a sum of about 1 in `f32`, for each thousand terms. Tensor cores round towards zero.
 const SLACK: f64 = 1e-4;
+/// The same however many terms there are, on FP8 tensor cores, which add with about 13 bits.
+const W8A8_SLACK: f64 = 2e-3;
 
 /// The weights and the input that are on the device, by what they must give.
 pub(crate) struct KnownGemm {
-    projection: Projection,
+    projection: GemmKind,
     /// By row and output, for one period of each.
     sums: Vec<Vec<f64>>,
     /// About how large they are.
@@ -40,7 +43,7 @@ pub(crate) struct KnownGemm {
 }
 
 impl SelfTest<'_> {
-    pub(crate) fn write_gemm(&self, projection: Projection) -> Result<KnownGemm> {
+    pub(crate) fn write_gemm(&self, projection: GemmKind) -> Result<KnownGemm> {
         let (rng, format) = (&mut Rng::with_seed(7), self.decoder.weight_format(projection));
         let (inputs, activation) = (self.decoder.gemm(projection, 1).inputs, self.decoder.kernels.formats.activation);
         // A power of two that makes the sums about 1. Scales have so few bits that 16 bits hold every weight exactly.
@@ -55,14 +58,27 @@ impl SelfTest<'_> {
             WeightFormat::Int8 if vector % int8::GROUP_VECTORS == 0 => {
                 (2f32.powi(rng.i32(-8..=-6)) * largest).to_bits()
             }
-            _ => rng.u32(..),
+            WeightFormat::Float(float) => {
+                let (is_channel, power) =
+                    (float.has_channel() && vector + 1 == float.vectors(inputs), 2f32.powi(rng.i32(-2..=0)));
+                // Exponents of up to 7, so that no weight in 8 bits is over 2.
+                match (vector < float.quant_vectors(inputs), float) {
+                    (true, _) => rng.u32(..) & if float.bits() == 8 { 0xbfbf_bfbf } else { !0 },
+                    (false, Float::Mxfp4) => {
+                        u32::from_le_bytes([(); 4].map(|()| (largest.to_bits() >> 23) as u8 - rng.u8(2..5)))
+                    }
+                    (false, Float::Nvfp4) if !is_channel => rng.u32(..) & 0x0f0f_0f0f | 0x2020_2020,
+                    (false, _) => (power * largest * if float.bits() == 8 { 2.0 } else { 1.0 }).to_bits(),
+                }
+            }
+            WeightFormat::Int4 { .. } | WeightFormat::Int8 => rng.u32(..),
         })
     }
 
     /// Fills the first layer's matrix and its input. `word` gives the words of a panel, each by the index of its vector.
     pub(crate) fn write_gemm_of(
         &self,
-        projection: Projection,
+        projection: GemmKind,
         magnitude: f64,
         mut word: impl FnMut(usize) -> u32,
     ) -> Result<KnownGemm> {
@@ -72,6 +88,9 @@ impl SelfTest<'_> {
         let row_size = |buffer: &Buffer| buffer.value_size * buffer.width;
 
         let mut rows = random_rows(&mut Rng::with_seed(8), ROW_PERIOD.min(arena.buffer(input).rows), inputs, 1.0);
+        if matches!(self.decoder.weight_format(projection), WeightFormat::Float(Float::Fp8 | Float::Fp8Block)) {
+            rows.iter_mut().flat_map(|row| row.chunks_mut(INPUT_GROUP)).enumerate().for_each(make_exact_in_fp8);
+        }
         // A last group or stage reaches past the inputs, where anything may lie.
         rows.iter_mut().for_each(|row| row.resize(input_pitch, f64::NAN));
         self.write_rows(input, 0, 0, &rows)?;
@@ -99,41 +118,49 @@ impl SelfTest<'_> {
         Ok(KnownGemm { projection, sums, magnitude, results: OnceCell::new() })
     }
 
-    fn weights_of(&self, projection: Projection, panel: &[u32], output: usize, inputs: usize) -> Vec<f64> {
-        let each = |weight: &dyn Fn(usize) -> f32| (0..inputs).map(|input| weight(input).into()).collect();
+    fn weights_of(&self, projection: GemmKind, panel: &[u32], output: usize, inputs: usize) -> Vec<f64> {
         match self.decoder.weight_format(projection) {
             WeightFormat::Dense => {
                 let own = &panel[output * inputs / 2..][..inputs / 2];
                 decode(self.decoder.kernels.formats.activation, bytemuck::cast_slice(own))
             }
-            WeightFormat::Int4 { group } => {
-                each(&|input| plimsoll_packed::weight(panel.as_chunks().0, group, output, input))
+            format => {
+                (0..inputs).map(|input| format.weight(panel.as_chunks().0, inputs, output, input).into()).collect()
             }
-            WeightFormat::Int8 => each(&|input| int8::weight(panel.as_chunks().0, output, input)),
         }
     }
 
     /// What a `row` of the input gives, with the weights of an `expert` if there are any, where the output held `before`.
-    pub(super) fn finish(&self, known: &KnownGemm, row: usize, expert: usize, before: f64) -> Vec<f64> {
+    pub(super) fn finish(
+        &self,
+        known: &KnownGemm,
+        row: usize,
+        (expert, biases): (usize, &[f64]),
+        before: f64,
+    ) -> Vec<f64> {
         let (Gemm { outputs, epilogue, .. }, sums) =
             (self.decoder.gemm(known.projection, 1), &known.sums[row % known.sums.len()]);
-        let whole: Vec<f64> = sums.iter().copied().cycle().skip(expert * outputs % sums.len()).take(outputs).collect();
+        let mut whole: Vec<f64> =
+            sums.iter().copied().cycle().skip(expert * outputs % sums.len()).take(outputs).collect();
+        whole.iter_mut().zip(biases.iter().skip(expert * outputs)).for_each(|(sum, bias)| *sum += bias);
         match epilogue {
             Epilogue::Accumulate => whole.into_iter().map(|sum| sum + before).collect(),
             Epilogue::Swiglu => {
-                reference::gated(self.decoder.program().gate, &whole[..outputs / 2], &whole[outputs / 2..])
+                let (gate, inner) = (self.decoder.program().gate, outputs / self.decoder.program().gate.inputs());
+                reference::gated(gate, &whole[..inner], &whole[outputs - inner..])
             }
             Epilogue::Store | Epilogue::StoreF32 => whole,
         }
     }
 
-    pub(super) fn tolerance(&self, known: &KnownGemm, is_ours: bool) -> Tolerance {
+    pub(super) fn tolerance(&self, known: &KnownGemm, ours: Option<Tiling>) -> Tolerance {
         let Gemm { inputs, epilogue, .. } = self.decoder.gemm(known.projection, 1);
         let format = self.locate(self.decoder.gemms[&known.projection].output, 0, 0).2;
-        let Tolerance { relative, absolute } =
-            Tolerance::of(format, SLACK * known.magnitude * (inputs as f64 / 1000.0).max(1.0));
+        let slack = SLACK * (inputs as f64 / 1000.0).max(1.0)
+            + if ours.is_some_and(|it| it.is_w8a8) { W8A8_SLACK } else { 0.0 };
+        let Tolerance { relative, absolute } = Tolerance::of(format, slack * known.magnitude);
         // In SwiGLU each half magnifies the other's error, and after cuBLASLt both have been rounded.
-        let rounded = if is_ours { 0.0 } else { rounding(format) };
+        let rounded = if ours.is_some() { 0.0 } else { rounding(format) };
         match epilogue {
             Epilogue::Swiglu => {
                 Tolerance { relative: relative + 3.0 * rounded, absolute: 4.0 * absolute + 2.0 * rounded }
@@ -147,16 +174,18 @@ impl SelfTest<'_> {
         let Gemm { output_pitch, .. } = decoder.gemm(projection, rows);
         let (output, most_rows) = (decoder.gemms[&projection].output, decoder.most_rows(projection));
         let (start, _, format) = self.locate(output, 0, 0);
-        let (row_size, is_ours) = (format.size() * output_pitch, matches!(variant, Variant::Tiled(..)));
-        let first_untouched = if is_ours { rows } else { bucket(rows, most_rows) };
+        let (row_size, ours) =
+            (format.size() * output_pitch, if let Variant::Tiled(it, _) = variant { Some(it) } else { None });
+        let first_untouched = if ours.is_some() { rows } else { bucket(rows, most_rows) };
         self.stream.fill(start, row_size * most_rows.min(first_untouched + 1), FILLER)?;
         let filler = decode(format, &[FILLER; size_of::<f32>()])[0];
 
         decoder.project(&decoder.launcher(decoder.batcher.decoding(0)), projection, variant, 0, rows)?;
 
-        let tolerance = self.tolerance(known, is_ours);
-        let expected =
-            known.results.get_or_init(|| (0..known.sums.len()).map(|row| self.finish(known, row, 0, filler)).collect());
+        let tolerance = self.tolerance(known, ours);
+        let expected = known
+            .results
+            .get_or_init(|| (0..known.sums.len()).map(|row| self.finish(known, row, (0, &[]), filler)).collect());
         for row in if self.is_strict { (0..rows).collect() } else { sampled(rows) } {
             let expected = &expected[row % expected.len()];
             let got = read(self.stream, start + row_size * row, format, expected.len())?;
@@ -173,6 +202,12 @@ impl SelfTest<'_> {
         let after: Vec<u8> = self.stream.read(start + row_size * first_untouched, row_size.as_usize())?;
         self.ensure(after.iter().all(|&byte| byte == FILLER), || format!("a row past the last of {rows} was written"))
     }
+}
+
+/// Makes a group of inputs one that quantising leaves as it is, with another scale than its neighbours have.
+fn make_exact_in_fp8((index, group): (usize, &mut [f64])) {
+    group[index % group.len()] = 1.0;
+    group.iter_mut().for_each(|value| *value = from_fp8(to_fp8(*value * 448.0)) / f64::from(512 << (index % 3)));
 }
 
 /// The rows that are read back: the last, and one for each fragment of a tile, in different lanes and different tiles.

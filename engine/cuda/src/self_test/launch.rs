@@ -41,7 +41,7 @@ impl SelfTest<'_> {
     /// A kernel that reads too soon finds NaN, and not the right values that the run before has left.
     fn results_of(&self, enqueue: impl Fn() -> Result, last: usize) -> Result<Vec<f64>> {
         let arena = &self.decoder.arena;
-        let values = self.decoder.program().values.iter().map(|spec| spec.value.into());
+        let values = self.decoder.program().values.iter().map(|spec| spec.operand.into());
         let scratch = [Rotation, Partials, GemmWorkspace, ExpertHidden, ExpertOutput];
         for kind in scratch.into_iter().filter(|&kind| arena.has(kind)).chain(values) {
             self.stream.fill(arena.address(kind), arena.buffer(kind).size(), 0xff)?;

@@ -2,14 +2,15 @@
 //! the host's arithmetic in `f64`. It works in the arena, whose contents it destroys, before the weights are there.
 
 mod attention;
-mod delta;
 mod exchange;
 mod experts;
 mod gemm;
 mod launch;
 mod noise;
 mod pointwise;
+mod recur;
 pub(crate) mod reference;
+mod rows;
 pub(crate) mod sampler;
 pub(crate) mod values;
 
@@ -18,6 +19,7 @@ use std::time::Instant;
 
 pub(crate) use exchange::check_exchanges;
 pub(crate) use noise::fill_with_noise;
+use plimsoll_model::Param;
 use plimsoll_plan::{BufferKind, Dtype};
 use plimsoll_protocol::KernelReport;
 
@@ -26,7 +28,7 @@ use self::values::{Tolerance, read, write};
 use crate::driver::{Address, Stream};
 use crate::error::{Error, Result};
 use crate::step::decoder::Decoder;
-use crate::tuning::rig::Rig;
+use crate::tuning::rig::{Rig, Span};
 use crate::tuning::variants::{Choices, Operation, Variant};
 
 /// A broken kernel is wrong by far more than its rounding, and a false alarm would take a good card out of service.
@@ -128,18 +130,24 @@ impl<'a> SelfTest<'a> {
     ) -> Result {
         // Over two tiles of queries, after a prefix that ends within a block.
         let prompt = (37, 3 + 140 / self.decoder.batcher.group);
+        let attention = |spans: &[Span], graph_rows| {
+            self.distinct_attends().try_for_each(|layer| self.check_attention(variant, layer, spans, graph_rows))
+        };
         match operation {
             Operation::Embed => self.check_embed(),
             Operation::Norm => self.check_norms(),
             Operation::Rope => self.check_rope(&[(13, 5), (47, 1)]),
             Operation::Swiglu => self.check_swiglu(),
             Operation::Sample => self.check_sampler(),
-            Operation::Prefill => self.check_attention(variant, 0, &[prompt, (0, 2), (33, 1)], None),
-            Operation::Decode => self.check_attention(variant, 0, &[(200, 1), (14, 3), (0, 1)], Some(8)),
-            Operation::GateOutput => self.check_gate_output(),
-            Operation::DeltaStep => self.check_delta(&[1; 6]),
+            Operation::Prefill => attention(&[prompt, (0, 2), (33, 1)], None),
+            Operation::Decode => attention(&[(200, 1), (14, 3), (0, 1)], Some(8)),
+            Operation::Gate | Operation::GroupNorm | Operation::EmbedLayers | Operation::ProjectHeads => {
+                self.check_rows(operation)
+            }
+            Operation::CapLogits => self.check_cap(),
+            Operation::RecurStep => self.check_recur(&[1; 6]),
             // Whole tiles and a part of one, a copy within a tile, and fewer rows than the convolution sees.
-            Operation::DeltaChunked => self.check_delta(&[35, 21, 2, 1]),
+            Operation::RecurChunked => self.check_recur(&[35, 21, 2, 1]),
             Operation::Gemm(_) => {
                 // cuBLASLt is given whole buckets, but our own kernel just the step's rows.
                 let ragged = (matches!(variant, Variant::Tiled(..)) && rows > 3).then(|| rows - 3);
@@ -147,9 +155,13 @@ impl<'a> SelfTest<'a> {
                 ragged.into_iter().chain([rows]).try_for_each(|rows| self.check_gemm(known, variant, rows))
             }
             // One row has its inputs split.
-            Operation::Experts => [1, 2 * self.decoder.expert_tiling(variant).rows + 3]
-                .into_iter()
-                .try_for_each(|rows| self.check_experts(variant, rows)),
+            Operation::Experts(own) => {
+                let experts = self.decoder.experts_of(own);
+                let tiling = self.decoder.expert_tiling(experts, variant);
+                // W8A8 has scratch only for the rows that it serves.
+                let rows = [1, (2 * tiling.rows + 3).min(if tiling.is_w8a8 { rows } else { usize::MAX })];
+                rows.into_iter().try_for_each(|rows| self.check_experts(experts, variant, rows))
+            }
             Operation::Launch => self.check_launch(variant, choices),
         }
     }
@@ -193,6 +205,10 @@ impl<'a> SelfTest<'a> {
         let (address, width, format) = self.locate(kind, copy, first);
         let values = rows.iter().flat_map(|row| row.iter().copied().chain(std::iter::repeat(0.0)).take(width));
         write(self.stream, address, format, values)
+    }
+
+    fn write_column(&self, param: Param, values: &[f64]) -> Result {
+        write(self.stream, self.decoder.arena.param(param), Dtype::F32, values.iter().copied())
     }
 
     pub(crate) fn read_row(&self, kind: impl Into<BufferKind>, copy: usize, row: usize) -> Result<Vec<f64>> {

@@ -1,7 +1,7 @@
 //! Operands to be timed on. Zeros draw less power than real values, and so would run faster.
 
+use plimsoll_model::Role;
 use plimsoll_model::Value::{Logits, RouterLogits};
-use plimsoll_model::{Projection, Role};
 use plimsoll_plan::BufferKind::{Keys, Rotation, Values};
 
 use super::SelfTest;
@@ -24,15 +24,16 @@ pub(crate) fn fill_with_noise(rig: &Rig, operation: Operation) -> Result {
     };
     let kinds = match operation {
         Operation::Gemm(projection) => return fill_weights(projection),
-        Operation::Experts => {
-            [Projection::ExpertGateUp, Projection::ExpertDown].into_iter().try_for_each(fill_weights)?;
+        Operation::Experts(variant) => {
+            rig.decoder.experts_of(variant).gemms().into_iter().try_for_each(fill_weights)?;
             vec![RouterLogits.into()]
         }
         _ => {
             // Every token of a timed step is the first.
             test.write_rows(Role::Embedding, 0, 0, &random_rows(rng, 1, arena.buffer(Role::Embedding).width, 1.0))?;
-            let values = rig.decoder.program().values.iter().map(|spec| spec.value.into());
-            let cache = rig.decoder.program().cache.groups().flat_map(|(group, _)| [Keys(group), Values(group)]);
+            let values = rig.decoder.program().values.iter().map(|spec| spec.operand.into());
+            let cache = rig.decoder.program().cache.groups().flat_map(|(group, ..)| [Keys(group), Values(group)]);
+            let cache = cache.filter(|&kind| rig.cache.has(kind));
             [Role::Norm.into(), Rotation].into_iter().chain(values).chain(cache).collect()
         }
     };

@@ -1,7 +1,7 @@
-//! The embedding, the norms and the gates.
+//! The embedding, the norms and SwiGLU.
 
 use fastrand::Rng;
-use plimsoll_model::Value::{Attended, GateUp, Normed, OutputGate, Projected, Residual};
+use plimsoll_model::Value::{GateUp, Normed, Projected, Residual};
 use plimsoll_model::{CacheGroup, Normalize, Op, Program, Role};
 use plimsoll_plan::BufferKind::{CachedTokens, Rotation, Sampled};
 use plimsoll_scheduler::{Carried, SampleRequest, Step, TokenSource};
@@ -31,7 +31,7 @@ impl SelfTest<'_> {
             let gains = frequencies.iter().map(|&frequency| if frequency == 0.0 { 1.0 } else { gain });
             reference::rotate(&[gains.collect(), vec![0.0; frequencies.len()]].concat(), position, frequencies)
         };
-        self.decoder.program().ropes.iter().map(|rope| rotation(&rope.frequencies)).collect()
+        self.decoder.frequencies().iter().map(|frequencies| rotation(frequencies)).collect()
     }
 
     /// With tokens that are carried over from the step before, and the farthest position that the cache holds.
@@ -55,7 +55,7 @@ impl SelfTest<'_> {
             self.write_rows(Role::Embedding, 0, token - tokens.start, &[row_of(token)])?;
         }
         let (scales, slots) = (random_rows(rng, 1, hidden, 2.0), self.rig.limits.kv_tokens.blocks().tokens().0);
-        self.write_rows(norm.role, norm.copy, 0, &scales)?;
+        self.write_rows(norm, norm.copy, 0, &scales)?;
         self.decoder.write_frequencies()?;
         self.stream.write(self.rig.cache.address(CachedTokens), &vec![NONE; slots])?;
 
@@ -75,11 +75,11 @@ impl SelfTest<'_> {
         self.ensure(got == cached, || "the cached tokens are not those of the step".into())
     }
 
-    /// Each of the first layer's, the one after them, and the last.
+    /// Each of the first layer's, one after them, and the last.
     pub(crate) fn check_norms(&self) -> Result {
         let program = self.decoder.program();
         let in_layers = program.ops().filter_map(|op| if let Op::Normalize(it) = op { Some(it) } else { None });
-        in_layers.take(3).chain([&program.output_layer.normalize]).try_for_each(|normalize| self.check_norm(normalize))
+        in_layers.take(6).chain([&program.output_layer.normalize]).try_for_each(|normalize| self.check_norm(normalize))
     }
 
     /// Gathered from the residual stream, and over all of it.
@@ -94,19 +94,25 @@ impl SelfTest<'_> {
         let (scales, mut residual) = (random_rows(rng, 1, hidden, 2.0), random_rows(rng, rows, hidden, 4.0));
         // An outlier whose square f16 cannot hold.
         residual[0][hidden - 1] = 30_000.0;
-        self.write_rows(norm.role, norm.copy, 0, &scales)?;
+        norm.map(|norm| self.write_rows(norm, norm.copy, 0, &scales)).transpose()?;
         self.write_rows(Residual, 0, 0, &residual)?;
         if let Some(update) = update {
             let (projected, scales) = (random_rows(rng, rows, hidden, 0.25), random_rows(rng, 1, hidden, 1.0));
             self.write_rows(Projected, 0, 0, &projected)?;
-            update.norm.map(|norm| self.write_rows(norm.role, norm.copy, 0, &scales)).transpose()?;
+            update.norm.map(|norm| self.write_rows(norm, norm.copy, 0, &scales)).transpose()?;
+            let bias = random(rng, hidden, if update.bias.is_some() { 1.0 } else { 0.0 });
+            update.bias.map(|param| self.write_column(param, &bias)).transpose()?;
+            let factor =
+                update.stream_scale.map_or(Ok(1.0), |param| self.write_column(param, &[0.75]).map(|()| 0.75))?;
             for (sums, row) in residual.iter_mut().zip(projected) {
                 let row = if update.norm.is_some() { reference::rms_norm(&row, &scales[0], norm_epsilon) } else { row };
-                sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += f64::from(update.scale) * value);
+                let updates = row.into_iter().zip(&bias).map(|(value, bias)| f64::from(update.scale) * value + bias);
+                sums.iter_mut().zip(updates).for_each(|(sum, update)| *sum = (*sum + update) * factor);
             }
         }
         let compare = |(place, row): (usize, usize)| {
-            self.compare_row(Normed, place, &reference::rms_norm(&residual[row], &scales[0], norm_epsilon), SLACK)
+            let normed = norm.map(|_| reference::rms_norm(&residual[row], &scales[0], norm_epsilon));
+            self.compare_row(Normed, place, normed.as_ref().unwrap_or(&residual[row]), SLACK)
         };
 
         // The last sample request is idle, if there is room for it.
@@ -121,33 +127,15 @@ impl SelfTest<'_> {
         })
     }
 
-    pub(crate) fn check_gate_output(&self) -> Result {
-        let (rng, step) = (&mut Rng::with_seed(8), step_within(&self.rig.limits, &[(0, 3)]));
-        let [logits, values] =
-            [16.0, 2.0].map(|scale| random_rows(rng, step.tokens.len(), self.decoder.heads().query_width(), scale));
-        self.write_rows(OutputGate, 0, 0, &logits)?;
-        self.write_rows(Attended, 0, 0, &values)?;
-        self.send_with_idle_row(&step)?.gate_output()?;
-        logits.iter().zip(values).enumerate().try_for_each(|(row, (logits, values))| {
-            let expected: Vec<f64> =
-                values.iter().zip(logits).map(|(value, &logit)| value * reference::sigmoid(logit)).collect();
-            self.compare_row(Attended, row, &expected, SLACK)
-        })
-    }
-
     pub(crate) fn check_swiglu(&self) -> Result {
-        let (rng, width) = (&mut Rng::with_seed(5), self.decoder.arena.buffer(GateUp).width / 2);
-        let scales = [1.0, 8.0, 256.0].into_iter().take(self.rig.limits.max_step_tokens.0);
-        let rows: Vec<_> = scales.map(|scale| [random(rng, width, scale), random(rng, width, 2.0)].concat()).collect();
-        self.write_rows(GateUp, 0, 0, &rows)?;
-        self.decoder.launcher(self.decoder.batcher.decoding(0)).swiglu(rows.len())?;
-        rows.iter().map(|row| row.split_at(width)).enumerate().try_for_each(|(row, (gate, up))| {
-            self.compare_row(
-                GateUp,
-                row,
-                &[&reference::gated(self.decoder.program().gate, gate, up), up].concat(),
-                SLACK,
-            )
+        let (rng, gate) = (&mut Rng::with_seed(5), self.decoder.program().gate);
+        let width = self.decoder.arena.buffer(GateUp).width / gate.inputs();
+        let scales = [1.0, 8.0, 128.0].into_iter().take(self.rig.limits.max_step_tokens.0);
+        let rows: Vec<_> = scales.map(|scale| [random(rng, width, scale), random(rng, width, 8.0)]).collect();
+        self.write_rows(GateUp, 0, 0, &rows.iter().map(|row| row.concat()).collect::<Vec<_>>())?;
+        self.decoder.launcher(self.decoder.batcher.decoding(0)).swiglu(GateUp.into(), rows.len())?;
+        rows.into_iter().enumerate().try_for_each(|(row, [gates, up])| {
+            self.compare_row(GateUp, row, &[reference::gated(gate, &gates, &up), up][..gate.inputs()].concat(), SLACK)
         })
     }
 }

@@ -1,6 +1,6 @@
 //! The arithmetic of a decoder in `f64`, the plain way.
 
-use plimsoll_model::Gate;
+use plimsoll_model::{Gate, Routing};
 use plimsoll_protocol::{Penalties, Sampling, TokenId};
 
 pub(crate) fn dot(one: &[f64], other: &[f64]) -> f64 {
@@ -21,19 +21,41 @@ pub(crate) fn sigmoid(logit: f64) -> f64 {
 }
 
 pub(crate) fn gated(activation: Gate, gate: &[f64], up: &[f64]) -> Vec<f64> {
-    let activate = |x: f64| match activation {
-        Gate::Silu => x * sigmoid(x),
-        Gate::GeluTanh => x / 2.0 * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+    let activate = |(&x, &up): (&f64, &f64)| match activation {
+        Gate::Silu => x * sigmoid(x) * up,
+        Gate::ClampedSwiglu => x.min(7.0) * sigmoid(1.702 * x.min(7.0)) * (up.clamp(-7.0, 7.0) + 1.0),
+        Gate::Relu2 => x.max(0.0).powi(2),
+        Gate::GeluTanh => {
+            up * x / 2.0 * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+        }
     };
-    gate.iter().zip(up).map(|(gate, up)| activate(*gate) * up).collect()
+    gate.iter().zip(up).map(activate).collect()
 }
 
 /// The experts that a row goes to, best first, and their weights.
-pub(crate) fn route(logits: &[f64], top_k: usize, renormalizes: bool) -> (Vec<usize>, Vec<f64>) {
-    let (chosen, all) = (ranking(logits)[..top_k].to_vec(), log_softmax(logits));
-    let total = if renormalizes { chosen.iter().map(|&expert| all[expert].exp()).sum() } else { 1.0 };
-    let weights = chosen.iter().map(|&expert| all[expert].exp() / total).collect();
+pub(crate) fn route(logits: &[f64], top_k: usize, routing: &Routing<Vec<f64>>) -> (Vec<usize>, Vec<f64>) {
+    let plus =
+        |values: &[f64], biases: &Option<Vec<f64>>| biases.as_ref().map_or(values.to_vec(), |it| add(values, it));
+    let logits = plus(logits, &routing.logit_bias);
+    let scores: Vec<f64> = match routing.is_sigmoid {
+        true => logits.iter().copied().map(sigmoid).collect(),
+        false => log_softmax(&logits).into_iter().map(f64::exp).collect(),
+    };
+    let (choices, size) = (plus(&scores, &routing.choice_bias), scores.len() / routing.groups.0);
+    let best_two = choices.chunks(size).map(|own| ranking(own).into_iter().take(2).map(|at| own[at]).sum());
+    let open = &ranking(&best_two.collect::<Vec<f64>>())[..routing.groups.1];
+    let chosen: Vec<usize> =
+        ranking(&choices).into_iter().filter(|expert| open.contains(&(expert / size))).take(top_k).collect();
+    let total = if routing.renormalizes { chosen.iter().map(|&expert| scores[expert]).sum() } else { 1.0 };
+    let own = |expert: usize| f64::from(routing.scale) * routing.expert_scales.as_ref().map_or(1.0, |it| it[expert]);
+    let weights = chosen.iter().map(|&expert| scores[expert] / total * own(expert)).collect();
     (chosen, weights)
+}
+
+/// Turns `values` in pairs of neighbours, at angles that are rounded to `f32`.
+pub(crate) fn rotate_neighbours(values: &[f64], position: usize, frequencies: &[f32]) -> Vec<f64> {
+    let pairs = values.chunks(2).zip(frequencies);
+    pairs.flat_map(|(pair, &frequency)| rotate(pair, position, &[frequency])).collect()
 }
 
 /// Turns each of `heads`. The angles are rounded to `f32`, as they are in training.
@@ -54,11 +76,18 @@ pub(crate) fn log_softmax(logits: &[f64]) -> Vec<f64> {
 }
 
 /// The attention of one row's `queries` to the `keys` and `values` of each position so far.
-pub(crate) fn attend(queries: &[f64], keys: &[Vec<f64>], values: &[Vec<f64>], head_dim: usize) -> Vec<f64> {
+pub(crate) fn attend(
+    queries: &[f64],
+    keys: &[Vec<f64>],
+    values: &[Vec<f64>],
+    head_dim: usize,
+    sinks: &[f64],
+) -> Vec<f64> {
     let group = queries.len() / keys[0].len();
     let attend_head = |(head, query): (usize, &[f64])| {
         let start = head / group * head_dim;
-        let scores: Vec<f64> = keys.iter().map(|key| dot(query, &key[start..]) / (head_dim as f64).sqrt()).collect();
+        let scores = keys.iter().map(|key| dot(query, &key[start..]) / (head_dim as f64).sqrt());
+        let scores: Vec<f64> = scores.chain(sinks.get(head).copied()).collect();
         let weights: Vec<f64> = log_softmax(&scores).into_iter().map(f64::exp).collect();
         (start..start + head_dim).map(move |dim| weights.iter().zip(values).map(|(w, value)| w * value[dim]).sum())
     };

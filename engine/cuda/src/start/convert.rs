@@ -48,7 +48,7 @@ fn widen(tensor: &Tensor, stored: &[u8], format: Dtype, mut take: impl FnMut(usi
             }
             Dtype::F16 => bytemuck::cast_slice::<_, f16>(from).convert_to_f32_slice(wide),
             Dtype::F32 => wide.copy_from_slice(bytemuck::cast_slice(from)),
-            Dtype::Fp8 => unreachable!("no checkpoint in fp8 is opened"),
+            Dtype::Fp8 => unreachable!("rows in fp8 are decoded"),
         }
         if format == Dtype::F16 {
             check_fits_f16(tensor, wide)?;

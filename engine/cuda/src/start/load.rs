@@ -1,8 +1,11 @@
 //! Streams the weights to the device through two pinned buffers, so that reading and copying overlap.
 
+use std::collections::HashSet;
+use std::ops::Range;
+
 use plimsoll_checkpoint::{Tensor, Weights};
 use plimsoll_model::{Param, Place};
-use plimsoll_packed::{PANEL, Tile, Vector, int8, vectors};
+use plimsoll_packed::{PANEL, Tile, Vector, int8};
 use plimsoll_plan::{Bytes, Dtype, Quantization, STAGING};
 use plimsoll_protocol::Progress;
 
@@ -16,7 +19,7 @@ use crate::step::batch::size;
 /// Weights that are rounded at a time. They fit the staging buffer as stored and as rounded, and mostly stay in cache.
 const ROUND_AT_ONCE: usize = 1 << 19;
 
-/// Puts the matrices in the arena in their `formats` unless they are in 4 bits, and the norms and biases in `f32`.
+/// Puts the matrices in the arena in their `formats` unless they are quantised, and the norms and biases in `f32`.
 pub(crate) fn load_weights(
     stream: Stream,
     arena: &Arena,
@@ -27,13 +30,18 @@ pub(crate) fn load_weights(
     let pinned = [Pinned::new(stream, STAGING)?, Pinned::new(stream, STAGING)?];
     let mut uploader = Uploader { arena, weights, pinned };
     let mut progress = Progress { done_bytes: Bytes(0), total_bytes: weights.size() };
+    // Random layers are alike, so the device can copy them far faster than the host could send them.
+    let is_copied = |Param { kind, copy }| weights.are_random() && !kind.role.is_vector() && copy > 1;
+    let mut copied = HashSet::new();
     for tensor in weights.tensors() {
-        let Place { param: Param { role, copy }, first_row } = tensor.place;
-        match (tensor.group, formats.quantize.filter(|_| role.is_quantizable())) {
-            _ if role.is_vector() => stream.write(arena.row(role, copy, first_row), &weights.read_vector(tensor)?),
-            (Some(group), _) => uploader.send_packed(tensor, group),
-            (None, Some(Quantization::Int8)) => uploader.send_rounded(tensor, formats.activation),
-            (None, None) => uploader.send_rows(tensor, formats.activation),
+        let Place { param: param @ Param { kind, copy }, first_row } = tensor.place;
+        match (tensor.format.is_quantized(), formats.quantize.filter(|_| kind.role.is_quantizable())) {
+            _ if is_copied(param) && !copied.insert((kind, copy)) => Ok(()),
+            _ if is_copied(param) => stream.copy(arena.param(param), arena.copy(kind, 1), arena.buffer(kind).size()),
+            _ if kind.role.is_vector() => stream.write(arena.row(kind, copy, first_row), &weights.read_vector(tensor)?),
+            (true, _) => uploader.send_packed(tensor),
+            (false, Some(Quantization::Int8)) => uploader.send_rounded(tensor, formats.activation),
+            (false, None) => uploader.send_rows(tensor, formats.activation),
         }?;
         progress.done_bytes = progress.done_bytes + tensor.size();
         on_progress(progress);
@@ -50,9 +58,9 @@ struct Uploader<'a> {
 
 impl Uploader<'_> {
     fn send_rows(&mut self, tensor: &Tensor, format: Dtype) -> Result {
-        let Place { param: Param { role, copy }, first_row } = tensor.place;
+        let Place { param: Param { kind, copy }, first_row } = tensor.place;
         let stored_row = (tensor.dtype.size() * tensor.width).as_usize();
-        let device_row = (format.size() * self.arena.buffer(role).width).as_usize();
+        let device_row = (format.size() * self.arena.buffer(kind).width).as_usize();
         let rows_at_once = (STAGING.as_usize() / stored_row.max(device_row)).min(tensor.rows).max(1);
         let is_ready = (tensor.dtype, stored_row) == (format, device_row);
         // Of `f32`, to be aligned for any format.
@@ -68,17 +76,17 @@ impl Uploader<'_> {
                 let mut pairs = stored.chunks_exact(stored_row).zip(staged.chunks_exact_mut(device_row));
                 pairs.try_for_each(|(stored, staged)| convert_row(tensor, stored, format, staged))?;
             }
-            self.pinned[0].upload(0..rows * device_row, self.arena.row(role, copy, first_row + first))?;
+            self.pinned[0].upload(0..rows * device_row, self.arena.row(kind, copy, first_row + first))?;
             self.swap()?;
         }
         Ok(())
     }
 
-    fn send_packed(&mut self, tensor: &Tensor, group: usize) -> Result {
+    fn send_packed(&mut self, tensor: &Tensor) -> Result {
         for tile in tensor.tiles() {
-            let stride = vectors(tile.inputs.len(), group);
-            self.weights.read_tile(tensor, &tile, bytemuck::cast_slice_mut(self.pinned[0].bytes()?), stride)?;
-            self.send_panels(tensor.place, &tile, |inputs| vectors(inputs, group))?;
+            let vectors = tensor.vectors(&tile.inputs);
+            self.weights.read_tile(tensor, &tile, bytemuck::cast_slice_mut(self.pinned[0].bytes()?), vectors.len())?;
+            self.send_panels(tensor.place, &tile, vectors)?;
         }
         Ok(())
     }
@@ -93,20 +101,20 @@ impl Uploader<'_> {
             let stored = &mut bytemuck::cast_slice_mut(&mut unrounded)[..part.size().as_usize()];
             self.weights.read(&part, 0, stored)?;
             round_rows(&part, stored, format, bytemuck::cast_slice_mut(self.pinned[0].bytes()?))?;
-            self.send_panels(tensor.place, &tile, int8::vectors)?;
+            self.send_panels(tensor.place, &tile, int8::vectors(tile.inputs.start)..int8::vectors(tile.inputs.end))?;
         }
         Ok(())
     }
 
-    /// Sends the panels of `tile`, which are staged end to end. `vectors` is what some inputs take of a panel.
-    fn send_panels(&mut self, place: Place, tile: &Tile, vectors: impl Fn(usize) -> usize) -> Result {
-        let Place { param: Param { role, copy }, first_row } = place;
-        let (panels, stride) = (tile.outputs.len().div_ceil(PANEL), vectors(tile.inputs.len()));
+    /// Sends the panels of `tile`, which are staged end to end. They are these `vectors` of whole ones.
+    fn send_panels(&mut self, place: Place, tile: &Tile, vectors: Range<usize>) -> Result {
+        let Place { param: Param { kind, copy }, first_row } = place;
+        let (panels, stride) = (tile.outputs.len().div_ceil(PANEL), vectors.len());
         // Whole panels lie end to end on the device too.
-        let at_once = if stride == self.arena.buffer(role).width { panels } else { 1 };
-        let (skipped, run) = (size::<Vector>(vectors(tile.inputs.start)), size::<Vector>(stride).as_usize());
+        let at_once = if stride == self.arena.buffer(kind).width { panels } else { 1 };
+        let (skipped, run) = (size::<Vector>(vectors.start), size::<Vector>(stride).as_usize());
         for panel in (0..panels).step_by(at_once) {
-            let to = self.arena.row(role, copy, first_row + tile.outputs.start + panel * PANEL) + skipped;
+            let to = self.arena.row(kind, copy, first_row + tile.outputs.start + panel * PANEL) + skipped;
             self.pinned[0].upload(panel * run..(panel + at_once) * run, to)?;
         }
         self.swap()

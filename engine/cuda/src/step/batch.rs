@@ -3,8 +3,8 @@
 use std::iter::{repeat, successors};
 
 use bytemuck::Pod;
-use plimsoll_model::CacheSpec;
-use plimsoll_plan::{Bytes, Tokens};
+use plimsoll_model::{CacheSpec, Heads};
+use plimsoll_plan::{Bytes, Tokens, is_wide};
 use plimsoll_scheduler::{Chunk, Mask, SampleRequest, Step, TokenSource};
 
 use crate::step::records::{self, Addition, Decode, NONE, Recurrence, Row, Tile};
@@ -71,6 +71,11 @@ pub(crate) fn tile_queries(is_wide: bool) -> usize {
     if is_wide { 128 } else { 64 }
 }
 
+/// The heads whose queries the tiles count. The kernel for wide heads can take another's.
+pub(crate) fn tile_heads(cache: &CacheSpec) -> Heads {
+    cache.distinct_heads().find(|&heads| !is_wide(cache, heads)).unwrap_or(cache.heads[0])
+}
+
 /// What the records depend on besides the step.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Batcher {
@@ -84,8 +89,9 @@ pub(crate) struct Batcher {
 
 impl Batcher {
     pub(crate) fn new(cache: &CacheSpec, window: Tokens, multiprocessors: usize) -> Self {
-        let splitter = Splitter::new(cache.heads, multiprocessors);
-        Self { group: cache.heads.group(), window, splitter, has_state: cache.state.is_some() }
+        // The splits are for the layers that see the most keys.
+        let splitter = Splitter::new(cache, cache.heads[0], multiprocessors);
+        Self { group: tile_heads(cache).group(), window, splitter, has_state: cache.state.is_some() }
     }
 
     pub(crate) fn counts(&self, step: &Step, is_wide: bool) -> LaunchCounts {

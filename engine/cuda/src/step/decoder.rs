@@ -1,8 +1,9 @@
 //! Runs a program's operations: the work of one step, from the step's records to its tokens.
 
 use std::collections::BTreeMap;
+use std::iter::repeat;
 
-use plimsoll_model::{Attend, Heads, Linear, Op, Program, Projection, Value};
+use plimsoll_model::{Attend, GemmKind, Linear, Op, OutputLayer, Program, Rope, Value};
 use plimsoll_plan::BufferKind::{Frequencies, GemmWorkspace};
 use plimsoll_plan::Layout;
 
@@ -22,7 +23,7 @@ pub(crate) struct Decoder {
     pub arena: Arena,
     /// The other GPUs that share the model, if there are any.
     pub peers: Option<Peers>,
-    pub gemms: BTreeMap<Projection, GemmBuffers>,
+    pub gemms: BTreeMap<GemmKind, GemmBuffers>,
 }
 
 impl Decoder {
@@ -41,13 +42,16 @@ impl Decoder {
         &self.kernels.program
     }
 
-    pub(crate) fn heads(&self) -> Heads {
-        self.program().cache.heads
+    /// Those of each rotary embedding, filled up with zeros to as many as the widest has.
+    pub(crate) fn frequencies(&self) -> Vec<Vec<f32>> {
+        let filled = |rope: &Rope| {
+            rope.frequencies.iter().copied().chain(repeat(0.0)).take(self.program().rotation_width() / 2).collect()
+        };
+        self.program().ropes.iter().map(filled).collect()
     }
 
     pub(crate) fn write_frequencies(&self) -> Result {
-        let frequencies: Vec<f32> = self.program().ropes.iter().flat_map(|rope| rope.frequencies.clone()).collect();
-        self.kernels.gpu.stream.write(self.arena.address(Frequencies), &frequencies)
+        self.kernels.gpu.stream.write(self.arena.address(Frequencies), &self.frequencies().concat())
     }
 
     /// For kernels that do not overlap.
@@ -58,34 +62,41 @@ impl Decoder {
     /// Queues a step through the first `layers` layers. Only start-up stops short of them all.
     pub(crate) fn enqueue(&self, choices: &Choices, counts: LaunchCounts, layers: usize) -> Result {
         let is_programmatic = choices.get(Operation::Launch, counts.rows) == Variant::Programmatic;
-        let fuses_rope = counts.tiles == 0 && choices.get(Operation::Decode, counts.rows) == Variant::FusedRope;
         let (launch, program) = (self.kernels.on(&self.arena, counts, is_programmatic), self.program());
-        let project = |&Linear { projection, weights, .. }: &Linear, rows| {
-            self.project(&launch, projection, choices.get(Operation::Gemm(projection), rows), weights.copy, rows)
-        };
-        for op in program.embed.iter().chain(program.layers.iter().take(layers).flatten()) {
-            match op {
-                Op::Embed { scale, norm } => launch.embed(*scale, *norm),
-                Op::Normalize(normalize) => launch.norm(normalize),
-                Op::Linear(linear) => project(linear, counts.rows),
-                Op::Attend(attend) => launch.attend(attend, fuses_rope),
-                Op::GateOutput => launch.gate_output(),
-                Op::Delta(delta) => self.run_delta(&launch, delta),
-                Op::Experts(experts) => {
-                    self.run_experts(&launch, experts, choices.get(Operation::Experts, counts.rows))
-                }
-                Op::AllReduce(value) => self.sum(*value, counts.rows),
-            }?;
-        }
+        let mut ops = program.embed.iter().chain(program.layers.iter().take(layers).flatten());
+        ops.try_for_each(|op| self.run(&launch, choices, op))?;
         let tile = self.arena.buffer(Value::Logits).rows;
         for sample_requests in
             (0..counts.sample_requests).step_by(tile).map(|first| first..counts.sample_requests.min(first + tile))
         {
             launch.gather_norm(&program.output_layer.normalize, &sample_requests)?;
-            project(&program.output_layer.head, sample_requests.len())?;
-            self.gather_logits(sample_requests.len())?;
+            let (OutputLayer { head, cap, .. }, rows) = (program.output_layer, sample_requests.len());
+            self.project(&launch, head.kind, choices.get(Operation::Gemm(head.kind), rows), head.weights.copy, rows)?;
+            self.gather_logits(rows)?;
+            cap.map(|cap| launch.cap_logits(cap, rows)).transpose()?;
             launch.sample(&sample_requests)?;
         }
         Ok(())
+    }
+
+    pub(crate) fn run(&self, launch: &Launcher, choices: &Choices, op: &Op) -> Result {
+        let (rows, chosen) = (launch.counts.rows, |operation| choices.get(operation, launch.counts.rows));
+        match op {
+            Op::Embed { scale, norm } => launch.embed(*scale, *norm),
+            Op::EmbedLayers { scale } => launch.embed_layers(*scale),
+            Op::Normalize(normalize) => launch.norm(normalize),
+            Op::GroupNorm(norm) => launch.group_norm(norm),
+            Op::Linear(Linear { kind, weights, .. }) => {
+                self.project(launch, *kind, chosen(Operation::Gemm(*kind)), weights.copy, rows)
+            }
+            Op::ProjectHeads(project) => launch.project_heads(project),
+            Op::Attend(attend) => {
+                launch.attend(attend, launch.counts.tiles == 0 && chosen(Operation::Decode) == Variant::FusedRope)
+            }
+            Op::Gate(gating) => launch.gate(gating),
+            Op::Recur(recur) => self.recur(launch, recur),
+            Op::Experts(experts) => self.run_experts(launch, experts, chosen(Operation::Experts(experts.variant))),
+            Op::AllReduce(operand) => self.sum(*operand, rows),
+        }
     }
 }

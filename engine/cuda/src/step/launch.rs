@@ -3,22 +3,23 @@
 use std::ops::Range;
 use std::path::Path;
 
-use plimsoll_model::Value::{Attended, GateUp, Logits, Normed, OutputGate, Projected, Qkv, Residual};
-use plimsoll_model::{Attend, Heads, Normalize, Param, Program, Role};
+use plimsoll_model::Value::{Logits, Normed, Projected, Residual};
+use plimsoll_model::{Normalize, Operand, Param, Program, Role};
 use plimsoll_plan::BufferKind::*;
-use plimsoll_plan::{ComputeCapability, head_parts, padded};
+use plimsoll_plan::padded;
 
 use crate::compile::{self, Formats, Unit};
 use crate::driver::arena::Arena;
 use crate::driver::{Address, Argument, Function, Gpu, Queue};
 use crate::error::Result;
-use crate::gemm::{TiledKernels, WeightFormat};
+use crate::gemm::TiledKernels;
 use crate::parallel::exchange::Exchange;
-use crate::step::batch::{LaunchCounts, Offsets, size, tile_queries};
-use crate::step::delta::DeltaKernels;
+use crate::step::attention::AttentionKernels;
+use crate::step::batch::{LaunchCounts, Offsets, size};
 use crate::step::experts::ExpertKernels;
 use crate::step::records::SampleRequest;
-use crate::step::splits::slices;
+use crate::step::recur::RecurKernels;
+use crate::step::rows::RowKernels;
 
 /// The 16-bit values in one 16-byte access.
 pub(crate) const VECTOR: usize = 8;
@@ -30,17 +31,13 @@ pub(crate) const LARGEST_BLOCK: usize = 1024;
 pub(crate) struct Kernels {
     embed: Function,
     rms_norm: Function,
-    rotate_and_cache: Function,
     swiglu: Function,
-    gate_output: Function,
-    attend_prefill: Function,
-    pub attend_prefill_wide: Option<Function>,
-    attend_decode: Function,
-    attend_decode_rope: Function,
     sample: Function,
+    pub attention: Vec<AttentionKernels>,
     pub tiled: TiledKernels,
     pub experts: Option<ExpertKernels>,
-    pub delta: Option<DeltaKernels>,
+    pub recur: Option<RecurKernels>,
+    pub rows: Option<RowKernels>,
     pub exchange: Exchange,
     pub gpu: Gpu,
     pub program: Program,
@@ -50,29 +47,22 @@ pub(crate) struct Kernels {
 impl Kernels {
     pub(crate) fn load(gpu: &Gpu, program: &Program, formats: Formats, cache: Option<&Path>) -> Result<Self> {
         let (load, capability) = (|unit| compile::load(gpu, &unit, cache), gpu.card().capability);
-        let [pointwise, prefill, decode, sampler] = Unit::all(program, formats, capability);
-        let (pointwise, prefill, decode) = (load(pointwise)?, load(prefill)?, load(decode)?);
-        let head_dim = program.cache.heads.head_dim;
-        let prefill = |name, is_wide| prefill.function(name)?.with_shared(prefill_shared_bytes(head_dim, is_wide));
-        let has_wide = capability >= ComputeCapability(80) && head_parts(head_dim) == 1;
-        let (has_range, weights) = (formats.activation == program.dtype, WeightFormat::of(program, formats.quantize));
+        let (activation, on) = (formats.activation, (formats, capability));
+        let pointwise = load(Unit::pointwise(program, activation, capability))?;
+        let [experts, linear, rows] =
+            [Unit::experts, Unit::linear, Unit::rows].map(|unit| unit(program, activation, capability));
+        let attention = program.cache.distinct_heads().map(|heads| AttentionKernels::load(program, heads, on, load));
         Ok(Self {
             embed: pointwise.function("embed")?,
             rms_norm: pointwise.function("rms_norm")?,
-            rotate_and_cache: pointwise.function("rotate_and_cache")?,
             swiglu: pointwise.function("swiglu")?,
-            gate_output: pointwise.function("gate_output")?,
-            exchange: Exchange::new(&pointwise, gpu.stream, has_range.then_some(formats.activation))?,
-            attend_prefill: prefill("attend_prefill", false)?,
-            attend_prefill_wide: has_wide.then(|| prefill("attend_prefill_wide", true)).transpose()?,
-            attend_decode: decode.function("attend_decode")?,
-            attend_decode_rope: decode.function("attend_decode_rope")?,
-            sample: load(sampler)?.function("sample")?,
-            tiled: TiledKernels::load(program, weights, formats.activation, capability, load)?,
-            experts: Unit::experts(program, capability).map(|unit| ExpertKernels::new(&load(unit)?)).transpose()?,
-            delta: Unit::delta(program, formats.activation, capability)
-                .map(|unit| DeltaKernels::new(&load(unit)?))
-                .transpose()?,
+            exchange: Exchange::new(&pointwise, gpu.stream, (activation == program.dtype).then_some(activation))?,
+            sample: load(Unit::sampler(capability))?.function("sample")?,
+            attention: attention.collect::<Result<_>>()?,
+            tiled: TiledKernels::load(program, formats, capability, load)?,
+            experts: experts.map(|unit| ExpertKernels::new(&load(unit)?)).transpose()?,
+            recur: linear.map(|unit| RecurKernels::new(&load(unit)?)).transpose()?,
+            rows: rows.map(|unit| RowKernels::new(&load(unit)?)).transpose()?,
             gpu: gpu.clone(),
             program: program.clone(),
             formats,
@@ -86,22 +76,15 @@ impl Kernels {
     }
 }
 
-/// The dynamic shared memory in which a prefill kernel keeps its tile of values, and the wide one its queries too.
-pub(crate) fn prefill_shared_bytes(head_dim: usize, is_wide: bool) -> usize {
-    const KEYS: usize = 64;
-    let queries = if is_wide { tile_queries(true) * head_dim } else { 0 };
-    (KEYS * (head_dim / head_parts(head_dim) + VECTOR) + queries) * size_of::<u16>()
-}
-
 pub(crate) struct Launcher<'a> {
-    kernels: &'a Kernels,
-    program: &'a Program,
-    arena: &'a Arena,
+    pub(super) kernels: &'a Kernels,
+    pub(super) program: &'a Program,
+    pub(super) arena: &'a Arena,
     pub queue: Queue,
     pub counts: LaunchCounts,
     /// The first of the step's records.
-    rows: Address,
-    offsets: Offsets,
+    pub(super) rows: Address,
+    pub(super) offsets: Offsets,
 }
 
 impl Launcher<'_> {
@@ -148,6 +131,8 @@ impl Launcher<'_> {
             &update.map_or(Address::NULL, |_| arena.address(Projected)),
             &arena.param(update.and_then(|update| update.norm)),
             &update.map_or(0.0, |update| update.scale),
+            &arena.param(update.and_then(|update| update.bias)),
+            &arena.param(update.and_then(|update| update.stream_scale)),
             &arena.param(norm),
             &padded(program.hidden),
             &(program.hidden as f32).recip(),
@@ -158,76 +143,10 @@ impl Launcher<'_> {
         kernels.rms_norm.launch(self.queue, [rows, 1, 1], self.norm_threads(), &arguments)
     }
 
-    pub(crate) fn rotate_and_cache(&self, attend: &Attend) -> Result {
-        let Heads { heads, kv_heads, head_dim } = self.program.cache.heads;
-        let threads = (heads + 2 * kv_heads) * (head_dim / (2 * VECTOR)).next_power_of_two();
-        let grid = [self.counts.rows, threads.div_ceil(SMALL_BLOCK), 1];
-        self.launch_on_heads(&self.kernels.rotate_and_cache, grid, self.rows, attend, &[])
-    }
-
-    /// Attention, for all the rows of the step. With `fuses_rope`, the step must have no prefill.
-    pub(crate) fn attend(&self, attend: &Attend, fuses_rope: bool) -> Result {
-        let (Self { kernels, arena, counts, .. }, heads) = (self, self.program.cache.heads);
-        let (window, attended, parts) = (attend.window.0, arena.address(Attended), head_parts(heads.head_dim));
-        if !fuses_rope {
-            self.rotate_and_cache(attend)?;
-        }
-        if counts.tiles > 0 {
-            let kernel =
-                kernels.attend_prefill_wide.as_ref().filter(|_| counts.is_wide).unwrap_or(&kernels.attend_prefill);
-            let (tiles, cache, qkv) = (self.rows + self.offsets.tiles, self.cache(attend.layer), arena.address(Qkv));
-            let arguments: [&dyn Argument; _] =
-                [&tiles, &self.blocks(), &cache, &(attend.group as usize), &window, &qkv, &attended];
-            kernel.launch(self.queue, [counts.tiles * parts, heads.kv_heads, 1], SMALL_BLOCK, &arguments)?;
-        }
-        if counts.decodes > 0 {
-            let kernel = if fuses_rope { &kernels.attend_decode_rope } else { &kernels.attend_decode };
-            let own: [&dyn Argument; _] = [&window, &arena.address(Partials), &arena.address(Arrivals), &attended];
-            let grid = [counts.decodes * parts, slices(heads), 1];
-            self.launch_on_heads(kernel, grid, self.rows + self.offsets.decodes, attend, &own)?;
-        }
-        Ok(())
-    }
-
-    /// Launches a kernel that can rotate and cache the heads of its `records`, with its `own` arguments last.
-    fn launch_on_heads(
-        &self,
-        kernel: &Function,
-        grid: [usize; 3],
-        records: Address,
-        attend: &Attend,
-        own: &[&dyn Argument],
-    ) -> Result {
-        let Self { program, arena, .. } = self;
-        let common: [&dyn Argument; _] = [
-            &records,
-            &self.blocks(),
-            &self.cache(attend.layer),
-            &(attend.group as usize),
-            &arena.address(Qkv),
-            &arena.row(Rotation, 0, attend.rope),
-            &arena.param(attend.bias),
-            &arena.param(attend.qk_norm),
-            &program.norm_epsilon,
-            &attend.query_scale,
-            &program.ropes.len(),
-            &program.cache.heads.heads,
-            &program.cache.heads.kv_heads,
-        ];
-        kernel.launch(self.queue, grid, SMALL_BLOCK, &[&common, own].concat())
-    }
-
-    pub(crate) fn swiglu(&self, rows: usize) -> Result {
-        let width = self.arena.buffer(GateUp).width / 2;
+    pub(crate) fn swiglu(&self, operand: Operand, rows: usize) -> Result {
+        let width = self.arena.buffer(operand).width / self.program.gate.inputs();
         let grid = [rows, (width / VECTOR).div_ceil(SMALL_BLOCK), 1];
-        self.kernels.swiglu.launch(self.queue, grid, SMALL_BLOCK, &[&width, &self.arena.address(GateUp)])
-    }
-
-    pub(crate) fn gate_output(&self) -> Result {
-        let (width, [logits, attended]) =
-            (self.arena.buffer(Attended).width, [OutputGate, Attended].map(|it| self.arena.address(it)));
-        let grid = [self.counts.rows, (width / VECTOR).div_ceil(SMALL_BLOCK), 1];
-        self.kernels.gate_output.launch(self.queue, grid, SMALL_BLOCK, &[&width, &logits, &attended])
+        self.kernels.swiglu.launch(self.queue, grid, SMALL_BLOCK, &[&width, &self.arena.address(operand)])
     }
 
     /// Answers the sample requests whose logits are in the tile.
@@ -256,15 +175,15 @@ impl Launcher<'_> {
         self.rows + self.offsets.sample_requests + size::<SampleRequest>(index)
     }
 
-    fn blocks(&self) -> Address {
+    pub(super) fn blocks(&self) -> Address {
         self.rows + self.offsets.blocks
     }
 
-    fn cache(&self, layer: usize) -> Address {
+    pub(super) fn cache(&self, layer: usize) -> Address {
         self.arena.row(CacheAddresses, 0, layer)
     }
 
-    fn cached_tokens(&self) -> Address {
+    pub(super) fn cached_tokens(&self) -> Address {
         self.cache(self.program.cache.layers)
     }
 }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use plimsoll_model::{Linear, Program, Projection, Role, Value};
-use plimsoll_plan::{BufferKind, UNPACKED_ROWS};
+use plimsoll_model::{GemmKind, Linear, Operand, Param, ParamKind, Program, Value, WeightFormat};
+use plimsoll_plan::{BufferKind, Processor, UNPACKED_ROWS, format_of};
 
 use crate::error::Result;
-use crate::gemm::{Epilogue, Gemm, Groups, Operands, WeightFormat};
+use crate::gemm::{Epilogue, Gemm, Groups, Operands};
 use crate::step::batch::{bucket, buckets};
 use crate::step::decoder::Decoder;
 use crate::step::launch::Launcher;
@@ -15,7 +15,7 @@ use crate::tuning::variants::Variant;
 /// What all the GEMMs of one projection work on.
 #[derive(Clone, Copy)]
 pub(crate) struct GemmBuffers {
-    pub weights: Role,
+    pub weights: ParamKind,
     pub input: BufferKind,
     pub output: BufferKind,
     pub epilogue: Epilogue,
@@ -23,55 +23,54 @@ pub(crate) struct GemmBuffers {
     pub experts: Option<usize>,
 }
 
-pub(crate) fn gemms_of(program: &Program) -> BTreeMap<Projection, GemmBuffers> {
-    let plain = program.linears().map(|&Linear { projection, weights, input, output, epilogue, .. }| {
+pub(crate) fn gemms_of(program: &Program) -> BTreeMap<GemmKind, GemmBuffers> {
+    let plain = program.linears().map(|&Linear { kind: projection, weights, input, output, epilogue, .. }| {
         let epilogue = match epilogue {
-            plimsoll_model::Epilogue::Store if output.is_f32() => Epilogue::StoreF32,
+            plimsoll_model::Epilogue::Store if output.value.is_f32() => Epilogue::StoreF32,
             plimsoll_model::Epilogue::Store => Epilogue::Store,
             plimsoll_model::Epilogue::Accumulate => Epilogue::Accumulate,
             plimsoll_model::Epilogue::Gate => Epilogue::Swiglu,
         };
         let (input, output) = (input.into(), output.into());
-        (projection, GemmBuffers { weights: weights.role, input, output, epilogue, experts: None })
+        (projection, GemmBuffers { weights: weights.kind, input, output, epilogue, experts: None })
     });
-    let grouped = program.experts().take(1).flat_map(|experts| {
+    let grouped = program.experts().flat_map(|experts| {
         use BufferKind::{ExpertHidden, ExpertOutput};
-        let of = |weights, input, output, epilogue| GemmBuffers {
-            weights,
+        let of = |weights: Param, input, output, epilogue| GemmBuffers {
+            weights: weights.kind,
             input,
             output,
             epilogue,
             experts: Some(experts.count),
         };
-        [
-            (Projection::ExpertGateUp, of(experts.gate_up.role, Value::Normed.into(), ExpertHidden, Epilogue::Swiglu)),
-            (Projection::ExpertDown, of(experts.down.role, ExpertHidden, ExpertOutput, Epilogue::StoreF32)),
-        ]
+        let gate_up = of(experts.gate_up, experts.input.into(), ExpertHidden, Epilogue::Swiglu);
+        experts.gemms().into_iter().zip([gate_up, of(experts.down, ExpertHidden, ExpertOutput, Epilogue::StoreF32)])
     });
     plain.chain(grouped).collect()
 }
 
 impl Decoder {
     /// Those that are not grouped.
-    pub(crate) fn projections(&self) -> impl Iterator<Item = Projection> {
+    pub(crate) fn projections(&self) -> impl Iterator<Item = GemmKind> {
         self.gemms.iter().filter(|(_, buffers)| buffers.experts.is_none()).map(|(projection, _)| *projection)
     }
 
-    pub(crate) fn weight_format(&self, projection: Projection) -> WeightFormat {
-        if self.gemms[&projection].weights.is_quantizable() { self.kernels.tiled.weights } else { WeightFormat::Dense }
+    pub(crate) fn weight_format(&self, projection: GemmKind) -> WeightFormat {
+        format_of(self.program().spec(self.gemms[&projection].weights), self.kernels.formats.quantize, Processor::Gpu)
     }
 
-    pub(crate) fn most_rows(&self, projection: Projection) -> usize {
+    pub(crate) fn most_rows(&self, projection: GemmKind) -> usize {
         self.arena.buffer(self.gemms[&projection].output).rows
     }
 
     /// If it is grouped, that of one expert.
-    pub(crate) fn gemm(&self, projection: Projection, rows: usize) -> Gemm {
+    pub(crate) fn gemm(&self, projection: GemmKind, rows: usize) -> Gemm {
         let GemmBuffers { weights, input, output, epilogue, experts } = self.gemms[&projection];
         let (input_pitch, outputs) =
             (self.arena.buffer(input).width, self.arena.buffer(weights).rows / experts.unwrap_or(1));
         // SwiGLU leaves its result in the first half of each row.
-        let inputs = if input == Value::GateUp.into() { input_pitch / 2 } else { input_pitch };
+        let is_gated = matches!(input, BufferKind::Value(Operand { value: Value::GateUp, .. }));
+        let inputs = input_pitch / if is_gated { self.program().gate.inputs() } else { 1 };
         // A shard's logits are narrower than their buffer.
         Gemm {
             rows,
@@ -84,14 +83,14 @@ impl Decoder {
     }
 
     /// With one `copy` of the weights.
-    pub(crate) fn operands(&self, projection: Projection, copy: usize) -> Operands {
+    pub(crate) fn operands(&self, projection: GemmKind, copy: usize) -> Operands {
         let (GemmBuffers { weights, input, output, .. }, arena) = (self.gemms[&projection], &self.arena);
         Operands { weights: arena.copy(weights, copy), input: arena.address(input), output: arena.address(output) }
     }
 
     /// What cuBLASLt does of a GEMM, each with its first output: all at once, or what the tile holds unpacked.
     /// The rows that fill up a bucket hold whatever was there before. They affect no other row.
-    pub(crate) fn parts(&self, projection: Projection, rows: usize) -> impl Iterator<Item = (usize, Gemm)> + use<> {
+    pub(crate) fn parts(&self, projection: GemmKind, rows: usize) -> impl Iterator<Item = (usize, Gemm)> + use<> {
         let whole = self.gemm(projection, bucket(rows, self.most_rows(projection)));
         let at_once = match self.weight_format(projection).is_quantized() {
             true => self.arena.buffer(BufferKind::Unpacked).width / whole.inputs / UNPACKED_ROWS * UNPACKED_ROWS,
@@ -114,7 +113,7 @@ impl Decoder {
     pub(crate) fn project(
         &self,
         launch: &Launcher,
-        projection: Projection,
+        projection: GemmKind,
         variant: Variant,
         copy: usize,
         rows: usize,
@@ -129,17 +128,25 @@ impl Decoder {
                 self.gemm(projection, rows),
                 (tiling, splits),
                 whole,
-                Groups::NONE,
+                Groups::none(rows),
             );
         }
         for (first, part) in self.parts(projection, rows) {
             let mut operands = Operands { output: whole.output + arena.buffer(output).value_size * first, ..whole };
             if self.weight_format(projection).is_quantized() {
                 operands.weights = arena.address(BufferKind::Unpacked);
-                tiled.unpack(launch.queue, part, arena.row(weights, copy, first), operands.weights)?;
+                tiled.unpack(
+                    launch.queue,
+                    part,
+                    (self.weight_format(projection), arena.row(weights, copy, first)),
+                    operands.weights,
+                )?;
             }
             blas.multiply(part, variant.algorithm(), operands)?;
         }
-        if epilogue == Epilogue::Swiglu { launch.swiglu(rows) } else { Ok(()) }
+        match (epilogue, output) {
+            (Epilogue::Swiglu, BufferKind::Value(operand)) => launch.swiglu(operand, rows),
+            _ => Ok(()),
+        }
     }
 }

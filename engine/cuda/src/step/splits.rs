@@ -2,8 +2,8 @@
 //!
 //! A graph fixes the grid, so there is a slot for each sequence and some spare ones, which go to the longest.
 
-use plimsoll_model::Heads;
-use plimsoll_plan::{SPLIT_ROWS, Tokens, head_parts};
+use plimsoll_model::{CacheSpec, Heads};
+use plimsoll_plan::{SPLIT_ROWS, Tokens, head_parts, is_wide};
 
 use crate::step::records::Decode;
 
@@ -13,6 +13,8 @@ const TURN: usize = 64;
 const BLOCKS_A_MULTIPROCESSOR: usize = 4;
 /// One thread block merges all the splits of its heads, and each costs it about as much as this many keys.
 const KEYS_A_MERGE: usize = 8;
+/// The same where 16 heads share a latent key, and each has an output as wide as it.
+const LATENT_KEYS_A_MERGE: usize = 32;
 /// A sequence that takes a spare slot has at least two splits, and each of those needs a row of partial results.
 const MOST_SPARE: usize = SPLIT_ROWS / 2;
 
@@ -25,12 +27,15 @@ pub(crate) fn slices(heads: Heads) -> usize {
 pub(crate) struct Splitter {
     /// The splits that fill the card.
     wanted: usize,
+    keys_a_merge: usize,
 }
 
 impl Splitter {
-    pub(crate) fn new(heads: Heads, multiprocessors: usize) -> Self {
+    pub(crate) fn new(cache: &CacheSpec, heads: Heads, multiprocessors: usize) -> Self {
+        let parts = if is_wide(cache, heads) { 1 } else { head_parts(heads.head_dim) };
         Self {
-            wanted: (BLOCKS_A_MULTIPROCESSOR * multiprocessors).div_ceil(slices(heads) * head_parts(heads.head_dim)),
+            wanted: (BLOCKS_A_MULTIPROCESSOR * multiprocessors).div_ceil(slices(heads) * parts),
+            keys_a_merge: if cache.latent.is_some() { LATENT_KEYS_A_MERGE } else { KEYS_A_MERGE },
         }
     }
 
@@ -61,7 +66,8 @@ impl Splitter {
             .clone()
             .fold((0, 0, 1), |(count, total, longest), keys| (count + 1, total + keys, keys.max(longest)));
         let most_splits = slots.min(count + MOST_SPARE);
-        let mut length = (total / self.wanted.max(count)).max((KEYS_A_MERGE * longest).isqrt()).next_multiple_of(TURN);
+        let mut length =
+            (total / self.wanted.max(count)).max((self.keys_a_merge * longest).isqrt()).next_multiple_of(TURN);
         while length < longest && lengths.clone().map(|keys| keys.div_ceil(length)).sum::<usize>() > most_splits {
             length = (length + length / 8).next_multiple_of(TURN);
         }
@@ -77,7 +83,8 @@ mod tests {
     fn any_lengths_fit_the_slots_and_the_partial_results() {
         let rng = &mut fastrand::Rng::with_seed(1);
         for _ in 0..500 {
-            let (splitter, count, bits) = (Splitter { wanted: rng.usize(1..700) }, rng.usize(1..600), rng.u32(1..21));
+            let (splitter, count, bits) =
+                (Splitter { wanted: rng.usize(1..700), keys_a_merge: KEYS_A_MERGE }, rng.usize(1..600), rng.u32(1..21));
             let position = |_| rng.i32(0..1 << bits) >> rng.u32(..bits);
             let positions: Vec<i32> = (0..count).map(position).collect();
             let sequences =

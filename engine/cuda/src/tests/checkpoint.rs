@@ -132,7 +132,7 @@ impl Checkpoint {
                 let turned = |part| rotate(&project(&name(part), &normed), position, &ropes[0].frequencies);
                 keys.push(turned("self_attn.k_proj"));
                 values.push(project(&name("self_attn.v_proj"), &normed));
-                let attended = attend(&turned("self_attn.q_proj"), keys, values, shape.head_dim);
+                let attended = attend(&turned("self_attn.q_proj"), keys, values, shape.head_dim, &[]);
                 residual = add(&residual, &project(&name("self_attn.o_proj"), &attended));
 
                 let normed = norm(&name("post_attention_layernorm"), &residual);

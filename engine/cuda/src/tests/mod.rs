@@ -14,6 +14,7 @@ use std::process::Command;
 use std::{env, thread};
 
 use plimsoll_model::{Model, ModelShape};
+use plimsoll_packed::float::Float;
 use plimsoll_plan::{ComputeCapability, Dtype, Quantization, Tokens};
 use serde_json::json;
 
@@ -74,6 +75,67 @@ fn qwen3_5(key_dim: usize, value_dim: usize) -> Model {
     Model::from_config(&config).unwrap()
 }
 
+/// A family at the widths that its kernels have in its real models, with `changes`.
+fn family(model_type: &str, changes: serde_json::Value) -> Model {
+    let mut config = json!({
+        "model_type": model_type, "num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 32,
+        "num_attention_heads": 8, "vocab_size": 304, "dtype": "bfloat16",
+    });
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    Model::from_config(&config).unwrap()
+}
+
+/// Its second layer has heads of 512, in a group of 8 where the first has 2.
+fn gemma4() -> Model {
+    let heads = json!({"attention_k_eq_v": true, "num_global_key_value_heads": 1, "sliding_window": 83, "final_logit_softcapping": 30, "vocab_size_per_layer_input": 304});
+    family("gemma4_text", heads)
+}
+
+fn deepseek(heads: usize) -> Model {
+    let experts = json!({"num_attention_heads": heads, "q_lora_rank": 64, "first_k_dense_replace": 1, "n_routed_experts": 72, "moe_intermediate_size": 32});
+    family("deepseek_v3", experts)
+}
+
+fn gpt_oss() -> Model {
+    family(
+        "gpt_oss",
+        json!({"num_key_value_heads": 1, "num_local_experts": 5, "intermediate_size": 160, "quantization_config": {"quant_method": "mxfp4"}}),
+    )
+}
+
+fn nemotron() -> Model {
+    let experts = json!({
+        "hybrid_override_pattern": "M*E-", "n_groups": 1, "mamba_num_heads": 8, "n_routed_experts": 40, "num_experts_per_tok": 22,
+        "moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 32, "moe_latent_size": 32,
+    });
+    family("nemotron_h", experts)
+}
+
+/// Llama with every matrix in `float`. A row has more blocks than one copy of their scales, and ends within one.
+fn in_floats(float: Float) -> Model {
+    let weights = match float {
+        Float::Fp8 => json!({"type": "float", "num_bits": 8}),
+        Float::Fp8Block => json!({"type": "float", "num_bits": 8, "block_structure": [128, 128]}),
+        Float::Mxfp4 | Float::Nvfp4 => json!({"type": "float", "num_bits": 4, "group_size": float.group()}),
+    };
+    let groups = json!({"all": {"targets": ["Linear", "lm_head"], "weights": weights, "input_activations": weights}});
+    let settings = json!({"quant_method": "compressed-tensors", "config_groups": groups});
+    family(
+        "llama",
+        json!({"intermediate_size": 608, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 64, "quantization_config": settings}),
+    )
+}
+
+/// Its experts' first GEMM has more inputs than one group of 128, and their second less.
+fn minimax_in_fp8() -> Model {
+    let fp8 = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
+    let experts = json!({
+        "hidden_size": 256, "intermediate_size": 96, "num_key_value_heads": 1, "head_dim": 64, "num_local_experts": 3,
+        "num_experts_per_tok": 2, "quantization_config": fp8,
+    });
+    family("minimax_m2", experts)
+}
+
 /// `shape` with experts, whose softmax is over all of them if their `count` is odd.
 fn with_experts(shape: ModelShape, count: usize, top_k: usize) -> Model {
     let mut config = json!(shape.config());
@@ -127,6 +189,12 @@ fn on_every_gpu(body: impl Fn(&Gpu)) {
     for flags in ["--arch sm_90", "--arch sm_80 --reverse", "--arch sm_75", "--arch sm_75 --reverse"] {
         simulate(flags, run);
     }
+}
+
+/// The same on the newest card alone, for kernels whose code is the same on each. The tests over HTTP have the oldest.
+fn on_one_gpu(body: impl Fn(&Gpu)) {
+    let run = || body(&Gpu::open().unwrap());
+    if is_real() { run() } else { simulate("--arch sm_90 --reverse", run) }
 }
 
 /// Runs `body` in a process of its own, on a simulated GPU with `flags`. A test may do so once for each `flags`.

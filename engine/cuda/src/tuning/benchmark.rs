@@ -1,6 +1,6 @@
 //! Runs each variant of an operation by itself, for a benchmark to time it or to count what it moves.
 
-use plimsoll_model::{Model, Program, Projection, Value};
+use plimsoll_model::{Model, Op, Operand, Program, ProjectHeads, Projection, Value};
 use plimsoll_plan::{Dtype, Layout, Limits, Processor, Quantization, Tokens};
 use plimsoll_protocol::{DevicePhase, Failure};
 
@@ -118,9 +118,11 @@ impl Benchmark<'_> {
 
 /// Its bytes and its flops, with every operand moved once.
 fn least_work(decoder: &Decoder, case: &Case) -> (usize, usize) {
-    let (program @ &Program { hidden, vocab, .. }, shape, rows) = (decoder.program(), decoder.heads(), case.rows());
+    let (program @ &Program { hidden, vocab, .. }, rows) = (decoder.program(), case.rows());
+    let shape = program.attends().next().expect("a model has attention").heads;
     let (half, word) = (size_of::<u16>(), size_of::<f32>());
-    let key_and_value = 2 * shape.kv_width() * decoder.kernels.formats.cached.size().as_usize();
+    let key_and_value =
+        (2 - program.cache.latent.iter().len()) * shape.kv_width() * decoder.kernels.formats.cached.size().as_usize();
     let of = |operation| least_work(decoder, &Case { operation, ..case.clone() });
     match case.operation {
         Operation::Embed => (rows * hidden * (2 * half + word), 0),
@@ -132,9 +134,23 @@ fn least_work(decoder: &Decoder, case: &Case) -> (usize, usize) {
             let pairs: usize = case.spans.iter().map(|(position, rows)| rows * position + rows * (rows + 1) / 2).sum();
             (of(Operation::Rope).0 + case.contexts().sum::<usize>() * key_and_value, 4 * pairs * shape.query_width())
         }
-        Operation::GateOutput => (rows * 3 * shape.query_width() * half, 0),
-        Operation::DeltaStep | Operation::DeltaChunked => {
-            let heads = decoder.delta_heads();
+        Operation::CapLogits => (rows * 2 * vocab * word, 0),
+        Operation::Gate | Operation::GroupNorm | Operation::EmbedLayers | Operation::ProjectHeads => {
+            let size = |operand: Operand| decoder.arena.buffer(operand).value_size.as_usize();
+            match program.ops().find(|op| Operation::of(op) == Some(case.operation)) {
+                Some(Op::Gate(it)) => (rows * 3 * decoder.arena.buffer(it.target).width * half, 0),
+                Some(Op::GroupNorm(it)) => {
+                    let value = size(it.input.operand) + size(it.output.operand) + it.add.map_or(0, size);
+                    (rows * it.groups * it.width * value + decoder.arena.buffer(it.scales).size().as_usize(), 0)
+                }
+                Some(&Op::ProjectHeads(ProjectHeads { heads, widths: [inputs, outputs], .. })) => {
+                    (heads * (inputs * outputs + rows * (inputs + outputs)) * half, 2 * rows * heads * inputs * outputs)
+                }
+                _ => (rows * 2 * decoder.arena.buffer(Value::LayerInputs).width * half, 0),
+            }
+        }
+        Operation::RecurStep | Operation::RecurChunked => {
+            let heads = decoder.linear_heads();
             let matrices = heads.key_dim * heads.value_width();
             let state = matrices * word + (heads.taps - 1) * heads.convolved_width() * half;
             let row = (heads.convolved_width() + 2 * heads.value_width()) * half;
@@ -148,23 +164,24 @@ fn least_work(decoder: &Decoder, case: &Case) -> (usize, usize) {
                 Epilogue::Accumulate => 2 * outputs * word,
                 Epilogue::Swiglu => outputs / 2 * half,
             };
-            let weights = outputs * decoder.weight_format(projection).bytes(inputs);
+            let weights = outputs * word * decoder.weight_format(projection).words(inputs);
             (weights + rows * (inputs * half + output), 2 * rows * inputs * outputs)
         }
-        Operation::Experts => {
-            let (routes, count) = program.experts().next().map_or((0, 1), |it| (rows * it.top_k, it.count));
+        Operation::Experts(variant) => {
+            let experts = decoder.experts_of(variant);
+            let (routes, count) = (rows * experts.top_k, experts.count);
             // So many experts get a row, on average, where each row chooses at random.
             let busy = count as f64 * (1.0 - (1.0 - (routes / rows) as f64 / count as f64).powi(rows as i32));
-            [Projection::ExpertGateUp, Projection::ExpertDown].into_iter().fold((0, 0), |(bytes, flops), projection| {
+            experts.gemms().into_iter().fold((0, 0), |(bytes, flops), projection| {
                 let Gemm { inputs, outputs, .. } = decoder.gemm(projection, 1);
-                let weights = busy * (outputs * decoder.weight_format(projection).bytes(inputs)) as f64;
+                let weights = busy * (outputs * word * decoder.weight_format(projection).words(inputs)) as f64;
                 (bytes + weights as usize + rows * hidden * (half + word) / 2, flops + 2 * routes * inputs * outputs)
             })
         }
         Operation::Launch => {
-            let gemms = decoder.projections().filter(|it| *it != Projection::Head).map(Operation::Gemm);
+            let gemms = decoder.projections().filter(|it| it.projection != Projection::Head).map(Operation::Gemm);
             let layer = gemms
-                .chain(program.experts().next().map(|_| Operation::Experts))
+                .chain(program.experts().next().map(|_| Operation::Experts(0)))
                 .chain([Operation::Norm, Operation::Decode, Operation::Norm])
                 .map(of);
             let layers = LAYERS_OF_A_STEP.min(program.layers.len());

@@ -53,7 +53,7 @@ pub(crate) fn choose_within(
         decoder
             .operations()
             .into_iter()
-            .filter(|it| matches!(it, Operation::Launch | Operation::Experts | Operation::Gemm(_)))
+            .filter(|it| matches!(it, Operation::Launch | Operation::Experts(_) | Operation::Gemm(_)))
             .try_for_each(|it| fill_with_noise(rig, it))?;
     }
     // Small steps are the quickest to time, and gain the most.

@@ -1,7 +1,7 @@
 //! Runs one operation by itself on a made-up step, to time it or to test it.
 
-use plimsoll_model::Value::Logits;
-use plimsoll_model::{Op, Projection};
+use plimsoll_model::Op;
+use plimsoll_model::Value::{GateUp, Logits};
 use plimsoll_plan::BufferKind::{Arrivals, StepInputs};
 use plimsoll_plan::{Blocks, Bytes, Layout, Limits, Tokens, Window};
 use plimsoll_protocol::Sampling;
@@ -167,29 +167,22 @@ impl Staged<'_> {
     fn enqueue(&self, layer: usize) -> Result {
         let &Self { rig: &Rig { decoder, .. }, operation, variant, counts, .. } = self;
         let (launch, program) = (decoder.launcher(counts), decoder.program());
-        let attend = || program.attends().nth(layer % program.cache.layers).expect("a model has attention");
-        match operation {
-            Operation::Embed | Operation::Norm => {
-                let run = |op: &Op| match (operation, op) {
-                    (Operation::Embed, Op::Embed { scale, norm }) => Some(launch.embed(*scale, *norm)),
-                    (Operation::Norm, Op::Normalize(normalize)) => Some(launch.norm(normalize)),
-                    _ => None,
-                };
-                program.embed.iter().chain(&program.layers[layer]).rev().find_map(run).expect("every layer has it")
-            }
-            Operation::Rope => launch.rotate_and_cache(attend()),
-            Operation::Prefill | Operation::Decode => launch.attend(attend(), variant == Variant::FusedRope),
-            Operation::GateOutput => launch.gate_output(),
-            Operation::DeltaStep | Operation::DeltaChunked => {
-                program.deltas().take(layer + 1).last().map_or(Ok(()), |it| decoder.run_delta(&launch, it))
-            }
-            Operation::Swiglu => launch.swiglu(counts.rows),
-            Operation::Sample => launch.sample(&(0..counts.sample_requests)),
-            Operation::Gemm(projection) => decoder.project(&launch, projection, variant, layer, counts.rows),
-            Operation::Experts => {
-                program.experts().nth(layer).map_or(Ok(()), |it| decoder.run_experts(&launch, it, variant))
-            }
-            Operation::Launch => decoder.enqueue(&self.choices, counts, LAYERS_OF_A_STEP),
+        let is_own = |op: &&Op| match (operation, op) {
+            (Operation::Embed, Op::Embed { .. }) | (Operation::Norm, Op::Normalize(_)) => true,
+            (Operation::Rope | Operation::Prefill | Operation::Decode, Op::Attend(_)) => true,
+            (Operation::RecurStep | Operation::RecurChunked, Op::Recur(_)) => true,
+            (Operation::Experts(variant), Op::Experts(experts)) => experts.variant == variant,
+            _ => Operation::of(op) == Some(operation),
+        };
+        match (operation, program.ops().filter(is_own).cycle().nth(layer)) {
+            (Operation::Rope, Some(Op::Attend(attend))) => launch.rotate_and_cache(attend),
+            (_, Some(op)) => decoder.run(&launch, &self.choices, op),
+            (Operation::Swiglu, _) => launch.swiglu(GateUp.into(), counts.rows),
+            (Operation::Sample, _) => launch.sample(&(0..counts.sample_requests)),
+            (Operation::CapLogits, _) => launch.cap_logits(program.output_layer.cap.unwrap_or(1.0), counts.rows),
+            (Operation::Gemm(projection), _) => decoder.project(&launch, projection, variant, layer, counts.rows),
+            (Operation::Launch, _) => decoder.enqueue(&self.choices, counts, LAYERS_OF_A_STEP),
+            (_, None) => unreachable!("the program has no {operation}"),
         }
     }
 
@@ -207,7 +200,7 @@ impl Staged<'_> {
                 let weights = decoder.arena.buffer(decoder.gemms[&projection].weights);
                 weights.copies.min(COLD_BYTES.0.div_ceil(weights.size().0) as usize)
             }
-            Operation::Experts => decoder.arena.buffer(decoder.gemms[&Projection::ExpertDown].weights).copies,
+            Operation::Experts(variant) => decoder.arena.buffer(decoder.experts_of(variant).down).copies,
             Operation::Launch => 1,
             _ => decoder.program().layers.len(),
         };

@@ -1,15 +1,16 @@
 //! The operations of a step, the ways in which each can be done, and the table of those that serve.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::iter::successors;
 
-use plimsoll_model::{Projection, Value};
+use plimsoll_model::{GemmKind, Op, Projection, Value};
 use plimsoll_plan::Bytes;
 use plimsoll_protocol::{KernelChoice, KernelReport};
 
-use crate::gemm::{TiledKernels, Tiling};
-use crate::step::batch::{buckets, tile_queries};
+use crate::gemm::{TiledKernels, Tiling, is_tiled};
+use crate::step::attention::AttentionKernels;
+use crate::step::batch::{buckets, tile_heads, tile_queries};
 use crate::step::decoder::Decoder;
 
 /// Up to here a step is short enough for its launches and its weights' bytes to matter.
@@ -34,18 +35,40 @@ pub enum Operation {
     Decode,
     /// RoPE and attention, for prompts.
     Prefill,
-    /// The gate on attention's output.
-    GateOutput,
-    /// Gated DeltaNet, for sequences that decode.
-    DeltaStep,
-    /// Gated DeltaNet, for prompts.
-    DeltaChunked,
+    /// One operand times another.
+    Gate,
+    /// An RMSNorm of groups of columns.
+    GroupNorm,
+    /// The per-layer embeddings.
+    EmbedLayers,
+    /// Latent attention's GEMM for each head.
+    ProjectHeads,
+    /// The cap on the logits.
+    CapLogits,
+    /// Linear attention, for sequences that decode.
+    RecurStep,
+    /// Linear attention, for prompts.
+    RecurChunked,
     /// A GEMM, with its epilogue.
-    Gemm(Projection),
-    /// A mixture of experts, from the routing to the weighted sum.
-    Experts,
+    Gemm(GemmKind),
+    /// A variant of a mixture of experts, from the routing to the weighted sum.
+    Experts(usize),
     /// How the kernels of a step follow each other.
     Launch,
+}
+
+impl Operation {
+    /// That of `op`, if it is one of the small ones that only some models have.
+    pub fn of(op: &Op) -> Option<Self> {
+        match op {
+            Op::Gate(_) => Some(Self::Gate),
+            Op::GroupNorm(_) => Some(Self::GroupNorm),
+            Op::EmbedLayers { .. } => Some(Self::EmbedLayers),
+            Op::ProjectHeads(_) => Some(Self::ProjectHeads),
+            Op::Embed { .. } | Op::Normalize(_) | Op::Linear(_) | Op::Attend(_) => None,
+            Op::Recur(_) | Op::Experts(_) | Op::AllReduce(_) => None,
+        }
+    }
 }
 
 impl fmt::Display for Operation {
@@ -58,11 +81,16 @@ impl fmt::Display for Operation {
             Self::Sample => "sample",
             Self::Prefill => "prefill",
             Self::Decode => "decode",
-            Self::GateOutput => "gate_output",
-            Self::DeltaStep => "delta_step",
-            Self::DeltaChunked => "delta_chunked",
+            Self::Gate => "gate",
+            Self::GroupNorm => "group_norm",
+            Self::EmbedLayers => "embed_layers",
+            Self::ProjectHeads => "project_heads",
+            Self::CapLogits => "cap_logits",
+            Self::RecurStep => "recur_step",
+            Self::RecurChunked => "recur_chunked",
             Self::Gemm(projection) => return projection.fmt(f),
-            Self::Experts => "experts",
+            Self::Experts(0) => "experts",
+            Self::Experts(later) => return f.pad(&format!("experts_{}", later + 1)),
             Self::Launch => "launch",
         })
     }
@@ -96,11 +124,16 @@ impl Decoder {
     /// Those that its program has.
     pub(crate) fn operations(&self) -> Vec<Operation> {
         use Operation::*;
-        let (gate, experts) = (self.arena.has(Value::GateUp).then_some(Swiglu), self.kernels.experts.as_ref());
-        let others = [Embed, Norm, Rope].into_iter().chain(gate).chain([Sample, Decode, Prefill]);
-        let delta = self.kernels.delta.iter().flat_map(|_| [DeltaStep, DeltaChunked]);
-        let others = others.chain(self.arena.has(Value::OutputGate).then_some(GateOutput)).chain(delta);
-        others.chain(self.projections().map(Gemm)).chain(experts.map(|_| Experts)).chain([Launch]).collect()
+        let (program, gate) = (self.program(), self.arena.has(Value::GateUp).then_some(Swiglu));
+        let own = program.ops().filter_map(|op| {
+            Operation::of(op).or(if let Op::Experts(it) = op { Some(Experts(it.variant)) } else { None })
+        });
+        let recur = program.cache.state.iter().flat_map(|_| [RecurStep, RecurChunked]);
+        let always =
+            [Embed, Norm, Rope, Sample, Decode, Prefill, Launch].into_iter().chain(self.projections().map(Gemm));
+        let all: BTreeSet<_> =
+            always.chain(gate).chain(own).chain(recur).chain(program.output_layer.cap.map(|_| CapLogits)).collect();
+        all.into_iter().collect()
     }
 
     /// The numbers of rows for which `operation` has a choice of its own. It serves fewer rows too.
@@ -112,29 +145,27 @@ impl Decoder {
         match operation {
             Operation::Gemm(projection) => buckets(self.most_rows(projection)).collect(),
             Operation::Prefill => growing(64, 2, step),
-            Operation::Experts => growing(8, 4, step),
+            Operation::Experts(_) => growing(8, 4, step),
             Operation::Decode | Operation::Launch => growing(8, 8, step.min(SMALL_STEP_ROWS)),
-            Operation::Embed | Operation::Norm | Operation::Rope | Operation::Swiglu | Operation::Sample => vec![step],
-            Operation::GateOutput | Operation::DeltaStep | Operation::DeltaChunked => vec![step],
+            _ => vec![step],
         }
     }
 
     /// The variants that may serve `rows`. The first is likely to be fastest, and serves unless it has been timed.
     pub(crate) fn candidates(&self, operation: Operation, rows: usize) -> Vec<Variant> {
-        let gpu = &self.kernels.gpu;
+        let (gpu, heads) = (&self.kernels.gpu, tile_heads(&self.program().cache));
+        let attention = AttentionKernels::of(&self.kernels.attention, heads);
         match operation {
             Operation::Gemm(projection) => self.gemm_candidates(projection, rows),
-            Operation::Prefill if self.kernels.attend_prefill_wide.is_some() => {
-                let fills_card = rows * self.heads().heads >= gpu.multiprocessors() * tile_queries(true);
+            Operation::Prefill if attention.large_prefill.is_some() => {
+                let fills_card = rows * heads.heads >= gpu.multiprocessors() * tile_queries(true);
                 match fills_card && gpu.card().capability.shared_memory() >= SHARED_FOR_WIDE_PREFILL {
                     true => vec![Variant::WidePrefill, Variant::Plain],
                     false => vec![Variant::Plain, Variant::WidePrefill],
                 }
             }
-            Operation::Experts => {
-                self.program().experts().take(1).flat_map(|it| self.expert_candidates(it, rows)).collect()
-            }
-            Operation::Decode => vec![Variant::FusedRope, Variant::Plain],
+            Operation::Experts(variant) => self.expert_candidates(self.experts_of(variant), rows),
+            Operation::Decode if attention.fused_decode.is_some() => vec![Variant::FusedRope, Variant::Plain],
             // NCCL's kernels and the copies between them would break the chain.
             Operation::Launch if gpu.has_programmatic_launch() && self.peers.is_none() => {
                 vec![Variant::Programmatic, Variant::Plain]
@@ -143,29 +174,43 @@ impl Decoder {
         }
     }
 
-    fn gemm_candidates(&self, projection: Projection, rows: usize) -> Vec<Variant> {
+    fn gemm_candidates(&self, projection: GemmKind, rows: usize) -> Vec<Variant> {
         let algorithms = self.parts(projection, rows).map(|(_, part)| self.blas.algorithms(part)).max().unwrap_or(1);
         let library: Vec<_> = [Variant::Plain].into_iter().chain((1..algorithms).map(Variant::Cublaslt)).collect();
         let (is_quantized, is_small) = (self.weight_format(projection).is_quantized(), rows <= SMALL_STEP_ROWS);
-        if !self.gemms[&projection].weights.is_quantizable() || !is_quantized && !is_small {
+        if !is_tiled(self.program().spec(self.gemms[&projection].weights)) || !is_quantized && !is_small {
             return library;
         }
         let tiled = self.tiled_candidates(projection, rows);
-        let reads_weights_once = self.kernels.tiled.tilings(false).any(|tiling| tiling.rows >= rows);
-        if is_quantized && is_small {
+        let reads_weights_once =
+            self.kernels.tiled.tilings(self.weight_format(projection), false).any(|tiling| tiling.rows >= rows);
+        let exact = if is_quantized && is_small {
             // Unpacking moves nine times the bytes of 4-bit weights.
             tiled
-        } else if projection == Projection::GateUp && reads_weights_once {
+        } else if projection.projection == Projection::GateUp && reads_weights_once {
             // Only here does it save a launch.
             [tiled, library].concat()
         } else {
             [library, tiled].concat()
-        }
+        };
+        exact.into_iter().chain(self.w8a8_candidate(projection, rows)).collect()
+    }
+
+    /// It rounds more than the others, so it serves only where it is measured to be faster, and never for the logits.
+    fn w8a8_candidate(&self, projection: GemmKind, rows: usize) -> Option<Variant> {
+        let gemm = self.gemm(projection, rows);
+        let tiling = self.kernels.tiled.w8a8(&self.arena, gemm, self.weight_format(projection), false)?;
+        let [splits, ..] = tiling.splits(gemm, self.kernels.gpu.multiprocessors());
+        (2 * rows > tiling.rows && projection.projection != Projection::Head)
+            .then(|| Variant::Tiled(tiling, TiledKernels::fitting_splits(&self.arena, gemm, tiling, splits)))
     }
 
     /// The smallest tile that covers the rows, and the two before it, which make more thread blocks.
-    fn tiled_candidates(&self, projection: Projection, rows: usize) -> Vec<Variant> {
-        let (gemm, tilings) = (self.gemm(projection, rows), self.kernels.tiled.tilings(false).collect::<Vec<_>>());
+    fn tiled_candidates(&self, projection: GemmKind, rows: usize) -> Vec<Variant> {
+        let (gemm, tilings) = (
+            self.gemm(projection, rows),
+            self.kernels.tiled.tilings(self.weight_format(projection), false).collect::<Vec<_>>(),
+        );
         let covering = tilings.iter().position(|tiling| tiling.rows >= rows).unwrap_or(tilings.len() - 1);
         let mut candidates = Vec::new();
         for &tiling in tilings[..=covering].iter().rev().take(if rows <= SMALL_STEP_ROWS { 3 } else { 1 }) {
@@ -202,9 +247,12 @@ impl Decoder {
                 let unpack = if self.weight_format(projection).is_quantized() { "unpack+" } else { "" };
                 format!("{unpack}cublaslt_{}", variant.algorithm() + 1)
             }
-            (_, Operation::Experts) => self.expert_tiling(variant).to_string(),
+            (_, Operation::Experts(own)) => self.expert_tiling(self.experts_of(own), variant).to_string(),
             (_, Operation::Embed | Operation::Swiglu | Operation::Sample) => operation.to_string(),
-            (_, Operation::GateOutput | Operation::DeltaStep | Operation::DeltaChunked) => operation.to_string(),
+            (_, Operation::Gate | Operation::GroupNorm | Operation::EmbedLayers | Operation::CapLogits) => {
+                operation.to_string()
+            }
+            (_, Operation::ProjectHeads | Operation::RecurStep | Operation::RecurChunked) => operation.to_string(),
             (_, Operation::Norm) => "rms_norm".into(),
             (_, Operation::Rope) => "rotate_and_cache".into(),
             (Variant::Plain, Operation::Prefill) => "attend_prefill".into(),

@@ -103,6 +103,9 @@ impl Repository<'_> {
         let folder = self.cache.snapshot(&commit);
         let mut listing = Listing { repository: self, commit, size: Bytes(0), to_download: Vec::new() };
         listing.require(CONFIG)?;
+        listing.find(QUANT_CONFIG)?;
+        // As with the weights below: a cache that has the config has all that a plan is made from.
+        listing.to_download.reverse();
         listing.download(&mut |_| {})?;
 
         if wanted != Wanted::Config {

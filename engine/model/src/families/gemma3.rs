@@ -12,7 +12,7 @@ pub(super) const GEMMA3_TEXT: Family =
 pub(super) const GEMMA3: Family =
     Family { model_type: "gemma3", architecture: "Gemma3ForConditionalGeneration", describe };
 
-const NORMS: Norms = Norms {
+pub(super) const NORMS: Norms = Norms {
     before: ["input_layernorm", "pre_feedforward_layernorm"],
     after: Some(["post_attention_layernorm", "post_feedforward_layernorm"]),
 };

@@ -27,10 +27,10 @@ fn with_experts(config: &mut Config) -> Result<Model, ConfigError> {
     let expert = Mlp {
         gate_up: Names::Fused("block_sparse_moe.input_linear"),
         down: "block_sparse_moe.output_linear",
-        ..*model.layers[0].ffn.mlp()
+        intermediate: config.require("intermediate_size")?,
     };
     Ok(with_experts_everywhere(
         model,
-        experts(config, "num_local_experts", "block_sparse_moe.router.layer", expert, None)?,
+        experts(config, ["num_local_experts", "num_experts_per_tok"], "block_sparse_moe.router.layer", expert)?,
     ))
 }

@@ -51,6 +51,7 @@ pub(super) fn without_rope(config: &mut Config, activation_key: &str) -> Result<
     let gate = match config.peek::<String>(activation_key)?.as_deref() {
         None | Some("silu" | "swish") => Gate::Silu,
         Some("gelu_pytorch_tanh") => Gate::GeluTanh,
+        Some("relu2") if activation_key == "mlp_hidden_act" => Gate::Relu2,
         Some(other) => {
             let known = r#"only "silu" and "gelu_pytorch_tanh" are"#;
             return Err(ConfigError::Unsupported(format!("{activation_key} {other:?} is not supported: {known}")));

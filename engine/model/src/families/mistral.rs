@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{Family, experts, llama, set_windows, sliding_layers, with_experts_everywhere};
 use crate::config::{Config, ConfigError};
-use crate::{Mlp, Model, Names};
+use crate::{Mlp, Model, Moe, Names};
 
 pub(super) const MISTRAL: Family = Family { model_type: "mistral", architecture: "MistralForCausalLM", describe };
 pub(super) const MIXTRAL: Family =
@@ -23,10 +23,14 @@ fn mixtral(config: &mut Config) -> Result<Model, ConfigError> {
         "sliding_window": null, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2,
     }));
     let model = describe(config)?;
+    Ok(with_experts_everywhere(model, mixtral_experts(config)?))
+}
+
+pub(super) fn mixtral_experts(config: &mut Config) -> Result<Moe, ConfigError> {
     let expert = Mlp {
         gate_up: Names::Apart(["block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"]),
         down: "block_sparse_moe.experts.{}.w2",
-        ..*model.layers[0].ffn.mlp()
+        intermediate: config.require("intermediate_size")?,
     };
-    Ok(with_experts_everywhere(model, experts(config, "num_local_experts", "block_sparse_moe.gate", expert, None)?))
+    experts(config, ["num_local_experts", "num_experts_per_tok"], "block_sparse_moe.gate", expert)
 }

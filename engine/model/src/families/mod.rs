@@ -1,9 +1,14 @@
 //! The families that are served, a file for each, and the parts of a config that several of them share.
 
+mod deepseek;
 mod gemma3;
+mod gemma4;
+mod gpt_oss;
 mod granite;
 mod llama;
+mod minimax;
 mod mistral;
+mod nemotron;
 mod phi3;
 mod qwen;
 mod qwen3_5;
@@ -11,12 +16,14 @@ mod qwen3_5;
 use serde::Deserialize;
 
 use crate::config::{Config, ConfigError, within};
-use crate::{Ffn, Mlp, Model, Moe, SharedExpert, Tokens};
+use crate::{Ffn, LinearHeads, LinearRule, MAX_HEAD_DIM, Mlp, Model, Moe, Routing, Tokens};
 
-/// A thread block counts each expert's tokens, with a thread for each. A shared expert is one of these.
-const MAX_EXPERTS: usize = 1024;
-/// A warp's lanes hold a token's experts.
+/// A thread block counts each expert's tokens, with a thread for each, and one for a shared expert.
+const MAX_EXPERTS: usize = 1023;
+/// A warp's lanes hold a token's choices.
 const MAX_TOP_K: usize = 32;
+const MAX_LINEAR_HEADS: usize = 1024;
+const MAX_TAPS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Family {
@@ -25,7 +32,7 @@ pub(crate) struct Family {
     pub describe: fn(&mut Config) -> Result<Model, ConfigError>,
 }
 
-const FAMILIES: [Family; 17] = [
+const FAMILIES: [Family; 23] = [
     llama::LLAMA,
     mistral::MISTRAL,
     mistral::MIXTRAL,
@@ -40,6 +47,12 @@ const FAMILIES: [Family; 17] = [
     qwen3_5::QWEN3_NEXT,
     gemma3::GEMMA3_TEXT,
     gemma3::GEMMA3,
+    gemma4::GEMMA4_TEXT,
+    gemma4::GEMMA4,
+    gpt_oss::GPT_OSS,
+    nemotron::NEMOTRON_H,
+    minimax::MINIMAX_M2,
+    deepseek::DEEPSEEK_V3,
     granite::GRANITE,
     granite::GRANITE_MOE,
     phi3::PHI3,
@@ -117,21 +130,36 @@ fn set_windows(config: &mut Config, model: &mut Model, slides: impl Fn(usize) ->
     Ok(())
 }
 
-/// As many of `expert` as `count_key` says, with a softmax over those that a token goes to.
-fn experts(
-    config: &mut Config,
-    count_key: &str,
-    router: &'static str,
-    expert: Mlp,
-    shared: Option<SharedExpert>,
-) -> Result<Moe, ConfigError> {
-    let [most, most_chosen] = [MAX_EXPERTS, MAX_TOP_K].map(|most| most - usize::from(shared.is_some()));
-    let count = within(count_key, config.require(count_key)?, most)?;
-    let top_k = within("num_experts_per_tok", config.require("num_experts_per_tok")?, count.min(most_chosen))?;
-    Ok(Moe { router, expert, count, top_k, renormalizes: true, shared })
+/// As many of `expert` as the first of `keys` says, with a softmax over as many as the second says a token goes to.
+fn experts(config: &mut Config, keys: [&str; 2], router: &'static str, expert: Mlp) -> Result<Moe, ConfigError> {
+    let count = within(keys[0], config.require(keys[0])?, MAX_EXPERTS)?;
+    let top_k = within(keys[1], config.require(keys[1])?, count.min(MAX_TOP_K))?;
+    let routing = Routing::SOFTMAX;
+    Ok(Moe {
+        router,
+        expert,
+        stacked: None,
+        is_transposed: false,
+        biases: None,
+        count,
+        top_k,
+        routing,
+        shared: None,
+        latent: None,
+    })
+}
+
+/// From the `keys` of its sizes, in the order of the fields.
+fn linear_heads(config: &mut Config, rule: LinearRule, keys: [&str; 5]) -> Result<LinearHeads, ConfigError> {
+    let mut size = |index: usize, most| within(keys[index], config.require(keys[index])?, most);
+    let (key_heads, value_heads) = (size(0, MAX_LINEAR_HEADS)?, size(1, MAX_LINEAR_HEADS)?);
+    let (key_dim, value_dim, taps) = (size(2, MAX_HEAD_DIM)?, size(3, MAX_HEAD_DIM)?, size(4, MAX_TAPS)?);
+    let problem = format!("{} is {value_heads}, which is not a multiple of {}, {key_heads}", keys[1], keys[0]);
+    let heads = LinearHeads { rule, key_heads, value_heads, key_dim, value_dim, taps };
+    value_heads.is_multiple_of(key_heads).then_some(heads).ok_or(ConfigError::Invalid(problem))
 }
 
 fn with_experts_everywhere(mut model: Model, moe: Moe) -> Model {
-    model.layers.iter_mut().for_each(|layer| layer.ffn = Ffn::Experts(moe));
+    model.layers.iter_mut().for_each(|layer| layer.ffn = Some(Ffn::Experts(moe)));
     model
 }

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{Family, llama, set_windows};
 use crate::config::{Config, ConfigError};
-use crate::{Ffn, Mlp, Model, Names, rope};
+use crate::{Ffn, Model, Names, rope};
 
 pub(super) const PHI3: Family = Family { model_type: "phi3", architecture: "Phi3ForCausalLM", describe };
 
@@ -17,7 +17,9 @@ fn describe(config: &mut Config) -> Result<Model, ConfigError> {
     set_windows(config, &mut model, |_| true)?;
     model.attentions_mut().for_each(|attention| attention.qkv = Names::Fused("self_attn.qkv_proj"));
     for layer in &mut model.layers {
-        layer.ffn = Ffn::Dense(Mlp { gate_up: Names::Fused("mlp.gate_up_proj"), ..*layer.ffn.mlp() });
+        if let Some(Ffn::Dense(mlp)) = &mut layer.ffn {
+            mlp.gate_up = Names::Fused("mlp.gate_up_proj");
+        }
     }
     Ok(model)
 }

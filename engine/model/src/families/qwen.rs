@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{Family, experts, llama, set_windows, sliding_layers};
 use crate::config::{Config, ConfigError, within};
 use crate::shape::{MAX_WIDTH, QK_NORM};
-use crate::{Ffn, Mlp, Model, Moe, Names, SharedExpert};
+use crate::{Ffn, Mlp, Model, Moe, Names, Routing, Shared};
 
 pub(super) const QWEN2: Family = Family { model_type: "qwen2", architecture: "Qwen2ForCausalLM", describe: qwen2 };
 pub(super) const QWEN3: Family = Family { model_type: "qwen3", architecture: "Qwen3ForCausalLM", describe: qwen3 };
@@ -68,7 +68,7 @@ pub(super) fn with_experts(
     config: &mut Config,
     mut model: Model,
     renormalizes: bool,
-    shared: Option<SharedExpert>,
+    shared: Option<Shared>,
 ) -> Result<Model, ConfigError> {
     config.default_to(json!({"decoder_sparse_step": 1}));
     let expert = Mlp {
@@ -76,12 +76,17 @@ pub(super) fn with_experts(
         gate_up: Names::Apart(["mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"]),
         down: "mlp.experts.{}.down_proj",
     };
-    let moe = Moe { renormalizes, ..experts(config, "num_experts", "mlp.gate", expert, shared)? };
+    let moe = Moe {
+        stacked: Some(["mlp.experts.gate_up_proj$", "mlp.experts.down_proj$"]),
+        routing: Routing { renormalizes, ..Routing::SOFTMAX },
+        shared,
+        ..experts(config, ["num_experts", "num_experts_per_tok"], "mlp.gate", expert)?
+    };
     let dense: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
     let every = within("decoder_sparse_step", config.require("decoder_sparse_step")?, MAX_WIDTH)?;
     for (index, layer) in model.layers.iter_mut().enumerate() {
         if !dense.contains(&index) && (index + 1).is_multiple_of(every) {
-            layer.ffn = Ffn::Experts(moe);
+            layer.ffn = Some(Ffn::Experts(moe));
         }
     }
     Ok(model)

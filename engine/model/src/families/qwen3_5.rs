@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use super::{Family, LayerType, layers_of, llama, qwen};
+use super::{Family, LayerType, layers_of, linear_heads, llama, qwen};
 use crate::config::{Config, ConfigError, within};
-use crate::shape::{MAX_HEAD_DIM, QK_NORM};
-use crate::{DeltaHeads, DeltaInputs, GatedDelta, MAX_POSITIONS, Mixer, Model, Names, SharedExpert, rope};
+use crate::shape::QK_NORM;
+use crate::{LinearAttention, LinearInputs, LinearRule, MAX_POSITIONS, Mixer, Mlp, Model, Names, Shared, rope};
 
 pub(super) const QWEN3_5: Family =
     Family { model_type: "qwen3_5", architecture: "Qwen3_5ForConditionalGeneration", describe: dense };
@@ -18,18 +18,17 @@ pub(super) const QWEN3_5_MOE_TEXT: Family =
 pub(super) const QWEN3_NEXT: Family =
     Family { model_type: "qwen3_next", architecture: "Qwen3NextForCausalLM", describe: next };
 
-const MAX_DELTA_HEADS: usize = 1024;
-const MAX_TAPS: usize = 8;
-
-const APART: DeltaInputs = DeltaInputs::Apart {
+const SIZES: [&str; 5] = [
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "linear_conv_kernel_dim",
+];
+const APART: LinearInputs = LinearInputs::Apart {
     qkv: "linear_attn.in_proj_qkv",
     z: "linear_attn.in_proj_z",
     gates: ["linear_attn.in_proj_b", "linear_attn.in_proj_a"],
-};
-const SHARED: SharedExpert = SharedExpert {
-    gate: "mlp.shared_expert_gate",
-    gate_up: Names::Apart(["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"]),
-    down: "mlp.shared_expert.down_proj",
 };
 
 fn dense(config: &mut Config) -> Result<Model, ConfigError> {
@@ -45,22 +44,25 @@ fn moe(config: &mut Config) -> Result<Model, ConfigError> {
 
 fn next(config: &mut Config) -> Result<Model, ConfigError> {
     config.default_to(json!({"num_experts": 512, "num_experts_per_tok": 10}));
-    let inputs = DeltaInputs::ByKeyHead { qkvz: "linear_attn.in_proj_qkvz", gates: "linear_attn.in_proj_ba" };
+    let inputs = LinearInputs::ByKeyHead { qkvz: "linear_attn.in_proj_qkvz", gates: "linear_attn.in_proj_ba" };
     with_experts(config, inputs, config.peek("norm_topk_prob")?.unwrap_or(true))
 }
 
-fn with_experts(config: &mut Config, inputs: DeltaInputs, renormalizes: bool) -> Result<Model, ConfigError> {
+fn with_experts(config: &mut Config, inputs: LinearInputs, renormalizes: bool) -> Result<Model, ConfigError> {
     const WIDTHS: [&str; 2] = ["shared_expert_intermediate_size", "moe_intermediate_size"];
     config.default_to(json!({"num_key_value_heads": 2, WIDTHS[0]: 512, WIDTHS[1]: 512}));
     let model = hybrid(config, inputs)?;
-    if config.require::<usize>(WIDTHS[0])? != config.require::<usize>(WIDTHS[1])? {
+    let intermediate: usize = config.require(WIDTHS[0])?;
+    if intermediate != config.require::<usize>(WIDTHS[1])? {
         return Err(ConfigError::Unsupported(format!("a {} other than {} is not supported", WIDTHS[0], WIDTHS[1])));
     }
-    qwen::with_experts(config, model, renormalizes, Some(SHARED))
+    let gate_up = Names::Apart(["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"]);
+    let mlp = Mlp { intermediate, gate_up, down: "mlp.shared_expert.down_proj" };
+    qwen::with_experts(config, model, renormalizes, Some(Shared::Expert { mlp, gate: Some("mlp.shared_expert_gate") }))
 }
 
 /// For text, all three axes of its rotary embedding have one position, which makes it the ordinary one.
-fn hybrid(config: &mut Config, inputs: DeltaInputs) -> Result<Model, ConfigError> {
+fn hybrid(config: &mut Config, inputs: LinearInputs) -> Result<Model, ConfigError> {
     config.default_to(json!({
         "head_dim": 256, "max_position_embeddings": 32_768, "partial_rotary_factor": 0.25, "full_attention_interval": 4,
         "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
@@ -75,11 +77,11 @@ fn hybrid(config: &mut Config, inputs: DeltaInputs) -> Result<Model, ConfigError
     rope::Parameters::of_model(config)?.give_to(&mut model)?;
     model.attentions_mut().for_each(|it| (it.qk_norm, it.has_output_gate) = (Some(QK_NORM), true));
 
-    let delta = GatedDelta {
-        heads: delta_heads(config)?,
+    let delta = LinearAttention {
+        heads: linear_heads(config, LinearRule::GatedDelta, SIZES)?,
         inputs,
         convolution: "linear_attn.conv1d",
-        decay: ["linear_attn.A_log", "linear_attn.dt_bias"],
+        decay: ["linear_attn.A_log$", "linear_attn.dt_bias$"],
         norm: "linear_attn.norm",
         out: "linear_attn.out_proj",
     };
@@ -88,20 +90,11 @@ fn hybrid(config: &mut Config, inputs: DeltaInputs) -> Result<Model, ConfigError
     if is_linear.iter().all(|&it| it) {
         return Err(ConfigError::Unsupported("layer_types with no full_attention is not supported".into()));
     }
-    model.layers.iter_mut().zip(is_linear).filter(|(_, it)| *it).for_each(|(it, _)| it.mixer = Mixer::Delta(delta));
+    model
+        .layers
+        .iter_mut()
+        .zip(is_linear)
+        .filter(|(_, it)| *it)
+        .for_each(|(it, _)| it.mixer = Some(Mixer::Linear(delta)));
     Ok(Model { norm_offset: 1.0, ..model })
-}
-
-fn delta_heads(config: &mut Config) -> Result<DeltaHeads, ConfigError> {
-    let mut size = |key, most| within(key, config.require(key)?, most);
-    let heads @ DeltaHeads { key_heads, value_heads, .. } = DeltaHeads {
-        key_heads: size("linear_num_key_heads", MAX_DELTA_HEADS)?,
-        value_heads: size("linear_num_value_heads", MAX_DELTA_HEADS)?,
-        key_dim: size("linear_key_head_dim", MAX_HEAD_DIM)?,
-        value_dim: size("linear_value_head_dim", MAX_HEAD_DIM)?,
-        taps: size("linear_conv_kernel_dim", MAX_TAPS)?,
-    };
-    value_heads.is_multiple_of(key_heads).then_some(heads).ok_or(ConfigError::Invalid(format!(
-        "linear_num_value_heads is {value_heads}, which is not a multiple of linear_num_key_heads, {key_heads}"
-    )))
 }

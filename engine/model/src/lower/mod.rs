@@ -1,14 +1,14 @@
 //! Turns a model into the program of one shard. Each weight is declared where it is used, with its size and its tensor.
 
 mod attention;
-mod delta;
+mod declare;
 mod ffn;
+mod linear;
 
-use std::ops::Range;
-
+use self::declare::Section;
 use crate::program::*;
 use crate::tensors::{Part, Place};
-use crate::{Attention, Ffn, Layer, Mixer, Model, Names, Shard, Tokens, padded};
+use crate::{Attention, Ffn, Heads, Layer, LayerInputs, Mixer, Model, Names, Shard, Tokens, padded};
 
 impl Model {
     /// The program of all of it, on one device.
@@ -18,25 +18,28 @@ impl Model {
 
     /// The program of one shard.
     pub fn lower(&self, shard: Shard) -> Program {
-        let (params, values, parts) = (Vec::new(), Vec::new(), Vec::new());
         Lowering {
             model: self,
             shard,
-            params,
-            values,
-            parts,
+            params: Vec::new(),
+            values: Vec::new(),
+            parts: Vec::new(),
+            gemms: Vec::new(),
+            expert_kinds: Vec::new(),
             ops: Vec::new(),
             layer: None,
             update: None,
-            cached: [0; 2],
+            cached: Vec::new(),
+            latent: None,
             state: None,
         }
         .program()
     }
 
-    /// A window that no context outgrows is none.
+    /// A window that no context outgrows is none, unless its layers need a group of their own for their size.
     fn window_of(&self, attention: &Attention) -> Option<Tokens> {
-        attention.window.filter(|&window| window < self.max_positions)
+        let differs = || self.attentions().any(|other| other.heads != attention.heads);
+        attention.window.filter(|&window| window < self.max_positions || differs())
     }
 }
 
@@ -46,77 +49,75 @@ struct Lowering<'a> {
     params: Vec<ParamSpec>,
     values: Vec<ValueSpec>,
     parts: Vec<Part>,
+    /// One of each kind so far.
+    gemms: Vec<Linear>,
+    expert_kinds: Vec<[ParamKind; 2]>,
     /// Those of the layer that is being lowered, and its number.
     ops: Vec<Op>,
     layer: Option<usize>,
     /// What the next norm has to add to the residual stream first.
     update: Option<Update>,
-    /// The layers so far in each group of the cache.
-    cached: [usize; 2],
+    /// The layers of the cache so far.
+    cached: Vec<(CacheGroup, Heads)>,
+    latent: Option<usize>,
     state: Option<StateSpec>,
 }
 
-/// One of several matrices that are multiplied as one: its outputs in all, and the runs of them that the shard takes.
-struct Section {
-    outputs: usize,
-    runs: Vec<Range<usize>>,
-    /// The row of the merged matrix where they go, end to end.
-    first_row: usize,
-}
+const PLAIN_UPDATE: Update = Update { norm: None, scale: 1.0, bias: None, stream_scale: None };
 
 impl Lowering<'_> {
     fn program(mut self) -> Program {
         let (model, shard) = (self.model, self.shard);
         let (hidden, own_vocab) = (model.hidden, padded(model.vocab.div_ceil(shard.gpus)));
         let tokens = shard.range(own_vocab, model.vocab);
-        let table = |lowering: &mut Self, role, module| {
-            let param = lowering.param(role, own_vocab, hidden);
+        let table = |lowering: &mut Self, module, param| {
             lowering.read(module, [model.vocab, hidden], [tokens.clone(), 0..hidden], Place { param, first_row: 0 });
             param
         };
-        self.value(Value::Residual, hidden);
-        self.value(Value::Normed, hidden);
-        let embedding = table(&mut self, Role::Embedding, "model.embed_tokens");
+        let residual = self.value(Value::Residual, hidden);
+        let normed = self.value(Value::Normed, hidden);
+        let embedding = self.vector(Role::Embedding, own_vocab, hidden);
+        table(&mut self, model.embedding, embedding);
 
-        let (mut embed, mut layers) = (Vec::new(), Vec::new());
-        for (index, layer) in model.layers.iter().enumerate() {
-            self.layer = Some(index);
-            let normalize = self.normalize(layer.norms.before[0], 1.0);
-            if index > 0 {
-                self.ops.push(Op::Normalize(normalize));
-            } else {
-                embed.push(Op::Embed { scale: model.embedding_scale, norm: normalize.norm });
-                // Only one shard has a token's row, so the norm is taken again, of the sum.
-                let summed = [Op::AllReduce(Value::Residual), Op::Normalize(normalize)];
-                embed.extend(summed.into_iter().filter(|_| shard.gpus > 1));
-            }
-            self.mixer_and_ffn(layer);
-            layers.push(std::mem::take(&mut self.ops));
-        }
+        self.layer = Some(0);
+        let norm = self.norm(model.layers[0].norms.before[0], 1.0);
+        self.ops.push(Op::Embed { scale: model.embedding_scale, norm });
+        // Only one shard has a token's row, so the norm is taken again, of the sum.
+        self.all_reduce(residual);
+        model.layer_inputs.inspect(|inputs| self.layer_inputs(inputs));
+        let again = (self.ops.len() > 1).then_some(Op::Normalize(Normalize { update: None, norm: Some(norm) }));
+        let embed = self.ops.drain(..).chain(again).collect();
+        let layers = model.layers.iter().enumerate().map(|(index, layer)| self.layer(index, layer)).collect();
 
         self.layer = None;
         // The head is linear, so its norm's scales can carry the logits' too.
-        let normalize = self.normalize("model.norm", model.logit_scale);
-        let weights =
-            if model.tied_embeddings { embedding } else { table(&mut self, Role::Matrix(Projection::Head), "lm_head") };
-        let (input, output) = (Value::Normed, self.value(Value::Logits, own_vocab * shard.gpus));
-        let head =
-            Linear { projection: Projection::Head, weights, input, inputs: hidden, output, epilogue: Epilogue::Store };
-        let heads = model.attentions().next().expect("a model has attention").heads;
-        let windows = || model.attentions().filter_map(|attention| model.window_of(attention));
+        let normalize = Normalize { update: self.update.take(), norm: Some(self.norm(model.norm, model.logit_scale)) };
+        let own_head = (!model.tied_embeddings).then(|| self.matrix(Projection::Head, own_vocab, hidden));
+        let weights = own_head.map_or(embedding, |head| table(&mut self, "lm_head", head));
+        let output = self.value(Value::Logits, own_vocab * shard.gpus);
+        let head = Linear {
+            kind: Projection::Head.into(),
+            weights,
+            input: normed,
+            inputs: hidden,
+            output,
+            epilogue: Epilogue::Store,
+        };
+        let heads_of = |group| self.cached.iter().find(|(own, _)| *own == group).unwrap_or(&self.cached[0]).1;
         Program {
-            params: self.params,
-            values: self.values,
             cache: CacheSpec {
-                layers: model.attentions().count(),
-                heads: shard.heads(heads),
-                window_layers: windows().count(),
-                window: windows().max(),
+                layers: self.cached.len(),
+                window_layers: self.cached.iter().filter(|(group, _)| *group == CacheGroup::Window).count(),
+                heads: [CacheGroup::Paged, CacheGroup::Window].map(heads_of),
+                window: model.attentions().filter_map(|attention| model.window_of(attention)).max(),
+                latent: self.latent,
                 state: self.state,
             },
+            params: self.params,
+            values: self.values,
             embed,
             layers,
-            output_layer: OutputLayer { normalize, head },
+            output_layer: OutputLayer { normalize, head, cap: model.logit_cap },
             shard,
             tokens,
             vocab: model.vocab,
@@ -125,99 +126,96 @@ impl Lowering<'_> {
             gate: model.gate,
             norm_epsilon: model.norm_epsilon,
             dtype: model.dtype,
-            int4_group: model.int4_group,
+            is_weight_only: model.is_weight_only,
             parts: self.parts,
         }
     }
 
-    fn mixer_and_ffn(&mut self, layer: &Layer) {
-        let after = |which: usize| layer.norms.after.map(|norms| norms[which]);
-        let out = match &layer.mixer {
-            Mixer::Attention(attention) => self.attention(attention),
-            Mixer::Delta(delta) => self.delta(delta),
+    fn layer(&mut self, index: usize, layer: &Layer) -> Vec<Op> {
+        self.layer = Some(index);
+        let update = |lowering: &mut Self, which: usize| {
+            let norm = layer.norms.after.map(|norms| lowering.norm(norms[which], 1.0));
+            Update { norm, scale: layer.residual_scale, ..PLAIN_UPDATE }
         };
-        self.add_to_stream(Some(out), after(0), layer.residual_scale);
-
-        let normalize = self.normalize(layer.norms.before[1], 1.0);
-        self.ops.push(Op::Normalize(normalize));
-        let down = match &layer.ffn {
-            Ffn::Dense(mlp) => Some(self.mlp(mlp)),
-            Ffn::Experts(moe) => {
-                self.experts(moe);
-                None
-            }
-        };
-        self.add_to_stream(down, after(1), layer.residual_scale);
+        // The embedding has taken the very first norm.
+        if let Some(mixer) = &layer.mixer {
+            (index > 0).then(|| self.normalize(Some(layer.norms.before[0]), 1.0));
+            let (out, bias) = match mixer {
+                Mixer::Attention(attention) => self.attention(attention),
+                Mixer::Latent(latent) => (self.latent_attention(latent), None),
+                Mixer::Linear(linear) => (self.linear_attention(linear), None),
+            };
+            let update = Update { bias, ..update(self, 0) };
+            self.add_to_stream(Some(out), true, update);
+        }
+        if let Some(ffn) = &layer.ffn {
+            (index > 0 || layer.mixer.is_some()).then(|| self.normalize(Some(layer.norms.before[1]), 1.0));
+            let (down, is_partial) = match ffn {
+                Ffn::Dense(mlp) => (Some(self.mlp(mlp)), true),
+                Ffn::Experts(moe) => (None, self.experts(moe)),
+            };
+            let update = update(self, 1);
+            self.add_to_stream(down, is_partial, update);
+        }
+        self.model.layer_inputs.inspect(|inputs| self.add_layer_input(index, inputs));
+        if let Some(name) = layer.stream_scale {
+            let scale = self.column(Role::Scalars, 1, Names::Fused(name), &[Section::of(1, 0..1)]);
+            self.update.as_mut().expect("such a layer ends in a norm").stream_scale = Some(scale);
+        }
+        std::mem::take(&mut self.ops)
     }
 
     /// Ends a mixer or an FFN. Its `last` GEMM adds to the stream itself if it can. With none, its output is there already.
-    fn add_to_stream(&mut self, last: Option<Linear>, norm: Option<&'static str>, scale: f32) {
-        if let Some(linear) = last.filter(|_| self.shard.gpus == 1 && norm.is_none() && scale == 1.0) {
-            return self.ops.push(Op::Linear(linear));
+    fn add_to_stream(&mut self, last: Option<Linear>, is_partial: bool, update: Update) {
+        if let Some(linear) = last.filter(|_| self.shard.gpus == 1 && update == PLAIN_UPDATE) {
+            return self.push(linear);
         }
         let output = self.value(Value::Projected, self.model.hidden);
-        self.ops.extend(last.map(|linear| Op::Linear(Linear { output, epilogue: Epilogue::Store, ..linear })));
-        self.ops.extend((self.shard.gpus > 1).then_some(Op::AllReduce(output)));
-        self.update = Some(Update { norm: norm.map(|module| self.norm(module, 1.0)), scale });
+        last.inspect(|&linear| self.push(Linear { output, epilogue: Epilogue::Store, ..linear }));
+        is_partial.then(|| self.all_reduce(output));
+        self.update = Some(update);
     }
 
-    /// A GEMM of the residual stream's norm.
-    fn multiply(&mut self, projection: Projection, weights: Param, output: Value, epilogue: Epilogue) {
-        let (input, inputs) = (Value::Normed, self.model.hidden);
-        self.ops.push(Op::Linear(Linear { projection, weights, input, inputs, output, epilogue }));
+    /// The mean of a token's row of their table and of a norm of a projection of its embedding, times `sqrt(2)`.
+    fn layer_inputs(&mut self, &LayerInputs { width, table, projection: [matrix, norm], .. }: &LayerInputs) {
+        let (&Model { hidden, vocab, norm_epsilon, .. }, groups, share) =
+            (self.model, self.model.layers.len(), 0.5f32.sqrt());
+        self.layer = None;
+        let param = self.vector(Role::LayerEmbedding, padded(vocab), groups * width);
+        self.read(table, [vocab, groups * width], [0..vocab, 0..groups * width], Place { param, first_row: 0 });
+        let inputs = self.value(Value::LayerInputs, groups * width);
+        self.ops.push(Op::EmbedLayers { scale: share * (width as f32).sqrt() });
+        self.normalize(None, 1.0);
+        let weights = self.whole_matrix(Projection::LayerInputs, matrix, groups * width, hidden);
+        let projected = self.multiply(Projection::LayerInputs, weights, Value::LayerProjected, Epilogue::Store);
+        let scales = self.scales(Role::GroupNorm, width, Names::Fused(norm), &[Section::of(width, 0..width)], share);
+        // The projection is to be divided by `sqrt(hidden)`, which under a norm matters only beside the epsilon.
+        let (epsilon, norm) =
+            (norm_epsilon * hidden as f32, self.group_norm(projected.into(), inputs.into(), width, scales));
+        self.ops.push(Op::GroupNorm(GroupNorm { groups, epsilon, add: Some(inputs), ..norm }));
     }
 
-    fn normalize(&mut self, module: &'static str, scale: f32) -> Normalize {
-        Normalize { update: self.update.take(), norm: self.norm(module, scale) }
+    /// Every shard does all of it.
+    fn add_layer_input(&mut self, layer: usize, &LayerInputs { width, in_layer: [gate, out, norm], .. }: &LayerInputs) {
+        self.normalize(None, 1.0);
+        let weights = self.whole_matrix(Projection::LayerGate, gate, width, self.model.hidden);
+        let target = self.multiply(Projection::LayerGate, weights, Value::LayerGate, Epilogue::Store);
+        let other = Columns { operand: Value::LayerInputs.into(), first: layer * width };
+        self.ops.push(Op::Gate(Gating { target, other, is_sigmoid: false }));
+        let weights = self.whole_matrix(Projection::LayerOut, out, self.model.hidden, width);
+        let update = Update { norm: Some(self.norm(norm, 1.0)), ..PLAIN_UPDATE };
+        self.add_to_stream(Some(self.accumulating(Projection::LayerOut, weights, target, width)), false, update);
+    }
+
+    fn normalize(&mut self, module: Option<&'static str>, scale: f32) {
+        let normalize = Normalize { update: self.update.take(), norm: module.map(|module| self.norm(module, scale)) };
+        self.ops.push(Op::Normalize(normalize));
     }
 
     fn norm(&mut self, module: &'static str, scale: f32) -> Param {
-        let param = self.param(Role::Norm, 1, padded(self.model.hidden));
-        let (width, place) = (self.model.hidden, Place { param, first_row: 0 });
-        self.read(module, [1, width], [0..1, 0..width], place).affine = [self.model.norm_offset, scale];
+        let (width, param) = (self.model.hidden, self.vector(Role::Norm, 1, padded(self.model.hidden)));
+        self.read(module, [1, width], [0..1, 0..width], Place { param, first_row: 0 }).affine =
+            [self.model.norm_offset, scale];
         param
     }
-
-    fn merge<const N: usize>(&mut self, names: Names<N>, sections: &[Section; N], width: usize, param: Param) {
-        let outputs = |sections: &[Section]| sections.iter().map(|section| section.outputs).sum::<usize>();
-        for (index, section) in sections.iter().enumerate() {
-            let (module, rows, skipped) = match names {
-                Names::Apart(modules) => (modules[index], section.outputs, 0),
-                Names::Fused(module) => (module, outputs(sections), outputs(&sections[..index])),
-            };
-            let mut first_row = section.first_row;
-            for run in &section.runs {
-                let window = [skipped + run.start..skipped + run.end, 0..width];
-                self.read(module, [rows, width], window, Place { param, first_row });
-                first_row += run.len();
-            }
-        }
-    }
-
-    fn read(&mut self, module: &'static str, whole: [usize; 2], window: [Range<usize>; 2], place: Place) -> &mut Part {
-        let ([rows, columns], layer) = (window, self.layer);
-        self.parts.push_mut(Part { module, layer, whole, rows, columns, place, affine: [0.0, 1.0], experts: None })
-    }
-
-    /// One more matrix of `role`.
-    fn param(&mut self, role: Role, rows: usize, width: usize) -> Param {
-        let spec = match self.params.iter().position(|spec| spec.role == role) {
-            Some(known) => &mut self.params[known],
-            None => self.params.push_mut(ParamSpec { role, copies: 0, rows, width }),
-        };
-        assert_eq!((spec.rows, spec.width), (rows, width), "a family gives all its {role:?} one shape");
-        spec.copies += 1;
-        Param { role, copy: spec.copies - 1 }
-    }
-
-    fn value(&mut self, value: Value, width: usize) -> Value {
-        if self.values.iter().all(|spec| spec.value != value) {
-            self.values.push(ValueSpec { value, width: padded(width) });
-        }
-        value
-    }
-}
-
-fn accumulating(projection: Projection, weights: Param, input: Value, inputs: usize) -> Linear {
-    Linear { projection, weights, input, inputs, output: Value::Residual, epilogue: Epilogue::Accumulate }
 }

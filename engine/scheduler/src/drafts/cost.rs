@@ -44,7 +44,7 @@ impl StepCost {
             None => Self {
                 fixed: weights / cpu::BYTES_A_SECOND,
                 row: parameters / cpu::MULTIPLICATIONS_A_SECOND + routed / cpu::BYTES_A_SECOND,
-                key: 2.0 * layers * program.cache.heads.query_width() as f32 / cpu::MULTIPLICATIONS_A_SECOND,
+                key: 2.0 * layers * program.cache.heads[0].query_width() as f32 / cpu::MULTIPLICATIONS_A_SECOND,
                 stall: 0.0,
             },
             Some(_) => Self {

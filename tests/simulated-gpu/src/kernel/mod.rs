@@ -44,6 +44,8 @@ pub struct Kernel {
     pub parameters: Vec<Range<usize>>,
     pub max_threads: u32,
     pub static_shared: u64,
+    /// Whether any of its instructions is for FP8.
+    pub has_fp8: bool,
     /// Where dynamic shared memory starts, after the static part and its padding.
     dynamic_shared_offset: u64,
     steps: Vec<Step>,
@@ -153,6 +155,7 @@ impl Kernel {
             parameters,
             max_threads,
             static_shared,
+            has_fp8: steps.iter().any(|step| step.opcode.contains("e4m3")),
             dynamic_shared_offset,
             steps,
             entry,

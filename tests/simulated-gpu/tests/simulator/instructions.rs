@@ -26,6 +26,20 @@ fn mma_and_ldmatrix_agree_with_a_plain_product() {
 }
 
 #[test]
+fn fp8_is_rounded_to_even_saturates_and_is_multiplied() {
+    simulated("--arch sm_89", |gpu| {
+        let roundings =
+            [(17.0, 16.0), (19.0, 20.0), (-3.0, -3.0), (1e9, 448.0), (0.003, 0.003_906_25), (15.6, 16.0), (0.0, 0.0)];
+        let (a, rounded): (Vec<f32>, Vec<f32>) = (0..512).map(|n| roundings[n * n % 11 % 7]).unzip();
+        let b: Vec<_> = (0..256).map(|n| (n * 53 % 7 - 3) as f32).collect();
+        let element = |n: usize| (0..32).map(|k| rounded[n / 8 * 32 + k] * b[k * 8 + n % 8]).sum::<f32>();
+        let (product, c) = (kernel(include_str!("kernels/fp8.cu"), "product"), gpu.allocate(512));
+        ok(gpu.launch(product, [1, 32, 0], &[gpu.upload(&a), gpu.upload(&b), c]));
+        assert_eq!(gpu.download::<f32>(c, 128), (0..128).map(element).collect::<Vec<_>>());
+    });
+}
+
+#[test]
 fn lanes_shuffle_vote_and_meet_again() {
     fn collatz(n: i32) -> i32 {
         if n == 1 { 0 } else { 1 + collatz(if n % 2 == 1 { 3 * n + 1 } else { n / 2 }) }

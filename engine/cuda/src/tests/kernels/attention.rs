@@ -2,6 +2,7 @@ use plimsoll_model::{Dtype, Model};
 
 use super::{Bench, for_every_model};
 use crate::Gpu;
+use crate::tests::{deepseek, gemma4, gpt_oss, on_one_gpu};
 use crate::tuning::rig::Span;
 use crate::tuning::variants::Operation;
 
@@ -34,4 +35,16 @@ fn decode_attends_however_its_keys_are_split() {
 #[test]
 fn each_row_of_a_draft_sees_the_rows_before_it_across_a_blocks_end() {
     for_every_model(|gpu, model, cached| check(gpu, model, cached, &[(13, 9), (0, 2), (190, 4), (7, 1)], Some(16)));
+}
+
+#[test]
+fn heads_of_512_latent_heads_and_heads_with_sinks_attend_in_prompts_in_splits_and_in_drafts() {
+    on_one_gpu(|gpu| {
+        for (model, cached) in
+            [(gemma4(), Dtype::Bf16), (deepseek(16), Dtype::Bf16), (deepseek(20), Dtype::Fp8), (gpt_oss(), Dtype::Bf16)]
+        {
+            check(gpu, &model, cached, &[(0, 9), (33, 1), (78, 19), (63, 2)], None);
+            check(gpu, &model, cached, &[(13, 5), (0, 1), (300, 1), (15, 1)], Some(16));
+        }
+    });
 }

@@ -1,10 +1,10 @@
 //! Each kernel alone, with a guarded allocation for each matrix: the self-test's checks, strictly and on harder cases.
 
 mod attention;
-mod delta;
 mod experts;
 mod gemm;
 mod pointwise;
+mod recur;
 mod sampler;
 
 use plimsoll_model::Model;

@@ -61,3 +61,19 @@ fn an_8_bit_cache_takes_the_nearest_value_or_the_even_one_and_saturates() {
 fn the_gate_is_replaced_by_its_activation_times_the_up_projection() {
     for_every_model(|gpu, model, cached| Bench::new(gpu, model, cached, &[(0, 3)], 3).test(|test| test.check_swiglu()));
 }
+
+#[test]
+fn the_small_kernels_of_some_families_are_right() {
+    use crate::tests::{deepseek, gemma4, gpt_oss, nemotron, on_one_gpu, qwen3_5};
+    use crate::tuning::variants::Operation;
+    on_one_gpu(|gpu| {
+        for model in [gemma4(), deepseek(16), nemotron(), gpt_oss(), qwen3_5(128, 128)] {
+            super::Bench::new(gpu, &model, model.dtype, &[(0, 40)], 40).test(|test| {
+                let small = [Operation::Gate, Operation::GroupNorm, Operation::EmbedLayers, Operation::ProjectHeads];
+                small.into_iter().try_for_each(|operation| test.check_rows(operation))?;
+                model.logit_cap.map(|_| test.check_cap()).transpose()?;
+                test.check_norms()
+            });
+        }
+    });
+}

@@ -2,14 +2,17 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use plimsoll_model::{Model, ModelShape, Program};
+use plimsoll_packed::float::Float;
 use plimsoll_plan::{Bytes, ComputeCapability, Dtype};
 
 use crate::compile::{self, Formats, Unit, nvrtc};
-use crate::gemm::{Tiling, WeightFormat};
-use crate::step::launch::prefill_shared_bytes;
+use crate::gemm::Tiling;
+use crate::step::attention::prefill_shared_bytes;
+use crate::step::batch::tile_heads;
 use crate::tests::checkpoint::Checkpoint;
 use crate::tests::{
-    INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, formats, gemma, models, qwen3_5, settings, simulate, with_experts,
+    INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, deepseek, formats, gemma, gemma4, gpt_oss, in_floats, minimax_in_fp8,
+    models, nemotron, qwen3_5, settings, simulate, with_experts,
 };
 use crate::{Gpu, Settings, precompile};
 
@@ -19,15 +22,11 @@ const LLAMA: ModelShape = ModelShape { heads: 32, kv_heads: 8, head_dim: 128, ..
 /// It takes the most registers and the most shared memory.
 const WIDEST: ModelShape = ModelShape { kv_heads: 2, ..LLAMA };
 
-fn units(shape: &ModelShape, cached: Dtype, capability: ComputeCapability) -> [Unit; 4] {
-    Unit::all(&shape.model().program(), formats(&shape.model(), cached, capability), capability)
-}
-
 /// In 16 bits and in int8, where a model is not in 4 bits. Each comes once, with a program that needs it.
 fn needed(models: &[(Model, Dtype)], capabilities: &[ComputeCapability]) -> Vec<(Unit, Program)> {
     let mut all = BTreeMap::new();
     for (&on, (model, cached)) in capabilities.iter().flat_map(|on| models.iter().map(move |model| (on, model))) {
-        for quantize in [None, INT8] {
+        for quantize in [None, INT8].into_iter().take(if model.is_quantized() { 1 } else { 2 }) {
             let program = &model.program();
             let units = Unit::needed(program, Formats { quantize, ..formats(model, *cached, on) }, on);
             all.extend(units.map(|unit| (unit.file_name(), (unit, program.clone()))));
@@ -38,14 +37,13 @@ fn needed(models: &[(Model, Dtype)], capabilities: &[ComputeCapability]) -> Vec<
 
 /// The threads and the dynamic shared memory that `kernel` is launched with, and the blocks that must be resident.
 fn demands(kernel: &str, program: &Program, on: ComputeCapability) -> (usize, usize, usize) {
-    let formats = [WeightFormat::of(program, None), WeightFormat::of(program, INT8)];
     if let Some(tiling) =
-        formats.into_iter().flat_map(|it| Tiling::all(program, it, on)).find(|it| it.to_string() == kernel)
+        [None, INT8].into_iter().flat_map(|it| Tiling::all(program, it, on)).find(|it| it.to_string() == kernel)
     {
         return (32 * tiling.warps, tiling.shared_bytes(), tiling.resident);
     }
     let roomy = |least: u64, blocks| if on.shared_memory() >= Bytes::kib(least) { blocks } else { 1 };
-    let head_dim = program.cache.heads.head_dim;
+    let head_dim = tile_heads(&program.cache).head_dim;
     match kernel {
         "embed" | "route" | "rms_norm" | "sample" => (1024, 0, 1),
         "attend_decode" | "attend_decode_rope" => (128, 0, roomy(100, 2)),
@@ -53,8 +51,10 @@ fn demands(kernel: &str, program: &Program, on: ComputeCapability) -> (usize, us
             (128, prefill_shared_bytes(head_dim, false), roomy(if head_dim > 128 { 164 } else { 100 }, 2))
         }
         "attend_prefill_wide" => (128, prefill_shared_bytes(head_dim, true), roomy(164, 2)),
-        "delta_step" => (256, 0, 2),
-        "delta_chunked" => (256, 0, 1),
+        "recur_step" | "recur_chunked" | "wide_prefill" => (256, 0, 1),
+        "wide_decode" => (128, 0, roomy(100, 2)),
+        "group_norm" => (256, 0, 4),
+        "project_heads" => (128, 0, 4),
         "unpack" => (256, 0, 4),
         _ => (128, 0, 8),
     }
@@ -68,7 +68,17 @@ fn occupancy(threads: usize, registers: usize, shared: usize, on: ComputeCapabil
 }
 
 fn assert_lean(models: &[(Model, Dtype)], capabilities: &[ComputeCapability]) {
-    for (unit, program) in needed(models, capabilities) {
+    assert_each_is_lean(needed(models, capabilities));
+}
+
+fn newer_models() -> impl Iterator<Item = Model> {
+    [gemma4(), deepseek(16), deepseek(20), nemotron(), gpt_oss(), minimax_in_fp8()]
+        .into_iter()
+        .chain(Float::ALL.map(in_floats))
+}
+
+fn assert_each_is_lean(units: impl IntoIterator<Item = (Unit, Program)>) {
+    for (unit, program) in units {
         let nvrtc::Compiled { image, log } = nvrtc::compile(&unit, None).unwrap();
         assert!(image.starts_with(b"\x7fELF") && !log.contains("warning"), "{unit}: {log}");
         // Any function but a kernel would be one that is called.
@@ -112,6 +122,18 @@ fn so_do_those_for_experts_for_heads_of_256_and_for_states() {
 }
 
 #[test]
+fn so_do_those_of_the_newer_families_and_for_small_floats() {
+    simulate("--cuda 12", || {
+        let is_new = |unit: &Unit| match unit.source.0 {
+            "gemm.cu" => unit.options.iter().any(|it| it.contains("fp")),
+            other => !["sampler.cu", "prefill.cu", "decode.cu"].contains(&other),
+        };
+        let models = newer_models().map(|model| (model, Dtype::Bf16)).collect::<Vec<_>>();
+        assert_each_is_lean(needed(&models, &[ComputeCapability(90)]).into_iter().filter(|(unit, _)| is_new(unit)));
+    });
+}
+
+#[test]
 fn cuda_13_compiles_the_kernels_and_serves() {
     simulate("--cuda 13 --arch sm_120", || {
         assert_eq!(nvrtc::version().unwrap().major, 13);
@@ -123,8 +145,8 @@ fn cuda_13_compiles_the_kernels_and_serves() {
 #[test]
 fn a_card_that_is_newer_than_nvrtc_gets_ptx() {
     simulate("--cuda 12", || {
-        let [_, prefill, ..] = units(&RAGGED, Dtype::Bf16, ComputeCapability(990));
-        let image = nvrtc::compile(&prefill, None).unwrap().image;
+        let sampler = Unit::sampler(ComputeCapability(990));
+        let image = nvrtc::compile(&sampler, None).unwrap().image;
         assert!(image.ends_with(&[0]) && String::from_utf8(image).unwrap().contains(".target sm_90"));
     });
 }
@@ -146,7 +168,7 @@ fn a_filled_cache_needs_no_nvrtc() {
 fn a_cache_that_is_damaged_or_cannot_be_written_is_no_obstacle() {
     simulate("--arch sm_80", || {
         let (gpu, folder) = (Gpu::open().unwrap(), tempfile::tempdir().unwrap());
-        let [unit, ..] = units(&RAGGED, Dtype::Bf16, gpu.card().capability);
+        let unit = Unit::pointwise(&RAGGED.model().program(), Dtype::Bf16, gpu.card().capability);
         let load = |folder| compile::load(&gpu, &unit, Some(folder)).unwrap().function("embed").map(drop).unwrap();
         load(folder.path());
         let file = fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
@@ -170,6 +192,7 @@ fn precompile_for_a_real_card() {
         let models: Vec<_> = others
             .chain(experts)
             .chain([qwen3_5(128, 128), qwen3_5(48, 16)])
+            .chain(newer_models())
             .map(|model| (model.clone(), model.dtype))
             .chain(models())
             .collect();

@@ -3,12 +3,12 @@
 use std::fs;
 
 use plimsoll_model::{Model, ModelShape, Projection};
+use plimsoll_packed::float::Float;
 use serde_json::Value;
 
 use super::state;
-use crate::gemm::WeightFormat;
 use crate::tests::kernels::Bench;
-use crate::tests::{RAGGED, qwen3_5, settings, simulate, with_experts};
+use crate::tests::{RAGGED, deepseek, gemma4, in_floats, nemotron, qwen3_5, settings, simulate, with_experts};
 use crate::tuning::variants::{Choices, Operation, Variant};
 use crate::{Benchmark, Case, Gpu};
 
@@ -43,9 +43,11 @@ fn launch_of(model: &Model, case: Case) -> impl Fn(&str) -> f64 + use<> {
 fn at_128_rows_the_4_bit_gemm_moves_at_most_5_times_its_weights_with_no_bank_conflict() {
     simulate("--arch sm_90 --count", || {
         let shape = ModelShape { quantization_group: Some(128), ..LLAMA };
-        let count =
-            launch_of(&shape.model(), Case { operation: Operation::Gemm(Projection::Out), spans: vec![(0, 128)] });
-        let weights = (4096 * WeightFormat::of(&shape.model().program(), None).bytes(4096)) as f64;
+        let count = launch_of(
+            &shape.model(),
+            Case { operation: Operation::Gemm(Projection::Out.into()), spans: vec![(0, 128)] },
+        );
+        let weights = (4096 * 4 * plimsoll_packed::vectors(4096, 128)) as f64;
         let moved = [count("bytesRead") + count("bytesWritten"), 32.0 * count("sectors")].map(|bytes| bytes / weights);
         assert!(moved.iter().all(|times| (1.0..=5.0).contains(times)), "{moved:?}");
         assert_eq!(["bankConflicts", "mma"].map(count), [0.0, f64::from(128 / 8 * (4096 / 16) * (4096 / 16))]);
@@ -65,18 +67,37 @@ fn one_long_sequence_gives_no_block_of_decode_attention_twice_the_mean_work() {
     });
 }
 
+/// Each is against what it must move of its operands, its state and its cache.
 #[test]
-fn at_one_row_gated_deltanet_and_the_output_gate_move_at_most_30_percent_more_than_they_must() {
+fn at_one_row_the_kernels_of_the_newer_families_move_at_most_30_percent_more_than_they_must() {
+    use Operation::*;
     simulate("--arch sm_90 --count", || {
-        // 4 matrices are read and written. Of 6 heads, the outputs are too, and their logits are read.
-        for (operation, least) in
-            [(Operation::DeltaStep, 2 * 4 * 128 * 128 * 4), (Operation::GateOutput, 3 * 6 * 64 * 2)]
-        {
-            let count = launch_of(&qwen3_5(128, 128), Case { operation, spans: vec![(9, 1)] });
-            let moved =
-                [count("bytesRead") + count("bytesWritten"), 32.0 * count("sectors")].map(|it| it / f64::from(least));
-            eprintln!("{operation} moved {moved:.3?} times the least");
-            assert!(moved.iter().all(|times| (1.0..=1.3).contains(times)));
+        let (gpu, settings, down) = (&Gpu::open().unwrap(), &settings(), Gemm(Projection::Down.into()));
+        let mut only_wide = gemma4();
+        only_wide.layers.remove(0);
+        let floats = Float::ALL.map(|float| (in_floats(float), vec![down]));
+        let others = [
+            (qwen3_5(128, 128), vec![RecurStep, Gate]),
+            (nemotron(), vec![RecurStep, GroupNorm]),
+            (only_wide, vec![Decode, EmbedLayers, CapLogits]),
+            (deepseek(16), vec![Decode, ProjectHeads]),
+        ];
+        for (model, operations) in others.iter().chain(&floats) {
+            let cases: Vec<_> =
+                operations.iter().map(|&operation| Case { operation, spans: vec![(4000, 1)] }).collect();
+            let count = |it: crate::Measurement| {
+                if it.is_default {
+                    let launches = launches_of(|| it.run().unwrap());
+                    let moved = launches
+                        .iter()
+                        .flat_map(|it| ["bytesRead", "bytesWritten"].map(|name| it[name].as_f64().unwrap()));
+                    let times = moved.sum::<f64>() / it.least_bytes as f64;
+                    eprintln!("{} by {} moved {times:.3} times the least", it.case.operation, it.variant);
+                    assert!((0.99..=1.3).contains(&times));
+                }
+                Ok(())
+            };
+            Benchmark { gpu, model, quantize: None, has_fp8_cache: false, settings }.each(&cases, count).unwrap();
         }
     });
 }
@@ -94,7 +115,7 @@ fn a_decode_step_moves_at_most_15_percent_more_than_its_active_weights_and_cache
         let moved: f64 =
             launches.iter().flat_map(|it| ["bytesRead", "bytesWritten"].map(|name| it[name].as_f64().unwrap())).sum();
         let (program, tables) = (model.program(), 2 * model.vocab * model.hidden);
-        let least = 2 * (program.weight_counts().active() - tables + keys * 2 * program.cache.heads.kv_width());
+        let least = 2 * (program.weight_counts().active() - tables + keys * 2 * program.cache.heads[0].kv_width());
         eprintln!("{} launches moved {:.3} times the least", launches.len(), moved / least as f64);
         assert!(launches.len() == 10 && (1.0..=1.15).contains(&(moved / least as f64)));
     });

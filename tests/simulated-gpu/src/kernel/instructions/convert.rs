@@ -2,7 +2,10 @@
 
 use half::f16;
 
-use super::rounding::{Real, Rounding, flush, saturate};
+use super::{
+    fp8,
+    rounding::{Real, Rounding, flush, saturate},
+};
 use crate::{
     kernel::{Action, decoder::Decoder},
     simd::{narrow_bf16, widen_bf16},
@@ -57,6 +60,9 @@ fn between_reals(to: &str, from: &str, d: &mut Decoder) -> Option<Action> {
         ("bf16", "f32") if is_plain => d.unary(narrow_bf16),
         ("f16x2", "f32") if is_plain => d.binary(|high, low| [f16::from_f32(low), f16::from_f32(high)]),
         ("bf16x2", "f32") if is_plain => d.binary(|high, low| [narrow_bf16(low), narrow_bf16(high)]),
+        ("e4m3x2", "f32") if is_plain && d.has("satfinite") => {
+            d.binary(|high, low| u16::from_le_bytes([low, high].map(fp8::narrow)))
+        }
         ("f32", "f32") if is_plain && flushes => d.unary(flush),
         _ => with_type!(to, T in reals => with_type!(from, F in reals => d.unary(move |a: F| {
             let value = integral.map_or(a.widen(), |integral| integral.to_integer(a.widen()));

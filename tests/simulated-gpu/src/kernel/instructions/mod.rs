@@ -35,6 +35,7 @@ mod collective;
 mod compare;
 mod control;
 mod convert;
+mod fp8;
 mod integer;
 mod movement;
 mod real;

@@ -3,6 +3,7 @@
 //! All of them work in 8 x 8 tiles, of which lane `l` holds two neighbours: row `l / 4`, columns `2 (l % 4)` and the next.
 //! So a register of 16-bit pairs, read across the lanes, is simply one tile in row-major order.
 
+use super::fp8;
 use crate::{
     error::{Result, ensure},
     kernel::{
@@ -16,6 +17,7 @@ use crate::{
 };
 
 type Tile<T> = [[T; 8]; 8];
+type Widen = fn(&Registers, Register) -> Tile<f32>;
 
 #[inline(always)]
 fn transposed<T: Copy>(tile: Tile<T>) -> Tile<T> {
@@ -73,12 +75,15 @@ pub fn movmatrix(d: &mut Decoder) -> Option<Action> {
 /// A's tiles go down and then along k, and B's go along k, transposed. C and D take two registers for each tile.
 pub fn mma(d: &mut Decoder) -> Option<Action> {
     d.needs(&["sync", "aligned", "row", "col"])?;
-    let widen = match [d.kind()?, d.kind()?, d.kind()?, d.kind()?] {
-        ["f32", "f16", "f16", "f32"] => widen_tile::<false>,
-        ["f32", "bf16", "bf16", "f32"] => widen_tile::<true>,
+    let shape = d.one_of(&["m16n8k8", "m16n8k16", "m16n8k32"])?;
+    let widenings: &[Widen] = match ([d.kind()?, d.kind()?, d.kind()?, d.kind()?], shape == "m16n8k32") {
+        (["f32", "f16", "f16", "f32"], false) => &[widen_tile::<false>],
+        (["f32", "bf16", "bf16", "f32"], false) => &[widen_tile::<true>],
+        // The order along k makes no difference to a sum, so a register of four values can be two tiles.
+        (["f32", "e4m3", "e4m3", "f32"], true) => &[widen_fp8::<0>, widen_fp8::<2>],
         _ => return None,
     };
-    let depth = if d.one_of(&["m16n8k8", "m16n8k16"])? == "m16n8k8" { 1 } else { 2 };
+    let depth = if shape == "m16n8k8" { 1 } else { 2 };
     let mut vector = |length| d.vector().filter(|registers| registers.len() == length);
     let (result, a, b, c) = (vector(4)?, vector(2 * depth)?, vector(depth)?, vector(4)?);
     collective(d.rows.constant(ALL_LANES.into()), move |warp, spaces, active| {
@@ -91,9 +96,11 @@ pub fn mma(d: &mut Decoder) -> Option<Action> {
             *sum = gather(lanes(|lane| [even[lane], odd[lane]]));
         }
         for (a, &b) in a.chunks(2).zip(&b) {
-            let b = transposed(widen(registers, b));
-            for (sum, &a) in sums.iter_mut().zip(a) {
-                multiply_add(&widen(registers, a), &b, sum);
+            for widen in widenings {
+                let b = transposed(widen(registers, b));
+                for (sum, &a) in sums.iter_mut().zip(a) {
+                    multiply_add(&widen(registers, a), &b, sum);
+                }
             }
         }
         for (result, sum) in result.chunks(2).zip(sums) {
@@ -109,6 +116,10 @@ fn widen_tile<const IS_BF16: bool>(registers: &Registers, register: Register) ->
     let pairs = registers.read::<[u16; 2]>(register);
     let rows = pairs.as_flattened().as_chunks().0;
     array(|row| Vector::widen::<IS_BF16>(rows[row]).0)
+}
+
+fn widen_fp8<const FIRST: usize>(registers: &Registers, register: Register) -> Tile<f32> {
+    gather(registers.read::<u32>(register).map(|word| [FIRST, FIRST + 1].map(|at| fp8::widen(word.to_le_bytes()[at]))))
 }
 
 #[inline(never)]

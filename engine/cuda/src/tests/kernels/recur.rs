@@ -1,0 +1,20 @@
+use super::Bench;
+use crate::Gpu;
+use crate::tests::{nemotron, on_every_gpu, on_one_gpu, qwen3_5};
+
+fn check(gpu: &Gpu, model: &plimsoll_model::Model) {
+    let bench = Bench::new(gpu, model, model.dtype, &[(0, 80)], 80);
+    for lengths in [&[1; 6][..], &[2, 32, 1, 17, 3, 16, 1], &[70, 5]] {
+        bench.test(|test| test.check_recur(lengths));
+    }
+}
+
+#[test]
+fn gated_deltanet_is_right_row_by_row_in_chunks_that_end_anywhere_and_from_a_copy() {
+    on_every_gpu(|gpu| [qwen3_5(128, 128), qwen3_5(48, 16)].iter().for_each(|model| check(gpu, model)));
+}
+
+#[test]
+fn so_is_mamba_2() {
+    on_one_gpu(|gpu| check(gpu, &nemotron()));
+}
