@@ -213,7 +213,7 @@ spec:
                     nullable: true
                     type: integer
                   quantize:
-                    description: Rounds the weights as they load, to about half their size, at a small cost in accuracy. Not for 4-bit weights.
+                    description: Rounds the weights as they load, to about half their size, at a small cost in accuracy. Not for quantised weights.
                     enum:
                     - int8
                     - null

@@ -10,9 +10,12 @@ from pathlib import Path
 
 import pytest
 from gpu_check.report import Report, Result
+from gpu_check.runner import NOT_CHOSEN
 
 REPO = Path(__file__).parents[2]
 SIMULATOR = REPO / "scripts/with-simulated-gpu"
+# `cargo test` has run these on the simulated GPU already.
+SLOW = "::(attention|experts|gemm|recur)::|::each_|windows_|fp8_weights|on_1_and_2_gpus|on_several|on_up_to"
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Check:
 
     def results(self, stage: str, verdict: str) -> dict[str, Result]:
         tests = self.report()["stages"][stage]["tests"]
-        return {name: result for name, result in tests.items() if result["verdict"] == verdict}
+        return {name: it for name, it in tests.items() if it["verdict"] == verdict and it.get("reason") != NOT_CHOSEN}
 
     def install(self, name: str, text: str) -> None:
         """Puts a stand-in for a program or a Python package where the check finds it first."""
@@ -76,7 +79,8 @@ def check(tmp_path: Path) -> Check:
 def healthy(tmp_path_factory: pytest.TempPathFactory) -> Check:
     """Every stage, in two runs, on two cards."""
     check = Check(tmp_path_factory.mktemp("healthy"))
-    assert check.run("kernels models real-size sharing benchmark roofline", "--gpus 2") == 0
+    stages = "kernels models real-size sharing benchmark roofline"
+    assert check.run(f"{stages} --only ^(?!.*({SLOW}))", "--gpus 2") == 0
     assert check.run("peer memcheck racecheck", "--gpus 2") == 0
     return check
 

@@ -78,7 +78,8 @@ def mxfp4_experts(weight: torch.Tensor) -> tuple[Tensors, torch.Tensor]:
 
 def quantize_floats(folder: Path, packers: dict[str, Packer], settings: dict[str, Any]) -> Tensors:
     """Rewrites each tensor in `folder` by the first of `packers` that matches it. Returns what they then stand for."""
-    weights, written = load_file(folder / "model.safetensors"), {}
+    weights = load_file(folder / "model.safetensors")
+    written: Tensors = {}
     for name, weight in weights.items():
         packer = next((it for pattern, it in packers.items() if re.search(pattern, name)), None)
         parts, weights[name] = packer(weight.float()) if packer else ({"": weight}, weight)

@@ -93,7 +93,9 @@ def randomize(model: torch.nn.Module) -> None:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
         else:
             # A sharp router gives its last choice little weight, so a tie that rounding breaks changes little.
-            is_router = weight_name.endswith(("gate.weight", "router.weight", "router.layer.weight", "router.proj.weight"))
+            is_router = weight_name.endswith(
+                ("gate.weight", "router.weight", "router.layer.weight", "router.proj.weight")
+            )
             torch.nn.init.normal_(weight, std=(4 if is_router else 1.5) / weight.shape[-1] ** 0.5)
 
 
@@ -286,9 +288,7 @@ def make_floats() -> dict[str, Tensors]:
     qwen3: Settings = {"model_type": "qwen3_moe", "moe_intermediate_size": 32, "num_experts": 4}
     qwen3["num_experts_per_tok"] = 3
 
-    dequantized = {}
-    packers: dict[str, floats.Packer]
-    for name, family, hidden, intermediate, packers, settings in [
+    checkpoints: list[tuple[str, Settings, int, int, dict[str, floats.Packer], Settings]] = [
         ("gpt-oss-mxfp4", gpt_oss, 32, 160, {"_proj$": floats.mxfp4_experts}, {"quant_method": "mxfp4"}),
         ("minimax-m2-fp8", minimax, 160, 32, {matrices: floats.fp8_by_block}, by_block),
         ("deepseek-v3-fp8", deepseek, 32, 160, {matrices: floats.fp8_by_block}, by_block),
@@ -308,7 +308,9 @@ def make_floats() -> dict[str, Tensors]:
             {"lm_head|0.mlp.experts": floats.nvfp4, "1.mlp.experts|0.self_attn.o_proj": floats.fp8_by_tensor},
             mixed,
         ),
-    ]:
+    ]
+    dequantized = {}
+    for name, family, hidden, intermediate, packers, settings in checkpoints:
         if is_wanted(name):
             make_shared(name, torch.bfloat16, hidden, intermediate, **family)
             dequantized[name] = floats.quantize_floats(Path(name), packers, settings)

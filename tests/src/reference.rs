@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::metrics::metric;
-use crate::models::merged;
+use crate::models::{DEEPSEEK_FP8, MINIMAX_FP8, NEMOTRON_H, NEMOTRON_LATENT, merged};
 use crate::server::{CHAT, COMPLETIONS, Server, Signal, signal};
 
 /// One prompt, and its greedy continuation.
@@ -41,17 +41,36 @@ pub struct Tolerance {
     pub worst: f64,
     /// Where the best token leads by more than this, it must be chosen.
     pub margin: f64,
+    /// The share of a case's tokens that may be further off than all that.
+    pub outliers: f64,
 }
 
 impl Tolerance {
+    /// No difference at all.
+    pub const NONE: Self = Self { mean: 0.0, worst: 0.0, margin: 0.0, outliers: 0.0 };
     /// For the CPU back end.
-    pub const CPU: Self = Self { mean: 0.01, worst: 0.2, margin: 0.15 };
+    pub const CPU: Self = Self { mean: 0.01, worst: 0.2, margin: 0.15, ..Self::NONE };
     /// For the CUDA back end, whose activations are in 16 bits.
-    pub const CUDA: Self = Self { mean: 0.06, worst: 0.6, margin: 0.6 };
+    pub const CUDA: Self = Self { mean: 0.06, worst: 0.6, margin: 0.6, ..Self::NONE };
     /// For weights that are rounded to 8 bits, on either.
-    pub const INT8: Self = Self { mean: 0.06, worst: 0.6, margin: 0.6 };
+    pub const INT8: Self = Self { mean: 0.06, worst: 0.6, margin: 0.6, ..Self::NONE };
     /// For a KV cache in 8 bits, on either.
-    pub const FP8: Self = Self { mean: 0.15, worst: 1.5, margin: 1.0 };
+    pub const FP8: Self = Self { mean: 0.15, worst: 1.5, margin: 1.0, ..Self::NONE };
+
+    /// The same for the tiny checkpoint `name`, with activations in 16 bits. Behind a sigmoid router the last expert
+    /// weighs as much as the first, so a token is far off if rounding breaks a tie the other way.
+    pub fn for_routing_of(self, name: &str) -> Self {
+        let is_sigmoid = [NEMOTRON_H, NEMOTRON_LATENT, MINIMAX_FP8, DEEPSEEK_FP8].contains(&name);
+        if is_sigmoid { Self { margin: f64::INFINITY, outliers: 0.05, ..self } } else { self }
+    }
+
+    /// The mean and the worst of `errors`, but for the outliers, and whether they are within it.
+    pub fn judge(self, errors: &[f64]) -> (f64, f64, bool) {
+        let mut sorted = errors.to_vec();
+        sorted.sort_by(f64::total_cmp);
+        let (mean, worst) = mean_and_worst(&sorted[..errors.len() - (self.outliers * errors.len() as f64) as usize]);
+        (mean, worst, mean <= self.mean && worst <= self.worst)
+    }
 }
 
 /// Asserts that `server` tokenizes, scores and continues each case as transformers does. Prints the errors.
@@ -72,8 +91,7 @@ pub fn score_errors(server: &Server, cases: &[Case], margin: f64) -> (f64, f64) 
 fn compare(server: &Server, cases: &[Case], tolerance: Tolerance, generates: bool) {
     let check = |case: &Case| {
         let mut errors = case.teacher_forced_errors(server, tolerance.margin);
-        let (mean, worst) = mean_and_worst(&errors);
-        let agrees = mean <= tolerance.mean && worst <= tolerance.worst;
+        let (mean, worst, agrees) = tolerance.judge(&errors);
         assert!(agrees, "{:?} differs from transformers by {mean} in the mean, {worst} at worst", case.output_text);
         if generates {
             errors.extend(case.continuation_errors(server, tolerance.margin));
@@ -87,7 +105,7 @@ fn compare(server: &Server, cases: &[Case], tolerance: Tolerance, generates: boo
     });
     let (mean, worst) = mean_and_worst(&all);
     println!("{} log probabilities: mean error {mean:.5}, worst {worst:.4}", all.len());
-    assert!(mean <= tolerance.mean && worst <= tolerance.worst);
+    assert!(tolerance.judge(&all).2);
 }
 
 /// Asserts that an answer from the prefix cache, with drafts, after pre-emption and across a kill, scores as its tokens
@@ -143,11 +161,8 @@ pub fn assert_consistent_however_it_is_computed(server: &Server, tolerance: Tole
             .zip(wanted)
             .map(|(got, wanted)| (got.as_f64().unwrap() - wanted.as_f64().unwrap()).abs())
             .collect();
-        let (mean, worst) = mean_and_worst(&errors);
-        assert!(
-            [60, 300].contains(&errors.len()) && mean <= tolerance.mean && worst <= tolerance.worst,
-            "{mean}, {worst}"
-        );
+        let (mean, worst, agrees) = tolerance.judge(&errors);
+        assert!([60, 300].contains(&errors.len()) && agrees, "{mean}, {worst}");
     }
 }
 

@@ -27,7 +27,8 @@ pub(crate) fn tensor(
     spec: &TensorSpec,
 ) -> Result<Tensor, Failure> {
     let (tensor, folder) = (Tensor::whole(spec, program, program.dtype), shards.folder());
-    check_form(shards, &tensor).map_err(|problem| unsupported(folder, problem))?;
+    let is_declared = program.params.iter().any(|it| it.format.is_quantized());
+    check_form(shards, &tensor, is_declared).map_err(|problem| unsupported(folder, problem))?;
     match (tensor.format, quantization) {
         (WeightFormat::Int4 { .. }, Some(quantization)) => packed(shards, folder, quantization, tensor),
         (WeightFormat::Float(float), _) => {
@@ -38,12 +39,13 @@ pub(crate) fn tensor(
 }
 
 /// A tensor that is quantised where a plain one is expected, or the other way round, is not a missing one.
-fn check_form(shards: &Shards, tensor @ Tensor { name, format, .. }: &Tensor) -> Result<(), String> {
+fn check_form(shards: &Shards, tensor @ Tensor { name, format, .. }: &Tensor, is_declared: bool) -> Result<(), String> {
     let (module, role) = (name.strip_suffix(".weight").unwrap_or(name), tensor.place.param.kind.role);
     let has_integers = shards.has(&format!("{module}.qweight")) || shards.has(&format!("{name}_shape"));
     let is_large = role.is_quantizable() || matches!(role, Role::Embedding | Role::Matrix(Projection::Head));
     let problem = match (has_integers || Floats::are_in(shards, name), format.is_quantized()) {
         (false, true) if shards.has(name) => "is not quantised, but quantization_config does not leave it out",
+        (true, false) if is_large && is_declared => "is quantised, but quantization_config leaves it out",
         (true, false) if is_large => {
             "is quantised, but config.json has no quantization_config that says so: add one, with quant_method and the \
              settings in quantize_config.json or quant_config.json"

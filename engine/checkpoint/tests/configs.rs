@@ -156,3 +156,34 @@ fn a_part_of_a_tensor_has_the_values_of_the_whole_there() {
         }
     }
 }
+
+#[test]
+fn pythons_infinity_and_nan_are_read_and_stay_text_within_strings() {
+    let folder = folder("llama", json!({"a": 1, "hidden_act": "NaN"}));
+    let file = folder.path().join("config.json");
+    let text = fs::read_to_string(&file).unwrap().replace(r#""a":1"#, r#""a": [Infinity, -Infinity, NaN]"#);
+    fs::write(&file, &text).unwrap();
+    assert!(read_model(folder.path()).unwrap_err().message.contains(r#""NaN""#));
+    fs::write(&file, text.replace(r#""NaN""#, r#""silu""#)).unwrap();
+    assert_eq!(read_model(folder.path()).unwrap(), read("llama", json!({})));
+}
+
+#[test]
+fn hf_quant_config_declares_the_formats_where_config_json_does_not() {
+    let (folder, plain) = (folder("llama", json!({})), read("llama", json!({})).program().stored_size());
+    let declared = json!({"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}});
+    fs::write(folder.path().join("hf_quant_config.json"), declared.to_string()).unwrap();
+    let model = read_model(folder.path()).unwrap();
+    assert!(!model.is_weight_only && (0.5..0.51).contains(&(model.program().stored_size().0 as f64 / plain.0 as f64)));
+}
+
+#[test]
+fn fp8_weights_with_no_quantised_activations_are_weight_only() {
+    let fp8 = json!({"type": "float", "num_bits": 8});
+    let is_weight_only = |activations: &Value| {
+        let groups = json!({"group_0": {"weights": fp8, "input_activations": activations}});
+        read("llama", json!({"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups}}))
+            .is_weight_only
+    };
+    assert_eq!([&Value::Null, &fp8].map(is_weight_only), [true, false]);
+}

@@ -21,6 +21,9 @@ use crate::parameters::{Input, Parameters};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
+/// An operand's values, and the pitch of its rows.
+type Rows<'a> = (&'a [f32], usize);
+
 pub(crate) struct CpuBackend<S> {
     program: Program,
     machine: Machine<S>,
@@ -59,7 +62,7 @@ impl Values {
     pub(crate) fn split<'a>(
         &'a mut self,
         operand: Operand,
-    ) -> (&'a mut Region<f32>, impl Fn(Operand) -> Option<(&'a [f32], usize)>) {
+    ) -> (&'a mut Region<f32>, impl Fn(Operand) -> Option<Rows<'a>>) {
         let place = self.place(operand);
         let (before, rest) = self.0.split_at_mut(place);
         let ((_, own), after) = rest.split_first_mut().expect("it is there");

@@ -27,8 +27,8 @@ enum Epilogue { STORE, STORE_F32, ACCUMULATE, SWIGLU };
 constexpr u32 THREADS = WARPS * WARP;
 // A warp has a panel from each half of the outputs, so that it has a gate and its up projection.
 constexpr int PANELS = 2;
-// Of 8 rows each. They are skipped in runs, which are long enough to keep the tensor cores busy.
-constexpr int FRAGMENTS = TILE_ROWS / 8, RUN = FRAGMENTS < 4 ? FRAGMENTS : 4;
+// Of 8 rows each.
+constexpr int FRAGMENTS = TILE_ROWS / 8;
 
 using Weights = Panel<WEIGHTS>;
 // In each, lane 4g + t has rows 2t and 2t + 1 of output 2g, and then those of output 2g + 1.
@@ -42,7 +42,8 @@ static_assert(STAGES * sizeof(Stage) == SHARED_BYTES, "the host sizes the stages
 
 #if !W8A8
 DEVICE void multiply(const Weights (&panels)[PANELS], const Activations& activations, u32 first_input, u32 rows, Sums& sums) {
-    constexpr int SLABS = Weights::SPAN / SLAB;
+    // Fragments are skipped in runs, which are long enough to keep the tensor cores busy.
+    constexpr int SLABS = Weights::SPAN / SLAB, RUN = FRAGMENTS < 4 ? FRAGMENTS : 4;
 #pragma unroll
     for (int first_slab = 0; first_slab < DEPTH / SLAB; first_slab += SLABS) {
         u32 operands[PANELS][SLABS][2][4];
@@ -208,8 +209,9 @@ NAME(const void* weights, u32 inputs, u32 outputs, const u16* input, u32 input_p
     const u32 own_rows = has_outputs ? rows : 0;
     if (gridDim.z > 1 && !add_splits(partials, arrivals, own_rows, sums)) return;
 #pragma unroll
-    for (int panel = 0; panel < PANELS && has_outputs; ++panel) {
-        const u32 index = own_panel + (has_partner ? panel * half : 0);
+    for (int panel = 0; (GROUPED || Weights::HAS_CHANNEL) && panel < PANELS; ++panel) {
+        // It is worked out afresh, since no register is free to hold it meanwhile.
+        const u32 index = (GROUPED ? tiles[blockIdx.x].expert * panels : 0) + min(first_panel + panel * half, panels - 1);
         const float2 scales = Weights::channel_scales(weights, index, inputs);
         const float2 added = GROUPED && biases ? biases[index * PANEL / 2 + threadIdx.x % WARP / QUAD] : float2{};
 #pragma unroll

@@ -49,13 +49,11 @@ template <int SETS> struct Queries {
     }
 };
 
-template <int SETS>
-DEVICE void store_output(const RunningSoftmax<PART_DIM / 8> (&softmax)[SETS], Tile tile, const float* sinks, u16* attended) {
+template <int SETS> DEVICE void store_output(const RunningSoftmax<PART_DIM / 8> (&softmax)[SETS], Tile tile, u16* attended) {
 #pragma unroll
     for (int eighth = 0; eighth < 2 * SETS; ++eighth) {
         const int query = tile.first_query + threadIdx.x / WARP * 16 * SETS + 8 * eighth + threadIdx.x % WARP / QUAD;
-        const float sunk = weight_of(sinks ? sinks + blockIdx.y * GROUP + query % GROUP : nullptr, softmax[eighth / 2].most[eighth % 2]);
-        const float factor = CACHE_GAIN * fast_reciprocal(softmax[eighth / 2].total(eighth % 2) + sunk);
+        const float factor = CACHE_GAIN * fast_reciprocal(softmax[eighth / 2].total(eighth % 2));
         if (query > tile.last_query) continue;
         u16* own = attended + place_of(tile, query, GROUP) + first_dim_of_part();
 #pragma unroll
@@ -106,6 +104,12 @@ DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache
     }
 
     RunningSoftmax<PART_DIM / 8> softmax[SETS];
+    // A sink is as a first key whose value is zero.
+#pragma unroll
+    for (int i = 0; sinks && i < 2 * SETS; ++i) {
+        softmax[i / 2].most[i % 2] = LOG2_E * sinks[blockIdx.y * GROUP + (query + 8 * i) % GROUP];
+        softmax[i / 2].sum[i % 2] = lane % QUAD == 0;
+    }
     for (int start = oldest; start <= last; start += KEYS) {
         const int fetched = start + warp * BLOCK_TOKENS;
         finish_copies<0>();
@@ -170,7 +174,7 @@ DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache
     }
     let_next_kernel_start();
     // The tile is read again, or all that the stores need would be held in registers meanwhile.
-    store_output(softmax, tiles[blockIdx.x / PARTS], sinks, attended);
+    store_output(softmax, tiles[blockIdx.x / PARTS], attended);
 }
 
 #define ATTEND_PREFILL(NAME, SETS)                                                                                     \

@@ -36,7 +36,7 @@ template <u32 ROWS> struct Rows {
 // A warp copies a panel, and reads each slab of it as the left operands of two mma. SPAN inputs in a row have one scale.
 template <class Format> struct Panel {
     using Layout = PanelLayout<Format>;
-    static constexpr bool IS_SCALED = Format::SPAN > 0;
+    static constexpr bool IS_SCALED = Format::SPAN > 0, HAS_CHANNEL = Format::HAS_CHANNEL;
     static constexpr u32 SPAN = IS_SCALED ? Format::SPAN : 64;
     static constexpr u32 WORDS = Format::WORDS, HEADERS = DEPTH > WEIGHT_GROUP ? DEPTH / WEIGHT_GROUP : 1;
 
@@ -52,13 +52,16 @@ template <class Format> struct Panel {
             const u32 unit = first + lane / 16, half = lane / 8 % 2, t = lane / 2 % QUAD, pair = lane % 2 * 2;
             const u32 slab = first_input / SLAB + unit / WORDS;
             const u32* from = own + Layout::values(slab, t, unit % WORDS) + 8 * half + 2 * pair;
-            start_copy(&values[unit][half][t][pair], from, slab < Layout::slabs(inputs));
+            // Integers have whole groups, and one bound in a register is all that there is room for.
+            const bool is_there = Layout::IS_INTERLEAVED ? slab / Layout::GROUP_SLABS < groups : slab < Layout::slabs(inputs);
+            start_copy(&values[unit][half][t][pair], from, is_there);
         }
         // A panel's one header comes with its three neighbours, since no less is copied at a time.
         constexpr u32 COPIES = Format::HEADERS == NO_HEADERS ? 0 : Format::HEADERS == ONE_FOR_THE_PANEL ? 1 : 4 * HEADERS;
         if (int(lane) < int(COPIES)) {
             const u32 group = first_input / WEIGHT_GROUP + lane / 4;
-            start_copy(&headers[lane / 4][lane % 4 * 2], own + Layout::header(group, inputs) / 4 * 4 + lane % 4 * 4, group < groups);
+            const u32 header = Layout::header(group, inputs) & (Format::HEADERS == ONE_FOR_THE_PANEL ? ~3u : ~0u);
+            start_copy(&headers[lane / 4][lane % 4 * 2], own + header + lane % 4 * 4, group < groups);
         }
     }
 
@@ -103,7 +106,7 @@ template <class Format> struct Panel {
 struct Dense;
 
 template <> struct Panel<Dense> {
-    static constexpr bool IS_SCALED = false;
+    static constexpr bool IS_SCALED = false, HAS_CHANNEL = false;
     static constexpr u32 SPAN = 64;
 
     // The even outputs, and then the odd ones.

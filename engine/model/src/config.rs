@@ -62,7 +62,13 @@ impl NormalizedConfig {
     /// A model that has the same plan as the one that this was taken from.
     pub fn model(&self) -> Result<Model, ConfigError> {
         match self.0.get("version") {
-            Some(version) if *version == VERSION => Model::from_config(&self.0.clone().into()),
+            Some(version) if *version == VERSION => {
+                let (model, kept) =
+                    (Model::from_config(&self.0.clone().into())?, self.0.get("max_position_embeddings"));
+                // The scaling of RoPE is not kept, and a family's default one may lengthen the context.
+                let most = kept.and_then(Value::as_u64).map_or(model.max_positions, |it| Tokens(it as usize));
+                Ok(Model { max_positions: model.max_positions.min(most), config: self.clone(), ..model })
+            }
             other => Err(ConfigError::Unsupported(format!(
                 "its stored config has the version {}, but this release reads {VERSION}",
                 other.unwrap_or(&Value::Null)

@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use plimsoll_model::{Model, WeightFormat};
 use plimsoll_packed::float::Float;
-use plimsoll_plan::{Sizing, Tokens, compare};
+use plimsoll_plan::{GPU_COUNTS, GpuType, HostLimit, Sizing, Tokens, plan};
 
 const HEADER: &str = "| Model | Formats | Weights | Smallest GPU |\n|---|---|---|---|\n";
 const CONTEXT: Tokens = Tokens(32_768);
@@ -30,11 +30,14 @@ fn row(folder: &Path) -> String {
     let matrices = program.params.iter().filter(|spec| spec.kind.role.is_quantizable());
     let formats = Vec::from_iter(matrices.map(|spec| name(spec.format)).collect::<BTreeSet<_>>()).join(", ");
 
-    let sizing = Sizing { max_context: Some(CONTEXT.min(model.max_positions)), ..Sizing::default() };
-    let fitting = compare(&model, &sizing).unwrap().into_iter().filter(|it| it.plan.fits);
-    let smallest = fitting.min_by_key(|it| it.gpus).unwrap();
-    let (model, size) = (folder.file_name().unwrap().display(), program.stored_size());
-    format!("| {model} | {formats} | {size} | {} x `{}` |\n", smallest.gpus, smallest.gpu_type)
+    let (max_context, size) = (Some(CONTEXT.min(model.max_positions)), program.stored_size());
+    let fits = |&(gpus, card): &(usize, GpuType)| {
+        let sizing = Sizing { max_context, gpus: Some(gpus), gpu_type: Some(card), ..Sizing::default() };
+        card.usable() * gpus > size && plan(&model, &sizing, HostLimit::Unknown).is_ok_and(|it| it.plan.fits)
+    };
+    let (gpus, card) =
+        GPU_COUNTS.into_iter().flat_map(|gpus| GpuType::ALL.map(|card| (gpus, card))).find(fits).unwrap();
+    format!("| {} | {formats} | {size} | {gpus} x `{card}` |\n", folder.file_name().unwrap().display())
 }
 
 #[test]

@@ -391,7 +391,7 @@ proptest! {
 fn shapes_that_the_cuda_kernels_cannot_run_are_refused_by_name() {
     let refusal =
         |shape: ModelShape| plan(&shape.model(), &on_gpu("80Gi"), HostLimit::Unknown).unwrap_err().to_string();
-    for head_dim in [18, 144, 512] {
+    for head_dim in [18, 144, 480] {
         assert!(refusal(ModelShape { head_dim, ..SMOLLM2 }).starts_with(&format!("head_dim is {head_dim}")));
     }
     assert!(refusal(ModelShape { hidden: 20_000, ..SMOLLM2 }).starts_with("hidden_size is 20000"));

@@ -179,7 +179,7 @@ pub struct Limits {
     pub kv_tokens: Option<i32>,
     /// The format of the KV cache. fp8 halves it, at a small cost in accuracy. It is refused for Qwen2 and Qwen2.5.
     pub kv_dtype: Option<KvDtype>,
-    /// Rounds the weights as they load, to about half their size, at a small cost in accuracy. Not for 4-bit weights.
+    /// Rounds the weights as they load, to about half their size, at a small cost in accuracy. Not for quantised weights.
     pub quantize: Option<Quantization>,
     /// The most tokens that a step drafts from a sequence's earlier text. The default is 7, and 0 turns drafts off.
     #[schemars(range(min = 0, max = 31))]

@@ -103,8 +103,9 @@ def roofline(bundle: Bundle) -> Tests:
 
     if bundle.is_simulated:
         return {"kernels": partial(test, ["tests/reference/tiny/awq", "--quick"])}
-    newer = {name: partial(test, [f"tests/models/{name}", "--quick"]) for name in NEWER_MODELS}
-    return {"kernels": partial(test, ["tests/models/llama-3-8b-instruct"])} | newer
+    newer = {name: [f"tests/models/{name}", "--quick"] for name in NEWER_MODELS}
+    models = {"kernels": ["tests/models/llama-3-8b-instruct"]} | newer
+    return {name: partial(test, model) for name, model in models.items()}
 
 
 def benchmark(bundle: Bundle) -> Tests:

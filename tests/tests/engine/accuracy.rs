@@ -32,12 +32,12 @@ fn checkpoints_of_other_sizes_and_formats_agree_too() {
 }
 
 #[test]
-fn each_family_and_each_scheme_of_4_bits_agrees() {
+fn each_family_and_each_format_agrees() {
     for name in FAMILIES {
         print!("{name}: ");
         // With nothing rounded to 16 bits, there is nothing to hide a wrong detail in.
         let server = Server::serve(&tiny(name), "--max-step-tokens 70 --threads 2 --kv-dtype f32");
-        let exact = Tolerance { mean: 1e-4, worst: 1e-3, margin: 1e-3 };
+        let exact = Tolerance { mean: 1e-4, worst: 1e-3, margin: 1e-3, ..Tolerance::NONE };
         let cases = cases(&tiny(name).with_extension("json"));
         assert_agrees(&server, &cases, exact);
         assert_scores_agree(&Server::serve(&tiny(name), ""), &cases, Tolerance::CPU);
@@ -51,7 +51,7 @@ fn windows_experts_and_states_give_the_same_bits_from_the_cache_with_drafts_afte
     {
         println!("{name}");
         let server = Server::serve(&tiny(name), "--max-step-tokens 24 --kv-tokens 512");
-        assert_consistent_however_it_is_computed(&server, Tolerance { mean: 0.0, worst: 0.0, margin: 0.0 });
+        assert_consistent_however_it_is_computed(&server, Tolerance::NONE);
     }
 }
 
@@ -61,7 +61,7 @@ fn granite_moe_agrees_with_transformers() {
     let cases = cases(&root().join("tests/reference/granite-3.1-1b-a400m-instruct.json"));
     let model = pulled("ibm-granite/granite-3.1-1b-a400m-instruct");
     // Its template has today's date, so only the recorded tokens can be compared.
-    let exact = Tolerance { mean: 1e-4, worst: 1e-2, margin: 1e-2 };
+    let exact = Tolerance { mean: 1e-4, worst: 1e-2, margin: 1e-2, ..Tolerance::NONE };
     assert_scores_agree(&Server::serve(&model, "--max-context 4096 --kv-dtype f32"), &cases, exact);
     // Rounding sends a token to another expert now and then, which one short case cannot average out.
     let (mean, worst) = score_errors(&Server::serve(&model, "--max-context 4096"), &cases, Tolerance::CPU.margin);
@@ -101,8 +101,11 @@ fn weights_in_int8_need_not_be_whole_groups_or_panels() {
         print!("{name}: ");
         let server = Server::serve(&tiny(name), "--quantize int8 --threads 3");
         // transformers is as far from itself when it rounds that one's weights.
-        let tolerance =
-            if name == QWEN3_5 { Tolerance { mean: 0.12, worst: 0.8, margin: 0.8 } } else { Tolerance::INT8 };
+        let tolerance = if name == QWEN3_5 {
+            Tolerance { mean: 0.12, worst: 0.8, margin: 0.8, ..Tolerance::NONE }
+        } else {
+            Tolerance::INT8
+        };
         assert_agrees(&server, &cases(&tiny(name).with_extension("json")), tolerance);
     }
 }

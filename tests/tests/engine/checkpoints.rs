@@ -173,7 +173,9 @@ fn a_config_that_is_wrong_or_unsupported_is_refused_by_name() {
 fn any_other_quantisation_is_refused_by_name() {
     for (name, pointer, value, words) in [
         (AWQ, "/quant_method", json!("bitsandbytes"), "quantization \"bitsandbytes\" is not supported"),
-        (AWQ, "/quant_method", json!("fp8"), "quantization \"fp8\" is not supported"),
+        (AWQ, "/quant_method", json!("fp8"), "q_proj.weight is missing"),
+        (MINIMAX_FP8, "/weight_block_size", json!([64, 64]), "FP8 with weight_block_size [64,64] is not supported"),
+        (MINIMAX_FP8, "/quant_method", json!("modelopt"), "modelopt with quant_algo null is not supported"),
         (AWQ, "/quant_method", json!("gptq"), "qweight has the shape [64, 32], but config.json implies [8, 256]"),
         (AWQ, "/bits", json!(8), "AWQ with bits 8 is not supported: only 4 is"),
         (AWQ, "/version", json!("gemv"), "AWQ with version \"gemv\""),
@@ -183,10 +185,10 @@ fn any_other_quantisation_is_refused_by_name() {
         (AWQ, "/group_size", json!(64), "scales has the shape [2, 256], but config.json implies [1, 256]"),
         (GPTQ, "/desc_act", json!(true), "GPTQ with desc_act true"),
         (GPTQ, "/bits", json!(3), "GPTQ with bits 3"),
-        (COMPRESSED_BY_GROUP, "/format", json!("float-quantized"), "float-quantized"),
-        (COMPRESSED_BY_GROUP, "/ignore/0", json!("model.layers.0.mlp.up_proj"), "with ignore"),
+        (COMPRESSED_BY_GROUP, "/format", json!("int-quantized"), "int-quantized"),
+        (COMPRESSED_BY_GROUP, "/ignore/0", json!("model.layers.0.mlp.up_proj"), "up_proj are multiplied as one"),
+        (COMPRESSED_BY_GROUP, "/ignore/0", json!("re:("), "a pattern of modules is not supported"),
         (COMPRESSED_BY_GROUP, "/config_groups/group_0/weights/num_bits", json!(8), "num_bits 8"),
-        (COMPRESSED_BY_GROUP, "/config_groups/group_0/input_activations", json!({"num_bits": 8}), "input_activations"),
         (COMPRESSED_BY_CHANNEL, "/config_groups/group_0/weights/symmetric", json!(false), "zero_point is missing"),
     ] {
         let spoil = |folder: &Path| {
@@ -212,11 +214,11 @@ fn any_other_quantisation_is_refused_by_name() {
 #[test]
 fn weights_that_are_not_quantised_as_the_config_says_are_named() {
     let undeclared = |folder: &Path| patch(&folder.join("config.json"), &json!({"quantization_config": null}));
-    for name in [GPTQ, COMPRESSED_BY_GROUP] {
+    for name in [GPTQ, COMPRESSED_BY_GROUP, DEEPSEEK_FP8] {
         assert_refused(name, undeclared, "_proj is quantised, but config.json has no quantization_config");
     }
     for (old, new, words) in [
-        ("lm_head.weight", "lm_head.qweight", "lm_head is quantised, which is supported only"),
+        ("lm_head.weight", "lm_head.qweight", "lm_head is quantised, but quantization_config leaves it out"),
         ("0.mlp.up_proj.qweight", "0.mlp.up_proj.weight", "0.mlp.up_proj is not quantised"),
     ] {
         let rename = |folder: &Path| {

@@ -66,7 +66,7 @@ fn an_8b_model_fits_a_t4_in_int8() {
     let compared: Value =
         run(&mut plimsoll(&format!("{LLAMA} --compare --json --quantize int8"))).success().parse().unwrap();
     assert!(compared[0]["gpuType"] == "t4" && compared[0]["gpus"] == 1, "{compared:#}");
-    run(&mut plimsoll(&format!("{LLAMA_70B} --quantize int8"))).assert_refused(2, "already in 4 bits");
+    run(&mut plimsoll(&format!("{LLAMA_70B} --quantize int8"))).assert_refused(2, "already quantised");
 }
 
 #[test]

@@ -80,15 +80,32 @@ fn assert_agrees_on(architecture: &str, model: &Path, flags: &str, cases: &[Case
 /// Its larger steps take two of the largest tiles of rows.
 const TINY: &str = "--max-sequences 4 --max-step-tokens 136";
 
-#[test]
-fn each_family_and_each_scheme_of_4_bits_agrees() {
+fn assert_each_agrees(names: &[&str]) {
     // In f16, where rounding hides the least. The kernels' own tests run both formats.
-    let close = Tolerance { mean: 0.01, worst: 0.1, margin: 0.1 };
-    for name in FAMILIES {
-        let (cases, tolerance) =
-            (cases(&tiny(name).with_extension("json")), if is_real() { Tolerance::CUDA } else { close });
-        assert_agrees_on("sm_75", &tiny(name), TINY, &cases, tolerance);
+    let close =
+        if is_real() { Tolerance::CUDA } else { Tolerance { mean: 0.01, worst: 0.1, margin: 0.1, ..Tolerance::NONE } };
+    for name in names {
+        let (gpu, cases) = (Gpu::new("--arch sm_75"), cases(&tiny(name).with_extension("json")));
+        print!("{name}: ");
+        // Tuning could choose FP8 tensor cores, which have a test of their own.
+        let server = Server::start(gpu.command(&tiny(name), TINY).env("PLIMSOLL_CUDA_KERNELS", "untuned")).ready();
+        assert_agrees(&server, &cases, close.for_routing_of(name));
     }
+}
+
+#[test]
+fn each_family_and_each_format_agrees() {
+    assert_each_agrees(&FAMILIES[..FAMILIES.len() / 2]);
+}
+
+/// In two tests, since `scripts/gpu-check` limits the time of each.
+#[test]
+fn each_family_of_the_rest_agrees() {
+    assert_each_agrees(&FAMILIES[FAMILIES.len() / 2..]);
+}
+
+#[test]
+fn each_kind_of_layer_agrees_in_bf16_too() {
     for (architecture, name) in
         [("sm_80", COMPRESSED_BY_GROUP), ("sm_90", QWEN3_MOE), ("sm_90", GEMMA3), ("sm_90", QWEN3_5_MOE)]
     {
@@ -102,14 +119,14 @@ fn windows_experts_and_states_are_the_same_from_the_cache_with_drafts_after_pree
         println!("{name}");
         let gpu = Gpu::new("--arch sm_75");
         let server = gpu.serve(&tiny(name), "--max-sequences 2 --max-step-tokens 24 --kv-tokens 512");
-        assert_consistent_however_it_is_computed(&server, Tolerance::CUDA);
+        assert_consistent_however_it_is_computed(&server, Tolerance::CUDA.for_routing_of(name));
     }
 }
 
 /// The simulated GPU's clock favours FP8. Its timing needs no arithmetic, so that is done first, by itself.
 #[test]
 fn fp8_weights_agree_within_their_rounding_where_tuning_chooses_fp8_tensor_cores() {
-    let (model, cache) = (tiny(DEEPSEEK_FP8), tempfile::tempdir().unwrap());
+    let (model, cache) = (tiny(MODELOPT), tempfile::tempdir().unwrap());
     let tuned = |flags| {
         let gpu = Gpu::new(flags);
         let mut command = gpu.command(&model, TINY);
@@ -120,7 +137,7 @@ fn fp8_weights_agree_within_their_rounding_where_tuning_chooses_fp8_tensor_cores
     let (server, _gpu) = tuned("--arch sm_89");
     let choices = server.report()["kernels"]["choices"].to_string();
     assert!(
-        is_real() || ["\"gemm_fp8_block_w8a8", "grouped_gemm_fp8_block_w8a8"].iter().all(|it| choices.contains(it)),
+        is_real() || ["\"gemm_fp8_w8a8", "grouped_gemm_fp8_w8a8"].iter().all(|it| choices.contains(it)),
         "{choices}"
     );
     assert_scores_agree(&server, &cases(&model.with_extension("json")), Tolerance::FP8);

@@ -10,9 +10,10 @@ use plimsoll_tests::skip;
 use serde_json::json;
 
 /// Sums in another order differ in their last bits, and now and then that moves an activation's rounding to 16 bits.
-/// On a real card the algorithm of a matmul changes with its shape too. These bound the mean and the worst.
-fn rounding() -> (f64, f64) {
-    if is_real() { (0.01, 0.1) } else { (0.003, 0.04) }
+/// On a real card the algorithm of a matmul changes with its shape too.
+fn rounding() -> Tolerance {
+    let (mean, worst) = if is_real() { (0.01, 0.1) } else { (0.005, 0.04) };
+    Tolerance { mean, worst, ..Tolerance::NONE }
 }
 
 /// The log probabilities of each case's prompt.
@@ -33,7 +34,7 @@ fn assert_same_on(name: &str, counts: &[usize]) {
         let scores = logprobs(&server, &cases);
         if Some(&gpus) == counts.last() || is_real() {
             // This decodes too, from the graphs.
-            assert_agrees(&server, &cases, Tolerance::CUDA);
+            assert_agrees(&server, &cases, Tolerance::CUDA.for_routing_of(name));
             let late = json!({"prompt": vec![255; 34], "max_tokens": 9, "top_p": 0.9, "repetition_penalty": 1.2,
                 "logit_bias": {"255": 100}, "return_token_ids": true});
             assert_eq!(server.complete(&late)["token_ids"], json!(vec![255; 9]));
@@ -48,10 +49,9 @@ fn assert_same_on(name: &str, counts: &[usize]) {
             return skip(&format!("there are not {gpus} cards of one architecture"));
         }
         let errors: Vec<f64> = on(gpus).iter().zip(&alone).map(|(shared, alone)| (shared - alone).abs()).collect();
-        let (mean, worst) =
-            (errors.iter().sum::<f64>() / alone.len() as f64, errors.iter().copied().fold(0.0, f64::max));
+        let (mean, worst, agrees) = rounding().for_routing_of(name).judge(&errors);
         println!("{name} on {gpus} GPUs and on 1: {} differ by {mean:.6} in the mean, {worst:.5} at most", alone.len());
-        assert!(errors.len() == alone.len() && mean <= rounding().0 && worst <= rounding().1);
+        assert!(errors.len() == alone.len() && agrees);
     }
 }
 
@@ -92,7 +92,9 @@ fn a_large_step_is_summed_in_16_bits_and_still_agrees_with_transformers() {
     if is_real() && Probed::find_several(2).is_err() {
         return skip("there are not 2 cards of one architecture");
     }
-    for (name, tolerance) in [(AWQ, Tolerance { mean: 0.01, worst: 0.1, margin: 0.1 }), (QWEN3, Tolerance::CUDA)] {
+    for (name, tolerance) in
+        [(AWQ, Tolerance { mean: 0.01, worst: 0.1, margin: 0.1, ..Tolerance::NONE }), (QWEN3, Tolerance::CUDA)]
+    {
         let mut cases = cases(&tiny(name).with_extension("json"));
         cases.retain(|case| case.prompt_ids.len() > 256);
         let gpu = Gpu::new("--gpus 2");

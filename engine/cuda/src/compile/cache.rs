@@ -1,9 +1,9 @@
 //! Compiled kernels and tuned choices on disk. A file is named by all that went into it, and ends in the checksum of the rest.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
@@ -28,4 +28,23 @@ pub(crate) fn write(folder: &Path, name: &str, contents: &[u8]) -> io::Result<()
     file.write_all(&Sha256::digest(contents))?;
     file.persist(folder.join(name))?;
     Ok(())
+}
+
+/// The right to make one file. The GPUs of a model want the same kernels at once, and only one need compile each.
+pub(crate) struct Lock {
+    path: PathBuf,
+    _file: File,
+}
+
+/// Waits for whoever is making `name`. Without it, work is only done twice.
+pub(crate) fn lock(folder: &Path, name: &str) -> Option<Lock> {
+    let path = folder.join(format!("{name}.lock"));
+    let file = fs::create_dir_all(folder).and_then(|()| File::create(&path)).ok()?;
+    file.lock().ok().map(|()| Lock { path, _file: file })
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.path);
+    }
 }

@@ -4,6 +4,7 @@ pub(crate) mod cache;
 pub(crate) mod nvrtc;
 mod unit;
 
+use std::io;
 use std::path::Path;
 
 use plimsoll_model::{GPU_COUNTS, Model, Shard};
@@ -31,16 +32,29 @@ pub fn precompile(folder: &Path, model: &Model, capabilities: &[ComputeCapabilit
 
 /// Sees that `unit` is in the cache.
 pub(crate) fn keep(folder: &Path, unit: &Unit) -> Result<(), Failure> {
+    let _lock = cache::lock(folder, &unit.file_name());
     if cache::read(folder, &unit.file_name()).is_some() {
         return Ok(());
     }
     let compiled = nvrtc::compile(unit, None).map_err(|error| error.during(DevicePhase::LoadingKernels))?;
-    cache::write(folder, &unit.file_name(), &compiled.image)
+    store(folder, unit, &compiled)
         .map_err(|error| Failure::new(Reason::EngineError, format!("cannot write to {}: {error}", folder.display())))
 }
 
+/// The log says what each kernel takes of registers and shared memory.
+fn store(folder: &Path, unit: &Unit, compiled: &nvrtc::Compiled) -> io::Result<()> {
+    cache::write(folder, &unit.log_name(), compiled.log.as_bytes())?;
+    cache::write(folder, &unit.file_name(), &compiled.image)
+}
+
 pub(crate) fn load(gpu: &Gpu, unit: &Unit, folder: Option<&Path>) -> Result<Module> {
-    if let Some(image) = folder.and_then(|folder| cache::read(folder, &unit.file_name())) {
+    let cached = || cache::read(folder?, &unit.file_name());
+    let mut _lock = None;
+    let image = cached().or_else(|| {
+        _lock = cache::lock(folder?, &unit.file_name());
+        cached()
+    });
+    if let Some(image) = image {
         // SAFETY: its checksum shows it to be all that NVRTC made.
         match unsafe { Module::load(&image) } {
             // It may come from an NVRTC that is newer than this driver.
@@ -53,7 +67,7 @@ pub(crate) fn load(gpu: &Gpu, unit: &Unit, folder: Option<&Path>) -> Result<Modu
     let compiled = nvrtc::compile(unit, Some(gpu.driver()))?;
     tracing::debug!("compiled {unit}:\n{}", compiled.log);
     if let Some(folder) = folder
-        && let Err(error) = cache::write(folder, &unit.file_name(), &compiled.image)
+        && let Err(error) = store(folder, unit, &compiled)
     {
         tracing::debug!("cannot keep {unit} in {}: {error}", folder.display());
     }

@@ -166,6 +166,10 @@ impl Unit {
         format!("{}-{}-{digest}.cubin", name.trim_end_matches(".cu"), self.capability)
     }
 
+    pub(crate) fn log_name(&self) -> String {
+        self.file_name().replace(".cubin", ".log")
+    }
+
     fn new(source: Source, capability: ComputeCapability, definitions: &[String]) -> Self {
         // Line information costs no speed. It gives profilers the source, and keeps the PTX in the cubin.
         let common = ["-std=c++17", "-lineinfo", "--ptxas-options=-v"].map(String::from);

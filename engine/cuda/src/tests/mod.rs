@@ -9,7 +9,6 @@ mod kernels;
 mod model;
 mod simulated;
 
-use std::path::PathBuf;
 use std::process::Command;
 use std::{env, thread};
 
@@ -215,8 +214,8 @@ fn simulate(flags: &str, body: impl FnOnce()) {
 }
 
 fn settings() -> Settings {
-    let beside_this = || Some(env::current_exe().ok()?.with_file_name("plimsoll-kernels"));
-    let kernel_cache = env::var_os("PLIMSOLL_KERNEL_CACHE").map(PathBuf::from).or_else(beside_this);
+    // The tests over HTTP have the same one, and need many of the same kernels.
+    let kernel_cache = Settings::from_env().unwrap().kernel_cache;
     Settings {
         graphs: true,
         guard_buffers: true,

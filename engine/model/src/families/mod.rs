@@ -13,7 +13,7 @@ mod phi3;
 mod qwen;
 mod qwen3_5;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, ConfigError, within};
 use crate::{Ffn, LinearHeads, LinearRule, MAX_HEAD_DIM, Mlp, Model, Moe, Routing, Tokens};
@@ -76,7 +76,7 @@ pub(crate) fn find(config: &Config) -> Result<Family, ConfigError> {
     })
 }
 
-#[derive(Clone, Copy, Deserialize, PartialEq)]
+#[derive(Clone, Copy, Deserialize, Serialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
 #[allow(clippy::enum_variant_names, reason = "they are spelt as in a config")]
 enum LayerType {
@@ -99,7 +99,10 @@ fn layers_of(
         (Some(digits), _) => digits.chars().map(|digit| digit == '1').collect(),
         (_, Some(types)) => {
             if let Some(layer) = types.iter().position(|it| ![kind, LayerType::FullAttention].contains(it)) {
-                let problem = format!("layer_types gives layer {layer} a type that this architecture does not have");
+                let problem = format!(
+                    "layer {layer} is {}, which this architecture does not have",
+                    serde_json::json!(types[layer])
+                );
                 return Err(ConfigError::Unsupported(problem));
             }
             types.into_iter().map(|it| it == kind).collect()

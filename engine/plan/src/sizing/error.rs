@@ -90,7 +90,7 @@ impl SizingError {
                  bits can turn its answers into nonsense: use auto, and lower {max_context} if it then does not fit"
             ),
             Self::AlreadyQuantized(format) => format!(
-                "{quantize} is {format}, but the checkpoint is already in 4 bits: leave it out, or use a checkpoint in \
+                "{quantize} is {format}, but the checkpoint is already quantised: leave it out, or use a checkpoint in \
                  16 bits"
             ),
             Self::IndivisibleGpus(error) => error.to_string(),

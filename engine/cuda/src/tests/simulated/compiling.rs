@@ -5,7 +5,7 @@ use plimsoll_model::{Model, ModelShape, Program};
 use plimsoll_packed::float::Float;
 use plimsoll_plan::{Bytes, ComputeCapability, Dtype};
 
-use crate::compile::{self, Formats, Unit, nvrtc};
+use crate::compile::{self, Formats, Unit, cache, nvrtc};
 use crate::gemm::Tiling;
 use crate::step::attention::prefill_shared_bytes;
 use crate::step::batch::tile_heads;
@@ -78,8 +78,13 @@ fn newer_models() -> impl Iterator<Item = Model> {
 }
 
 fn assert_each_is_lean(units: impl IntoIterator<Item = (Unit, Program)>) {
+    // A file's name does not say which NVRTC made it.
+    let (own, is_usual) = (tempfile::tempdir().unwrap(), nvrtc::version().unwrap().major == 12);
+    let folder = settings().kernel_cache.filter(|_| is_usual).unwrap_or(own.path().into());
     for (unit, program) in units {
-        let nvrtc::Compiled { image, log } = nvrtc::compile(&unit, None).unwrap();
+        compile::keep(&folder, &unit).unwrap();
+        let [image, log] = [unit.file_name(), unit.log_name()].map(|name| cache::read(&folder, &name).unwrap());
+        let log = String::from_utf8(log).unwrap();
         assert!(image.starts_with(b"\x7fELF") && !log.contains("warning"), "{unit}: {log}");
         // Any function but a kernel would be one that is called.
         let [kernels, functions, lean] =
@@ -171,7 +176,7 @@ fn a_cache_that_is_damaged_or_cannot_be_written_is_no_obstacle() {
         let unit = Unit::pointwise(&RAGGED.model().program(), Dtype::Bf16, gpu.card().capability);
         let load = |folder| compile::load(&gpu, &unit, Some(folder)).unwrap().function("embed").map(drop).unwrap();
         load(folder.path());
-        let file = fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
+        let file = folder.path().join(unit.file_name());
         let whole = fs::read(&file).unwrap();
         fs::write(&file, &whole[..whole.len() / 2]).unwrap();
         load(folder.path());
