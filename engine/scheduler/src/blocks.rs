@@ -43,6 +43,8 @@ struct CachedBlock {
     /// The first block that was cached after this one. It may have been reused since, which its key then shows.
     successor: Option<BlockId>,
     is_indexed: bool,
+    /// Whether prompts have been seen to part after it.
+    is_fork: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -176,7 +178,8 @@ impl BlockPool {
             None => _ = self.index.insert(self.hash(&key), id),
         }
         self.last_name += 1;
-        self.block(id).cached = Some(CachedBlock { key, name: self.last_name, successor: None, is_indexed });
+        self.block(id).cached =
+            Some(CachedBlock { key, name: self.last_name, successor: None, is_indexed, is_fork: false });
         Prefix { name: self.last_name, end: id, ..before }
     }
 
@@ -191,8 +194,20 @@ impl BlockPool {
         if self.find_beside(prefix).is_none() {
             let key = prefix.key_beside();
             self.index.insert(self.hash(&key), id);
-            self.block(id).cached = Some(CachedBlock { key, name: prefix.name, successor: None, is_indexed: true });
+            self.block(id).cached =
+                Some(CachedBlock { key, name: prefix.name, successor: None, is_indexed: true, is_fork: false });
         }
+    }
+
+    /// Notes that prompts part after `prefix`, if a block is cached beside it.
+    pub(crate) fn mark_fork(&mut self, prefix: Prefix) {
+        if let Some(cached) = self.find_beside(prefix).and_then(|id| self.block(id).cached.as_mut()) {
+            cached.is_fork = true;
+        }
+    }
+
+    pub(crate) fn is_fork(&self, id: BlockId) -> bool {
+        self.cached(id).is_some_and(|cached| cached.is_fork)
     }
 
     /// Forgets every cached block.

@@ -168,7 +168,7 @@ impl Tables {
         }
         if let Some(states) = &mut pools.states {
             self.forks = state::forks(self.published, self.forks[0], self.forks[1]);
-            self.state = Some(State::new(states, states.find_beside(self.prefix), self.forks));
+            self.state = Some(State::new(states, states.find_beside(self.prefix), self.published, self.forks));
         }
         self.window.extend(pools.hit_window(scope, reusable, self.published));
         self.first = pools.window_blocks(self.published * BLOCK_TOKENS, 0).start;

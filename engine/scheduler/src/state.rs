@@ -20,6 +20,8 @@ pub(crate) struct State {
     own: BlockId,
     /// The copy that it starts from, until a step has read that.
     source: Option<BlockId>,
+    /// Whether that is only an earlier turn's, so that the next will start from a later one.
+    supersedes: bool,
     has_run: bool,
     /// After how many blocks it leaves a copy, and from the step that makes one until it is cached, its slot.
     copies: [(usize, Option<BlockId>); 2],
@@ -33,11 +35,12 @@ pub(crate) fn forks(hit: usize, matched: usize, length: usize) -> [usize; 2] {
 }
 
 impl State {
-    /// `pool` must have a slot free, beside `source`.
-    pub(crate) fn new(pool: &mut BlockPool, source: Option<BlockId>, forks: [usize; 2]) -> Self {
+    /// `pool` must have a slot free, beside `source`, which is the copy after `hit` blocks.
+    pub(crate) fn new(pool: &mut BlockPool, source: Option<BlockId>, hit: usize, forks: [usize; 2]) -> Self {
+        let supersedes = forks[1] > hit && source.is_some_and(|source| !pool.is_fork(source));
         source.inspect(|&source| pool.hold(source));
         let own = pool.allocate().expect("a sequence is admitted only where it lacks nothing");
-        Self { own, source, has_run: false, copies: forks.map(|blocks| (blocks, None)) }
+        Self { own, source, supersedes, has_run: false, copies: forks.map(|blocks| (blocks, None)) }
     }
 
     /// The slots for a chunk of these `positions`. A copy for which none is free is not made.
@@ -54,7 +57,9 @@ impl State {
 
     /// Between two steps, gives up the copy that it has started from.
     pub(crate) fn leave_source(&mut self, pool: &mut BlockPool) {
-        pool.release(self.source.take_if(|_| self.has_run).as_slice());
+        if let Some(source) = self.source.take_if(|_| self.has_run) {
+            pool.release_one(source, !self.supersedes);
+        }
     }
 
     /// Caches any copy that it has made after `prefix`, which has so many `blocks`.
@@ -63,9 +68,13 @@ impl State {
             pool.publish_beside(slot, prefix);
             pool.release(&[slot]);
         }
+        if blocks == self.copies[0].0 {
+            pool.mark_fork(prefix);
+        }
     }
 
-    pub(crate) fn release(self, pool: &mut BlockPool) {
+    pub(crate) fn release(mut self, pool: &mut BlockPool) {
+        self.leave_source(pool);
         let held = [Some(self.own), self.source, self.copies[0].1, self.copies[1].1];
         held.into_iter().flatten().for_each(|slot| pool.release(&[slot]));
     }

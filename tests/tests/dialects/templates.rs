@@ -84,3 +84,24 @@ fn tokenize_shows_the_prompt_that_a_constrained_chat_has() {
     assert_eq!(prompt(&server, &json!({})), "think");
     assert_eq!(prompt(&server, &json!({"response_format": {"type": "json_object"}})), "plain");
 }
+
+#[test]
+fn system_messages_are_joined_only_for_a_template_that_would_lose_some() {
+    let all = "{% for m in messages %}[{{ m.content }}]{% endfor %}";
+    let first = all.replace("in messages", "in messages if m.role != 'system' or m == messages[0]");
+    let messages = [("system", "a"), ("developer", "b"), ("user", "c"), ("system", "d")];
+    let chat = json!({"messages": messages.map(|(role, content)| json!({"role": role, "content": content}))});
+    assert_eq!([all, &first].map(|it| prompt(&serve(it), &chat)), ["[a][b][c][d]", "[a\n\nb\n\nd][c]"]);
+}
+
+#[test]
+fn a_tool_needs_no_description_and_an_effort_turns_thinking_on() {
+    let server = serve(
+        "{% for tool in tools or [] %}{{ '// ' + tool.function.description }}\
+         {{ '= ' + tool.function.parameters.properties.days.default }}{% endfor %}{{ thinking and enable_thinking }}",
+    );
+    let parameters = json!({"properties": {"days": {"enum": [1, 2], "default": 2}}});
+    let tools = json!([{"type": "function", "function": {"name": "f", "parameters": parameters}}]);
+    assert_eq!(prompt(&server, &json!({"tools": tools, "tool_choice": "none"})), "// = 2");
+    assert_eq!(prompt(&server, &json!({"reasoning_effort": "high"})).to_lowercase(), "true");
+}

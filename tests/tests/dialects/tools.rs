@@ -188,6 +188,12 @@ fn harmony_is_forced_into_its_final_channel_by_a_constraint() {
     let tokens = server.answer(CHAT, &constrained)["choices"][0]["token_ids"].take();
     let output = server.answer("/detokenize", &json!({"tokens": tokens}))["prompt"].take();
     assert!(crate::text(&output).contains("Hm.<|end|><|start|>assistant<|channel|>final<|message|>"), "{output}");
+
+    let direct = merged(constrained, &json!({"reasoning_effort": "none"}));
+    assert_eq!(said(&server, &direct), json!(["stop", null, "x", []]));
+    let tokens = server.answer(CHAT, &direct)["choices"][0]["token_ids"].take();
+    let output = server.answer("/detokenize", &json!({"tokens": tokens}))["prompt"].take();
+    assert!(crate::text(&output).starts_with("<|channel|>final<|message|>x"), "{output}");
 }
 
 #[test]

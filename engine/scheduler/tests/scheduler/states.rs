@@ -48,3 +48,17 @@ fn a_sequence_that_is_pre_empted_goes_on_from_the_copy_at_the_end_of_its_prompt(
         assert_eq!(engine.told[id], Engine::new(limits).run(generation));
     }
 }
+
+#[test]
+fn as_many_chats_as_may_run_keep_their_copies_turn_after_turn_and_so_does_a_shared_start() {
+    let mut engine = Engine::new(with_state(limits(512, 12, 512, 16_384), 3));
+    let with_shared_start = |own| request([prompt(70, 100), prompt(own, 40)].concat(), 2);
+    [80, 81].into_iter().for_each(|own| drop(engine.run(with_shared_start(own))));
+    for turn in 0..4 {
+        for chat in 0..9 {
+            let hit = cached(&engine.run(request(prompt(chat, 64 + 48 * turn), 2)));
+            assert!(turn == 0 || hit + 48 + 32 >= 64 + 48 * turn as usize, "{hit} in turn {turn} of chat {chat}");
+        }
+        assert_eq!(cached(&engine.run(with_shared_start(82 + turn))), 96);
+    }
+}

@@ -33,18 +33,33 @@ pub(crate) struct RenderedChat {
 
 impl Chat {
     pub(crate) fn render(self, model: &TextModel, has_structure: bool) -> Result<RenderedChat, ApiError> {
-        let Self { messages, tools, mut variables, reasoning_effort, separates_reasoning, turn } = self;
+        let Self { messages, mut tools, mut variables, reasoning_effort, separates_reasoning, turn } = self;
         let is_constrained = has_structure || tools.is_forced();
         let can_reason = separates_reasoning && (!is_constrained || model.reasoning_tokens.is_some());
         // Its constraint will hold from the first token.
         if (is_constrained && !can_reason) || reasoning_effort.as_deref() == Some("none") {
             variables.entry("enable_thinking").or_insert(false.into());
+        } else if reasoning_effort.is_some() && variables.get("enable_thinking").or(variables.get("thinking")).is_none()
+        {
+            // DeepSeek's and Granite's templates have the second name.
+            variables.extend(["enable_thinking", "thinking"].map(|name| (name.into(), true.into())));
         }
         let is_told_not_to = variables.get("enable_thinking") == Some(&false.into());
-        variables.extend(reasoning_effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+        let effort = reasoning_effort.as_deref().map(|effort| match effort {
+            "none" | "minimal" => model.format.reasoning.and_then(|format| format.least_effort).unwrap_or(effort),
+            _ => effort,
+        });
+        variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
 
-        let options = ChatOptions { turn, tools: tools.offered(), variables };
-        let text = ChatPrompt::render(&model.template, &model.special_tokens, &model.format.replay(messages), &options);
+        let messages = model.format.replay(messages);
+        let mut options = ChatOptions { turn, tools: tools.offered(), variables };
+        let mut text = ChatPrompt::render(&model.template, &model.special_tokens, &messages, &options);
+        if text.is_err() && !options.tools.is_empty() {
+            let variables = options.variables;
+            tools.spell_out();
+            options = ChatOptions { turn, tools: tools.offered(), variables };
+            text = ChatPrompt::render(&model.template, &model.special_tokens, &messages, &options);
+        }
         let text = text.map_err(|problem| ApiError::invalid("messages", problem))?;
         let (end, is_continued) = (text.text().trim_end(), turn == Turn::Continued);
         let thinking = match model.format.reasoning.filter(|_| can_reason) {
@@ -70,7 +85,9 @@ impl RenderedChat {
         let Some(Structure { parameter, mut constraint }) = structure else {
             return Ok((None, Splitter::new(model.format.reasoning, self.thinking, calls)));
         };
-        if let Some(tokens) = &model.reasoning_tokens {
+        if let Some(tokens) =
+            model.reasoning_tokens.as_ref().filter(|_| !self.is_continued || self.thinking != Thinking::Never)
+        {
             constraint = tokens.defer(constraint, self.thinking);
         }
         // The constraint's tokens tell where the reasoning ends, so the text is not searched for it.

@@ -49,6 +49,22 @@ impl Tools {
         &self.offered
     }
 
+    /// For templates that fail on valid tools, as Harmony's does: it adds text to a description, and to some defaults.
+    pub(super) fn spell_out(&mut self) {
+        for function in self.offered.iter_mut().map(|tool| &mut tool["function"]) {
+            if function["description"].is_null() {
+                function["description"] = "".into();
+            }
+            let properties = function.pointer_mut("/parameters/properties").and_then(Value::as_object_mut);
+            let choices = properties.into_iter().flat_map(|all| all.values_mut());
+            let choices =
+                choices.filter(|schema| ["enum", "oneOf"].iter().any(|keyword| schema.get(keyword).is_some()));
+            for default in choices.filter_map(|schema| schema.get_mut("default")).filter(|it| !it.is_string()) {
+                *default = default.to_string().into();
+            }
+        }
+    }
+
     /// The choice that forces a call of the tool `name`, if there is such a tool.
     pub(crate) fn named(&self, name: &str) -> Option<ToolChoice> {
         self.offered.iter().position(|tool| name_of(tool) == name).map(ToolChoice::Named)

@@ -8,6 +8,7 @@ use super::markup::{ReasoningFormat, Thinking};
 pub(crate) struct ReasoningTokens {
     opening: Vec<TokenId>,
     closing: Vec<TokenId>,
+    answer_opening: Option<Vec<TokenId>>,
     line_breaks: Vec<TokenId>,
 }
 
@@ -24,18 +25,21 @@ impl ReasoningTokens {
         Some(Self {
             opening: marker(format.opening)?,
             closing: marker(format.closing)?,
+            answer_opening: format.answer_opening.and_then(marker),
             line_breaks: line_breaks.flatten().collect(),
         })
     }
 
     /// Makes `answer` wait for the end of the reasoning.
     pub(crate) fn defer(&self, answer: Constraint, thinking: Thinking) -> Constraint {
-        let opening = match thinking {
-            Thinking::Never => return answer,
-            Thinking::Perhaps => self.opening.clone(),
-            Thinking::Now => Vec::new(),
+        let (opening, closing) = match (thinking, &self.answer_opening) {
+            (Thinking::Never, None) => return answer,
+            // With no closing marker, there is no reasoning to close.
+            (Thinking::Never, Some(opening)) => (opening.clone(), Vec::new()),
+            (Thinking::Perhaps, _) => (self.opening.clone(), self.closing.clone()),
+            (Thinking::Now, _) => (Vec::new(), self.closing.clone()),
         };
-        let (closing, line_breaks) = (self.closing.clone(), self.line_breaks.clone());
+        let line_breaks = self.line_breaks.clone();
         Constraint::AfterReasoning { opening, closing, line_breaks, answer: Box::new(answer) }
     }
 }

@@ -3,6 +3,9 @@
 //! The `analysis` channel is reasoning, and the others are text. A message `to=functions.NAME` is a call, on any
 //! channel. Its header is passed on in one spelling, for the stage that reads calls.
 
+use std::sync::Arc;
+
+use super::Signature;
 use super::pattern::{MAX_MARKUP, Unread, Wait};
 use super::reader::Reader;
 use crate::text::Delta;
@@ -33,6 +36,8 @@ enum Channel {
 #[derive(Clone)]
 pub(super) struct ChannelReader {
     separates_reasoning: bool,
+    /// With none, nothing reads calls, and their arguments are text.
+    tools: Option<Arc<[Signature]>>,
     state: State,
     held: String,
     /// For each channel, what goes before its next character: a line break, once it has had a message.
@@ -40,8 +45,8 @@ pub(super) struct ChannelReader {
 }
 
 impl ChannelReader {
-    pub(super) fn new(separates_reasoning: bool) -> Self {
-        Self { separates_reasoning, state: State::Start, held: String::new(), joints: [None; 3] }
+    pub(super) fn new(separates_reasoning: bool, tools: Option<Arc<[Signature]>>) -> Self {
+        Self { separates_reasoning, tools, state: State::Start, held: String::new(), joints: [None; 3] }
     }
 
     /// Whether it looks for `token`.
@@ -61,7 +66,11 @@ impl ChannelReader {
             }
             return Ok(Channel::Text);
         }
-        if let Some(name) = words().find_map(|word| word.strip_prefix("to=functions.")) {
+        let called =
+            words().find_map(|word| word.strip_prefix("to=")).zip(self.tools.as_ref()).and_then(|(to, tools)| {
+                to.strip_prefix("functions.").or(tools.iter().any(|tool| tool.name == to).then_some(to))
+            });
+        if let Some(name) = called {
             delta.text.extend([CALL, name, BODY]);
             return Ok(Channel::Call);
         }

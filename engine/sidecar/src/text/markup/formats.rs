@@ -8,6 +8,10 @@ pub(crate) struct ReasoningFormat {
     pub opening: &'static str,
     /// All that comes between the reasoning and the answer.
     pub closing: &'static str,
+    /// What must come before an answer that has no reasoning.
+    pub answer_opening: Option<&'static str>,
+    /// The lowest `reasoning_effort`, for models that always reason.
+    pub least_effort: Option<&'static str>,
     pub(super) layout: Layout,
 }
 
@@ -59,6 +63,8 @@ pub(super) struct Tags {
     /// Whether a value has a line break on each side.
     pub is_padded: bool,
     pub call_ends: &'static [&'static str],
+    /// With padding, a line that starts with this ends a value that the model forgot to close, as the next key does.
+    pub unclosed_ends: &'static [&'static str],
 }
 
 /// For templates that ask the model for calls, but cannot write one. Earlier calls are then added to the content.
@@ -69,7 +75,13 @@ pub(super) struct Inline {
     pub markup: [&'static str; 3],
 }
 
-const THINK: ReasoningFormat = ReasoningFormat { opening: "<think>", closing: "</think>", layout: Layout::Plain };
+const THINK: ReasoningFormat = ReasoningFormat {
+    opening: "<think>",
+    closing: "</think>",
+    answer_opening: None,
+    least_effort: None,
+    layout: Layout::Plain,
+};
 
 pub(crate) static REASONING_FORMATS: &[ReasoningFormat] = &[
     // Granite 3.3
@@ -77,13 +89,15 @@ pub(crate) static REASONING_FORMATS: &[ReasoningFormat] = &[
     // Qwen, DeepSeek, MiniMax, Nemotron and GLM
     THINK,
     // Ministral and Magistral
-    ReasoningFormat { opening: "[THINK]", closing: "[/THINK]", layout: Layout::Plain },
+    ReasoningFormat { opening: "[THINK]", closing: "[/THINK]", ..THINK },
     // Gemma 4
-    ReasoningFormat { opening: "<|channel>thought", closing: "<channel|>", layout: Layout::Plain },
+    ReasoningFormat { opening: "<|channel>thought", closing: "<channel|>", ..THINK },
     // Harmony
     ReasoningFormat {
         opening: "<|channel|>analysis<|message|>",
         closing: "<|end|><|start|>assistant<|channel|>final<|message|>",
+        answer_opening: Some("<|channel|>final<|message|>"),
+        least_effort: Some("low"),
         layout: Layout::Channels,
     },
 ];
@@ -124,6 +138,7 @@ pub(crate) static CALL_FORMATS: &[CallFormat] = &[
             value_end: "</parameter>",
             is_padded: true,
             call_ends: &["</function>", "</tool_call>"],
+            unclosed_ends: &["</function> </tool_call>"],
         }),
         closers: &["</tool_call>"],
         ..NONE
@@ -158,6 +173,7 @@ pub(crate) static CALL_FORMATS: &[CallFormat] = &[
             value_end: "</parameter>",
             is_padded: false,
             call_ends: &["</invoke>", "</minimax:tool_call>"],
+            unclosed_ends: &[],
         }),
         closers: &["</minimax:tool_call>"],
         ..NONE
@@ -178,6 +194,7 @@ pub(crate) static CALL_FORMATS: &[CallFormat] = &[
             value_end: "</｜DSML｜parameter>",
             is_padded: false,
             call_ends: &["</｜DSML｜invoke>"],
+            unclosed_ends: &[],
         }),
         closers: &["</｜DSML｜function_calls>", "</｜DSML｜tool_calls>"],
         ..NONE
@@ -191,6 +208,7 @@ pub(crate) static CALL_FORMATS: &[CallFormat] = &[
             value_end: "</arg_value>",
             is_padded: false,
             call_ends: &["</tool_call>"],
+            unclosed_ends: &[],
         }),
         ..NONE
     },

@@ -48,7 +48,10 @@ impl Splitter {
     pub(crate) fn new(reasoning: Option<&'static ReasoningFormat>, thinking: Thinking, calls: Option<Calls>) -> Self {
         let openers = calls.as_ref().map_or(&[][..], |calls| calls.format.openers);
         let reasoning = reasoning.map(|format| match format.layout {
-            Layout::Channels => Reasoning::Channels(ChannelReader::new(thinking != Thinking::Never)),
+            Layout::Channels => Reasoning::Channels(ChannelReader::new(
+                thinking != Thinking::Never,
+                calls.as_ref().map(|it| it.tools.clone()),
+            )),
             Layout::Plain | Layout::Wrapped(_) => Reasoning::Marked(ReasoningReader::new(format, thinking, openers)),
         });
         Self { reasoning, calls: calls.map(CallReader::new).map(Box::new), trimmer: Trimmer::default() }

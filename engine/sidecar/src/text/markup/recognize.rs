@@ -31,7 +31,9 @@ impl ChatFormat {
     pub(crate) fn of(template: &ChatTemplate) -> Self {
         let Some(probe) = Probe::new(template) else { return Self::default() };
         let reasoning = probe.reasoning().unwrap_or_default();
-        probe.calls(reasoning).unwrap_or(reasoning)
+        let mut format = probe.calls(reasoning).unwrap_or(reasoning);
+        format.replay.loses_system = probe.loses_system();
+        format
     }
 
     /// `messages` as the template takes them.
@@ -79,6 +81,17 @@ impl<'a> Probe<'a> {
         let unthinking = render(self.template, second_turn, Turn::New, &[], false).unwrap_or_default();
         let is_known = |it: &&ReasoningFormat| shows(it.opening) || unthinking.contains(it.opening) || self.strips(it);
         formats.into_iter().find(is_known).map(|format| with(format, Replay::default()))
+    }
+
+    fn loses_system(&self) -> [bool; 2] {
+        let keeps = |roles: &[&str]| {
+            let texts = Vec::from_iter((0..roles.len()).map(|index| format!("Tide {index}.")));
+            let messages = Vec::from_iter(roles.iter().zip(&texts).map(|(role, text)| message(role, text)));
+            let prompt = self.template.render(&messages, &ChatOptions::default());
+            prompt.is_ok_and(|prompt| texts.iter().all(|text| prompt.contains(text)))
+        };
+        let chats: [&[&str]; 2] = [&["system", "system", "user"], &["system", "user", "assistant", "system", "user"]];
+        chats.map(|roles| !keeps(roles) && keeps(&["system", "user", "assistant", "user"]))
     }
 
     fn strips(&self, format: &ReasoningFormat) -> bool {

@@ -27,6 +27,8 @@ pub(super) struct Replay {
     pub has_one_call: bool,
     /// It drops them all, so they go in the content.
     pub is_inline: bool,
+    /// It refuses or drops a second system message that follows the first, and one that comes later.
+    pub loses_system: [bool; 2],
 }
 
 /// A call of an earlier turn, as templates take it.
@@ -37,6 +39,11 @@ pub(crate) fn tool_call(id: Option<String>, name: String, arguments: Value) -> V
 impl Replay {
     pub(super) fn apply(self, format: Option<&CallFormat>, messages: Vec<Message>) -> Vec<Message> {
         let mut messages = if self.has_one_call { one_call_each(messages) } else { messages };
+        let leading = messages.iter().take_while(|it| is_system(it)).count();
+        if self.loses_system[0] && leading > 1 || self.loses_system[1] && messages[leading..].iter().any(is_system) {
+            let texts = Vec::from_iter(messages.extract_if(.., |it| is_system(it)).map(|it| it.content));
+            messages.insert(0, Message { role: "system".into(), content: texts.join("\n\n"), ..Message::default() });
+        }
         for message in &mut messages {
             if let Some(length) = format.and_then(|format| format.id_length) {
                 fit_ids(message, length);
@@ -81,6 +88,10 @@ impl Replay {
         }
         message.overrides.insert("thinking".into(), reasoning.into());
     }
+}
+
+fn is_system(message: &Message) -> bool {
+    message.role == "system"
 }
 
 /// Makes a turn of each call, and puts its result after it.

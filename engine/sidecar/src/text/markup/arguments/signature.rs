@@ -95,13 +95,20 @@ impl Signature {
     pub(crate) fn new(name: &str, parameters: &Value) -> Self {
         let object = referred(parameters, parameters).unwrap_or(parameters);
         let types = |schema| Types::of_schema(schema, parameters);
-        let properties = object["properties"].as_object().into_iter().flatten();
+        let parts = ["allOf", "anyOf", "oneOf"].into_iter().filter_map(|keyword| object[keyword].as_array()).flatten();
+        let objects =
+            [object].into_iter().chain(parts.take(MAX_VISITS).map(|it| referred(it, parameters).unwrap_or(it)));
+        let properties = objects.filter_map(|object| object["properties"].as_object()).flatten();
         let others = object.get("additionalProperties").filter(|&schema| schema != false);
         Self {
             name: name.into(),
             properties: properties.map(|(key, schema)| (key.clone(), types(schema))).collect(),
             others: others.map_or(Types::STRING, types),
         }
+    }
+
+    pub(super) fn has(&self, key: &str) -> bool {
+        self.properties.iter().any(|(known, _)| known == key)
     }
 
     pub(super) fn types_of(&self, key: &str) -> Types {

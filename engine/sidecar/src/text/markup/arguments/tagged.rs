@@ -27,8 +27,15 @@ impl Tags {
 
     /// The length of the end of a value, if that starts here. Nothing is escaped, so a value may have the closing tag
     /// in it, and only what follows tells.
-    fn value_end_at(&self, unread: Unread) -> Result<Option<usize>, Wait> {
+    fn value_end_at(&self, unread: Unread, tool: Option<&Signature>) -> Result<Option<usize>, Wait> {
         let padding = self.padding(unread)?;
+        if padding > 0 {
+            let line = unread.skip(padding);
+            let is_key = line.at(&[self.key])?.zip(tool).is_some_and(|(tag, tool)| tool.has(tag.fields[0]));
+            if is_key || line.at(self.unclosed_ends)?.is_some() {
+                return Ok(Some(padding));
+            }
+        }
         let Some(tag) = unread.skip(padding).at(&[self.value_end])? else { return Ok(None) };
         let rest = unread.skip(padding + tag.length);
         let is_end = match self.continue_at(Unread { is_last: false, ..rest }) {
@@ -46,7 +53,7 @@ impl Tagged {
 
     pub(super) fn step(&mut self, unread: Unread, tools: &[Signature], json: &mut String) -> Result<Step, Wait> {
         let Some(value) = &mut self.value else { return self.step_between(unread, tools, json) };
-        if let Some(length) = self.tags.value_end_at(unread)? {
+        if let Some(length) = self.tags.value_end_at(unread, self.tool.map(|tool| &tools[tool]))? {
             value.close(json);
             self.value = None;
             return Ok(Step::over(length));

@@ -69,7 +69,10 @@ impl Value {
 /// Adds all of a value.
 pub(super) fn write(types: Types, text: &str, json: &mut String) {
     let trimmed = text.trim();
-    match WORDS.iter().find(|(word, _, of_word)| types.has(*of_word) && word.eq_ignore_ascii_case(trimmed)) {
+    // It is a common member of an enum, and neither Python's null nor JSON's.
+    let is_text = types.has(Types::STRING) && trimmed == "none";
+    match WORDS.iter().find(|(word, _, of_word)| !is_text && types.has(*of_word) && word.eq_ignore_ascii_case(trimmed))
+    {
         Some((_, spelling, _)) => *json += spelling,
         None if may_be_other(types, trimmed) && serde_json::from_str::<IgnoredAny>(trimmed).is_ok() => *json += trimmed,
         None => quote(text, json),

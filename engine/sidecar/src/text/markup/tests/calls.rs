@@ -64,6 +64,10 @@ fn an_xml_argument_has_the_type_that_its_schema_allows() {
         ("list", "[1, {\"a\": null}]", r#"[1, {"a": null}]"#),
         ("list", "[1, 2", r#""[1, 2""#),
         ("maybe", "null", "null"),
+        ("maybe", "None", "null"),
+        ("maybe", "none", r#""none""#),
+        ("text", "a\n<parameter=unknown>", r#""a\n<parameter=unknown>""#),
+        ("inherited", "5", "5"),
         ("maybe", "nullify", r#""nullify""#),
         ("maybe", "12", r#""12""#),
         ("either", "-1.5", "-1.5"),
@@ -82,6 +86,8 @@ fn an_xml_argument_has_the_type_that_its_schema_allows() {
 fn an_xml_call_may_lack_a_tag_or_be_cut_off() {
     assert_calls("Qwen XML", "So:\n<function=g>\n</function>\n</tool_call> ok", "So: ok", "g({})");
     assert_calls("Qwen XML", "<tool_call><function=f><parameter=int>1</parameter></tool_call>", "", r#"f({"int": 1})"#);
+    let unclosed = "<tool_call>\n<function=f>\n<parameter=text>\nHull\n<parameter=int>\n2\n</function>\n</tool_call>";
+    assert_calls("Qwen XML", unclosed, "", r#"f({"text": "Hull", "int": 2})"#);
     assert_calls("Qwen XML", "<function=f><parameter=text>\nHu", "", r#"f({"text": "Hu)"#);
     assert_calls("Qwen XML", "<function=f><parameter=list>\n[1,", "", r#"f({"list": [1,)"#);
     assert_calls("Qwen XML", "<function=f><parameter=int>1</parameter><param", "<param", r#"f({"int": 1)"#);

@@ -20,7 +20,7 @@ fn calls_in(format: &str) -> Calls {
         "object": {"$ref": "#/$defs/object"}, "level": {"enum": [1, 2]}, "any": {}, "cycle": {"$ref": "#/$defs/cycle"},
     });
     let cycle = json!({"anyOf": [{"$ref": "#/$defs/cycle"}, {"$ref": "#/$defs/cycle"}]});
-    let schema = json!({"properties": properties, "$defs": {"object": {"type": "object"}, "cycle": cycle}});
+    let schema = json!({"properties": properties, "allOf": [{"properties": {"inherited": {"type": "integer"}}}], "$defs": {"object": {"type": "object"}, "cycle": cycle}});
     let tools = [Signature::new("f", &schema), Signature::new("g", &json!({}))].into();
     Calls { format: CALL_FORMATS.iter().find(|it| it.name == format).unwrap(), tools, most: usize::MAX }
 }

@@ -54,10 +54,14 @@ fn harmony_sorts_messages_by_channel_and_recipient() {
     for header in [
         "<|channel|>commentary to=functions.f <|constrain|>json",
         " to=functions.f<|channel|>commentary json",
+        "<|channel|>commentary to=f",
         "<|channel|>analysis to=functions.f<|constrain|>json",
     ] {
         let call = format!("{header}<|message|>{{\"a\": 1}}<|call|>");
         assert_eq!(harmony(Thinking::Perhaps, &[&call]), ["", "", r#"f({"a": 1})"#]);
         assert_eq!(harmony(Thinking::Perhaps, &[analysis, preamble, &call]), ["a", "c", r#"f({"a": 1})"#]);
+        let no_tools =
+            Splitter::new(Some(reasoning_format("<|channel|>analysis<|message|>", false)), Thinking::Never, None);
+        assert_eq!(parts(no_tools, &call, EOS), ["", r#"{"a": 1}"#, ""]);
     }
 }
