@@ -1,4 +1,4 @@
-.PHONY: help demo demo-down test test-upgrade test-kernels test-granite chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation gpu-check crds
+.PHONY: help demo demo-down test test-slow test-upgrade test-kernels test-granite chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation gpu-check crds
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -11,6 +11,11 @@ demo-down: ## End the demo's cluster
 
 test: ## Run everything that CI runs
 	@scripts/test
+
+test-slow: ## Fill more real models' plans on simulated GPUs, run the kernels in each thread order, and install from git
+	PLIMSOLL_TEST_SLOW=1 cargo test --locked --workspace --lib tests::kernels::
+	cargo test --locked --workspace --test gpu capacity:: -- --ignored
+	@PROFILE=dev scripts/check-install
 
 test-upgrade: ## Upgrade a real install of the released commit under load (needs root)
 	@scripts/test-upgrade

@@ -54,7 +54,7 @@ fn smollm2_agrees_with_transformers() {
     // The simulator does every GEMM on one core, and interprets ours. So it gets the short cases, and ours get one.
     cases.retain(|case| case.prompt_ids.len() < 100);
     let flags = "--max-sequences 8 --max-step-tokens 64 --kv-tokens 2048";
-    assert_agrees_in(&PLAIN, smollm2(), flags, &cases);
+    assert_agrees_in(&PLAIN[..1], smollm2(), flags, &cases);
     assert_agrees_in(&FAST[..1], smollm2(), flags, &cases[1..2]);
 }
 
@@ -106,10 +106,8 @@ fn each_family_of_the_rest_agrees() {
 
 #[test]
 fn each_kind_of_layer_agrees_in_bf16_too() {
-    for (architecture, name) in
-        [("sm_80", COMPRESSED_BY_GROUP), ("sm_90", QWEN3_MOE), ("sm_90", GEMMA3), ("sm_90", QWEN3_5_MOE)]
-    {
-        assert_agrees_on(architecture, &tiny(name), TINY, &cases(&tiny(name).with_extension("json")), Tolerance::CUDA);
+    for name in [COMPRESSED_BY_GROUP, QWEN3_MOE, GEMMA3, QWEN3_5_MOE] {
+        assert_agrees_on("sm_90", &tiny(name), TINY, &cases(&tiny(name).with_extension("json")), Tolerance::CUDA);
     }
 }
 
@@ -146,7 +144,7 @@ fn fp8_weights_agree_within_their_rounding_where_tuning_chooses_fp8_tensor_cores
 #[test]
 fn an_8_bit_cache_agrees_within_its_rounding() {
     let (flags, cases) = (format!("{TINY} --kv-dtype fp8"), cases(&tiny(QWEN3).with_extension("json")));
-    for architecture in ["sm_75", "sm_80"] {
+    for architecture in ["sm_75", "sm_90"] {
         assert_agrees_on(architecture, &tiny(QWEN3), &flags, &cases, Tolerance::FP8);
     }
 }

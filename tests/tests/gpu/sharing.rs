@@ -29,7 +29,7 @@ fn logprobs(server: &Server, cases: &[Case]) -> Vec<f64> {
 fn assert_same_on(name: &str, counts: &[usize]) {
     let (model, cases) = (tiny(name), cases(&tiny(name).with_extension("json")));
     let on = |gpus: usize| {
-        let gpu = Gpu::new(&format!("--gpus {gpus}"));
+        let gpu = Gpu::new(&format!("--gpus {gpus} --arch sm_90"));
         let server = gpu.serve(&model, &format!("--gpus {gpus} --max-sequences 4 --max-step-tokens 100"));
         let scores = logprobs(&server, &cases);
         if Some(&gpus) == counts.last() || is_real() {

@@ -179,13 +179,15 @@ fn is_real() -> bool {
     env::var(WHICH_GPU).is_ok_and(|which| which == "real")
 }
 
-/// Runs `body` on each kind of simulated card, in both thread orders, or on the real card.
+/// Runs `body` on the real card, or on the newest simulated one and the oldest, which have opposite thread orders.
+/// `make test-slow` adds the other orders.
 fn on_every_gpu(body: impl Fn(&Gpu)) {
     let run = || body(&Gpu::open().unwrap());
     if is_real() {
         return run();
     }
-    for flags in ["--arch sm_90", "--arch sm_80 --reverse", "--arch sm_75", "--arch sm_75 --reverse"] {
+    let all = ["--arch sm_90 --reverse", "--arch sm_75", "--arch sm_80", "--arch sm_75 --reverse"];
+    for flags in &all[..if env::var_os("PLIMSOLL_TEST_SLOW").is_some() { all.len() } else { 2 }] {
         simulate(flags, run);
     }
 }

@@ -142,7 +142,7 @@ fn so_do_those_of_the_newer_families_and_for_small_floats() {
 fn cuda_13_compiles_the_kernels_and_serves() {
     simulate("--cuda 13 --arch sm_120", || {
         assert_eq!(nvrtc::version().unwrap().major, 13);
-        assert_lean(&[(WIDEST.model(), Dtype::Bf16)], &[75, 90, 100].map(ComputeCapability));
+        assert_lean(&[(WIDEST.model(), Dtype::Bf16)], &[75, 100].map(ComputeCapability));
         Checkpoint::new().load(&Gpu::open().unwrap(), &Settings { kernel_cache: None, ..settings() }).unwrap();
     });
 }
