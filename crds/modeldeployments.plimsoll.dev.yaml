@@ -174,7 +174,7 @@ spec:
                     nullable: true
                     type: integer
                   kvDtype:
-                    description: The format of the KV cache. fp8 halves it, at a small cost in accuracy. It is refused for Qwen2 and Qwen2.5.
+                    description: The format of the KV cache. fp8 halves it, at a small cost in accuracy. It is refused for Qwen2, Qwen2.5 and gpt-oss.
                     enum:
                     - auto
                     - f16
@@ -2199,6 +2199,16 @@ spec:
                         description: The most tokens in one step.
                         format: int64
                         type: integer
+                      stateSlots:
+                        description: The slots for recurrent states, if the model has any.
+                        format: int64
+                        nullable: true
+                        type: integer
+                      windowKvTokens:
+                        description: The size of the pool for sliding-window layers, if the model has any.
+                        format: int64
+                        nullable: true
+                        type: integer
                     type: object
                   measured:
                     description: The plan that a replica made where it runs.
@@ -2264,6 +2274,16 @@ spec:
                           maxStepTokens:
                             description: The most tokens in one step.
                             format: int64
+                            type: integer
+                          stateSlots:
+                            description: The slots for recurrent states, if the model has any.
+                            format: int64
+                            nullable: true
+                            type: integer
+                          windowKvTokens:
+                            description: The size of the pool for sliding-window layers, if the model has any.
+                            format: int64
+                            nullable: true
                             type: integer
                         type: object
                       pod:
@@ -2335,6 +2355,16 @@ spec:
                           maxStepTokens:
                             description: The most tokens in one step.
                             format: int64
+                            type: integer
+                          stateSlots:
+                            description: The slots for recurrent states, if the model has any.
+                            format: int64
+                            nullable: true
+                            type: integer
+                          windowKvTokens:
+                            description: The size of the pool for sliding-window layers, if the model has any.
+                            format: int64
+                            nullable: true
                             type: integer
                         type: object
                       pod:

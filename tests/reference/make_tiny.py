@@ -118,7 +118,7 @@ def make(name: str, tokenizer: tokenizers.Tokenizer, dtype: torch.dtype, shard: 
         if re.fullmatch("Qwen3(_5|_5Moe|Next)RMSNorm", type(module).__name__):
             module.weight.data -= 1
         # Nothing else scales its scores.
-        if type(module).__name__ == "Gemma4TextAttention":
+        if type(module).__name__ in ("Gemma4TextAttention", "Gemma4UnifiedTextAttention"):
             module.q_norm.weight.data /= module.head_dim**0.5
     for buffer_name, buffer in model.named_buffers():
         if buffer_name.endswith(("e_score_correction_bias", "layer_scalar")):
@@ -229,6 +229,8 @@ def make_hybrids() -> None:
         make_shared(name, torch.bfloat16, 32, 40, wrapper=wrapper, **text)
     stack_experts("qwen3_5-moe")
     settings = middle | experts | {"rope_parameters": rope, "mlp_only_layers": [1]}
+    # Its gate is then one more row of the router than fills a vector.
+    settings |= {"shared_expert_intermediate_size": 56, "num_experts": 16, "num_experts_per_tok": 10}
     make_shared("qwen3-next", torch.bfloat16, 32, 40, model_type="qwen3_next", **settings)
 
 
@@ -243,6 +245,9 @@ def make_gemma4() -> None:
     large = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
     layers = ["sliding_attention", "full_attention"]
     make("gemma4-moe", byte_level(), torch.bfloat16, "1GB", **common, **large, **experts, layer_types=layers)
+
+    unified = common | {"model_type": "gemma4_unified_text", "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    make("gemma4-unified", byte_level(), torch.bfloat16, "1GB", **unified, layer_types=layers)
 
     small = {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 272, "num_key_value_heads": 1}
     small |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}

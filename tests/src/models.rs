@@ -47,7 +47,7 @@ pub const PHI4: &str = "phi4-mini";
 pub const QWEN3_5: &str = "qwen3_5";
 /// A tiny Qwen3.5 with stacked experts and a shared one, whose last layer keeps a state.
 pub const QWEN3_5_MOE: &str = "qwen3_5-moe";
-/// A tiny Qwen3-Next, whose projections are in the order of their key heads.
+/// A tiny Qwen3-Next, whose projections are in the order of their key heads, with a shared expert of its own width.
 pub const QWEN3_NEXT: &str = "qwen3-next";
 /// A tiny gpt-oss, with its experts in MXFP4.
 pub const GPT_OSS_MXFP4: &str = "gpt-oss-mxfp4";
@@ -66,7 +66,7 @@ pub const DEEPSEEK_FP8: &str = "deepseek-v3-fp8";
 /// A tiny Qwen3 from modelopt. Its head and one layer's experts are in NVFP4, and the other's in FP8.
 pub const MODELOPT: &str = "modelopt-mixed";
 /// Each family, and each format.
-pub const FAMILIES: [&str; 29] = [
+pub const FAMILIES: [&str; 30] = [
     MISTRAL,
     QWEN2,
     QWEN3,
@@ -90,6 +90,7 @@ pub const FAMILIES: [&str; 29] = [
     GPT_OSS_MXFP4,
     GEMMA4_MOE,
     GEMMA4_E,
+    "gemma4-unified",
     NEMOTRON_H,
     NEMOTRON_LATENT,
     MINIMAX_FP8,

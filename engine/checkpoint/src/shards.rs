@@ -1,6 +1,7 @@
 //! A checkpoint's safetensors files, single or sharded.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
 use std::fs::{self, File};
 use std::io::Read;
 use std::ops::Range;
@@ -12,14 +13,15 @@ use plimsoll_plan::Bytes;
 use plimsoll_protocol::Failure;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use serde::Deserialize;
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
 use crate::files::{
-    BLOCK, WEIGHTS, WEIGHTS_INDEX, invalid, missing, read_blocks, read_json, refuse_lfs_pointer, unsupported,
+    BLOCK, WEIGHTS, WEIGHTS_INDEX, invalid, missing, read_blocks, read_text, refuse_lfs_pointer, unsupported,
 };
 
-/// Far more than the names and shapes of any decoder take.
-const MAX_HEADER: Bytes = Bytes::mib(4);
+/// The format's own limit. A shard of quantised experts can need a tenth of it.
+const MAX_HEADER: Bytes = Bytes(100_000_000);
 /// A shard with no more data than this is read whole for a fingerprint.
 const SMALL_SHARD: Bytes = Bytes::mib(64);
 
@@ -27,6 +29,8 @@ const SMALL_SHARD: Bytes = Bytes::mib(64);
 pub(crate) struct Shards {
     folder: PathBuf,
     shards: Vec<Shard>,
+    /// Each with the first shard that has it.
+    tensors: HashMap<String, (usize, TensorInfo)>,
 }
 
 /// Where a file has a tensor, a row after a row.
@@ -66,8 +70,15 @@ impl Shards {
         let absent =
             || other_format(folder).unwrap_or(invalid(folder, format!("there is no {WEIGHTS} or {WEIGHTS_INDEX}")));
         let names = shard_names(folder)?.ok_or_else(absent)?;
-        let shards = names.iter().map(|name| Shard::open(folder.join(name))).collect::<Result<_, _>>()?;
-        Ok(Self { folder: folder.into(), shards })
+        let (mut shards, mut tensors) = (Vec::new(), HashMap::new());
+        for name in names {
+            let (shard, header) = Shard::open(folder.join(name))?;
+            for (name, info) in header.tensors() {
+                tensors.entry(name).or_insert_with(|| (shards.len(), info.clone()));
+            }
+            shards.push(shard);
+        }
+        Ok(Self { folder: folder.into(), shards, tensors })
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -83,9 +94,8 @@ impl Shards {
     }
 
     fn entry(&self, name: &str) -> Option<(usize, &Shard, &TensorInfo)> {
-        let names = plimsoll_model::spellings(name);
-        let mut places = self.shards.iter().enumerate().flat_map(|shard| names.iter().map(move |name| (shard, name)));
-        places.find_map(|((index, shard), name)| Some((index, shard, shard.header.info(name)?)))
+        let (index, info) = plimsoll_model::spellings(name).iter().find_map(|name| self.tensors.get(name))?;
+        Some((*index, &self.shards[*index], info))
     }
 
     /// The tensor `name`, if there is one. It must have `dimensions`, and one of `dtypes`.
@@ -111,11 +121,11 @@ impl Shards {
 
     /// Gives `add` each header, and a block from the middle of each tensor, or all of a small shard.
     pub(crate) fn sample(&self, add: &mut impl FnMut(&[u8])) -> Result<(), Failure> {
-        for Shard { path, file, header, data_start } in &self.shards {
+        for Shard { path, file, spans, data_start } in &self.shards {
             read_blocks(file, path, 0..*data_start, add)?;
-            let most = if header.data_len() <= SMALL_SHARD.as_usize() { u64::MAX } else { BLOCK };
-            let spans: BTreeSet<_> = header.tensors().values().map(|tensor| tensor.data_offsets).collect();
-            for (start, end) in spans {
+            let most =
+                if spans.last().is_none_or(|&(_, end)| end <= SMALL_SHARD.as_usize()) { u64::MAX } else { BLOCK };
+            for &(start, end) in spans {
                 let size = (end - start) as u64;
                 let from = data_start + start as u64 + size.saturating_sub(most) / 2;
                 read_blocks(file, path, from..from + size.min(most), add)?;
@@ -162,12 +172,13 @@ fn read_ahead(_: &File, _: Range<u64>) {}
 struct Shard {
     path: PathBuf,
     file: File,
-    header: Metadata,
+    /// Where its tensors start and end, from `data_start`.
+    spans: BTreeSet<(usize, usize)>,
     data_start: u64,
 }
 
 impl Shard {
-    fn open(path: PathBuf) -> Result<Self, Failure> {
+    fn open(path: PathBuf) -> Result<(Self, Metadata), Failure> {
         if !path.exists() {
             return Err(missing(&path));
         }
@@ -198,13 +209,36 @@ impl Shard {
         if length < end {
             return Err(cut_off(end));
         }
-        Ok(Self { path, file, header, data_start })
+        let spans = header.tensors().values().map(|tensor| tensor.data_offsets).collect();
+        Ok((Self { path, file, spans, data_start }, header))
     }
 }
 
 #[derive(Deserialize)]
 struct Index {
-    weight_map: BTreeMap<String, String>,
+    #[serde(deserialize_with = "distinct_values")]
+    weight_map: BTreeSet<String>,
+}
+
+/// A large mixture of experts lists 400,000 tensors, whose names the sidecar has no room to keep.
+fn distinct_values<'de, D: Deserializer<'de>>(map: D) -> Result<BTreeSet<String>, D::Error> {
+    struct Values;
+    impl<'de> Visitor<'de> for Values {
+        type Value = BTreeSet<String>;
+
+        fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+            out.write_str("a file for each tensor")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+            let mut values = BTreeSet::new();
+            while let Some((IgnoredAny, value)) = map.next_entry()? {
+                values.insert(value);
+            }
+            Ok(values)
+        }
+    }
+    map.deserialize_map(Values)
 }
 
 /// The files in `folder` that hold the weights, if it names any.
@@ -213,8 +247,9 @@ pub fn shard_names(folder: &Path) -> Result<Option<BTreeSet<String>>, Failure> {
         return Ok(Some([WEIGHTS.into()].into()));
     }
     let path = folder.join(WEIGHTS_INDEX);
-    let Some(index) = read_json::<Index>(&path)? else { return Ok(None) };
-    let names: BTreeSet<String> = index.weight_map.into_values().collect();
+    let Some(text) = read_text(&path)? else { return Ok(None) };
+    let Index { weight_map: names } =
+        serde_json::from_str(&text).map_err(|error| invalid(&path, format!("it is not a valid index: {error}")))?;
     let is_plain = |name: &str| matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(_)]);
     match names.iter().find(|name| !is_plain(name)) {
         Some(name) => Err(invalid(&path, format!("the shard {name:?} is not a file in the same folder"))),

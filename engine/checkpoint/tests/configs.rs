@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use plimsoll_checkpoint::{Tensor, Weights, eos_tokens, read_model};
-use plimsoll_model::{Attend, Model};
+use plimsoll_model::{Attend, Model, Projection, Role};
 use plimsoll_packed::PANEL;
 use plimsoll_plan::{Dtype, Tokens};
 use serde_json::{Value, json};
@@ -52,6 +52,7 @@ fn a_window_applies_where_transformers_applies_it() {
         ("llama", json!({"sliding_window": 8}), [NONE; 3]),
         ("mistral", json!({}), [4096; 3]),
         ("mistral", json!({"sliding_window": null}), [NONE; 3]),
+        ("mistral", json!({"sliding_window": 1u64 << 62}), [NONE; 3]),
         ("mistral", json!({"sliding_window": 8, "use_sliding_window": false}), [8; 3]),
         ("qwen2", json!({"sliding_window": 8, "max_window_layers": 1}), [NONE; 3]),
         ("qwen2", json!({"sliding_window": 8, "max_window_layers": 0, "use_sliding_window": null}), [NONE; 3]),
@@ -170,7 +171,8 @@ fn pythons_infinity_and_nan_are_read_and_stay_text_within_strings() {
 
 #[test]
 fn hf_quant_config_declares_the_formats_where_config_json_does_not() {
-    let (folder, plain) = (folder("llama", json!({})), read("llama", json!({})).program().stored_size());
+    let folder = folder("llama", json!({"dtype": "bfloat16"}));
+    let plain = read_model(folder.path()).unwrap().program().stored_size();
     let declared = json!({"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}});
     fs::write(folder.path().join("hf_quant_config.json"), declared.to_string()).unwrap();
     let model = read_model(folder.path()).unwrap();
@@ -186,4 +188,22 @@ fn fp8_weights_with_no_quantised_activations_are_weight_only() {
             .is_weight_only
     };
     assert_eq!([&Value::Null, &fp8].map(is_weight_only), [true, false]);
+}
+
+#[test]
+fn a_shared_expert_and_attention_may_be_left_out_as_each_tool_says_it() {
+    let fp8 = json!({"group_0": {"weights": {"type": "float", "num_bits": 8}}});
+    let children = ["re:.*shared_expert.*", "re:.*attn.*", "model.layers.0.mlp"];
+    for quantization in [
+        json!({"quant_method": "gptq", "dynamic": {"lm_head": {}, "-:.*attn.*": {}, "-:.*shared_expert.*": {}}}),
+        json!({"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["*.mlp.shared_expert*", "*_attn*"]}),
+        // A parent says nothing of its children.
+        json!({"quant_method": "compressed-tensors", "config_groups": fp8, "ignore": children}),
+    ] {
+        let model = read("qwen3_5_moe_text", json!({"num_hidden_layers": 4, "quantization_config": quantization}));
+        let params = model.program().params;
+        let quantized = params.iter().filter(|it| it.format.is_quantized()).map(|it| (it.kind.role, it.copies));
+        assert!(quantized.eq([Projection::ExpertGateUp, Projection::ExpertDown].map(|it| (Role::Matrix(it), 4))));
+        assert_eq!(model.config.model().unwrap().program().params, params);
+    }
 }

@@ -1,7 +1,7 @@
 //! A mixture of experts. Rows are grouped by expert, so each expert's weights are read once, and only if it is chosen.
 
 use plimsoll_model::{Experts, Program, Routing, Value};
-use plimsoll_plan::{BufferKind, padded};
+use plimsoll_plan::BufferKind;
 
 use crate::arena::{Arena, Region};
 use crate::kernels::{Output, pointwise};
@@ -32,7 +32,8 @@ impl<S: Simd> Machine<S> {
         let ExpertScratch { routes, hidden, output } = self.experts.as_mut().expect("the program has experts");
         let routes: &mut [Route] = &mut routes[0].as_chunks_mut().0[..rows * experts.top_k];
         let ([logits], routing) = (values.get([Value::RouterLogits]), experts.routing.map(|it| parameters.vector(it)));
-        let logits = logits[0].chunks_exact_mut(padded(experts.count));
+        let pitch = logits.width();
+        let logits = logits[0].chunks_exact_mut(pitch);
         for (row, (routes, logits)) in routes.chunks_exact_mut(experts.top_k).zip(logits).enumerate() {
             let (count, top_k) = experts.routed();
             route(&mut logits[..count], &routing, row, &mut routes[..top_k]);
@@ -79,7 +80,7 @@ impl<S: Simd> Machine<S> {
     }
 }
 
-fn sigmoid(logit: f32) -> f32 {
+pub(crate) fn sigmoid(logit: f32) -> f32 {
     (1.0 + (-logit).exp()).recip()
 }
 

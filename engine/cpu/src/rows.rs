@@ -1,21 +1,26 @@
 //! The small operations that only some models have.
 
-use plimsoll_model::{Gating, GroupNorm, Program, ProjectHeads, Squares};
+use plimsoll_model::{GateBy, Gating, GroupNorm, Program, ProjectHeads, Squares};
 
+use crate::experts::sigmoid;
 use crate::kernels::pointwise;
 use crate::model::Machine;
 use crate::simd::Simd;
 
 impl<S: Simd> Machine<S> {
-    pub(crate) fn gate(&mut self, program: &Program, &Gating { target, other, is_sigmoid }: &Gating, rows: usize) {
+    pub(crate) fn gate(&mut self, program: &Program, &Gating { target, other, by }: &Gating, rows: usize) {
         let ([target, others], simd) = (self.values.get([target, other.operand]), self.simd);
         let (width, others) = (others.width(), &others[0]);
         target.for_rows(&mut self.pool, rows, |row, values| {
             let others = &others[row * width + other.first..];
-            if is_sigmoid {
-                pointwise::gate_output(simd, others, values)
-            } else {
-                pointwise::gate(simd, program.gate, values, others)
+            match by {
+                GateBy::Activation => pointwise::gate(simd, program.gate, values, others),
+                GateBy::Sigmoid => pointwise::gate_output(simd, others, values),
+                GateBy::RowSigmoid => {
+                    // Here the next GEMM applies the activation, which is linear in the up projection.
+                    let (weight, up) = (sigmoid(others[0]), values.len() / 2);
+                    values[up..].iter_mut().for_each(|value| *value *= weight);
+                }
             }
         });
     }

@@ -49,15 +49,21 @@ group_norm(void* input, int input_pitch, int input_is_f32, void* output, int out
 
 DEVICE int own_column() { return (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR; }
 
-// Multiplies `target` by the sigmoid of `other`, or else its activation by `other`.
-KERNEL(128) gate(int width, u16* target, const u16* other, int other_pitch, int is_sigmoid) {
+// engine/model/src/program/ops.rs says what each is.
+enum GateBy { BY_ACTIVATION, BY_SIGMOID, BY_ROW_SIGMOID };
+
+KERNEL(128) gate(int width, u16* target, const void* other, int other_pitch, GateBy by) {
     overlap_with_neighbours();
     if (own_column() >= width) return;
     u16* place = target + u64(blockIdx.x) * width + own_column();
-    Vector values = load<ACTIVATION>(place);
-    const Vector by = load<ACTIVATION>(other + u64(blockIdx.x) * other_pitch + own_column());
+    const u64 start = u64(blockIdx.x) * other_pitch;
+    Vector values = load<ACTIVATION>(place), others = {};
+    const float of_row = by == BY_ROW_SIGMOID ? static_cast<const float*>(other)[start] : 0;
+    if (by != BY_ROW_SIGMOID) others = load<ACTIVATION>(static_cast<const u16*>(other) + start + own_column());
 #pragma unroll
-    for (int j = 0; j < VECTOR; ++j) values.at[j] = is_sigmoid ? values.at[j] * sigmoid(by.at[j]) : gated(values.at[j], by.at[j]);
+    for (int j = 0; j < VECTOR; ++j) {
+        values.at[j] = by == BY_ACTIVATION ? gated(values.at[j], others.at[j]) : values.at[j] * sigmoid(others.at[j] + of_row);
+    }
     store<ACTIVATION>(place, values);
 }
 

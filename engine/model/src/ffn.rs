@@ -112,8 +112,15 @@ impl<T> Routing<T> {
 pub enum Shared {
     /// One more expert of the same size. With a `gate`, which is one row, the sigmoid of that logit weights it.
     Expert { mlp: Mlp, gate: Option<&'static str> },
-    /// Of any size.
-    Beside(Mlp),
-    /// The same, where the router and the experts have `norms` of their own before them, and both outputs one after.
+    /// The same, of any size and format, in GEMMs of its own.
+    Beside { mlp: Mlp, gate: Option<&'static str> },
+    /// Of any size, where the router and the experts have `norms` of their own before them, and both outputs one after.
     Normed { mlp: Mlp, norms: [&'static str; 4] },
+}
+
+impl Shared {
+    /// The same MLP, in GEMMs of its own.
+    pub(crate) fn apart(self) -> Self {
+        if let Self::Expert { mlp, gate } = self { Self::Beside { mlp, gate } } else { self }
+    }
 }

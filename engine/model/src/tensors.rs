@@ -125,7 +125,12 @@ impl Program {
         parts.flat_map(|part| (0..part.experts.map_or(1, |(count, _)| count)).map(|expert| part.tensor(expert)))
     }
 
-    /// How many weights that is.
+    /// How many of those are its experts'.
+    pub fn expert_tensors(&self) -> usize {
+        self.parts.iter().filter_map(|part| part.experts).map(|(count, _)| count).sum()
+    }
+
+    /// How many weights it has.
     pub fn weight_counts(&self) -> WeightCounts {
         let experts: usize = self.parts.iter().filter(|part| part.experts.is_some()).map(Part::weights).sum();
         let routed = self.experts().next().map(Experts::routed).map_or(0, |(count, top_k)| experts / count * top_k);

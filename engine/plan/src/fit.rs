@@ -219,7 +219,7 @@ impl<'a> Problem<'a> {
         let requests = RequestBudget::new(&limits, processor, thrift);
         let device = Ledger::device(&self.target, &layout);
         let max_kv_tokens = self.max_kv_tokens(&limits, &layout);
-        let host = Ledger::host(self.model.vocab, &self.target, &layout, &limits, max_kv_tokens, &requests, self.host);
+        let host = Ledger::host(&self.program, &self.target, &layout, &limits, max_kv_tokens, &requests, self.host);
         let fits = host.fits() && device.as_ref().is_none_or(Ledger::fits);
         let plan = Plan {
             fits,

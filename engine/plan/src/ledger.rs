@@ -17,6 +17,8 @@ const PROCESS: Bytes = Bytes::mib(16);
 /// The tokenizer's tables at their peak, which is while they load. With two merges for each entry they take a little
 /// more then, which the sidecar has, since it holds no request yet.
 pub const TOKENIZER_PER_ENTRY: Bytes = Bytes(768);
+/// Where the files have it and its scales, while the weights load. Only experts have enough tensors for that to matter.
+const PER_EXPERT_TENSOR: Bytes = Bytes::kib(2);
 /// The driver's and the libraries' own memory, for each GPU.
 const CUDA_ON_HOST: Bytes = Bytes::mib(1536);
 /// NCCL's buffers in `/dev/shm` for each GPU, where they have no peer access: about 10 MiB a connection and channel.
@@ -124,7 +126,7 @@ impl Ledger {
     }
 
     pub(crate) fn host(
-        vocab: usize,
+        program: &Program,
         target: &Target,
         layout: &Layout,
         limits: &Limits,
@@ -132,14 +134,18 @@ impl Ledger {
         requests: &RequestBudget,
         limit: HostLimit,
     ) -> Self {
+        let (vocab, tensors) = (program.vocab, PER_EXPERT_TENSOR * program.expert_tensors());
         let grammar_check = GuideBudget::GRAMMAR_CHECK + GuideBudget::STACK;
         let sidecar = PROCESS + TOKENIZER_PER_ENTRY * vocab + grammar_check + requests.total();
         let (buffers, runtime): (Vec<_>, _) = match *target {
             // Page tables take 8 bytes for each 4 KiB page, and the cgroup is charged for them.
-            Target::Cpu => (layout.items().collect(), Bytes(layout.total().0 / 512)),
+            Target::Cpu => (layout.items().collect(), Bytes(layout.total().0 / 512) + tensors),
             Target::Gpus { count, .. } => {
                 let shared = shared_memory(count).map(|size| (Item::SharedMemory, size));
-                ([(Item::Pinned, pinned(layout) * count)].into_iter().chain(shared).collect(), CUDA_ON_HOST * count)
+                (
+                    [(Item::Pinned, pinned(layout) * count)].into_iter().chain(shared).collect(),
+                    (CUDA_ON_HOST + tensors) * count,
+                )
             }
         };
         let ledger = Self::of(buffers.into_iter().chain([

@@ -177,7 +177,7 @@ pub struct Limits {
     /// The size of the KV cache, in tokens.
     #[schemars(range(min = 1, max = 1 << 30))]
     pub kv_tokens: Option<i32>,
-    /// The format of the KV cache. fp8 halves it, at a small cost in accuracy. It is refused for Qwen2 and Qwen2.5.
+    /// The format of the KV cache. fp8 halves it, at a small cost in accuracy. It is refused for Qwen2, Qwen2.5 and gpt-oss.
     pub kv_dtype: Option<KvDtype>,
     /// Rounds the weights as they load, to about half their size, at a small cost in accuracy. Not for quantised weights.
     pub quantize: Option<Quantization>,

@@ -232,6 +232,12 @@ pub struct ServedLimits {
     pub max_step_tokens: i64,
     /// The size of the KV cache.
     pub kv_tokens: i64,
+    /// The size of the pool for sliding-window layers, if the model has any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub window_kv_tokens: Option<i64>,
+    /// The slots for recurrent states, if the model has any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state_slots: Option<i64>,
 }
 
 /// What goes into one memory, and what there is room for.

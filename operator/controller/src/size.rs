@@ -177,7 +177,7 @@ mod tests {
         let packed = inspected(ModelShape { quantization_group: Some(128), ..LLAMA_8B });
         let Cause { reason, message, .. } = size(taken, &packed).unwrap_err();
         assert_eq!(reason, Reason::Engine(Kind::InvalidSizing));
-        assert!(message.starts_with("spec.limits.quantize is int8, but the checkpoint is already in 4"), "{message}");
+        assert!(message.starts_with("spec.limits.quantize is int8, but the checkpoint is already quant"), "{message}");
     }
 
     #[test]

@@ -221,15 +221,15 @@ fn weights_that_are_not_quantised_as_the_config_says_are_named() {
         ("lm_head.weight", "lm_head.qweight", "lm_head is quantised, but quantization_config leaves it out"),
         ("0.mlp.up_proj.qweight", "0.mlp.up_proj.weight", "0.mlp.up_proj is not quantised"),
     ] {
-        let rename = |folder: &Path| {
-            let file = folder.join("model.safetensors");
-            let bytes = fs::read(&file).unwrap();
-            let (header, data) = bytes[8..].split_at(u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize);
-            let header = str::from_utf8(header).unwrap().replace(old, new);
-            fs::write(file, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()).unwrap();
-        };
-        assert_refused(AWQ, rename, words);
+        assert_refused(AWQ, |folder| edit_header(&folder.join("model.safetensors"), |it| it.replace(old, new)), words);
     }
+}
+
+#[test]
+fn a_header_may_be_as_large_as_that_of_a_shard_of_quantised_experts() {
+    let model = copy_of(AWQ);
+    edit_header(&model.path().join("model.safetensors"), |header| header + &" ".repeat(9 << 20));
+    Server::serve(model.path(), "").complete(&json!({"prompt": "a"}));
 }
 
 #[test]

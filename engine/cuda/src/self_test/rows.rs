@@ -1,7 +1,7 @@
 //! The small kernels that only some models have.
 
 use fastrand::Rng;
-use plimsoll_model::{CacheGroup, Gate, Gating, GroupNorm, Op, Operand, ProjectHeads, Role, Squares, Value};
+use plimsoll_model::{CacheGroup, Gate, GateBy, Gating, GroupNorm, Op, Operand, ProjectHeads, Role, Squares, Value};
 use plimsoll_plan::BufferKind::CachedTokens;
 
 use super::pointwise::SLACK;
@@ -67,16 +67,17 @@ impl SelfTest<'_> {
         })
     }
 
-    fn check_gate(&self, gating @ &Gating { target, other, is_sigmoid }: &Gating) -> Result {
+    fn check_gate(&self, gating @ &Gating { target, other, by }: &Gating) -> Result {
         let (values, others) = (self.fill(target, 3, 4.0)?, self.fill(other.operand, 3, 8.0)?);
         self.send_with_idle_row(&step_within(&self.rig.limits, &[(0, 3)]))?.gate(gating)?;
         let activation: Gate = self.decoder.program().gate;
         values.iter().zip(others).enumerate().try_for_each(|(row, (values, others))| {
-            let expected = match (is_sigmoid, &others[other.first..]) {
-                (true, logits) => {
+            let expected = match (by, &others[other.first..]) {
+                (GateBy::RowSigmoid, logits) => values.iter().map(|it| it * reference::sigmoid(logits[0])).collect(),
+                (GateBy::Sigmoid, logits) => {
                     values.iter().zip(logits).map(|(value, &logit)| value * reference::sigmoid(logit)).collect()
                 }
-                (false, others) => reference::gated(activation, values, others),
+                (GateBy::Activation, others) => reference::gated(activation, values, others),
             };
             self.compare_row(target, row, &expected, SLACK)
         })

@@ -68,9 +68,9 @@ impl Launcher<'_> {
         self.row_kernels().group_norm.launch(self.queue, grid, threads, &places.chain(rest).collect::<Vec<_>>())
     }
 
-    pub(crate) fn gate(&self, &Gating { target, other, is_sigmoid }: &Gating) -> Result {
+    pub(crate) fn gate(&self, &Gating { target, other, by }: &Gating) -> Result {
         let (other, pitch) = self.columns(other);
-        let arguments: [&dyn Argument; _] = [&self.arena.address(target), &other, &pitch, &usize::from(is_sigmoid)];
+        let arguments: [&dyn Argument; _] = [&self.arena.address(target), &other, &pitch, &(by as usize)];
         self.on_vectors(&self.row_kernels().gate, target, self.counts.rows, &arguments)
     }
 

@@ -27,7 +27,7 @@ fn describe(config: &mut Config) -> Result<Model, ConfigError> {
         config.only(key, &[only])?;
     }
     // The rotary embedding is for the ends of the heads alone.
-    let rope_dim: usize = config.require("qk_rope_head_dim")?;
+    let rope_dim = within("qk_rope_head_dim", config.require("qk_rope_head_dim")?, MAX_HEAD_DIM / 2)?;
     config.set("head_dim", rope_dim.into());
     let mut model = llama::decoder(config)?;
     let latent = LatentAttention {
@@ -50,7 +50,7 @@ fn describe(config: &mut Config) -> Result<Model, ConfigError> {
     let mlp = Mlp { intermediate, gate_up, down: "mlp.shared_experts.down_proj" };
     let shared = match within("n_shared_experts", config.require("n_shared_experts")?, MAX_GROUPS)? {
         1 => Shared::Expert { mlp, gate: None },
-        several => Shared::Beside(Mlp { intermediate: several * intermediate, ..mlp }),
+        several => Shared::Beside { mlp: Mlp { intermediate: several * intermediate, ..mlp }, gate: None },
     };
     let moe =
         Moe { shared: Some(shared), ..routed(config, ["mlp.gate", "mlp.gate.e_score_correction_bias$"], expert)? };

@@ -14,6 +14,17 @@ pub(super) const GEMMA4_TEXT: Family =
     Family { model_type: "gemma4_text", architecture: "Gemma4ForCausalLM", describe };
 pub(super) const GEMMA4: Family =
     Family { model_type: "gemma4", architecture: "Gemma4ForConditionalGeneration", describe };
+pub(super) const GEMMA4_UNIFIED_TEXT: Family =
+    Family { model_type: "gemma4_unified_text", architecture: "Gemma4UnifiedForCausalLM", describe: unified };
+pub(super) const GEMMA4_UNIFIED: Family =
+    Family { model_type: "gemma4_unified", architecture: "Gemma4UnifiedForConditionalGeneration", describe: unified };
+
+/// The 12B, whose text is the dense model's.
+fn unified(config: &mut Config) -> Result<Model, ConfigError> {
+    config.default_to(json!({"sliding_window": 1024, "max_position_embeddings": 262_144}));
+    config.set("hidden_size_per_layer_input", 0.into());
+    describe(config)
+}
 
 fn describe(config: &mut Config) -> Result<Model, ConfigError> {
     config.default_to(json!({

@@ -16,7 +16,7 @@ mod qwen3_5;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, ConfigError, within};
-use crate::{Ffn, LinearHeads, LinearRule, MAX_HEAD_DIM, Mlp, Model, Moe, Routing, Tokens};
+use crate::{Ffn, LinearHeads, LinearRule, MAX_HEAD_DIM, MAX_POSITIONS, Mlp, Model, Moe, Routing, Tokens};
 
 /// A thread block counts each expert's tokens, with a thread for each, and one for a shared expert.
 const MAX_EXPERTS: usize = 1023;
@@ -32,7 +32,7 @@ pub(crate) struct Family {
     pub describe: fn(&mut Config) -> Result<Model, ConfigError>,
 }
 
-const FAMILIES: [Family; 23] = [
+const FAMILIES: [Family; 25] = [
     llama::LLAMA,
     mistral::MISTRAL,
     mistral::MIXTRAL,
@@ -49,6 +49,8 @@ const FAMILIES: [Family; 23] = [
     gemma3::GEMMA3,
     gemma4::GEMMA4_TEXT,
     gemma4::GEMMA4,
+    gemma4::GEMMA4_UNIFIED_TEXT,
+    gemma4::GEMMA4_UNIFIED,
     gpt_oss::GPT_OSS,
     nemotron::NEMOTRON_H,
     minimax::MINIMAX_M2,
@@ -125,7 +127,7 @@ fn sliding_layers(config: &mut Config, model: &Model, usual: impl Fn(usize) -> b
 
 /// Gives the window in `sliding_window`, if there is one, to each layer that `slides`.
 fn set_windows(config: &mut Config, model: &mut Model, slides: impl Fn(usize) -> bool) -> Result<(), ConfigError> {
-    let window = config.get("sliding_window")?.map(Tokens);
+    let window = config.get("sliding_window")?.map(|length: usize| Tokens(length.min(MAX_POSITIONS)));
     if window == Some(Tokens(0)) {
         return Err(ConfigError::Invalid("sliding_window is 0, but must be 1 or more, or null".into()));
     }

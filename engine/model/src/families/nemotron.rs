@@ -32,7 +32,7 @@ fn describe(config: &mut Config) -> Result<Model, ConfigError> {
     // Infinity is no number in JSON.
     if config
         .peek::<[Value; 2]>("time_step_limit")?
-        .is_some_and(|[least, most]| least.as_f64() != Some(0.0) || most.is_number())
+        .is_some_and(|[least, most]| least.as_f64() != Some(0.0) || most.as_f64().is_some_and(|most| most < 1e30))
     {
         return Err(ConfigError::Unsupported("time_step_limit is supported only from 0 to infinity".into()));
     }
@@ -94,7 +94,7 @@ fn moe(config: &mut Config, hidden: usize) -> Result<Moe, ConfigError> {
     let shared = ["mixer.shared_experts.up_proj", "mixer.shared_experts.down_proj"];
     let latent = config.get("moe_latent_size")?.map(|width| within("moe_latent_size", width, hidden)).transpose()?;
     Ok(Moe {
-        shared: Some(Shared::Beside(mlp(config, "moe_shared_expert_intermediate_size", shared)?)),
+        shared: Some(Shared::Beside { mlp: mlp(config, "moe_shared_expert_intermediate_size", shared)?, gate: None }),
         latent: latent.map(|width| (width, ["mixer.fc1_latent_proj", "mixer.fc2_latent_proj"])),
         ..deepseek::routed(config, ["mixer.gate", "mixer.gate.e_score_correction_bias$"], expert)?
     })

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{Family, LayerType, layers_of, linear_heads, llama, qwen};
 use crate::config::{Config, ConfigError, within};
-use crate::shape::QK_NORM;
+use crate::shape::{MAX_WIDTH, QK_NORM};
 use crate::{LinearAttention, LinearInputs, LinearRule, MAX_POSITIONS, Mixer, Mlp, Model, Names, Shared, rope};
 
 pub(super) const QWEN3_5: Family =
@@ -52,13 +52,12 @@ fn with_experts(config: &mut Config, inputs: LinearInputs, renormalizes: bool) -
     const WIDTHS: [&str; 2] = ["shared_expert_intermediate_size", "moe_intermediate_size"];
     config.default_to(json!({"num_key_value_heads": 2, WIDTHS[0]: 512, WIDTHS[1]: 512}));
     let model = hybrid(config, inputs)?;
-    let intermediate: usize = config.require(WIDTHS[0])?;
-    if intermediate != config.require::<usize>(WIDTHS[1])? {
-        return Err(ConfigError::Unsupported(format!("a {} other than {} is not supported", WIDTHS[0], WIDTHS[1])));
-    }
+    let intermediate = within(WIDTHS[0], config.require(WIDTHS[0])?, MAX_WIDTH)?;
     let gate_up = Names::Apart(["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"]);
     let mlp = Mlp { intermediate, gate_up, down: "mlp.shared_expert.down_proj" };
-    qwen::with_experts(config, model, renormalizes, Some(Shared::Expert { mlp, gate: Some("mlp.shared_expert_gate") }))
+    let shared = Shared::Expert { mlp, gate: Some("mlp.shared_expert_gate") };
+    let shared = if intermediate == config.require::<usize>(WIDTHS[1])? { shared } else { shared.apart() };
+    qwen::with_experts(config, model, renormalizes, Some(shared))
 }
 
 /// For text, all three axes of its rotary embedding have one position, which makes it the ordinary one.

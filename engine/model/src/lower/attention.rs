@@ -66,7 +66,7 @@ impl Lowering<'_> {
             let weights = self.matrix(Projection::OutputGate, own.query_width(), hidden);
             self.merge(Names::Fused(module), &[of_queries(heads(dim).collect())], hidden, weights);
             let other = self.multiply(Projection::OutputGate, weights, Value::OutputGate, Epilogue::Store).into();
-            self.ops.push(Op::Gate(Gating { target: attend.attended, other, is_sigmoid: true }));
+            self.ops.push(Op::Gate(Gating { target: attend.attended, other, by: GateBy::Sigmoid }));
         }
 
         let out = self.output(Projection::Out, attention.out, attend.attended, own.query_width(), whole.query_width());

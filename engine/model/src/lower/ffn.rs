@@ -30,8 +30,9 @@ impl Lowering<'_> {
         let Some(Shared::Normed { mlp, norms: [of_router, of_input, after_mlp, after_experts] }) = moe.shared else {
             self.route(moe);
             self.run_experts(moe);
-            if let Some(Shared::Beside(mlp)) = &moe.shared {
-                let down = self.mlp(mlp);
+            if let Some(Shared::Beside { mlp, gate }) = &moe.shared {
+                let (down, other) = (self.mlp(mlp), Columns { operand: Value::RouterLogits.into(), first: moe.count });
+                self.ops.extend(gate.map(|_| Op::Gate(Gating { target: down.input, other, by: GateBy::RowSigmoid })));
                 self.push(Linear { output: projected, ..down });
             }
             return true;
@@ -59,10 +60,11 @@ impl Lowering<'_> {
 
     /// A shared expert's gate is one more row of the router.
     fn route(&mut self, &Moe { router, count, shared, .. }: &Moe) {
-        let (hidden, has_shared) = (self.model.hidden, matches!(shared, Some(Shared::Expert { .. })));
+        let has_shared = matches!(shared, Some(Shared::Expert { .. } | Shared::Beside { gate: Some(_), .. }));
+        let hidden = self.model.hidden;
         let param = self.matrix(Projection::Router, count + usize::from(has_shared), hidden);
         self.read(router, [count, hidden], [0..count, 0..hidden], Place { param, first_row: 0 });
-        if let Some(Shared::Expert { gate: Some(gate), .. }) = shared {
+        if let Some(Shared::Expert { gate: Some(gate), .. } | Shared::Beside { gate: Some(gate), .. }) = shared {
             self.read(gate, [1, hidden], [0..1, 0..hidden], Place { param, first_row: count });
         }
         self.multiply(Projection::Router, param, Value::RouterLogits, Epilogue::Store);

@@ -201,7 +201,7 @@ impl Lowering<'_> {
         let weights = self.whole_matrix(Projection::LayerGate, gate, width, self.model.hidden);
         let target = self.multiply(Projection::LayerGate, weights, Value::LayerGate, Epilogue::Store);
         let other = Columns { operand: Value::LayerInputs.into(), first: layer * width };
-        self.ops.push(Op::Gate(Gating { target, other, is_sigmoid: false }));
+        self.ops.push(Op::Gate(Gating { target, other, by: GateBy::Activation }));
         let weights = self.whole_matrix(Projection::LayerOut, out, self.model.hidden, width);
         let update = Update { norm: Some(self.norm(norm, 1.0)), ..PLAIN_UPDATE };
         self.add_to_stream(Some(self.accumulating(Projection::LayerOut, weights, target, width)), false, update);

@@ -195,8 +195,19 @@ pub struct Gating {
     pub target: Operand,
     /// What by.
     pub other: Columns,
-    /// If so, the other goes through a sigmoid first. If not, the target goes through the program's activation.
-    pub is_sigmoid: bool,
+    /// How.
+    pub by: GateBy,
+}
+
+/// In the order of `kernels/rows.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GateBy {
+    /// The target goes through the program's activation first.
+    Activation,
+    /// The other goes through a sigmoid first.
+    Sigmoid,
+    /// The same, where it is one column in `f32`, for all of a row of what SwiGLU gives.
+    RowSigmoid,
 }
 
 /// Takes each sequence's state through its rows of `LinearIn` and `LinearGates`, and fills `LinearOut`.

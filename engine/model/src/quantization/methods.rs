@@ -23,9 +23,13 @@ pub(super) fn is_weight_only(config: &Value) -> bool {
 /// The scales of activations and of the KV cache are not read. Those stay in 16 bits, or are scaled as they come.
 pub(super) fn rules(config: &Value) -> Result<Rules, String> {
     let everywhere = |stored| vec![(Patterns::all_layers(), stored)];
-    let quantized = match config["quant_method"].as_str().map(str::to_lowercase).as_deref() {
+    let method = config["quant_method"].as_str().map(str::to_lowercase);
+    let quantized = match method.as_deref() {
         Some("awq") => everywhere(Stored::Int4(awq(&Section("AWQ", config))?)),
-        Some("gptq") => everywhere(Stored::Int4(gptq(&Section("GPTQ", config))?)),
+        Some("gptq") => {
+            let stored = Stored::Int4(gptq(&Section("GPTQ", config))?);
+            vec![(left_out_of_gptq(&config["dynamic"])?, Stored::Plain), (Patterns::all_layers(), stored)]
+        }
         Some("fp8") => everywhere(fp8(&Section("FP8", config), "weight_block_size")?),
         Some("mxfp4") => vec![(Patterns::of(&json!("experts"))?, Stored::Float(Float::Mxfp4))],
         Some("modelopt") => modelopt(config)?,
@@ -35,7 +39,12 @@ pub(super) fn rules(config: &Value) -> Result<Rules, String> {
             return Err(format!("quantization {} is not supported: {known}", config["quant_method"]));
         }
     };
-    let left_out = LEFT_OUT.iter().map(|key| Ok((Patterns::of(&config[key])?, Stored::Plain)));
+    let left_out = LEFT_OUT.iter().map(|key| {
+        let mut patterns = Patterns::of(&config[key])?;
+        // llm-compressor lists every module that it has not quantised, even one whose children it has.
+        patterns.spares_children = method.as_deref() == Some("compressed-tensors");
+        Ok((patterns, Stored::Plain))
+    });
     left_out.chain(quantized.into_iter().map(Ok)).collect()
 }
 
@@ -81,13 +90,25 @@ fn gptq(section: &Section) -> Result<StoredQuantization, String> {
     section.allow(&FORMAT, json!(["gptq", "gptq_v2"]))?;
     section.allow(&["pack_dtype"], json!(["int32"]))?;
     section.allow(&["is_marlin_format", "lm_head"], json!([false]))?;
-    section.allow(&["dynamic"], json!([{}]))?;
     // With one group, or with groups that were fixed first, the order of quantising leaves no trace.
     if group.is_some() && section.1["static_groups"] != true {
         section.allow(&["desc_act"], json!([false]))?;
     }
     let zeros_less_one = !FORMAT.iter().any(|key| section.1[key] == "gptq_v2");
     Ok(StoredQuantization { scheme: Scheme::Gptq { zeros_less_one }, group })
+}
+
+/// GPTQModel's `dynamic` has settings by regular expression. One that starts with `-:` leaves its modules out.
+fn left_out_of_gptq(dynamic: &Value) -> Result<Patterns, String> {
+    let mut left_out = Vec::new();
+    for (pattern, settings) in dynamic.as_object().into_iter().flatten() {
+        match pattern.strip_prefix("-:") {
+            Some(expression) => left_out.push(format!("re:{expression}")),
+            None if *settings == json!({}) => {}
+            None => return Err(format!("GPTQ with dynamic settings for {pattern:?} is not supported")),
+        }
+    }
+    Patterns::of(&left_out.into())
 }
 
 fn compressed_tensors(section @ &Section(name, config): &Section) -> Result<Rules, String> {

@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 
 use self::patterns::Patterns;
 use crate::config::{Config, ConfigError};
-use crate::{LANES, Model, Param, Projection, Role};
+use crate::{Ffn, LANES, Model, Param, Projection, Role, Shared};
 
 /// How many inputs may share a scale in 4-bit integers, as they are kept in memory. The largest comes first.
 pub const INT4_GROUPS: [usize; 3] = [128, 64, 32];
 /// All that a normalised config has of it.
-const KEPT: [&str; 2] = ["int4_group", "formats"];
+const KEPT: [&str; 3] = ["int4_group", "formats", "shared_experts_apart"];
 
 /// How a checkpoint stores its 4-bit integers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,12 +79,20 @@ pub(crate) fn read(config: &mut Config, model: &mut Model) -> Result<(), ConfigE
     let stored_group = match section {
         Some(section) => {
             let rules = methods::rules(&section).map_err(ConfigError::Unsupported)?;
-            (model.formats, model.stored_quantization) = assign(model, &rules).map_err(ConfigError::Unsupported)?;
+            // A shared expert is often left in 16 bits, and then cannot go through the others' GEMMs.
+            let assigned = assign(model, &rules).or_else(|_| {
+                set_shared_experts_apart(config, model);
+                assign(model, &rules)
+            });
+            (model.formats, model.stored_quantization) = assigned.map_err(ConfigError::Unsupported)?;
             model.is_weight_only = methods::is_weight_only(&section);
             model.stored_quantization.map(|it| it.group)
         }
         None => {
             model.formats = config.peek(KEPT[1])?.unwrap_or_default();
+            if config.peek(KEPT[2])? == Some(true) {
+                set_shared_experts_apart(config, model);
+            }
             config.peek(KEPT[0])?.map(Some)
         }
     };
@@ -105,6 +113,15 @@ pub(crate) fn read(config: &mut Config, model: &mut Model) -> Result<(), ConfigE
         config.kept.set(KEPT[1], json!(model.formats));
     }
     Ok(())
+}
+
+fn set_shared_experts_apart(config: &mut Config, model: &mut Model) {
+    config.kept.set(KEPT[2], true.into());
+    for layer in &mut model.layers {
+        if let Some(Ffn::Experts(moe)) = &mut layer.ffn {
+            moe.shared = moe.shared.map(Shared::apart);
+        }
+    }
 }
 
 /// What `rules` give each matrix of `model`, and how its 4-bit integers are stored if it has any.

@@ -13,6 +13,8 @@ use crate::spellings;
 pub(super) struct Patterns {
     names: HashSet<String>,
     expressions: RegexSet,
+    /// Whether a name says nothing of the modules within its own.
+    pub spares_children: bool,
 }
 
 impl Patterns {
@@ -37,14 +39,17 @@ impl Patterns {
         }
         let expressions =
             RegexSet::new(expressions).map_err(|error| format!("a pattern of modules is not supported: {error}"))?;
-        Ok(Self { names, expressions })
+        Ok(Self { names, expressions, spares_children: false })
     }
 
     pub(super) fn matches(&self, module: &str) -> bool {
         spellings(module).iter().any(|name| {
             let dots = || name.match_indices('.').map(|(at, _)| at);
             let has_name = |start: usize| {
-                dots().chain([name.len()]).any(|end| start < end && self.names.contains(&name[start..end]))
+                dots()
+                    .filter(|_| !self.spares_children)
+                    .chain([name.len()])
+                    .any(|end| start < end && self.names.contains(&name[start..end]))
             };
             dots().map(|at| at + 1).chain([0]).any(has_name) || self.expressions.is_match(name)
         })

@@ -86,7 +86,7 @@ impl SizingError {
                 format!("{kv_dtype} is bf16, which needs sm_80 or later, but the card is {card}: use f16 or auto")
             }
             Self::Fp8WithBiasedKeys => format!(
-                "{kv_dtype} is fp8, but this model's keys have a bias, as in Qwen2 and Qwen2.5, and rounding them to 8 \
+                "{kv_dtype} is fp8, but this model's keys have a bias, as in Qwen2 and gpt-oss, and rounding them to 8 \
                  bits can turn its answers into nonsense: use auto, and lower {max_context} if it then does not fit"
             ),
             Self::AlreadyQuantized(format) => format!(

@@ -24,7 +24,8 @@ pub(crate) fn inspect_job(valid: &Valid, engine: &Engine, commit: Option<&str>, 
     let mut args = vec!["inspect".into(), model, "--output=/dev/termination-log".into()];
     args.extend(pod::fingerprint_flag(engine, fingerprint));
     let container = Container {
-        resources: Some(pod::fixed_resources("50m", Bytes::mib(128))),
+        // The headers of a large mixture of experts on a claim take most of that.
+        resources: Some(pod::fixed_resources("50m", Bytes::mib(384))),
         ..pod::container(valid, engine, "inspect", &args, pod::fetching_env(valid))
     };
     let spec = placed(valid, engine, container);

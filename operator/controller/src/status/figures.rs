@@ -10,6 +10,8 @@ pub(crate) fn of(plan: &Plan, disk: Bytes) -> PlanFigures {
         max_sequences: signed(plan.limits.max_sequences),
         max_step_tokens: signed(plan.limits.max_step_tokens.0),
         kv_tokens: signed(plan.limits.kv_tokens.0),
+        window_kv_tokens: plan.limits.window.map(|window| signed(window.kv_tokens.0)),
+        state_slots: (plan.limits.state_slots > 0).then(|| signed(plan.limits.state_slots)),
     };
     PlanFigures {
         pod: None,
@@ -44,11 +46,12 @@ pub(super) fn describe(figures: &PlanFigures) -> Option<String> {
         .as_ref()
         .map(|device| format!("{} of each GPU's {}, and ", bytes(device.total_bytes), bytes(device.budget_bytes)));
     Some(format!(
-        "{}{} of host memory, for a context of {} tokens, {} sequences and a KV cache of {} tokens",
+        "{}{} of host memory, for a context of {} tokens, {} sequences{} and a KV cache of {} tokens",
         device.unwrap_or_default(),
         bytes(figures.host.total_bytes),
         count(limits.max_context),
         count(limits.max_sequences),
+        limits.state_slots.map(|slots| format!(", {} state slots", count(slots))).unwrap_or_default(),
         count(limits.kv_tokens),
     ))
 }
