@@ -12,10 +12,8 @@ demo-down: ## End the demo's cluster
 test: ## Run everything that CI runs
 	@scripts/test
 
-test-slow: ## Fill more real models' plans on simulated GPUs, run the kernels in each thread order, and install from git
-	PLIMSOLL_TEST_SLOW=1 cargo test --locked --workspace --lib tests::kernels::
-	cargo test --locked --workspace --test gpu capacity:: -- --ignored
-	@PROFILE=dev scripts/check-install
+test-slow: ## Run the tests that CI has no time for
+	@scripts/test --slow
 
 test-upgrade: ## Upgrade a real install of the released commit under load (needs root)
 	@scripts/test-upgrade

@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use reqwest::blocking::{Body, Client, RequestBuilder, Response};
 pub use rustix::process::Signal;
@@ -186,7 +187,10 @@ impl Server {
 
     /// Waits until it takes requests.
     pub fn ready(mut self) -> Self {
+        let start = Instant::now();
         eventually("the server is ready", || {
+            // A start that compiles kernels is long, and asking all the time would slow it down.
+            std::thread::sleep((start.elapsed() / 20).min(Duration::from_millis(200)));
             self.process.assert_alive();
             (self.get("/health").0 == 200).then_some(())
         });

@@ -165,19 +165,16 @@ fn gpt_oss_120b_on_an_h100_serves_a_context_of_131_072_and_is_filled() {
 }
 
 #[test]
-#[ignore = "slow: run make test-slow"]
 fn so_does_gpt_oss_20b_on_an_l4() {
     within_the_plan(L4, "tests/models/gpt-oss-20b", "--max-context 131072 --max-sequences 8", serve_131_072_and_fill);
 }
 
 #[test]
-#[ignore = "slow: run make test-slow"]
 fn gemma_4_31b_in_nvfp4_on_an_l40s_is_filled() {
     within_the_plan(L40S, "tests/models/gemma-4-31b-nvfp4", "--max-sequences 4", fill_every_slot_and_token);
 }
 
 #[test]
-#[ignore = "slow: run make test-slow"]
 fn deepseek_r1_on_eight_h200s_is_filled() {
     // Large steps, since the simulated GPUs take one launch at a time.
     let flags = "--gpus 8 --max-sequences 8 --max-step-tokens 16384";

@@ -60,13 +60,14 @@ pub fn restart_operator() {
 /// Polls until `check` passes. If it never does, its last error is the test's.
 #[track_caller]
 pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let start = Instant::now();
     loop {
         match check() {
             Ok(value) => return value,
-            Err(last) => assert!(Instant::now() < deadline, "after {PATIENCE:?}: {last}"),
+            Err(last) => assert!(start.elapsed() < PATIENCE, "after {PATIENCE:?}: {last}"),
         }
-        std::thread::sleep(Duration::from_millis(400));
+        // Each look starts a kubectl, which takes the processor from what is awaited.
+        std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(400), Duration::from_secs(1)));
     }
 }
 
