@@ -27,9 +27,11 @@ fn logprobs(server: &Server, cases: &[Case]) -> Vec<f64> {
 }
 
 fn assert_same_on(name: &str, counts: &[usize]) {
+    // That one gets f16. In bf16, even transformers is 0.5 off on its worst token.
+    let architecture = if name == QWEN3_NEXT { "sm_75" } else { "sm_90" };
     let (model, cases) = (tiny(name), cases(&tiny(name).with_extension("json")));
     let on = |gpus: usize| {
-        let gpu = Gpu::new(&format!("--gpus {gpus} --arch sm_90"));
+        let gpu = Gpu::new(&format!("--gpus {gpus} --arch {architecture}"));
         let server = gpu.serve(&model, &format!("--gpus {gpus} --max-sequences 4 --max-step-tokens 100"));
         let scores = logprobs(&server, &cases);
         if Some(&gpus) == counts.last() || is_real() {
