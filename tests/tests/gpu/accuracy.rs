@@ -43,7 +43,7 @@ fn must_skip_smollm2() -> bool {
 }
 
 #[test]
-fn smollm2_agrees_with_transformers() {
+fn real_smollm2_agrees_with_transformers() {
     if must_skip_smollm2() {
         return;
     }
