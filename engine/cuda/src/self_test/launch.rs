@@ -1,5 +1,6 @@
 //! Kernels that overlap must give the very bits that they give in turn, where each has been checked already.
 
+use plimsoll_model::Op;
 use plimsoll_model::Value::{Logits, Residual};
 use plimsoll_plan::BufferKind::{ExpertHidden, ExpertOutput, GemmWorkspace, Partials, Rotation};
 use plimsoll_scheduler::{SampleRequest, TokenSource};
@@ -16,6 +17,10 @@ const RUNS: usize = 3;
 impl SelfTest<'_> {
     /// It runs on the first layer's weights, as the tests before it have left them.
     pub(crate) fn check_launch(&self, variant: Variant, choices: &Choices) -> Result {
+        // No test has written these, and zeros would wipe the stream out.
+        let norms =
+            self.decoder.program().ops().filter_map(|op| if let Op::Normalize(it) = op { it.update } else { None });
+        norms.filter_map(|update| update.stream_scale).try_for_each(|scale| self.write_column(scale, &[1.0]))?;
         for spans in [[(200, 1), (15, 1), (0, 1)], [(3, 20), (15, 1), (0, 1)]] {
             let mut step = step_within(&self.rig.limits, &spans);
             let last = step.tokens.len() - 1;
