@@ -6,13 +6,12 @@ use std::error::Error;
 use std::path::PathBuf;
 
 use plimsoll_checkpoint::read_model;
-use plimsoll_plan::ComputeCapability;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut folders = std::env::args_os().skip(1).map(PathBuf::from);
     let cache = folders.next().ok_or("usage: precompile CACHE MODEL_FOLDER...")?;
     for model in folders {
-        plimsoll_cuda::precompile(&cache, &read_model(&model)?, &ComputeCapability::PRECOMPILED)?;
+        plimsoll_cuda::precompile(&cache, &read_model(&model)?, &plimsoll_cuda::capabilities_to_precompile()?)?;
     }
     Ok(())
 }

@@ -29,7 +29,7 @@ mod step;
 mod tests;
 mod tuning;
 
-pub use compile::precompile;
+pub use compile::{capabilities_to_precompile, precompile};
 pub use driver::{Gpu, Probed};
 pub use parallel::ranks::give_up;
 pub use settings::{KernelMode, Settings};

@@ -128,7 +128,7 @@ def against_a_peer(bundle: Bundle) -> Tests:
 
 # What matters most comes first, for a card that is had only for a while.
 STAGES = {
-    "kernels": Stage(lambda bundle: rust_tests(bundle, "kernel-tests", *KERNEL_TESTS), 120),
+    "kernels": Stage(lambda bundle: rust_tests(bundle, "kernel-tests", *KERNEL_TESTS), 120, is_parallel=True),
     "real-size": Stage(real_size, 240),
     "benchmark": Stage(benchmark, 300),
     "roofline": Stage(roofline, 540),

@@ -30,6 +30,18 @@ pub fn precompile(folder: &Path, model: &Model, capabilities: &[ComputeCapabilit
     Ok(())
 }
 
+/// Those that `PLIMSOLL_CUDA_ARCHITECTURES` lists, as in `sm_89 sm_90`, or else [`ComputeCapability::PRECOMPILED`].
+pub fn capabilities_to_precompile() -> Result<Vec<ComputeCapability>, String> {
+    let all = ComputeCapability::PRECOMPILED;
+    let Ok(names) = std::env::var("PLIMSOLL_CUDA_ARCHITECTURES") else { return Ok(all.into()) };
+    let unknown =
+        |name| format!("PLIMSOLL_CUDA_ARCHITECTURES has {name}, which is none of {:?}", all.map(|it| it.to_string()));
+    names
+        .split_whitespace()
+        .map(|name| all.into_iter().find(|it| it.to_string() == name).ok_or_else(|| unknown(name)))
+        .collect()
+}
+
 /// Sees that `unit` is in the cache.
 pub(crate) fn keep(folder: &Path, unit: &Unit) -> Result<(), Failure> {
     let _lock = cache::lock(folder, &unit.file_name());

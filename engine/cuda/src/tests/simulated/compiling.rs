@@ -14,7 +14,7 @@ use crate::tests::{
     INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, deepseek, formats, gemma, gemma4, gpt_oss, in_floats, minimax_in_fp8,
     models, nemotron, qwen3_5, settings, simulate, with_experts,
 };
-use crate::{Gpu, Settings, precompile};
+use crate::{Gpu, Settings, capabilities_to_precompile, precompile};
 
 const CAPABILITIES: [ComputeCapability; 5] =
     [ComputeCapability(75), ComputeCapability(80), ComputeCapability(86), ComputeCapability(89), ComputeCapability(90)];
@@ -201,7 +201,7 @@ fn precompile_for_a_real_card() {
             .map(|model| (model.clone(), model.dtype))
             .chain(models())
             .collect();
-        needed(&models, &ComputeCapability::PRECOMPILED)
+        needed(&models, &capabilities_to_precompile().unwrap())
             .iter()
             .for_each(|(unit, _)| compile::keep(&folder, unit).unwrap());
     });
