@@ -79,7 +79,7 @@ def check(tmp_path: Path) -> Check:
 def healthy(tmp_path_factory: pytest.TempPathFactory) -> Check:
     """Every stage, in two runs, on two cards."""
     check = Check(tmp_path_factory.mktemp("healthy"))
-    stages = "kernels models real-size sharing benchmark roofline"
+    stages = "kernels models real-size sharing benchmark families roofline"
     assert check.run(f"{stages} --only ^(?!.*({SLOW}))", "--gpus 2") == 0
     assert check.run("peer memcheck racecheck", "--gpus 2") == 0
     return check

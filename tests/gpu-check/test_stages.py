@@ -12,7 +12,7 @@ def test_every_stage_runs_into_one_report(healthy: Check) -> None:
     whole, verdicts = healthy.report(), healthy.verdicts()
     assert whole["card"]["name"] == "Simulated GPU sm_80" and whole["driver"]["cuda"] == "12.8"
     assert whole["build"]["commit"] and verdicts.keys() == STAGES.keys()
-    assert [verdicts[name] for name in ("real-size", "benchmark", "roofline", "peer")] == ["passed"] * 4
+    assert [verdicts[name] for name in ("real-size", "benchmark", "families", "roofline", "peer")] == ["passed"] * 5
     assert verdicts["kernels"] == "partial" and not healthy.results("kernels", "skipped")
     assert len(healthy.results("kernels", "passed")) > 10 and len(healthy.results("real-size", "passed")) == 4
 

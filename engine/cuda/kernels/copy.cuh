@@ -25,10 +25,23 @@ DEVICE void commit_copies() {
 #endif
 }
 
-// Waits for all of the block's groups but the latest PENDING, and for every warp to have read what it was reading.
-template <int PENDING> DEVICE void finish_copies() {
+// Waits for all of the thread's groups but the latest PENDING.
+template <int PENDING> DEVICE void finish_own_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
+}
+
+// The same for the block's, and for every warp to have read what it was reading.
+template <int PENDING> DEVICE void finish_copies() {
+    finish_own_copies<PENDING>();
     __syncthreads();
+}
+
+// Four 8 x 8 matrices. Each lane names one of their rows.
+DEVICE void load_matrices(u32 (&to)[4], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
 }

@@ -4,22 +4,14 @@
 #include "cache.cuh"
 #include "copy.cuh"
 
-DEVICE void start_widening(u16* to, const Slot* from, bool is_there) {
+DEVICE void start_widening(void* to, const Slot* from, bool is_there) {
 #if FP8
     Cached vector = {};
     if (is_there) vector.load(from);
-    *reinterpret_cast<uint4*>(to) = {vector.pair(0), vector.pair(1), vector.pair(2), vector.pair(3)};
+    *static_cast<uint4*>(to) = vector.widened();
 #else
     start_copy(to, from, is_there);
 #endif
-}
-
-// Four 8 x 8 matrices. Each lane names one of their rows.
-DEVICE void load_matrices(u32 (&to)[4], const u16* row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
-                 : "memory");
 }
 
 DEVICE void load_transposed(u32 (&to)[4], const u16* row) {

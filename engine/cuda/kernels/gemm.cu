@@ -6,13 +6,14 @@
 // the card, the inputs are split too, and the last block of a tile to finish adds the splits up in a fixed order.
 //
 // A GROUPED one multiplies each tile of a list by its own expert's weights, so it reads no expert that has no rows.
-// With W8A8, its input is what w8a8.cuh has quantised.
+// With W8A8, its input is what w8a8.cuh has quantised. With WGMMA, the tensor cores read the activations where they lie.
 //
-// Defined by the host: NAME, GROUPED, W8A8, WEIGHTS, TILE_ROWS, WARPS, STAGES, SHARED_BYTES, and what stage.cuh needs.
+// Defined by the host: NAME, GROUPED, WEIGHTS, TILE_ROWS, WARPS, STAGES, SHARED_BYTES, and what stage.cuh needs.
 
 #include "dependent.cuh"
 #include "routes.cuh"
 #include "stage.cuh"
+#include "wgmma.cuh"
 
 #if W8A8
 #include "w8a8.cuh"
@@ -32,7 +33,7 @@ constexpr int FRAGMENTS = TILE_ROWS / 8;
 
 using Weights = Panel<WEIGHTS>;
 // In each, lane 4g + t has rows 2t and 2t + 1 of output 2g, and then those of output 2g + 1.
-using Sums = float[FRAGMENTS][PANELS][4];
+using Sums = float[PANELS][FRAGMENTS][4];
 
 struct Stage {
     Weights weights[WARPS][PANELS];
@@ -40,7 +41,29 @@ struct Stage {
 };
 static_assert(STAGES * sizeof(Stage) == SHARED_BYTES, "the host sizes the stages as they are laid out here");
 
-#if !W8A8
+// How many stages are on their way. With `wgmma` in 16 bits, the last panel's still read a stage in the next turn.
+constexpr int AHEAD = STAGES - 1 - IS_IN_ORDER;
+
+#if WGMMA && !W8A8
+// One panel is decoded while the other is multiplied.
+template <class Meanwhile>
+DEVICE void multiply(const Weights (&panels)[PANELS], const Activations& activations, u32 first_input, Sums& sums,
+                     Meanwhile meanwhile) {
+    const auto& right = reinterpret_cast<const Swizzled<TILE_ROWS, DEPTH>&>(activations);
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+        u32 operands[DEPTH / 16][4];
+        panels[panel].read_in_order(first_input / SLAB, operands);
+        const auto issue = [&] {
+#pragma unroll
+            for (int i = 0; i < DEPTH / 16; ++i) wgmma<ACTIVATION, FRAGMENTS>(sums[panel], operands[i], right.descriptor(0, 16 * i));
+        };
+        start_wgmmas(issue, operands);
+        meanwhile(panel);
+        finish_wgmmas<1>();
+    }
+}
+#elif !W8A8
 DEVICE void multiply(const Weights (&panels)[PANELS], const Activations& activations, u32 first_input, u32 rows, Sums& sums) {
     // Fragments are skipped in runs, which are long enough to keep the tensor cores busy.
     constexpr int SLABS = Weights::SPAN / SLAB, RUN = FRAGMENTS < 4 ? FRAGMENTS : 4;
@@ -65,7 +88,7 @@ DEVICE void multiply(const Weights (&panels)[PANELS], const Activations& activat
                 const uint4 values = activations.read(8 * (first + fragment), first_slab + slab);
 #pragma unroll
                 for (int panel = 0; panel < PANELS; ++panel) {
-                    float(&sum)[4] = Weights::IS_SCALED ? unscaled[fragment][panel] : sums[first + fragment][panel];
+                    float(&sum)[4] = Weights::IS_SCALED ? unscaled[fragment][panel] : sums[panel][first + fragment];
                     ACTIVATION::mma(sum, operands[panel][slab][0], values.x, values.y);
                     ACTIVATION::mma(sum, operands[panel][slab][1], values.z, values.w);
                 }
@@ -73,7 +96,7 @@ DEVICE void multiply(const Weights (&panels)[PANELS], const Activations& activat
 #pragma unroll
             for (int i = 0; Weights::IS_SCALED && i < RUN * PANELS * 4; ++i) {
                 const int fragment = i / 4 / PANELS, panel = i / 4 % PANELS, at = i % 4;
-                sums[first + fragment][panel][at] += unscaled[fragment][panel][at] * (at < 2 ? scales[panel].x : scales[panel].y);
+                sums[panel][first + fragment][at] += unscaled[fragment][panel][at] * (at < 2 ? scales[panel].x : scales[panel].y);
             }
         }
     }
@@ -86,7 +109,7 @@ template <class Visit> DEVICE void each_partial(Sums& sums, u32 rows, float4* of
 #pragma unroll
     for (int i = 0; i < FRAGMENTS * PANELS; ++i) {
         const u32 row = i / PANELS * 8 + threadIdx.x % QUAD * 2;
-        if (row < rows) visit(sums[i / PANELS][i % PANELS], of_split + i * THREADS + threadIdx.x);
+        if (row < rows) visit(sums[i % PANELS][i / PANELS], of_split + i * THREADS + threadIdx.x);
     }
 }
 
@@ -121,7 +144,7 @@ struct Output {
         for (int i = 0; i < 2 * FRAGMENTS * PANELS; ++i) {
             const int panel = i % PANELS, odd = i / PANELS % 2, fragment = i / PANELS / 2;
             const u32 row = 8 * fragment + 2 * t + odd;
-            float(&sum)[4] = sums[fragment][panel];
+            float(&sum)[4] = sums[panel][fragment];
             if (row < rows && panel < panels) visit(sum[odd], sum[2 + odd], start + (row * row_pitch + panel * panel_pitch + g));
         }
     }
@@ -138,7 +161,7 @@ DEVICE void finish(Epilogue epilogue, Sums& sums, Output own, void* output) {
         own.each(sums, [](float& even, float& odd, u64) { even = gated(even, 0), odd = gated(odd, 0); });
     } else if (epilogue == SWIGLU) {
 #pragma unroll
-        for (int i = 0; i < 4 * FRAGMENTS; ++i) sums[i / 4][0][i % 4] = gated(sums[i / 4][0][i % 4], sums[i / 4][1][i % 4]);
+        for (int i = 0; i < 4 * FRAGMENTS; ++i) sums[0][i / 4][i % 4] = gated(sums[0][i / 4][i % 4], sums[1][i / 4][i % 4]);
         own.panels = 1;
     }
     if (epilogue == STORE || epilogue == SWIGLU) {
@@ -191,20 +214,30 @@ NAME(const void* weights, u32 inputs, u32 outputs, const u16* input, u32 input_p
     };
 
 #pragma unroll 1
-    for (u32 turn = 0; turn < STAGES - 1; ++turn) copy_weights(turn);
+    for (u32 turn = 0; turn < AHEAD; ++turn) copy_weights(turn);
     wait_for_earlier_kernels();
 #pragma unroll 1
-    for (u32 turn = 0; turn < STAGES - 1; ++turn) copy_activations(turn);
+    for (u32 turn = 0; turn < AHEAD; ++turn) copy_activations(turn);
 
     Sums sums = {};
 #pragma unroll 1
     for (u32 turn = 0; turn < turns; ++turn) {
-        finish_copies<STAGES - 2>();
-        copy_weights(turn + STAGES - 1);
-        copy_activations(turn + STAGES - 1);
         const Stage& stage = stages[turn % STAGES];
-        if (has_outputs) multiply(stage.weights[warp], stage.activations, (first_turn + turn) * DEPTH, rows, sums);
+        const u32 first_input = (first_turn + turn) * DEPTH;
+        finish_own_copies<AHEAD - 1>();
+        if (WGMMA) fence_shared();
+        __syncthreads();
+#if WGMMA && !W8A8
+        multiply(stage.weights[warp], stage.activations, first_input, sums,
+                 [&](int panel) { panel == 0 ? copy_weights(turn + AHEAD) : copy_activations(turn + AHEAD); });
+#else
+        copy_weights(turn + AHEAD);
+        copy_activations(turn + AHEAD);
+        // Every warp of a warpgroup takes part in a `wgmma`.
+        if (has_outputs || WGMMA) multiply(stage.weights[warp], stage.activations, first_input, rows, sums);
+#endif
     }
+    if constexpr (IS_IN_ORDER) finish_wgmmas<0>(sums[0], sums[1]);
     let_next_kernel_start();
     const u32 own_rows = has_outputs ? rows : 0;
     if (gridDim.z > 1 && !add_splits(partials, arrivals, own_rows, sums)) return;
@@ -216,7 +249,7 @@ NAME(const void* weights, u32 inputs, u32 outputs, const u16* input, u32 input_p
         const float2 added = GROUPED && biases ? biases[index * PANEL / 2 + threadIdx.x % WARP / QUAD] : float2{};
 #pragma unroll
         for (int i = 0; i < 4 * FRAGMENTS; ++i) {
-            float& sum = sums[i / 4][panel][i % 4];
+            float& sum = sums[panel][i / 4][i % 4];
             sum = i % 4 < 2 ? sum * scales.x + added.x : sum * scales.y + added.y;
         }
     }

@@ -104,12 +104,8 @@ DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache
     }
 
     RunningSoftmax<PART_DIM / 8> softmax[SETS];
-    // A sink is as a first key whose value is zero.
 #pragma unroll
-    for (int i = 0; sinks && i < 2 * SETS; ++i) {
-        softmax[i / 2].most[i % 2] = LOG2_E * sinks[blockIdx.y * GROUP + (query + 8 * i) % GROUP];
-        softmax[i / 2].sum[i % 2] = lane % QUAD == 0;
-    }
+    for (int i = 0; sinks && i < 2 * SETS; ++i) softmax[i / 2].start_from(i % 2, sinks[blockIdx.y * GROUP + (query + 8 * i) % GROUP]);
     for (int start = oldest; start <= last; start += KEYS) {
         const int fetched = start + warp * BLOCK_TOKENS;
         finish_copies<0>();
@@ -186,5 +182,5 @@ DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache
 ATTEND_PREFILL(attend_prefill, 1)
 // sm_75 has too little shared memory for it, and so has any card with heads in parts.
 #if __CUDA_ARCH__ >= 800 && HEAD_DIM <= 128
-ATTEND_PREFILL(attend_prefill_wide, 2)
+ATTEND_PREFILL(attend_prefill_large, 2)
 #endif

@@ -23,6 +23,15 @@ DEVICE u32 above_whole(u32 bits, u32 mask) {
 
 DEVICE u32 subtract(u32 pair, u32 other) { return ACTIVATION::fma(other, ACTIVATION::ONES | 0x80008000, pair); }
 
+// With one rounding, near enough: the scale is taken in two parts. In f16 it is raised too, or a small one would be lost.
+DEVICE u32 times(u32 pair, float scale) {
+    constexpr u32 NEGATIVE_ZEROS = 0x80008000;
+    if (ACTIVATION::FRACTION == F16::FRACTION) scale *= 256, pair = F16::fma(pair, F16::ONES - 8 * 0x04000400, NEGATIVE_ZEROS);
+    const u32 high = ACTIVATION::pack(scale, scale);
+    const float rest = scale - ACTIVATION::unpack(high).x;
+    return ACTIVATION::fma(pair, high, ACTIVATION::fma(pair, ACTIVATION::pack(rest, rest), NEGATIVE_ZEROS));
+}
+
 // Two floats of so many bits, from the low ends of the halves of `codes`. Moved to their places in 16 bits, they are too
 // small by a power of two, subnormal or not.
 template <int EXPONENT, int FRACTION> DEVICE u32 widen(u32 codes) {
@@ -32,7 +41,7 @@ template <int EXPONENT, int FRACTION> DEVICE u32 widen(u32 codes) {
     return ACTIVATION::fma(moved, GAIN, SIGNS);
 }
 
-DEVICE u32 pair_of_bytes(const u32 (&words)[2], int pair) { return __byte_perm(words[pair / 2], 0, pair % 2 ? 0x4342 : 0x4140); }
+DEVICE u32 pair_of_bytes(const u32 (&words)[2], int pair) { return __byte_perm(pair / 2 ? words[1] : words[0], 0, pair % 2 ? 0x4342 : 0x4140); }
 
 // Where a panel has its headers. One is a word for each output, which serves WEIGHT_GROUP inputs.
 enum Headers { BEFORE_EACH_GROUP, AFTER_THE_QUANTS, ONE_FOR_THE_PANEL, NO_HEADERS };
@@ -44,8 +53,8 @@ struct Integers {
     static constexpr u32 SPAN = WEIGHT_GROUP < 64 ? WEIGHT_GROUP : 64;
     static constexpr bool HAS_CHANNEL = false;
 
-    // The part of a header that is for the lane's inputs of a slab.
-    static DEVICE u32 select(u32 header, u32) { return header; }
+    // The part of a header that is for one of the four vectors of a slab.
+    static DEVICE u32 select(u32 header, u32, u32) { return header; }
 };
 
 struct Int4 : Integers {
@@ -88,7 +97,7 @@ struct Mxfp4 {
     static constexpr u32 SPAN = SLAB;
     static constexpr bool HAS_CHANNEL = false;
 
-    static DEVICE u32 select(u32 header, u32 slab) { return header >> slab % 4 * 8 & 0xff; }
+    static DEVICE u32 select(u32 header, u32 slab, u32) { return header >> slab % 4 * 8 & 0xff; }
     static DEVICE float scale(u32 header) { return __uint_as_float(header << 23); }
     static DEVICE u32 pair(u32, const u32 (&words)[WORDS], int pair) { return widen<2, 1>(words[0] >> 4 * pair); }
 };
@@ -98,8 +107,8 @@ struct Nvfp4 : Mxfp4 {
     static constexpr u32 SPAN = 0;
     static constexpr bool HAS_CHANNEL = true;
 
-    static DEVICE u32 select(u32 header, u32 slab) {
-        return widen<4, 3>(__byte_perm(header >> (slab % 2 * 16 + threadIdx.x % QUAD / 2 * 8), 0, 0x4040));
+    static DEVICE u32 select(u32 header, u32 slab, u32 vector) {
+        return widen<4, 3>(__byte_perm(header >> (slab % 2 * 16 + vector / 2 * 8), 0, 0x4040));
     }
 
     static DEVICE u32 pair(u32 scales, const u32 (&words)[WORDS], int pair) {

@@ -27,33 +27,44 @@ template <int OUTPUT_TILES> struct RunningSoftmax {
     float output[OUTPUT_TILES][4] = {};
 
     // Takes in the scores of 8 * TILES keys, and gives their weights as the left operand for the values.
-    template <int TILES> DEVICE void weigh(const float (&scores)[TILES][4], u32 (&weights)[TILES / 2][4]) {
+    template <int TILES> DEVICE void weigh(float (&scores)[TILES][4], u32 (&weights)[TILES / 2][4]) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) rescale(half, exponentiate(half, scores)), pack(half, scores, weights);
+    }
+
+    // Its three steps, for one of the lane's queries. The first returns the decay that the second needs.
+    template <int TILES> DEVICE float exponentiate(int half, float (&scores)[TILES][4]) {
         const float scale = LOG2_E * CACHE_GAIN * rsqrtf(HEAD_DIM);
+        float best = minus_infinity();
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            float best = minus_infinity();
+        for (int tile = 0; tile < TILES; ++tile) best = fmaxf(best, fmaxf(scores[tile][2 * half], scores[tile][2 * half + 1]));
+        best = fmaxf(most[half], scale * warp_reduce<QUAD>(best, Max()));
+        const float decay = fast_exp2(most[half] - best);
+        most[half] = best;
+        sum[half] *= decay;
 #pragma unroll
-            for (int tile = 0; tile < TILES; ++tile) {
-                best = fmaxf(best, fmaxf(scores[tile][2 * half], scores[tile][2 * half + 1]));
-            }
-            best = fmaxf(most[half], scale * warp_reduce<QUAD>(best, Max()));
-            const float decay = fast_exp2(most[half] - best);
-            most[half] = best;
-            sum[half] *= decay;
+        for (int tile = 0; tile < TILES; ++tile) {
+            float* pair = scores[tile] + 2 * half;
+            pair[0] = fast_exp2(scale * pair[0] - best), pair[1] = fast_exp2(scale * pair[1] - best);
+            sum[half] += pair[0] + pair[1];
+        }
+        return decay;
+    }
+
+    DEVICE void rescale(int half, float decay) {
 #pragma unroll
-            for (int tile = 0; tile < OUTPUT_TILES; ++tile) {
-                output[tile][2 * half] *= decay;
-                output[tile][2 * half + 1] *= decay;
-            }
+        for (int tile = 0; tile < OUTPUT_TILES; ++tile) output[tile][2 * half] *= decay, output[tile][2 * half + 1] *= decay;
+    }
+
+    template <int TILES> static DEVICE void pack(int half, const float (&scores)[TILES][4], u32 (&weights)[TILES / 2][4]) {
 #pragma unroll
-            for (int tile = 0; tile < TILES; ++tile) {
-                const float first = fast_exp2(scale * scores[tile][2 * half] - best);
-                const float second = fast_exp2(scale * scores[tile][2 * half + 1] - best);
-                sum[half] += first + second;
-                weights[tile / 2][tile % 2 * 2 + half] = CACHED::pack(first, second);
-            }
+        for (int tile = 0; tile < TILES; ++tile) {
+            weights[tile / 2][tile % 2 * 2 + half] = CACHED::pack(scores[tile][2 * half], scores[tile][2 * half + 1]);
         }
     }
+
+    // A sink is as a first key whose value is zero.
+    DEVICE void start_from(int half, float sink) { most[half] = LOG2_E * sink, sum[half] = threadIdx.x % QUAD == 0; }
 
     DEVICE float total(int half) const { return warp_reduce<QUAD>(sum[half], Sum()); }
 };

@@ -1,19 +1,23 @@
 // One stage of the GEMM's pipeline: DEPTH inputs of some rows, or of a panel of weights, in shared memory.
 // Each is laid out so that neither its copies nor its reads have bank conflicts.
 //
-// Defined by the host: DEPTH, and what quantized.cuh needs.
+// Defined by the host: DEPTH, W8A8, WGMMA, and what quantized.cuh needs.
 #pragma once
 
 #include "copy.cuh"
 #include "quantized.cuh"
 
+// Whether a lane takes a pair of each vector of weights, and not one whole vector. See `read_in_order`.
+constexpr bool IS_IN_ORDER = WGMMA && !W8A8;
+
 // In 16 bits.
-template <u32 ROWS> struct Rows {
+template <u32 ROWS> struct alignas(WGMMA ? 1024 : 16) Rows {
     static constexpr u32 VECTORS = DEPTH / VECTOR;
     uint4 vectors[ROWS][VECTORS];
 
     // Eight lanes read a slab of two neighbouring rows at once, so every other row has its slabs swapped in pairs.
-    static DEVICE u32 swizzled(u32 row, u32 vector) { return vector ^ row % 2 * QUAD; }
+    // For `wgmma` it is the same as a Swizzled.
+    static DEVICE u32 swizzled(u32 row, u32 vector) { return vector ^ (WGMMA ? row % 8 : row % 2 * QUAD); }
 
     // THREADS neighbouring threads copy it. What lies past `rows` or `inputs` becomes zeros.
     template <u32 THREADS, class StartOf> DEVICE void copy(StartOf start_of, u32 rows, u32 first_input, u32 inputs) {
@@ -40,21 +44,28 @@ template <class Format> struct Panel {
     static constexpr u32 SPAN = IS_SCALED ? Format::SPAN : 64;
     static constexpr u32 WORDS = Format::WORDS, HEADERS = DEPTH > WEIGHT_GROUP ? DEPTH / WEIGHT_GROUP : 1;
 
-    // By slab and word, and then so that a half warp reads 128 bytes in a row: by g / 4, t and g % 4.
-    uint2 values[DEPTH / SLAB * WORDS][2][QUAD][4];
+    uint2 values[DEPTH / SLAB * WORDS * WARP];
     uint2 headers[HEADERS][PANEL / 2];
+
+    // Where a word of outputs 2g and 2g + 1 is. What a warp reads at once lies in a row.
+    static DEVICE u32 place(u32 slab, u32 vector, u32 word, u32 g) {
+        if (IS_IN_ORDER) return ((slab * QUAD + vector) * WORDS + word) * 8 + g;
+        return (((slab * WORDS + word) * 2 + g / 4) * QUAD + vector) * 4 + g % 4;
+    }
 
     DEVICE void copy(const void* weights, u32 panel, u32 first_input, u32 inputs) {
         const u32* own = Layout::start(weights, panel, inputs);
         const u32 lane = threadIdx.x % WARP, groups = Layout::groups(inputs);
 #pragma unroll
         for (u32 first = 0; first < DEPTH / SLAB * WORDS; first += 2) {
-            const u32 unit = first + lane / 16, half = lane / 8 % 2, t = lane / 2 % QUAD, pair = lane % 2 * 2;
-            const u32 slab = first_input / SLAB + unit / WORDS;
-            const u32* from = own + Layout::values(slab, t, unit % WORDS) + 8 * half + 2 * pair;
+            // Neighbouring lanes have neighbouring places.
+            const u32 unit = first + lane / 16, slab = first_input / SLAB + unit / WORDS;
+            const u32 vector = IS_IN_ORDER ? lane / 4 / WORDS % QUAD : lane / 2 % QUAD, word = (IS_IN_ORDER ? lane / 4 : unit) % WORDS;
+            const u32 g = IS_IN_ORDER ? lane % 4 * 2 : lane / 8 % 2 * 4 + lane % 2 * 2;
+            const u32* from = own + Layout::values(slab, vector, word) + 2 * g;
             // Integers have whole groups, and one bound in a register is all that there is room for.
             const bool is_there = Layout::IS_INTERLEAVED ? slab / Layout::GROUP_SLABS < groups : slab < Layout::slabs(inputs);
-            start_copy(&values[unit][half][t][pair], from, is_there);
+            start_copy(values + first * WARP + 2 * lane, from, is_there);
         }
         // A panel's one header comes with its three neighbours, since no less is copied at a time.
         constexpr u32 COPIES = Format::HEADERS == NO_HEADERS ? 0 : Format::HEADERS == ONE_FOR_THE_PANEL ? 1 : 4 * HEADERS;
@@ -66,14 +77,14 @@ template <class Format> struct Panel {
     }
 
     // `slab` is counted within the stage, whose first is `first_slab` of the matrix.
-    DEVICE uint2 header(u32 first_slab, u32 slab) const {
+    DEVICE uint2 header(u32 first_slab, u32 slab, u32 vector = threadIdx.x % QUAD) const {
         if (Format::HEADERS == NO_HEADERS) return {};
         if (Format::HEADERS == ONE_FOR_THE_PANEL) {
             const u32 word = reinterpret_cast<const u32*>(headers)[first_slab / Layout::GROUP_SLABS % 4];
             return {word, word};
         }
         const uint2 both = headers[slab * SLAB / WEIGHT_GROUP][threadIdx.x % WARP / QUAD];
-        return {Format::select(both.x, first_slab + slab), Format::select(both.y, first_slab + slab)};
+        return {Format::select(both.x, first_slab + slab, vector), Format::select(both.y, first_slab + slab, vector)};
     }
 
     DEVICE void read(u32 first_slab, u32 slab, u32 (&operands)[2][4]) const {
@@ -82,13 +93,30 @@ template <class Format> struct Panel {
         u32 even[WORDS], odd[WORDS];
 #pragma unroll
         for (u32 word = 0; word < WORDS; ++word) {
-            const uint2 words = values[slab * WORDS + word][g / 4][threadIdx.x % QUAD][g % 4];
+            const uint2 words = values[place(slab, threadIdx.x % QUAD, word, g)];
             even[word] = words.x, odd[word] = words.y;
         }
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair) {
             operands[pair / 2][pair % 2 * 2] = Format::pair(both.x, even, pair);
             operands[pair / 2][pair % 2 * 2 + 1] = Format::pair(both.y, odd, pair);
+        }
+    }
+
+    // The same for `wgmma`, which takes the activations in their own order: so lane t has pair t of each vector.
+    // No registers are left for unscaled sums, so the weights are scaled.
+    DEVICE void read_in_order(u32 first_slab, u32 (&operands)[DEPTH / 16][4]) const {
+        const u32 g = threadIdx.x % WARP / QUAD, t = threadIdx.x % QUAD;
+#pragma unroll
+        for (u32 i = 0; i < DEPTH / VECTOR; ++i) {
+            const uint2 both = header(first_slab, i / QUAD, i % QUAD), words = values[place(i / QUAD, i % QUAD, t * WORDS / QUAD, g)];
+            const auto decode = [=](u32 header, u32 word) {
+                u32 own[WORDS];
+                own[0] = own[WORDS - 1] = word;
+                const u32 pair = Format::pair(header, own, t);
+                return IS_SCALED ? times(pair, Format::scale(header)) : pair;
+            };
+            operands[i / 2][i % 2 * 2] = decode(both.x, words.x), operands[i / 2][i % 2 * 2 + 1] = decode(both.y, words.y);
         }
     }
 
@@ -121,6 +149,12 @@ template <> struct Panel<Dense> {
         const uint4 even = outputs.read(0, slab), odd = outputs.read(8, slab);
         operands[0][0] = even.x, operands[0][1] = odd.x, operands[0][2] = even.y, operands[0][3] = odd.y;
         operands[1][0] = even.z, operands[1][1] = odd.z, operands[1][2] = even.w, operands[1][3] = odd.w;
+    }
+
+    DEVICE void read_in_order(u32, u32 (&operands)[DEPTH / 16][4]) const {
+        const u32 row = threadIdx.x % 16, half = threadIdx.x % WARP / 16;
+#pragma unroll
+        for (u32 i = 0; i < DEPTH / 16; ++i) load_matrices(operands[i], &outputs.vectors[row][outputs.swizzled(row, 2 * i + half)]);
     }
 
     DEVICE float2 scales(u32, u32) const { return {1, 1}; }

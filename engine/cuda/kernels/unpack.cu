@@ -20,7 +20,7 @@ KERNEL(WARPS * WARP) unpack(const void* weights, u32 inputs, u16* unpacked) {
         const u32 slab = group * Layout::GROUP_SLABS + i / 2, output = 2 * g + i % 2, first = slab * SLAB + t * VECTOR;
         if (first >= inputs) break;
         const u32* stored = own + Layout::header(group, inputs) + (WEIGHTS::HEADERS == ONE_FOR_THE_PANEL ? 0 : output);
-        const u32 header = WEIGHTS::HEADERS == NO_HEADERS ? 0 : WEIGHTS::select(__ldg(stored), slab);
+        const u32 header = WEIGHTS::HEADERS == NO_HEADERS ? 0 : WEIGHTS::select(__ldg(stored), slab, t);
         const float scale = WEIGHTS::SPAN > 0 ? WEIGHTS::scale(header) : i % 2 ? channel.y : channel.x;
         u32 words[WEIGHTS::WORDS];
 #pragma unroll

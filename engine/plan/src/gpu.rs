@@ -23,6 +23,11 @@ impl ComputeCapability {
         self.0 >= 80
     }
 
+    /// Whether it has the warpgroup MMA, which later cards do not.
+    pub fn has_wgmma(self) -> bool {
+        self.0 == 90
+    }
+
     /// The shared memory of one multiprocessor. A card that is not known is taken to have as little as its peers.
     pub fn shared_memory(self) -> Bytes {
         Bytes::kib(match self.0 {

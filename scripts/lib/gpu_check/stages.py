@@ -108,7 +108,7 @@ def roofline(bundle: Bundle) -> Tests:
     return {name: partial(test, model) for name, model in models.items()}
 
 
-def benchmark(bundle: Bundle) -> Tests:
+def benchmark(bundle: Bundle, of_families: bool = False) -> Tests:
     def test(scenario: str, seconds: float) -> Result:
         context = str(bundle.report["card"]["contextBytes"])
         command: Command = [bundle.scratch / "benchmark", scenario, "--context-bytes", context]
@@ -117,7 +117,9 @@ def benchmark(bundle: Bundle) -> Tests:
             result |= Result(figures=written["figures"], details=written["details"])
         return result
 
-    return {scenario: partial(test, scenario) for scenario in bundle.tests_of("benchmark")}
+    # A family's scenario is named by its model's folder.
+    scenarios = [name for name in bundle.tests_of("benchmark") if ("/" in name) == of_families]
+    return {Path(scenario).name: partial(test, scenario) for scenario in scenarios}
 
 
 def against_a_peer(bundle: Bundle) -> Tests:
@@ -131,6 +133,7 @@ STAGES = {
     "kernels": Stage(lambda bundle: rust_tests(bundle, "kernel-tests", *KERNEL_TESTS), 120, is_parallel=True),
     "real-size": Stage(real_size, 240),
     "benchmark": Stage(benchmark, 300),
+    "families": Stage(partial(benchmark, of_families=True), 180),
     "roofline": Stage(roofline, 540),
     "peer": Stage(against_a_peer, 540),
     "models": Stage(lambda bundle: rust_tests(bundle, "model-tests", "accuracy::"), 240),

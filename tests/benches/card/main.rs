@@ -12,7 +12,7 @@ mod setup;
 
 use figures::Figures;
 use plimsoll_plan::Bytes;
-use setup::Setup;
+use setup::{Setup, sized};
 
 type Scenario = fn(&Setup, &mut Figures);
 
@@ -24,26 +24,41 @@ const SCENARIOS: [(&str, Scenario); 5] = [
     ("several-gpus", scenarios::several_gpus),
 ];
 
+/// Each is a scenario too, of the model in that folder.
+fn families() -> Vec<String> {
+    let names = "qwen3-30b-a3b qwen3-32b-fp8 qwen3.5-35b-a3b gpt-oss-120b gemma-4-31b-nvfp4 nemotron-3-nano";
+    sized(
+        names.split(' ').map(|name| format!("tests/models/{name}")).collect(),
+        vec!["tests/reference/tiny/qwen3-moe".into()],
+    )
+}
+
 fn main() {
     let (mut arguments, mut chosen, mut file, mut context) = (std::env::args().skip(1), Vec::new(), None, None);
+    let names: Vec<String> = SCENARIOS.iter().map(|(name, _)| name.to_string()).chain(families()).collect();
     while let Some(argument) = arguments.next() {
         match argument.as_str() {
-            "--list" => return SCENARIOS.iter().for_each(|(name, _)| println!("{name}: test")),
+            "--list" => return names.iter().for_each(|name| println!("{name}: test")),
             roofline::MEASURE => return roofline::measure_here(),
             "--json" => file = Some(arguments.next().expect("--json takes a file").into()),
             "--context-bytes" => context = Some(Bytes(arguments.next().unwrap_or_default().parse().unwrap())),
             // Cargo's own.
             "--bench" => {}
-            name => chosen.push(*SCENARIOS.iter().find(|it| it.0 == name).expect("--list names the scenarios")),
+            name => chosen.push(names.iter().find(|it| *it == name).cloned().expect("--list names the scenarios")),
         }
     }
     let Some(setup) = Setup::find(context) else {
         return plimsoll_tests::skip("the card has room for neither the 8B shape nor the 6B");
     };
     let mut figures = Figures::new(file);
-    figures.note("model", setup.name.into());
-    println!("{}, with random weights", setup.name);
-    for (_, scenario) in if chosen.is_empty() { &SCENARIOS[..] } else { &chosen } {
-        scenario(&setup, &mut figures);
+    for name in if chosen.is_empty() { &names } else { &chosen } {
+        match SCENARIOS.iter().find(|it| it.0 == name) {
+            Some((_, scenario)) => {
+                figures.note("model", setup.name.into());
+                println!("{}, with random weights", setup.name);
+                scenario(&setup, &mut figures);
+            }
+            None => scenarios::family(name, &mut figures),
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use plimsoll_cuda::Probed;
 use plimsoll_tests::bench::{MOST_DECODED, Spread, decode_rate, seconds};
-use plimsoll_tests::models::{in_awq, merged};
+use plimsoll_tests::models::{config_of, in_awq, merged};
 use plimsoll_tests::skip;
 use serde_json::{Value, json};
 
@@ -118,6 +118,22 @@ pub fn long_contexts(setup: &Setup, figures: &mut Figures, kv_dtype: &str) {
     } else {
         skip(&format!("the context is {} tokens, too few for a prompt of {long}", limits.max_context));
     }
+    served.stop();
+}
+
+/// Another model than the Llama, with its default settings.
+pub fn family(folder: &str, figures: &mut Figures) {
+    let (config, name) = (config_of(folder), folder.rsplit('/').next().unwrap());
+    if !plan(&config, "").fits {
+        return skip(&format!("the card has no room for {name}"));
+    }
+    let served = Served::start(name, &config, "", figures);
+    for streams in [1, served.streams(64, HEADROOM, 0)] {
+        // Streams that all repeated one token would all go to the same experts.
+        let rate = decode(&served, &vec![SHORT_PROMPT; streams], &json!({"temperature": 1}));
+        figures.add(Figure::new(format!("{name}: decode of {streams}"), rate, RATE));
+    }
+    figures.add(rate(name, &served, fitted(&served, PREFILL.workload()), 3));
     served.stop();
 }
 

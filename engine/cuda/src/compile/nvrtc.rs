@@ -23,6 +23,7 @@ pub(crate) fn compile(unit: &Unit, driver: Option<Version>) -> Result<Compiled> 
     Library::nvrtc().check_version(version, driver)?;
     let is_known = knows(unit.capability)?;
     let target = match unit.capability {
+        known if known.has_wgmma() => format!("-arch={known}a"),
         known if is_known => format!("-arch={known}"),
         // Its launches may be programmatic, so its kernels must have the instruction that waits.
         ComputeCapability(90..) => "-arch=compute_90".into(),

@@ -7,6 +7,7 @@ use plimsoll_plan::{ComputeCapability, Dtype, Quantization, is_wide};
 
 use super::cache::digest;
 use crate::gemm::{Tiling, header_inputs, tiled_formats};
+use crate::step::attention::wgmma_prefill_shared_bytes;
 use crate::tuning::variants::Operation;
 
 /// A file's name and text.
@@ -18,7 +19,7 @@ macro_rules! source {
     };
 }
 
-pub(crate) const HEADERS: [Source; 14] = [
+pub(crate) const HEADERS: [Source; 15] = [
     source!("cache.cuh"),
     source!("copy.cuh"),
     source!("dependent.cuh"),
@@ -33,6 +34,7 @@ pub(crate) const HEADERS: [Source; 14] = [
     source!("stage.cuh"),
     source!("step.cuh"),
     source!("w8a8.cuh"),
+    source!("wgmma.cuh"),
 ];
 
 /// The formats that the kernels work in.
@@ -87,7 +89,13 @@ impl Unit {
         let own = match is_wide(&program.cache, heads) {
             true => vec![Self::new(source!("wide.cu"), capability, &[&attention[..], &wide].concat())],
             false => {
-                [source!("prefill.cu"), source!("decode.cu")].map(|it| Self::new(it, capability, &attention)).into()
+                let [prefill, decode] =
+                    [source!("prefill.cu"), source!("decode.cu")].map(|it| Self::new(it, capability, &attention));
+                let wgmma = wgmma_prefill_shared_bytes(heads.head_dim, capability).map(|bytes| {
+                    let own = [&attention[..], &[format!("-DSHARED_BYTES={bytes}")]].concat();
+                    Self::new(source!("prefill_wgmma.cu"), capability, &own)
+                });
+                [prefill].into_iter().chain(wgmma).chain([decode]).collect()
             }
         };
         latent.is_none().then(|| Self::new(source!("rope.cu"), capability, &cache)).into_iter().chain(own).collect()
@@ -127,6 +135,7 @@ impl Unit {
             format!("-DNAME={tiling}"),
             format!("-DGROUPED={}", u8::from(tiling.is_grouped)),
             format!("-DW8A8={}", u8::from(tiling.is_w8a8)),
+            format!("-DWGMMA={}", u8::from(tiling.is_wgmma)),
             format!("-DTILE_ROWS={}", tiling.rows),
             format!("-DWARPS={}", tiling.warps),
             format!("-DDEPTH={}", tiling.depth),

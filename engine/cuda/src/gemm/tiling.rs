@@ -17,6 +17,12 @@ const GROUPED_TILES: [usize; 3] = [LEAST_EXPERT_TILE, 32, 128];
 /// With fewer rows a GEMM waits for its weights, so rounding its input to FP8 would gain nothing.
 const W8A8_TILE: (usize, usize) = (128, 8);
 const MOST_STAGES: usize = 4;
+/// With fewer rows, decoding the weights takes longer than multiplying them.
+const LEAST_WGMMA_ROWS: usize = 64;
+/// A stage is in use for two turns there, and the turns are shorter.
+const MOST_WGMMA_STAGES: usize = 6;
+/// What `wgmma` reads of a stage starts at a multiple of this.
+const SWIZZLE_BYTES: usize = 1024;
 /// What the driver and the kernel's own few words take of a thread block's shared memory, at most.
 const RESERVED_SHARED: usize = 2 << 10;
 /// A split of fewer inputs would spend its time filling its pipeline.
@@ -67,6 +73,8 @@ pub(crate) struct Tiling {
     pub is_grouped: bool,
     /// Whether its input is quantised to FP8 first, as its weights are.
     pub is_w8a8: bool,
+    /// Whether it multiplies with Hopper's `wgmma`.
+    pub is_wgmma: bool,
 }
 
 impl Tiling {
@@ -86,11 +94,17 @@ impl Tiling {
             tiled_formats(program, quantize, is_grouped).into_iter().flat_map(in_format)
         });
         let fitting = tiles.filter_map(move |(weights, (rows, warps), is_grouped, is_w8a8)| {
+            let is_wgmma = capability.has_wgmma() && rows >= LEAST_WGMMA_ROWS;
             // A stage of 4-bit weights is small, and with few rows there is little to do between two barriers.
-            let depth = if weights.bits() == 4 && rows <= 16 { 128 } else { 64 };
-            let one_stage = Self { weights, rows, warps, depth, stages: 1, resident: 8 / warps, is_grouped, is_w8a8 };
-            // Where copies are not asynchronous, further stages would gain nothing.
-            let most = if capability >= ComputeCapability(80) { MOST_STAGES } else { 2 };
+            let depth = if weights.bits() == 4 && rows <= 16 || is_wgmma && is_w8a8 { 128 } else { 64 };
+            let one_stage =
+                Self { weights, rows, warps, depth, stages: 1, resident: 8 / warps, is_grouped, is_w8a8, is_wgmma };
+            let most = match capability {
+                _ if is_wgmma => MOST_WGMMA_STAGES,
+                ComputeCapability(80..) => MOST_STAGES,
+                // Where copies are not asynchronous, further stages would gain nothing.
+                _ => 2,
+            };
             (1..=one_stage.resident).rev().find_map(|resident| {
                 let room = capability.shared_memory().as_usize() / resident - RESERVED_SHARED;
                 let stages = (room / one_stage.shared_bytes()).min(most);
@@ -108,7 +122,8 @@ impl Tiling {
         let headers = header_inputs(self.weights).map_or(0, |inputs| self.depth.div_ceil(inputs));
         let weights = self.depth * self.weights.bits() / 8 + headers * size_of::<u32>();
         let row = if self.is_w8a8 { self.depth + size_of::<f32>() } else { self.depth * size_of::<u16>() };
-        self.stages * (self.outputs() * weights + self.rows * row)
+        let aligned = |bytes: usize| bytes.next_multiple_of(if self.is_wgmma { SWIZZLE_BYTES } else { 1 });
+        self.stages * (aligned(self.outputs() * weights) + aligned(self.rows * row))
     }
 
     /// The tiles of `gemm`, by rows and by outputs.
@@ -136,6 +151,7 @@ impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let grouped = if self.is_grouped { "grouped_" } else { "" };
         let w8a8 = if self.is_w8a8 { "_w8a8" } else { "" };
-        write!(f, "{grouped}gemm_{}{w8a8}_{}x{}", self.weights, self.rows, self.outputs())
+        let wgmma = if self.is_wgmma { "_wgmma" } else { "" };
+        write!(f, "{grouped}gemm_{}{w8a8}{wgmma}_{}x{}", self.weights, self.rows, self.outputs())
     }
 }

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use plimsoll_model::Value::{GateUp, Normed, Projected, Residual};
-use plimsoll_model::{CacheGroup, Normalize, Op, Program, Role};
+use plimsoll_model::{CacheGroup, Gate, Normalize, Op, Program, Role};
 use plimsoll_plan::BufferKind::{CachedTokens, Rotation, Sampled};
 use plimsoll_scheduler::{Carried, SampleRequest, Step, TokenSource};
 
@@ -130,7 +130,9 @@ impl SelfTest<'_> {
     pub(crate) fn check_swiglu(&self) -> Result {
         let (rng, gate) = (&mut Rng::with_seed(5), self.decoder.program().gate);
         let width = self.decoder.arena.buffer(GateUp).width / gate.inputs();
-        let scales = [1.0, 8.0, 128.0].into_iter().take(self.rig.limits.max_step_tokens.0);
+        // The square of a larger gate would not fit f16.
+        let largest = if gate == Gate::Relu2 { 128.0 } else { 256.0 };
+        let scales = [1.0, 8.0, largest].into_iter().take(self.rig.limits.max_step_tokens.0);
         let rows: Vec<_> = scales.map(|scale| [random(rng, width, scale), random(rng, width, 8.0)]).collect();
         self.write_rows(GateUp, 0, 0, &rows.iter().map(|row| row.concat()).collect::<Vec<_>>())?;
         self.decoder.launcher(self.decoder.batcher.decoding(0)).swiglu(GateUp.into(), rows.len())?;

@@ -14,6 +14,8 @@ use crate::step::splits::slices;
 /// The queries and the threads of a thread block of `wide_prefill`.
 const WIDE_TILE: (usize, usize) = (32, 256);
 
+const WGMMA_PREFILL_THREADS: usize = 384;
+
 /// Those for heads of one size.
 pub(crate) struct AttentionKernels {
     heads: Heads,
@@ -22,6 +24,8 @@ pub(crate) struct AttentionKernels {
     prefill: Function,
     /// With twice the queries in a tile.
     pub large_prefill: Option<Function>,
+    /// Whether that one is `attend_prefill_wgmma`.
+    pub is_wgmma: bool,
     decode: Function,
     /// It does RoPE itself. Wide heads have none.
     pub fused_decode: Option<Function>,
@@ -41,16 +45,30 @@ impl AttentionKernels {
         let last = &modules[modules.len() - 1];
         if is_wide(&program.cache, heads) {
             let (prefill, decode) = (last.function("wide_prefill")?, last.function("wide_decode")?);
-            return Ok(Self { heads, cache, prefill, large_prefill: None, decode, fused_decode: None });
+            return Ok(Self {
+                heads,
+                cache,
+                prefill,
+                large_prefill: None,
+                is_wgmma: false,
+                decode,
+                fused_decode: None,
+            });
         }
         let prefill =
             |name, is_large| modules[1].function(name)?.with_shared(prefill_shared_bytes(heads.head_dim, is_large));
         let has_large = capability >= ComputeCapability(80) && head_parts(heads.head_dim) == 1;
+        let wgmma = wgmma_prefill_shared_bytes(heads.head_dim, capability);
+        let large_prefill = match wgmma {
+            Some(bytes) => Some(modules[2].function("attend_prefill_wgmma")?.with_shared(bytes)?),
+            None => has_large.then(|| prefill("attend_prefill_large", true)).transpose()?,
+        };
         Ok(Self {
             heads,
             cache,
             prefill: prefill("attend_prefill", false)?,
-            large_prefill: has_large.then(|| prefill("attend_prefill_wide", true)).transpose()?,
+            large_prefill,
+            is_wgmma: wgmma.is_some(),
             decode: last.function("attend_decode")?,
             fused_decode: Some(last.function("attend_decode_rope")?),
         })
@@ -66,6 +84,13 @@ pub(crate) fn prefill_shared_bytes(head_dim: usize, is_large: bool) -> usize {
     const KEYS: usize = 64;
     let queries = if is_large { tile_queries(true) * head_dim } else { 0 };
     (KEYS * (head_dim / head_parts(head_dim) + VECTOR) + queries) * size_of::<u16>()
+}
+
+/// The same for `attend_prefill_wgmma`, if it can serve: its queries, and five stages of keys or values.
+pub(crate) fn wgmma_prefill_shared_bytes(head_dim: usize, capability: ComputeCapability) -> Option<usize> {
+    let keys = 128 / head_parts(head_dim);
+    (capability.has_wgmma() && [64, 128, 256].contains(&head_dim))
+        .then_some((tile_queries(true) + 5 * keys) * head_dim * size_of::<u16>())
 }
 
 impl Launcher<'_> {
@@ -113,7 +138,7 @@ impl Launcher<'_> {
 
         if counts.tiles > 0 && is_wide {
             let group = tile_heads(&self.program.cache).group();
-            let blocks = (tile_queries(counts.is_wide) * heads.group()).div_ceil(group).div_ceil(WIDE_TILE.0);
+            let blocks = (tile_queries(counts.has_large_tiles) * heads.group()).div_ceil(group).div_ceil(WIDE_TILE.0);
             let grid = [counts.tiles * blocks, heads.kv_heads, 1];
             self.launch_on_cache(
                 &kernels.prefill,
@@ -123,9 +148,12 @@ impl Launcher<'_> {
                 &[&window, &qkv, &attended, &group, &blocks],
             )?;
         } else if counts.tiles > 0 {
-            let kernel = kernels.large_prefill.as_ref().filter(|_| counts.is_wide).unwrap_or(&kernels.prefill);
-            let grid = [counts.tiles * parts, heads.kv_heads, 1];
-            self.launch_on_cache(kernel, (grid, SMALL_BLOCK), tiles, attend, &[&window, &qkv, &attended, &sinks])?;
+            let kernel = kernels.large_prefill.as_ref().filter(|_| counts.has_large_tiles).unwrap_or(&kernels.prefill);
+            let geometry = match counts.has_large_tiles && kernels.is_wgmma {
+                true => ([heads.kv_heads, counts.tiles, 1], WGMMA_PREFILL_THREADS),
+                false => ([counts.tiles * parts, heads.kv_heads, 1], SMALL_BLOCK),
+            };
+            self.launch_on_cache(kernel, geometry, tiles, attend, &[&window, &qkv, &attended, &sinks])?;
         }
         if counts.decodes > 0 && is_wide {
             let (grid, own): (_, [&dyn Argument; _]) =

@@ -105,7 +105,7 @@ impl Runner {
     pub(crate) fn start(&mut self, step: &Step, layers: usize) -> Result {
         let (mailbox, Decoder { arena, batcher, .. }) = (&mut self.mailboxes[0], &self.decoder);
         let counts =
-            batcher.counts(step, self.choices.get(Operation::Prefill, step.tokens.len()) == Variant::WidePrefill);
+            batcher.counts(step, self.choices.get(Operation::Prefill, step.tokens.len()) == Variant::LargePrefill);
         if let Some((sequences, graph)) = self.graphs.iter().find(|(most, _)| counts.tiles == 0 && counts.rows <= *most)
         {
             mailbox.send(step, batcher.decoding(*sequences), batcher, arena)?;

@@ -33,8 +33,8 @@ pub(crate) struct LaunchCounts {
     pub rows: usize,
     pub sample_requests: usize,
     pub tiles: usize,
-    /// Whether the tiles are for the wide prefill kernel.
-    pub is_wide: bool,
+    /// Whether the tiles are for the large prefill kernel.
+    pub has_large_tiles: bool,
     /// The splits of all the sequences that decode, and some that are idle.
     pub decodes: usize,
     /// The sequences, if the model keeps a state.
@@ -67,8 +67,8 @@ impl LaunchCounts {
 }
 
 /// The queries that a thread block of prefill attention takes.
-pub(crate) fn tile_queries(is_wide: bool) -> usize {
-    if is_wide { 128 } else { 64 }
+pub(crate) fn tile_queries(is_large: bool) -> usize {
+    if is_large { 128 } else { 64 }
 }
 
 /// The heads whose queries the tiles count. The kernel for wide heads can take another's.
@@ -89,15 +89,21 @@ pub(crate) struct Batcher {
 
 impl Batcher {
     pub(crate) fn new(cache: &CacheSpec, window: Tokens, multiprocessors: usize) -> Self {
-        // The splits are for the layers that see the most keys.
-        let splitter = Splitter::new(cache, cache.heads[0], multiprocessors);
+        let splitter = Splitter::new(cache, multiprocessors);
         Self { group: tile_heads(cache).group(), window, splitter, has_state: cache.state.is_some() }
     }
 
-    pub(crate) fn counts(&self, step: &Step, is_wide: bool) -> LaunchCounts {
-        let (tiles, decodes) = (tiles(step, self.group, is_wide).count(), self.splitter.slots(decodes(step).count()));
+    pub(crate) fn counts(&self, step: &Step, is_large: bool) -> LaunchCounts {
+        let (tiles, decodes) = (tiles(step, self.group, is_large).count(), self.splitter.slots(decodes(step).count()));
         let (rows, recurrences) = (step.tokens.len(), if self.has_state { step.chunks.len() } else { 0 });
-        LaunchCounts { rows, sample_requests: step.sample_requests.len(), tiles, is_wide, decodes, recurrences }
+        LaunchCounts {
+            rows,
+            sample_requests: step.sample_requests.len(),
+            tiles,
+            has_large_tiles: is_large,
+            decodes,
+            recurrences,
+        }
     }
 
     /// The work of a graph, which can run any step of up to `sequences` single rows.
@@ -106,7 +112,7 @@ impl Batcher {
             rows: sequences,
             sample_requests: sequences,
             tiles: 0,
-            is_wide: false,
+            has_large_tiles: false,
             decodes: self.splitter.slots(sequences),
             recurrences: if self.has_state { sequences } else { 0 },
         }
@@ -124,7 +130,7 @@ impl Batcher {
             counts.sample_requests,
             step.sample_requests.iter().map(sample_request).chain(repeat(idle_sample_request)),
         );
-        put(&mut rest, counts.tiles, tiles(step, self.group, counts.is_wide));
+        put(&mut rest, counts.tiles, tiles(step, self.group, counts.has_large_tiles));
         let splits = self.splitter.split(decodes(step), self.window, counts.decodes);
         put(&mut rest, counts.decodes, splits.chain(repeat(Decode { row: NONE, ..Decode::default() })));
         put(&mut rest, counts.recurrences, step.chunks.iter().map(recurrence).chain(repeat(Recurrence::default())));
@@ -205,9 +211,9 @@ fn decodes(step: &Step) -> impl Iterator<Item = Decode> + Clone {
 }
 
 /// A chunk's last tile has the most keys, so it starts first.
-fn tiles(step: &Step, group: usize, is_wide: bool) -> impl Iterator<Item = Tile> {
+fn tiles(step: &Step, group: usize, is_large: bool) -> impl Iterator<Item = Tile> {
     step.chunks.iter().filter(|chunk| !is_decode(step, chunk)).flat_map(move |chunk| {
-        let (queries, at_once) = (chunk.rows.len() * group, tile_queries(is_wide));
+        let (queries, at_once) = (chunk.rows.len() * group, tile_queries(is_large));
         (0..queries).step_by(at_once).rev().map(move |first| Tile {
             first_row: chunk.rows.start as i32,
             first_position: chunk.position as i32,

@@ -31,7 +31,9 @@ pub(crate) struct Splitter {
 }
 
 impl Splitter {
-    pub(crate) fn new(cache: &CacheSpec, heads: Heads, multiprocessors: usize) -> Self {
+    pub(crate) fn new(cache: &CacheSpec, multiprocessors: usize) -> Self {
+        // The splits are for the layers that see the most keys.
+        let heads = cache.heads[0];
         let parts = if is_wide(cache, heads) { 1 } else { head_parts(heads.head_dim) };
         Self {
             wanted: (BLOCKS_A_MULTIPROCESSOR * multiprocessors).div_ceil(slices(heads) * parts),

@@ -15,8 +15,8 @@ use crate::step::decoder::Decoder;
 
 /// Up to here a step is short enough for its launches and its weights' bytes to matter.
 const SMALL_STEP_ROWS: usize = 512;
-/// Two blocks of the wide prefill kernel fit in this much shared memory. One alone would leave the tensor cores waiting.
-const SHARED_FOR_WIDE_PREFILL: Bytes = Bytes::kib(140);
+/// Two blocks of the large prefill kernel fit in this much shared memory. One alone would leave the tensor cores waiting.
+const SHARED_FOR_LARGE_PREFILL: Bytes = Bytes::kib(140);
 
 /// A part of a step that is timed and tested by itself. Each may rely on those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -105,8 +105,8 @@ pub(crate) enum Variant {
     Cublaslt(usize),
     /// Our own GEMM, with its inputs in this many splits.
     Tiled(Tiling, usize),
-    /// Prefill with 32 queries a warp.
-    WidePrefill,
+    /// Prefill with 128 queries a thread block.
+    LargePrefill,
     /// Decode attention that does RoPE itself.
     FusedRope,
     /// Programmatic dependent launch.
@@ -159,9 +159,11 @@ impl Decoder {
             Operation::Gemm(projection) => self.gemm_candidates(projection, rows),
             Operation::Prefill if attention.large_prefill.is_some() => {
                 let fills_card = rows * heads.heads >= gpu.multiprocessors() * tile_queries(true);
-                match fills_card && gpu.card().capability.shared_memory() >= SHARED_FOR_WIDE_PREFILL {
-                    true => vec![Variant::WidePrefill, Variant::Plain],
-                    false => vec![Variant::Plain, Variant::WidePrefill],
+                match attention.is_wgmma
+                    || fills_card && gpu.card().capability.shared_memory() >= SHARED_FOR_LARGE_PREFILL
+                {
+                    true => vec![Variant::LargePrefill, Variant::Plain],
+                    false => vec![Variant::Plain, Variant::LargePrefill],
                 }
             }
             Operation::Experts(variant) => self.expert_candidates(self.experts_of(variant), rows),
@@ -256,7 +258,10 @@ impl Decoder {
             (_, Operation::Norm) => "rms_norm".into(),
             (_, Operation::Rope) => "rotate_and_cache".into(),
             (Variant::Plain, Operation::Prefill) => "attend_prefill".into(),
-            (_, Operation::Prefill) => "attend_prefill_wide".into(),
+            (_, Operation::Prefill) if self.kernels.attention.iter().any(|it| it.is_wgmma) => {
+                "attend_prefill_wgmma".into()
+            }
+            (_, Operation::Prefill) => "attend_prefill_large".into(),
             (Variant::Plain, Operation::Decode) => "attend_decode".into(),
             (_, Operation::Decode) => "attend_decode_rope".into(),
             (Variant::Plain, Operation::Launch) => "serial".into(),

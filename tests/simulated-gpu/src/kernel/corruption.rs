@@ -77,7 +77,7 @@ fn registers<'a>(operands: impl Iterator<Item = &'a Operand>) -> impl Iterator<I
 fn arithmetic_type(instruction: &Instruction) -> Option<&str> {
     let mut modifiers = instruction.opcode.rsplit('.');
     match name(instruction) {
-        "mma" => Some("f32"),
+        "mma" | "wgmma" => Some("f32"),
         "cvt" => modifiers.nth(1),
         "add" | "sub" | "mul" | "fma" | "mad" | "div" | "rcp" | "sqrt" | "rsqrt" | "ex2" | "lg2" | "sin" | "cos"
         | "tanh" => modifiers.next(),

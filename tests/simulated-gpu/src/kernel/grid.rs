@@ -38,7 +38,7 @@ impl Launch {
             let block = position(index as u64, geometry.grid);
             kernel.set_specials(&mut warps, geometry, block, |special| matches!(special, Special::Block(_)));
             for (index, warp) in warps.iter_mut().enumerate() {
-                warp.start(ALL_LANES >> (LANES - LANES.min(threads - index * LANES)), *is_programmatic);
+                warp.start(index, ALL_LANES >> (LANES - LANES.min(threads - index * LANES)), *is_programmatic);
             }
             spaces.poison_shared();
             let read_before = spaces.counts.bytes_read;

@@ -79,6 +79,11 @@ impl<'a> Spaces<'a> {
         self.shared.fill(POISON);
     }
 
+    pub fn read_shared(&mut self, address: u64) -> Result<[u8; 16]> {
+        self.region(Some(Space::Shared), address, 16, 0)?;
+        Ok(*self.shared[(address - SHARED_START) as usize..].first_chunk().expect("the region holds it"))
+    }
+
     /// Where each lane's `bytes` are on the host. Every pointer is valid: an idle lane gets that of an active one.
     pub fn locate(&mut self, warp: &Warp, at: Address, bytes: u64, active: Mask) -> Result<Lanes<*mut u8>> {
         let first = active.trailing_zeros() as usize;

@@ -5,6 +5,7 @@
 use super::{
     Action, Step,
     async_copies::AsyncCopies,
+    instructions::WgmmaReads,
     registers::{ALL_LANES, Mask, Register, Registers, each},
     spaces::Spaces,
 };
@@ -39,8 +40,11 @@ impl Paths {
 }
 
 pub struct Warp {
+    /// Within its block.
+    pub index: usize,
     pub registers: Registers,
     pub copies: AsyncCopies,
+    pub wgmma: WgmmaReads,
     /// The lanes of a programmatic launch that have not run `griddepcontrol.wait`.
     pub early: Mask,
     alive: Mask,
@@ -52,6 +56,8 @@ pub struct Warp {
 impl Warp {
     pub fn new(initial_rows: &[u32]) -> Self {
         Self {
+            index: 0,
+            wgmma: WgmmaReads::default(),
             registers: Registers::new(initial_rows),
             copies: AsyncCopies::default(),
             early: 0,
@@ -62,7 +68,8 @@ impl Warp {
         }
     }
 
-    pub fn start(&mut self, lanes: Mask, is_programmatic: bool) {
+    pub fn start(&mut self, index: usize, lanes: Mask, is_programmatic: bool) {
+        (self.index, self.wgmma) = (index, WgmmaReads::default());
         self.early = if is_programmatic { ALL_LANES } else { 0 };
         self.alive = lanes;
         self.copies.clear();

@@ -7,7 +7,7 @@ use plimsoll_plan::{Bytes, ComputeCapability, Dtype};
 
 use crate::compile::{self, Formats, Unit, cache, nvrtc};
 use crate::gemm::Tiling;
-use crate::step::attention::prefill_shared_bytes;
+use crate::step::attention::{prefill_shared_bytes, wgmma_prefill_shared_bytes};
 use crate::step::batch::tile_heads;
 use crate::tests::checkpoint::Checkpoint;
 use crate::tests::{
@@ -50,7 +50,8 @@ fn demands(kernel: &str, program: &Program, on: ComputeCapability) -> (usize, us
         "attend_prefill" => {
             (128, prefill_shared_bytes(head_dim, false), roomy(if head_dim > 128 { 164 } else { 100 }, 2))
         }
-        "attend_prefill_wide" => (128, prefill_shared_bytes(head_dim, true), roomy(164, 2)),
+        "attend_prefill_large" => (128, prefill_shared_bytes(head_dim, true), roomy(164, 2)),
+        "attend_prefill_wgmma" => (384, wgmma_prefill_shared_bytes(head_dim, on).unwrap(), 1),
         "recur_step" | "recur_chunked" | "wide_prefill" => (256, 0, 1),
         "wide_decode" => (128, 0, roomy(100, 2)),
         "group_norm" => (256, 0, 4),
@@ -86,6 +87,7 @@ fn assert_each_is_lean(units: impl IntoIterator<Item = (Unit, Program)>) {
         let [image, log] = [unit.file_name(), unit.log_name()].map(|name| cache::read(&folder, &name).unwrap());
         let log = String::from_utf8(log).unwrap();
         assert!(image.starts_with(b"\x7fELF") && !log.contains("warning"), "{unit}: {log}");
+        assert!(!log.contains("Performance Loss"), "ptxas has serialised the wgmma of {unit}: {log}");
         // Any function but a kernel would be one that is called.
         let [kernels, functions, lean] =
             ["entry function", "Function properties", " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill"]

@@ -83,7 +83,7 @@ fn a_faster_variant_that_is_wrong_gives_way_with_a_warning_and_the_answers_are_r
 
 #[test]
 fn so_do_an_algorithm_that_tuning_chose_and_the_wide_prefill_kernel() {
-    for (fault, variant) in [("matmul-2", Variant::Cublaslt(1)), ("attend_prefill_wide", Variant::WidePrefill)] {
+    for (fault, variant) in [("matmul-2", Variant::Cublaslt(1)), ("attend_prefill_large", Variant::LargePrefill)] {
         simulate(&format!("--fault wrong-result={fault}"), || {
             let (shape, cached) = SHAPES[0];
             let bench = Bench::new(&Gpu::open().unwrap(), &shape.model(), cached, &[(100, 1); 3], 100);

@@ -26,6 +26,9 @@ pub fn translate(name: &str, d: &mut Decoder) -> Option<Action> {
         _ => {
             d.ignore_memory_hints();
             d.one_of(&["launch_dependents", "L1", "L2"]);
+            if d.has("proxy") {
+                d.needs(&["async", "shared::cta"])?;
+            }
             if name == "prefetch" {
                 let space = d.space();
                 d.address(space, Access::Load)?;
@@ -33,6 +36,14 @@ pub fn translate(name: &str, d: &mut Decoder) -> Option<Action> {
             compute(|_, _| {})
         }
     }
+}
+
+/// Registers are not counted here.
+pub fn setmaxnreg(d: &mut Decoder) -> Option<Action> {
+    d.needs(&["sync", "aligned", "u32"])?;
+    d.one_of(&["inc", "dec"])?;
+    d.immediate().filter(|count| (24..=256).contains(count) && count % 8 == 0)?;
+    compute(|_, _| {})
 }
 
 /// Only the forms that wait for a whole warp or a whole block.

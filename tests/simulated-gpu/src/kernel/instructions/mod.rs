@@ -41,8 +41,9 @@ mod movement;
 mod real;
 mod rounding;
 mod tensor;
+mod wgmma;
 
-pub use self::rounding::Real;
+pub use self::{rounding::Real, wgmma::WgmmaReads};
 use super::{Action, decoder::Decoder};
 
 pub fn translate(name: &str, d: &mut Decoder) -> Option<Action> {
@@ -50,6 +51,7 @@ pub fn translate(name: &str, d: &mut Decoder) -> Option<Action> {
         "bra" | "ret" | "exit" | "trap" | "bar" | "barrier" | "membar" | "fence" | "prefetch" | "griddepcontrol" => {
             control::translate(name, d)
         }
+        "setmaxnreg" => control::setmaxnreg(d),
         "mov" => movement::mov(d),
         "cvta" => movement::cvta(d),
         "ld" | "ldu" => movement::ld(d),
@@ -65,6 +67,7 @@ pub fn translate(name: &str, d: &mut Decoder) -> Option<Action> {
         "redux" => collective::redux(d),
         "activemask" => collective::activemask(d),
         "mma" => tensor::mma(d),
+        "wgmma" => wgmma::translate(d),
         "ldmatrix" => tensor::ldmatrix(d),
         "movmatrix" => tensor::movmatrix(d),
         "and" | "or" | "xor" | "not" | "shl" | "shr" | "shf" | "lop3" | "prmt" | "bfe" | "bfi" | "bfind" | "brev"

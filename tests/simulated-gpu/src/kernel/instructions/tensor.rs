@@ -16,11 +16,11 @@ use crate::{
     simd::{Vector, array},
 };
 
-type Tile<T> = [[T; 8]; 8];
-type Widen = fn(&Registers, Register) -> Tile<f32>;
+pub type Tile<T> = [[T; 8]; 8];
+pub type Widen = fn(&Registers, Register) -> Tile<f32>;
 
 #[inline(always)]
-fn transposed<T: Copy>(tile: Tile<T>) -> Tile<T> {
+pub fn transposed<T: Copy>(tile: Tile<T>) -> Tile<T> {
     array(|row| array(|column| tile[column][row]))
 }
 
@@ -36,7 +36,7 @@ fn scatter<T: Copy>(tile: Tile<T>) -> Lanes<[T; 2]> {
     lanes(|lane| pairs[lane])
 }
 
-fn whole_warp(active: Mask) -> Result {
+pub fn whole_warp(active: Mask) -> Result {
     ensure!(active == ALL_LANES, LaunchFailed, "only lanes {active:#010x} take part, and it needs all");
     Ok(())
 }
@@ -90,11 +90,7 @@ pub fn mma(d: &mut Decoder) -> Option<Action> {
         whole_warp(active)?;
         spaces.counts.mma += 1;
         let registers = &mut warp.registers;
-        let mut sums = [Tile::default(); 2];
-        for (sum, c) in sums.iter_mut().zip(c.chunks(2)) {
-            let (even, odd) = (registers.read(c[0]), registers.read(c[1]));
-            *sum = gather(lanes(|lane| [even[lane], odd[lane]]));
-        }
+        let mut sums = read_sums(registers, &c);
         for (a, &b) in a.chunks(2).zip(&b) {
             for widen in widenings {
                 let b = transposed(widen(registers, b));
@@ -103,27 +99,41 @@ pub fn mma(d: &mut Decoder) -> Option<Action> {
                 }
             }
         }
-        for (result, sum) in result.chunks(2).zip(sums) {
-            let pairs = scatter(sum);
-            registers.write(result[0], ALL_LANES, lanes(|lane| pairs[lane][0]));
-            registers.write(result[1], ALL_LANES, lanes(|lane| pairs[lane][1]));
-        }
+        write_sums(registers, &result, sums);
         Ok(())
     })
 }
 
-fn widen_tile<const IS_BF16: bool>(registers: &Registers, register: Register) -> Tile<f32> {
+/// Of 16 x 8, from four registers.
+#[inline(always)]
+pub fn read_sums(registers: &Registers, from: &[Register]) -> [Tile<f32>; 2] {
+    array(|half| {
+        let (even, odd) = (registers.read(from[2 * half]), registers.read(from[2 * half + 1]));
+        gather(lanes(|lane| [even[lane], odd[lane]]))
+    })
+}
+
+#[inline(always)]
+pub fn write_sums(registers: &mut Registers, to: &[Register], sums: [Tile<f32>; 2]) {
+    for (to, sum) in to.chunks(2).zip(sums) {
+        let pairs = scatter(sum);
+        registers.write(to[0], ALL_LANES, lanes(|lane| pairs[lane][0]));
+        registers.write(to[1], ALL_LANES, lanes(|lane| pairs[lane][1]));
+    }
+}
+
+pub fn widen_tile<const IS_BF16: bool>(registers: &Registers, register: Register) -> Tile<f32> {
     let pairs = registers.read::<[u16; 2]>(register);
     let rows = pairs.as_flattened().as_chunks().0;
     array(|row| Vector::widen::<IS_BF16>(rows[row]).0)
 }
 
-fn widen_fp8<const FIRST: usize>(registers: &Registers, register: Register) -> Tile<f32> {
+pub fn widen_fp8<const FIRST: usize>(registers: &Registers, register: Register) -> Tile<f32> {
     gather(registers.read::<u32>(register).map(|word| [FIRST, FIRST + 1].map(|at| fp8::widen(word.to_le_bytes()[at]))))
 }
 
 #[inline(never)]
-fn multiply_add(a: &Tile<f32>, b: &Tile<f32>, sum: &mut Tile<f32>) {
+pub fn multiply_add(a: &Tile<f32>, b: &Tile<f32>, sum: &mut Tile<f32>) {
     for (a, sum) in a.iter().zip(sum) {
         let mut row = Vector(*sum);
         for (&a, &b) in a.iter().zip(b) {
