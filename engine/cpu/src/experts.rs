@@ -105,7 +105,7 @@ fn route(logits: &mut [f32], routing: &Routing<&[f32]>, row: usize, routes: &mut
     } else {
         u32::MAX
     };
-    let best = ranking((0..logits.len()).filter(|expert| open >> (expert / size) & 1 == 1), score);
+    let best = ranking((0..logits.len()).filter(|expert| chosen == groups || open >> (expert / size) & 1 == 1), score);
     routes.iter_mut().zip(best).for_each(|(route, expert)| *route = [expert as u32, row as u32, 0, 0]);
 
     let most = logits[routes[0][0] as usize];

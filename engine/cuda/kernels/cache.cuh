@@ -42,8 +42,6 @@ struct Cached {
         const u32 high_bytes = __byte_perm(words[index / 2], 0, index % 2 ? 0x3424 : 0x1404);
         return (high_bytes & 0x80008000) | (high_bytes >> 1 & 0x3f803f80);
     }
-
-    DEVICE uint4 widened() const { return {pair(0), pair(1), pair(2), pair(3)}; }
 };
 #else
 using Slot = u16;

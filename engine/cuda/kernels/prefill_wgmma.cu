@@ -7,6 +7,7 @@
 // Defined by the host: ACTIVATION, what cache.cuh needs, HEAD_DIM, GROUP and SHARED_BYTES.
 
 #include "dependent.cuh"
+#include "fragments.cuh"
 #include "softmax.cuh"
 #include "wgmma.cuh"
 
@@ -16,7 +17,7 @@ constexpr int KEY_STAGES = 2, VALUE_STAGES = 3;
 // The blocks of the cache that a warp fetches for each turn.
 constexpr int PAGES = KEYS / BLOCK_TOKENS / 4;
 // Each thread starts with 168.
-constexpr int FETCHING_REGISTERS = 72, ATTENDING_REGISTERS = 216;
+constexpr int FETCHING_REGISTERS = 56, ATTENDING_REGISTERS = 224;
 
 struct Shared {
     Swizzled<QUERIES, HEAD_DIM> queries;
@@ -27,11 +28,10 @@ static_assert(sizeof(Shared) == SHARED_BYTES, "the host sizes it as it is laid o
 // Unlike with `__syncthreads`, each warpgroup may come to it from its own code.
 DEVICE void end_phase() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
-// Visits the row and the place in it of each of the lane's vectors, among 16 rows.
-template <class Visit> DEVICE void each_vector(Visit visit) {
-#pragma unroll
-    for (u32 i = 0; i < VECTORS / 2; ++i) visit(i % 4 * 4 + threadIdx.x % WARP / 8, i / 4 * 8 + threadIdx.x % 8);
-}
+// A lane moves so many of the vectors of 16 rows. These give the row of each, and its place in the row.
+constexpr int LANE_VECTORS = 16 * VECTORS / WARP;
+DEVICE u32 row_of(u32 i) { return i % 4 * 4 + threadIdx.x % WARP / 8; }
+DEVICE u32 vector_of(u32 i) { return i / 4 * 8 + threadIdx.x % 8; }
 
 // A tile of queries, and the keys that they see.
 struct Span {
@@ -60,22 +60,14 @@ DEVICE void fetch(const Span& span, const int* table, LayerCache layer, int warp
     };
     // Slots past `last` may hold NaN, which a weight of zero would not hide, so they become zeros.
     const auto start = [&](Swizzled<KEYS, HEAD_DIM>& stage, const Slot* all, int turn) {
-        // In 8 bits they pass through registers, and all are asked for before any is waited for.
-        [[maybe_unused]] Cached held[PAGES][BLOCK_TOKENS / 4][VECTORS / 8] = {};
+        constexpr int BATCH = LANE_VECTORS / PARTS;
 #pragma unroll
-        for (int i = 0; i < PAGES * (1 + FP8) && turn < turns; ++i) {
-            const int own = i % PAGES, last_token = last - span.first_key(turn) - first_row(own);
+        for (int batch = 0; batch < PAGES * PARTS && turn < turns; ++batch) {
+            const int own = batch / PARTS, first = batch % PARTS * BATCH;
             const Slot* page = all + page_of(blocks[own], blockIdx.x, gridDim.x);
-            each_vector([&](u32 token, u32 vector) {
-                uint4& to = stage.at(first_row(own) + token, vector);
-                const Slot* from = page + token * HEAD_DIM + vector * VECTOR;
-#if FP8
-                Cached& part = held[own][token / 4][vector / 8];
-                if (i >= PAGES) to = part.widened(); else if (int(token) <= last_token) part.load(from);
-#else
-                start_copy(&to, from, int(token) <= last_token);
-#endif
-            });
+            start_widening<BATCH>([&](int i) { return &stage.at(first_row(own) + row_of(i), vector_of(first + i)); },
+                                  [&](int i) { return page + row_of(i) * HEAD_DIM + vector_of(first + i) * VECTOR; },
+                                  [&](int i) { return int(row_of(i)) <= last - span.first_key(turn) - first_row(own); });
         }
         commit_copies();
     };
@@ -98,10 +90,11 @@ DEVICE void attend(const Span& span, int warp, const u16* qkv, const float* sink
     const int warp_query = span.tile.first_query + 16 * warp, query = warp_query + lane / QUAD;
     const bool is_second = warp >= 4;
     wait_for_earlier_kernels();
-    each_vector([&](u32 row, u32 vector) {
-        const u16* head = qkv + span.place_of(min(warp_query + int(row), last_query), GROUP + 2);
-        start_copy(&shared.queries.at(16 * warp + row, vector), head + vector * VECTOR);
-    });
+#pragma unroll
+    for (int i = 0; i < LANE_VECTORS; ++i) {
+        const u16* head = qkv + span.place_of(min(warp_query + int(row_of(i)), last_query), GROUP + 2);
+        start_copy(&shared.queries.at(16 * warp + row_of(i), vector_of(i)), head + vector_of(i) * VECTOR);
+    }
     commit_copies();
 
     RunningSoftmax<HEAD_DIM / 8> softmax;
@@ -186,10 +179,12 @@ DEVICE void attend(const Span& span, int warp, const u16* qkv, const float* sink
         }
     }
     __syncwarp();
-    each_vector([&](u32 row, u32 vector) {
-        uint4* head = reinterpret_cast<uint4*>(attended + span.place_of(warp_query + row, GROUP));
-        if (warp_query + int(row) <= last_query) head[vector] = shared.queries.at(16 * warp + row, vector);
-    });
+#pragma unroll
+    for (int i = 0; i < LANE_VECTORS; ++i) {
+        const int own = warp_query + row_of(i);
+        uint4* head = reinterpret_cast<uint4*>(attended + span.place_of(own, GROUP));
+        if (own <= last_query) head[vector_of(i)] = shared.queries.at(16 * warp + row_of(i), vector_of(i));
+    }
 }
 
 // The grid is KV heads by tiles, so that the tiles with the most keys start first.

@@ -43,5 +43,5 @@ pub use tuning::variants::Operation;
 pub fn pack_step(step: &plimsoll_scheduler::Step, cache: &plimsoll_model::CacheSpec, bytes: &mut [u8]) -> usize {
     const MULTIPROCESSORS: usize = 132;
     let batcher = step::batch::Batcher::new(cache, plimsoll_model::Attend::NO_WINDOW, MULTIPROCESSORS);
-    batcher.pack(step, batcher.counts(step, false), bytes)
+    batcher.pack(step, batcher.counts(step, tuning::variants::Variant::Plain), bytes)
 }

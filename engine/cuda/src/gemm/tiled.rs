@@ -33,7 +33,7 @@ impl TiledKernels {
             Ok((tiling, function, tiling.is_w8a8.then(|| Quantizer::new(&module)).transpose()?))
         };
         let optional = |tiling: Tiling| match gemm(tiling) {
-            // NVRTC has its instruction only from CUDA 12.4.
+            // NVRTC has the FP8 `mma` only from CUDA 12.4.
             Err(Error::Other(error)) if tiling.is_w8a8 => {
                 tracing::warn!("going on without {tiling}: {error}");
                 None
@@ -55,9 +55,14 @@ impl TiledKernels {
         tilings.filter(move |tiling| (tiling.weights, tiling.is_grouped) == (weights, is_grouped))
     }
 
-    /// Those whose input is in 16 bits, with the fewest rows first.
+    /// Those that multiply inputs of 16 bits with `mma`, with the fewest rows first.
     pub(crate) fn tilings(&self, weights: WeightFormat, is_grouped: bool) -> impl Iterator<Item = Tiling> {
-        self.all(weights, is_grouped).filter(|tiling| !tiling.is_w8a8)
+        self.all(weights, is_grouped).filter(|tiling| !tiling.is_w8a8 && !tiling.is_wgmma)
+    }
+
+    /// One of those, and then any of its size that has `wgmma`.
+    pub(crate) fn with_wgmma(&self, tiling: Tiling) -> impl Iterator<Item = Tiling> {
+        self.all(tiling.weights, tiling.is_grouped).filter(move |it| it.rows == tiling.rows && !it.is_w8a8)
     }
 
     /// The one whose input is in FP8, if there is one and `arena` has room for that of `gemm`.

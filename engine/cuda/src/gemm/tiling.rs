@@ -84,17 +84,19 @@ impl Tiling {
             let own = TILES.into_iter().filter(move |(rows, _)| !is_grouped || GROUPED_TILES.contains(rows));
             let in_format = move |weights| {
                 let is_fp8 = matches!(weights, WeightFormat::Float(Float::Fp8 | Float::Fp8Block));
-                let w8a8 = (is_fp8 && !program.is_weight_only && capability >= ComputeCapability(89))
-                    .then_some((W8A8_TILE, true));
-                own.clone()
-                    .map(|tile| (tile, false))
-                    .chain(w8a8)
-                    .map(move |(tile, is_w8a8)| (weights, tile, is_grouped, is_w8a8))
+                let w8a8 = (is_fp8 && !program.is_weight_only && capability >= ComputeCapability(89)).then_some((
+                    W8A8_TILE,
+                    true,
+                    capability.has_wgmma(),
+                ));
+                let mma = own.clone().map(|tile| (tile, false, false));
+                let wgmma = own.clone().filter(move |&(rows, _)| capability.has_wgmma() && rows >= LEAST_WGMMA_ROWS);
+                let all = mma.chain(wgmma.map(|tile| (tile, false, true))).chain(w8a8);
+                all.map(move |(tile, is_w8a8, is_wgmma)| (weights, tile, is_grouped, is_w8a8, is_wgmma))
             };
             tiled_formats(program, quantize, is_grouped).into_iter().flat_map(in_format)
         });
-        let fitting = tiles.filter_map(move |(weights, (rows, warps), is_grouped, is_w8a8)| {
-            let is_wgmma = capability.has_wgmma() && rows >= LEAST_WGMMA_ROWS;
+        let fitting = tiles.filter_map(move |(weights, (rows, warps), is_grouped, is_w8a8, is_wgmma)| {
             // A stage of 4-bit weights is small, and with few rows there is little to do between two barriers.
             let depth = if weights.bits() == 4 && rows <= 16 || is_wgmma && is_w8a8 { 128 } else { 64 };
             let one_stage =

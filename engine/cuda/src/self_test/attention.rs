@@ -65,7 +65,7 @@ impl SelfTest<'_> {
         let mut step = step_within(&self.rig.limits, spans);
         step.drafted = if graph_rows.is_some() { step.tokens.len() - step.chunks.len() } else { 0 };
         let Some(rows) = graph_rows else {
-            return self.attend(variant, layer, &step, decoder.batcher.counts(&step, variant == Variant::LargePrefill));
+            return self.attend(variant, layer, &step, decoder.batcher.counts(&step, variant));
         };
         let counts = decoder.batcher.decoding(rows.min(max_step_tokens.0));
         self.attend(variant, layer, &step, counts)?;

@@ -25,7 +25,7 @@ impl SelfTest<'_> {
             let mut step = step_within(&self.rig.limits, &spans);
             let last = step.tokens.len() - 1;
             step.sample_requests = vec![SampleRequest { row: last, choice: TokenSource::Given(0), logprobs: None }];
-            let counts = self.decoder.batcher.counts(&step, false);
+            let counts = self.decoder.batcher.counts(&step, choices.get(Operation::Prefill, step.tokens.len()));
             self.rig.send(&step, counts)?;
             let [serial, overlapping] = [Variant::Plain, variant].map(|variant| {
                 let mut choices = choices.clone();

@@ -128,8 +128,8 @@ impl<'a> SelfTest<'a> {
         known: Option<&KnownGemm>,
         choices: &Choices,
     ) -> Result {
-        // Over two tiles of queries, after a prefix that ends within a block.
-        let prompt = (37, 3 + 140 / self.decoder.batcher.group);
+        // Over two tiles of queries, after a prefix that ends within a block. With `wgmma` a turn has up to 128 keys.
+        let prompt = (if variant == Variant::WgmmaPrefill { 133 } else { 37 }, 3 + 140 / self.decoder.batcher.group);
         let attention = |spans: &[Span], graph_rows| {
             self.distinct_attends().try_for_each(|layer| self.check_attention(variant, layer, spans, graph_rows))
         };

@@ -13,6 +13,7 @@ use crate::step::batch::LaunchCounts;
 use crate::step::launch::Launcher;
 use crate::step::records::{NONE, Scored};
 use crate::tuning::rig::step_within;
+use crate::tuning::variants::Variant;
 
 /// For sums in `f32`, and for the fast functions.
 pub(super) const SLACK: f64 = 2e-5;
@@ -21,7 +22,7 @@ impl SelfTest<'_> {
     /// Sends `step` with an idle row after its own, if there is room for one.
     pub(super) fn send_with_idle_row(&self, step: &Step) -> Result<Launcher<'_>> {
         let rows = self.rig.limits.max_step_tokens.0.min(step.tokens.len() + 1);
-        let counts = LaunchCounts { rows, ..self.decoder.batcher.counts(step, false) };
+        let counts = LaunchCounts { rows, ..self.decoder.batcher.counts(step, Variant::Plain) };
         self.rig.send(step, counts).map(|()| self.decoder.launcher(counts))
     }
 
@@ -116,8 +117,10 @@ impl SelfTest<'_> {
         };
 
         // The last sample request is idle, if there is room for it.
-        let counts =
-            LaunchCounts { sample_requests: rows.min(gathered.len() + 1), ..self.decoder.batcher.counts(&step, false) };
+        let counts = LaunchCounts {
+            sample_requests: rows.min(gathered.len() + 1),
+            ..self.decoder.batcher.counts(&step, Variant::Plain)
+        };
         self.rig.send(&step, counts)?;
         self.decoder.launcher(counts).gather_norm(normalize, &(0..counts.sample_requests))?;
         gathered.into_iter().enumerate().try_for_each(compare)?;

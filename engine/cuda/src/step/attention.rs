@@ -10,10 +10,10 @@ use crate::error::Result;
 use crate::step::batch::{tile_heads, tile_queries};
 use crate::step::launch::{Launcher, SMALL_BLOCK, VECTOR};
 use crate::step::splits::slices;
+use crate::tuning::variants::Variant;
 
 /// The queries and the threads of a thread block of `wide_prefill`.
 const WIDE_TILE: (usize, usize) = (32, 256);
-
 const WGMMA_PREFILL_THREADS: usize = 384;
 
 /// Those for heads of one size.
@@ -24,8 +24,7 @@ pub(crate) struct AttentionKernels {
     prefill: Function,
     /// With twice the queries in a tile.
     pub large_prefill: Option<Function>,
-    /// Whether that one is `attend_prefill_wgmma`.
-    pub is_wgmma: bool,
+    pub wgmma_prefill: Option<Function>,
     decode: Function,
     /// It does RoPE itself. Wide heads have none.
     pub fused_decode: Option<Function>,
@@ -50,7 +49,7 @@ impl AttentionKernels {
                 cache,
                 prefill,
                 large_prefill: None,
-                is_wgmma: false,
+                wgmma_prefill: None,
                 decode,
                 fused_decode: None,
             });
@@ -58,17 +57,14 @@ impl AttentionKernels {
         let prefill =
             |name, is_large| modules[1].function(name)?.with_shared(prefill_shared_bytes(heads.head_dim, is_large));
         let has_large = capability >= ComputeCapability(80) && head_parts(heads.head_dim) == 1;
-        let wgmma = wgmma_prefill_shared_bytes(heads.head_dim, capability);
-        let large_prefill = match wgmma {
-            Some(bytes) => Some(modules[2].function("attend_prefill_wgmma")?.with_shared(bytes)?),
-            None => has_large.then(|| prefill("attend_prefill_large", true)).transpose()?,
-        };
+        let wgmma = wgmma_prefill_shared_bytes(heads.head_dim, capability)
+            .map(|bytes| modules[2].function("attend_prefill_wgmma")?.with_shared(bytes));
         Ok(Self {
             heads,
             cache,
             prefill: prefill("attend_prefill", false)?,
-            large_prefill,
-            is_wgmma: wgmma.is_some(),
+            large_prefill: has_large.then(|| prefill("attend_prefill_large", true)).transpose()?,
+            wgmma_prefill: wgmma.transpose()?,
             decode: last.function("attend_decode")?,
             fused_decode: Some(last.function("attend_decode_rope")?),
         })
@@ -82,7 +78,7 @@ impl AttentionKernels {
 /// The dynamic shared memory in which a prefill kernel keeps its tile of values, and the large one its queries too.
 pub(crate) fn prefill_shared_bytes(head_dim: usize, is_large: bool) -> usize {
     const KEYS: usize = 64;
-    let queries = if is_large { tile_queries(true) * head_dim } else { 0 };
+    let queries = if is_large { tile_queries(Variant::LargePrefill) * head_dim } else { 0 };
     (KEYS * (head_dim / head_parts(head_dim) + VECTOR) + queries) * size_of::<u16>()
 }
 
@@ -90,7 +86,7 @@ pub(crate) fn prefill_shared_bytes(head_dim: usize, is_large: bool) -> usize {
 pub(crate) fn wgmma_prefill_shared_bytes(head_dim: usize, capability: ComputeCapability) -> Option<usize> {
     let keys = 128 / head_parts(head_dim);
     (capability.has_wgmma() && [64, 128, 256].contains(&head_dim))
-        .then_some((tile_queries(true) + 5 * keys) * head_dim * size_of::<u16>())
+        .then_some((tile_queries(Variant::WgmmaPrefill) + 5 * keys) * head_dim * size_of::<u16>())
 }
 
 impl Launcher<'_> {
@@ -138,7 +134,7 @@ impl Launcher<'_> {
 
         if counts.tiles > 0 && is_wide {
             let group = tile_heads(&self.program.cache).group();
-            let blocks = (tile_queries(counts.has_large_tiles) * heads.group()).div_ceil(group).div_ceil(WIDE_TILE.0);
+            let blocks = (tile_queries(counts.prefill) * heads.group()).div_ceil(group).div_ceil(WIDE_TILE.0);
             let grid = [counts.tiles * blocks, heads.kv_heads, 1];
             self.launch_on_cache(
                 &kernels.prefill,
@@ -148,10 +144,13 @@ impl Launcher<'_> {
                 &[&window, &qkv, &attended, &group, &blocks],
             )?;
         } else if counts.tiles > 0 {
-            let kernel = kernels.large_prefill.as_ref().filter(|_| counts.has_large_tiles).unwrap_or(&kernels.prefill);
-            let geometry = match counts.has_large_tiles && kernels.is_wgmma {
-                true => ([heads.kv_heads, counts.tiles, 1], WGMMA_PREFILL_THREADS),
-                false => ([counts.tiles * parts, heads.kv_heads, 1], SMALL_BLOCK),
+            let usual = ([counts.tiles * parts, heads.kv_heads, 1], SMALL_BLOCK);
+            let (kernel, geometry) = match (counts.prefill, &kernels.large_prefill, &kernels.wgmma_prefill) {
+                (Variant::WgmmaPrefill, _, Some(it)) => {
+                    (it, ([heads.kv_heads, counts.tiles, 1], WGMMA_PREFILL_THREADS))
+                }
+                (Variant::LargePrefill, Some(it), _) => (it, usual),
+                _ => (&kernels.prefill, usual),
             };
             self.launch_on_cache(kernel, geometry, tiles, attend, &[&window, &qkv, &attended, &sinks])?;
         }

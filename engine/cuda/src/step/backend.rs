@@ -13,7 +13,7 @@ use crate::start::rank::Rank;
 use crate::step::batch::{Batcher, LaunchCounts};
 use crate::step::decoder::Decoder;
 use crate::step::records::Scored;
-use crate::tuning::variants::{Choices, Operation, Variant};
+use crate::tuning::variants::{Choices, Operation};
 
 type Top = [Scored; MAX_TOP_LOGPROBS];
 
@@ -104,8 +104,7 @@ impl Runner {
     /// Queues `step`, from a graph if one fits, or else through the first `layers` layers.
     pub(crate) fn start(&mut self, step: &Step, layers: usize) -> Result {
         let (mailbox, Decoder { arena, batcher, .. }) = (&mut self.mailboxes[0], &self.decoder);
-        let counts =
-            batcher.counts(step, self.choices.get(Operation::Prefill, step.tokens.len()) == Variant::LargePrefill);
+        let counts = batcher.counts(step, self.choices.get(Operation::Prefill, step.tokens.len()));
         if let Some((sequences, graph)) = self.graphs.iter().find(|(most, _)| counts.tiles == 0 && counts.rows <= *most)
         {
             mailbox.send(step, batcher.decoding(*sequences), batcher, arena)?;

@@ -9,6 +9,7 @@ use plimsoll_scheduler::{Chunk, Mask, SampleRequest, Step, TokenSource};
 
 use crate::step::records::{self, Addition, Decode, NONE, Recurrence, Row, Tile};
 use crate::step::splits::Splitter;
+use crate::tuning::variants::Variant;
 
 /// Rounds `rows` up, to at most `most`, so that a few graphs and matrix shapes serve every step.
 /// Padding is nearly free while a GEMM is bound by reading its weights. Past that, it adds at most an eighth.
@@ -33,8 +34,8 @@ pub(crate) struct LaunchCounts {
     pub rows: usize,
     pub sample_requests: usize,
     pub tiles: usize,
-    /// Whether the tiles are for the large prefill kernel.
-    pub has_large_tiles: bool,
+    /// The kernel that the tiles are for.
+    pub prefill: Variant,
     /// The splits of all the sequences that decode, and some that are idle.
     pub decodes: usize,
     /// The sequences, if the model keeps a state.
@@ -67,8 +68,8 @@ impl LaunchCounts {
 }
 
 /// The queries that a thread block of prefill attention takes.
-pub(crate) fn tile_queries(is_large: bool) -> usize {
-    if is_large { 128 } else { 64 }
+pub(crate) fn tile_queries(prefill: Variant) -> usize {
+    if matches!(prefill, Variant::LargePrefill | Variant::WgmmaPrefill) { 128 } else { 64 }
 }
 
 /// The heads whose queries the tiles count. The kernel for wide heads can take another's.
@@ -93,17 +94,10 @@ impl Batcher {
         Self { group: tile_heads(cache).group(), window, splitter, has_state: cache.state.is_some() }
     }
 
-    pub(crate) fn counts(&self, step: &Step, is_large: bool) -> LaunchCounts {
-        let (tiles, decodes) = (tiles(step, self.group, is_large).count(), self.splitter.slots(decodes(step).count()));
+    pub(crate) fn counts(&self, step: &Step, prefill: Variant) -> LaunchCounts {
+        let (tiles, decodes) = (tiles(step, self.group, prefill).count(), self.splitter.slots(decodes(step).count()));
         let (rows, recurrences) = (step.tokens.len(), if self.has_state { step.chunks.len() } else { 0 });
-        LaunchCounts {
-            rows,
-            sample_requests: step.sample_requests.len(),
-            tiles,
-            has_large_tiles: is_large,
-            decodes,
-            recurrences,
-        }
+        LaunchCounts { rows, sample_requests: step.sample_requests.len(), tiles, prefill, decodes, recurrences }
     }
 
     /// The work of a graph, which can run any step of up to `sequences` single rows.
@@ -112,7 +106,7 @@ impl Batcher {
             rows: sequences,
             sample_requests: sequences,
             tiles: 0,
-            has_large_tiles: false,
+            prefill: Variant::Plain,
             decodes: self.splitter.slots(sequences),
             recurrences: if self.has_state { sequences } else { 0 },
         }
@@ -130,7 +124,7 @@ impl Batcher {
             counts.sample_requests,
             step.sample_requests.iter().map(sample_request).chain(repeat(idle_sample_request)),
         );
-        put(&mut rest, counts.tiles, tiles(step, self.group, counts.has_large_tiles));
+        put(&mut rest, counts.tiles, tiles(step, self.group, counts.prefill));
         let splits = self.splitter.split(decodes(step), self.window, counts.decodes);
         put(&mut rest, counts.decodes, splits.chain(repeat(Decode { row: NONE, ..Decode::default() })));
         put(&mut rest, counts.recurrences, step.chunks.iter().map(recurrence).chain(repeat(Recurrence::default())));
@@ -211,9 +205,9 @@ fn decodes(step: &Step) -> impl Iterator<Item = Decode> + Clone {
 }
 
 /// A chunk's last tile has the most keys, so it starts first.
-fn tiles(step: &Step, group: usize, is_large: bool) -> impl Iterator<Item = Tile> {
+fn tiles(step: &Step, group: usize, prefill: Variant) -> impl Iterator<Item = Tile> {
     step.chunks.iter().filter(|chunk| !is_decode(step, chunk)).flat_map(move |chunk| {
-        let (queries, at_once) = (chunk.rows.len() * group, tile_queries(is_large));
+        let (queries, at_once) = (chunk.rows.len() * group, tile_queries(prefill));
         (0..queries).step_by(at_once).rev().map(move |first| Tile {
             first_row: chunk.rows.start as i32,
             first_position: chunk.position as i32,

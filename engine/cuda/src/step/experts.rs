@@ -53,17 +53,11 @@ impl Decoder {
     /// First, the smallest tile that holds an expert's rows if it gets twice its share.
     pub(crate) fn expert_candidates(&self, experts: &Experts, rows: usize) -> Vec<Variant> {
         let (likely, tilings) = (rows.min(2 * rows * experts.top_k / experts.count), self.expert_tilings(experts));
-        let variant = |(index, tiling)| (if index == 0 { Variant::Plain } else { Variant::Tiled(tiling, 1) }, tiling);
-        let all: Vec<(Variant, Tiling)> = tilings.enumerate().map(variant).collect();
-        let covering = all.iter().position(|(_, tiling)| tiling.rows >= likely).unwrap_or(all.len() - 1);
+        let sizes: Vec<Tiling> = tilings.collect();
+        let covering = sizes.iter().position(|tiling| tiling.rows >= likely).unwrap_or(sizes.len() - 1);
+        let exact = sizes[..=covering].iter().rev().take(2).flat_map(|&it| self.kernels.tiled.with_wgmma(it));
         let w8a8 = self.expert_w8a8(experts, rows).filter(|tiling| 2 * likely > tiling.rows);
-        all[..=covering]
-            .iter()
-            .rev()
-            .take(2)
-            .map(|(variant, _)| *variant)
-            .chain(w8a8.map(|it| Variant::Tiled(it, 1)))
-            .collect()
+        exact.chain(w8a8).map(|it| if it == sizes[0] { Variant::Plain } else { Variant::Tiled(it, 1) }).collect()
     }
 
     /// That of its first GEMM, if both can have the inputs of so many `rows` in FP8.
@@ -113,7 +107,7 @@ impl Decoder {
     /// The first of its two GEMMs or the second, in tiles like those of the `first`.
     pub(crate) fn project_experts(&self, launch: &Launcher, experts: &Experts, which: usize, first: Tiling) -> Result {
         let (arena, is_first, projection) = (&self.arena, which == 0, experts.gemms()[which]);
-        let is_alike = |it: &Tiling| (it.rows, it.is_w8a8) == (first.rows, first.is_w8a8);
+        let is_alike = |it: &Tiling| (it.rows, it.is_w8a8, it.is_wgmma) == (first.rows, first.is_w8a8, first.is_wgmma);
         let tiling = self.kernels.tiled.all(self.weight_format(projection), true).find(is_alike).expect("both have it");
         let gemm = self.gemm(projection, most_tiles(experts, launch.counts.rows, tiling) * tiling.rows);
         // Only a few rows leave the card unfilled, and then each has a tile to itself.

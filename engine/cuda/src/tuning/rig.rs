@@ -143,7 +143,7 @@ impl<'a> Rig<'a> {
             step.sample_requests = sampled.map(|row| SampleRequest { row, choice, logprobs: None }).collect();
         }
         // Where the limits allow fewer sequences, the rest of the rows are idle.
-        let counts = LaunchCounts { rows, ..self.decoder.batcher.counts(&step, variant == Variant::LargePrefill) };
+        let counts = LaunchCounts { rows, ..self.decoder.batcher.counts(&step, variant) };
         // A GEMM reads no records.
         if !matches!(operation, Operation::Gemm(_)) {
             self.send(&step, counts)?;

@@ -105,8 +105,10 @@ pub(crate) enum Variant {
     Cublaslt(usize),
     /// Our own GEMM, with its inputs in this many splits.
     Tiled(Tiling, usize),
-    /// Prefill with 128 queries a thread block.
+    /// Prefill with 32 queries a warp.
     LargePrefill,
+    /// Prefill on Hopper's `wgmma`.
+    WgmmaPrefill,
     /// Decode attention that does RoPE itself.
     FusedRope,
     /// Programmatic dependent launch.
@@ -157,14 +159,17 @@ impl Decoder {
         let attention = AttentionKernels::of(&self.kernels.attention, heads);
         match operation {
             Operation::Gemm(projection) => self.gemm_candidates(projection, rows),
-            Operation::Prefill if attention.large_prefill.is_some() => {
-                let fills_card = rows * heads.heads >= gpu.multiprocessors() * tile_queries(true);
-                match attention.is_wgmma
-                    || fills_card && gpu.card().capability.shared_memory() >= SHARED_FOR_LARGE_PREFILL
-                {
-                    true => vec![Variant::LargePrefill, Variant::Plain],
-                    false => vec![Variant::Plain, Variant::LargePrefill],
-                }
+            Operation::Prefill => {
+                let fills_card = rows * heads.heads >= gpu.multiprocessors() * tile_queries(Variant::LargePrefill);
+                let large = attention.large_prefill.as_ref().map(|_| Variant::LargePrefill);
+                let mma = match fills_card && gpu.card().capability.shared_memory() >= SHARED_FOR_LARGE_PREFILL {
+                    true => [large, Some(Variant::Plain)],
+                    false => [Some(Variant::Plain), large],
+                };
+                mma.into_iter()
+                    .chain([attention.wgmma_prefill.as_ref().map(|_| Variant::WgmmaPrefill)])
+                    .flatten()
+                    .collect()
             }
             Operation::Experts(variant) => self.expert_candidates(self.experts_of(variant), rows),
             Operation::Decode if attention.fused_decode.is_some() => vec![Variant::FusedRope, Variant::Plain],
@@ -215,7 +220,8 @@ impl Decoder {
         );
         let covering = tilings.iter().position(|tiling| tiling.rows >= rows).unwrap_or(tilings.len() - 1);
         let mut candidates = Vec::new();
-        for &tiling in tilings[..=covering].iter().rev().take(if rows <= SMALL_STEP_ROWS { 3 } else { 1 }) {
+        let sizes = tilings[..=covering].iter().rev().take(if rows <= SMALL_STEP_ROWS { 3 } else { 1 });
+        for tiling in sizes.flat_map(|&tiling| self.kernels.tiled.with_wgmma(tiling)) {
             for splits in tiling.splits(gemm, self.kernels.gpu.multiprocessors()) {
                 let variant = Variant::Tiled(tiling, TiledKernels::fitting_splits(&self.arena, gemm, tiling, splits));
                 if !candidates.contains(&variant) {
@@ -258,9 +264,7 @@ impl Decoder {
             (_, Operation::Norm) => "rms_norm".into(),
             (_, Operation::Rope) => "rotate_and_cache".into(),
             (Variant::Plain, Operation::Prefill) => "attend_prefill".into(),
-            (_, Operation::Prefill) if self.kernels.attention.iter().any(|it| it.is_wgmma) => {
-                "attend_prefill_wgmma".into()
-            }
+            (Variant::WgmmaPrefill, _) => "attend_prefill_wgmma".into(),
             (_, Operation::Prefill) => "attend_prefill_large".into(),
             (Variant::Plain, Operation::Decode) => "attend_decode".into(),
             (_, Operation::Decode) => "attend_decode_rope".into(),

@@ -26,6 +26,29 @@ fn mma_and_ldmatrix_agree_with_a_plain_product() {
 }
 
 #[test]
+fn wgmma_agrees_with_a_plain_product_and_its_operands_must_stay_until_the_wait() {
+    explained("--arch sm_90", &["was written while a wgmma read it"], || {
+        let gpu = Gpu::open();
+        let a: Vec<_> = (0..1024).map(|n| (n * 37 % 101 - 50) as f32).collect();
+        let b: Vec<_> = (0..128).map(|n| (n * 53 % 89 - 44) as f32).collect();
+        let element = |n: usize| 1.0 + (0..16).map(|k| a[n / 8 * 16 + k] * b[k * 8 + n % 8]).sum::<f32>();
+        let expected: Vec<_> = (0..512).map(element).collect();
+
+        let bits = |&x: &f32| f16::from_f32(x).to_bits();
+        let [a, b] = [&a, &b].map(|matrix| gpu.upload(&matrix.iter().map(bits).collect::<Vec<_>>()));
+        let product =
+            load(&compile(include_str!("kernels/wgmma.cu"), &["-arch=sm_90a", "-lineinfo"]), "product").unwrap();
+        for variant in [0, 1] {
+            let c = gpu.allocate(2048);
+            ok(gpu.launch(product, [1, 128, 0], &[a, b, c, variant]));
+            assert_eq!(gpu.download::<f32>(c, 512), expected, "variant {variant}");
+        }
+        ok(gpu.launch(product, [1, 128, 0], &[a, b, gpu.allocate(2048), 2]));
+        assert_eq!(gpu.synchronise(), CUDA_ERROR_LAUNCH_FAILED);
+    });
+}
+
+#[test]
 fn fp8_is_rounded_to_even_saturates_and_is_multiplied() {
     simulated("--arch sm_89", |gpu| {
         let roundings =

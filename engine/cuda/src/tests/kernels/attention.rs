@@ -2,7 +2,7 @@ use plimsoll_model::{Dtype, Model};
 
 use super::{Bench, for_every_model};
 use crate::Gpu;
-use crate::tests::{deepseek, gemma4, gpt_oss, on_one_gpu};
+use crate::tests::{RAGGED, deepseek, gemma, gemma4, gpt_oss, on_one_gpu};
 use crate::tuning::rig::Span;
 use crate::tuning::variants::Operation;
 
@@ -21,6 +21,15 @@ fn check(gpu: &Gpu, model: &Model, cached: Dtype, spans: &[Span], graph_rows: Op
 fn prefill_attends_over_cached_prefixes_beside_rows_that_decode() {
     let spans = [(0, 37), (33, 1), (48, 83), (0, 2), (63, 2), (0, 1), (201, 16), (130, 1)];
     for_every_model(|gpu, model, cached| check(gpu, model, cached, &spans, None));
+}
+
+#[test]
+fn prefill_attends_over_more_keys_than_its_pipeline_has_stages_for() {
+    on_one_gpu(|gpu| {
+        for (model, cached) in [(RAGGED.model(), Dtype::Fp8), (gemma(256), Dtype::Bf16)] {
+            check(gpu, &model, cached, &[(630, 5)], None);
+        }
+    });
 }
 
 #[test]

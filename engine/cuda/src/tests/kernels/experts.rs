@@ -13,7 +13,8 @@ use crate::tuning::variants::Variant;
 fn check(gpu: &Gpu, model: &Model, quantize: Option<Quantization>) {
     let bench = bench(gpu, model, quantize, 132);
     let experts = bench.decoder.experts_of(0);
-    for tiling in bench.decoder.expert_tilings(experts).chain(bench.decoder.expert_w8a8(experts, 132)) {
+    let exact = bench.decoder.expert_tilings(experts).flat_map(|it| bench.decoder.kernels.tiled.with_wgmma(it));
+    for tiling in exact.chain(bench.decoder.expert_w8a8(experts, 132)) {
         for rows in [1, tiling.rows + 3] {
             bench.test(|test| {
                 test.check_experts(experts, Variant::Tiled(tiling, 1), rows).inspect_err(|_| eprintln!("{tiling}"))

@@ -7,6 +7,7 @@ use super::{Bench, for_every_model};
 use crate::self_test::values::{from_fp8, to_fp8};
 use crate::tests::{SHAPES, on_every_gpu};
 use crate::tuning::rig::step_within;
+use crate::tuning::variants::Variant;
 
 #[test]
 fn embedding_takes_carried_tokens_and_turns_far_positions_accurately() {
@@ -47,7 +48,7 @@ fn an_8_bit_cache_takes_the_nearest_value_or_the_even_one_and_saturates() {
 
         let cached: Vec<u8> = Bench::new(gpu, &shape.model(), Fp8, &[(0, 16)], 16).test(|test| {
             let (rig, step) = (test.rig, step_within(&test.rig.limits, &[(0, 16)]));
-            let counts = rig.decoder.batcher.counts(&step, false);
+            let counts = rig.decoder.batcher.counts(&step, Variant::Plain);
             test.write_rows(Qkv, 0, 0, &rows)?;
             rig.send(&step, counts)?;
             rig.decoder.launcher(counts).rotate_and_cache(rig.decoder.program().attends().next().unwrap())?;

@@ -82,9 +82,13 @@ fn a_faster_variant_that_is_wrong_gives_way_with_a_warning_and_the_answers_are_r
 }
 
 #[test]
-fn so_do_an_algorithm_that_tuning_chose_and_the_wide_prefill_kernel() {
-    for (fault, variant) in [("matmul-2", Variant::Cublaslt(1)), ("attend_prefill_large", Variant::LargePrefill)] {
-        simulate(&format!("--fault wrong-result={fault}"), || {
+fn so_do_an_algorithm_that_tuning_chose_and_the_faster_prefill_kernels() {
+    for (fault, variant) in [
+        ("matmul-2", Variant::Cublaslt(1)),
+        ("attend_prefill_large", Variant::LargePrefill),
+        ("attend_prefill_wgmma", Variant::WgmmaPrefill),
+    ] {
+        simulate(&format!("--arch sm_90 --fault wrong-result={fault}"), || {
             let (shape, cached) = SHAPES[0];
             let bench = Bench::new(&Gpu::open().unwrap(), &shape.model(), cached, &[(100, 1); 3], 100);
             let mut choices =
