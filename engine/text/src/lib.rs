@@ -6,6 +6,7 @@
 
 mod chat;
 mod detokenizer;
+mod floats;
 mod generation_defaults;
 mod jinja;
 mod template;

@@ -48,9 +48,9 @@ pub(crate) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
         None => value.serialize(&mut Serializer::with_formatter(&mut bytes, separators)),
     };
     written.map_err(failed)?;
-    let json = String::from_utf8_lossy(&bytes);
+    let json = crate::floats::respell(&String::from_utf8_lossy(&bytes));
     if ensure_ascii != Some(true) {
-        return Ok(json.into());
+        return Ok(json);
     }
     let escape = |unit: u16| {
         u8::try_from(unit).ok().filter(u8::is_ascii).map_or(format!("\\u{unit:04x}"), |byte| char::from(byte).into())
