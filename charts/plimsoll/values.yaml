@@ -56,6 +56,8 @@ gateway:
   url: ""
   # The namespace that /v1 serves. Default: watchNamespace, or else default.
   defaultNamespace: ""
+  # The origins whose web pages may call it, such as https://app.example, or "*" for any.
+  corsOrigins: []
   # How long a request may wait for its model to have a replica.
   holdSeconds: 600
   # How many may wait for one model, and how large their bodies may be together.

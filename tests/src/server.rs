@@ -23,6 +23,10 @@ use crate::{PATIENCE, eventually};
 pub const COMPLETIONS: &str = "/v1/completions";
 /// The route for chat.
 pub const CHAT: &str = "/v1/chat/completions";
+/// The route of OpenAI's Responses API.
+pub const RESPONSES: &str = "/v1/responses";
+/// The route of Anthropic's Messages API.
+pub const MESSAGES: &str = "/v1/messages";
 
 /// A process with its log. Dropping it kills it.
 pub struct Process {
@@ -290,6 +294,18 @@ impl Server {
         std::iter::from_fn(move || Some(data.next().expect("the stream broke off")).filter(|data| data != "[DONE]"))
             .fuse()
             .map(|data| data.parse().unwrap())
+    }
+
+    /// The events of a stream that names each by the `type` of its data, as they come.
+    pub fn named_events(response: Response) -> impl Iterator<Item = Value> {
+        assert_eq!(response.headers()["content-type"], "text/event-stream", "{}", response.status());
+        let mut lines = BufReader::new(response).lines().map(Result::unwrap).filter(|line| line.len() > 1);
+        std::iter::from_fn(move || {
+            let name = lines.next()?;
+            let data: Value = lines.next().unwrap().strip_prefix("data: ").unwrap().parse().unwrap();
+            assert_eq!(name.strip_prefix("event: "), data["type"].as_str());
+            Some(data)
+        })
     }
 }
 

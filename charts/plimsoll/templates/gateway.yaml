@@ -40,6 +40,9 @@ spec:
             - --watch-namespace={{ . }}
             {{- end }}
             - --default-namespace={{ coalesce $gateway.defaultNamespace .Values.watchNamespace "default" }}
+            {{- range $gateway.corsOrigins }}
+            - {{ printf "--cors-origin=%s" . | quote }}
+            {{- end }}
             - --hold-seconds={{ int $gateway.holdSeconds }}
             - --max-held={{ int $gateway.maxHeld }}
             - --max-held-bytes={{ $gateway.maxHeldBytes }}

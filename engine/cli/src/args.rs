@@ -132,6 +132,9 @@ pub struct Serving {
     /// A folder with a file for each key that clients may send, named for it. Changes take effect as it serves
     #[arg(long, value_name = "DIR", conflicts_with = "api_key")]
     pub api_keys_dir: Option<PathBuf>,
+    /// An origin whose web pages may call the API, or * for any; repeat it for more
+    #[arg(long = "cors-origin", value_name = "ORIGIN", env = "PLIMSOLL_CORS_ORIGINS", value_delimiter = ',')]
+    pub cors_origins: Vec<plimsoll_sidecar::Origin>,
     /// The model's name in the API; repeat it for more [default: MODEL]
     #[arg(long = "served-name", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub served_names: Vec<String>,

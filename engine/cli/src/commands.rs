@@ -137,6 +137,7 @@ fn sidecar(sizing: Sizing, serving: Serving, workers: Workers) -> Result<(), Fai
         port,
         admin_port,
         api_keys: serving.api_keys_dir.map(KeySource::Folder).or(serving.api_key.map(KeySource::One)),
+        cors_origins: serving.cors_origins,
         workers,
         recovery: recovery.into(),
         on_download,

@@ -1,9 +1,10 @@
-//! Checks a constraint before it is accepted.
+//! Checks a constraint before it is accepted, and finished output against its schema.
 
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
 use plimsoll_protocol::Constraint;
+use serde::{Deserialize, Serialize};
 
 use crate::messages::Setup;
 use crate::process::Process;
@@ -17,10 +18,24 @@ static DEATHS: LazyLock<Deaths> = LazyLock::new(Deaths::default);
 static CHECKER: LazyLock<Mutex<Process>> =
     LazyLock::new(|| Mutex::new(Process::new(Setup::for_checks(), COMPILE_WITHIN, DEATHS.clone())));
 
+/// How much of a constraint its masks enforce.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Coverage {
+    /// All of it.
+    Exact,
+    /// They also allow some JSON that a schema does not, so finished output must pass [`validate`].
+    Approximate,
+}
+
 /// Refuses a constraint that is invalid or too costly. It blocks, and this program must be `plimsoll`.
-pub fn check(constraint: &Constraint) -> Result<(), Rejection> {
+pub fn check(constraint: &Constraint) -> Result<Coverage, Rejection> {
     constraint.check().map_err(|refusal| Rejection::Invalid(refusal.to_string()))?;
     CHECKER.lock().unwrap_or_else(PoisonError::into_inner).check(constraint)
+}
+
+/// Says how `json` fails to match `schema`, if it does. It runs where [`check`] does, within the same limits.
+pub fn validate(schema: &str, json: &str) -> Result<Option<String>, Rejection> {
+    CHECKER.lock().unwrap_or_else(PoisonError::into_inner).validate(schema, json)
 }
 
 /// The cause of each death of [`check`]'s process since the last call. It does not wait for a check.

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! sidecar: check ──────────────────────► `plimsoll guide`, over single bytes: does it compile?
+//! sidecar: validate ───────────────────► the same: does finished output match what no grammar could enforce?
 //! worker:  Scheduler ─► Guide's thread ─► `plimsoll guide`, over the model's tokens: a mask for each step
 //! ```
 //!
@@ -16,15 +17,15 @@ mod check;
 mod child;
 mod guide;
 mod messages;
+mod phase;
 mod process;
-mod reasoning;
 mod vocabulary;
 
-pub use check::{check, take_check_deaths};
+pub use check::{Coverage, check, take_check_deaths, validate};
 pub use child::serve;
 pub use guide::ProcessGuide;
+pub use phase::{Part, Phase};
 pub use process::{Cause, Deaths};
-pub use reasoning::{Part, Phase};
 
 /// Why a constraint cannot be followed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

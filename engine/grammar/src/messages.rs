@@ -7,6 +7,7 @@ use plimsoll_protocol::{Constraint, RequestId, TokenId, frame};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::Coverage;
 use crate::vocabulary::Vocabulary;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,6 +39,10 @@ impl Setup {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {
     Check(Constraint),
+    Validate {
+        schema: String,
+        json: String,
+    },
     /// With the output so far.
     Open(RequestId, Constraint, Vec<TokenId>),
     /// With the output that is new, if any is.
@@ -48,7 +53,9 @@ pub(crate) enum Command {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
-    Passed,
+    Passed(Coverage),
+    /// How the JSON fails to match, if it does.
+    Validated(Option<String>),
     Masked(Masked),
     /// The matcher is being rebuilt from a long output, which goes in slices so that other requests get their turns.
     Unfinished {

@@ -9,7 +9,7 @@
 //! An idle connection is only a socket: it has no buffers and no permit, so it keeps no request from being answered.
 //! Past a limit, the one that has been idle longest is closed. One that has a request never is.
 //!
-//! `api` has what the sidecar and the gateway must say alike: where a key is, the shapes of errors, and model cards.
+//! `api` has what the sidecar and the gateway must say alike: where a key is, errors and their events, model cards and CORS.
 
 mod api;
 mod exchange;
@@ -28,7 +28,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-pub use crate::api::{Dialect, ErrorBody, ErrorClass, KEY_HEADERS, model_card, model_list, presented_keys};
+pub use crate::api::{
+    Dialect, ErrorBody, ErrorClass, Event, KEY_HEADERS, Origin, model_card, model_list, presented_keys, with_cors,
+};
 use crate::exchange::exchange;
 use crate::idle::{Head, IdleConnections};
 pub use crate::listener::listen;

@@ -14,6 +14,8 @@ pub(crate) enum ApiError {
     TooLong(String),
     #[error("{0}")]
     ConstraintFailed(String),
+    #[error("{0}")]
+    SchemaMismatch(String),
     #[error("this API needs a key: send it as `Authorization: Bearer KEY`, or as `x-api-key`")]
     Unauthorized,
     #[error("the model {asked:?} is not served here: use {}", served.join(" or "))]
@@ -51,12 +53,27 @@ impl ApiError {
         Self::Invalid { parameter: None, message: message.to_string() }
     }
 
+    /// For a kind of tool, content or the like that other servers have.
+    pub(crate) fn unsupported(parameter: &str, what: &str, kind: &str, remedy: &str) -> Self {
+        let kind = &kind[..kind.floor_char_boundary(64)];
+        Self::invalid(parameter, format!("{what} of type {kind:?} is not supported: {remedy}"))
+    }
+
+    /// The same error, as one about the item `index` of the list `parameter`.
+    pub(crate) fn within(self, parameter: &str, index: usize) -> Self {
+        match self {
+            Self::Invalid { message, .. } => Self::invalid(parameter, format!("{parameter}[{index}]: {message}")),
+            other => other,
+        }
+    }
+
     /// The status, and a name for programs and metrics.
     pub(crate) fn class(&self) -> ErrorClass {
         match self {
             Self::Invalid { .. } => ErrorClass::INVALID,
             Self::TooLong(_) => ErrorClass::new(StatusCode::BAD_REQUEST, "context_length_exceeded"),
             Self::ConstraintFailed(_) => ErrorClass::new(StatusCode::BAD_REQUEST, "constraint_failed"),
+            Self::SchemaMismatch(_) => ErrorClass::SCHEMA_MISMATCH,
             Self::Unauthorized => ErrorClass::new(StatusCode::UNAUTHORIZED, "authentication_error"),
             Self::UnknownModel { .. } => ErrorClass::UNKNOWN_MODEL,
             Self::UnknownRoute(_) => ErrorClass::UNKNOWN_ROUTE,

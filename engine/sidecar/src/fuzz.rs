@@ -10,7 +10,7 @@ use plimsoll_protocol::{ToSidecar, ToWorker, frame};
 use plimsoll_text::{ChatOptions, ChatTemplate, GenerationDefaults, Message, SpecialTokens, Tokenizer};
 
 use crate::dialect::common::{Fields, Parser};
-use crate::dialect::{openai, sglang, tgi, tokenize};
+use crate::dialect::{anthropic, openai, sglang, tgi, tokenize};
 use crate::text::markup::{ChatFormat, Splitter};
 use crate::text::{StopStrings, TextModel};
 
@@ -46,6 +46,7 @@ pub fn request(input: &[u8]) {
             special_tokens: SpecialTokens::new(&tokenizer, &template).expect("there are none"),
             format: ChatFormat::of(&template),
             reasoning_tokens: None,
+            call_tokens: None,
             tokenizer,
             template,
             defaults: GenerationDefaults::default(),
@@ -54,15 +55,17 @@ pub fn request(input: &[u8]) {
         }
     });
     let Ok(fields) = Fields::of_body(input) else { return };
-    let parsers: [Parser; 4] = [
+    let parsers: [Parser; 6] = [
         openai::completions::parse,
         openai::chat::parse,
+        openai::responses::parse,
+        anthropic::parse,
         |fields, _| sglang::parse(fields),
         |fields, _| tgi::parse(fields, tgi::Mode::Root),
     ];
     let size = Tokens(64);
     let limits = Limits::paged(size, 1, size, size);
-    let converted = [tokenize::tokenize, tokenize::detokenize]
+    let converted = [tokenize::tokenize, tokenize::detokenize, anthropic::count_tokens]
         .map(|convert| convert(&fields, &MODEL, &limits, Bytes::mib(1)).err());
     for error in parsers.map(|parse| parse(&fields, &MODEL).err()).into_iter().chain(converted).flatten() {
         assert!(error.class().status.is_client_error(), "{error}");

@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! http                  the ports, the routes, admission, and sending a response
-//! dialect               OpenAI, SGLang and TGI: a body into a Request, and deltas into JSON
+//! dialect               OpenAI, Anthropic, SGLang and TGI: a body into a Request, and deltas into JSON
 //! answer  supervisor    validates a Request and runs its choices │ fetches the model and restarts workers
 //! replica               its state, probes and metrics, and what requests are served with
 //! link                  the channel to the worker, which keeps requests across a restart
@@ -45,6 +45,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use plimsoll_http::Origin;
 use plimsoll_protocol::Failure;
 use tokio::signal::unix::{SignalKind, signal};
 

@@ -12,8 +12,8 @@ pub(crate) enum Error {
     #[error("{0}")]
     Invalid(String),
     #[error(
-        "there is no route {0}: the gateway serves [/NAMESPACE]/v1/completions, /v1/chat/completions and /v1/models, \
-         and a model's other routes are under /NAMESPACE/NAME"
+        "there is no route {0}: the gateway serves [/NAMESPACE]/v1/completions, /v1/chat/completions, /v1/responses, \
+         /v1/messages and /v1/models, and a model's other routes are under /NAMESPACE/NAME"
     )]
     UnknownRoute(String),
     #[error("this route takes only {0}")]

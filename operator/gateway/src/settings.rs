@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 
+use plimsoll_http::Origin;
 use plimsoll_plan::Bytes;
 
 /// How requests are routed, and how much of them is kept.
@@ -31,4 +32,7 @@ pub struct Settings {
     /// How long new connections are still taken after SIGTERM, while the news reaches every node's proxy
     #[arg(long, value_name = "SECONDS", default_value_t = 5)]
     pub linger_seconds: u32,
+    /// An origin whose web pages may call the gateway, or * for any; repeat it for more
+    #[arg(long = "cors-origin", value_name = "ORIGIN")]
+    pub cors_origins: Vec<Origin>,
 }

@@ -1,12 +1,15 @@
 //! The HTTP API in each of its dialects, from outside. `tests/clients` has the real clients' view.
 #![allow(clippy::unwrap_used)]
 
+mod agents;
 mod cache_salt;
 mod choices;
+mod cors;
 mod extras;
 mod key;
 mod openapi;
 mod properties;
+mod schemas;
 mod scripted;
 mod sglang;
 mod special_tokens;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use plimsoll_tests::models::{TIED, tiny};
-use plimsoll_tests::server::{CHAT, COMPLETIONS, Server};
+use plimsoll_tests::server::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server};
 use serde_json::{Value, json};
 
 use crate::text;
@@ -22,11 +22,14 @@ pub struct Place {
 impl Place {
     pub fn all(server: &Server) -> Vec<Self> {
         let document: Value = server.get("/openapi.json").1.parse().unwrap();
+        let chat = json!({"messages": [{"role": "user", "content": "a"}], "max_tokens": 2});
         let sglang = json!({"text": "a", "sampling_params": {"max_new_tokens": 2}});
         let tgi = json!({"inputs": "a", "parameters": {"max_new_tokens": 2}});
         let places = [
             ("CompletionRequest", COMPLETIONS, json!({"prompt": "a", "max_tokens": 2}), ""),
-            ("ChatRequest", CHAT, json!({"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}), ""),
+            ("ChatRequest", CHAT, chat.clone(), ""),
+            ("ResponsesRequest", RESPONSES, json!({"input": "a", "max_output_tokens": 2}), ""),
+            ("MessagesRequest", MESSAGES, chat, ""),
             ("SglangRequest", "/generate", sglang.clone(), ""),
             ("SglangSampling", "/generate", sglang, "/sampling_params"),
             ("TgiRequest", "/", tgi.clone(), ""),

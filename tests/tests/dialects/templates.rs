@@ -58,6 +58,40 @@ fn broken_arguments_and_thinking_parts_can_be_sent_back() {
 }
 
 #[test]
+fn older_shapes_of_messages_and_lone_surrogates_are_served() {
+    let server = serve(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}\
+         {% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %};{% endfor %}",
+    );
+    let messages = json!([
+        {"role": "assistant", "content": null, "refusal": "No."},
+        {"role": "assistant", "function_call": {"name": "f", "arguments": r#"{"a": "\ud83d"}"#}},
+        {"role": "function", "name": "f", "content": null},
+    ]);
+    let wanted = "assistant:No.;assistant:{\"name\": \"f\", \"arguments\": {\"a\": \"\u{fffd}\"}};tool:;";
+    assert_eq!(prompt(&server, &json!({"messages": messages})), wanted);
+    let tokens = |text| {
+        let body = format!(r#"{{"messages": [{{"role": "user", "content": "cut {text}"}}]}}"#);
+        server.post_raw("/tokenize", body).error_for_status().unwrap().text().unwrap()
+    };
+    assert_eq!(tokens(r"\ud83d"), tokens("\u{fffd}"));
+}
+
+#[test]
+fn a_forced_call_and_its_results_go_back_into_a_template_that_knows_no_tools() {
+    let server = serve(
+        "{% for m in messages %}{{ raise_exception('alternate') if m.role != loop.cycle('user', 'assistant') }}\
+         {{ m.content }};{% endfor %}",
+    );
+    let say = |role, content| json!({"role": role, "content": content});
+    let called = json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]});
+    let messages = json!([say("user", "a"), called, say("tool", "b"), say("tool", "c"), say("user", "d")]);
+    assert_eq!(prompt(&server, &json!({"messages": messages})), "a;[{\"name\":\"f\",\"arguments\":{}}];b\n\nc\n\nd;");
+    let (status, body) = server.post("/tokenize", &json!({"messages": [say("user", "a"), say("user", "b")]}));
+    assert!(status == 400 && text(&body["error"]["message"]).contains("alternate"), "{body}");
+}
+
+#[test]
 fn the_request_decides_how_the_prompt_ends() {
     let server = serve(
         "{% for m in messages %}\n  {% generation %}\n[{{ m.content | trim }}]\n  {%- endgeneration %}\n{% endfor %}\

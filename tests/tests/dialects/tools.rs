@@ -137,7 +137,7 @@ fn qwen_reasons_from_its_prompt_and_then_calls_in_xml_or_as_it_is_forced_to() {
     assert!(required == called(required[3][0].clone()) && required[3][0].is_array(), "{required}");
 
     // A constraint's own white space is kept.
-    let choice = |changes| said(&server, &merged(chat(&json!({"guided_choice": [" yes"]})), &changes));
+    let choice = |changes| said(&server, &merged(chat(&json!({"guided_choice": [" yes"], "tools": []})), &changes));
     assert_eq!(choice(json!({})), json!(["stop", "Tides turn.", " yes", []]));
     assert_eq!(choice(json!({"stop": "\n ye"})), json!(["stop", "Tides turn.", " yes", []]));
     assert_eq!(choice(json!({"max_tokens": 1})), json!(["length", "Tides turn.", "", []]));
@@ -155,7 +155,7 @@ fn ministral_reasons_between_special_tokens_before_a_call_or_a_constraint() {
     let model = scripted::checkpoint(&source, &words, &special);
     let server = Server::serve(model.path(), "");
     assert_eq!(said(&server, &chat(&json!({}))), json!(["tool_calls", "Hm.", null, [["time", {}]]]));
-    assert_eq!(said(&server, &chat(&json!({"guided_regex": "x"}))), json!(["stop", "Hm.", "x", []]));
+    assert_eq!(said(&server, &chat(&json!({"guided_regex": "x", "tools": []}))), json!(["stop", "Hm.", "x", []]));
     let wanted = "hi:«[THINK]»Hm.«[/THINK]»«[TOOL_CALLS]»time«[ARGS]»{};[THINK][/THINK][TOOL_CALLS][ARGS]:";
     assert_eq!(sent_back(&server, &special), wanted);
 }
@@ -183,7 +183,7 @@ fn harmony_is_forced_into_its_final_channel_by_a_constraint() {
     let model = scripted::checkpoint(&template(text, call, ""), &words, &special);
     let server = Server::serve(model.path(), "");
     assert_eq!(said(&server, &chat(&json!({}))), json!(["tool_calls", "Hm.", null, [["time", {}]]]));
-    let constrained = chat(&json!({"guided_regex": "x", "return_token_ids": true}));
+    let constrained = chat(&json!({"guided_regex": "x", "tools": [], "return_token_ids": true}));
     assert_eq!(said(&server, &constrained), json!(["stop", "Hm.", "x", []]));
     let tokens = server.answer(CHAT, &constrained)["choices"][0]["token_ids"].take();
     let output = server.answer("/detokenize", &json!({"tokens": tokens}))["prompt"].take();
@@ -194,6 +194,19 @@ fn harmony_is_forced_into_its_final_channel_by_a_constraint() {
     let tokens = server.answer(CHAT, &direct)["choices"][0]["token_ids"].take();
     let output = server.answer("/detokenize", &json!({"tokens": tokens}))["prompt"].take();
     assert!(crate::text(&output).starts_with("<|channel|>final<|message|>x"), "{output}");
+
+    // With tools it has a choice of channel, which its noise makes at random.
+    let either = |seed| {
+        said(
+            &server,
+            &chat(
+                &json!({"guided_regex": "x", "seed": seed, "tools": [strict("time", json!({}))], "parallel_tool_calls": false}),
+            ),
+        )
+    };
+    let seen = Vec::from_iter((0..12).map(either));
+    let possible = [json!(["stop", "Hm.", "x", []]), json!(["tool_calls", "Hm.", null, [["time", {}]]])];
+    assert!(seen.iter().all(|it| possible.contains(it)) && possible.iter().all(|it| seen.contains(it)), "{seen:?}");
 }
 
 #[test]
@@ -213,4 +226,50 @@ fn any_model_can_be_made_to_call() {
         seen.push(said[3][0][0].clone());
     }
     assert!(seen.contains(&json!("tide")) && seen.contains(&json!("time")));
+}
+
+fn strict(name: &str, parameters: Value) -> Value {
+    json!({"type": "function", "function": {"name": name, "parameters": parameters, "strict": true}})
+}
+
+fn only_port(port: Value) -> Value {
+    json!({"properties": {"port": port}, "required": ["port"], "additionalProperties": false})
+}
+
+#[test]
+fn with_a_response_format_the_model_calls_or_answers_in_it() {
+    let model = scripted::agent();
+    let server = Server::serve(model.path(), "");
+    let format = json!({"response_format": {"type": "json_schema", "json_schema": {"schema": {"required": ["port"]}}}});
+    let call = json!(["tool_calls", "Tides turn.", null, [["tide", {"port": "Hull"}]]]);
+    assert_eq!(said(&server, &chat(&format)), call);
+
+    let result = merged(format.clone(), &json!({"messages": [{"role": "tool", "content": "4 m"}]}));
+    assert_eq!(said(&server, &chat(&result)), json!(["stop", null, r#"{"port": "Hull", "metres": 4}"#, []]));
+    let only_time = json!({"mode": "required", "tools": [{"type": "function", "function": {"name": "time"}}]});
+    let forced =
+        json!({"tool_choice": {"type": "allowed_tools", "allowed_tools": only_time}, "parallel_tool_calls": false});
+    assert_eq!(said(&server, &chat(&merged(result, &forced)))[3], json!([["time", {}]]));
+}
+
+#[test]
+fn a_strict_call_is_constrained_from_its_opener_and_the_text_before_is_free() {
+    let template = &template(THINK, "<tool_call>{{ f | tojson }}</tool_call>", "");
+    let call = r#"{"name": "tide", "arguments": {"port": "Hull"}}"#;
+    let model = scripted::checkpoint(template, &["<think>", "Hm.", "</think>", "Wait.\n", "<tool_call>", call], &[]);
+    let server = Server::serve(model.path(), "");
+    let request =
+        chat(&json!({"tools": [strict("tide", only_port(json!({"const": "Oban"})))], "parallel_tool_calls": false}));
+    assert_eq!(said(&server, &request), json!(["tool_calls", "Hm.", "Wait.", [["tide", {"port": "Oban"}]]]));
+}
+
+#[test]
+fn a_strict_call_that_has_no_opener_is_validated() {
+    let words = [r#"{"name": "tide", "parameters": {"#, r#""port": "Hull"}}"#];
+    let model = scripted::checkpoint(&template("", "{{ f | tojson }}", ""), &words, &[]);
+    let server = Server::serve(model.path(), "");
+    let request = |port| chat(&json!({"tools": [strict("tide", only_port(json!({"const": port})))]}));
+    assert_eq!(said(&server, &request("Hull")), json!(["tool_calls", null, null, [["tide", {"port": "Hull"}]]]));
+    let (status, body) = server.post(CHAT, &request("Oban"));
+    assert!(status == 422 && text(&body["error"]["message"]).contains(r#"call of "tide" misses"#), "{body}");
 }

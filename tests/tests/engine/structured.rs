@@ -148,7 +148,7 @@ fn a_constraint_that_is_bad_or_too_costly_gets_400_and_harms_nobody() {
     let lexemes: Vec<String> = (0..6000).map(|index| format!("\"<\" \"{index}\"")).collect();
     for (outputs, words) in [
         (json!({"regex": "(a"}), "unclosed group"),
-        (json!({"json": {"type": "array", "uniqueItems": true}}), "uniqueItems"),
+        (json!({"json": {"type": "array", "maxItems": "many"}}), "maxItems"),
         (json!({"regex": "a".repeat(200_000)}), "the limit is 131072"),
         (json!({"grammar": format!("start: T0\n{chain}T9000: \"a\"")}), "the limit of"),
         (json!({"json": exploding_schema()}), "schema too large"),

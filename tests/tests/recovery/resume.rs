@@ -5,7 +5,7 @@ use std::thread;
 
 use plimsoll_tests::models::{TIED, merged, smollm2, tiny};
 use plimsoll_tests::pod::Pod;
-use plimsoll_tests::server::{CHAT, COMPLETIONS, Server, Signal, signal};
+use plimsoll_tests::server::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, Signal, signal};
 use serde_json::{Value, json};
 
 use crate::{await_nothing_held, await_worker, metric, request, tokens};
@@ -49,6 +49,24 @@ fn streams_go_on_through_two_kills_exactly_as_they_would_have() {
     assert!(metric(&server, "resumes_total") >= 3);
     assert_eq!(server.report()["ooms"], json!([]));
     await_nothing_held(&server);
+}
+
+#[test]
+fn so_do_the_streams_of_the_agents_apis() {
+    let server = Server::serve(smollm2(), "--kv-tokens 1024");
+    server.allow_faults();
+    let messages = json!([{"role": "user", "content": "Tell a long story."}]);
+    let shared = json!({"input": messages, "messages": messages, "temperature": 0, "stream": true});
+    let request = merged(shared, &json!({"max_tokens": 40, "max_output_tokens": 40})).to_string();
+    let start = || [RESPONSES, MESSAGES].map(|route| Server::named_events(server.post_raw(route, request.clone())));
+    let gist = |event: Value| json!([event["type"], event["delta"], event["sequence_number"]]);
+    let undisturbed = start().map(|stream| Vec::from_iter(stream.map(gist)));
+
+    let mut streams = start().map(|stream| stream.map(gist));
+    let mut events = streams.each_mut().map(|stream| Vec::from_iter(stream.take(6)));
+    signal(server.worker(), Signal::KILL);
+    events.iter_mut().zip(streams).for_each(|(events, stream)| events.extend(stream));
+    assert_eq!((events, metric(&server, "resumes_total")), (undisturbed, 2));
 }
 
 #[test]

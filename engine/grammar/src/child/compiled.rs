@@ -65,6 +65,10 @@ impl Compiled {
         Ok(mask)
     }
 
+    pub(super) fn is_exact(&self) -> bool {
+        self.grammar.is_exact
+    }
+
     /// The size of the lexer's tables, if it has a lexer.
     pub(super) fn tables(&self) -> Option<Bytes> {
         self.lexer.as_ref().map(|lexer| lexer.tables)

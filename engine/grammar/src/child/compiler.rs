@@ -11,7 +11,7 @@ use plimsoll_plan::Bytes;
 use plimsoll_scheduler::Mask;
 
 use crate::messages::Setup;
-use crate::reasoning::Next;
+use crate::phase::{Next, Part};
 
 /// Most tokens are plain text, and a JSON string allows all of those at once without a walk through the trie.
 const PLAIN_TEXT: &str = r#"[^"\\\x00-\x1F\x7F]{1,30}"#;
@@ -38,6 +38,8 @@ pub(super) struct Grammar {
     symbols: usize,
     /// About what it takes.
     pub size: Bytes,
+    /// Whether llguidance has left nothing out of it.
+    pub is_exact: bool,
 }
 
 impl Compiler {
@@ -51,12 +53,14 @@ impl Compiler {
 
     /// The mask for `next`, and whether the text may end. `answer` is the same for the constraint.
     pub(super) fn mask_for(&self, next: Next, answer: (Vec<u32>, bool)) -> (Vec<u32>, bool) {
-        let ((mut words, may_end), markers) = match &next {
-            Next::AnswerOr(markers) => (answer, *markers),
-            Next::TextOr(marker) => ((self.any_text.clone(), false), std::slice::from_ref(marker)),
-            Next::Only(marker) => ((vec![0; self.any_text.len()], false), std::slice::from_ref(marker)),
+        let (mut words, may_end) = match next.part {
+            Part::Answer => answer,
+            Part::Reasoning | Part::Text => (self.any_text.clone(), next.part == Part::Text),
+            Part::Markup | Part::CallOpener => (vec![0; self.any_text.len()], false),
         };
-        markers.iter().for_each(|&marker| words[marker as usize / 32] |= 1 << (marker % 32));
+        for &marker in next.markers.iter().chain(&next.call_opener) {
+            words[marker as usize / 32] |= 1 << (marker % 32);
+        }
         (words, may_end)
     }
 
@@ -66,9 +70,10 @@ impl Compiler {
         // The lexer has a copy of the grammar's regexes.
         let (symbols, regexes) = (rules.num_symbols(), Bytes(lexer.regex_builder.exprset().num_bytes() as u64) * 2);
         let size = PER_SYMBOL * (symbols + lexer.lexemes.len()) + regexes;
+        let is_exact = lexer.grammar_warnings.is_empty();
         let (quiet, slices) = (&mut Logger::new(0, 0), self.factory.extra_lexemes());
         let rules = GrammarInit::Internal(rules, lexer).to_cgrammar(vocabulary(), quiet, limits(), slices);
-        Ok(Grammar { rules: rules.map_err(brief)?, symbols, size })
+        Ok(Grammar { rules: rules.map_err(brief)?, symbols, size, is_exact })
     }
 
     /// A parser at the start of the text, with a new lexer. Its clones share that lexer.

@@ -11,9 +11,9 @@ use plimsoll_protocol::{Constraint, RequestId, TokenId};
 use super::compiled::Compiled;
 use super::compiler::Compiler;
 use super::output::Output;
-use super::{check, syntax};
+use super::{check, syntax, validate};
 use crate::messages::{Command, Footprint, Masked, Reply, Setup};
-use crate::reasoning::{Next, Part, Phase};
+use crate::phase::{Part, Phase};
 
 /// For the process itself, for what one slice or mask adds, and for the errors of our estimates.
 const HEADROOM: Bytes = Bytes::mib(4);
@@ -40,8 +40,12 @@ struct Request {
 }
 
 impl Request {
+    fn followed(&self) -> &Constraint {
+        self.phase.followed(&self.constraint)
+    }
+
     fn key(&self) -> Key {
-        (Rc::as_ptr(&self.constraint), self.output.tool)
+        (self.followed(), self.output.tool)
     }
 
     /// What cannot be evicted, with its part of the constraint.
@@ -59,7 +63,8 @@ impl Matchers {
 
     pub(super) fn run(&mut self, command: Command) -> Option<Reply> {
         let reply = match command {
-            Command::Check(constraint) => check::run(self, &constraint).map(|()| Reply::Passed),
+            Command::Check(constraint) => check::run(self, &constraint).map(Reply::Passed),
+            Command::Validate { schema, json } => validate::mismatch(&schema, &json).map(Reply::Validated),
             Command::Open(id, constraint, output) => {
                 self.open(id, constraint);
                 self.advance(id, &output)
@@ -78,7 +83,7 @@ impl Matchers {
         self.close(id);
         let same = self.requests.values().map(|request| &request.constraint).find(|other| ***other == constraint);
         let constraint = same.cloned().unwrap_or_else(|| Rc::new(constraint));
-        let output = Output::new(constraint.answer(), self.reach);
+        let output = Output::new(Phase::default().followed(&constraint), self.reach);
         self.requests.insert(id, Request { constraint, phase: Phase::default(), output, is_rebuilding: false });
     }
 
@@ -101,9 +106,14 @@ impl Matchers {
         let request = self.requests.get_mut(&id).ok_or("it is not open")?;
         let (before, mut is_stale) = (request.key(), false);
         for &token in tokens {
-            if request.phase.advance(&request.constraint, token) == Part::Answer {
-                let text = self.compiler.trie().decode_raw(&[token]);
-                is_stale |= request.output.push(token, &text, request.constraint.answer());
+            let part = request.phase.advance(&request.constraint, token);
+            let followed = request.phase.followed(&request.constraint);
+            match part {
+                Part::Answer => {
+                    is_stale |= request.output.push(token, &self.compiler.trie().decode_raw(&[token]), followed);
+                }
+                Part::CallOpener => (request.output, is_stale) = (Output::new(followed, self.reach), true),
+                Part::Markup | Part::Reasoning | Part::Text => {}
             }
         }
         let key = request.key();
@@ -121,7 +131,7 @@ impl Matchers {
         let compiled = match self.grammars.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(Compiled::new(syntax::grammar(&request.constraint, &request.output)?, &self.compiler)?)
+                entry.insert(Compiled::new(syntax::grammar(request.followed(), &request.output)?, &self.compiler)?)
             }
         };
         // Room has been made, so all that is left of the grammar is what this request cannot do without.
@@ -131,10 +141,10 @@ impl Matchers {
         }
         let was_evicted = request.is_rebuilding && !compiled.matchers.contains_key(&id);
         let next = request.phase.next(&request.constraint);
-        // During the reasoning a matcher is made only so that its room is counted.
-        let answer = match next {
-            Next::TextOr(_) | Next::Only(_) if compiled.matchers.contains_key(&id) => Some(Default::default()),
-            _ => compiled.mask(id, &request.output, &self.compiler)?,
+        // Outside the constraint a matcher is made only so that its room is counted.
+        let answer = match next.part != Part::Answer && compiled.matchers.contains_key(&id) {
+            true => Some(Default::default()),
+            false => compiled.mask(id, &request.output, &self.compiler)?,
         };
         let mask = answer.map(|answer| self.compiler.mask_for(next, answer));
         request.is_rebuilding = mask.is_none();
@@ -147,6 +157,11 @@ impl Matchers {
             }
             None => Ok(Reply::Unfinished { was_evicted }),
         }
+    }
+
+    /// Whether llguidance has left nothing out of the grammars that are compiled now.
+    pub(super) fn are_exact(&self) -> bool {
+        self.grammars.values().all(Compiled::is_exact)
     }
 
     pub(super) fn used(&self) -> Bytes {

@@ -12,10 +12,13 @@ mod compiler;
 mod lengths;
 mod matcher;
 mod matchers;
+mod narrow;
 mod output;
+mod relax;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod validate;
 
 use std::io;
 use std::os::unix::net::UnixStream;

@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 
 use super::compiler::MAX_MESSAGE;
 use super::matchers::Matchers;
+use super::validate;
+use crate::Coverage;
 use crate::messages::{Command, Reply, Setup};
 use crate::vocabulary::Vocabulary;
 
@@ -103,11 +105,12 @@ fn a_bad_constraint_gets_a_short_message_that_names_the_cause() {
         (schema("{"), "it is not JSON"),
         (schema("[]"), "must be an object"),
         (schema(r#"{"type": "text"}"#), "text"),
-        (schema(r#"{"type": "array", "uniqueItems": true}"#), "uniqueItems"),
+        (schema(r#"{"type": "array", "contains": {"pattern": "[a"}}"#), "[a"),
+        (schema(r#"{"pattern": "(a"}"#), "(a"),
         (schema(r#"{"type": "integer", "minimum": 2, "maximum": 1}"#), "Unsatisfiable"),
         (schema(r#"{"$ref": "other.json"}"#), "other.json"),
         (schema(r#"{"type": "string", "minLength": 900, "maxLength": 800}"#), "(900) is greater than maxLength (800)"),
-        (calls(&[("good", json!({})), ("bad", json!({"not": {}}))], true), r#"in "bad": "#),
+        (calls(&[("good", json!({})), ("bad", json!({"minLength": "a"}))], true), r#"in "bad": "#),
         (schema(r#"{"items": {"pattern": "^[^~]*$", "minLength": 9999, "maxLength": 9999}}"#), "limit of 500000 steps"),
         (Constraint::Regex("(a".into()), "unclosed group"),
         (Constraint::Regex("a(?=b)".into()), "look-around"),
@@ -186,6 +189,94 @@ fn a_constraint_begins_where_the_reasoning_ends() {
     let call = |value| format!(r#"[{{"name": "b" #>[{{"name":"a","arguments":{{"x":{value}}}}}]"#);
     assert_language(&list, &[&call("1")], &[&call("true")]);
     assert!(refusal(after_reasoning("", Constraint::Regex("(".into()))).is_some_and(|it| it.contains("unclosed")));
+}
+
+#[test]
+fn calls_come_instead_of_a_format_or_after_any_text() {
+    let calls_or = |opening, instead_of: Option<u8>, answer: Option<&str>| Constraint::CallsOr {
+        opening: bytes(opening),
+        instead_of: instead_of.map(TokenId::from),
+        calls: Box::new(calls(&[("a", json!({"properties": {"x": {"type": "integer"}}}))], true)),
+        answer: answer.map(|pattern| Box::new(Constraint::Regex(pattern.into()))),
+    };
+    let after_reasoning = |answer| Constraint::AfterReasoning {
+        opening: bytes("{"),
+        closing: bytes("}=>"),
+        line_breaks: bytes("\n"),
+        answer: Box::new(answer),
+    };
+    // `+` is a list of valid calls, and `-` one of invalid calls.
+    for (constraint, accepted, refused) in [
+        (calls_or("<c", None, Some("[0-9][0-9<]*")), &["1", "1<", "<c+"][..], &["", "+", "<+", "<c-", "1<c+"][..]),
+        (calls_or("<", None, None), &["", "any -", "<+", "So:<+"], &["<", "So:<-", "<+ and", "<+<+"]),
+        (after_reasoning(calls_or("<", None, Some("1"))), &["<+", "{<}=>\n<+", "{}=>\n1"], &["{<+", "{}=>1<+"]),
+        (after_reasoning(calls_or("c:", Some(b'>'), None)), &["{}=>c:-", "{c:}=c:+"], &["a", "c:+", "{}c:+", "{}=c:-"]),
+    ] {
+        let list = |value| format!(r#"[{{"name":"a","arguments":{{"x":{value}}}}}]"#);
+        for (texts, is_accepted) in [(accepted, true), (refused, false)] {
+            for text in texts {
+                let spelt = text.replace('+', &list("1")).replace('-', &list("true"));
+                assert_eq!(accepts(&constraint, &spelt), is_accepted, "{text:?} in {constraint:?}");
+            }
+        }
+        assert_eq!(refusal(constraint), None);
+    }
+}
+
+#[test]
+fn what_no_grammar_can_enforce_is_left_to_validation() {
+    let mut checker = Matchers::new(&Setup::for_checks()).unwrap();
+    // Each schema, JSON that matches it, and JSON that only validation refuses, if there is any.
+    for (schema, valid, invalid) in [
+        (json!({"type": "string", "format": "path", "deprecated": true}), r#""a b""#, None),
+        (json!({"propertyNames": {"type": "string"}, "uniqueItems": false}), r#"{"a":1}"#, None),
+        (json!({"properties": {"format": {"const": {"format": "path"}}}}), r#"{"format":{"format":"path"}}"#, None),
+        (json!({"oneOf": [{"type": "string"}, {"type": "null"}]}), "null", None),
+        (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "1.5", Some("1")),
+        (json!({"items": {"uniqueItems": true}}), "[[1,2]]", Some("[[1,1]]")),
+        (json!({"pattern": "^(?!-)[a-z-]+$"}), r#""a-""#, Some(r#""-a""#)),
+        (json!({"pattern": r"^(.)\1$"}), r#""aa""#, Some(r#""ab""#)),
+        (json!({"format": "json-pointer"}), r#""/a""#, Some(r#""a""#)),
+        (json!({"type": "number", "maximum": 3.4e38}), "1.5", Some("1e39")),
+        (json!({"not": {"const": 1}}), "2", Some("1")),
+        (json!({"dependentRequired": {"a": ["b"]}}), r#"{"b":1}"#, Some(r#"{"a":1}"#)),
+        (json!({"prefixItems": [{"if": {"minimum": 5}, "then": {"const": 7}}]}), "[7]", Some("[6]")),
+        (json!({"properties": {"a": {}}, "unevaluatedProperties": false}), r#"{"a":1}"#, Some(r#"{"b":1}"#)),
+        (json!({"propertyNames": {"maxLength": 1}}), r#"{"a":1}"#, Some(r#"{"ab":1}"#)),
+        (json!({"patternProperties": {"^(?!a)": {}}, "additionalProperties": false}), r#"{"b":1}"#, Some(r#"{"a":1}"#)),
+    ] {
+        let constraint = Constraint::JsonSchema(schema.to_string());
+        let wanted = if invalid.is_some() { Coverage::Approximate } else { Coverage::Exact };
+        let in_tool = calls(&[("a", json!({"properties": {"x": schema}})), ("b", json!({}))], true);
+        for constraint in [constraint.clone(), in_tool] {
+            let reply = checker.run(Command::Check(constraint));
+            assert!(matches!(reply, Some(Reply::Passed(coverage)) if coverage == wanted), "{schema}: {reply:?}");
+        }
+        for json in invalid.into_iter().chain([valid]) {
+            assert!(accepts(&constraint, json), "{schema} has no way to {json}");
+            let reply = checker.run(Command::Validate { schema: schema.to_string(), json: json.into() });
+            assert!(matches!(&reply, Some(Reply::Validated(miss)) if miss.is_none() == (json == valid)), "{reply:?}");
+        }
+    }
+    let tree =
+        json!({"$schema": "http://json-schema.org/draft-07/schema#", "items": [{"$ref": "#"}], "uniqueItems": true});
+    let misses = ["[[[1,2]]]", "[[[1,1]]]"].map(|json| validate::mismatch(&tree.to_string(), json).unwrap().is_some());
+    assert_eq!(misses, [false, true]);
+    assert!(!accepts(&Constraint::JsonSchema(r#"{"pattern": "^(?!-)[a-z-]+$"}"#.into()), r#""A""#));
+}
+
+#[test]
+fn a_unions_tag_is_written_and_a_maps_keys_are_those_that_it_names() {
+    let schema = |schema: Value| Constraint::JsonSchema(schema.to_string());
+    let tagged = |tag| json!({"type": "object", "properties": {"k": {"const": tag}, "next": {"$ref": "#"}}});
+    let union = schema(json!({"oneOf": [tagged("a"), {"$ref": "#/$defs/b"}], "$defs": {"b": tagged("b")}}));
+    assert_language(&union, &[r#"{"k":"b","next":{"k":"a"}}"#], &["{}", r#"{"k":"a","next":{}}"#]);
+
+    for names in [json!({"$ref": "#/$defs/names"}), json!({"pattern": "^[ab]$"})] {
+        let map = json!({"type": "object", "propertyNames": names, "additionalProperties": {"type": "integer"}});
+        let within = schema(json!({"properties": {"x/y": map}, "$defs": {"names": {"enum": ["a", "b"]}}}));
+        assert_language(&within, &[r#"{"x/y":{"b":1}}"#], &[r#"{"x/y":{"c":1}}"#, r#"{"x/y":{"a":true}}"#]);
+    }
 }
 
 /// A token of `mask`, and seldom a short one, since those end strings.

@@ -11,8 +11,8 @@ use plimsoll_plan::GuideBudget;
 use plimsoll_protocol::{Constraint, RequestId, TokenId};
 
 use self::watched::Watched;
-use crate::Rejection;
 use crate::messages::{Channel, Command, Masked, Reply, Setup};
+use crate::{Coverage, Rejection};
 
 /// The processor time for starting and reading the tokenizer.
 const START_WITHIN: Duration = Duration::from_secs(60);
@@ -43,8 +43,18 @@ impl Process {
         Self { setup, deadline, running: None, deaths, deaths_in_a_row: 0 }
     }
 
-    pub(crate) fn check(&mut self, constraint: &Constraint) -> Result<(), Rejection> {
-        self.ask(constraint, |_| Command::Check(constraint.clone())).map(drop)
+    pub(crate) fn check(&mut self, constraint: &Constraint) -> Result<Coverage, Rejection> {
+        match self.ask(constraint.name(), |_| Command::Check(constraint.clone()))? {
+            Reply::Passed(coverage) => Ok(coverage),
+            _ => Err(out_of_turn()),
+        }
+    }
+
+    pub(crate) fn validate(&mut self, schema: &str, json: &str) -> Result<Option<String>, Rejection> {
+        match self.ask("JSON schema", |_| Command::Validate { schema: schema.into(), json: json.into() })? {
+            Reply::Validated(mismatch) => Ok(mismatch),
+            _ => Err(out_of_turn()),
+        }
     }
 
     /// What may follow `output`, unless that takes another call.
@@ -54,10 +64,11 @@ impl Process {
         constraint: &Constraint,
         output: &[TokenId],
     ) -> Result<Option<Masked>, Rejection> {
-        self.ask(constraint, |known| match known.insert(id, output.len()) {
+        let reply = self.ask(constraint.name(), |known| match known.insert(id, output.len()) {
             Some(sent) => Command::Advance(id, output[sent..].to_vec()),
             None => Command::Open(id, constraint.clone(), output.to_vec()),
-        })
+        });
+        Ok(if let Reply::Masked(masked) = reply? { Some(masked) } else { None })
     }
 
     pub(crate) fn close(&mut self, id: RequestId) {
@@ -78,21 +89,17 @@ impl Process {
         }
     }
 
-    fn ask(
-        &mut self,
-        constraint: &Constraint,
-        command: impl Fn(&mut Known) -> Command,
-    ) -> Result<Option<Masked>, Rejection> {
-        let invalid = |problem| Err(Rejection::Invalid(format!("the {} cannot be used: {problem}", constraint.name())));
+    /// `name` is what errors call the constraint.
+    fn ask(&mut self, name: &str, command: impl Fn(&mut Known) -> Command) -> Result<Reply, Rejection> {
+        let invalid = |problem| Err(Rejection::Invalid(format!("the {name} cannot be used: {problem}")));
         let mut goes_first = false;
         // Whether the child has done nothing but this.
         let mut is_alone = self.running.is_none();
         loop {
             match self.exchange(&command) {
-                Ok(Reply::Masked(masked)) => return Ok(Some(masked)),
                 Ok(Reply::Unfinished { was_evicted }) if was_evicted || goes_first => goes_first = true,
-                Ok(Reply::Unfinished { .. } | Reply::Passed) => return Ok(None),
                 Ok(Reply::Failed(problem)) => return invalid(problem),
+                Ok(reply) => return Ok(reply),
                 Err(Cause::TimedOut) => {
                     return invalid(format!("it takes longer than the limit of {:?}", self.deadline));
                 }
@@ -151,4 +158,8 @@ impl Process {
         self.deaths.record(cause, &detail);
         cause
     }
+}
+
+fn out_of_turn() -> Rejection {
+    Rejection::Unavailable("the grammar process answered another command".into())
 }

@@ -6,24 +6,7 @@ use http::StatusCode;
 use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use serde_json::{Value, json};
 
-/// Whose API a client speaks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Dialect {
-    /// OpenAI's, with vLLM's additions.
-    #[default]
-    OpenAi,
-    /// SGLang's own.
-    Sglang,
-    /// Text Generation Inference's.
-    Tgi,
-}
-
-impl Dialect {
-    /// The data of the event that closes a stream, if there is one.
-    pub fn end_of_stream(self) -> Option<&'static str> {
-        (self != Self::Tgi).then_some("[DONE]")
-    }
-}
+use super::Dialect;
 
 /// What kind of error it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +32,8 @@ impl ErrorClass {
     pub const BODY_TOO_LARGE: Self = Self::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large");
     /// The request crashes workers. Not a 5xx, which clients and proxies would send again, to kill the next replica.
     pub const KILLED_WORKER: Self = Self::new(StatusCode::UNPROCESSABLE_ENTITY, "request_killed_worker");
+    /// The finished output does not match its JSON schema.
+    pub const SCHEMA_MISMATCH: Self = Self::new(StatusCode::UNPROCESSABLE_ENTITY, "schema_mismatch");
     /// A queue is full.
     pub const OVERLOADED: Self = Self::new(StatusCode::TOO_MANY_REQUESTS, "overloaded");
     /// Nothing serves the model yet.
@@ -67,6 +52,19 @@ impl ErrorClass {
     fn is_retryable(self) -> bool {
         matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
     }
+
+    /// Anthropic's clients know only these.
+    fn anthropic_type(self) -> &'static str {
+        match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            status if status.is_client_error() => "invalid_request_error",
+            _ => "api_error",
+        }
+    }
 }
 
 /// An error, as a client is told it.
@@ -82,12 +80,16 @@ pub struct ErrorBody<'a> {
 }
 
 impl ErrorBody<'_> {
-    /// The body of a response, or the data of a stream's event. Its first field is always `error`.
+    /// The body of a response. Its first field is always `error`.
     pub fn json(&self) -> Value {
         let Self { dialect, class: ErrorClass { status, name }, message, parameter } = self;
         let mut details = json!({"message": message, "type": name, "param": parameter, "code": status.as_u16()});
         match dialect {
-            Dialect::OpenAi => {}
+            Dialect::OpenAi | Dialect::Responses => {}
+            Dialect::Anthropic => {
+                (details["type"], details["reason"]) = (self.class.anthropic_type().into(), (*name).into());
+                return json!({"error": details, "type": "error"});
+            }
             Dialect::Sglang => details["retryable"] = self.class.is_retryable().into(),
             Dialect::Tgi => return json!({"error": message, "error_type": name}),
         }

@@ -35,6 +35,17 @@ pub enum Constraint {
         /// Of one of the other kinds.
         answer: Box<Self>,
     },
+    /// Tool calls if the model opens them, and otherwise an answer.
+    CallsOr {
+        /// The first of these opens the calls, and the rest must follow. They may be special tokens.
+        opening: Vec<TokenId>,
+        /// Where the model chooses within the markers of [`Self::AfterReasoning`]: the token that would lead to the answer.
+        instead_of: Option<TokenId>,
+        /// [`Self::ToolCalls`].
+        calls: Box<Self>,
+        /// With none, the answer is any text, and the calls may also come after it.
+        answer: Option<Box<Self>>,
+    },
 }
 
 impl Constraint {
@@ -46,6 +57,22 @@ impl Constraint {
         if let Self::AfterReasoning { answer, .. } = self { answer } else { self }
     }
 
+    /// Whether it leaves the answer's text free, and constrains only tool calls.
+    pub fn allows_any_text(&self) -> bool {
+        matches!(self.answer(), Self::CallsOr { answer: None, .. })
+    }
+
+    /// The JSON schema of the arguments of `tool`, or with none that of the answer.
+    pub fn schema(&self, tool: Option<&str>) -> Option<&str> {
+        match self.answer() {
+            Self::JsonSchema(schema) => Some(schema),
+            Self::ToolCalls { tools, .. } => tools.iter().find(|(name, _)| Some(&**name) == tool).map(|it| &*it.1),
+            Self::CallsOr { calls, .. } if tool.is_some() => calls.schema(tool),
+            Self::CallsOr { answer, .. } => answer.as_ref()?.schema(None),
+            _ => None,
+        }
+    }
+
     /// What messages call it.
     pub fn name(&self) -> &'static str {
         match self {
@@ -53,7 +80,8 @@ impl Constraint {
             Self::Regex(_) => "regex",
             Self::Choice(_) => "list of choices",
             Self::Lark(_) => "grammar",
-            Self::ToolCalls { .. } => "list of tools",
+            Self::ToolCalls { .. } | Self::CallsOr { answer: None, .. } => "list of tools",
+            Self::CallsOr { .. } => "format with its tools",
             Self::AfterReasoning { answer, .. } => answer.name(),
         }
     }
@@ -69,6 +97,9 @@ impl Constraint {
             }
             Self::AfterReasoning { opening, closing, line_breaks, answer } => {
                 size_of::<TokenId>() * (opening.len() + closing.len() + line_breaks.len()) + answer.size()
+            }
+            Self::CallsOr { opening, calls, answer, .. } => {
+                size_of_val(&opening[..]) + calls.size() + answer.as_ref().map_or(0, |answer| answer.size())
             }
         }
     }

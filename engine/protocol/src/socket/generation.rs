@@ -173,10 +173,10 @@ impl Generation {
 /// Why a request was not taken.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Refusal {
-    /// It can never fit the context.
+    /// It can never fit the context. LiteLLM and LangChain know an overflow by the words "prompt is too long".
     #[error(
-        "the prompt has {} tokens and {} more were asked for, {} in all, but the maximum context length is {} tokens: \
-         shorten the prompt or lower max_tokens",
+        "the prompt is too long: it has {} tokens and {} more were asked for, {} in all, but the maximum context \
+         length is {} tokens: shorten the prompt or lower max_tokens",
         prompt.0, max_tokens.0, prompt.0.saturating_add(max_tokens.0), max_context.0
     )]
     TooLong {

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Event, Failure, Generation, KernelReport, Progress, RequestId};
 
 /// Changes whenever a frame's encoding does.
-pub const VERSION: u32 = 10;
+pub const VERSION: u32 = 11;
 
 /// From the sidecar to the worker. When the socket closes, the worker exits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

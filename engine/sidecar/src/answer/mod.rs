@@ -4,6 +4,7 @@
 mod echo;
 mod grammar_check;
 mod meter;
+mod output_check;
 mod prepared;
 mod quota;
 mod running;
@@ -19,6 +20,7 @@ use plimsoll_text::Tokenizer;
 pub(crate) use validated::ValidatedRequest;
 
 use self::meter::Metered;
+use self::output_check::OutputCheck;
 use self::running::{Running, RunningChoice};
 use self::writer::Writer;
 use crate::budget::{Account, Cost, OutputReservation};
@@ -196,6 +198,7 @@ impl Answer {
         );
         let choice = RunningChoice {
             writer: Writer::new(choice, Arc::clone(prepared), Arc::clone(&self.serving.model)),
+            check: OutputCheck::of(&prepared.settings, &self.serving, key),
             last_token: None,
             is_first_sample: sample == 0,
             events: Metered {

@@ -55,7 +55,8 @@ impl PreparedPrompt {
         prepared.generation(0, model).check(limits, model.vocab)?;
 
         // SentencePiece drops the space that opens a text of its own, but a constraint has counted that space.
-        if prepared.settings.structure.is_some() || !matches!(given, Prompt::Turn { is_continued: false, .. }) {
+        let is_constrained = prepared.settings.structure.as_ref().is_some_and(|it| !it.constraint.allows_any_text());
+        if is_constrained || !matches!(given, Prompt::Turn { is_continued: false, .. }) {
             prepared.detokenizer = Detokenizer::after(&model.tokenizer, &prepared.prompt);
         }
         if prepared.settings.echo {

@@ -7,6 +7,7 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 
 use super::meter::Metered;
+use super::output_check::OutputCheck;
 use super::writer::Writer;
 use crate::error::ApiError;
 use crate::text::Delta;
@@ -14,6 +15,7 @@ use crate::text::Delta;
 pub(super) struct RunningChoice {
     pub events: Metered,
     pub writer: Writer,
+    pub check: Option<OutputCheck>,
     pub is_first_sample: bool,
     pub last_token: Option<Instant>,
 }
@@ -60,6 +62,10 @@ impl RunningChoice {
     async fn next_delta(&mut self) -> Result<Delta, ApiError> {
         loop {
             if let Some(delta) = self.writer.absorb(self.events.next().await?)? {
+                if let Some(check) = &mut self.check {
+                    // Boxed, or every token's future would have room for it.
+                    Box::pin(check.pass(&delta, self.writer.is_constrained())).await?;
+                }
                 return Ok(delta);
             }
         }

@@ -82,6 +82,15 @@ impl Writer {
         Ok(None)
     }
 
+    /// Whether a constraint made the last token's text.
+    pub(super) fn is_constrained(&self) -> bool {
+        self.part == Part::Answer && self.prepared.settings.structure.is_some()
+    }
+
+    fn is_in_markup(&self) -> bool {
+        matches!(self.part, Part::Markup | Part::CallOpener)
+    }
+
     /// A stop token is counted and scored, but has no text unless the request keeps it.
     fn write(&mut self, mut scored: Scored) -> Delta {
         let (settings, tokenizer, token) = (&self.prepared.settings, &self.model.tokenizer, scored.token);
@@ -90,11 +99,11 @@ impl Writer {
             self.part = self.phase.advance(&structure.constraint, token);
         }
         // Markup passes through the detokenizer, so that it takes any part of a character with it.
-        let is_marker = || self.part == Part::Markup || self.splitter.reads(&tokenizer.spelling(token));
+        let is_marker = || self.is_in_markup() || self.splitter.reads(&tokenizer.spelling(token));
         let is_skipped = settings.skip_special_tokens && tokenizer.is_special(token) && !is_marker();
         let is_hidden = is_skipped || (stop.is_some() && !settings.keep_stop);
         let mut text = if is_hidden { String::new() } else { self.detokenizer.push(tokenizer, token) };
-        if self.part == Part::Markup {
+        if self.is_in_markup() {
             text.clear();
         }
 
@@ -115,7 +124,7 @@ impl Writer {
     /// Completes the delta. With a `finish`, all that was held back goes into it.
     fn give(&mut self, mut text: String, finish: Option<FinishReason>) -> Delta {
         // Nothing of the reasoning may be held over into the answer.
-        let is_end = finish.is_some() || self.part == Part::Markup;
+        let is_end = finish.is_some() || self.is_in_markup();
         if finish.is_some() {
             text += &self.detokenizer.finish(&self.model.tokenizer);
         }
@@ -130,8 +139,15 @@ impl Writer {
         };
         delta.finish = matched.map(FinishReason::StopString).or(finish);
         match self.part {
-            Part::Answer => self.splitter.split(&mut delta),
+            Part::Answer | Part::Text | Part::CallOpener => self.splitter.split(&mut delta),
             Part::Markup | Part::Reasoning => self.splitter.take_as_reasoning(&mut delta),
+        }
+        if self.part == Part::CallOpener {
+            self.splitter.open_calls(&mut delta);
+        }
+        if !delta.reasoning.is_empty() {
+            delta.usage.reasoning = delta.usage.output;
+            self.delta.usage = delta.usage;
         }
         delta
     }

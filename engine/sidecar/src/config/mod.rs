@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plimsoll_fetch::ModelSource;
+use plimsoll_http::Origin;
 use plimsoll_plan::Sizing;
 use plimsoll_protocol::Progress;
 pub use recovery::Recovery;
@@ -39,6 +40,8 @@ pub struct Options {
     pub admin_port: u16,
     /// Every request to the API's port must bear one of these, but for `/health`.
     pub api_keys: Option<KeySource>,
+    /// Web pages of these may call the API.
+    pub cors_origins: Vec<Origin>,
     /// Where workers come from.
     pub workers: Workers,
     /// What is done when they die, stall or run short of memory.

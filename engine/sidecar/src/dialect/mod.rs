@@ -1,5 +1,6 @@
 //! The APIs that clients speak. Each turns a body into a `Request`, and deltas into its own JSON.
 
+pub(crate) mod anthropic;
 pub(crate) mod common;
 pub(crate) mod openai;
 pub(crate) mod sglang;
@@ -16,6 +17,6 @@ pub(crate) fn detect(path: &str, opening: &[u8]) -> Dialect {
         "/generate" if opening.contains("\"parameters\"") => Dialect::Tgi,
         "/generate" => Dialect::Sglang,
         "/" | "/generate_stream" | "/info" => Dialect::Tgi,
-        _ => Dialect::OpenAi,
+        _ => Dialect::of_agent_route(path).unwrap_or_default(),
     }
 }

@@ -7,7 +7,7 @@ use plimsoll_protocol::KeyId;
 use super::body::Incoming;
 use crate::answer::{Answer, ValidatedRequest};
 use crate::budget::Ask;
-use crate::dialect::common::{Fields, Parser, Reply};
+use crate::dialect::common::{Fields, Parser, Reply, json};
 use crate::error::ApiError;
 use crate::keys::KeyName;
 use crate::replica::{Permit, Replica, Serving};
@@ -33,7 +33,8 @@ pub(super) async fn receive<T: Send + 'static>(
     let (replica, shared) = (Arc::clone(replica), Arc::clone(&serving));
     let outcome = serving.budget.offload(key, body.bytes.len(), move || {
         // The work goes on if the client leaves, so it holds the reservations itself.
-        let (_working, body) = (working, body);
+        let (_working, mut body) = (working, body);
+        json::mend_surrogates(&mut body.bytes);
         task(&Fields::of_body(&body.bytes)?, &replica, &shared)
     });
     let outcome = outcome.await??;

@@ -17,7 +17,7 @@ use super::handlers::{convert, generate};
 use crate::config::Options;
 use crate::dialect::common::{Fields, ModelPath, Parsed, Parser};
 use crate::dialect::tokenize::{self, Converter};
-use crate::dialect::{self, openai, sglang, tgi};
+use crate::dialect::{self, anthropic, openai, sglang, tgi};
 use crate::error::ApiError;
 use crate::keys::KeyName;
 use crate::replica::Replica;
@@ -42,6 +42,9 @@ fn table() -> Vec<(&'static str, Handler)> {
         ("/health", get(admin::readiness)),
         ("/v1/completions", generating(openai::completions::parse)),
         ("/v1/chat/completions", generating(openai::chat::parse)),
+        ("/v1/responses", generating(openai::responses::parse)),
+        ("/v1/messages", generating(anthropic::parse)),
+        ("/v1/messages/count_tokens", converting(anthropic::count_tokens)),
         ("/v1/models", get(openai::models)),
         ("/v1/models/{*name}", get(openai::model)),
         ("/tokenize", converting(tokenize::tokenize)),

@@ -15,7 +15,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::http::StatusCode;
 use axum::middleware::from_fn;
-use plimsoll_http::{Limits, listen, serve, serve_until};
+use plimsoll_http::{Limits, listen, serve, serve_until, with_cors};
 use plimsoll_protocol::Failure;
 
 use crate::config::Options;
@@ -39,7 +39,7 @@ pub(crate) fn start(options: &Options, replica: &Arc<Replica>) -> Result<SocketA
 
     let planner = Arc::clone(replica);
     let planned = move || planner.planned(|plan| Limits::within(plan.requests.max_connections()));
-    tokio::spawn(serve(api, routes, move || planned().unwrap_or(Limits::ADMIN)));
+    tokio::spawn(serve(api, with_cors(routes, &options.cors_origins), move || planned().unwrap_or(Limits::ADMIN)));
     tokio::spawn(serve(admin, admin::routes().with_state(Arc::clone(replica)), || Limits::ADMIN));
     Ok(api_address)
 }

@@ -5,9 +5,10 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::http::header::CONTENT_TYPE;
-use axum::response::sse::{Event, KeepAlive};
+use axum::response::sse::{self, KeepAlive};
 use axum::response::{AppendHeaders, IntoResponse, Response, Sse};
 use futures::{StreamExt, stream};
+use plimsoll_http::Event;
 
 use crate::answer::Answer;
 use crate::dialect::common::Reply;
@@ -34,13 +35,16 @@ pub(super) async fn respond(answer: Answer, reply: Box<dyn Reply>) -> Response {
         return sender.whole().await.unwrap_or_else(|error| error.response(dialect));
     }
     // The status has been sent by the time of an error, so that is an event too.
-    let events = stream::unfold(Some(sender), move |sender| async move {
-        let next = sender?.next_events().await;
-        Some(next.unwrap_or_else(|error| (vec![error.body(dialect).json().to_string()], None)))
+    let events = stream::unfold((Some(sender), 0), move |(sender, sent)| async move {
+        let failure = |error: ApiError| (vec![dialect.error_event(error.body(dialect).json(), sent)], None);
+        let (events, sender) = sender?.next_events().await.unwrap_or_else(failure);
+        let sent = sent + events.len();
+        Some((events, (sender, sent)))
     });
-    let done = dialect.end_of_stream().map(str::to_owned);
-    let events = events.flat_map(stream::iter).chain(stream::iter(done));
-    let events = Sse::new(events.map(|data| Ok::<_, Infallible>(Event::default().data(data))));
+    let events = events.flat_map(stream::iter).chain(stream::iter(dialect.end_of_stream()));
+    let events = Sse::new(events.map(|Event { name, data }| {
+        Ok::<_, Infallible>(name.into_iter().fold(sse::Event::default(), sse::Event::event).data(data))
+    }));
     // Or nginx would hold the events back.
     ([("x-accel-buffering", "no")], events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE))).into_response()
 }
@@ -83,22 +87,21 @@ impl Sender {
         .await
     }
 
-    /// The data of the next events, and the sender, if there may be more.
-    async fn next_events(mut self) -> Result<(Vec<String>, Option<Self>), ApiError> {
+    /// The next events, and the sender, if there may be more.
+    async fn next_events(mut self) -> Result<(Vec<Event>, Option<Self>), ApiError> {
         let Some(mut delta) = self.answer.next().await.transpose()? else {
-            return Ok((Vec::from_iter(self.reply.last_event(&self.answer)), None));
+            return Ok((Vec::from_iter(self.reply.last_event(&self.answer).map(Event::from)), None));
         };
         if let Some(mut so_far) = self.so_far.remove(&delta.choice) {
             so_far.append(delta);
             delta = so_far;
         }
         self.write(weight(&delta), move |mut sender| {
-            let mut data = sender.reply.events_before(&sender.answer, &mut delta);
-            data.extend(sender.reply.event(&sender.answer, &delta));
+            let events = sender.reply.events(&sender.answer, &mut delta);
             if sender.answer.delivery() == Delivery::Cumulative && delta.finish.is_none() {
                 sender.so_far.insert(delta.choice, delta);
             }
-            (data, Some(sender))
+            (events, Some(sender))
         })
         .await
     }

@@ -1,12 +1,14 @@
 //! A chat in no dialect, and its rendering into a prompt.
 
+use std::sync::Arc;
+
 use plimsoll_text::{ChatOptions, ChatPrompt, Message, Turn};
 use serde_json::{Map, Value};
 
-use super::Structure;
-use super::tools::Tools;
+use super::tools::{ToolChoice, Tools};
+use super::{Settings, Structure};
 use crate::error::ApiError;
-use crate::text::markup::{Splitter, Thinking};
+use crate::text::markup::{CALL_FORMATS, Calls, FORCED_ARGUMENTS, FORCED_LIST, Splitter, Thinking};
 use crate::text::{Prompt, TextModel};
 
 pub(crate) const MAX_MESSAGES: usize = 4096;
@@ -15,31 +17,52 @@ pub(crate) struct Chat {
     /// Their calls are made by [`crate::text::markup::tool_call`].
     pub messages: Vec<Message>,
     pub tools: Tools,
+    /// That of an answer. A call of a tool is not one.
+    pub format: Option<Structure>,
     /// For the template.
     pub variables: Map<String, Value>,
+    /// Whether to turn reasoning on, as any effort but `none` also does.
+    pub reasons: bool,
     pub reasoning_effort: Option<String>,
     /// If not, the reasoning stays in the content.
     pub separates_reasoning: bool,
     pub turn: Turn,
+    pub add_special_tokens: bool,
 }
 
 pub(crate) struct RenderedChat {
-    pub tools: Tools,
+    pub prompt: Prompt,
+    tools: Tools,
+    format: Option<Structure>,
     /// How the answer starts.
     thinking: Thinking,
-    text: ChatPrompt,
     is_continued: bool,
 }
 
 impl Chat {
-    pub(crate) fn render(self, model: &TextModel, has_structure: bool) -> Result<RenderedChat, ApiError> {
-        let Self { messages, mut tools, mut variables, reasoning_effort, separates_reasoning, turn } = self;
-        let is_constrained = has_structure || tools.is_forced();
+    pub(crate) fn new(messages: Vec<Message>, tools: Tools, format: Option<Structure>) -> Self {
+        Self {
+            messages,
+            tools,
+            format,
+            variables: Map::new(),
+            reasons: false,
+            reasoning_effort: None,
+            separates_reasoning: true,
+            turn: Turn::New,
+            add_special_tokens: false,
+        }
+    }
+
+    pub(crate) fn render(self, model: &TextModel) -> Result<RenderedChat, ApiError> {
+        let Self { messages, mut tools, format, mut variables, reasoning_effort, separates_reasoning, turn, .. } = self;
+        let is_constrained = format.is_some() || tools.is_forced();
         let can_reason = separates_reasoning && (!is_constrained || model.reasoning_tokens.is_some());
         // Its constraint will hold from the first token.
         if (is_constrained && !can_reason) || reasoning_effort.as_deref() == Some("none") {
             variables.entry("enable_thinking").or_insert(false.into());
-        } else if reasoning_effort.is_some() && variables.get("enable_thinking").or(variables.get("thinking")).is_none()
+        } else if (self.reasons || reasoning_effort.is_some())
+            && variables.get("enable_thinking").or(variables.get("thinking")).is_none()
         {
             // DeepSeek's and Granite's templates have the second name.
             variables.extend(["enable_thinking", "thinking"].map(|name| (name.into(), true.into())));
@@ -52,14 +75,9 @@ impl Chat {
         variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
 
         let messages = model.format.replay(messages);
-        let mut options = ChatOptions { turn, tools: tools.offered(), variables };
-        let mut text = ChatPrompt::render(&model.template, &model.special_tokens, &messages, &options);
-        if text.is_err() && !options.tools.is_empty() {
-            let variables = options.variables;
-            tools.spell_out();
-            options = ChatOptions { turn, tools: tools.offered(), variables };
-            text = ChatPrompt::render(&model.template, &model.special_tokens, &messages, &options);
-        }
+        model.format.offer(&mut tools.offered);
+        let options = ChatOptions { turn, tools: &tools.offered, variables };
+        let text = ChatPrompt::render(&model.template, &model.special_tokens, &messages, &options);
         let text = text.map_err(|problem| ApiError::invalid("messages", problem))?;
         let (end, is_continued) = (text.text().trim_end(), turn == Turn::Continued);
         let thinking = match model.format.reasoning.filter(|_| can_reason) {
@@ -70,31 +88,64 @@ impl Chat {
             Some(_) => Thinking::Perhaps,
             None => Thinking::Never,
         };
-        Ok(RenderedChat { tools, thinking, text, is_continued })
+        let prompt = Prompt::Turn { chat: text, add_special_tokens: self.add_special_tokens, is_continued };
+        Ok(RenderedChat { prompt, tools, format, thinking, is_continued })
     }
 }
 
 impl RenderedChat {
-    /// What constrains the output, and what parses it. `structure` is the request's own, or that of its tools.
-    pub(crate) fn output(
-        &self,
-        model: &TextModel,
-        structure: Option<Structure>,
-    ) -> Result<(Option<Structure>, Splitter), ApiError> {
-        let calls = self.tools.calls(model.format.calls, structure.is_some())?;
-        let Some(Structure { parameter, mut constraint }) = structure else {
-            return Ok((None, Splitter::new(model.format.reasoning, self.thinking, calls)));
-        };
-        if let Some(tokens) =
-            model.reasoning_tokens.as_ref().filter(|_| !self.is_continued || self.thinking != Thinking::Never)
-        {
-            constraint = tokens.defer(constraint, self.thinking);
-        }
-        // The constraint's tokens tell where the reasoning ends, so the text is not searched for it.
-        Ok((Some(Structure { parameter, constraint }), Splitter::new(None, Thinking::Never, calls)))
-    }
+    /// Adds to `settings` what constrains the output, and what parses it.
+    pub(crate) fn with(mut self, model: &TextModel, settings: Settings) -> Result<(Prompt, Arc<Settings>), ApiError> {
+        let (format, strict_tools) = (self.format.take(), self.tools.strict());
+        let reasoning = model.reasoning_tokens.as_ref();
+        let reasoning = reasoning.filter(|_| !self.is_continued || self.thinking != Thinking::Never);
+        // A constraint's tokens tell where the reasoning ends, so its text is not searched for that.
+        let under_constraint = |calls| Splitter::new(None, Thinking::Never, calls);
+        let unconstrained = |calls| (None, Splitter::new(model.format.reasoning, self.thinking, calls));
 
-    pub(crate) fn into_prompt(self, add_special_tokens: bool) -> Prompt {
-        Prompt::Turn { chat: self.text, add_special_tokens, is_continued: self.is_continued }
+        let (mut structure, splitter) = match (&self.tools.choice, format) {
+            (ToolChoice::None, None) => unconstrained(None),
+            (ToolChoice::None, format) => (format, under_constraint(None)),
+            (choice @ (ToolChoice::Required | ToolChoice::Named(_)), _) => {
+                let calls =
+                    self.tools.calls(if *choice == ToolChoice::Required { &FORCED_LIST } else { &FORCED_ARGUMENTS });
+                let structure = Structure { parameter: "tool_choice".into(), constraint: self.tools.constraint() };
+                (Some(structure), under_constraint(Some(calls)))
+            }
+            (ToolChoice::Auto, Some(Structure { parameter, constraint })) => {
+                let tokens = model.call_tokens.as_ref().ok_or_else(unknown_format)?;
+                let constraint = tokens.calls_or(self.tools.constraint(), Some(constraint), reasoning.is_some());
+                let splitter = under_constraint(None).until_opened(self.tools.calls(&FORCED_LIST));
+                (Some(Structure { parameter, constraint }), splitter)
+            }
+            (ToolChoice::Auto, None) => {
+                let calls = self.tools.calls(model.format.calls.ok_or_else(unknown_format)?);
+                let keeps_reasoning =
+                    model.format.reasoning.is_none() || (reasoning.is_some() && self.thinking != Thinking::Never);
+                let can_constrain = keeps_reasoning && !self.is_continued && !strict_tools.is_empty();
+                match model.call_tokens.as_ref().filter(|tokens| tokens.is_unmistakable && can_constrain) {
+                    Some(tokens) => {
+                        let constraint = tokens.calls_or(self.tools.constraint(), None, reasoning.is_some());
+                        let opened = Calls { format: &FORCED_LIST, ..calls.clone() };
+                        let splitter = under_constraint(Some(calls)).until_opened(opened);
+                        (Some(Structure { parameter: "tools".into(), constraint }), splitter)
+                    }
+                    None => unconstrained(Some(calls)),
+                }
+            }
+        };
+        if let Some(tokens) = reasoning {
+            structure = structure.map(|it| Structure { constraint: tokens.defer(it.constraint, self.thinking), ..it });
+        }
+        Ok((self.prompt, Arc::new(Settings { structure, splitter, strict_tools, ..settings })))
     }
+}
+
+fn unknown_format() -> ApiError {
+    let known = CALL_FORMATS.iter().map(|format| format.name).collect::<Vec<_>>().join(", ");
+    let problem = format!(
+        "the model's chat template has no tools in a known format ({known}): set tool_choice to required, to a \
+         function, or to none"
+    );
+    ApiError::invalid("tools", problem)
 }

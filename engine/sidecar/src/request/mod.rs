@@ -4,8 +4,9 @@ pub(crate) mod cache_scope;
 pub(crate) mod chat;
 pub(crate) mod tools;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use plimsoll_grammar::Coverage;
 use plimsoll_plan::{Bytes, Tokens};
 use plimsoll_protocol::{Constraint, Sampling, TokenId};
 
@@ -69,6 +70,10 @@ pub(crate) struct Settings {
     pub seed: Option<u64>,
     pub logit_bias: Vec<(TokenId, f32)>,
     pub structure: Option<Structure>,
+    /// Of that, once it has been checked.
+    pub coverage: OnceLock<Coverage>,
+    /// The name and schema of each tool whose calls must be valid even where no constraint has made them.
+    pub strict_tools: Vec<(String, String)>,
     /// Until it has this many, no stop string or stop token ends the output.
     pub min_tokens: Tokens,
     pub stop_strings: StopStrings,
@@ -87,6 +92,8 @@ pub(crate) struct Settings {
     /// The same for the prompt, whose tokens then open each choice.
     pub prompt_logprobs: Option<usize>,
     pub cache_salt: CacheSalt,
+    /// The bytes that the reply takes to repeat parts of the request.
+    pub repeated: usize,
 }
 
 impl Length {
@@ -106,8 +113,11 @@ impl Settings {
     pub(crate) fn size(&self) -> Bytes {
         let stops = self.stop_strings.size() + size_of_val(&self.stop_tokens[..]);
         let constraint = self.structure.as_ref().map_or(0, |structure| structure.constraint.size());
+        let tools = self.strict_tools.iter().map(|(name, schema)| name.len() + schema.len());
+        let markup = self.splitter.size() + tools.sum::<usize>();
         Bytes(
-            (size_of::<Self>() + stops + size_of_val(&self.logit_bias[..]) + constraint + self.splitter.size()) as u64,
+            (size_of::<Self>() + stops + size_of_val(&self.logit_bias[..]) + constraint + markup + self.repeated)
+                as u64,
         )
     }
 }
@@ -122,6 +132,8 @@ impl Default for Settings {
             seed: None,
             logit_bias: Vec::new(),
             structure: None,
+            coverage: OnceLock::new(),
+            strict_tools: Vec::new(),
             min_tokens: Tokens(0),
             stop_strings: StopStrings::default(),
             stop_tokens: Vec::new(),
@@ -134,6 +146,7 @@ impl Default for Settings {
             logprobs: None,
             prompt_logprobs: None,
             cache_salt: CacheSalt::default(),
+            repeated: 0,
         }
     }
 }

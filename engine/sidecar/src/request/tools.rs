@@ -3,115 +3,92 @@
 use plimsoll_protocol::Constraint;
 use serde_json::{Value, json};
 
-use super::Structure;
 use crate::error::ApiError;
-use crate::text::markup::{CALL_FORMATS, CallFormat, Calls, FORCED_ARGUMENTS, FORCED_LIST, Signature};
+use crate::text::markup::{CallFormat, Calls, Signature};
 
-const MAX_TOOLS: usize = 128;
+pub(crate) const MAX_TOOLS: usize = 128;
 const MAX_NAME: usize = 128;
 
 pub(crate) struct Tools {
     /// As they came, for the template.
-    offered: Vec<Value>,
-    pub choice: ToolChoice,
-    pub are_parallel: bool,
+    pub(super) offered: Vec<Value>,
+    pub(super) choice: ToolChoice,
+    are_parallel: bool,
 }
 
+#[derive(PartialEq, Eq)]
 pub(crate) enum ToolChoice {
     None,
     Auto,
     Required,
-    /// An index into the tools.
-    Named(usize),
+    Named(String),
 }
 
-fn name_of(tool: &Value) -> &str {
+pub(crate) fn name_of(tool: &Value) -> &str {
     tool["function"]["name"].as_str().unwrap_or_default()
 }
 
+fn is_strict(tool: &Value) -> bool {
+    tool["function"]["strict"] == true
+}
+
 impl Tools {
-    /// Each is `{"function": {"name": …, "parameters": …}}`, as templates take it. None is called until `choice` is set.
-    pub(crate) fn new(offered: Vec<Value>) -> Result<Self, ApiError> {
-        if offered.len() > MAX_TOOLS {
-            return Err(ApiError::invalid(
-                "tools",
-                format!("{} tools are over the limit of {MAX_TOOLS}", offered.len()),
-            ));
-        }
+    /// Each is `{"function": {"name": …, "parameters": …}}`, as templates take it.
+    pub(crate) fn new(offered: Vec<Value>, choice: ToolChoice, are_parallel: bool) -> Result<Self, ApiError> {
         if let Some(index) = offered.iter().position(|tool| !(1..=MAX_NAME).contains(&name_of(tool).len())) {
             let problem = format!("tools[{index}] must have a function, with a name of 1 to {MAX_NAME} bytes");
             return Err(ApiError::invalid("tools", problem));
         }
-        Ok(Self { offered, choice: ToolChoice::None, are_parallel: true })
-    }
-
-    pub(crate) fn offered(&self) -> &[Value] {
-        &self.offered
-    }
-
-    /// For templates that fail on valid tools, as Harmony's does: it adds text to a description, and to some defaults.
-    pub(super) fn spell_out(&mut self) {
-        for function in self.offered.iter_mut().map(|tool| &mut tool["function"]) {
-            if function["description"].is_null() {
-                function["description"] = "".into();
+        let problem = match &choice {
+            ToolChoice::Required if offered.is_empty() => "tool_choice requires a call, but there are no tools".into(),
+            ToolChoice::Named(name) if offered.iter().all(|tool| name_of(tool) != name) => {
+                format!(
+                    "tool_choice names {:?}, which is not among the tools",
+                    &name[..name.floor_char_boundary(MAX_NAME)]
+                )
             }
-            let properties = function.pointer_mut("/parameters/properties").and_then(Value::as_object_mut);
-            let choices = properties.into_iter().flat_map(|all| all.values_mut());
-            let choices =
-                choices.filter(|schema| ["enum", "oneOf"].iter().any(|keyword| schema.get(keyword).is_some()));
-            for default in choices.filter_map(|schema| schema.get_mut("default")).filter(|it| !it.is_string()) {
-                *default = default.to_string().into();
-            }
-        }
+            _ if offered.is_empty() => return Ok(Self { offered, choice: ToolChoice::None, are_parallel }),
+            _ => return Ok(Self { offered, choice, are_parallel }),
+        };
+        Err(ApiError::invalid("tool_choice", problem))
     }
 
-    /// The choice that forces a call of the tool `name`, if there is such a tool.
-    pub(crate) fn named(&self, name: &str) -> Option<ToolChoice> {
-        self.offered.iter().position(|tool| name_of(tool) == name).map(ToolChoice::Named)
-    }
-
-    pub(crate) fn is_forced(&self) -> bool {
+    pub(super) fn is_forced(&self) -> bool {
         matches!(self.choice, ToolChoice::Required | ToolChoice::Named(_))
     }
 
-    /// The constraint that forces a call, if one must be made.
-    pub(crate) fn structure(&self) -> Option<Structure> {
-        let constraint = match self.choice {
-            ToolChoice::None | ToolChoice::Auto => return None,
-            ToolChoice::Named(index) => Constraint::JsonSchema(parameters(&self.offered[index])),
-            ToolChoice::Required => Constraint::ToolCalls {
-                tools: self.offered.iter().map(|tool| (name_of(tool).into(), parameters(tool))).collect(),
-                are_parallel: self.are_parallel,
-            },
-        };
-        Some(Structure { parameter: "tool_choice".into(), constraint })
+    fn callable(&self) -> impl Iterator<Item = &Value> {
+        self.offered.iter().filter(|tool| match &self.choice {
+            ToolChoice::None => false,
+            ToolChoice::Auto | ToolChoice::Required => true,
+            ToolChoice::Named(name) => name_of(tool) == name,
+        })
     }
 
-    /// How to find the calls in the output. `format` is the model's own, and `is_constrained` says that it cannot be used.
-    pub(super) fn calls(
-        &self,
-        format: Option<&'static CallFormat>,
-        is_constrained: bool,
-    ) -> Result<Option<Calls>, ApiError> {
-        let (format, tools) = match self.choice {
-            ToolChoice::Named(index) => (&FORCED_ARGUMENTS, &self.offered[index..=index]),
-            ToolChoice::Required => (&FORCED_LIST, &self.offered[..]),
-            ToolChoice::None => return Ok(None),
-            ToolChoice::Auto if is_constrained => return Ok(None),
-            ToolChoice::Auto => (format.ok_or_else(unknown_format)?, &self.offered[..]),
-        };
-        let tools = tools.iter().map(|tool| Signature::new(name_of(tool), &tool["function"]["parameters"])).collect();
-        Ok(Some(Calls { format, tools, most: if self.are_parallel { usize::MAX } else { 1 } }))
+    /// The name and schema of each strict tool that the model is free to call.
+    pub(super) fn strict(&self) -> Vec<(String, String)> {
+        let strict = self.callable().filter(|tool| is_strict(tool) && !self.is_forced());
+        strict.map(|tool| (name_of(tool).into(), parameters(tool))).collect()
     }
-}
 
-fn unknown_format() -> ApiError {
-    let known = CALL_FORMATS.iter().map(|format| format.name).collect::<Vec<_>>().join(", ");
-    let problem = format!(
-        "the model's chat template has no tools in a known format ({known}): set tool_choice to required, to a \
-         function, or to none"
-    );
-    ApiError::invalid("tools", problem)
+    /// What its calls must be. Those that are neither forced nor strict may have any arguments.
+    pub(super) fn constraint(&self) -> Constraint {
+        let schema = |tool| match self.is_forced() || is_strict(tool) {
+            true => parameters(tool),
+            false => json!({"type": "object"}).to_string(),
+        };
+        let mut tools = self.callable().map(|tool| (name_of(tool).into(), schema(tool)));
+        match self.choice {
+            ToolChoice::Named(_) => Constraint::JsonSchema(tools.next().unwrap_or_default().1),
+            _ => Constraint::ToolCalls { tools: tools.collect(), are_parallel: self.are_parallel },
+        }
+    }
+
+    /// How to find its calls in an output in `format`.
+    pub(super) fn calls(&self, format: &'static CallFormat) -> Calls {
+        let tools = self.callable().map(|tool| Signature::new(name_of(tool), &tool["function"]["parameters"]));
+        Calls { format, tools: tools.collect(), most: if self.are_parallel { usize::MAX } else { 1 } }
+    }
 }
 
 /// The schema of a tool's arguments, which are always an object.

@@ -28,6 +28,8 @@ pub(crate) struct Usage {
     pub prompt: Tokens,
     pub cached: Tokens,
     pub output: Tokens,
+    /// The output up to the end of its reasoning.
+    pub reasoning: Tokens,
 }
 
 /// A part of one choice. Its text can lag behind its tokens, by part of a character or of a stop string.
@@ -73,6 +75,15 @@ impl Delta {
         !(self.text.is_empty() && self.reasoning.is_empty() && self.calls.is_empty() && self.finish.is_none())
     }
 
+    /// Its reasoning, text and calls, in the order that they came.
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
+        let continued = self.calls.iter().take_while(|call| call.name.is_none()).count();
+        let (earlier, new) = self.calls.split_at(continued);
+        let reasoning = (!self.reasoning.is_empty()).then_some(Piece::Reasoning(&self.reasoning));
+        let text = (!self.text.is_empty()).then_some(Piece::Text(&self.text));
+        earlier.iter().map(Piece::Call).chain(reasoning).chain(text).chain(new.iter().map(Piece::Call))
+    }
+
     pub(crate) fn echoed_text(&self) -> String {
         [&*self.echo, &self.text].concat()
     }
@@ -80,6 +91,13 @@ impl Delta {
     pub(crate) fn token_ids(&self) -> impl Iterator<Item = TokenId> + Clone {
         self.tokens.iter().map(|placed| placed.scored.token)
     }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Piece<'a> {
+    Reasoning(&'a str),
+    Text(&'a str),
+    Call(&'a Call),
 }
 
 /// A tool call, or more of one.

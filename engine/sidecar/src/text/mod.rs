@@ -1,15 +1,15 @@
 //! Between text and tokens.
 
 mod delta;
+mod markers;
 pub(crate) mod markup;
 mod nesting;
 pub(crate) mod prompt;
-mod reasoning_tokens;
 mod stop;
 
 use std::path::Path;
 
-pub(crate) use delta::{Call, Delta, FinishReason, Placed, Usage};
+pub(crate) use delta::{Call, Delta, FinishReason, Piece, Placed, Usage};
 pub(crate) use nesting::Nesting;
 use plimsoll_checkpoint::{eos_tokens, read_model};
 use plimsoll_protocol::{Failure, TokenId};
@@ -17,8 +17,8 @@ use plimsoll_text::{ChatTemplate, GenerationDefaults, SpecialTokens, Tokenizer};
 pub(crate) use prompt::Prompt;
 pub(crate) use stop::StopStrings;
 
+use self::markers::{CallTokens, ReasoningTokens};
 use self::markup::ChatFormat;
-use self::reasoning_tokens::ReasoningTokens;
 
 /// The parts of a checkpoint that the sidecar holds.
 pub(crate) struct TextModel {
@@ -28,6 +28,8 @@ pub(crate) struct TextModel {
     pub format: ChatFormat,
     /// If it can reason before a constraint begins.
     pub reasoning_tokens: Option<ReasoningTokens>,
+    /// If it can choose to call a tool under a constraint.
+    pub call_tokens: Option<CallTokens>,
     pub defaults: GenerationDefaults,
     pub eos_tokens: Vec<TokenId>,
     pub vocab: usize,
@@ -44,6 +46,7 @@ impl TextModel {
             template,
             format: ChatFormat::default(),
             reasoning_tokens: None,
+            call_tokens: None,
             defaults: GenerationDefaults::default(),
             eos_tokens: eos_tokens(folder, vocab)?,
             vocab,
@@ -59,7 +62,18 @@ impl TextModel {
         eos_tokens.extend(named.filter(|&id| (id as usize) < vocab && !eos_tokens.contains(&id)));
         let (format, defaults) = (ChatFormat::of(&template), GenerationDefaults::read(folder)?);
         let reasoning_tokens = format.reasoning.and_then(|format| ReasoningTokens::new(format, &tokenizer, vocab));
+        let call_tokens = format.calls.and_then(|format| CallTokens::new(format, &tokenizer, vocab));
         let special_tokens = SpecialTokens::new(&tokenizer, &template)?;
-        Ok(Self { tokenizer, template, special_tokens, format, reasoning_tokens, defaults, eos_tokens, vocab })
+        Ok(Self {
+            tokenizer,
+            template,
+            special_tokens,
+            format,
+            reasoning_tokens,
+            call_tokens,
+            defaults,
+            eos_tokens,
+            vocab,
+        })
     }
 }

@@ -11,9 +11,10 @@ const OPENING: usize = 32;
 pub(crate) const MAX_KEPT: usize = 16 << 10;
 
 /// TGI's errors have no code, so their names must give it.
-const TGI_CLASSES: [ErrorClass; 6] = [
+const TGI_CLASSES: [ErrorClass; 7] = [
     ErrorClass::new(StatusCode::UNPROCESSABLE_ENTITY, "validation"),
     ErrorClass::KILLED_WORKER,
+    ErrorClass::SCHEMA_MISMATCH,
     ErrorClass::OVERLOADED,
     ErrorClass::NOT_READY,
     ErrorClass::MEMORY_PRESSURE,
@@ -34,8 +35,9 @@ pub(crate) struct Failure {
 
 #[derive(Default)]
 pub(crate) struct Events {
-    /// Whether a whole line has come that is no comment.
+    /// Whether a whole line has come that is no comment, nor an event's name: only its data tells an error's status.
     pub has_begun: bool,
+    has_name: bool,
     pub failure: Option<Failure>,
     /// The opening of the line that is not yet whole, or all of it if it is an error.
     line: Vec<u8>,
@@ -49,7 +51,9 @@ impl Events {
                 self.keep(rest, MAX_KEPT);
             }
             if part.ends_with(b"\n") {
-                self.has_begun |= !self.line.starts_with(b":") && !self.line.trim_ascii().is_empty();
+                let is_name = self.line.starts_with(b"event:");
+                self.has_name |= is_name;
+                self.has_begun |= !is_name && !self.line.starts_with(b":") && !self.line.trim_ascii().is_empty();
                 self.failure = self.failure.take().or_else(|| error_in(&self.line).map(Failure::of));
                 self.line.clear();
             }
@@ -58,7 +62,7 @@ impl Events {
 
     /// Whether all that has come is whole comments, which keep a connection alive.
     pub fn is_only_comments(&self) -> bool {
-        !self.has_begun && self.line.is_empty()
+        !self.has_begun && !self.has_name && self.line.is_empty()
     }
 
     /// Returns what did not fit.
@@ -78,7 +82,8 @@ fn error_in(line: &[u8]) -> Option<&[u8]> {
 impl Failure {
     fn of(data: &[u8]) -> Self {
         let event: Value = serde_json::from_slice(data).unwrap_or_default();
-        let kind = event["error"]["type"].as_str().or(event["error_type"].as_str()).unwrap_or("replica_failed");
+        let names = [&event["error"]["reason"], &event["error"]["type"], &event["error_type"]];
+        let kind = names.into_iter().find_map(Value::as_str).unwrap_or("replica_failed");
         let code = event["error"]["code"].as_u64().filter(|code| (400..600).contains(code));
         let by_name = TGI_CLASSES.iter().find(|class| class.name == kind).map(|class| class.status);
         let status = code.and_then(|code| StatusCode::from_u16(code as u16).ok()).or(by_name);
@@ -102,6 +107,7 @@ mod tests {
             ),
             (r#"{"error":"m","error_type":"worker_died"}"#, Some((503, "worker_died"))),
             (r#"{"error":"m","error_type":"generation"}"#, Some((500, "generation"))),
+            (r#"{"error":{"type":"overloaded_error","code":503,"reason":"not_ready"}}"#, Some((503, "not_ready"))),
             (r#"{"error":{"code":200}}"#, Some((500, "replica_failed"))),
             (&long, Some((500, "replica_failed"))),
             (r#"{"text":"\ndata: {\"error\":1}","error":null}"#, None),
@@ -116,12 +122,12 @@ mod tests {
     }
 
     #[test]
-    fn a_stream_begins_with_its_first_whole_line_that_is_no_comment() {
+    fn a_stream_begins_with_its_first_whole_line_of_data() {
         let mut events = Events::default();
-        let states = [":", " ping\r\n\r\n", "data: {", "}\n"].map(|chunk| {
+        let states = [":", " ping\r\n\r\n", "event: a\n", "data: {", "}\n"].map(|chunk| {
             events.read(chunk.as_bytes());
             (events.is_only_comments(), events.has_begun)
         });
-        assert_eq!(states, [(false, false), (true, false), (false, false), (false, true)]);
+        assert_eq!(states, [(false, false), (true, false), (false, false), (false, false), (false, true)]);
     }
 }

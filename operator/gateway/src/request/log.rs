@@ -36,7 +36,7 @@ impl RequestLog {
         Self {
             id: RequestId::of(&head.headers),
             metrics: unrouted.clone(),
-            dialect: Dialect::default(),
+            dialect: Dialect::of_agent_route(head.uri.path()).unwrap_or_default(),
             replica: None,
             status: None,
             error: None,

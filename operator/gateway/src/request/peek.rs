@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use plimsoll_http::Dialect;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -14,6 +13,7 @@ pub(crate) struct Peek<'a> {
     #[serde(borrow)]
     model: Option<&'a RawValue>,
     messages: Option<&'a RawValue>,
+    input: Option<&'a RawValue>,
     prompt: Option<&'a RawValue>,
     text: Option<&'a RawValue>,
     input_ids: Option<&'a RawValue>,
@@ -51,7 +51,7 @@ impl<'a> Peek<'a> {
 
     /// The prompt as it is written. Prompts that begin alike here begin with the same tokens.
     fn prompt(&self) -> &'a [u8] {
-        let given = self.messages.or(self.prompt).or(self.text).or(self.input_ids).or(self.inputs);
+        let given = self.messages.or(self.input).or(self.prompt).or(self.text).or(self.input_ids).or(self.inputs);
         given.map_or(&[], |prompt| prompt.get().as_bytes())
     }
 
@@ -62,9 +62,9 @@ impl<'a> Peek<'a> {
         Prefixes::of((Vec::from_iter(plimsoll_http::presented_keys(headers)), salts), self.prompt())
     }
 
-    /// SGLang's clients read OpenAI's errors.
-    pub fn dialect(&self) -> Dialect {
-        if self.inputs.is_some() { Dialect::Tgi } else { Dialect::OpenAi }
+    /// Only the body tells TGI's from SGLang's, whose clients read OpenAI's errors.
+    pub fn is_tgi(&self) -> bool {
+        self.inputs.is_some()
     }
 }
 

@@ -2,6 +2,10 @@
 
 use crate::error::Error;
 
+/// The routes whose body names its model.
+const BY_NAME: [&str; 5] =
+    ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"];
+
 /// A namespace of `None` is the gateway's root.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Route<'a> {
@@ -36,7 +40,7 @@ impl<'a> Route<'a> {
     /// The routes that all the models of a namespace share.
     pub fn shared(namespace: Option<&'a str>, path: &'a str) -> Option<Self> {
         match path {
-            "/v1/completions" | "/v1/chat/completions" => Some(Self::ByName { namespace, rest: path }),
+            _ if BY_NAME.contains(&path) => Some(Self::ByName { namespace, rest: path }),
             "/v1/models" => Some(Self::List { namespace, name: None }),
             _ => Some(Self::List { namespace, name: Some(path.strip_prefix("/v1/models/")?) }),
         }
@@ -71,6 +75,8 @@ mod tests {
             ("/", Health),
             ("/v1/completions", ByName { namespace: None, rest: "/v1/completions" }),
             ("/team/v1/chat/completions", ByName { namespace: Some("team"), rest: "/v1/chat/completions" }),
+            ("/v1/messages/count_tokens", ByName { namespace: None, rest: "/v1/messages/count_tokens" }),
+            ("/team/v1/responses", ByName { namespace: Some("team"), rest: "/v1/responses" }),
             ("/v1/models", List { namespace: None, name: None }),
             ("/team/v1/models/org/name", List { namespace: Some("team"), name: Some("org/name") }),
             ("/team/chat", by_path("team", "chat", "/")),

@@ -82,7 +82,9 @@ async fn reply(
     let sent = body::read(gateway, body).await?;
     let peek = Peek::of(&sent);
     let seen = peek.as_ref().ok();
-    log.dialect = seen.map(Peek::dialect).unwrap_or_default();
+    if log.dialect == Dialect::OpenAi && seen.is_some_and(Peek::is_tgi) {
+        log.dialect = Dialect::Tgi;
+    }
     let prefixes = seen.map_or_else(Prefixes::default, |peek| peek.prefixes(&head.headers));
 
     let uri = std::mem::take(&mut head.uri);

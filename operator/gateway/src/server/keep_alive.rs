@@ -7,7 +7,8 @@ use axum::response::Response;
 use futures::future::BoxFuture;
 use futures::{StreamExt, stream};
 use http::HeaderMap;
-use plimsoll_http::Dialect;
+use plimsoll_http::{Dialect, Event};
+use serde_json::json;
 use tokio::time::timeout;
 
 use crate::proxy::events::{MAX_KEPT, is_stream};
@@ -36,10 +37,13 @@ async fn as_events(response: Response, dialect: Dialect) -> Body {
     if is_stream(response.headers()) {
         return response.into_body();
     }
-    let done = dialect.end_of_stream().map(|data| format!("data: {data}\n\n")).unwrap_or_default();
-    let event = to_bytes(response.into_body(), MAX_KEPT).await.map(|json| {
-        let line = String::from_utf8_lossy(&json).replace(['\r', '\n'], " ");
-        format!("data: {line}\n\n{done}")
+    let event = to_bytes(response.into_body(), MAX_KEPT).await.map(|body| {
+        let json = serde_json::from_slice(&body).unwrap_or_else(|_| json!({"error": String::from_utf8_lossy(&body)}));
+        [dialect.error_event(json, 0)].into_iter().chain(dialect.end_of_stream()).map(written).collect::<String>()
     });
     Body::from_stream(stream::iter([event]))
+}
+
+fn written(Event { name, data }: Event) -> String {
+    format!("{}data: {data}\n\n", name.map(|name| format!("event: {name}\n")).unwrap_or_default())
 }

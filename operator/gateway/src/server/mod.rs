@@ -12,7 +12,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use http::header::{CONNECTION, CONTENT_TYPE};
 use http::{HeaderValue, StatusCode};
-use plimsoll_http::Limits;
+use plimsoll_http::{Limits, with_cors};
 use tokio::net::TcpListener;
 use tokio::time::sleep;
 
@@ -64,7 +64,7 @@ impl Gateway {
         };
         let requests = self.settings.max_connections.get();
         let limits = Limits { requests, idle: requests.max(Limits::ADMIN.idle) };
-        let routes = Router::new().fallback(answer).with_state(self.clone());
+        let routes = with_cors(Router::new().fallback(answer).with_state(self.clone()), &self.settings.cors_origins);
         plimsoll_http::serve_until(listener, routes, move || limits, lingered).await;
     }
 

@@ -1,6 +1,7 @@
 //! The gateway with no cluster: in front of real servers, and of scripted ones where a fault must come at a set point.
 #![allow(clippy::unwrap_used)]
 
+mod agents;
 mod forwarding;
 mod front;
 mod holding;

@@ -52,6 +52,8 @@ impl Fields<'_> {
             Some("json_object") => {
                 return Ok(Some(Structure { parameter: name.into(), constraint: Constraint::JsonObject }));
             }
+            // The agents' APIs have the schema beside the type.
+            Some("json_schema") if format.raw("schema").is_some() => (format, "schema", Form::Schema),
             Some("json_schema") => (
                 format.object(if format.raw("value").is_some() { "value" } else { "json_schema" })?,
                 "schema",

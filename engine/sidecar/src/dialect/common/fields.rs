@@ -59,6 +59,15 @@ impl<'a> Fields<'a> {
         }
     }
 
+    /// A field that is a string, of any length.
+    pub(crate) fn text(&self, name: &str) -> Result<Option<String>, ApiError> {
+        self.raw(name).map(|json| decode(name, json)).transpose()
+    }
+
+    pub(crate) fn required_text(&self, name: &str) -> Result<String, ApiError> {
+        decode(name, self.required(name)?)
+    }
+
     /// A field that is a whole number, 0 or more.
     pub(crate) fn count(&self, name: &str) -> Result<Option<usize>, ApiError> {
         match self.get::<f64>(name)? {
@@ -144,7 +153,11 @@ impl TreeBudget {
 
     /// Pays for parsing it.
     pub(crate) fn count(&mut self, name: &str, json: &str) -> Result<(), ApiError> {
-        self.values += json::measure(json.as_bytes()).values;
+        self.add(name, json::measure(json.as_bytes()).values)
+    }
+
+    pub(crate) fn add(&mut self, name: &str, values: usize) -> Result<(), ApiError> {
+        self.values += values;
         if self.values > MAX_TREE_VALUES {
             let problem = format!("tools, tool calls and documents may have {MAX_TREE_VALUES} JSON values in all");
             return Err(ApiError::invalid(name, format!("{name}: {problem}")));

@@ -1,5 +1,6 @@
 //! JSON that is too large to hold as a tree: measuring it before it is parsed, and writing it as it is made.
 
+use plimsoll_http::Event;
 use serde::{Serialize, Serializer};
 
 use crate::text::Nesting;
@@ -21,6 +22,24 @@ pub(crate) fn measure(json: &[u8]) -> Extent {
     extent
 }
 
+/// Replaces the escape of each lone surrogate by that of U+FFFD. JavaScript writes one when it cuts an emoji in half.
+pub(crate) fn mend_surrogates(json: &mut [u8]) {
+    let unit = |json: &[u8], at: usize| {
+        let digits = json.get(at..at + 6)?.strip_prefix(br"\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut at = 0;
+    while let Some(plain) = json.get(at..).and_then(|rest| rest.iter().position(|&byte| byte == b'\\')) {
+        at += plain;
+        match (unit(json, at), unit(json, at + 6)) {
+            (Some(0xd800..=0xdbff), Some(0xdc00..=0xdfff)) => at += 6,
+            (Some(0xd800..=0xdfff), _) => json[at..at + 6].copy_from_slice(br"\ufffd"),
+            _ => {}
+        }
+        at += 2;
+    }
+}
+
 /// A JSON array of an iterator's items.
 pub(crate) struct Array<I>(pub I);
 
@@ -32,4 +51,26 @@ impl<I: Iterator<Item: Serialize> + Clone> Serialize for Array<I> {
 
 pub(crate) fn write(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("every key is a string or a number")
+}
+
+/// An event whose name is also the `type` of its data, which has `fields` besides.
+pub(crate) fn event(name: &'static str, fields: &impl Serialize) -> Event {
+    #[derive(Serialize)]
+    struct Typed<'a, T> {
+        r#type: &'a str,
+        #[serde(flatten)]
+        fields: &'a T,
+    }
+    Event { name: Some(name), data: write(&Typed { r#type: name, fields }) }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_lone_surrogates_are_mended() {
+        let mut json = br#""\ud83d \uDE42\ud83d\ud83d\ude42\\ud83d\u00e9\ud83d""#.to_vec();
+        super::mend_surrogates(&mut json);
+        assert_eq!(serde_json::from_slice::<String>(&json).unwrap(), "\u{fffd} \u{fffd}\u{fffd}🙂\\ud83dé\u{fffd}");
+        super::mend_surrogates(&mut br"\ud8\".to_owned());
+    }
 }

@@ -1,13 +1,15 @@
 //! What the dialects share: reading fields, writing JSON, and the form of a reply.
 
+pub(crate) mod blocks;
 mod constraint;
+pub(crate) mod content;
 mod fields;
 pub(crate) mod json;
 mod parameters;
 
 pub(crate) use constraint::{Form, at_most_one};
 pub(crate) use fields::{Fields, TreeBudget, Unsupported, decode};
-use plimsoll_http::Dialect;
+use plimsoll_http::{Dialect, Event};
 use plimsoll_plan::Limits;
 
 use crate::answer::Answer;
@@ -26,13 +28,8 @@ pub(crate) trait Reply: Send {
 
     fn whole(&self, answer: &Answer, choices: &[Delta]) -> String;
 
-    /// The data of the event for `delta`, if it is worth one.
-    fn event(&mut self, answer: &Answer, delta: &Delta) -> Option<String>;
-
-    /// The data of events that must come before the one for `delta`. They may take parts of it.
-    fn events_before(&mut self, _: &Answer, _: &mut Delta) -> Vec<String> {
-        Vec::new()
-    }
+    /// The events for `delta`. They may take parts of it, unless the stream is cumulative.
+    fn events(&mut self, answer: &Answer, delta: &mut Delta) -> Vec<Event>;
 
     /// The data of an event that follows the last delta.
     fn last_event(&self, _: &Answer) -> Option<String> {
@@ -43,6 +40,11 @@ pub(crate) trait Reply: Send {
     fn headers(&self, _: &Answer) -> Vec<(&'static str, String)> {
         Vec::new()
     }
+}
+
+/// A new id, such as `msg_…`.
+pub(crate) fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:032x}", fastrand::u128(..))
 }
 
 /// Where the model came from, as the command line gave it.

@@ -1,6 +1,7 @@
 //! The parameters that several dialects spell alike.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use plimsoll_protocol::{Penalties, Sampling, TokenId};
 use serde::Deserialize;
@@ -10,9 +11,9 @@ use serde_json::value::RawValue;
 
 use super::{Fields, decode};
 use crate::error::ApiError;
-use crate::request::MAX_PROMPTS;
 use crate::request::cache_scope::CacheSalt;
-use crate::text::{Prompt, StopStrings};
+use crate::request::{Delivery, Length, MAX_PROMPTS, Settings};
+use crate::text::{Prompt, StopStrings, TextModel};
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
@@ -33,22 +34,53 @@ impl<'a> Fields<'a> {
         if !json.strip_prefix('[').is_some_and(|items| items.trim_start().starts_with(['[', '"'])) {
             return Ok((vec![prompt(json)?], false));
         }
-        let items = self.list(name, MAX_PROMPTS)?;
+        let items = self.list(name, 1..=MAX_PROMPTS)?;
         Ok((items.into_iter().map(prompt).collect::<Result<_, _>>()?, true))
     }
 
-    /// The JSON of each item of the list `name`, which must have from 1 to `most`.
-    pub(crate) fn list(&self, name: &str, most: usize) -> Result<Vec<&'a str>, ApiError> {
-        let json = self.required(name)?;
+    /// The JSON of each item of the list `name`. It may be absent if it may be empty.
+    fn list(&self, name: &str, allowed: RangeInclusive<usize>) -> Result<Vec<&'a str>, ApiError> {
+        let json = if allowed.contains(&0) { self.raw(name).unwrap_or("[]") } else { self.required(name)? };
         let count = decode::<Vec<IgnoredAny>>(name, json)?.len();
-        if !(1..=most).contains(&count) {
-            return Err(ApiError::invalid(name, format!("{name} has {count} items, but must have from 1 to {most}")));
+        if !allowed.contains(&count) {
+            let (least, most) = allowed.into_inner();
+            return Err(ApiError::invalid(
+                name,
+                format!("{name} has {count} items, but must have from {least} to {most}"),
+            ));
         }
         Ok(decode::<Vec<&RawValue>>(name, json)?.into_iter().map(RawValue::get).collect())
     }
 
-    pub(crate) fn stop_strings(&self) -> Result<StopStrings, ApiError> {
-        StopStrings::new(match self.get("stop")? {
+    /// Gives `visit` each object of such a list, and its JSON. An error says which it is about.
+    pub(crate) fn each(
+        &self,
+        name: &str,
+        allowed: RangeInclusive<usize>,
+        mut visit: impl FnMut(&Self, &'a str) -> Result<(), ApiError>,
+    ) -> Result<(), ApiError> {
+        self.list(name, allowed)?.into_iter().enumerate().try_for_each(|(index, json)| {
+            decode("the item", json).and_then(|item| visit(&item, json)).map_err(|error| error.within(name, index))
+        })
+    }
+
+    pub(crate) fn delivery(&self) -> Result<Delivery, ApiError> {
+        Ok(if self.flag("stream", false)? { Delivery::Deltas } else { Delivery::Whole })
+    }
+
+    /// The settings that both of the agents' APIs have. `max_tokens` is the limit, which each spells in its own way.
+    pub(crate) fn agent_settings(&self, model: &TextModel, max_tokens: Option<usize>) -> Result<Settings, ApiError> {
+        Ok(Settings {
+            length: Length::given_or(max_tokens, model.defaults.max_tokens.unwrap_or(Length::REST_OF_CONTEXT)),
+            sampling: self.sampling(model.defaults.sampling)?,
+            seed: self.seed("seed")?,
+            cache_salt: self.cache_salt(CacheSalt::default())?,
+            ..Settings::default()
+        })
+    }
+
+    pub(crate) fn stop_strings(&self, name: &str) -> Result<StopStrings, ApiError> {
+        StopStrings::new(match self.get(name)? {
             Some(Stop::One(stop)) => vec![stop],
             Some(Stop::Many(stops)) => stops,
             None => Vec::new(),

@@ -1,17 +1,15 @@
 //! `/v1/chat/completions`.
 
-use std::sync::Arc;
-
 use plimsoll_text::{Tokenizer, Turn};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::reply::{Endpoint, Envelopes};
 use super::{logprobs, messages, parameters, tools};
-use crate::dialect::common::{Fields, Parsed, TreeBudget, Unsupported, at_most_one};
+use crate::dialect::common::{Fields, Parsed, TreeBudget, Unsupported};
 use crate::error::ApiError;
 use crate::request::chat::Chat;
-use crate::request::{Length, Request, Settings};
+use crate::request::{Length, Request, Settings, Structure};
 use crate::text::markup::ChatFormat;
 use crate::text::{Call, Delta, Prompt, TextModel};
 
@@ -56,9 +54,7 @@ struct Message<'a> {
 
 pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
     let mut shared = parameters::settings(fields, model)?;
-    let chat = read(fields)?.render(model, shared.structure.is_some())?;
-    let (structure, splitter) = chat.output(model, at_most_one([shared.structure.take(), chat.tools.structure()])?)?;
-    let prompt = chat.into_prompt(fields.flag("add_special_tokens", false)?);
+    let chat = read(fields, shared.structure.take())?.render(model)?;
     let default_length = model.defaults.max_tokens.unwrap_or(Length::REST_OF_CONTEXT).max(shared.min_tokens);
     let settings = Settings {
         length: Length::given_or(
@@ -70,8 +66,6 @@ pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
             (false, 0) => None,
             (false, _) => return Err(ApiError::invalid("top_logprobs", "top_logprobs needs logprobs to be true")),
         },
-        structure,
-        splitter,
         ..shared
     };
     let name: Option<String> = fields.get("model")?;
@@ -81,26 +75,23 @@ pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
         include_reasoning: fields.flag("include_reasoning", true)?,
     };
     let reply = Envelopes::new(endpoint, fields, &settings)?;
-    let prompts = vec![(prompt, Arc::new(settings))];
-    Ok((Request { model: name, prompts, delivery: parameters::delivery(fields)? }, Box::new(reply)))
+    let prompts = vec![chat.with(model, settings)?];
+    Ok((Request { model: name, prompts, delivery: fields.delivery()? }, Box::new(reply)))
 }
 
 /// The prompt that a chat with this body would have.
 pub(crate) fn prompt(fields: &Fields, model: &TextModel) -> Result<Prompt, ApiError> {
-    let chat = read(fields)?.render(model, parameters::structure(fields)?.is_some())?;
-    Ok(chat.into_prompt(fields.flag("add_special_tokens", false)?))
+    Ok(read(fields, parameters::structure(fields)?)?.render(model)?.prompt)
 }
 
-fn read(fields: &Fields) -> Result<Chat, ApiError> {
+fn read(fields: &Fields, format: Option<Structure>) -> Result<Chat, ApiError> {
     fields.refuse(UNSUPPORTED)?;
     let mut trees = TreeBudget::default();
-    let (messages, tools) = (messages::read(fields, &mut trees)?, tools::read(fields, &mut trees)?);
+    let (messages, tools) = (messages::read(fields, &mut trees)?, tools::read(fields, &mut trees, |tool| tool)?);
     let mut variables: Map<String, Value> = fields.get("chat_template_kwargs")?.unwrap_or_default();
     if let Some(documents) = fields.raw("documents") {
         variables.insert("documents".into(), trees.decode::<Vec<Value>>("documents", documents)?.into());
     }
-    let (reasoning_effort, separates_reasoning) =
-        (fields.get("reasoning_effort")?, fields.flag("separate_reasoning", true)?);
     let turn = match (fields.flag("continue_final_message", false)?, fields.get("add_generation_prompt")?) {
         (true, Some(true)) => {
             let problem = "continue_final_message and add_generation_prompt cannot both be true";
@@ -110,11 +101,18 @@ fn read(fields: &Fields) -> Result<Chat, ApiError> {
         (false, Some(false)) => Turn::Unopened,
         (false, _) => Turn::New,
     };
-    Ok(Chat { messages, tools, variables, reasoning_effort, separates_reasoning, turn })
+    Ok(Chat {
+        variables,
+        reasoning_effort: fields.get("reasoning_effort")?,
+        separates_reasoning: fields.flag("separate_reasoning", true)?,
+        turn,
+        add_special_tokens: fields.flag("add_special_tokens", false)?,
+        ..Chat::new(messages, tools, format)
+    })
 }
 
 impl Endpoint for ChatCompletions {
-    const ID_PREFIX: &str = "chatcmpl";
+    const ID_PREFIX: &str = "chatcmpl-";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
     const IS_CHAT: bool = true;
 

@@ -37,11 +37,11 @@ pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
     let reply = Envelopes::new(Completions { echo }, fields, &settings)?;
     let (prompts, _) = fields.prompts("prompt", fields.flag("add_special_tokens", true)?)?;
     let prompts = prompts.into_iter().map(|prompt| (prompt, Arc::clone(&settings))).collect();
-    Ok((Request { model: fields.get("model")?, prompts, delivery: parameters::delivery(fields)? }, Box::new(reply)))
+    Ok((Request { model: fields.get("model")?, prompts, delivery: fields.delivery()? }, Box::new(reply)))
 }
 
 impl Endpoint for Completions {
-    const ID_PREFIX: &str = "cmpl";
+    const ID_PREFIX: &str = "cmpl-";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
     const IS_CHAT: bool = false;
 

@@ -6,6 +6,7 @@ mod logprobs;
 mod messages;
 mod parameters;
 mod reply;
+pub(crate) mod responses;
 mod tools;
 
 use std::sync::Arc;

@@ -54,10 +54,6 @@ const STRUCTURED_OUTPUTS: [(&str, Form); 5] = [
     ("grammar", Form::Grammar),
 ];
 
-pub(super) fn delivery(fields: &Fields) -> Result<Delivery, ApiError> {
-    Ok(if fields.flag("stream", false)? { Delivery::Deltas } else { Delivery::Whole })
-}
-
 /// All but the length, the echo and the log probabilities of the output.
 pub(super) fn settings(fields: &Fields, model: &TextModel) -> Result<Settings, ApiError> {
     fields.refuse(UNSUPPORTED)?;
@@ -66,7 +62,7 @@ pub(super) fn settings(fields: &Fields, model: &TextModel) -> Result<Settings, A
         return Err(ApiError::invalid("best_of", "best_of is not supported: leave it out, or set it to n"));
     }
     let prompt_logprobs = fields.count("prompt_logprobs")?;
-    if prompt_logprobs.is_some() && delivery(fields)? != Delivery::Whole {
+    if prompt_logprobs.is_some() && fields.delivery()? != Delivery::Whole {
         return Err(ApiError::invalid("prompt_logprobs", "prompt_logprobs cannot be streamed"));
     }
     Ok(Settings {
@@ -77,7 +73,7 @@ pub(super) fn settings(fields: &Fields, model: &TextModel) -> Result<Settings, A
         logit_bias: fields.logit_bias()?,
         min_tokens: Tokens(fields.count("min_tokens")?.unwrap_or(0)),
         structure: structure(fields)?,
-        stop_strings: fields.stop_strings()?,
+        stop_strings: fields.stop_strings("stop")?,
         stop_tokens: fields.get("stop_token_ids")?.unwrap_or_default(),
         ignore_eos: fields.flag("ignore_eos", false)?,
         keep_stop: fields.flag("include_stop_str_in_output", false)? | fields.flag("no_stop_trim", false)?,

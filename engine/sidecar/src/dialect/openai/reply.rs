@@ -1,6 +1,6 @@
 //! The JSON of an answer, whole or in chunks.
 
-use plimsoll_http::Dialect;
+use plimsoll_http::{Dialect, Event};
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::TokenId;
 use plimsoll_text::Tokenizer;
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::logprobs;
 use crate::answer::Answer;
 use crate::dialect::common::json::{self, Array};
-use crate::dialect::common::{Fields, Reply};
+use crate::dialect::common::{Fields, Reply, new_id};
 use crate::error::ApiError;
 use crate::request::Settings;
 use crate::text::{Delta, FinishReason, Usage};
@@ -85,7 +85,7 @@ impl<E: Endpoint> Envelopes<E> {
         let include_usage = options.flag("include_usage", false)?;
         Ok(Self {
             endpoint,
-            id: format!("{}-{:032x}", E::ID_PREFIX, fastrand::u128(..)),
+            id: new_id(E::ID_PREFIX),
             created: jiff::Timestamp::now().as_second(),
             include_usage,
             continuous_usage: options.flag("continuous_usage_stats", false)? && include_usage,
@@ -123,6 +123,28 @@ impl<E: Endpoint> Envelopes<E> {
         })
     }
 
+    /// OpenAI's client needs choices to open in order, and counts twice any log probabilities in an opening chunk.
+    fn openings(&mut self, answer: &Answer, delta: &mut Delta) -> Vec<Event> {
+        if !E::IS_CHAT || !std::mem::take(&mut delta.is_first) {
+            return Vec::new();
+        }
+        let (unopened, usage) = (self.opened..=delta.choice, Usage { output: Tokens(0), ..delta.usage });
+        self.opened = self.opened.max(delta.choice + 1);
+        let mut opening =
+            Delta { is_first: true, prompt: std::mem::take(&mut delta.prompt), usage, ..Delta::default() };
+        let open = |choice| {
+            opening.choice = choice;
+            self.chunk(answer, &opening)
+        };
+        unopened.filter_map(open).collect()
+    }
+
+    fn chunk(&self, answer: &Answer, delta: &Delta) -> Option<Event> {
+        let usage = self.continuous_usage.then_some(delta.usage);
+        let is_worth_sending = delta.is_first || delta.has_content() || self.logprobs || self.token_ids;
+        is_worth_sending.then(|| self.envelope(answer, std::slice::from_ref(delta), true, usage).into())
+    }
+
     fn prompt_details<'a>(
         &self,
         tokenizer: &'a Tokenizer,
@@ -146,26 +168,10 @@ impl<E: Endpoint> Reply for Envelopes<E> {
         self.envelope(answer, choices, false, Some(answer.usage))
     }
 
-    /// OpenAI's client needs choices to open in order, and counts twice any log probabilities in an opening chunk.
-    fn events_before(&mut self, answer: &Answer, delta: &mut Delta) -> Vec<String> {
-        if !E::IS_CHAT || !std::mem::take(&mut delta.is_first) {
-            return Vec::new();
-        }
-        let (unopened, usage) = (self.opened..=delta.choice, Usage { output: Tokens(0), ..delta.usage });
-        self.opened = self.opened.max(delta.choice + 1);
-        let mut opening =
-            Delta { is_first: true, prompt: std::mem::take(&mut delta.prompt), usage, ..Delta::default() };
-        let open = |choice| {
-            opening.choice = choice;
-            self.event(answer, &opening)
-        };
-        unopened.filter_map(open).collect()
-    }
-
-    fn event(&mut self, answer: &Answer, delta: &Delta) -> Option<String> {
-        let usage = self.continuous_usage.then_some(delta.usage);
-        let is_worth_sending = delta.is_first || delta.has_content() || self.logprobs || self.token_ids;
-        is_worth_sending.then(|| self.envelope(answer, std::slice::from_ref(delta), true, usage))
+    fn events(&mut self, answer: &Answer, delta: &mut Delta) -> Vec<Event> {
+        let mut events = self.openings(answer, delta);
+        events.extend(self.chunk(answer, delta));
+        events
     }
 
     fn last_event(&self, answer: &Answer) -> Option<String> {
@@ -181,7 +187,7 @@ fn finish_reason(delta: &Delta) -> Option<&'static str> {
     })
 }
 
-fn usage_json(Usage { prompt, cached, output }: Usage) -> Value {
+fn usage_json(Usage { prompt, cached, output, .. }: Usage) -> Value {
     json!({
         "prompt_tokens": prompt,
         "completion_tokens": output,

@@ -98,7 +98,7 @@ fn settings(fields: &Fields) -> Result<(Arc<Settings>, Option<usize>), ApiError>
             given.structure("json_schema", Form::Schema, "json_schema")?,
         ])?,
         min_tokens,
-        stop_strings: given.stop_strings()?,
+        stop_strings: given.stop_strings("stop")?,
         stop_tokens: given.get("stop_token_ids")?.unwrap_or_default(),
         ignore_eos: given.flag("ignore_eos", false)?,
         keep_stop: given.flag("no_stop_trim", false)?,

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use plimsoll_http::Dialect;
+use plimsoll_http::{Dialect, Event};
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::TokenId;
 use plimsoll_text::Tokenizer;
@@ -122,7 +122,7 @@ impl Reply for Results {
         if self.is_list { json::write(&Array(choices.iter().map(output))) } else { json::write(&output(&choices[0])) }
     }
 
-    fn event(&mut self, answer: &Answer, delta: &Delta) -> Option<String> {
-        Some(json::write(&self.output(answer.tokenizer(), delta, self.is_list.then_some(delta.choice))))
+    fn events(&mut self, answer: &Answer, delta: &mut Delta) -> Vec<Event> {
+        vec![json::write(&self.output(answer.tokenizer(), delta, self.is_list.then_some(delta.choice))).into()]
     }
 }

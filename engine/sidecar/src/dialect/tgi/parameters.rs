@@ -54,7 +54,7 @@ pub(crate) fn parse(fields: &Fields, mode: Mode) -> Parsed {
         sampling,
         seed: Some(seed),
         structure: given.typed_structure("grammar")?,
-        stop_strings: given.stop_strings()?,
+        stop_strings: given.stop_strings("stop")?,
         keep_stop: true,
         echo: given.flag("return_full_text", false)?,
         logprobs: (details || is_streamed || samples > 1).then_some(alternatives),

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use plimsoll_http::Dialect;
+use plimsoll_http::{Dialect, Event};
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::{Scored, TokenId};
 use plimsoll_text::Tokenizer;
@@ -133,7 +133,7 @@ impl Reply for Generated {
         if self.is_listed { json::write(&[whole]) } else { json::write(&whole) }
     }
 
-    fn event(&mut self, answer: &Answer, delta: &Delta) -> Option<String> {
+    fn events(&mut self, answer: &Answer, delta: &mut Delta) -> Vec<Event> {
         self.streamed += &delta.echoed_text();
         let (tokenizer, text) = (answer.tokenizer(), delta.text.clone());
         let scored = delta.tokens.first().map(|placed| &placed.scored);
@@ -151,7 +151,7 @@ impl Reply for Generated {
             })
         });
         #[derive(Serialize)]
-        struct Event<'a> {
+        struct Data<'a> {
             index: Tokens,
             token: Token,
             #[serde(skip_serializing_if = "Option::is_none")]
@@ -161,7 +161,7 @@ impl Reply for Generated {
         }
         let top_tokens = scored.filter(|_| self.top_tokens).map(|scored| Token::alternatives(tokenizer, scored));
         let generated_text = delta.finish.as_ref().map(|_| &*self.streamed);
-        Some(json::write(&Event { index: delta.usage.output, token, top_tokens, generated_text, details }))
+        vec![json::write(&Data { index: delta.usage.output, token, top_tokens, generated_text, details }).into()]
     }
 
     fn headers(&self, answer: &Answer) -> Vec<(&'static str, String)> {

@@ -121,6 +121,12 @@ impl CallReader {
         Self { expected, state, held: String::new(), read: 0, count: 0, is_marked: false, follows_call: false }
     }
 
+    /// The reader for what follows, in another format. White space that this one still holds led up to that.
+    pub(super) fn hand_over(self, expected: Calls, delta: &mut Delta) -> Self {
+        delta.text += self.held.trim_end();
+        Self { count: self.count, ..Self::new(expected) }
+    }
+
     pub(super) fn expected(&self) -> &Calls {
         &self.expected
     }

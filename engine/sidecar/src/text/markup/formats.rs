@@ -28,7 +28,11 @@ pub(super) enum Layout {
 pub(crate) struct CallFormat {
     pub name: &'static str,
     /// Each of these ends the text, and starts a run of calls.
-    pub(super) openers: &'static [&'static str],
+    pub openers: &'static [&'static str],
+    /// What opens calls under a constraint, if not the first of those.
+    pub constrained_opener: Option<&'static str>,
+    /// If that comes within the markers that close the reasoning, the word there that it replaces.
+    pub instead_of: Option<&'static str>,
     /// Whether the output may also start with a call that has no opener. It must then name one of the tools.
     pub(super) may_be_unmarked: bool,
     /// What else may come before a call.
@@ -105,6 +109,8 @@ pub(crate) static REASONING_FORMATS: &[ReasoningFormat] = &[
 const NONE: CallFormat = CallFormat {
     name: "",
     openers: &[],
+    constrained_opener: None,
+    instead_of: None,
     may_be_unmarked: false,
     leads: &[],
     heads: &[],
@@ -116,7 +122,14 @@ const NONE: CallFormat = CallFormat {
 };
 
 pub(crate) static CALL_FORMATS: &[CallFormat] = &[
-    CallFormat { name: "Llama 3", may_be_unmarked: true, has_objects: true, closers: &[",", ";"], ..NONE },
+    CallFormat {
+        name: "Llama 3",
+        constrained_opener: Some("<|python_tag|>"),
+        may_be_unmarked: true,
+        has_objects: true,
+        closers: &[",", ";"],
+        ..NONE
+    },
     CallFormat {
         name: "Hermes",
         openers: &["<tool_call>"],
@@ -223,14 +236,22 @@ pub(crate) static CALL_FORMATS: &[CallFormat] = &[
     CallFormat {
         name: "Harmony",
         openers: &[channels::CALL],
+        constrained_opener: Some("commentary<|message|>"),
+        instead_of: Some("final"),
         heads: &["<|start|>assistant to=functions.*<|message|> {"],
         ..NONE
     },
 ];
 
-/// What a constraint forces of any model, for `tool_choice: "required"`.
-pub(crate) static FORCED_LIST: CallFormat =
-    CallFormat { may_be_unmarked: true, leads: &["["], has_objects: true, closers: &[",", "]"], ..NONE };
+/// What a constraint forces of any model, for `tool_choice: "required"` or once the model has opened its calls.
+pub(crate) static FORCED_LIST: CallFormat = CallFormat {
+    may_be_unmarked: true,
+    leads: &["["],
+    has_objects: true,
+    closers: &[",", "]"],
+    inline: Some(Inline { cues: &[], markup: ["[", ", ", "]"] }),
+    ..NONE
+};
 /// And for a named tool.
 pub(crate) static FORCED_ARGUMENTS: CallFormat = CallFormat { may_be_unmarked: true, heads: &["{"], ..NONE };
 

@@ -2,13 +2,14 @@
 //!
 //! ```text
 //! template ─► recognize ─► a row of formats ─┬► Splitter: reasoning or channels ─► calls ─► arguments
-//!                                            └► replay: an answer goes back into the next prompt
+//!                                            └► replay and offer: earlier answers and the tools go into the prompt
 //! ```
 
 mod arguments;
 mod calls;
 mod channels;
 mod formats;
+mod offer;
 mod pattern;
 mod reader;
 mod reasoning;
@@ -35,6 +36,8 @@ use crate::text::{Delta, FinishReason};
 pub(crate) struct Splitter {
     reasoning: Option<Reasoning>,
     calls: Option<Box<CallReader>>,
+    /// What to expect once the model has opened the calls of its constraint.
+    constrained: Option<Calls>,
     trimmer: Trimmer,
 }
 
@@ -54,7 +57,21 @@ impl Splitter {
             )),
             Layout::Plain | Layout::Wrapped(_) => Reasoning::Marked(ReasoningReader::new(format, thinking, openers)),
         });
-        Self { reasoning, calls: calls.map(CallReader::new).map(Box::new), trimmer: Trimmer::default() }
+        Self { reasoning, calls: calls.map(CallReader::new).map(Box::new), ..Self::default() }
+    }
+
+    /// The same, until [`Self::open_calls`].
+    pub(crate) fn until_opened(self, calls: Calls) -> Self {
+        Self { constrained: Some(calls), ..self }
+    }
+
+    /// The model has opened the calls of its constraint, just after `delta`.
+    pub(crate) fn open_calls(&mut self, delta: &mut Delta) {
+        let Some(expected) = self.constrained.take() else { return };
+        self.calls = Some(Box::new(match self.calls.take() {
+            Some(earlier) => earlier.hand_over(expected, delta),
+            None => CallReader::new(expected),
+        }));
     }
 
     /// Whether `token` is part of the markup that it looks for. It must see the text of those, even if they are special.
@@ -69,8 +86,9 @@ impl Splitter {
 
     /// The bytes that it holds before any output.
     pub(crate) fn size(&self) -> usize {
-        let tools = |calls: &CallReader| calls.expected().tools.iter().map(Signature::size).sum::<usize>();
-        self.calls.as_deref().map_or(0, |calls| size_of_val(calls) + tools(calls))
+        // Where there are both, they share their tools.
+        let calls = self.calls.as_deref().map(CallReader::expected).or(self.constrained.as_ref());
+        calls.map_or(0, |calls| size_of::<CallReader>() + calls.tools.iter().map(Signature::size).sum::<usize>())
     }
 
     /// Moves the reasoning and the calls out of the delta's text, and holds back what is not certain yet.

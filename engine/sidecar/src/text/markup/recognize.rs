@@ -5,6 +5,7 @@ use plimsoll_text::{ChatOptions, ChatTemplate, Message, Turn};
 use serde_json::{Value, json};
 
 use super::formats::{CALL_FORMATS, CallFormat, Layout, REASONING_FORMATS, ReasoningFormat};
+use super::offer::Repairs;
 use super::replay::{ReasoningField, Replay, tool_call};
 use super::{Calls, Signature, Splitter, Thinking};
 use crate::text::{Delta, FinishReason};
@@ -25,20 +26,27 @@ pub(crate) struct ChatFormat {
     pub reasoning: Option<&'static ReasoningFormat>,
     pub calls: Option<&'static CallFormat>,
     pub(super) replay: Replay,
+    repairs: Repairs,
 }
 
 impl ChatFormat {
     pub(crate) fn of(template: &ChatTemplate) -> Self {
         let Some(probe) = Probe::new(template) else { return Self::default() };
         let reasoning = probe.reasoning().unwrap_or_default();
-        let mut format = probe.calls(reasoning).unwrap_or(reasoning);
+        let mut format = probe.calls(reasoning).unwrap_or_else(|| probe.without_calls(reasoning));
         format.replay.loses_system = probe.loses_system();
+        format.repairs = Repairs::probe(|tools| render(template, Vec::new(), Turn::New, tools, true).is_some());
         format
     }
 
     /// `messages` as the template takes them.
     pub(crate) fn replay(&self, messages: Vec<Message>) -> Vec<Message> {
         self.replay.apply(self.calls, messages)
+    }
+
+    /// Makes `tools` such as the template takes.
+    pub(crate) fn offer(&self, tools: &mut [Value]) {
+        self.repairs.apply(tools);
     }
 
     pub(crate) fn new_call_id(&self) -> String {
@@ -65,7 +73,7 @@ impl<'a> Probe<'a> {
             Layout::Wrapped(tags) => tags.into_iter().all(shows),
             Layout::Plain | Layout::Channels => true,
         });
-        let with = |format, replay| ChatFormat { reasoning: Some(format), calls: None, replay };
+        let with = |format, replay| ChatFormat { reasoning: Some(format), replay, ..ChatFormat::default() };
         for reasoning in [ReasoningField::ReasoningContent, ReasoningField::Thinking, ReasoningField::ContentPart] {
             let replay = Replay { reasoning, ..Replay::default() };
             // Some keep the reasoning only before a call.
@@ -124,6 +132,23 @@ impl<'a> Probe<'a> {
             .filter(|calls| !are_written && calls.inline.as_ref().is_some_and(|inline| is_asked_for(inline.cues)))
             .map(|calls| ChatFormat { calls: Some(calls), replay, ..known })
             .find(|&format| self.outputs(format, 1).iter().any(|output| is_call(format, output)))
+    }
+
+    /// Any model can be forced to call, and that call and its result must be able to come back.
+    fn without_calls(&self, mut format: ChatFormat) -> ChatFormat {
+        let shows = |format: ChatFormat, rest: &[Message], text| {
+            let prompt = render(self.template, format.replay(rest.into()), Turn::New, &[tool()], true);
+            prompt.is_some_and(|prompt| prompt.contains(text))
+        };
+        if shows(format, &[message("assistant", ANSWER), message("user", QUESTION)], ANSWER) {
+            let id = || Some("call00000".to_owned());
+            let call = tool_call(id(), TOOL.into(), arguments(PORTS[0]));
+            let called = Message { tool_calls: vec![call], ..message("assistant", "") };
+            format.replay.is_inline = !shows(format, &[called.clone(), message("user", QUESTION)], PORTS[0]);
+            let result = Message { tool_call_id: id(), name: Some(TOOL.into()), ..message("tool", ANSWER) };
+            format.replay.loses_results = !shows(format, &[called, result], ANSWER);
+        }
+        format
     }
 
     /// The known answer with this many calls, as the template writes it, from each place where the model's output could

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use plimsoll_text::Message;
 use serde_json::{Value, json};
 
-use super::formats::CallFormat;
+use super::formats::{CallFormat, FORCED_LIST};
 
 /// Where a template looks for reasoning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,8 +25,10 @@ pub(super) struct Replay {
     pub has_null_content: bool,
     /// The template refuses or drops a message's second call.
     pub has_one_call: bool,
-    /// It drops them all, so they go in the content.
+    /// It drops them all, so they go in the content: in its own format, or else as a constraint made them.
     pub is_inline: bool,
+    /// It refuses or drops a tool's result, so the user gives that.
+    pub loses_results: bool,
     /// It refuses or drops a second system message that follows the first, and one that comes later.
     pub loses_system: [bool; 2],
 }
@@ -39,6 +41,9 @@ pub(crate) fn tool_call(id: Option<String>, name: String, arguments: Value) -> V
 impl Replay {
     pub(super) fn apply(self, format: Option<&CallFormat>, messages: Vec<Message>) -> Vec<Message> {
         let mut messages = if self.has_one_call { one_call_each(messages) } else { messages };
+        if self.loses_results {
+            results_from_user(&mut messages);
+        }
         let leading = messages.iter().take_while(|it| is_system(it)).count();
         if self.loses_system[0] && leading > 1 || self.loses_system[1] && messages[leading..].iter().any(is_system) {
             let texts = Vec::from_iter(messages.extract_if(.., |it| is_system(it)).map(|it| it.content));
@@ -60,7 +65,7 @@ impl Replay {
         if message.tool_calls.is_empty() {
             return;
         }
-        if let Some(inline) = format.and_then(|format| format.inline.as_ref()).filter(|_| self.is_inline) {
+        if let Some(inline) = format.unwrap_or(&FORCED_LIST).inline.as_ref().filter(|_| self.is_inline) {
             let [first, between, last] = inline.markup;
             let markup = [first].into_iter().chain(std::iter::repeat(between));
             let objects = message.tool_calls.drain(..).map(|call| call["function"].to_string());
@@ -92,6 +97,19 @@ impl Replay {
 
 fn is_system(message: &Message) -> bool {
     message.role == "system"
+}
+
+/// Turns must alternate, so results and what the user adds to them are one. It keeps its role until the template sees
+/// it, and with that the masking of a tool's text.
+fn results_from_user(messages: &mut Vec<Message>) {
+    messages.dedup_by(|next, earlier| {
+        let is_joined = earlier.role == "tool" && (next.role == "tool" || next.role == "user");
+        earlier.content.extend(is_joined.then_some(["\n\n", &next.content]).into_iter().flatten());
+        is_joined
+    });
+    for result in messages.iter_mut().filter(|message| message.role == "tool") {
+        result.overrides.insert("role".into(), "user".into());
+    }
 }
 
 /// Makes a turn of each call, and puts its result after it.
