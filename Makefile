@@ -1,4 +1,4 @@
-.PHONY: help demo demo-down test test-slow test-upgrade test-kernels test-granite chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation gpu-check crds
+.PHONY: help demo demo-down test test-slow test-upgrade test-kernels test-granite test-frameworks chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation gpu-check crds
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -23,6 +23,9 @@ test-kernels: ## Test the NEON and AVX-512 kernels on emulated processors (needs
 
 test-granite: ## Compare Granite MoE's real weights with transformers (downloads 2.5 GiB)
 	cargo test --locked --workspace --test engine granite_moe -- --ignored --nocapture
+
+test-frameworks: ## Run openai-agents, LangChain, LiteLLM, pydantic-ai and zod's schemas against a server
+	@scripts/test-clients --frameworks
 
 chaos: ## Check every answer through 1,000 kills, stalls and bursts; CHAOS_SEED picks another run
 	CHAOS_FAULTS=1000 cargo test --locked --workspace --test recovery chaos -- --nocapture

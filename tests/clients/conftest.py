@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 import time
@@ -50,3 +51,14 @@ def tiny() -> Iterator[str]:
     """A fast model of noise, with little room, behind the key `secret`."""
     with serve(TINY, "--served-name", "tiny", "--max-sequences", "16", "--api-key", "secret") as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def agent() -> Iterator[str]:
+    """Given tools, it reasons and calls `tide` for Hull. Given the result, or no tools, it says `agent_script.ANSWER`."""
+    folder = subprocess.check_output([os.environ["PLIMSOLL_AGENT_CHECKPOINT"]], text=True).strip()
+    try:
+        with serve(folder, "--served-name", "agent") as url:
+            yield url
+    finally:
+        shutil.rmtree(folder)
