@@ -1,5 +1,6 @@
 //! Says each kind of constraint in llguidance's terms.
 
+use jsonschema::Draft;
 use llguidance::api::TopLevelGrammar;
 use llguidance::regex_to_lark;
 use plimsoll_protocol::Constraint;
@@ -37,9 +38,20 @@ pub(super) fn grammar(constraint: &Constraint, output: &Output) -> Result<TopLev
 
 /// A schema as llguidance is given it, and whether that means just what `json` does.
 pub(super) fn adapt(json: &str) -> Result<(Value, bool), String> {
-    let mut schema = parse(json)?;
+    let mut schema = parse_schema(json)?;
     let is_same = narrow::apply(&mut schema) & relax::apply(&mut schema);
     Ok((schema, is_same))
+}
+
+/// A `$schema` that names no known draft, as genson's does, would be fetched. Without it, the draft is the latest.
+pub(super) fn parse_schema(json: &str) -> Result<Value, String> {
+    let mut schema = parse(json)?;
+    if Draft::default().detect(&schema).is_err()
+        && let Some(keywords) = schema.as_object_mut()
+    {
+        keywords.shift_remove("$schema");
+    }
+    Ok(schema)
 }
 
 pub(super) fn parse(json: &str) -> Result<Value, String> {

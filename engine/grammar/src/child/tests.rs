@@ -234,6 +234,8 @@ fn what_no_grammar_can_enforce_is_left_to_validation() {
         (json!({"oneOf": [{"type": "string"}, {"type": "null"}]}), "null", None),
         (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "1.5", Some("1")),
         (json!({"items": {"uniqueItems": true}}), "[[1,2]]", Some("[[1,1]]")),
+        (json!({"uniqueItems": true}), r#"[{"a":1},{"a":2}]"#, Some(r#"[{"a":1,"b":2},{"b":2,"a":1}]"#)),
+        (json!({"not": {"const": {"b": 2, "a": 1}}}), r#"{"a":1}"#, Some(r#"{"a":1,"b":2}"#)),
         (json!({"pattern": "^(?!-)[a-z-]+$"}), r#""a-""#, Some(r#""-a""#)),
         (json!({"pattern": r"^(.)\1$"}), r#""aa""#, Some(r#""ab""#)),
         (json!({"format": "json-pointer"}), r#""/a""#, Some(r#""a""#)),
@@ -263,6 +265,24 @@ fn what_no_grammar_can_enforce_is_left_to_validation() {
     let misses = ["[[[1,2]]]", "[[[1,1]]]"].map(|json| validate::mismatch(&tree.to_string(), json).unwrap().is_some());
     assert_eq!(misses, [false, true]);
     assert!(!accepts(&Constraint::JsonSchema(r#"{"pattern": "^(?!-)[a-z-]+$"}"#.into()), r#""A""#));
+}
+
+#[test]
+fn a_decimal_multiple_is_judged_as_it_is_written() {
+    let is_multiple =
+        |step, json: &str| validate::mismatch(&json!({"multipleOf": step}).to_string(), json).unwrap().is_none();
+    assert!((-3000..3000).step_by(37).all(|cents| is_multiple(0.01, &format!("{cents}e-2"))));
+    assert!(
+        is_multiple(0.01, "19.99") && is_multiple(0.1, "0.3") && is_multiple(3.0, "-9") && is_multiple(0.1, "null")
+    );
+    assert!(!(is_multiple(0.01, "19.995") || is_multiple(0.1, "-0.25") || is_multiple(3.0, "9007199254740991")));
+}
+
+#[test]
+fn a_schema_of_an_unknown_draft_is_read_as_the_latest() {
+    let schema = json!({"$schema": "http://json-schema.org/schema#", "type": "array", "uniqueItems": true}).to_string();
+    assert!(validate::mismatch(&schema, "[1,1]").unwrap().is_some());
+    assert_eq!(refusal(Constraint::JsonSchema(schema)), None);
 }
 
 #[test]

@@ -2,28 +2,30 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use jsonschema::{Draft, Validator};
-use serde_json::json;
+use jsonschema::paths::{LazyLocation, Location};
+use jsonschema::{Draft, Keyword, ValidationError, Validator};
+use serde_json::{Map, Value, json};
 
 use super::compiler::brief;
-use super::syntax::parse;
+use super::syntax::{parse, parse_schema};
 
 const ADDRESS: &str = "json-schema:///request";
 
 /// The library checks a root schema against its metaschema, which takes megabytes for each level of nesting. So the
 /// root is only a reference, in the draft whose metaschema is smallest, and the schema keeps its own draft.
 pub(super) fn validator(schema: &str) -> Result<Validator, String> {
-    let schema = parse(schema)?;
+    let schema = sorted(parse_schema(schema)?);
     let resource = Draft::default().detect(&schema).unwrap_or_default().create_resource(schema);
     let options = jsonschema::options().with_draft(Draft::Draft4).with_resource(ADDRESS, resource);
-    guarded(|| options.should_validate_formats(true).build(&json!({"$ref": ADDRESS})).map_err(brief))?
+    let options = options.with_keyword("multipleOf", MultipleOf::compile).should_validate_formats(true);
+    guarded(|| options.build(&json!({"$ref": ADDRESS})).map_err(brief))?
 }
 
 /// How `json` fails to match `schema`, if it does.
 pub(super) fn mismatch(schema: &str, json: &str) -> Result<Option<String>, String> {
     let validator = validator(schema)?;
     let instance = match parse(json) {
-        Ok(instance) => instance,
+        Ok(instance) => sorted(instance),
         Err(problem) => return Ok(Some(problem)),
     };
     let error = guarded(|| validator.validate(&instance).err())?;
@@ -32,6 +34,45 @@ pub(super) fn mismatch(schema: &str, json: &str) -> Result<Option<String>, Strin
         // Unmasked, the message would open with the whole value, and its cause would be cut off.
         brief(format!("at \"{}\", {} (#{keyword})", error.instance_path, error.masked()))
     }))
+}
+
+/// The library compares two objects field by field, so it would take the same fields in another order for others.
+fn sorted(mut json: Value) -> Value {
+    json.sort_all_objects();
+    json
+}
+
+/// The library's own allows for no rounding: to it, 19.99 is no multiple of 0.01, and any negative number is one.
+struct MultipleOf(f64, Location);
+
+impl MultipleOf {
+    #[expect(clippy::result_large_err, reason = "the library sets this signature")]
+    fn compile<'a>(
+        _: &'a Map<String, Value>,
+        step: &'a Value,
+        place: Location,
+    ) -> Result<Box<dyn Keyword>, ValidationError<'a>> {
+        match step.as_f64() {
+            Some(step) => Ok(Box::new(Self(step, place))),
+            None => Err(ValidationError::custom(Location::new(), place, step, "multipleOf must be a number")),
+        }
+    }
+}
+
+impl Keyword for MultipleOf {
+    fn validate<'i>(&self, json: &'i Value, place: &LazyLocation) -> Result<(), ValidationError<'i>> {
+        if self.is_valid(json) {
+            return Ok(());
+        }
+        Err(ValidationError::custom(self.1.clone(), place.into(), json, format!("value is no multiple of {}", self.0)))
+    }
+
+    fn is_valid(&self, json: &Value) -> bool {
+        json.as_f64().is_none_or(|number| match number / self.0 {
+            _ if self.0.fract() == 0.0 => number % self.0 == 0.0,
+            steps => (steps - steps.round()).abs() <= 2.0 * f64::EPSILON * steps.abs(),
+        })
+    }
 }
 
 fn guarded<T>(task: impl FnOnce() -> T) -> Result<T, String> {
