@@ -273,3 +273,17 @@ fn a_strict_call_that_has_no_opener_is_validated() {
     let (status, body) = server.post(CHAT, &request("Oban"));
     assert!(status == 422 && text(&body["error"]["message"]).contains(r#"call of "tide" misses"#), "{body}");
 }
+
+#[test]
+fn a_strict_call_that_a_stop_string_cuts_is_an_error() {
+    let model = scripted::agent();
+    let server = Server::serve(model.path(), "");
+    let tools = [strict("tide", only_port(json!({"const": "Hull"})))];
+    for choice in ["auto", "required", "tide"] {
+        let request =
+            |stop| chat(&json!({"tools": tools, "tool_choice": choice, "parallel_tool_calls": false, "stop": stop}));
+        assert_eq!(said(&server, &request("Oban"))[3], json!([["tide", {"port": "Hull"}]]));
+        let (status, body) = server.post(CHAT, &request("Hull"));
+        assert!(status == 422 && body["error"]["type"] == "schema_mismatch", "{choice}: {body}");
+    }
+}

@@ -73,9 +73,11 @@ impl Document {
     /// What it has yet to be shown to match.
     fn schema<'a>(&self, settings: &'a Settings) -> Option<&'a str> {
         match &settings.structure {
-            Some(structure) if self.is_constrained => {
-                structure.constraint.schema(self.tool.as_deref()).filter(|_| is_approximate(settings))
+            Some(structure) if self.is_constrained && is_approximate(settings) => {
+                structure.constraint.schema(self.tool.as_deref())
             }
+            // A stop string can cut a call short, whatever the masks have allowed.
+            _ if self.is_constrained && settings.stop_strings.size() == 0 => None,
             _ => settings.strict_tools.iter().find(|(name, _)| Some(name) == self.tool.as_ref()).map(|it| &*it.1),
         }
     }

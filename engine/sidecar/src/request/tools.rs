@@ -65,10 +65,9 @@ impl Tools {
         })
     }
 
-    /// The name and schema of each strict tool that the model is free to call.
+    /// The name and schema of each strict tool that the model may call.
     pub(super) fn strict(&self) -> Vec<(String, String)> {
-        let strict = self.callable().filter(|tool| is_strict(tool) && !self.is_forced());
-        strict.map(|tool| (name_of(tool).into(), parameters(tool))).collect()
+        self.callable().filter(|tool| is_strict(tool)).map(|tool| (name_of(tool).into(), parameters(tool))).collect()
     }
 
     /// What its calls must be. Those that are neither forced nor strict may have any arguments.
