@@ -287,3 +287,26 @@ fn a_strict_call_that_a_stop_string_cuts_is_an_error() {
         assert!(status == 422 && body["error"]["type"] == "schema_mismatch", "{choice}: {body}");
     }
 }
+
+#[test]
+fn a_call_is_taken_back_once_however_a_client_has_filled_its_other_fields() {
+    let model = scripted::agent();
+    let server = Server::serve(model.path(), "");
+    let function = json!({"name": "tide", "arguments": "{}"});
+    let tokens = |fields: Value| {
+        let messages = [json!({"role": "user", "content": "a"}), merged(json!({"role": "assistant"}), &fields)];
+        server.answer("/tokenize", &json!({"messages": messages}))["count"].take()
+    };
+    let call = |kind| json!([{"type": kind, "function": function}]);
+    for same in [
+        json!({"tool_calls": call("")}),
+        json!({"tool_calls": call("functionfunction")}),
+        json!({"tool_calls": call("function"), "function_call": function}),
+        json!({"function_call": function}),
+    ] {
+        assert_eq!(tokens(same), tokens(json!({"tool_calls": call("function")})));
+    }
+    for blank in [json!({}), json!({"name": "", "arguments": ""})] {
+        assert_eq!(tokens(json!({"function_call": blank})), tokens(json!({})));
+    }
+}

@@ -38,8 +38,10 @@ fn message(given: &Fields, trees: &mut TreeBudget) -> Result<Message, ApiError> 
         tool_calls.push(call.object("function")?.call(call.get("id")?, "arguments", trees)?);
         Ok(())
     })?;
-    if given.raw("function_call").is_some() {
-        tool_calls.push(given.object("function_call")?.call(None, "arguments", trees)?);
+    // Some clients fill this older field with blanks, or with a copy of the first call.
+    let older = given.object("function_call")?;
+    if tool_calls.is_empty() && older.text("name")?.is_some_and(|name| !name.is_empty()) {
+        tool_calls.push(older.call(None, "arguments", trees)?);
     }
     Ok(Message {
         role,

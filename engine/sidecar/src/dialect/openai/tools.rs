@@ -15,7 +15,7 @@ pub(super) fn read(fields: &Fields, trees: &mut TreeBudget, nest: fn(Value) -> V
         Ok(())
     })?;
     let given: Value = fields.get("tool_choice")?.unwrap_or("auto".into());
-    let choice = match (&given, given["type"].as_str()) {
+    let choice = match (&given, given["type"].as_str().filter(|_| given["function"].is_null())) {
         (Value::String(word), _) => by_word(word),
         (_, Some("allowed_tools")) => allow_only(given.get("allowed_tools").unwrap_or(&given), &mut offered)?,
         (_, Some("function") | None) => ToolChoice::Named(chosen(&given)?.into()),
@@ -26,8 +26,9 @@ pub(super) fn read(fields: &Fields, trees: &mut TreeBudget, nest: fn(Value) -> V
 
 const ONLY_FUNCTIONS: &str = "only functions are, which the client runs";
 
+/// Whatever has a `function` is one: clients that join a stream's chunks can leave its `type` empty, or repeat it.
 pub(super) fn require_function(fields: &Fields, what: &str) -> Result<(), ApiError> {
-    match fields.get::<String>("type")?.as_deref() {
+    match fields.get::<String>("type")?.filter(|_| fields.raw("function").is_none()).as_deref() {
         None | Some("function") => Ok(()),
         Some(kind) => Err(ApiError::unsupported("type", what, kind, ONLY_FUNCTIONS)),
     }
