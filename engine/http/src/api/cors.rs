@@ -22,6 +22,9 @@ impl FromStr for Origin {
         let text = text.trim().to_ascii_lowercase();
         let bare = |uri: Uri| Some(format!("{}://{}", uri.scheme()?, uri.authority()?));
         let is_origin = !text.contains(['*', '@']) && text.parse().ok().and_then(bare).is_some_and(|it| it == text);
+        // A browser leaves out its scheme's own port.
+        let own_port = [("http://", ":80"), ("https://", ":443")].into_iter().find(|it| text.starts_with(it.0));
+        let text = own_port.and_then(|(_, port)| text.strip_suffix(port)).unwrap_or(&text);
         let origin = text.parse().ok().filter(|_| is_origin || text == "*");
         origin.map(Self).ok_or("it must be * or SCHEME://HOST[:PORT], with no path or last slash")
     }
@@ -48,5 +51,11 @@ mod tests {
         let is_taken = |text: &str| text.parse::<Origin>().is_ok();
         assert!(["*", "https://App.example", "http://localhost:3000", "http://[::1]:80"].into_iter().all(is_taken));
         assert!(!["", "app.example", "https://app.example/", "https://*.example", "null"].into_iter().any(is_taken));
+    }
+
+    #[test]
+    fn an_origin_is_spelt_as_a_browser_sends_it() {
+        let spelt = ["https://A:443", "http://a:80", "http://a:443"].map(|text| text.parse::<Origin>().unwrap().0);
+        assert_eq!(spelt, ["https://a", "http://a", "http://a:443"]);
     }
 }
