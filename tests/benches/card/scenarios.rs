@@ -123,7 +123,8 @@ pub fn long_contexts(setup: &Setup, figures: &mut Figures, kv_dtype: &str) {
 
 /// Another model than the Llama, with its default settings.
 pub fn family(folder: &str, figures: &mut Figures) {
-    let (config, name) = (config_of(folder), folder.rsplit('/').next().unwrap());
+    let config = merged(config_of(folder), &sized(json!({}), json!({"max_position_embeddings": 8192})));
+    let name = folder.rsplit('/').next().unwrap();
     if !plan(&config, "").fits {
         return skip(&format!("the card has no room for {name}"));
     }
