@@ -1,4 +1,4 @@
-.PHONY: help demo demo-down test test-slow test-upgrade test-kernels test-granite test-frameworks chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation gpu-check crds
+.PHONY: help demo demo-down test test-slow test-upgrade test-kernels test-granite test-frameworks chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation bench-adapters gpu-check crds
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -53,6 +53,9 @@ bench-operator: ## Measure apply to Ready, and the operator with 1,000 models (n
 
 bench-speculation: ## Measure what drafting tokens from the prompt gains, and what it costs elsewhere
 	cargo bench --locked --workspace --bench speculation
+
+bench-adapters: ## Measure a batch that mixes LoRA adapters against the base alone
+	cargo bench --locked --workspace --bench adapters
 
 gpu-check: ## Check and measure the CUDA back end on this machine's GPU
 	@scripts/gpu-check

@@ -48,15 +48,21 @@ def record_case(
     }
 
 
-def record(name: str, cases: list[Case], out: Path, dequantized: Tensors | None = None) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+def load(name: str, dequantized: Tensors | None = None) -> transformers.PreTrainedModel:
     config = transformers.AutoConfig.from_pretrained(name)
     if dequantized is None and hasattr(config, "quantization_config"):
         dequantized = dequantize_awq(Path(name))
     if dequantized is None:
-        model = model_class(config).from_pretrained(name, dtype=torch.float32)
-    else:
-        model = model_with(Path(name), dequantized)
+        return model_class(config).from_pretrained(name, dtype=torch.float32)
+    return model_with(Path(name), dequantized)
+
+
+def record(name: str, cases: list[Case], out: Path, dequantized: Tensors | None = None) -> None:
+    record_model(load(name, dequantized), name, cases, out)
+
+
+def record_model(model: transformers.PreTrainedModel, name: str, cases: list[Case], out: Path) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     with torch.no_grad():
         rows = [json.dumps(record_case(model, tokenizer, case), ensure_ascii=False) for case in cases]
     head = json.dumps({"model": name, "transformers": transformers.__version__})[:-1]

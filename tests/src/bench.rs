@@ -48,6 +48,7 @@ pub const MOST_DECODED: usize = 4096;
 
 /// Output tokens each second while a stream for each of `prompts` decodes, over `steps` steps or two seconds.
 /// No prompt is in that time, so every step has the same rows. `settings` are the requests' own, such as `top_p`.
+/// If they have a list as their `model`, the streams take its names in turn.
 pub fn decode_rate(server: &Server, prompts: &[usize], settings: &Value, steps: usize) -> f64 {
     let request = json!({"max_tokens": MOST_DECODED, "temperature": 0, "ignore_eos": true, "stream": true});
     let request = merged(request, settings);
@@ -55,11 +56,12 @@ pub fn decode_rate(server: &Server, prompts: &[usize], settings: &Value, steps: 
     let begun = || metric(server, "time_to_first_token_seconds_count") as usize;
     let (mishaps_before, begun_before) = (mishaps(), begun());
     let assert_all_go_on = || assert_eq!(mishaps(), mishaps_before, "streams ended, were refused or were preempted");
-    let send = |&length: &usize| {
+    let model = |index: usize| settings["model"].as_array().map_or(&settings["model"], |all| &all[index % all.len()]);
+    let send = |(index, &length): (usize, &usize)| {
         let prompt = Vec::from_iter((0..length).map(|_| fastrand::u8(..)));
-        server.send_unread(COMPLETIONS, &merged(request.clone(), &json!({"prompt": prompt})), 1)
+        server.send_unread(COMPLETIONS, &merged(request.clone(), &json!({"prompt": prompt, "model": model(index)})), 1)
     };
-    let clients: Vec<_> = prompts.iter().map(send).collect();
+    let clients: Vec<_> = prompts.iter().enumerate().map(send).collect();
     eventually("every stream has begun", || {
         assert_all_go_on();
         (begun() == begun_before + prompts.len()).then_some(())

@@ -101,13 +101,9 @@ impl StandInHub {
             std::io::copy(&mut File::open(entry.path()).ok()?, &mut hasher).ok()?;
             Some((entry.path().strip_prefix(folder).ok()?.to_str()?.to_owned(), format!("{:x}", hasher.finalize())))
         };
-        let digests = [folder, &folder.join("additional_chat_templates")]
-            .into_iter()
-            .flat_map(fs::read_dir)
-            .flatten()
-            .flatten()
-            .filter_map(digest)
-            .collect();
+        let inner = fs::read_dir(folder).unwrap().flatten().map(|entry| entry.path());
+        let digests =
+            inner.chain([folder.into()]).flat_map(fs::read_dir).flatten().flatten().filter_map(digest).collect();
         let repository = Arc::new(Repository {
             id: id.into(),
             folder: folder.into(),

@@ -1,6 +1,7 @@
 //! The harness of the whole-system tests and the benchmarks.
 #![allow(clippy::unwrap_used, reason = "a harness fails by panicking")]
 
+pub mod adapters;
 pub mod bench;
 pub mod cgroup;
 pub mod clients;
@@ -11,6 +12,7 @@ pub mod models;
 pub mod pod;
 pub mod program;
 pub mod reference;
+pub mod retrieval;
 pub mod server;
 
 use std::io::Write;

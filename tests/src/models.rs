@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::LazyLock;
 
 use serde_json::{Value, json};
@@ -126,10 +127,13 @@ pub fn tiny(name: &str) -> PathBuf {
 
 /// A copy of a tiny checkpoint, to spoil or to alter.
 pub fn copy_of(name: &str) -> TempDir {
+    copy_of_folder(&tiny(name))
+}
+
+/// The same for any folder.
+pub fn copy_of_folder(folder: &Path) -> TempDir {
     let copy = tempfile::tempdir().unwrap();
-    for entry in fs::read_dir(tiny(name)).unwrap().flatten() {
-        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
-    }
+    run(Command::new("cp").arg("--recursive").arg(folder.join(".")).arg(copy.path())).success();
     copy
 }
 

@@ -14,6 +14,8 @@ use crate::server::{CHAT, COMPLETIONS, Server, Signal, signal};
 /// One prompt, and its greedy continuation.
 #[derive(Deserialize)]
 pub struct Case {
+    /// The adapter that it is for, if any.
+    model: Option<String>,
     prompt: Option<String>,
     repeat: Option<usize>,
     messages: Option<Value>,
@@ -111,13 +113,18 @@ fn compare(server: &Server, cases: &[Case], tolerance: Tolerance, generates: boo
 /// Asserts that an answer from the prefix cache, with drafts, after pre-emption and across a kill, scores as its tokens
 /// do in a plain prefill. The server must have a cache of 512 tokens.
 pub fn assert_consistent_however_it_is_computed(server: &Server, tolerance: Tolerance) {
+    assert_consistent_for(server, None, tolerance);
+}
+
+/// The same for a `model` such as an adapter.
+pub fn assert_consistent_for(server: &Server, model: Option<&str>, tolerance: Tolerance) {
     const PROMPT: usize = 100;
     server.allow_faults();
     let prompt: Vec<u64> = (0..PROMPT as u64).map(|index| 5 + index * index % 200).collect();
-    server.complete(&json!({"prompt": prompt, "max_tokens": 1}));
+    server.complete(&json!({"model": model, "prompt": prompt, "max_tokens": 1}));
     // With two tokens to choose from, some drafts are right and some are wrong.
     let request = json!({"prompt": prompt, "max_tokens": 300, "temperature": 0, "logit_bias": {"70": 100, "71": 100},
-        "logprobs": 0, "return_token_ids": true});
+        "logprobs": 0, "return_token_ids": true, "model": model});
     let once = server.answer(COMPLETIONS, &merged(request.clone(), &json!({"max_tokens": 60})));
     // A state is copied a block before the prompt's end, and allows no drafts.
     let has_state = server.report()["plan"]["limits"]["stateSlots"] != 0;
@@ -154,7 +161,8 @@ pub fn assert_consistent_however_it_is_computed(server: &Server, tolerance: Tole
         };
         let (prompt, logprobs) = (column("/prompt_token_ids"), column("/logprobs/token_logprobs"));
         let tokens = [&prompt[..], &column("/token_ids")].concat();
-        let scored = server.complete(&json!({"prompt": tokens, "echo": true, "logprobs": 0, "max_tokens": 0}));
+        let scored =
+            server.complete(&json!({"model": model, "prompt": tokens, "echo": true, "logprobs": 0, "max_tokens": 0}));
         let wanted = &scored["logprobs"]["token_logprobs"].as_array().unwrap()[prompt.len()..];
         let errors: Vec<f64> = logprobs
             .iter()
@@ -174,7 +182,8 @@ pub fn mean_and_worst(errors: &[f64]) -> (f64, f64) {
 impl Case {
     fn teacher_forced_errors(&self, server: &Server, margin: f64) -> Vec<f64> {
         let ids = [&self.prompt_ids[..], &self.output_ids].concat();
-        let scored = server.complete(&json!({"prompt": ids, "echo": true, "logprobs": 1, "max_tokens": 0}));
+        let scored =
+            server.complete(&json!({"model": self.model, "prompt": ids, "echo": true, "logprobs": 1, "max_tokens": 0}));
         let column = |name: &str| scored["logprobs"][name].as_array().unwrap();
         let (logprobs, top) = (column("token_logprobs"), column("top_logprobs"));
         assert!(logprobs.len() == ids.len() && logprobs[0].is_null());
@@ -194,7 +203,7 @@ impl Case {
             Some(messages) => (CHAT, json!({"messages": messages, "logprobs": true})),
             None => (COMPLETIONS, json!({"prompt": text(), "logprobs": 0})),
         };
-        let settings = json!({"temperature": 0, "max_tokens": self.output_ids.len(), "return_token_ids": true});
+        let settings = json!({"model": self.model, "temperature": 0, "max_tokens": self.output_ids.len(), "return_token_ids": true});
         let choice = &server.answer(route, &merged(prompt, &settings))["choices"][0];
         assert_eq!(choice["prompt_token_ids"], json!(self.prompt_ids));
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use plimsoll_model::{ConfigError, Model};
+use plimsoll_model::{ConfigError, Model, Modules};
 use plimsoll_protocol::{Failure, Reason, TokenId};
 use serde::Deserialize;
 use serde_json::Value;
@@ -22,6 +22,9 @@ pub fn read_model(folder: &Path) -> Result<Model, Failure> {
     {
         settings.insert("quant_method".into(), "modelopt".into());
         config.insert("quantization_config".into(), settings.into());
+    }
+    if let Some((modules, config)) = crate::modules::read(folder)?.zip(json.as_object_mut()) {
+        config.insert(Modules::KEY.into(), serde_json::json!(modules));
     }
     Model::from_config(&json).map_err(|error| match error {
         ConfigError::Invalid(problem) => invalid(path, problem),

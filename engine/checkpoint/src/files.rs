@@ -22,6 +22,9 @@ pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+pub const MODULES: &str = "modules.json";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
 /// Twice the largest tokenizer in common use.
 const MAX_TEXT: Bytes = Bytes::mib(64);

@@ -14,22 +14,28 @@ use crate::shards::Shards;
 
 /// A digest of all that serving reads in `folder`.
 pub fn fingerprint(folder: &Path) -> Result<String, Failure> {
+    let texts = [CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOOL_TEMPLATE];
+    let texts = texts.into_iter().chain([QUANT_CONFIG, MODULES]).map(String::from);
+    digest(&Shards::open(folder)?, texts.chain(crate::module_configs(folder)?))
+}
+
+/// A digest of `shards`, and of those of `texts` that are beside them.
+pub(crate) fn digest(shards: &Shards, texts: impl IntoIterator<Item = String>) -> Result<String, Failure> {
     let mut digest = Context::new(&SHA256);
     let mut add = |part: &[u8]| {
         digest.update(&(part.len() as u64).to_le_bytes());
         digest.update(part);
     };
     // Sorted, since stored fingerprints depend on the order.
-    let texts = [CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOOL_TEMPLATE];
-    for name in BTreeSet::from_iter(texts.into_iter().chain([QUANT_CONFIG])) {
-        let path = folder.join(name);
+    for name in BTreeSet::from_iter(texts) {
+        let path = shards.folder().join(&name);
         if let Some(length) = path.metadata().ok().map(|file| file.len()) {
             add(name.as_bytes());
             let file = std::fs::File::open(&path).map_err(|error| invalid(&path, error))?;
             read_blocks(&file, &path, 0..length, &mut add)?;
         }
     }
-    Shards::open(folder)?.sample(&mut add)?;
+    shards.sample(&mut add)?;
     Ok(digest.finish().as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect())
 }
 

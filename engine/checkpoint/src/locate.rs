@@ -13,7 +13,7 @@ use crate::floats::Floats;
 use crate::shards::{Extent, Shards};
 use crate::tensors::{Source, Tensor};
 
-const FLOATS: &[safetensors::Dtype] = &[BF16, F16, F32];
+pub(crate) const FLOATS: &[safetensors::Dtype] = &[BF16, F16, F32];
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
 /// Rows of the two tables that are compared at a time: at most 1 MiB of each, for the widest real models.
@@ -67,9 +67,8 @@ fn plain(shards: &Shards, program: &Program, dimensions: &[usize], tensor: Tenso
     }
     let mut found = shards.find(&tensor.name, dimensions, FLOATS)?;
     // A tied pair is saved under either name.
-    if found.is_none()
-        && [tensor.place.param, program.output_layer.head.weights].map(|it| it.kind.role) == [Role::Embedding; 2]
-    {
+    let is_tied = program.output_layer().is_none_or(|layer| layer.head.weights.kind.role == Role::Embedding);
+    if found.is_none() && is_tied && tensor.name == EMBEDDING {
         found = shards.find(HEAD, dimensions, FLOATS)?;
     }
     let extent = found.map_or_else(|| shards.require(&tensor.name, dimensions, FLOATS), Ok)?;

@@ -69,16 +69,32 @@ impl Shards {
     pub(crate) fn open(folder: &Path) -> Result<Self, Failure> {
         let absent =
             || other_format(folder).unwrap_or(invalid(folder, format!("there is no {WEIGHTS} or {WEIGHTS_INDEX}")));
-        let names = shard_names(folder)?.ok_or_else(absent)?;
-        let (mut shards, mut tensors) = (Vec::new(), HashMap::new());
-        for name in names {
-            let (shard, header) = Shard::open(folder.join(name))?;
-            for (name, info) in header.tensors() {
-                tensors.entry(name).or_insert_with(|| (shards.len(), info.clone()));
-            }
-            shards.push(shard);
+        let mut shards = Self::of_files(folder, shard_names(folder)?.ok_or_else(absent)?)?;
+        // Each of these calls its tensors the same.
+        for (file, module) in crate::dense_weights(folder)?.into_iter().zip(plimsoll_model::DENSE_MODULES) {
+            other_format(&folder.join(&file).with_file_name("")).map_or(Ok(()), Err)?;
+            shards.add(&file, |name| name.replacen("linear", module, 1))?;
         }
-        Ok(Self { folder: folder.into(), shards, tensors })
+        Ok(shards)
+    }
+
+    pub(crate) fn of_files(folder: &Path, files: impl IntoIterator<Item = String>) -> Result<Self, Failure> {
+        let mut shards = Self { folder: folder.into(), shards: Vec::new(), tensors: HashMap::new() };
+        files.into_iter().try_for_each(|file| shards.add(&file, |name| name))?;
+        Ok(shards)
+    }
+
+    fn add(&mut self, file: &str, rename: impl Fn(String) -> String) -> Result<(), Failure> {
+        let (shard, header) = Shard::open(self.folder.join(file))?;
+        for (name, info) in header.tensors() {
+            self.tensors.entry(rename(name)).or_insert_with(|| (self.shards.len(), info.clone()));
+        }
+        self.shards.push(shard);
+        Ok(())
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
     }
 
     pub(crate) fn folder(&self) -> &Path {

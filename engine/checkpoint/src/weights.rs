@@ -7,12 +7,13 @@ use half::{bf16, f16};
 use plimsoll_model::{Bytes, Dtype, Model, Program, Projection, Role, StoredQuantization, TensorSpec, WeightFormat};
 use plimsoll_packed::float::StoredRow;
 use plimsoll_packed::{PANEL, Stored, Tile, Vector, Window};
+use plimsoll_plan::Sizing;
 use plimsoll_protocol::Failure;
 
 use crate::noise::Noise;
 use crate::shards::Shards;
 use crate::tensors::{Source, Tensor};
-use crate::{locate, read_model};
+use crate::{locate, modules, read_model};
 
 /// What a program reads of a checkpoint, all found and all of the right shape.
 pub struct Weights {
@@ -25,10 +26,14 @@ enum Store {
     Noise(Noise, Dtype),
 }
 
-/// Reads the config in `folder`, and finds its weights.
+/// Reads the config in `folder`, and finds the weights that it takes to serve the model as `sizing` asks.
 /// As in transformers, a head that differs from the embedding table is used even if the config ties the two.
-pub fn open(folder: &Path) -> Result<(Model, Weights), Failure> {
-    let (mut model, shards) = (read_model(folder)?, Shards::open(folder)?);
+pub fn open(folder: &Path, sizing: &Sizing) -> Result<(Model, Weights), Failure> {
+    let (mut model, shards) = (sizing.adapt(read_model(folder)?)?, Shards::open(folder)?);
+    if model.pooler.as_ref().is_some_and(|it| it.score_tokens.len() > model.modules.score_tokens.len()) {
+        model.modules.score_tokens = modules::score_tokens(folder)?;
+        model = sizing.adapt(model)?;
+    }
     if model.tied_embeddings && locate::has_own_head(&shards, &model)? {
         tracing::warn!("tie_word_embeddings is true, but lm_head.weight is not the embedding table: using both");
         model.untie_embeddings();

@@ -144,7 +144,7 @@ fn a_part_of_a_tensor_has_the_values_of_the_whole_there() {
     for name in ["qwen2-yarn", "awq", "gptq", "compressed-by-group", "compressed-by-channel"].into_iter().chain(floats)
     {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(name);
-        let (config, stored) = plimsoll_checkpoint::open(&folder).unwrap();
+        let (config, stored) = plimsoll_checkpoint::open(&folder, &Default::default()).unwrap();
         for weights in [stored, Weights::random(&config)] {
             for tensor in weights.tensors() {
                 let last_half = |all: usize, unit: usize| all / unit / 2 * unit..all;

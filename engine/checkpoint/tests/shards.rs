@@ -32,7 +32,7 @@ fn bytes_to_load(weights: &Weights) -> usize {
 fn each_of_two_gpus_reads_half_of_the_files() {
     for name in ["mistral-window", "awq"] {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(name);
-        let (model, weights) = plimsoll_checkpoint::open(&folder).unwrap();
+        let (model, weights) = plimsoll_checkpoint::open(&folder, &Default::default()).unwrap();
         let whole = bytes_to_load(&weights);
         let parts = [0, 1]
             .map(|rank| bytes_to_load(&weights.of_shard(&model.lower(Shard::new(&model, rank, 2).unwrap())).unwrap()));

@@ -7,6 +7,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser};
 use plimsoll_fetch::ModelSource;
 
+use crate::adapters::AdapterFlags;
 use crate::sizing::SizingFlags;
 
 /// Serves language models within a memory plan.
@@ -26,7 +27,7 @@ pub enum Command {
     Serve(Serving),
     /// Show what a model needs, and whether it fits
     ///
-    /// It reads only config.json, and needs no GPU. It exits with 0 if the model fits, 3 if it does not, and 2 for bad
+    /// It reads only configs, and needs no GPU. It exits with 0 if the model fits, 3 if it does not, and 2 for bad
     /// input.
     Plan {
         #[command(flatten)]
@@ -38,6 +39,8 @@ pub enum Command {
         #[arg(long, conflicts_with_all = ["gpu-type", "device-memory"])]
         compare: bool,
         #[command(flatten)]
+        adapters: AdapterFlags,
+        #[command(flatten)]
         sizing: SizingFlags,
     },
     /// Download a model into the cache, and print its folder
@@ -48,6 +51,9 @@ pub enum Command {
         model: ModelArgs,
         #[command(flatten)]
         pinned: Pinned,
+        /// Check that a folder has the weights for this task [default: what its checkpoint was made for]
+        #[arg(long, value_parser = crate::sizing::task())]
+        task: Option<plimsoll_plan::Task>,
         /// Write the JSON to this file too
         #[arg(long, value_name = "FILE")]
         output: Option<PathBuf>,
@@ -138,6 +144,8 @@ pub struct Serving {
     /// The model's name in the API; repeat it for more [default: MODEL]
     #[arg(long = "served-name", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub served_names: Vec<String>,
+    #[command(flatten)]
+    pub adapters: AdapterFlags,
     /// Serve random weights of the model's shape, to measure it with nothing but its config.json
     #[arg(long)]
     pub random_weights: bool,

@@ -14,7 +14,7 @@ use plimsoll_checkpoint::read_model;
 use plimsoll_fetch::{ModelSource, Wanted};
 use plimsoll_keeper::ExitReason;
 use plimsoll_model::Model;
-use plimsoll_plan::{Device, HostLimit, Sizing};
+use plimsoll_plan::{Device, HostLimit, Sizing, Task};
 use plimsoll_protocol::{Exit, Failure, Inspection, Reason};
 use plimsoll_sidecar::{KeySource, Options, Workers};
 
@@ -25,12 +25,16 @@ use crate::table::Table;
 
 pub fn run(command: Command) -> Result<ExitCode, Failure> {
     match command {
-        Command::Plan { model, json, compare: true, sizing } => return compare(&model.source, &sizing.into(), json),
-        Command::Plan { model, json, sizing, .. } => return plan(&model.source, &sizing.into(), json),
+        Command::Plan { model, json, compare: true, adapters, sizing } => {
+            return compare(&model.source, &adapters.fit(sizing)?, json);
+        }
+        Command::Plan { model, json, adapters, sizing, .. } => {
+            return plan(&model.source, &adapters.fit(sizing)?, json);
+        }
         Command::Serve(serving) => serve(serving)?,
         Command::Pull(model) => pull(&model.source)?,
-        Command::Inspect { model, pinned, output } => {
-            inspect(&model.source, pinned.fingerprint.as_deref(), output.as_deref())?
+        Command::Inspect { model, pinned, task, output } => {
+            inspect(&model.source, pinned.fingerprint.as_deref(), task, output.as_deref())?
         }
         Command::CheckKeys { api_keys_dir, address, seconds } => {
             plimsoll_sidecar::check_keys(&KeySource::Folder(api_keys_dir), address, Duration::from_secs(seconds))?;
@@ -38,7 +42,9 @@ pub fn run(command: Command) -> Result<ExitCode, Failure> {
         Command::Bench(flags) => crate::bench::run(flags)?,
         Command::Chat(flags) => crate::chat::run(flags)?,
         Command::Completions { shell } => completions(shell)?,
-        Command::Sidecar { socket, serving } => sidecar(serving.sizing.into(), serving, Workers::Socket(socket))?,
+        Command::Sidecar { socket, serving } => {
+            sidecar(serving.adapters.fit(serving.sizing)?, serving, Workers::Socket(socket))?
+        }
         Command::Worker { socket: Some(path) } => return keep(&path),
         // The sidecar reports the failure.
         Command::Worker { socket: None } => return Ok(crate::exit_code(plimsoll_worker::run(stdin_socket()?).reason)),
@@ -59,12 +65,12 @@ pub fn print(text: impl Display) -> Result<(), Failure> {
     }
 }
 
-fn describe(source: &ModelSource) -> Result<Model, Failure> {
-    read_model(&source.fetch(Wanted::Config, &mut |_| {})?.folder)
+fn describe(source: &ModelSource, sizing: &Sizing) -> Result<Model, Failure> {
+    Ok(sizing.adapt(read_model(&source.fetch(Wanted::Config, &mut |_| {})?.folder)?)?)
 }
 
 fn plan(source: &ModelSource, sizing: &Sizing, as_json: bool) -> Result<ExitCode, Failure> {
-    let model = describe(source)?;
+    let model = describe(source, sizing)?;
     let (host, card) = (plimsoll_host::host_limit(HostLimit::Shared), plimsoll_worker::card_to_plan_for(sizing)?);
     let planned = plimsoll_plan::plan_on(&model, sizing, host, card)?;
     if as_json {
@@ -76,7 +82,7 @@ fn plan(source: &ModelSource, sizing: &Sizing, as_json: bool) -> Result<ExitCode
 }
 
 fn compare(source: &ModelSource, sizing: &Sizing, as_json: bool) -> Result<ExitCode, Failure> {
-    let model = describe(source)?;
+    let model = describe(source, sizing)?;
     let cards = plimsoll_plan::compare(&model, sizing)?;
     if as_json {
         print(serde_json::to_string_pretty(&cards).map_err(failed)?)?;
@@ -90,11 +96,11 @@ fn compare(source: &ModelSource, sizing: &Sizing, as_json: bool) -> Result<ExitC
 /// Plans first, so that a model that cannot fit is refused before it is downloaded.
 fn serve(serving: Serving) -> Result<(), Failure> {
     let source = &serving.model.source;
-    let mut sizing = Sizing::from(serving.sizing);
+    let mut sizing = serving.adapters.fit(serving.sizing)?;
     let card = plimsoll_worker::choose_card(&sizing)?;
     // Settled here, so that no later worker comes to another answer.
     sizing.device = if card.is_some() { Device::Cuda } else { Device::Cpu };
-    let model = describe(source)?;
+    let model = describe(source, &sizing)?;
     let planned = plimsoll_worker::plan_within(&model, &sizing, HostLimit::Shared, card)?;
     if let Some(shortfall) = &planned.shortfall {
         eprintln!("{}\n", Table { name: &source.to_string(), model: &model, planned: &planned });
@@ -130,6 +136,7 @@ fn sidecar(sizing: Sizing, serving: Serving, workers: Workers) -> Result<(), Fai
     plimsoll_sidecar::run(Options {
         source: model.source,
         fingerprint: serving.pinned.fingerprint,
+        adapters: serving.adapters.list(&served_names)?,
         served_names,
         sizing,
         random_weights,
@@ -149,8 +156,13 @@ fn pull(source: &ModelSource) -> Result<(), Failure> {
     print(source.fetch(Wanted::Everything, &mut |download| bar.show(download.progress))?.folder.display())
 }
 
-fn inspect(source: &ModelSource, pinned: Option<&str>, output: Option<&Path>) -> Result<(), Failure> {
-    let outcome = plimsoll_fetch::inspect(source, pinned);
+fn inspect(
+    source: &ModelSource,
+    pinned: Option<&str>,
+    task: Option<Task>,
+    output: Option<&Path>,
+) -> Result<(), Failure> {
+    let outcome = plimsoll_fetch::inspect(source, pinned, task);
     let json = serde_json::to_string(&Inspection::from(outcome.clone())).map_err(failed)?;
     if let Some(path) = output {
         std::fs::write(path, &json).map_err(|error| failed(format!("cannot write {}: {error}", path.display())))?;

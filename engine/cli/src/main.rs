@@ -1,5 +1,6 @@
 //! The `plimsoll` command.
 
+mod adapters;
 mod args;
 mod bench;
 mod chat;

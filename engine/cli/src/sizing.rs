@@ -2,7 +2,7 @@
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, ValueEnum};
-use plimsoll_plan::{AUTO, Device, Setting, SettingInfo, SettingName, Sizing};
+use plimsoll_plan::{AUTO, Device, Setting, SettingInfo, SettingName, Sizing, Task};
 
 #[derive(Args, Clone, Copy)]
 #[command(next_help_heading = "Sizing (what is not given is fitted; what is given is kept or refused)")]
@@ -45,6 +45,11 @@ fn flag(name: SettingName) -> Arg {
             .ignore_case(true)
             .default_value(choices.contains(&AUTO).then_some(AUTO)),
     }
+}
+
+/// For the one command that takes only this setting.
+pub fn task() -> impl TypedValueParser<Value = Task> {
+    PossibleValuesParser::new(SettingName::Task.info().choices).try_map(|name| serde_json::from_value(name.into()))
 }
 
 impl Args for Settings {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use plimsoll_model::{CacheSpec, Model, StateSpec};
+use plimsoll_model::{CacheSpec, Model, SLOT_RANK, StateSpec, Task};
 use plimsoll_plan::{Bytes, Item, Ledger, Limits, Planned, Window, grouped};
 
 const BAR_WIDTH: usize = 56;
@@ -31,10 +31,21 @@ impl fmt::Display for Table<'_> {
         ledger(f, "Host memory", &plan.host)?;
 
         let Some(shortfall) = shortfall else {
-            let Limits { max_context, max_sequences, max_step_tokens, kv_tokens, window, state_slots } = plan.limits;
+            let Limits { max_context, max_sequences, max_step_tokens, kv_tokens, window, state_slots, adapter_slots } =
+                plan.limits;
             writeln!(f, "It fits.")?;
             writeln!(f, "  context    {max_context:>11} tokens, of the model's {}", self.model.max_positions)?;
-            writeln!(f, "  KV cache   {kv_tokens:>11} tokens, in {}", layout.kv_dtype)?;
+            if let Some(pool) = program.pool() {
+                let values =
+                    if plan.task == Task::Embed { format!(", in {} dimensions", pool.width) } else { String::new() };
+                writeln!(f, "  task       {:>11}{values}", plan.task)?;
+            }
+            if plan.limits.has_cache() {
+                writeln!(f, "  KV cache   {kv_tokens:>11} tokens, in {}", layout.kv_dtype)?;
+            }
+            if adapter_slots > 0 {
+                writeln!(f, "  adapters   {adapter_slots:>11} slots, each for a rank of {SLOT_RANK}")?;
+            }
             if let Some(Window { length, kv_tokens }) = window {
                 let CacheSpec { layers, window_layers, .. } = program.cache;
                 let whose = format!("in the {window_layers} of its {layers} layers that see only the last {length}");
@@ -58,7 +69,7 @@ impl fmt::Display for Table<'_> {
 
 fn shade(item: Item) -> char {
     match item {
-        Item::Weights => '█',
+        Item::Weights | Item::Adapters => '█',
         Item::KvCache | Item::States => '▓',
         _ => '▒',
     }

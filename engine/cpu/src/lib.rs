@@ -11,10 +11,13 @@
 mod arena;
 mod cache;
 mod element;
+mod encoder;
 mod experts;
 mod fp8;
+mod head;
 mod kernels;
 mod load;
+mod lora;
 mod matrix;
 mod model;
 mod parameters;

@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use plimsoll_plan::LANES;
@@ -41,6 +42,20 @@ impl<'a, T> Shared<'a, T> {
         assert!(range.start <= range.end && range.end <= self.length);
         // SAFETY: it is in bounds, and the caller vouches that nobody writes it.
         unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }
+    }
+}
+
+/// Stack for the widest tile. Clearing all of it would take longer than attending to a short context.
+#[repr(align(64))]
+pub(crate) struct Scratch<const N: usize>([MaybeUninit<f32>; N]);
+
+impl<const N: usize> Scratch<N> {
+    pub(crate) const EMPTY: Self = Self([MaybeUninit::uninit(); N]);
+
+    pub(crate) fn zeros(&mut self, count: usize) -> &mut [f32] {
+        self.0[..count].fill(MaybeUninit::new(0.0));
+        // SAFETY: they were just written.
+        unsafe { self.0[..count].assume_init_mut() }
     }
 }
 

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use plimsoll_model::{
-    Attend, CacheGroup, Columns, Epilogue, Gate, Latent, Linear, MAX_HEAD_DIM, Normalize, Op, Operand, Param, Program,
-    Role, Value,
+    Activate, Attend, CacheGroup, Columns, Epilogue, Gate, Head, Latent, Linear, LoraBlock, MAX_HEAD_DIM, Normalize,
+    Op, Operand, Param, Program, Role, Value,
 };
-use plimsoll_plan::{BufferKind, padded};
+use plimsoll_plan::BufferKind;
 use plimsoll_protocol::{Failure, Reason, TokenId};
 use plimsoll_scheduler::{Backend, SampleOutput, Step};
 
@@ -15,8 +15,8 @@ use crate::arena::{Arena, Prepare, Region};
 use crate::cache::{self, Cache};
 use crate::experts::ExpertScratch;
 use crate::kernels::attention::Attention;
-use crate::kernels::{Output, pointwise, sampler};
-use crate::matrix::Shared;
+use crate::kernels::{Output, pointwise};
+use crate::lora::Adapters;
 use crate::parameters::{Input, Parameters};
 use crate::pool::Pool;
 use crate::simd::Simd;
@@ -29,7 +29,7 @@ pub(crate) struct CpuBackend<S> {
     machine: Machine<S>,
 }
 
-/// What operations work on. A norm or a gate is left to the GEMM that reads it, whose threads then have its rows.
+/// What operations work on. A norm, a gate or an activation is left to the GEMM that reads it, whose threads then have its rows.
 pub(crate) struct Machine<S> {
     pub simd: S,
     pub pool: Pool,
@@ -38,12 +38,15 @@ pub(crate) struct Machine<S> {
     pub experts: Option<ExpertScratch>,
     /// The scales of the norm that `Normed` stands for.
     pub norm: Option<Param>,
+    /// What `Intermediate` has yet to go through.
+    activate: Option<Activate>,
+    pub adapters: Option<Adapters>,
     pub states: Option<Region<f32>>,
     /// By group.
     caches: [Option<Box<dyn Cache>>; 2],
-    cached_tokens: Region<TokenId>,
+    pub cached_tokens: Region<TokenId>,
     rotation: Region<f32>,
-    sampler: Region<f32>,
+    pub sampler: Option<Region<f32>>,
 }
 
 pub(crate) struct Values(Vec<(Operand, Region<f32>)>);
@@ -78,6 +81,7 @@ impl<S: Simd> Backend for CpuBackend<S> {
         let (Self { program, machine }, mut rows) = (self, step.tokens.len());
         // Once the last mixer has cached what it keeps, only the rows that are sampled matter.
         let last_mixer = program.ops().rfind(|op| matches!(op, Op::Attend(_) | Op::Recur(_)));
+        machine.adapters.iter_mut().for_each(|adapters| adapters.select(step, None));
         for op in program.ops() {
             let is_last = last_mixer.is_some_and(|last| std::ptr::eq(last, op));
             match op {
@@ -86,6 +90,17 @@ impl<S: Simd> Backend for CpuBackend<S> {
                     let [inputs] = machine.values.get([Value::LayerInputs]);
                     machine.parameters.embed(&mut machine.pool, Role::LayerEmbedding, &step.tokens, *scale, inputs);
                 }
+                Op::EmbedLora(lora) => {
+                    let (adapters, [residual]) = (machine.adapters.as_mut(), machine.values.get([Value::Residual]));
+                    if let Some(adapters) = adapters.filter(|adapters| adapters.changes(lora)) {
+                        adapters.look_up(&mut machine.pool, lora, &step.tokens);
+                        adapters.expand(machine.simd, &mut machine.pool, lora, residual);
+                    }
+                }
+                Op::EmbedInput { positions, types } => machine.embed_input(program, step, [*positions, *types]),
+                Op::LayerNorm(norm) => machine.layer_norm(program, norm, rows),
+                Op::Bidirectional(attention) => machine.attend_both_ways(attention, step),
+                Op::Activate(activate) => machine.activate = Some(*activate),
                 Op::Normalize(normalize) => machine.normalize(program, normalize, rows),
                 Op::GroupNorm(norm) => machine.group_norm(norm, rows),
                 Op::Linear(linear) => machine.multiply(program, linear, 0..rows),
@@ -111,13 +126,23 @@ impl<S: Simd> Backend for CpuBackend<S> {
                 if rows == 0 {
                     return Ok(());
                 }
+                machine.adapters.iter_mut().for_each(|adapters| adapters.select(step, Some(0..rows)));
             }
         }
-        machine.normalize(program, &program.output_layer.normalize, rows);
-        let tile = machine.sampler.rows();
-        for (index, outputs) in outputs.chunks_mut(tile).enumerate() {
-            machine.read(program, step, index * tile, outputs);
+        match &program.head {
+            Head::Logits(layer) => machine.sample(program, layer, step, outputs),
+            Head::Pool(pool) => machine.pool(program, pool, step),
         }
+        Ok(())
+    }
+
+    fn pooled(&self) -> (&[f32], usize) {
+        let region = self.program.pool().map(|pool| &self.machine.values.0[self.machine.values.place(pool.output)].1);
+        region.map_or((&[], 0), |region| (&region[0], region.width()))
+    }
+
+    fn write_adapter(&mut self, block: LoraBlock) -> Result<(), Failure> {
+        self.machine.adapters.as_mut().expect("the plan has slots").write(block);
         Ok(())
     }
 
@@ -145,12 +170,14 @@ impl<S: Simd> CpuBackend<S> {
             parameters,
             values: Values(program.values.iter().map(|spec| (spec.operand, arena.take(spec.operand))).collect()),
             experts: program.experts().next().map(|_| ExpertScratch::take(&mut arena)),
-            norm: program.output_layer.normalize.norm,
+            norm: None,
+            activate: None,
+            adapters: (!program.adapted.terms.is_empty()).then(|| Adapters::take(&mut arena, &program)),
             states: program.cache.state.map(|_| arena.take(BufferKind::States)),
             caches,
             cached_tokens: arena.take(BufferKind::CachedTokens),
             rotation: arena.take(BufferKind::Rotation),
-            sampler: arena.take(BufferKind::Sampler),
+            sampler: program.output_layer().map(|_| arena.take(BufferKind::Sampler)),
         };
         Ok(Self { program, machine })
     }
@@ -171,7 +198,7 @@ impl<S: Simd> Machine<S> {
         self.norm = Some(norm);
     }
 
-    fn normalize(&mut self, program: &Program, &Normalize { update, norm }: &Normalize, rows: usize) {
+    pub(crate) fn normalize(&mut self, program: &Program, &Normalize { update, norm }: &Normalize, rows: usize) {
         self.norm = norm;
         let Some(update) = update else { return };
         let ([residual, projected], simd) = (self.values.get([Value::Residual, Value::Projected]), self.simd);
@@ -232,42 +259,31 @@ impl<S: Simd> Machine<S> {
     }
 
     /// Takes some `rows` of the residual stream if its input is their norm, and puts the results first in the output.
-    fn multiply(&mut self, program: &Program, linear: &Linear, rows: Range<usize>) {
+    pub(crate) fn multiply(&mut self, program: &Program, linear: &Linear, rows: Range<usize>) {
         let (simd, pool, parameters) = (self.simd, &mut self.pool, &self.parameters);
-        let mut multiply = |region: &mut Region<f32>, prepare: Option<Prepare>, output: &mut Region<f32>| {
+        let mut adapted = self.adapters.as_mut().zip(linear.lora).filter(|(adapters, lora)| adapters.changes(lora));
+        let mut multiply = |region: &mut Region<f32>, mut prepare: Option<Prepare>, output: &mut Region<f32>| {
+            // Adapters read the input before the GEMM rounds it.
+            if let Some((adapters, lora)) = &mut adapted {
+                prepare.take().inspect(|prepare| region.for_rows(pool, rows.len(), prepare));
+                adapters.shrink(simd, pool, lora, region.input(rows.len(), linear.inputs));
+            }
             let input = Input { region, rows: rows.len(), width: linear.inputs, prepare };
             let mode = if linear.epilogue == Epilogue::Accumulate { Output::Add } else { Output::Replace };
             parameters.multiply(simd, pool, input, (linear.weights, None), &mut output[0], mode);
+            adapted.iter_mut().for_each(|(adapters, lora)| adapters.expand(simd, pool, lora, output));
         };
         if linear.input.value == Value::Normed {
             let [residual, normed, output] = self.values.get([Value::Residual.into(), linear.input, linear.output]);
             let normalize = normalizer(simd, program, (&residual[0], residual.width()), parameters.optional(self.norm));
             multiply(normed, Some(&|row, normed| normalize(rows.start + row, normed)), output);
+        } else if let Some(Activate { bias, activation }) = self.activate.take() {
+            let ([input, output], bias) = (self.values.get([linear.input, linear.output]), parameters.vector(bias));
+            multiply(input, Some(&|_, row| pointwise::activate(simd, activation, bias, row)), output);
         } else {
             let ([input, output], gate) = (self.values.get([linear.input, linear.output]), gater(simd, program.gate));
             multiply(input, (linear.input.value == Value::GateUp).then_some(&gate), output);
         }
-    }
-
-    /// Passes one tile of sample requests, from the `first`, through the head and the sampler.
-    fn read(&mut self, program: &Program, step: &Step, first: usize, outputs: &mut [SampleOutput]) {
-        let (simd, vocab) = (self.simd, program.vocab);
-        self.multiply(program, &program.output_layer.head, first..first + outputs.len());
-
-        let [logits] = self.values.get([Value::Logits]);
-        let (logits, scratch) = (Shared::new(&mut logits[0]), Shared::new(&mut self.sampler[0]));
-        let cached_tokens = &self.cached_tokens[0];
-        self.pool.for_chunks(outputs, 1, |index, output| {
-            let row = |width| index * width..(index + 1) * width;
-            // SAFETY: each output has its own row of the tile and of the scratch.
-            let (logits, scratch) = unsafe { (logits.part(row(padded(vocab))), scratch.part(row(2 * padded(vocab)))) };
-            program.output_layer.cap.inspect(|&cap| pointwise::cap(simd, cap, logits));
-            let sample_request = &step.sample_requests[first + index];
-            let (chunk, last) = step.locate(sample_request.row);
-            let history = (0..=last).map(|position| cached_tokens[step.slot(chunk, CacheGroup::Paged, position)]);
-            let logits_processor = step.logits_processor_of(sample_request.row);
-            output[0] = sampler::read(simd, sample_request, logits_processor, history, vocab, logits, scratch);
-        });
     }
 }
 

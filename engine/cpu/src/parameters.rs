@@ -50,7 +50,8 @@ impl Parameters {
     pub(crate) fn take<S: Simd>(arena: &mut Arena, layout: &Layout, program: &Program, format: Dtype) -> Self {
         // A router stays in floats, since a small error there chooses another expert.
         let takes_quants = |kind: ParamKind| {
-            let is_multiplied = kind.role.is_quantizable() || kind == program.output_layer.head.weights.kind;
+            let is_multiplied =
+                kind.role.is_quantizable() || program.linears().last().is_some_and(|it| it.weights.kind == kind);
             S::PREFERS_INTEGERS && !layout.float_matmuls && is_multiplied && Int16::holds(layout.buffer(kind).width)
         };
         let (vectors, matrices): (Vec<&ParamSpec>, Vec<_>) =

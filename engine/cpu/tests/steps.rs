@@ -58,7 +58,7 @@ fn serve(
     max_step_tokens: usize,
 ) -> (Vec<Scored>, usize) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/tiny").join(name);
-    let (model, weights) = &plimsoll_checkpoint::open(&folder).unwrap();
+    let (model, weights) = &plimsoll_checkpoint::open(&folder, &Default::default()).unwrap();
     let sizing = Sizing {
         max_sequences: Some(max_sequences),
         max_step_tokens: Some(Tokens(max_step_tokens)),

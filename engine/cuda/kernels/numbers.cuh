@@ -30,6 +30,9 @@ DEVICE float fast_reciprocal(float x) {
 
 DEVICE float sigmoid(float logit) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * logit)); }
 
+// In its tanh form, GELU is its input times the sigmoid of this.
+DEVICE float gelu_logit(float x) { return x * (1.59576912f + 0.07135482f * x * x); }
+
 // The host defines one of these for any gate but SwiGLU. engine/model/src/ffn.rs says what each is.
 #ifdef RELU2
 constexpr int GATE_INPUTS = 1;
@@ -40,8 +43,7 @@ constexpr int GATE_INPUTS = 2;
 
 DEVICE float gated(float gate, float up) {
 #if defined(GELU)
-    // In its tanh form, that is a sigmoid too.
-    const float logit = gate * (1.59576912f + 0.07135482f * gate * gate);
+    const float logit = gelu_logit(gate);
 #elif defined(CLAMPED)
     // Comparisons, unlike fminf, let NaN through.
     gate = gate > 7 ? 7 : gate, up = (up > 7 ? 7 : up < -7 ? -7 : up) + 1;

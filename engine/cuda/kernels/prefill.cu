@@ -4,7 +4,10 @@
 // mma. The heads of a group count as queries side by side, so they share each tile of keys. While one of the two shared
 // tiles is multiplied, the other is on its way.
 //
-// Defined by the host: ACTIVATION, what cache.cuh needs, HEAD_DIM and GROUP.
+// An ENCODER has no cache. Its keys and values are in `qkv`, every query sees what the last one does, and `per_head` has
+// the biases of `qkv`. In a decoder that has any sinks.
+//
+// Defined by the host: ACTIVATION, what cache.cuh needs, HEAD_DIM, GROUP and ENCODER.
 
 #include "dependent.cuh"
 #include "fragments.cuh"
@@ -26,7 +29,7 @@ template <int DIMS> DEVICE void fetch(u16* rows, const Slot* page, int position,
 #pragma unroll
     for (int i = 0; i < BLOCK_TOKENS * VECTORS / WARP; ++i) {
         const u32 index = i * WARP + threadIdx.x % WARP, token = index / VECTORS, dim = index % VECTORS * VECTOR;
-        const Slot* from = page + index * VECTOR + token * (HEAD_DIM - DIMS);
+        const Slot* from = page + index * VECTOR + token * ((ENCODER ? 3 * gridDim.y : 1) * HEAD_DIM - DIMS);
         start_widening(rows + token * (DIMS + VECTOR) + dim, from, int(token) <= last - position);
     }
     commit_copies();
@@ -49,7 +52,13 @@ template <int SETS> struct Queries {
     }
 };
 
-template <int SETS> DEVICE void store_output(const RunningSoftmax<PART_DIM / 8> (&softmax)[SETS], Tile tile, u16* attended) {
+// An encoder's biases for the lane's pair in the 8 dimensions from `first`, of the queries (0) or the values (2).
+DEVICE float2 biases_of(const float* all, int section, int first) {
+    return *reinterpret_cast<const float2*>(all + (section * gridDim.y + blockIdx.y) * HEAD_DIM + first + 2 * (threadIdx.x % QUAD));
+}
+
+template <int SETS>
+DEVICE void store_output(const RunningSoftmax<PART_DIM / 8> (&softmax)[SETS], Tile tile, const float* per_head, u16* attended) {
 #pragma unroll
     for (int eighth = 0; eighth < 2 * SETS; ++eighth) {
         const int query = tile.first_query + threadIdx.x / WARP * 16 * SETS + 8 * eighth + threadIdx.x % WARP / QUAD;
@@ -59,7 +68,8 @@ template <int SETS> DEVICE void store_output(const RunningSoftmax<PART_DIM / 8> 
 #pragma unroll
         for (int i = 0; i < PART_DIM / 8; ++i) {
             const float* pair = softmax[eighth / 2].output[i] + eighth % 2 * 2;
-            *reinterpret_cast<u32*>(own + 8 * i) = ACTIVATION::pack(pair[0] * factor, pair[1] * factor);
+            const float2 bias = ENCODER ? biases_of(per_head, 2, 8 * i) : float2{-0.f, -0.f};
+            *reinterpret_cast<u32*>(own + 8 * i) = ACTIVATION::pack(pair[0] * factor + bias.x, pair[1] * factor + bias.y);
         }
     }
 }
@@ -67,19 +77,23 @@ template <int SETS> DEVICE void store_output(const RunningSoftmax<PART_DIM / 8> 
 // The grid is tiles and their parts, by KV heads.
 template <int SETS>
 DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache, int group, int window, const u16* qkv,
-                   u16* attended, const float* sinks) {
+                   u16* attended, const float* per_head) {
     __shared__ alignas(16) u16 keys[KEYS * PITCH];
     u16* values = reinterpret_cast<u16*>(dynamic_shared);
     const Tile tile = tiles[blockIdx.x / PARTS];
-    const LayerCache layer = *cache;
     const int kv_head = blockIdx.y, kv_heads = gridDim.y;
+    Slot* const heads = reinterpret_cast<Slot*>(const_cast<u16*>(qkv));
+    const LayerCache layer = ENCODER ? LayerCache{heads + kv_heads * HEAD_DIM, heads + 2 * kv_heads * HEAD_DIM} : *cache;
     // The shuffle shows ptxas that all lanes agree, so what follows from it stays out of their registers.
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
 
-    const auto position_of = [&](int query) { return tile.first_position + min(query, tile.last_query) / GROUP; };
+    const auto position_of = [&](int query) {
+        return ENCODER ? tile.rows - 1 : tile.first_position + min(query, tile.last_query) / GROUP;
+    };
     const int oldest = first_seen(position_of(tile.first_query), window), last = position_of(tile.last_query);
     const int table = tile.tables.of(group);
     const auto page_at = [&](int position) {
+        if (ENCODER) return (u64(tile.first_row + min(position, last)) * 3 * kv_heads + kv_head) * HEAD_DIM;
         return page_of(blocks[table + min(position, last) / BLOCK_TOKENS], kv_head, kv_heads);
     };
     const int own_rows = warp * BLOCK_TOKENS * PITCH;
@@ -99,13 +113,20 @@ DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache
         const u32 *first = start_of(0), *second = start_of(1);
 #pragma unroll
         for (int i = 0; i < HEAD_DIM / 16; ++i) {
-            queries.at(set, i) = {first[8 * i], second[8 * i], first[8 * i + 4], second[8 * i + 4]};
+            const auto pair = [&](const u32* row, int word) {
+                if (!ENCODER) return row[word];
+                const float2 values = CACHED::unpack(row[word]), bias = biases_of(per_head, 0, 2 * word);
+                return CACHED::pack(values.x + bias.x, values.y + bias.y);
+            };
+            queries.at(set, i) = {pair(first, 8 * i), pair(second, 8 * i), pair(first, 8 * i + 4), pair(second, 8 * i + 4)};
         }
     }
 
     RunningSoftmax<PART_DIM / 8> softmax[SETS];
 #pragma unroll
-    for (int i = 0; sinks && i < 2 * SETS; ++i) softmax[i / 2].start_from(i % 2, sinks[blockIdx.y * GROUP + (query + 8 * i) % GROUP]);
+    for (int i = 0; !ENCODER && per_head && i < 2 * SETS; ++i) {
+        softmax[i / 2].start_from(i % 2, per_head[blockIdx.y * GROUP + (query + 8 * i) % GROUP]);
+    }
     for (int start = oldest; start <= last; start += KEYS) {
         const int fetched = start + warp * BLOCK_TOKENS;
         finish_copies<0>();
@@ -170,17 +191,17 @@ DEVICE void attend(const Tile* tiles, const int* blocks, const LayerCache* cache
     }
     let_next_kernel_start();
     // The tile is read again, or all that the stores need would be held in registers meanwhile.
-    store_output(softmax, tiles[blockIdx.x / PARTS], attended);
+    store_output(softmax, tiles[blockIdx.x / PARTS], per_head, attended);
 }
 
 #define ATTEND_PREFILL(NAME, SETS)                                                                                     \
     KERNEL(WARPS * WARP)                                                                                               \
     NAME(const Tile* tiles, const int* blocks, const LayerCache* cache, int group, int window, const u16* qkv,         \
-         u16* attended, const float* sinks) {                                                                          \
-        attend<SETS>(tiles, blocks, cache, group, window, qkv, attended, sinks);                                       \
+         u16* attended, const float* per_head) {                                                                       \
+        attend<SETS>(tiles, blocks, cache, group, window, qkv, attended, per_head);                                    \
     }
 ATTEND_PREFILL(attend_prefill, 1)
 // sm_75 has too little shared memory for it, and so has any card with heads in parts.
-#if __CUDA_ARCH__ >= 800 && HEAD_DIM <= 128
+#if __CUDA_ARCH__ >= 800 && HEAD_DIM <= 128 && !ENCODER
 ATTEND_PREFILL(attend_prefill_large, 2)
 #endif

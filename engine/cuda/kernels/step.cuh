@@ -20,7 +20,10 @@ struct Tables {
 struct alignas(16) Row {
     int token;  // or if it is negative, the complement of the sample request of the step before whose token this row takes
     int position;
-    Tables tables;
+    union {
+        Tables tables;
+        int type;  // of the token, in an encoder, which has no tables
+    };
 };
 
 // One split of the keys of a sequence that has one row in the step. Each row of a draft counts as such a sequence.
@@ -40,6 +43,16 @@ struct alignas(16) Tile {
     Tables tables;
     int first_query;
     int last_query;
+    int rows;  // of the sequence, in this step
+};
+
+constexpr int ADAPTER_ROWS = 16;
+
+// Some rows that have one LoRA adapter.
+struct alignas(16) AdapterTile {
+    u64 slots;  // a bit for each
+    int count, padding;
+    int rows[ADAPTER_ROWS];
 };
 
 // A sequence's rows, and its slots in the layers that keep a state.

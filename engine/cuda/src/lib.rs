@@ -42,6 +42,11 @@ pub use tuning::variants::Operation;
 /// Returns how many of `bytes` they take. It needs no GPU, so the host's share of a step can be timed anywhere.
 pub fn pack_step(step: &plimsoll_scheduler::Step, cache: &plimsoll_model::CacheSpec, bytes: &mut [u8]) -> usize {
     const MULTIPROCESSORS: usize = 132;
-    let batcher = step::batch::Batcher::new(cache, plimsoll_model::Attend::NO_WINDOW, MULTIPROCESSORS);
+    let batcher = step::batch::Batcher::new(
+        cache,
+        plimsoll_model::Attend::NO_WINDOW,
+        plimsoll_model::MAX_ADAPTER_SLOTS,
+        MULTIPROCESSORS,
+    );
     batcher.pack(step, batcher.counts(step, tuning::variants::Variant::Plain), bytes)
 }

@@ -1,6 +1,7 @@
 //! Looks at a model without loading it.
 
-use plimsoll_model::Model;
+use plimsoll_model::{Model, Task};
+use plimsoll_plan::Sizing;
 use plimsoll_protocol::{Failure, Inspected};
 
 use plimsoll_checkpoint::fingerprint::{compare, fingerprint};
@@ -10,8 +11,8 @@ use plimsoll_text::ChatTemplate;
 use crate::{ModelSource, Wanted};
 
 /// Finds the model's config, commit or fingerprint, and size. No weights are downloaded.
-/// A folder whose files are not the `pinned` ones is refused.
-pub fn inspect(source: &ModelSource, pinned: Option<&str>) -> Result<Inspected, Failure> {
+/// A folder must have the weights for `task`, and is refused if its files are not the `pinned` ones.
+pub fn inspect(source: &ModelSource, pinned: Option<&str>, task: Option<Task>) -> Result<Inspected, Failure> {
     let (snapshot, listing) = match source.fetch(Wanted::Listing, &mut |_| {}) {
         Ok(snapshot) => (snapshot, Ok(())),
         Err(failure) if failure.reason.is_transient() => return Err(failure),
@@ -23,7 +24,7 @@ pub fn inspect(source: &ModelSource, pinned: Option<&str>) -> Result<Inspected, 
     let size = listing.and_then(|()| match source {
         ModelSource::Hub(_) => Ok(snapshot.hub_bytes),
         ModelSource::Folder(_) => {
-            let (model, weights) = plimsoll_checkpoint::open(folder)?;
+            let (model, weights) = plimsoll_checkpoint::open(folder, &Sizing { task, ..Sizing::default() })?;
             config = model.config;
             ChatTemplate::read(folder)?;
             // Loading a large tokenizer would take more memory than an inspect Job has.

@@ -21,12 +21,16 @@ pub enum ModelSource {
 /// How much of a hub model to download.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wanted {
-    /// Only `config.json`, from the cache if it is there.
+    /// Only what a plan is made from, from the cache if it is there.
     Config,
     /// Enough to list the files that serving reads, and learn their sizes.
     Listing,
     /// All that serving reads.
     Everything,
+    /// The files of a LoRA adapter.
+    Adapter,
+    /// Only its config, from the cache if it is there.
+    AdapterConfig,
 }
 
 /// How a download stands. It is given again whenever either field changes.

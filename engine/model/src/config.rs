@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{MAX_POSITIONS, Model, ModelShape, Tokens, families, quantization};
+use crate::{MAX_POSITIONS, Model, ModelShape, Modules, Tokens, families, quantization};
 
 /// Raise it, and migrate, when a stored config would come to mean another model.
 const VERSION: u64 = 1;
@@ -59,6 +59,11 @@ impl NormalizedConfig {
         self.0.insert(key.into(), value);
     }
 
+    /// Its `model_type`.
+    pub fn model_type(&self) -> &str {
+        self.0.get("model_type").and_then(Value::as_str).unwrap_or_default()
+    }
+
     /// A model that has the same plan as the one that this was taken from.
     pub fn model(&self) -> Result<Model, ConfigError> {
         match self.0.get("version") {
@@ -84,12 +89,17 @@ impl fmt::Display for NormalizedConfig {
 }
 
 impl Model {
-    /// The model that `config.json` describes. Whatever would change its output is implemented or refused by name.
+    /// The model that `config.json` describes. A decoder generates, until [`Self::for_task`] is asked.
+    /// Whatever would change its output is implemented or refused by name.
     pub fn from_config(json: &Value) -> Result<Self, ConfigError> {
         let config = &mut Config::new(json)?;
         let family = families::find(config)?;
         let mut model = (family.describe)(config)?;
         model.max_positions = model.max_positions.min(Tokens(MAX_POSITIONS));
+        model.modules = config.get(Modules::KEY)?.unwrap_or_default();
+        if model.encoder.is_some() {
+            model = model.for_task(None)?;
+        }
         quantization::read(config, &mut model)?;
         config.kept.set("model_type", family.model_type.into());
         config.kept.set("max_position_embeddings", model.max_positions.0.into());
@@ -105,8 +115,15 @@ pub(crate) struct Config {
 impl Config {
     /// A multimodal model has its decoder's settings one level down, and what applies to all of it at the top.
     fn new(json: &Value) -> Result<Self, ConfigError> {
-        const OF_ALL: [&str; 6] =
-            ["model_type", "architectures", "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config"];
+        const OF_ALL: [&str; 7] = [
+            "model_type",
+            "architectures",
+            "dtype",
+            "torch_dtype",
+            "tie_word_embeddings",
+            "quantization_config",
+            Modules::KEY,
+        ];
         let mut given = json.as_object().ok_or(ConfigError::Invalid("it is not a JSON object".into()))?.clone();
         if let Some(Value::Object(mut text)) = given.remove("text_config") {
             text.extend(given.into_iter().filter(|(key, value)| OF_ALL.contains(&&**key) && !value.is_null()));
@@ -120,6 +137,10 @@ impl Config {
         for (key, default) in defaults.as_object().into_iter().flatten() {
             self.given.entry(key).or_insert_with(|| default.clone());
         }
+    }
+
+    pub fn architecture(&self) -> Result<Option<String>, ConfigError> {
+        Ok(self.peek::<Vec<String>>("architectures")?.and_then(|all| all.into_iter().next()))
     }
 
     /// Gives `key` a value that follows from other keys.

@@ -2,9 +2,12 @@
 //! One that ends in `$` is that of a tensor itself.
 
 use crate::quantization::Formats;
-use crate::{Dtype, Ffn, Gate, LinearAttention, Moe, NormalizedConfig, Rope, StoredQuantization, Tokens};
+use crate::{
+    Activation, DenseLayer, Dtype, Ffn, Gate, LinearAttention, Modules, Moe, NormalizedConfig, Pooler, Rope,
+    StoredQuantization, Tokens,
+};
 
-/// A decoder.
+/// A decoder, or an encoder.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Model {
     /// Width of the residual stream.
@@ -19,9 +22,21 @@ pub struct Model {
     pub embedding_scale: f32,
     /// In order.
     pub layers: Vec<Layer>,
+    /// The module that has them.
+    pub stack: &'static str,
+    /// What sets it apart, if it is an encoder.
+    pub encoder: Option<Encoder>,
+    /// What takes the place of its output head, if it embeds or reranks.
+    pub pooler: Option<Pooler>,
+    /// The layers of the checkpoint's classifier, if it has one.
+    pub classifier: Vec<(&'static str, DenseLayer)>,
+    /// What its sentence-transformers files say.
+    pub modules: Modules,
+    /// Whether its matrices have a term for LoRA adapters.
+    pub takes_adapters: bool,
     /// An input for each layer, which comes from the token alone.
     pub layer_inputs: Option<LayerInputs>,
-    /// The last RMSNorm.
+    /// The last RMSNorm, or an encoder's first LayerNorm.
     pub norm: &'static str,
     /// The rotary embeddings that the layers choose from.
     pub ropes: Vec<Rope>,
@@ -49,6 +64,27 @@ pub struct Model {
     pub is_weight_only: bool,
     /// What the plan can be made from again.
     pub config: NormalizedConfig,
+}
+
+/// BERT's form. Attention sees the whole input, so nothing is cached. Every matrix has a bias, an MLP has no gate, and
+/// a LayerNorm of the residual stream follows each sum.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Encoder {
+    /// The tables of the positions and of the token types, whose rows are added to a token's.
+    pub tables: [&'static str; 2],
+    /// The rows of the first.
+    pub positions: usize,
+    /// The one that an input starts at.
+    pub first_position: usize,
+    /// The rows of the second.
+    pub token_types: usize,
+    /// That of every MLP.
+    pub activation: Activation,
+}
+
+impl Encoder {
+    /// The widest attention head.
+    pub const MAX_HEAD_DIM: usize = 128;
 }
 
 /// Mixes the positions, and then transforms each, or does only one of the two. Both add to the residual stream.
@@ -86,7 +122,7 @@ pub enum Mixer {
     Linear(LinearAttention),
 }
 
-/// A layer's RMSNorms.
+/// A layer's norms. An encoder has only those after.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Norms {
     /// Of the input of the mixer, and of the FFN.

@@ -42,7 +42,7 @@ impl Shard {
         }
     }
 
-    /// Neither a head nor a group of quantised weights is split.
+    /// Neither a head nor a group of quantised weights is split. Any encoder fits one GPU.
     fn divides(model: &Model, gpus: usize) -> bool {
         let has_whole_heads = |mixer: &Mixer| match mixer {
             Mixer::Attention(Attention { heads: Heads { heads, kv_heads, .. }, .. }) => {
@@ -53,6 +53,7 @@ impl Shard {
         };
         // The second shard starts where the first ends.
         model.layers.iter().flat_map(|layer| &layer.mixer).all(has_whole_heads)
+            && (gpus == 1 || model.encoder.is_none())
             && (gpus == 1 || !model.is_quantized() || model.lower(Self { rank: 1, gpus }).packs())
     }
 

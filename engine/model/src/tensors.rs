@@ -47,6 +47,7 @@ pub struct TensorSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Part {
     pub module: &'static str,
+    pub stack: &'static str,
     pub layer: Option<usize>,
     pub whole: [usize; 2],
     pub rows: Range<usize>,
@@ -84,7 +85,7 @@ impl Part {
 
     /// That of the module, or of the tensor if it has none.
     pub(crate) fn module_name(&self, expert: usize) -> String {
-        let layer = self.layer.map(|layer| format!("model.layers.{layer}.")).unwrap_or_default();
+        let layer = self.layer.map(|layer| format!("{}.{layer}.", self.stack)).unwrap_or_default();
         layer + &self.module.trim_end_matches('$').replace("{}", &expert.to_string())
     }
 
@@ -98,6 +99,7 @@ impl Part {
         };
         let one = match (role, transposed) {
             (Role::Convolution, _) => vec![rows, 1, width],
+            (Role::Table, _) => vec![rows, width],
             _ if role.is_vector() => vec![rows * width],
             (_, Some(run)) => vec![rows / run * width, run],
             _ => vec![rows, width],
@@ -177,11 +179,16 @@ impl Program {
     }
 }
 
-/// What a checkpoint may call the tensor `name`: with no head, or as the decoder of a multimodal model.
+/// What a checkpoint may call the tensor `name`: with no head, with one, or as the decoder of a multimodal model.
 pub fn spellings(name: &str) -> Vec<String> {
     let prefixes: &[&str] = match name.starts_with("model.") {
         true => &["model.", "", "model.language_model.", "language_model.model.", "backbone."],
-        false => &["", "language_model."],
+        false => &["", "language_model.", "bert.", "roberta."],
     };
-    prefixes.iter().map(|prefix| format!("{prefix}{}", name.strip_prefix("model.").unwrap_or(name))).collect()
+    let name = name.strip_prefix("model.").unwrap_or(name);
+    // BERT's first checkpoints have TensorFlow's names.
+    let older = [("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta")];
+    let older = older.iter().find_map(|(now, then)| Some(format!("{}{then}", name.strip_suffix(now)?)));
+    let names = [name].into_iter().chain(older.as_deref());
+    names.flat_map(|name| prefixes.iter().map(move |prefix| format!("{prefix}{name}"))).collect()
 }

@@ -65,7 +65,7 @@ fn the_shards_read_all_of_each_tensor_and_share_the_large_ones_out() {
                     count == gpus
                 }
                 Role::Embedding | Role::Convolution | Role::Matrix(_) => count == 1,
-                Role::LayerEmbedding | Role::Norm | Role::HeadNorm => count == gpus,
+                Role::LayerEmbedding | Role::Table | Role::Norm | Role::HeadNorm => count == gpus,
                 Role::GroupNorm | Role::Bias | Role::Scalars => count == counts[0].1 && (1..=gpus).contains(&count),
             };
             assert!(counts.iter().all(is_right), "{name} on {gpus} GPUs");

@@ -14,6 +14,10 @@ pub enum BufferKind {
     Param(ParamKind),
     /// What passes between a program's operations.
     Value(Operand),
+    /// A slot of LoRA adapters.
+    Adapters,
+    /// For each row, what each slot's `A` makes of its input.
+    Shrunk,
     /// The cached keys of each layer of a group.
     Keys(CacheGroup),
     /// The cached values of each.
@@ -91,8 +95,9 @@ impl BufferKind {
             Param(_) | Frequencies => Item::Weights,
             Keys(_) | Values(_) | CachedTokens => Item::KvCache,
             States => Item::States,
+            Adapters => Item::Adapters,
             Value(Operand { value: plimsoll_model::Value::Logits, .. }) => Item::Logits,
-            Value(_) | Rotation | Routes | ExpertHidden | ExpertOutput | ExpertTiles => Item::Activations,
+            Value(_) | Shrunk | Rotation | Routes | ExpertHidden | ExpertOutput | ExpertTiles => Item::Activations,
             StepInputs | Partials | Arrivals | GemmWorkspace | Unpacked | CacheAddresses => Item::Activations,
             Sampler | Sampled | Alternatives => Item::Sampler,
         }

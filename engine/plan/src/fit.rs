@@ -1,6 +1,6 @@
 //! Chooses the limits that the user left open.
 
-use plimsoll_model::{Model, Program};
+use plimsoll_model::{Model, Program, Task};
 use serde::{Deserialize, Serialize};
 
 use crate::ledger::disk;
@@ -13,6 +13,8 @@ use crate::{
 const DEFAULT_SEQUENCES: usize = 256;
 /// With a state for each, more would take memory that a CPU is too slow to use.
 const CPU_SEQUENCES_WITH_STATE: usize = 32;
+/// Inputs are short and many, and a GPU has two steps of them at a time.
+const GPU_SEQUENCES_TO_POOL: usize = 1024;
 /// Steps and request buffers shrink by these factors in turn, until a useful context fits.
 const THRIFT: [usize; 3] = [1, 2, 4];
 /// Below this, a longer context is worth more than large steps and deep queues.
@@ -36,6 +38,9 @@ pub struct Plan {
     pub suggestions: Vec<String>,
     /// The disk that a download needs.
     pub disk_bytes: Bytes,
+    /// What the model is served for.
+    #[serde(default)]
+    pub task: Task,
     /// What is served.
     pub limits: Limits,
     /// The format of the KV cache.
@@ -90,8 +95,11 @@ pub fn plan_on(model: &Model, sizing: &Sizing, host: HostLimit, card: Option<Gpu
 }
 
 /// A checked request for a plan.
-pub(crate) struct Problem<'a> {
-    pub model: &'a Model,
+///
+/// It is solved for the size of the KV cache. An encoder has none, and that figure is then its context.
+#[derive(Clone)]
+pub(crate) struct Problem {
+    pub model: Model,
     /// That of the first GPU, or of the CPU.
     pub program: Program,
     disk: Bytes,
@@ -103,18 +111,21 @@ pub(crate) struct Problem<'a> {
     usual_sequences: usize,
 }
 
-impl<'a> Problem<'a> {
+impl Problem {
     pub(crate) fn new(
-        model: &'a Model,
+        model: &Model,
         sizing: &Sizing,
         host: HostLimit,
         card: Option<GpuInfo>,
     ) -> Result<Self, SizingError> {
         let host = sizing.host_memory.map_or(host, HostLimit::Shared);
         let sizing = Sizing { host_memory: None, ..*sizing };
-        let (target, program) = sizing.check(model, card)?;
+        let model = sizing.adapt(model.clone())?;
+        let (target, program) = sizing.check(&model, card)?;
         let disk = if program.shard.gpus == 1 { disk(&program) } else { disk(&model.program()) };
-        let mut problem = Self { model, program, disk, target, sizing, host, card, usual_sequences: DEFAULT_SEQUENCES };
+        let pools_on_gpu = program.is_encoder() && target.processor() == Processor::Gpu;
+        let usual_sequences = if pools_on_gpu { GPU_SEQUENCES_TO_POOL } else { DEFAULT_SEQUENCES };
+        let mut problem = Self { model, program, disk, target, sizing, host, card, usual_sequences };
         if problem.program.cache.state.is_some() && sizing.max_sequences.is_none() {
             problem.usual_sequences = problem.fit_sequences();
         }
@@ -125,7 +136,7 @@ impl<'a> Problem<'a> {
     /// cache. Not knowing which will come, it leaves the cache as many bytes as the states take, if it can use them.
     fn fit_sequences(&self) -> usize {
         let fits = |usual_sequences| {
-            let problem = Self { program: self.program.clone(), usual_sequences, ..*self };
+            let problem = Self { usual_sequences, ..self.clone() };
             let least = problem.cache_for(USEFUL_CONTEXT);
             let Planned { layout, .. } = problem.sum(least, 1);
             let like_bytes =
@@ -177,6 +188,7 @@ impl<'a> Problem<'a> {
         let limits = self.limits(self.model.max_positions, thrift);
         let (max_context, all_full) = (limits.max_context, limits.all_full());
         match (self.target, self.host) {
+            _ if self.program.is_encoder() => max_context,
             (Target::Gpus { .. }, _) => all_full,
             (_, HostLimit::Unknown | HostLimit::Machine(_)) => all_full.min(max_context.max(CPU_CACHE_WITHOUT_LIMIT)),
             (_, HostLimit::Shared(_) | HostLimit::Worker(_)) => all_full.min(max_context.max(CPU_CACHE_WITH_LIMIT)),
@@ -185,7 +197,8 @@ impl<'a> Problem<'a> {
 
     /// What a fitted cache on a GPU would come to if none of the allowances were needed.
     fn max_kv_tokens(&self, limits: &Limits, layout: &Layout) -> Tokens {
-        let (Target::Gpus { runtime, .. }, None) = (self.target, self.sizing.kv_tokens) else {
+        let (Target::Gpus { runtime, .. }, None, true) = (self.target, self.sizing.kv_tokens, limits.has_cache())
+        else {
             return limits.kv_tokens;
         };
         let blocks = limits.kv_tokens.blocks().0;
@@ -197,14 +210,21 @@ impl<'a> Problem<'a> {
     fn limits(&self, kv_tokens: Tokens, thrift: usize) -> Limits {
         let Sizing { max_context, max_sequences, max_step_tokens, .. } = self.sizing;
         // Large enough to keep the processor busy, small enough that a prefill does not hold up the streams.
-        let usual_step = match self.target.processor() {
-            Processor::Cpu => 256,
-            Processor::Gpu => 2048,
+        let is_encoder = self.program.is_encoder();
+        let usual_step = match (self.target.processor(), is_encoder) {
+            (Processor::Cpu, false) => 256,
+            (Processor::Cpu, true) => 512,
+            (Processor::Gpu, false) => 2048,
+            (Processor::Gpu, true) => 8192,
         };
-        let max_step_tokens = max_step_tokens.unwrap_or(Tokens((usual_step / thrift).max(max_sequences.unwrap_or(1))));
-        let max_context = max_context.unwrap_or(kv_tokens.min(self.model.max_positions));
+        let one_step = max_step_tokens.filter(|_| is_encoder).unwrap_or(kv_tokens);
+        let max_context = max_context.unwrap_or(kv_tokens.min(self.model.max_positions).min(one_step));
+        let least_step = max_sequences.unwrap_or(1).max(if is_encoder { max_context.0 } else { 0 });
+        let max_step_tokens = max_step_tokens.unwrap_or(Tokens((usual_step / thrift).max(least_step)));
         let max_sequences = max_sequences.unwrap_or(self.usual_sequences.min(max_step_tokens.0));
-        Limits::paged(max_context, max_sequences, max_step_tokens, kv_tokens).with_groups_of(&self.program.cache)
+        let paged =
+            Limits::paged(max_context, max_sequences, max_step_tokens, if is_encoder { Tokens(0) } else { kv_tokens });
+        Limits { adapter_slots: self.sizing.adapter_slots.unwrap_or(0), ..paged }.with_groups_of(&self.program.cache)
     }
 
     pub(crate) fn sum(&self, kv_tokens: Tokens, thrift: usize) -> Planned {
@@ -216,7 +236,7 @@ impl<'a> Problem<'a> {
         };
         let quantize = self.sizing.quantize;
         let layout = Layout::new(&self.program, &limits, processor, kv_dtype, quantize);
-        let requests = RequestBudget::new(&limits, processor, thrift);
+        let requests = RequestBudget::new(&limits, processor, self.program.pool().map(|pool| pool.width), thrift);
         let device = Ledger::device(&self.target, &layout);
         let max_kv_tokens = self.max_kv_tokens(&limits, &layout);
         let host = Ledger::host(&self.program, &self.target, &layout, &limits, max_kv_tokens, &requests, self.host);
@@ -226,6 +246,7 @@ impl<'a> Problem<'a> {
             reason: None,
             suggestions: Vec::new(),
             disk_bytes: self.disk,
+            task: self.model.task(),
             limits,
             kv_dtype,
             quantize,

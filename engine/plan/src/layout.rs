@@ -1,7 +1,8 @@
 //! Every buffer that a back end holds, with its size and its place.
 
 use plimsoll_model::{
-    CacheGroup, CacheSpec, Heads, Linear, Operand, ParamSpec, Program, Projection, Value, ValueSpec, WeightFormat,
+    CacheGroup, CacheSpec, Heads, Linear, MAX_LORA_SECTIONS, Operand, ParamSpec, Program, Projection, SLOT_RANK, Value,
+    ValueSpec, WeightFormat,
 };
 
 use crate::{
@@ -18,8 +19,13 @@ pub const UNPACKED_ROWS: usize = 128;
 /// The rows of the smallest tile of a GPU's grouped GEMM.
 pub const LEAST_EXPERT_TILE: usize = 8;
 
+/// The rows with one adapter that a back end takes at a time.
+pub const LORA_TILE: usize = 16;
+
 /// Enough outputs of the widest models that a GEMM keeps every multiprocessor busy.
 const UNPACKED_TILE: Bytes = Bytes::mib(64);
+
+const LORA_SPLIT_ROWS: usize = 256;
 
 /// What NVIDIA recommends for Hopper, and more than older cards need.
 const GEMM_WORKSPACE: Bytes = Bytes::mib(32);
@@ -68,10 +74,11 @@ impl Layout {
             Self { kv_dtype, quantize, float_matmuls, processor, cache: program.cache, buffers: Vec::new() };
         let step = limits.max_step_tokens.0;
         layout.extend(program.params.iter().map(|spec| weights(spec, processor, quantize)));
-        layout.extend(activations(program, step, processor));
+        layout.extend(adapters(program, limits, processor));
+        layout.extend(activations(program, limits, processor));
         layout.extend(experts(program, step, processor));
         if processor == Processor::Gpu {
-            let logits = layout.buffer(Value::Logits).width;
+            let logits = program.output_layer().map(|_| layout.buffer(Value::Logits).width);
             layout.extend(gpu_only(program, logits, limits));
             layout.extend(unpacked(program, quantize));
         }
@@ -151,7 +158,28 @@ fn unpacked(program: &Program, quantize: Option<Quantization>) -> Option<Entry> 
     Some((BufferKind::Unpacked, 1, 1, values, HALF))
 }
 
-fn activations(program: &Program, step: usize, processor: Processor) -> impl Iterator<Item = Entry> {
+/// How many thread blocks of a GPU share the inputs of an adapter's `A`, in a step of `rows`. A small one needs them
+/// to fill the card.
+pub const fn lora_splits(rows: usize) -> usize {
+    if rows <= LORA_SPLIT_ROWS { 8 } else { 1 }
+}
+
+fn adapters(program: &Program, limits: &Limits, processor: Processor) -> Vec<Entry> {
+    let (slots, step) = (limits.adapter_slots, limits.max_step_tokens.0);
+    let rows = match processor {
+        Processor::Cpu => step,
+        Processor::Gpu => step.max(lora_splits(1) * step.min(LORA_SPLIT_ROWS)),
+    };
+    let shrunk = (BufferKind::Shrunk, 1, rows, slots * MAX_LORA_SECTIONS * SLOT_RANK, WORD);
+    if slots == 0 {
+        Vec::new()
+    } else {
+        vec![(BufferKind::Adapters, 1, slots, program.adapted.slot_values(), HALF), shrunk]
+    }
+}
+
+fn activations(program: &Program, limits: &Limits, processor: Processor) -> impl Iterator<Item = Entry> {
+    let (step, sequences) = (limits.max_step_tokens.0, limits.max_sequences);
     // The tile has enough rows that multiplying by the head is bound by arithmetic, not by reading it.
     let (narrow, tile, sampler_rows) = match processor {
         Processor::Cpu => (WORD, step.min(24), 2),
@@ -161,7 +189,12 @@ fn activations(program: &Program, step: usize, processor: Processor) -> impl Ite
         program.values.iter().flat_map(move |&ValueSpec { operand: operand @ Operand { value, .. }, width }| {
             let (is_tile, value_size) = (value == Value::Logits, if value.is_f32() { WORD } else { narrow });
             let sampler = is_tile.then_some((BufferKind::Sampler, 1, tile, sampler_rows * width, WORD));
-            [(operand.into(), 1, if is_tile { tile } else { step }, width, value_size)].into_iter().chain(sampler)
+            let rows = match value {
+                Value::Logits => tile,
+                Value::Pooled | Value::Dense => sequences.min(step),
+                _ => step,
+            };
+            [(operand.into(), 1, rows, width, value_size)].into_iter().chain(sampler)
         });
     values.chain([(BufferKind::Rotation, 1, program.ropes.len() * step, program.rotation_width(), WORD)])
 }
@@ -184,17 +217,21 @@ fn experts(program: &Program, step: usize, processor: Processor) -> Vec<Entry> {
     [vec![(Routes, 1, routes, 4, WORD)], own].concat()
 }
 
-fn gpu_only(program: &Program, logits: usize, limits: &Limits) -> [Entry; 8] {
+fn gpu_only(program: &Program, logits: Option<usize>, limits: &Limits) -> [Entry; 8] {
     use BufferKind::*;
     let (step, CacheSpec { layers, heads, state, .. }) = (limits.max_step_tokens.0, program.cache);
     // A row, its sample request, and its share of the attention kernels' work lists, which grows with the group.
     // Then the further splits of long sequences.
     let records = Bytes(112 + heads[0].group().max(heads[1].group()) as u64) * step + Bytes(32) * (SPLIT_ROWS / 2);
     let records = records + Bytes(32) * state.map_or(0, |_| step);
+    // The tiles of rows that have one adapter, for the step and for its sample requests.
+    let lora_tiles = if limits.adapter_slots == 0 { 0 } else { 2 * (step / LORA_TILE + limits.adapter_slots) };
+    let records = records + WORD * (4 + LORA_TILE) * lora_tiles;
     let block_tables = WORD * limits.max_sequences.min(step) * limits.table_blocks();
     // For each sequence, a mask, its biases and its banned stop tokens.
     let biases = Bytes(8) * (MAX_LOGIT_BIASES + MAX_STOP_TOKENS);
-    let logits_processor = (GuideBudget::mask(logits) + biases) * limits.max_sequences.min(step);
+    let logits_processor =
+        logits.map_or(Bytes(0), |logits| GuideBudget::mask(logits) + biases) * limits.max_sequences.min(step);
     let (address, scored) = (Bytes(8), Bytes(8));
     let of_groups = heads.map(|heads| (heads.heads, output_parts(&program.cache, heads)));
     let [parts, part_dim] = of_groups
@@ -203,11 +240,11 @@ fn gpu_only(program: &Program, logits: usize, limits: &Limits) -> [Entry; 8] {
     [
         (Frequencies, 1, program.ropes.len(), program.rotation_width() / 2, WORD),
         (StepInputs, 1, 1, (records + block_tables + logits_processor).as_usize(), Bytes(1)),
-        (Partials, 1, SPLIT_ROWS * parts, part_dim + 4, WORD),
+        (Partials, 1, if layers == 0 { 0 } else { SPLIT_ROWS * parts }, part_dim + 4, WORD),
         (Arrivals, 1, SPLIT_ROWS, parts, WORD),
         (GemmWorkspace, 1, 1, GEMM_WORKSPACE.as_usize(), Bytes(1)),
         (CacheAddresses, 1, layers + 1 + state.map_or(0, |state| state.layers), 2, address),
         (Sampled, 1, step, 1, scored),
-        (Alternatives, 1, step, MAX_TOP_LOGPROBS, scored),
+        (Alternatives, 1, logits.map_or(0, |_| step), MAX_TOP_LOGPROBS, scored),
     ]
 }

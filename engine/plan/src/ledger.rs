@@ -19,6 +19,8 @@ const PROCESS: Bytes = Bytes::mib(16);
 pub const TOKENIZER_PER_ENTRY: Bytes = Bytes(768);
 /// Where the files have it and its scales, while the weights load. Only experts have enough tensors for that to matter.
 const PER_EXPERT_TENSOR: Bytes = Bytes::kib(2);
+/// What finding an adapter's tensors takes, and in the worker the blocks of it that wait to go into their slots.
+const ADAPTER_READING: Bytes = Bytes::mib(16);
 /// The driver's and the libraries' own memory, for each GPU.
 const CUDA_ON_HOST: Bytes = Bytes::mib(1536);
 /// NCCL's buffers in `/dev/shm` for each GPU, where they have no peer access: about 10 MiB a connection and channel.
@@ -35,6 +37,8 @@ const MOST_LOOKUP_SLOTS: usize = STAGING.0 as usize / size_of::<u32>();
 pub enum Item {
     /// The model's weights.
     Weights,
+    /// The slots for LoRA adapters.
+    Adapters,
     /// The keys and values of cached tokens.
     KvCache,
     /// The slots of the layers that keep a state for each sequence.
@@ -68,6 +72,7 @@ impl fmt::Display for Item {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Weights => "weights",
+            Self::Adapters => "adapters",
             Self::KvCache => "KV cache",
             Self::States => "states",
             Self::Activations => "activations",
@@ -111,7 +116,7 @@ impl Ledger {
     /// A ledger whose budget is exactly its items.
     fn of(entries: impl Iterator<Item = (Item, Bytes)>) -> Self {
         let mut items = BTreeMap::<Item, Bytes>::new();
-        for (item, size) in entries {
+        for (item, size) in entries.filter(|(_, size)| *size > Bytes(0)) {
             let sum = items.entry(item).or_default();
             *sum = *sum + size;
         }
@@ -135,24 +140,30 @@ impl Ledger {
         limit: HostLimit,
     ) -> Self {
         let (vocab, tensors) = (program.vocab, PER_EXPERT_TENSOR * program.expert_tensors());
-        let grammar_check = GuideBudget::GRAMMAR_CHECK + GuideBudget::STACK;
-        let sidecar = PROCESS + TOKENIZER_PER_ENTRY * vocab + grammar_check + requests.total();
+        let generates = |size: Bytes| program.output_layer().map(|_| size);
+        let to_generate = generates(GuideBudget::GRAMMAR_CHECK + GuideBudget::STACK + requests.growth_bytes());
+        let adapters = if limits.adapter_slots > 0 { ADAPTER_READING } else { Bytes(0) };
+        let sidecar =
+            PROCESS + TOKENIZER_PER_ENTRY * vocab + to_generate.unwrap_or_default() + requests.total() + adapters;
+        let grammar =
+            generates(GuideBudget::total(vocab, target.processor(), limits)).map(|size| (Item::Grammar, size));
+        // The scheduler's events, their frame, and the sidecar's copy of that.
+        let vectors = program.pool().map_or(Bytes(0), |pool| layout.buffer(pool.output).size() * 3);
         let (buffers, runtime): (Vec<_>, _) = match *target {
             // Page tables take 8 bytes for each 4 KiB page, and the cgroup is charged for them.
             Target::Cpu => (layout.items().collect(), Bytes(layout.total().0 / 512) + tensors),
             Target::Gpus { count, .. } => {
                 let shared = shared_memory(count).map(|size| (Item::SharedMemory, size));
                 (
-                    [(Item::Pinned, pinned(layout) * count)].into_iter().chain(shared).collect(),
+                    [(Item::Pinned, pinned(program, layout) * count)].into_iter().chain(shared).collect(),
                     (CUDA_ON_HOST + tensors) * count,
                 )
             }
         };
-        let ledger = Self::of(buffers.into_iter().chain([
-            (Item::Scheduler, scheduler(limits, max_kv_tokens, requests)),
-            (Item::Grammar, GuideBudget::total(vocab, target.processor(), limits)),
+        let ledger = Self::of(buffers.into_iter().chain(grammar).chain([
+            (Item::Scheduler, scheduler(limits, max_kv_tokens, requests) + vectors),
             (Item::Sidecar, sidecar),
-            (Item::Runtime, PROCESS + STAGING + runtime),
+            (Item::Runtime, PROCESS + STAGING + runtime + adapters),
         ]));
         let budget_bytes = match limit {
             HostLimit::Unknown => ledger.total_bytes,
@@ -171,9 +182,10 @@ pub fn shared_memory(gpus: usize) -> Option<Bytes> {
 }
 
 /// There are two of each, so that the host can fill or read one while the device has the other.
-fn pinned(layout: &Layout) -> Bytes {
+fn pinned(program: &Program, layout: &Layout) -> Bytes {
     let mirrored = [BufferKind::StepInputs, BufferKind::Sampled, BufferKind::Alternatives];
-    (STAGING + mirrored.into_iter().map(|kind| layout.buffer(kind).size()).sum()) * 2
+    let mirrored = mirrored.into_iter().chain(program.pool().map(|pool| pool.output.into()));
+    (STAGING + mirrored.map(|kind| layout.buffer(kind).size()).sum()) * 2
 }
 
 impl Limits {

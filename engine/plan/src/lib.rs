@@ -33,12 +33,12 @@ pub use cuda::{check_for_gpu, head_parts, is_wide, output_parts};
 pub use fit::{Plan, Planned, plan, plan_on};
 pub use gpu::{ComputeCapability, GpuInfo, GpuType};
 pub use guide::GuideBudget;
-pub use layout::{LEAST_EXPERT_TILE, Layout, Processor, SPLIT_ROWS, UNPACKED_ROWS};
+pub use layout::{LEAST_EXPERT_TILE, LORA_TILE, Layout, Processor, SPLIT_ROWS, UNPACKED_ROWS, lora_splits};
 pub use ledger::{Item, Ledger, STAGING, TOKENIZER_PER_ENTRY, shared_memory};
-pub use limits::{Limits, Window};
+pub use limits::{DEFAULT_ADAPTER_SLOTS, Limits, Window};
 pub use measured::Measured;
 pub use plimsoll_model::{
-    BLOCK_TOKENS, Blocks, Bytes, Dtype, GPU_COUNTS, LANES, ParseBytesError, Tokens, grouped, padded,
+    BLOCK_TOKENS, Blocks, Bytes, Dtype, GPU_COUNTS, LANES, ParseBytesError, Task, Tokens, grouped, padded,
 };
 pub use quantization::{Quantization, format_of};
 pub use remedy::{Memory, Remedy, Shortfall};

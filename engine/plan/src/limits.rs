@@ -15,7 +15,7 @@ pub struct Limits {
     pub max_sequences: usize,
     /// The most tokens in one step.
     pub max_step_tokens: Tokens,
-    /// The size of the KV cache.
+    /// The size of the KV cache, which is 0 for an encoder.
     pub kv_tokens: Tokens,
     /// That of the layers that have a sliding window, if any do.
     #[serde(default)]
@@ -24,7 +24,13 @@ pub struct Limits {
     /// the state for the prefix cache.
     #[serde(default)]
     pub state_slots: usize,
+    /// The slots for LoRA adapters.
+    #[serde(default)]
+    pub adapter_slots: usize,
 }
+
+/// The slots for LoRA adapters, where their list may change.
+pub const DEFAULT_ADAPTER_SLOTS: usize = 8;
 
 /// A request takes one copy of the state from the prefix cache, and may leave two.
 const LEAST_STATE_COPIES: usize = 3;
@@ -44,13 +50,18 @@ pub struct Window {
 impl Limits {
     /// Those of a model that has only the paged group.
     pub const fn paged(max_context: Tokens, max_sequences: usize, max_step_tokens: Tokens, kv_tokens: Tokens) -> Self {
-        Self { max_context, max_sequences, max_step_tokens, kv_tokens, window: None, state_slots: 0 }
+        Self { max_context, max_sequences, max_step_tokens, kv_tokens, window: None, state_slots: 0, adapter_slots: 0 }
     }
 
     /// The same, with the pools of the other groups of `cache`.
     pub fn with_groups_of(self, cache: &CacheSpec) -> Self {
         let copies = (self.max_sequences / SEQUENCES_TO_A_COPY).max(LEAST_STATE_COPIES);
         Self { state_slots: cache.state.map_or(0, |_| self.max_sequences + copies), ..self.with_window_of(cache) }
+    }
+
+    /// Whether there is a KV cache. With none, each request runs in one step.
+    pub fn has_cache(&self) -> bool {
+        self.kv_tokens > Tokens(0)
     }
 
     /// The cache in which every sequence has a full context. A larger one would never be full.
@@ -66,7 +77,7 @@ impl Limits {
 
     /// The most blocks in the tables of one sequence.
     pub fn table_blocks(&self) -> usize {
-        self.max_context.blocks().0 + self.window_span().0
+        if self.has_cache() { self.max_context.blocks().0 + self.window_span().0 } else { 0 }
     }
 
     /// The same, with the window's pool that `cache` needs beside `kv_tokens`.

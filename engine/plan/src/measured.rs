@@ -49,8 +49,8 @@ impl Planned {
         let problem = Problem::new(model, &allocated, HostLimit::Unknown, Some(card))?;
         let with_pools = |kv_tokens: Tokens, max_sequences| {
             let limits =
-                Limits { kv_tokens, max_sequences, max_context: planned.max_context.min(kv_tokens), ..planned }
-                    .with_groups_of(&problem.program.cache);
+                Limits { kv_tokens, max_sequences, max_context: planned.max_context.min(kv_tokens), ..planned };
+            let limits = if planned.has_cache() { limits.with_groups_of(&problem.program.cache) } else { planned };
             let mut settled = Self { layout: self.layout.with_cache(&limits), ..self.clone() };
             settled.plan.limits = limits;
             settled.plan.device = Ledger::device(&problem.target, &settled.layout);

@@ -25,6 +25,10 @@ impl RequestBudget {
     pub const OUTPUT_PER_TOKEN: Bytes = Bytes(64);
     /// What each log probability takes from `output_bytes`, the alternatives' too.
     pub const OUTPUT_PER_LOGPROB: Bytes = Bytes(160);
+    /// What each value of a pooled vector takes from `output_bytes`: itself, and its digits.
+    pub const OUTPUT_PER_VALUE: Bytes = Bytes(20);
+    /// The most texts in a request to embed or rerank, as in OpenAI's API.
+    pub const MAX_INPUTS: usize = 2048;
     /// What tokenizing takes from `text_bytes` for each token that it makes.
     pub const TEXT_PER_TOKEN: Bytes = Bytes(512);
     /// What tokenizing takes from `text_bytes` for each byte that it reads.
@@ -33,16 +37,21 @@ impl RequestBudget {
     pub const PARSE_FACTOR: usize = 8;
     const PER_CONNECTION: Bytes = Bytes::kib(32);
 
-    /// The budget for `limits`. Where memory is short, `thrift` divides the parts that can give way.
-    pub(crate) fn new(limits: &Limits, processor: Processor, thrift: usize) -> Self {
+    /// The budget for `limits`, and for vectors of so many `pooled` values if the model gives any.
+    /// Where memory is short, `thrift` divides the parts that can give way.
+    pub(crate) fn new(limits: &Limits, processor: Processor, pooled: Option<usize>, thrift: usize) -> Self {
         let part = |mib: u64| Bytes(Bytes::mib(mib).0 / thrift as u64);
         let context = limits.max_context.0;
-        let max_body_bytes = part(2).max(Bytes(16) * context);
+        let max_body_bytes = part(if pooled.is_some() { 8 } else { 2 }).max(Bytes(16) * context);
         let full_prompt = (Self::TEXT_PER_TOKEN + Self::TEXT_PER_BYTE * 8) * context;
         let output = match processor {
             Processor::Cpu => part(32),
             Processor::Gpu => part(256),
         };
+        // The largest request's vectors, beside its tokens and the documents that a reranker gives back.
+        let vectors =
+            pooled.map(|width| Self::OUTPUT_PER_VALUE * width * (Self::MAX_INPUTS / thrift) + max_body_bytes * 3);
+        let output = output.max(vectors.unwrap_or_default());
         Self {
             max_open: limits.max_sequences + 1024 / thrift,
             max_body_bytes,
@@ -67,11 +76,8 @@ impl RequestBudget {
         Tokens((self.output_bytes + self.growth_bytes()).as_usize() / Self::OUTPUT_PER_TOKEN.as_usize())
     }
 
+    /// All but [`Self::growth_bytes`], which only a model that generates draws on.
     pub(crate) fn total(&self) -> Bytes {
-        Self::PER_CONNECTION * self.max_connections()
-            + self.queue_bytes
-            + self.text_bytes
-            + self.output_bytes
-            + self.growth_bytes()
+        Self::PER_CONNECTION * self.max_connections() + self.queue_bytes + self.text_bytes + self.output_bytes
     }
 }

@@ -1,5 +1,7 @@
 //! The allowances for what a GPU holds beside the layout's buffers. They are estimates, which start-up measures.
 
+use plimsoll_model::Program;
+
 use crate::{Bytes, ComputeCapability};
 
 /// The allowance for a CUDA context. The driver cannot tell it from the memory of other processes.
@@ -31,16 +33,16 @@ pub struct RuntimeMemory {
 }
 
 impl RuntimeMemory {
-    /// The allowance for each of `gpus` cards of this `capability` and `memory`.
-    pub(crate) fn allowance(layers: usize, gpus: usize, capability: ComputeCapability, memory: Bytes) -> Self {
+    /// The allowance for each card of this `capability` and `memory` that runs `program`.
+    pub(crate) fn allowance(program: &Program, capability: ComputeCapability, memory: Bytes) -> Self {
         let has_nvlink = matches!(capability.0, 80 | 90..120) && memory >= LEAST_NVLINK_CARD;
-        let nccl = match gpus {
+        let nccl = match program.shard.gpus {
             ..=1 => Bytes(0),
             _ if !has_nvlink => NCCL_OVER_PCIE,
             3.. if capability.0 >= 90 => NCCL_OVER_NVLINK + NVLS,
             _ => NCCL_OVER_NVLINK,
         };
-        Self { driver: CONTEXT_ON_DEVICE + LIBRARIES + nccl, graphs: graph_budget(layers) }
+        Self { driver: CONTEXT_ON_DEVICE + LIBRARIES + nccl, graphs: graph_budget(program) }
     }
 
     /// Both parts.
@@ -50,6 +52,8 @@ impl RuntimeMemory {
 }
 
 /// What the decode graphs may take of each GPU, whatever the driver and its libraries have taken.
-pub fn graph_budget(layers: usize) -> Bytes {
-    (GRAPHS_PER_LAYER * layers).max(LEAST_FOR_GRAPHS)
+pub fn graph_budget(program: &Program) -> Bytes {
+    // Adapters double the nodes, and a model that pools never decodes.
+    let layers = program.layers.len() * if program.adapted.terms.is_empty() { 1 } else { 2 };
+    program.output_layer().map_or(Bytes(0), |_| (GRAPHS_PER_LAYER * layers).max(LEAST_FOR_GRAPHS))
 }

@@ -80,6 +80,12 @@ impl Sizing {
         self.device == Device::Cuda || self.gpus.is_some() || self.gpu_type.is_some() || self.device_memory.is_some()
     }
 
+    /// `model` as it is served: for its task, and with room for adapters if there are slots.
+    pub fn adapt(&self, model: Model) -> Result<Model, SizingError> {
+        let model = model.for_task(self.task).map_err(|error| SizingError::Task(self.task, error.to_string()))?;
+        Ok(if self.adapter_slots > Some(0) { model.with_adapters() } else { model })
+    }
+
     pub(crate) fn check(&self, model: &Model, card: Option<GpuInfo>) -> Result<(Target, Program), SizingError> {
         for setting in self.given() {
             let (name, value) = setting.parts();
@@ -95,7 +101,14 @@ impl Sizing {
         if self.kv_dtype == Some(Dtype::Fp8) && model.attentions().any(|attention| attention.has_bias) {
             return Err(SizingError::Fp8WithBiasedKeys);
         }
+        if let Some((step, context)) =
+            self.max_step_tokens.zip(self.max_context).filter(|(step, context)| step < context)
+            && model.encoder.is_some()
+        {
+            return Err(SizingError::StepBelowContext { step, context });
+        }
         match (self.max_context, self.kv_tokens) {
+            (_, Some(_)) if model.encoder.is_some() => Err(SizingError::NoCache),
             (Some(given), _) if given > model.max_positions => {
                 Err(SizingError::ContextPastModel { given, most: model.max_positions })
             }
@@ -125,7 +138,7 @@ impl Sizing {
             count,
             memory: card.map_or(described, |card| described.min(card.memory - card.held_by_others)),
             kv_dtype: self.gpu_kv_dtype(model, capability)?,
-            runtime: measured.unwrap_or_else(|| RuntimeMemory::allowance(model.layers.len(), count, capability, whole)),
+            runtime: measured.unwrap_or_else(|| RuntimeMemory::allowance(&program, capability, whole)),
         };
         Ok((target, program))
     }

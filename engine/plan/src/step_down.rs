@@ -25,7 +25,8 @@ pub fn plan_stepped_down(
         return Ok(fitted);
     }
     let lower = sizing.stepped_down(&fitted.plan.limits, steps);
-    let kv_tokens = lower.kv_tokens.unwrap_or(fitted.plan.limits.kv_tokens);
+    let Limits { kv_tokens, max_context, .. } = fitted.plan.limits;
+    let kv_tokens = lower.kv_tokens.unwrap_or(kv_tokens.max(max_context));
     Ok(Problem::new(model, &lower, host, card)?.sum(kv_tokens, problem.thrift()))
 }
 
@@ -37,8 +38,10 @@ impl Sizing {
         let least_cache = self.max_context.unwrap_or(LEAST_CONTEXT).min(fitted.kv_tokens);
         let cache = Blocks(fitted.kv_tokens.blocks().0 * eighths / 8).tokens().max(least_cache);
         let least_step = self.max_sequences.unwrap_or(1).min(fitted.max_step_tokens.0);
+        // An encoder's input takes one step, and a request that was accepted must still fit.
+        let least_step = if fitted.has_cache() { least_step } else { least_step.max(fitted.max_context.0) };
         Self {
-            kv_tokens: self.kv_tokens.or(Some(cache)),
+            kv_tokens: self.kv_tokens.or(Some(cache).filter(|_| fitted.has_cache())),
             max_step_tokens: self
                 .max_step_tokens
                 .or(Some(Tokens((fitted.max_step_tokens.0 / divisor).max(least_step)))),

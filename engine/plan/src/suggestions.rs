@@ -7,7 +7,7 @@ use crate::{
     Bytes, Dtype, GpuInfo, GpuType, HostLimit, Item, Ledger, Plan, Quantization, Remedy, Setting, Sizing, Tokens,
 };
 
-impl Problem<'_> {
+impl Problem {
     /// The ways out of `smallest`, which does not fit. Those that cost accuracy come last.
     pub(crate) fn remedies(&self, smallest: &Plan) -> Vec<Remedy> {
         let mut remedies = self.ask_for_less();
@@ -42,7 +42,7 @@ impl Problem<'_> {
                 other => sizing.set(other),
             }
         }
-        Some(Problem::new(self.model, &sizing, host, card).ok()?.solve().plan)
+        Some(Problem::new(&self.model, &sizing, host, card).ok()?.solve().plan)
     }
 
     fn remedy(&self, settings: Vec<Setting>) -> Option<Remedy> {
@@ -65,6 +65,7 @@ impl Problem<'_> {
             }),
             lower(1, max_sequences, Setting::MaxSequences),
             lower(1, count(max_step_tokens), |value| Setting::MaxStepTokens(Tokens(value))),
+            lower(1, self.sizing.adapter_slots, Setting::AdapterSlots),
             kv_dtype.and_then(|_| self.remedy(vec![Setting::KvDtype(Dtype::F16)])),
         ];
         remedies.into_iter().flatten().collect()
@@ -74,7 +75,7 @@ impl Problem<'_> {
     fn let_all_be_fitted(&self) -> Option<Remedy> {
         let given = self.sizing;
         let open = Sizing { max_context: None, max_sequences: None, max_step_tokens: None, kv_tokens: None, ..given };
-        let fitted = Problem::new(self.model, &open, self.host, self.card).ok()?.solve().plan.limits;
+        let fitted = Problem::new(&self.model, &open, self.host, self.card).ok()?.solve().plan.limits;
         let settings = [
             given.max_context.map(|given| Setting::MaxContext(given.min(fitted.max_context))),
             given.max_sequences.map(|given| Setting::MaxSequences(given.min(fitted.max_sequences))),
@@ -92,7 +93,7 @@ impl Problem<'_> {
             return self.remedy(device.into_iter().collect()).into_iter().collect();
         }
         let unlimited =
-            Problem::new(self.model, &self.sizing, HostLimit::Unknown, self.card).map(|problem| problem.solve().plan);
+            Problem::new(&self.model, &self.sizing, HostLimit::Unknown, self.card).map(|problem| problem.solve().plan);
         let mut sizes: Vec<Bytes> =
             [smallest].into_iter().chain(&unlimited).map(|plan| whole(self.limited(&plan.host))).collect();
         sizes.dedup();

@@ -139,9 +139,17 @@ impl Failure {
     }
 }
 
+impl Failure {
+    /// The same, as that of the LoRA adapter `name`.
+    pub fn of_adapter(&self, name: &str) -> Self {
+        Self::new(self.reason, format!("the adapter {name:?} cannot be served: {self}"))
+    }
+}
+
 impl From<plimsoll_plan::SizingError> for Failure {
     fn from(error: plimsoll_plan::SizingError) -> Self {
-        let is_of_model = matches!(error, plimsoll_plan::SizingError::CpuOnly(_));
+        let is_of_model =
+            matches!(error, plimsoll_plan::SizingError::CpuOnly(_) | plimsoll_plan::SizingError::Task(None, _));
         let reason = if is_of_model { Reason::UnsupportedModel } else { Reason::InvalidSizing };
         Self::about_settings(reason, |terms| error.describe(terms))
     }

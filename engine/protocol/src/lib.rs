@@ -17,14 +17,16 @@ pub use socket::frame;
 mod source;
 
 pub use failure::{DeviceFailure, DevicePhase, Failure, Reason};
+pub use json::adapters::AdapterSource;
 pub use json::inspection::{Inspected, Inspection};
 pub use json::kernels::{KernelChoice, KernelReport, SelfTest, Tuning};
 pub use json::report::{
-    Demand, KvUse, Oom, OomKind, Pressure, Progress, Report, RequestCounts, Shortage, ShortageReason, State,
+    AdapterReport, AdapterState, Demand, KvUse, Oom, OomKind, Pressure, Progress, Report, RequestCounts, Shortage,
+    ShortageReason, State,
 };
 pub use socket::constraint::Constraint;
 pub use socket::generation::{
-    CacheScope, Event, Finish, Generation, KeyId, Owner, Refusal, RequestId, Scored, TokenId, TopLogprobs,
+    Adapter, CacheScope, Event, Finish, Generation, KeyId, Owner, Refusal, RequestId, Scored, TokenId, TopLogprobs,
 };
 pub use socket::keeping::{Exit, FromKeeper, HostMemory, ToKeeper, Vitals};
 pub use socket::messages::{LoadConfig, OpCount, SchedulerStats, ToSidecar, ToWorker, VERSION};

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use plimsoll_model::CacheGroup;
+use plimsoll_model::{CacheGroup, LoraBlock, Slots};
 use plimsoll_plan::{BLOCK_TOKENS, Bytes, Limits, MAX_TOP_LOGPROBS};
-use plimsoll_protocol::{Failure, Sampling, TokenId};
+use plimsoll_protocol::{Failure, Reason, Sampling, TokenId};
 
 use crate::LogitsProcessor;
 
@@ -19,6 +19,17 @@ pub trait Backend {
     /// A back end that [runs ahead](Self::runs_ahead) only starts `step`, which may be empty. It then waits for the
     /// step of the call before, and `outputs` are for that one.
     fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure>;
+
+    /// For a model that pools, the vectors of the step that the last [`Self::run`] answered: a row for each sample
+    /// request. With them comes the pitch of the rows.
+    fn pooled(&self) -> (&[f32], usize) {
+        (&[], 0)
+    }
+
+    /// Puts a part of a LoRA adapter into its slot, once the steps that are queued have read what was there.
+    fn write_adapter(&mut self, _block: LoraBlock) -> Result<(), Failure> {
+        Err(Failure::new(Reason::EngineError, "this back end takes no adapters"))
+    }
 
     /// Whether it works while the host does, so that each step should be queued before the one before it has ended.
     fn runs_ahead(&self) -> bool {
@@ -45,7 +56,7 @@ pub struct Step {
     pub chunks: Vec<Chunk>,
     /// The block tables of all the chunks, one after another.
     pub blocks: Vec<BlockId>,
-    /// The rows whose logits are wanted, in order.
+    /// The rows whose logits are wanted, in order. To a model that pools, the last rows of inputs.
     pub sample_requests: Vec<SampleRequest>,
     /// For the sample requests that have any, in order.
     pub logits_processors: Vec<LogitsProcessor>,
@@ -63,7 +74,7 @@ pub struct Carried {
 }
 
 /// Consecutive tokens of one sequence: a part of its prompt, or its latest token and any drafts of the next.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Chunk {
     /// Its rows in the step.
     pub rows: Range<usize>,
@@ -74,6 +85,17 @@ pub struct Chunk {
     pub tables: [Range<usize>; 2],
     /// Its slots in the layers that keep a state, if there are any.
     pub state: StateSlots,
+    /// The slots of its LoRA adapter.
+    pub adapter: Slots,
+    /// The position from which an encoder's tokens are of the second type.
+    pub second_text: Option<usize>,
+}
+
+impl Chunk {
+    /// The type of an encoder's token at `position`: 1 in the second text of a pair, or else 0.
+    pub fn token_type(&self, position: usize) -> usize {
+        usize::from(self.second_text.is_some_and(|start| position >= start))
+    }
 }
 
 /// Where a chunk's state comes from, and where it goes. No other chunk of its step has a slot that it writes.
@@ -170,6 +192,11 @@ impl Step {
     /// Which of a group's token slots has `position` of the sequence of `chunk`.
     pub fn slot(&self, chunk: &Chunk, group: CacheGroup, position: usize) -> usize {
         self.table(chunk, group)[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS
+    }
+
+    /// The rows that a model pools for `sample_request`: all of its input that is in the step.
+    pub fn pooled_rows(&self, sample_request: &SampleRequest) -> Range<usize> {
+        self.locate(sample_request.row).0.rows.clone()
     }
 
     /// The chunk that `row` is in, and the row's position in its sequence.

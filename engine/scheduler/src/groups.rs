@@ -40,6 +40,7 @@ pub(crate) struct Pools {
     length: usize,
     /// The most blocks that a sequence holds of that group, which is 0 if there is none.
     span: usize,
+    has_cache: bool,
 }
 
 impl Pools {
@@ -47,7 +48,7 @@ impl Pools {
         let (length, pool) = limits.window.map_or((usize::MAX, Blocks(0)), |it| (it.length.0, it.kv_tokens.blocks()));
         let (paged, window) = (BlockPool::new(limits.kv_tokens.blocks()), BlockPool::new(pool));
         let states = (limits.state_slots > 0).then(|| BlockPool::new(Blocks(limits.state_slots)));
-        Self { paged, window, states, length, span: limits.window_span().0 }
+        Self { paged, window, states, length, span: limits.window_span().0, has_cache: limits.has_cache() }
     }
 
     pub(crate) fn free(&self) -> Counts {
@@ -198,7 +199,7 @@ impl Tables {
             table.extend(std::iter::from_fn(|| pool.allocate()).take(wanted.saturating_sub(table.len())));
             table.len() >= wanted
         };
-        let blocks = Tokens(length).blocks().0;
+        let blocks = if pools.has_cache { Tokens(length).blocks().0 } else { 0 };
         fill(&mut self.paged, &mut pools.paged, blocks)
             && fill(&mut self.window, &mut pools.window, pools.span.min(blocks - self.first))
     }
@@ -219,7 +220,7 @@ impl Tables {
 
     /// Puts the full blocks of the `computed` tokens in the prefix cache.
     pub(crate) fn publish(&mut self, pools: &mut Pools, computed: &[TokenId]) {
-        for tokens in computed.as_chunks().0.iter().skip(self.published) {
+        for tokens in computed.as_chunks().0.iter().take(self.paged.len()).skip(self.published) {
             self.prefix = pools.paged.publish(self.paged[self.published], self.prefix, *tokens);
             if let Some(&block) = self.window.get(self.published - self.first) {
                 pools.window.publish_beside(block, self.prefix);
@@ -239,7 +240,7 @@ impl Tables {
 
     /// Adds the tables up to position `end` to `step`, and returns where it has each.
     pub(crate) fn add_to(&self, step: &mut Step, end: usize) -> [Range<usize>; 2] {
-        let blocks = Tokens(end).blocks().0;
+        let blocks = Tokens(end).blocks().0.min(self.paged.len());
         let mut add = |table: &[BlockId]| {
             step.blocks.extend(table);
             step.blocks.len() - blocks..step.blocks.len()

@@ -10,8 +10,12 @@
 //! whom that may pre-empt, and `rows` how a step is divided. Nobody starves: one request of full length always fits the
 //! cache, the oldest soon takes back what later ones hold, and it is not pre-empted again before it has advanced.
 //! A request with a constraint also needs a mask from the [`Guide`] for each sample, and sits out until it has one.
+//! One with a LoRA adapter joins the line only while that is in its slots, for which `adapters` takes turns.
+//! An encoder has no cache: a sequence is admitted if all of it fits the rest of the step, and ends with that.
 //! Rows and blocks that nobody needs can go to draft tokens, which the step's own samples then check.
 
+mod adapter_tiles;
+mod adapters;
 mod backend;
 mod batch;
 mod blocks;
@@ -27,6 +31,7 @@ mod sequence;
 mod shares;
 mod state;
 
+pub use adapter_tiles::AdapterTile;
 pub use backend::{Backend, BlockId, Carried, Chunk, SampleOutput, SampleRequest, StateSlots, Step, TokenSource};
 pub use drafts::StepCost;
 pub use guide::{Allowed, Guide, Mask};

@@ -3,12 +3,14 @@
 mod admission;
 mod filling;
 mod results;
+mod turns;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use plimsoll_plan::{Limits, RequestBudget, Tokens};
 use plimsoll_protocol::{Event, Failure, Finish, Generation, Refusal, RequestId, SchedulerStats};
 
+use crate::adapters::Adapters;
 use crate::batch::Batch;
 use crate::drafts::Drafter;
 use crate::groups::Pools;
@@ -22,9 +24,12 @@ pub struct Scheduler {
     budget: RequestBudget,
     vocab: usize,
     pools: Pools,
+    adapters: Adapters,
+    /// The values in each vector, if the model pools.
+    pooled: Option<usize>,
     guide: Option<Box<dyn Guide + Send>>,
     drafter: Option<Drafter>,
-    /// Whether the last step had nothing to run, and nothing to wait for but the guide.
+    /// Whether the last step had nothing to run, and nothing to wait for but the guide or an adapter.
     is_stalled: bool,
     /// Oldest first. Ids rise with arrival.
     running: Vec<Sequence>,
@@ -60,6 +65,8 @@ impl Scheduler {
             budget,
             vocab,
             pools: Pools::new(&limits),
+            adapters: Adapters::new(limits.adapter_slots),
+            pooled: None,
             guide: None,
             drafter: None,
             is_stalled: false,
@@ -88,6 +95,11 @@ impl Scheduler {
         Self { guide: Some(Box::new(guide)), ..self }
     }
 
+    /// The same for a model that gives a vector of `width` values for each prompt, and generates nothing.
+    pub fn pooling(self, width: usize) -> Self {
+        Self { pooled: Some(width), ..self }
+    }
+
     /// The same, drafting up to `most` tokens of a sequence in a step, where `cost` says that it pays.
     /// A state cannot be rewound, so a model that keeps one gets no drafts.
     pub fn with_drafts(self, most: Tokens, cost: StepCost) -> Self {
@@ -101,7 +113,8 @@ impl Scheduler {
             Err(refusal) => self.events.push((id, Event::Finished(Finish::Refused(refusal)))),
             Ok(()) => {
                 self.last_id = Some(id);
-                let sequence = Sequence::new(id, generation, self.vocab);
+                let sequence = Sequence::new(id, generation, self.vocab, self.pooled.is_some());
+                sequence.adapter.iter().for_each(|adapter| self.adapters.open(adapter));
                 self.open_tokens += sequence.size();
                 self.enqueue(sequence);
             }
@@ -109,7 +122,9 @@ impl Scheduler {
     }
 
     fn enqueue(&mut self, sequence: Sequence) {
-        self.shares.enqueue(&sequence);
+        if sequence.adapter.as_ref().is_none_or(|adapter| self.adapters.slots(adapter).is_some()) {
+            self.shares.enqueue(&sequence);
+        }
         self.waiting_in_guide.extend(sequence.rules.is_open().then_some(sequence.id));
         self.waiting.insert(sequence.id, sequence);
     }
@@ -124,6 +139,10 @@ impl Scheduler {
             return Err(Refusal::Invalid { parameter: "id".into(), message: format!("{id:?} is out of order") });
         }
         generation.check(&self.limits, self.vocab)?;
+        if self.pooled.is_some() && (generation.max_tokens > Tokens(0) || generation.score_prompt) {
+            let message = "this model generates no text".into();
+            return Err(Refusal::Invalid { parameter: "max_tokens".into(), message });
+        }
         if generation.constraint.is_some() && self.guide.is_none() {
             let message = "this worker has no structured output".into();
             return Err(Refusal::Invalid { parameter: "response_format".into(), message });
@@ -154,6 +173,7 @@ impl Scheduler {
         for mut sequence in ended {
             self.open_tokens -= sequence.size();
             sequence.release(&mut self.pools);
+            sequence.adapter.iter().for_each(|adapter| self.adapters.close(adapter));
             self.guide.iter_mut().for_each(|guide| sequence.leave_guide(guide.as_mut()));
         }
     }
@@ -161,6 +181,11 @@ impl Scheduler {
     /// Whether no request is open, and no step is in flight.
     pub fn is_idle(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty() && self.in_flight.is_empty()
+    }
+
+    /// Whether the last step had nothing to run, and nothing in flight.
+    pub fn is_stalled(&self) -> bool {
+        self.is_stalled
     }
 
     /// Prepares a step and runs it, unless there is nothing to do.
@@ -199,7 +224,7 @@ impl Scheduler {
         if backend.runs_ahead() {
             std::mem::swap(&mut self.next, &mut self.in_flight);
         }
-        self.settle();
+        self.settle(backend.pooled());
         self.next.clear();
         Ok(())
     }

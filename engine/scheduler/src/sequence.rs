@@ -4,8 +4,11 @@ mod draft;
 mod guided;
 mod results;
 
+use std::sync::Arc;
+
+use plimsoll_model::Slots;
 use plimsoll_plan::{Blocks, Tokens};
-use plimsoll_protocol::{Constraint, Event, Generation, Owner, RequestId, Sampling, TokenId};
+use plimsoll_protocol::{Adapter, Constraint, Event, Generation, Owner, RequestId, Sampling, TokenId};
 
 use crate::drafts::Lookup;
 use crate::groups::{Counts, Pools, Tables};
@@ -23,6 +26,12 @@ pub(crate) struct Sequence {
     pub owner: Owner,
     /// Its id, or the one that it had before it was resumed.
     pub first_id: RequestId,
+    pub adapter: Option<Arc<Adapter>>,
+    /// Those of its adapter, while it runs.
+    pub slots: Slots,
+    /// Whether its prompt is pooled.
+    is_pooled: bool,
+    second_text: Option<usize>,
     /// The latest step that it sat out.
     pub last_missed: u64,
     /// The most tokens that it has ever had computed.
@@ -58,7 +67,7 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub(crate) fn new(id: RequestId, generation: Generation, vocab: usize) -> Self {
+    pub(crate) fn new(id: RequestId, generation: Generation, vocab: usize, is_pooled: bool) -> Self {
         let (longest, logits_processor_tokens) = (generation.longest(), generation.logits_processor_tokens());
         let Generation { prompt: mut tokens, resumed, sampling, stop_tokens, logprobs, score_prompt, .. } = generation;
         let prompt_length = tokens.len();
@@ -70,6 +79,10 @@ impl Sequence {
             id,
             owner: generation.owner,
             first_id: generation.first_id.unwrap_or(id),
+            adapter: generation.adapter,
+            slots: Slots::default(),
+            is_pooled,
+            second_text: generation.second_text,
             last_missed: 0,
             furthest: 0,
             grace: 0,
@@ -187,6 +200,15 @@ impl Sequence {
         if self.runs_to_its_limit() { self.output_left() } else { self.output_left().min(likely) }
     }
 
+    pub(crate) fn has_adapter(&self, adapter: &Adapter) -> bool {
+        self.adapter.as_ref().is_some_and(|own| own.fingerprint == adapter.fingerprint)
+    }
+
+    /// Whether it has yet to get back to where it was pre-empted.
+    pub(crate) fn is_recomputing(&self) -> bool {
+        self.computed < self.furthest
+    }
+
     pub(crate) fn has_grace(&self) -> bool {
         self.grace > 0
     }
@@ -210,7 +232,15 @@ impl Sequence {
         }
         let end = end + draft;
         let (tables, state) = (self.tables.add_to(step, end), self.tables.advance_state(pools, start..end));
-        step.chunks.push(Chunk { rows: first_row..step.tokens.len(), position: start, tables, state });
+        let (rows, adapter, second_text) = (first_row..step.tokens.len(), self.slots, self.second_text);
+        if self.is_pooled && end == self.prompt_length {
+            step.sample_requests.push(SampleRequest {
+                row: rows.end - 1,
+                choice: TokenSource::Given(0),
+                logprobs: None,
+            });
+        }
+        step.chunks.push(Chunk { rows, position: start, tables, state, adapter, second_text });
 
         // The row of one position predicts the token at the next.
         let Self { sampling, prompt_length, logprobs, .. } = *self;

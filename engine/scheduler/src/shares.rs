@@ -41,6 +41,8 @@ pub(crate) struct Share {
     /// The rows that its running prompts have left, and the fewest that any of them has.
     pub backlog: usize,
     pub least_backlog: Option<usize>,
+    /// The same rows, with those of its sequences that have only one.
+    rows: usize,
     /// Its oldest waiting sequence, and the step at which that first found a slot but no room.
     pub blocked: Option<(RequestId, u64)>,
     /// The oldest and the shortest take turns, so that the first does not starve and the second does not queue.
@@ -83,6 +85,7 @@ impl Share {
     }
 
     fn add_backlog(&mut self, sequence: &Sequence) {
+        self.rows += sequence.rows_ready();
         if let rows @ 2.. = sequence.rows_ready() {
             self.backlog += rows;
             self.least_backlog = Some(self.least_backlog.map_or(rows, |least| least.min(rows)));
@@ -125,6 +128,11 @@ impl Shares {
         self.keys.keys().copied()
     }
 
+    /// The rows that all the running sequences have ready.
+    pub(crate) fn backlog(&self) -> usize {
+        self.keys.values().map(|share| share.rows).sum()
+    }
+
     /// The greater this is, the sooner a running sequence gives up its place.
     pub(crate) fn excess(&self, sequence: &Sequence) -> (usize, usize, RequestId) {
         let share = self.of(sequence.owner.key);
@@ -133,7 +141,9 @@ impl Shares {
 
     /// Brings the loads and the backlogs up to date, since every step changes them.
     pub(crate) fn recount(&mut self, running: &[Sequence]) {
-        self.keys.values_mut().for_each(|share| (share.load, share.backlog, share.least_backlog) = (0, 0, None));
+        self.keys
+            .values_mut()
+            .for_each(|share| (share.load, share.backlog, share.least_backlog, share.rows) = (0, 0, None, 0));
         for sequence in running {
             let weight = self.weight(sequence);
             let share = self.of_mut(sequence.owner.key);

@@ -20,6 +20,8 @@ pub(crate) enum ApiError {
     Unauthorized,
     #[error("the model {asked:?} is not served here: use {}", served.join(" or "))]
     UnknownModel { asked: String, served: Vec<String> },
+    #[error("the adapter {0:?} cannot be served: {1}")]
+    AdapterFailed(String, String),
     #[error("there is no route {0}")]
     UnknownRoute(String),
     #[error("{0} is not allowed on this route")]
@@ -76,6 +78,7 @@ impl ApiError {
             Self::SchemaMismatch(_) => ErrorClass::SCHEMA_MISMATCH,
             Self::Unauthorized => ErrorClass::new(StatusCode::UNAUTHORIZED, "authentication_error"),
             Self::UnknownModel { .. } => ErrorClass::UNKNOWN_MODEL,
+            Self::AdapterFailed(..) => ErrorClass::new(StatusCode::FAILED_DEPENDENCY, "adapter_failed"),
             Self::UnknownRoute(_) => ErrorClass::UNKNOWN_ROUTE,
             Self::WrongMethod(_) => ErrorClass::WRONG_METHOD,
             Self::BodyTooLarge(_) => ErrorClass::BODY_TOO_LARGE,
@@ -102,7 +105,7 @@ impl ApiError {
         };
         let parameter = match self {
             Self::Invalid { parameter, .. } => parameter.as_deref(),
-            Self::UnknownModel { .. } => Some("model"),
+            Self::UnknownModel { .. } | Self::AdapterFailed(..) => Some("model"),
             _ => None,
         };
         ErrorBody { dialect, class, message: self.to_string(), parameter }

@@ -10,9 +10,9 @@ use plimsoll_protocol::{ToSidecar, ToWorker, frame};
 use plimsoll_text::{ChatOptions, ChatTemplate, GenerationDefaults, Message, SpecialTokens, Tokenizer};
 
 use crate::dialect::common::{Fields, Parser};
-use crate::dialect::{anthropic, openai, sglang, tgi, tokenize};
+use crate::dialect::{anthropic, openai, retrieval, sglang, tgi, tokenize};
 use crate::text::markup::{ChatFormat, Splitter};
-use crate::text::{StopStrings, TextModel};
+use crate::text::{PoolerText, Prompt, StopStrings, TextModel};
 
 /// Runs one input.
 pub type Target = fn(&[u8]);
@@ -42,6 +42,10 @@ pub fn request(input: &[u8]) {
             "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}\
              [TOOL_CALLS]{{ call.function | tojson }}{% endfor %}{% endfor %}{{ '<think>' if add_generation_prompt }}",
         );
+        let sizes = serde_json::json!({
+            "model_type": "bert", "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "vocab_size": 300,
+        });
+        let encoder = plimsoll_model::Model::from_config(&sizes).and_then(|it| it.for_task(None)).expect("it is valid");
         TextModel {
             special_tokens: SpecialTokens::new(&tokenizer, &template).expect("there are none"),
             format: ChatFormat::of(&template),
@@ -52,10 +56,15 @@ pub fn request(input: &[u8]) {
             defaults: GenerationDefaults::default(),
             eos_tokens: vec![2],
             vocab: 300,
+            pooler: PoolerText::new(&encoder, Default::default(), &Tokenizer::stand_in(300).expect("as above"))
+                .expect("it has no template"),
         }
     });
     let Ok(fields) = Fields::of_body(input) else { return };
-    let parsers: [Parser; 6] = [
+    let parsers: [Parser; 9] = [
+        retrieval::embed::openai,
+        retrieval::embed::tei,
+        retrieval::rerank::parse,
         openai::completions::parse,
         openai::chat::parse,
         openai::responses::parse,
@@ -67,7 +76,13 @@ pub fn request(input: &[u8]) {
     let limits = Limits::paged(size, 1, size, size);
     let converted = [tokenize::tokenize, tokenize::detokenize, anthropic::count_tokens]
         .map(|convert| convert(&fields, &MODEL, &limits, Bytes::mib(1)).err());
-    for error in parsers.map(|parse| parse(&fields, &MODEL).err()).into_iter().chain(converted).flatten() {
+    let tokenized = |parse: Parser| {
+        let prompts = parse(&fields, &MODEL)?.0.prompts;
+        let mut inputs =
+            prompts.iter().filter_map(|(it, _)| if let Prompt::Input(input) = it { Some(input) } else { None });
+        inputs.try_for_each(|input| input.tokenize(&MODEL, &limits, Bytes::mib(1)).map(drop))
+    };
+    for error in parsers.map(|parse| tokenized(parse).err()).into_iter().chain(converted).flatten() {
         assert!(error.class().status.is_client_error(), "{error}");
     }
 }

@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! http                  the ports, the routes, admission, and sending a response
-//! dialect               OpenAI, Anthropic, SGLang and TGI: a body into a Request, and deltas into JSON
+//! dialect               OpenAI, Anthropic, SGLang, TGI and retrieval: a body into a Request, and deltas into JSON
 //! answer  supervisor    validates a Request and runs its choices │ fetches the model and restarts workers
 //! replica               its state, probes and metrics, and what requests are served with
 //! link                  the channel to the worker, which keeps requests across a restart
@@ -50,7 +50,7 @@ use plimsoll_protocol::Failure;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::TEXT_THREADS;
-pub use crate::config::{Options, Recovery, Workers};
+pub use crate::config::{AdapterList, Options, Recovery, Workers};
 use crate::error::{ApiError, cannot};
 pub use crate::keys::KeySource;
 use crate::replica::Replica;

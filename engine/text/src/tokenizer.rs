@@ -10,7 +10,9 @@ use plimsoll_protocol::{Failure, Reason, TokenId};
 use serde_json::value::RawValue;
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
+use tokenizers::{
+    DecoderWrapper, Encoding, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, Token, TokenizerImpl,
+};
 
 use crate::tokenizer_config::TokenizerConfig;
 use plimsoll_checkpoint::files::{TOKENIZER, TOKENIZER_CONFIG, invalid, missing, read_json, read_text};
@@ -71,6 +73,20 @@ impl Tokenizer {
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>, String> {
         let encoding = self.0.encode_fast(text, add_special_tokens).map_err(|error| error.to_string())?;
         Ok(encoding.get_ids().to_vec())
+    }
+
+    /// One text's ids or a pair's, between the model's special tokens. With them comes where the second type starts.
+    pub fn enclose(
+        &self,
+        first: &[TokenId],
+        second: Option<&[TokenId]>,
+    ) -> Result<(Vec<TokenId>, Option<usize>), String> {
+        let encoding = |ids: &[TokenId], kind| {
+            Encoding::from_tokens(ids.iter().map(|&id| Token::new(id, String::new(), (0, 0))).collect(), kind)
+        };
+        let whole = self.0.post_process(encoding(first, 0), second.map(|ids| encoding(ids, 1)), true);
+        let whole = whole.map_err(|error| error.to_string())?;
+        Ok((whole.get_ids().to_vec(), whole.get_type_ids().iter().position(|&kind| kind > 0)))
     }
 
     /// The ids of `text`, with its BOS, and the characters of it that each stands for.

@@ -1,5 +1,6 @@
 //! The half of a model pod that holds the weights and runs the steps. Token ids in, token ids out.
 
+mod adapters;
 mod connection;
 mod device;
 mod op_count;
@@ -68,7 +69,7 @@ fn out_of_turn() -> Failure {
 }
 
 fn serve(engine: Engine, sidecar: &Connection) -> Result<Infallible, Failure> {
-    let Engine { mut scheduler, mut backend, sizes, grammar_deaths } = engine;
+    let Engine { mut scheduler, mut backend, mut adapters, sizes, grammar_deaths } = engine;
     let (mut patience, mut must_shed, mut device_seen) = (Duration::ZERO, false, Instant::now());
     let mut cancelled = Vec::new();
     loop {
@@ -95,6 +96,7 @@ fn serve(engine: Engine, sidecar: &Connection) -> Result<Infallible, Failure> {
         if next.is_some() {
             scheduler.run(backend.as_mut())?;
         }
+        adapters.advance(&mut scheduler, backend.as_mut())?;
         patience = if next.is_some() { Duration::ZERO } else { HEARTBEAT };
 
         if device_seen.elapsed() >= HEARTBEAT {

@@ -1,4 +1,4 @@
-//! From a folder to an engine that has generated a token: plan, allocate, load, warm up.
+//! From a folder to an engine that has answered a request: plan, allocate, load, warm up.
 
 use std::time::Instant;
 
@@ -14,6 +14,7 @@ use plimsoll_protocol::{
 use plimsoll_scheduler::{Backend, Scheduler, StepCost};
 
 use crate::Loaded;
+use crate::adapters::AdapterLoader;
 use crate::connection::Connection;
 use crate::device::choose_card;
 use crate::op_count::Sizes;
@@ -24,6 +25,7 @@ const WARM_UP_PROMPT: usize = 8;
 pub(crate) struct Engine {
     pub scheduler: Scheduler,
     pub backend: Box<dyn Backend>,
+    pub adapters: AdapterLoader,
     pub sizes: Sizes,
     pub grammar_deaths: Deaths,
 }
@@ -73,8 +75,8 @@ impl Engine {
         let LoadConfig { folder, sizing, random_weights, .. } = load_config;
         let gpus = choose_card(sizing)?.map_or(Ok(Vec::new()), |_| Gpu::open_several(sizing.gpu_count()))?;
         let (model, weights) = match random_weights {
-            true => read_model(folder).map(|model| (model.clone(), Weights::random(&model)))?,
-            false => plimsoll_checkpoint::open(folder)?,
+            true => sizing.adapt(read_model(folder)?).map(|model| (model.clone(), Weights::random(&model)))?,
+            false => plimsoll_checkpoint::open(folder, sizing)?,
         };
         let planned = plan_as_ordered(&model, load_config, GpuInfo::tightest(gpus.iter().map(Gpu::card)))?;
         announce(&planned, sidecar)?;
@@ -95,22 +97,25 @@ impl Engine {
 
     /// Puts a scheduler round a back end whose plan the sidecar has heard, and warms both up.
     pub(crate) fn around(loaded: Loaded, load_config: &LoadConfig, sidecar: &Connection) -> Result<Self, Failure> {
-        let (program, Loaded { plan, backend, .. }) = (loaded.model.program(), loaded);
-        let guide = ProcessGuide::start(load_config, &plan, program.vocab)?;
-        let grammar_deaths = guide.deaths();
-        let scheduler = Scheduler::new(plan.limits, plan.requests, program.vocab).with_guide(guide).with_drafts(
-            load_config.sizing.most_drafted(),
-            StepCost::of(&program, &plan, load_config.sizing.gpu_count()),
-        );
-        let (mut engine, start) =
-            (Self { scheduler, backend, sizes: Sizes::of(&program), grammar_deaths }, Instant::now());
-        let ops = engine.warm_up(&plan.limits)?;
+        let (program, Loaded { plan, model, backend }, sizing) = (loaded.model.program(), loaded, &load_config.sizing);
+        let scheduler = Scheduler::new(plan.limits, plan.requests, program.vocab);
+        let (grammar_deaths, scheduler) = match program.pool() {
+            Some(pool) => (Deaths::default(), scheduler.pooling(pool.width)),
+            None => {
+                let guide = ProcessGuide::start(load_config, &plan, program.vocab)?;
+                let cost = StepCost::of(&program, &plan, sizing.gpu_count());
+                (guide.deaths(), scheduler.with_guide(guide).with_drafts(sizing.most_drafted(), cost))
+            }
+        };
+        let (adapters, start) = (AdapterLoader::new(&model, sizing.gpu_count()), Instant::now());
+        let mut engine = Self { scheduler, backend, adapters, sizes: Sizes::of(&program), grammar_deaths };
+        let ops = engine.warm_up(&plan.limits, Tokens(program.output_layer().iter().len()))?;
         sidecar.send(&ToSidecar::Ready { ops, took: start.elapsed() })?;
         Ok(engine)
     }
 
-    fn warm_up(&mut self, limits: &Limits) -> Result<OpCount, Failure> {
-        let generation = Generation::greedy(vec![0; WARM_UP_PROMPT.min(limits.max_context.0 - 1)], Tokens(1));
+    fn warm_up(&mut self, limits: &Limits, output: Tokens) -> Result<OpCount, Failure> {
+        let generation = Generation::greedy(vec![0; WARM_UP_PROMPT.min(limits.max_context.0 - output.0)], output);
         self.scheduler.submit(RequestId::WARM_UP, generation);
         let mut done = OpCount::default();
         while let Some(step) = self.scheduler.prepare() {
@@ -120,11 +125,11 @@ impl Engine {
         let problem = match self.scheduler.take_events().pop() {
             Some((_, Event::Finished(Finish::Length))) => return Ok(done),
             Some((_, Event::Finished(Finish::NotFinite))) => {
-                "its logits are not finite, so the weights are damaged".into()
+                "its results are not finite, so the weights are damaged".into()
             }
             other => format!("it ended with {other:?}"),
         };
-        Err(Failure::new(Reason::InvalidModel, format!("the warm-up generated no token: {problem}")))
+        Err(Failure::new(Reason::InvalidModel, format!("the warm-up failed: {problem}")))
     }
 }
 

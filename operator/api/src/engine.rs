@@ -30,6 +30,9 @@ pub struct PinnedEngine {
     /// Whether no pod has yet been ready on them. If they cannot be pulled, the operator's then take their place.
     #[serde(rename = "untried", skip_serializing_if = "std::ops::Not::not")]
     pub is_untried: bool,
+    /// If the pods take LoRA adapters, the claims that they mount for those alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapter_claims: Option<Vec<String>>,
     /// A digest of the Deployment's pod template.
     pub template: String,
     /// A digest of what that template was made from.

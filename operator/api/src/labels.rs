@@ -18,6 +18,8 @@ pub const TEMPLATE: &str = "plimsoll.dev/template";
 pub const INHERITED: &str = "plimsoll.dev/inherited-labels";
 /// An annotation on a model pod: how many steps its plan is to be lowered by. Its sidecar reads it as a file.
 pub const STEP_DOWN: &str = "plimsoll.dev/step-down";
+/// An annotation on a model pod: the LoRA adapters that it is to serve. Its sidecar reads it as a file.
+pub const ADAPTERS: &str = "plimsoll.dev/adapters";
 /// An annotation on a model pod: `status.recovery.resets`, so that taking remedies back replaces the pods.
 pub const RESETS: &str = "plimsoll.dev/recovery-resets";
 /// The label of a gateway's Lease: see [`HeldRequests`](crate::HeldRequests).

@@ -3,6 +3,7 @@
 //! These types are a stored format. They gain fields and never lose or rename one, and they borrow nothing from the
 //! engine, whose types are free to change. Their comments are the text of `kubectl explain`.
 
+mod adapters;
 mod definition;
 mod engine;
 mod held;
@@ -14,6 +15,7 @@ mod rules;
 mod spec;
 mod status;
 
+pub use adapters::{Adapter, AdapterStatus};
 pub use definition::definition;
 pub use engine::{EngineUpdate, PinnedEngine};
 pub use held::HeldRequests;
@@ -22,7 +24,7 @@ pub use pod::PodSettings;
 pub use recovery::{CountedPod, Incident, Incidents, Recovery, ReplacedPod};
 pub use spec::{
     ApiKeySecret, ApiKeysSecret, Autoscaling, Gpu, KvDtype, Limits, MemoryPolicy, ModelDeployment, ModelDeploymentSpec,
-    ModelSource, PressureLevel, Quantization, Resources, TokenSecret,
+    ModelSource, PressureLevel, Quantization, Resources, Task, TokenSecret,
 };
 pub use status::{
     ApiKeyStatus, Description, FailedInspection, InspectedModel, MemoryUse, ModelDeploymentStatus, PlanFigures,

@@ -34,14 +34,19 @@ pub(crate) fn name() -> Value {
     )])
 }
 
-pub(crate) fn uri() -> Value {
+/// The pattern of a uri on a hub or a claim.
+pub(crate) fn location() -> String {
     let hub = format!("hf://{HUB_PART}/{HUB_PART}(@{HUB_PART}(/{HUB_PART})*)?");
     let claim = "pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/[^[:cntrl:]]*)?";
+    format!("^({hub}|{claim})$")
+}
+
+pub(crate) fn uri() -> Value {
     let page = format!("^https://(huggingface|hf)[.]co/{HUB_PART}/{HUB_PART}(/tree/{HUB_PART})?");
     let corrected = format!("self.find('{page}').find('[.]co/.*').substring(4).replace('/tree/', '@')");
     json!([
         rule(
-            &format!("self.matches('^({hub}|{claim})$|{page}')"),
+            &format!("self.matches('{}|{page}')", location()),
             "must be hf://org/name, hf://org/name@revision or pvc://claim/path",
         ),
         {

@@ -7,7 +7,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{EngineUpdate, ModelDeploymentStatus, PodSettings, rules};
+use crate::{Adapter, EngineUpdate, ModelDeploymentStatus, PodSettings, rules};
 
 /// The model to serve, and how. What is left out is fitted; what is given is kept or refused.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
@@ -54,6 +54,11 @@ use crate::{EngineUpdate, ModelDeploymentStatus, PodSettings, rules};
 pub struct ModelDeploymentSpec {
     /// Where the model is.
     pub model: ModelSource,
+    /// What it is served for. The default is what its checkpoint was made for.
+    pub task: Option<Task>,
+    /// LoRA adapters for it. An edit restarts no pod, unless it brings the first adapter or another claim.
+    #[schemars(length(max = 256), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub adapters: Option<Vec<Adapter>>,
     /// How many pods serve it. `kubectl scale`, an HPA or KEDA set this. With `autoscaling` it is ignored.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
@@ -184,9 +189,23 @@ pub struct Limits {
     /// The most tokens that a step drafts from a sequence's earlier text. The default is 7, and 0 turns drafts off.
     #[schemars(range(min = 0, max = 31))]
     pub draft_tokens: Option<i32>,
+    /// Room for LoRA adapters. One takes a slot for each 16 of its rank, and those that do not fit at once take turns.
+    /// The default is 8 with `spec.adapters`.
+    #[schemars(range(min = 1, max = 64))]
+    pub adapter_slots: Option<i32>,
     /// Threads of the CPU back end, of which the engine takes at most 128. The default follows the CPU limit, or else the node's cores.
     #[schemars(range(min = 1, max = 256))]
     pub threads: Option<i32>,
+}
+
+/// What a model is served for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs, reason = "each variant is the task of that name")]
+pub enum Task {
+    Generate,
+    Embed,
+    Rerank,
 }
 
 /// A format for the KV cache.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_path_to_error::Segment;
 
-use crate::{CountedPod, Incidents, PinnedEngine, Recovery};
+use crate::{AdapterStatus, CountedPod, Incidents, PinnedEngine, Recovery};
 
 /// What the operator has found and done.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -39,9 +39,12 @@ pub struct ModelDeploymentStatus {
     /// Where the model answers: at the gateway, which holds requests while no replica is ready, or else at its Service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
-    /// The model's names in the API.
+    /// The model's names in the API, and then its adapters'.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub served_names: Vec<String>,
+    /// How each of `spec.adapters` fares.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub adapters: Vec<AdapterStatus>,
     /// The last Job that checked API keys for the gateway, while no replica could.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub api_key: Option<ApiKeyStatus>,
@@ -230,7 +233,7 @@ pub struct ServedLimits {
     pub max_sequences: i64,
     /// The most tokens in one step.
     pub max_step_tokens: i64,
-    /// The size of the KV cache.
+    /// The size of the KV cache, which an encoder has none of.
     pub kv_tokens: i64,
     /// The size of the pool for sliding-window layers, if the model has any.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -238,6 +241,9 @@ pub struct ServedLimits {
     /// The slots for recurrent states, if the model has any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state_slots: Option<i64>,
+    /// The slots for LoRA adapters, if there are any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapter_slots: Option<i64>,
 }
 
 /// What goes into one memory, and what there is room for.

@@ -10,9 +10,10 @@
 //! ```
 //!
 //! `reconcile` drives the steps. What they decide and build is pure; only `job`, `apply`, `revert`,
-//! `inherit`, `recover`, `observe`, `platform` and `status` call the API.
+//! `inherit`, `adapters`, `recover`, `observe`, `platform` and `status` call the API.
 //! Beside the steps, `key` has API keys checked when a gateway asks.
 
+mod adapters;
 mod children;
 #[cfg(test)]
 mod fixtures;

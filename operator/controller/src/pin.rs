@@ -14,11 +14,17 @@ use crate::status::cause::Reason;
 
 /// The oldest interface that can do what this spec asks.
 fn least_interface(valid: &Valid) -> i32 {
-    if valid.spec.api_keys_secret.is_some() || valid.spec.model.fingerprint.is_some() { 3 } else { 2 }
+    match valid.spec {
+        spec if spec.task.is_some() || valid.adapter_claims.is_some() => 4,
+        spec if spec.api_keys_secret.is_some() || spec.model.fingerprint.is_some() => 3,
+        _ => 2,
+    }
 }
 
-fn inputs(model: &ModelResource, recovery: &Recovery) -> String {
-    let spec = model.spec_digest(&["replicas", "autoscaling", "disruptionBudget", "engineUpdate"]);
+/// A digest of all that the pod template is made from.
+pub(crate) fn inputs(model: &ModelResource, recovery: &Recovery, adapter_claims: Option<&[String]>) -> String {
+    let spec = model.spec_digest(&["replicas", "autoscaling", "disruptionBudget", "engineUpdate", "adapters"]);
+    let spec = adapter_claims.map(|claims| digest(&(&spec, claims))).or(spec);
     let raised = recovery.in_template.then_some((recovery.engine_memory_bytes, recovery.sidecar_memory_bytes));
     digest(&(spec, recovery.resets, raised))
 }
@@ -52,7 +58,8 @@ pub(crate) struct PinDecision {
 
 impl Pin {
     pub fn new(valid: &Valid, recovery: &Recovery, Given { pinned, deployed, offered, update }: Given) -> Self {
-        let (inputs, own_image) = (inputs(valid.model, recovery), &valid.spec.pod.image);
+        let (inputs, own_image) =
+            (inputs(valid.model, recovery, valid.adapter_claims.as_deref()), &valid.spec.pod.image);
         let has_own_image = own_image.is_some();
         let stalled = valid.model.status.condition("Stalled");
         let cannot_pull = stalled.is_some_and(|it| it.reason == Reason::ImageUnavailable.to_string());
@@ -86,6 +93,7 @@ impl Pin {
                 own_image: own_image.clone(),
                 interface: engine.interface,
                 is_untried: is_untried && !has_own_image,
+                adapter_claims: valid.adapter_claims.clone(),
                 inputs,
                 template: String::new(),
             },
@@ -179,7 +187,7 @@ mod tests {
             })
         };
         let unedited = with_image("own", json!({}));
-        let released = PinnedEngine { interface: 2, inputs: inputs(&unedited, &Recovery::default()), ..first() };
+        let released = PinnedEngine { interface: 2, inputs: inputs(&unedited, &Recovery::default(), None), ..first() };
         let upgraded = pass(&unedited, Some(&released), "new", 2).pinned;
         let interface = |image, spec| pin(&with_image(image, spec), Some(&upgraded), "new").engine.interface;
         assert_eq!(interface("own", json!({"apiKeySecret": {"name": "s"}})), 2);

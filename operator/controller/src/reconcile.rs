@@ -17,7 +17,7 @@ use crate::runtime::context::Context;
 use crate::status::cause::{Halt, Outlook, namespace_is_ending};
 use crate::status::{Findings, Summary};
 use crate::status::{messages, names, warnings};
-use crate::{children, inspect, key, observe, recover, scale, size, status};
+use crate::{adapters, children, inspect, key, observe, recover, scale, size, status};
 
 /// Goes as far towards the spec as it can, and then, however far that was, says how things stand.
 pub(crate) async fn reconcile(model: &ModelResource, context: &Context) -> Result<Action, kube::Error> {
@@ -41,6 +41,9 @@ pub(crate) async fn reconcile(model: &ModelResource, context: &Context) -> Resul
         }
     };
     inherit::relabel(context, model, &pods).await;
+    adapters::annotate(context, model, &findings, &pods).await;
+    findings.adapters = findings.adapters.into_iter().map(|it| adapters::hear(it, &pods)).collect();
+    findings.warnings.extend(adapters::warnings(&findings.adapters));
     findings.warnings.extend(revert::standing(model, context.memos.with(model, |memo| memo.reverted.clone())));
     if context.has_gateway() {
         let rivals = names::serving(&context.cache.models, model.namespace(), &findings.served_names);
@@ -63,7 +66,8 @@ async fn converge(
     pods: &[PodState],
     findings: &mut Findings,
 ) -> Result<(), Halt> {
-    let valid = Valid { platform: context.platform().await?, ..validate(model)? };
+    let mut valid = Valid { platform: context.platform().await?, ..validate(model)? };
+    adapters::make_room(context, &mut valid, findings).await;
     key::check(context, &valid, &mut findings.api_key).await;
     let exclusive_claim = ExclusiveClaim::of(context, &valid).await;
     findings.warnings = warnings::warnings(valid.spec, exclusive_claim.as_ref(), context.has_gateway());
@@ -109,7 +113,9 @@ async fn converge(
     let current: Vec<_> = pods.iter().filter(|seen| seen.is_live() && seen.is_of(&pinned.template)).collect();
     pinned.is_untried &= !current.iter().any(|seen| seen.is_ready());
     findings.previous_model.take_if(|_| pods.iter().filter(|seen| seen.is_live()).count() == current.len());
-    findings.served_names = valid.served_names();
+    findings.adapters = adapters::wanted(&valid, &findings.adapters);
+    let reachable = findings.adapters.iter().filter(|it| it.source.is_some()).map(|it| it.name.clone());
+    findings.served_names = valid.served_names().into_iter().chain(reachable).collect();
     (findings.template, findings.engine) = (Some(pinned.template.clone()), Some(pinned));
 
     let room = || NodeCapacity::new(&valid, &inspected, &estimate, &needs);
@@ -132,6 +138,7 @@ fn next_look(model: &ModelResource, summary: &Summary, pods: &[PodState]) -> Dur
         Some(Outlook::Progress) => 2,
         Some(Outlook::Trouble | Outlook::Stalled) => 5,
         None if pods.iter().any(PodState::is_resizing) => 5,
+        None if !summary.status.adapters.iter().all(adapters::is_settled) => 5,
         None => 60,
     })
 }

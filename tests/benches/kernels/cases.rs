@@ -66,11 +66,8 @@ pub fn suites(model: &Model, is_quick: bool, is_counted: bool) -> Vec<Suite> {
     }
 
     let gate = program.linears().any(|it| it.kind.projection == Projection::GateUp).then_some(Operation::Swiglu);
-    let optional = [
-        gate,
-        program.output_layer.cap.map(|_| Operation::CapLogits),
-        program.cache.state.map(|_| Operation::RecurStep),
-    ];
+    let optional =
+        [gate, program.logit_cap().map(|_| Operation::CapLogits), program.cache.state.map(|_| Operation::RecurStep)];
     let small = [Operation::Embed, Operation::Norm, Operation::Rope, Operation::Sample]
         .into_iter()
         .chain(optional.into_iter().flatten());

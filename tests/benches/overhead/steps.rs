@@ -154,7 +154,7 @@ impl Sidecar {
                     Event::Output(_) => generated += 1,
                     Event::Finished(Finish::Length) => self.submit(),
                     Event::Finished(finish) => panic!("a request ended with {finish:?}"),
-                    Event::Started { .. } | Event::Prompt(_) => {}
+                    Event::Started { .. } | Event::Prompt(_) | Event::Pooled(_) => {}
                 }
             }
         }

@@ -2,6 +2,7 @@
 //!
 //! `scripts/test-cluster` starts the cluster, installs the chart, and runs these inside its network.
 
+mod application;
 mod chart;
 mod children;
 mod gateway;

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod accuracy;
+mod adapters;
 mod api;
 mod checkpoints;
 mod commands;
@@ -11,6 +12,7 @@ mod lifecycle;
 mod memory;
 mod plan;
 mod refusals;
+mod retrieval;
 mod speculation;
 mod structured;
 mod telemetry;

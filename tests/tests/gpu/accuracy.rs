@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
+use plimsoll_tests::adapters::{self, MIXED, ON_OTHER_BASES, mixed_cases};
 use plimsoll_tests::gpu::{Gpu, is_real, is_small};
 use plimsoll_tests::models::*;
 use plimsoll_tests::program::{plimsoll, root, run};
 use plimsoll_tests::reference::{
     Case, Tolerance, assert_agrees, assert_consistent_however_it_is_computed, assert_scores_agree, cases,
 };
+use plimsoll_tests::retrieval::{BERT, REAL_POOLERS, Recorded, TINY_POOLERS, pooler};
 use plimsoll_tests::server::Server;
 use plimsoll_tests::skip;
 
@@ -171,4 +173,56 @@ fn smollm2_in_awq_agrees_with_transformers_on_the_dequantised_weights() {
     let mut command = gpu.command(model.path(), "--max-sequences 1 --max-step-tokens 32 --kv-tokens 256");
     let server = Server::start(command.env("PLIMSOLL_CUDA_GRAPHS", "0")).ready();
     assert_scores_agree(&server, &cases[1..2], Tolerance::CUDA);
+}
+
+#[test]
+fn embedders_and_rerankers_agree_with_sentence_transformers() {
+    // A real card may multiply in bf16.
+    let close = if is_real() { (0.999, 0.15) } else { (0.9995, 0.05) };
+    for (name, flags) in TINY_POOLERS {
+        print!("{name}: ");
+        let tuned = (name == BERT).then(|| format!("--adapter tuned={}", pooler("bert-adapter").display()));
+        let flags = format!("{flags} {} --max-sequences 8 --max-step-tokens 200", tuned.as_deref().unwrap_or_default());
+        let gpu = Gpu::new("--arch sm_75");
+        let server = gpu.serve(&pooler(name), &flags);
+        Recorded::of(name).assert_agrees(&server, None, close);
+        tuned.inspect(|_| Recorded::of("bert-adapter").assert_agrees(&server, Some("tuned"), close));
+    }
+}
+
+#[test]
+fn real_embedders_and_rerankers_agree_too() {
+    for name in REAL_POOLERS {
+        if is_real() && (is_small() || run(plimsoll("pull").arg(name)).code != 0) {
+            return skip(&format!("it needs a real card, and first: plimsoll pull {name}"));
+        }
+        print!("{name}: ");
+        let gpu = Gpu::new("--arch sm_80");
+        let mut command = gpu.command(&pulled(name), "--max-step-tokens 512");
+        let server = Server::start(command.envs((!is_real()).then_some(("PLIMSOLL_CUDA_KERNELS", "plain")))).ready();
+        Recorded::of(name).assert_agrees(&server, None, (0.9995, 0.05));
+    }
+}
+
+#[test]
+fn adapters_agree_with_peft_mixed_in_a_batch_and_taking_turns() {
+    for (architecture, slots) in [("sm_90", 5), ("sm_75", 3)] {
+        let flags =
+            format!("--max-sequences 8 --max-step-tokens 300 --adapter-slots {slots} {}", adapters::flags(&MIXED));
+        assert_agrees_on(architecture, &tiny(MISTRAL), &flags, &mixed_cases(MISTRAL, &MIXED), Tolerance::CUDA);
+    }
+}
+
+#[test]
+fn adapters_agree_on_each_kind_of_base() {
+    for (base, name) in ON_OTHER_BASES {
+        let flags = format!("{TINY} {}", adapters::flags(&[name]));
+        assert_agrees_on(
+            "sm_75",
+            &tiny(base),
+            &flags,
+            &mixed_cases(base, &[name]),
+            Tolerance::CUDA.for_routing_of(base),
+        );
+    }
 }

@@ -1,10 +1,12 @@
 //! Several GPUs compute what one does. `scripts/gpu-check` runs these on real cards.
 
 use plimsoll_cuda::Probed;
+use plimsoll_tests::adapters::{self, MIXED, mixed_cases};
 use plimsoll_tests::gpu::{Gpu, is_real};
 use plimsoll_tests::metrics::metric;
 use plimsoll_tests::models::*;
 use plimsoll_tests::reference::{Case, Tolerance, assert_agrees, assert_scores_agree, cases};
+use plimsoll_tests::retrieval::{Recorded, pooler};
 use plimsoll_tests::server::Server;
 use plimsoll_tests::skip;
 use serde_json::json;
@@ -119,4 +121,17 @@ fn sinks_wide_heads_and_shared_caches_are_the_same_on_1_and_2_gpus() {
 #[test]
 fn mamba_latent_attention_and_norms_over_all_heads_are_the_same_on_1_and_2_gpus() {
     [NEMOTRON_LATENT, MINIMAX_FP8, DEEPSEEK_FP8].into_iter().for_each(|name| assert_same_on(name, &[2]));
+}
+
+#[test]
+fn adapters_and_a_reranker_agree_on_several_gpus() {
+    if is_real() && Probed::find_several(4).is_err() {
+        return skip("there are not 4 cards of one architecture");
+    }
+    let (gpu, flags) = (Gpu::new("--gpus 4 --arch sm_75"), "--max-sequences 8 --max-step-tokens 100");
+    let server = gpu.serve(&tiny(MISTRAL), &format!("--gpus 4 {flags} {}", adapters::flags(&MIXED)));
+    assert_agrees(&server, &mixed_cases(MISTRAL, &MIXED), Tolerance::CUDA);
+    drop(server);
+    let server = gpu.serve(&pooler("qwen3-cross"), &format!("--gpus 2 {flags}"));
+    Recorded::of("qwen3-cross").assert_agrees(&server, None, (1.0, 0.15));
 }

@@ -2,17 +2,16 @@
 //!
 //! The query heads of a group are rows of one tile, so they share one read of the cache.
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use plimsoll_model::{BLOCK_TOKENS, CacheGroup, Heads, LANES, MAX_HEAD_DIM, padded};
 use plimsoll_scheduler::{Chunk, Step};
 
 use super::paged::Pages;
-use super::softmax;
+use super::softmax::Running;
 use super::tile::{Output, TILE_ROWS, multiply};
 use crate::element::Element;
-use crate::matrix::{Rows, RowsMut, Shared};
+use crate::matrix::{Rows, RowsMut, Scratch, Shared};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
@@ -66,27 +65,6 @@ struct Tile<'a> {
     queries: Range<usize>,
 }
 
-/// A query's softmax so far.
-#[derive(Clone, Copy)]
-struct Running {
-    max: f32,
-    sum: f32,
-}
-
-/// Stack for the widest tile. Clearing all of it would take longer than attending to a short context.
-#[repr(align(64))]
-struct Scratch<const N: usize>([MaybeUninit<f32>; N]);
-
-impl<const N: usize> Scratch<N> {
-    const EMPTY: Self = Self([MaybeUninit::uninit(); N]);
-
-    fn zeros(&mut self, count: usize) -> &mut [f32] {
-        self.0[..count].fill(MaybeUninit::new(0.0));
-        // SAFETY: they were just written.
-        unsafe { self.0[..count].assume_init_mut() }
-    }
-}
-
 impl Tile<'_> {
     /// The positions that `query` can see.
     fn visible(&self, query: usize) -> Range<usize> {
@@ -109,8 +87,7 @@ impl Tile<'_> {
         let (mut scores, stride) = (Scratch::<{ TILE_ROWS * SPAN }>::EMPTY, padded(length).min(SPAN));
         let (queries, sums, scores) =
             (queries.zeros(count * dim), sums.zeros(count * wide), scores.zeros(count * stride));
-        // Finite, so that a span that lies outside a query's window makes no NaN.
-        let mut running = [Running { max: f32::MIN, sum: 0.0 }; TILE_ROWS];
+        let mut running = [Running::EMPTY; TILE_ROWS];
         for (query, running) in self.queries.clone().zip(&mut running) {
             let sink = self.attention.sinks.get(self.kv_head * self.group + query % self.group);
             *running = sink.map_or(*running, |sink| Running { max: sink / scale, sum: 1.0 });
@@ -157,20 +134,5 @@ impl Tile<'_> {
             let head = unsafe { output.part(self.head(query, padded(shape.query_width()))) };
             head.iter_mut().zip(sums).for_each(|(value, sum)| *value = sum / running.sum);
         }
-    }
-}
-
-impl Running {
-    /// Turns a span's scores into weights, and rescales what has been summed to match.
-    fn absorb(&mut self, simd: impl Simd, scores: &mut [f32], scale: f32, sums: &mut [f32]) {
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                let max = softmax::max(scores).max(self.max);
-                let decay = softmax::exp(simd, (self.max - max) * scale);
-                sums.iter_mut().for_each(|sum| *sum *= decay);
-                *self = Self { max, sum: self.sum * decay + softmax::exponentiate(simd, scores, max, scale) };
-            },
-        );
     }
 }

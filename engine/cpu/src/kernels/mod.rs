@@ -1,10 +1,12 @@
 //! The arithmetic. Each kernel is written once, for any [`Simd`](crate::simd::Simd) and any size.
 
 pub(crate) mod attention;
+pub(crate) mod bidirectional;
 pub(crate) mod int16;
 pub(crate) mod int8;
 pub(crate) mod integers;
 pub(crate) mod linear;
+pub(crate) mod lora;
 pub(crate) mod matmul;
 pub(crate) mod packed;
 pub(crate) mod paged;

@@ -58,6 +58,31 @@ pub(super) fn exponentiate(simd: impl Simd, values: &mut [f32], max: f32, scale:
     fold_lanes(simd.store(sum), |sum, lane| sum + lane)
 }
 
+/// A query's softmax so far.
+#[derive(Clone, Copy)]
+pub(super) struct Running {
+    pub max: f32,
+    pub sum: f32,
+}
+
+impl Running {
+    /// Finite, so that a span that lies outside a query's window makes no NaN.
+    pub(super) const EMPTY: Self = Self { max: f32::MIN, sum: 0.0 };
+
+    /// Turns a span's scores into weights, and rescales what has been summed to match.
+    pub(super) fn absorb(&mut self, simd: impl Simd, scores: &mut [f32], scale: f32, sums: &mut [f32]) {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let max = self::max(scores).max(self.max);
+                let decay = exp(simd, (self.max - max) * scale);
+                sums.iter_mut().for_each(|sum| *sum *= decay);
+                *self = Self { max, sum: self.sum * decay + exponentiate(simd, scores, max, scale) };
+            },
+        );
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,7 +8,7 @@ use std::io;
 use std::path::Path;
 
 use plimsoll_model::{GPU_COUNTS, Model, Shard};
-use plimsoll_plan::{ComputeCapability, Dtype, Quantization, check_for_gpu};
+use plimsoll_plan::{ComputeCapability, Dtype, Quantization, Sizing, check_for_gpu};
 use plimsoll_protocol::{DevicePhase, Failure, Reason};
 pub(crate) use unit::{Formats, Unit};
 
@@ -16,8 +16,9 @@ use crate::driver::{Gpu, Module};
 use crate::error::{Error, Result};
 
 /// Fills the cache in `folder` with all that `model` needs on each of `capabilities`, on any number of GPUs: in its usual
-/// formats, in int8, and with an fp8 cache. It needs NVRTC but no driver, and serving from that cache needs no NVRTC.
+/// formats, in int8, with an fp8 cache, and with adapters. It needs NVRTC but no driver, and serving from that cache needs no NVRTC.
 pub fn precompile(folder: &Path, model: &Model, capabilities: &[ComputeCapability]) -> Result<(), Failure> {
+    let model = &Sizing { adapter_slots: Some(1), ..Sizing::default() }.adapt(model.clone())?;
     check_for_gpu(&model.program(), None)?;
     let shards = GPU_COUNTS.into_iter().filter_map(|gpus| Shard::new(model, 0, gpus).ok());
     for (program, &capability) in shards.flat_map(|shard| capabilities.iter().map(move |on| (model.lower(shard), on))) {

@@ -2,13 +2,12 @@
 
 use std::fmt;
 
-use plimsoll_model::{Gate, Heads, LinearHeads, LinearRule, Program, WeightFormat};
+use plimsoll_model::{Gate, Heads, LinearHeads, LinearRule, Op, Program, WeightFormat};
 use plimsoll_plan::{ComputeCapability, Dtype, Quantization, is_wide};
 
 use super::cache::digest;
 use crate::gemm::{Tiling, header_inputs, tiled_formats};
 use crate::step::attention::wgmma_prefill_shared_bytes;
-use crate::tuning::variants::Operation;
 
 /// A file's name and text.
 pub(crate) type Source = (&'static str, &'static str);
@@ -19,7 +18,8 @@ macro_rules! source {
     };
 }
 
-pub(crate) const HEADERS: [Source; 15] = [
+pub(crate) const HEADERS: [Source; 16] = [
+    source!("activation.cuh"),
     source!("cache.cuh"),
     source!("copy.cuh"),
     source!("dependent.cuh"),
@@ -59,8 +59,10 @@ pub(crate) struct Unit {
 impl Unit {
     /// The kernels between the GEMMs. Each unit takes only the definitions that it uses, so that models share what they can.
     pub(crate) fn pointwise(program: &Program, activation: Dtype, capability: ComputeCapability) -> Self {
-        let own =
-            [format!("-DACTIVATION={}", name(activation)), format!("-DROTATION_DIM={}", program.rotation_width())];
+        let own = [
+            format!("-DACTIVATION={}", name(activation)),
+            format!("-DROTATION_DIM={}", program.rotation_width().max(2)),
+        ];
         Self::new(source!("pointwise.cu"), capability, &[&own[..], &define(program.gate)].concat())
     }
 
@@ -82,8 +84,11 @@ impl Unit {
             format!("-DHEAD_DIM={}", heads.head_dim),
             format!("-DROTATION_DIM={}", program.rotation_width()),
         ];
-        let (attention, latent) =
-            ([&cache[..], &[format!("-DGROUP={}", heads.group())]].concat(), program.cache.latent);
+        let own = [format!("-DGROUP={}", heads.group()), format!("-DENCODER={}", u8::from(program.is_encoder()))];
+        let (attention, latent) = ([&cache[..], &own].concat(), program.cache.latent);
+        if program.is_encoder() {
+            return vec![Self::new(source!("prefill.cu"), capability, &attention)];
+        }
         let wide =
             [format!("-DVALUE_DIM={}", latent.unwrap_or(heads.head_dim)), format!("-DLATENT={}", latent.iter().len())];
         let own = match is_wide(&program.cache, heads) {
@@ -103,15 +108,32 @@ impl Unit {
 
     /// What routes rows to experts and adds their outputs up, if there are any.
     pub(crate) fn experts(program: &Program, activation: Dtype, capability: ComputeCapability) -> Option<Self> {
-        program
-            .experts()
-            .next()
-            .map(|_| Self::new(source!("experts.cu"), capability, &[format!("-DACTIVATION={}", name(activation))]))
+        program.experts().next().map(|_| Self::plain(source!("experts.cu"), activation, capability))
+    }
+
+    /// An encoder's attention, and its kernels between the GEMMs.
+    pub(crate) fn encoder(program: &Program, activation: Dtype, capability: ComputeCapability) -> Option<[Self; 2]> {
+        let formats = Formats { activation, cached: activation, quantize: None };
+        let attention =
+            program.is_encoder().then(|| Self::attention(program, program.cache.heads[0], formats, capability));
+        Some([attention?.pop()?, Self::plain(source!("encoder.cu"), activation, capability)])
+    }
+
+    /// What pools, if the model does.
+    pub(crate) fn pool(program: &Program, activation: Dtype, capability: ComputeCapability) -> Option<Self> {
+        program.pool().map(|_| Self::plain(source!("pool.cu"), activation, capability))
+    }
+
+    /// What applies LoRA adapters, if the model takes them.
+    pub(crate) fn lora(program: &Program, activation: Dtype, capability: ComputeCapability) -> Option<Self> {
+        program.adapted.terms.first().map(|_| Self::plain(source!("lora.cu"), activation, capability))
     }
 
     /// The small kernels that only some models have, if this one has any.
     pub(crate) fn rows(program: &Program, activation: Dtype, capability: ComputeCapability) -> Option<Self> {
-        let is_needed = program.output_layer.cap.is_some() || program.ops().any(|op| Operation::of(op).is_some());
+        let is_own =
+            |op: &Op| matches!(op, Op::Gate(_) | Op::GroupNorm(_) | Op::EmbedLayers { .. } | Op::ProjectHeads(_));
+        let is_needed = program.logit_cap().is_some() || program.ops().any(is_own);
         let own = [vec![format!("-DACTIVATION={}", name(activation))], define(program.gate)].concat();
         is_needed.then(|| Self::new(source!("rows.cu"), capability, &own))
     }
@@ -162,9 +184,11 @@ impl Unit {
         let gemms = Tiling::all(program, quantize, on).into_iter().map(move |it| Self::gemm(it, activation, gate, on));
         let unpacks =
             tiled_formats(program, quantize, false).into_iter().map(move |it| Self::unpack(it, activation, on));
-        let optional = [Self::experts, Self::rows, Self::linear].map(|unit| unit(program, activation, on));
+        let optional =
+            [Self::experts, Self::rows, Self::linear, Self::pool, Self::lora].map(|unit| unit(program, activation, on));
         let always = [Self::pointwise(program, activation, on), Self::sampler(on)];
-        always.into_iter().chain(attention).chain(gemms).chain(unpacks.chain(optional).flatten())
+        let encoder = Self::encoder(program, activation, on).into_iter().flatten();
+        always.into_iter().chain(attention).chain(encoder).chain(gemms).chain(unpacks.chain(optional).flatten())
     }
 
     /// In the cache. NVRTC's version is left out, so that a hit needs no NVRTC.
@@ -177,6 +201,10 @@ impl Unit {
 
     pub(crate) fn log_name(&self) -> String {
         self.file_name().replace(".cubin", ".log")
+    }
+
+    fn plain(source: Source, activation: Dtype, capability: ComputeCapability) -> Self {
+        Self::new(source, capability, &[format!("-DACTIVATION={}", name(activation))])
     }
 
     fn new(source: Source, capability: ComputeCapability, definitions: &[String]) -> Self {

@@ -22,7 +22,7 @@ impl Arena {
     pub(crate) fn zero(&self, stream: Stream) -> Result {
         let zero =
             |(buffer, copies): &(Buffer, Vec<_>)| copies.iter().try_for_each(|&at| stream.zero(at, buffer.size()));
-        self.buffers.iter().try_for_each(zero)
+        self.buffers.iter().filter(|(buffer, _)| buffer.size() > Bytes(0)).try_for_each(zero)
     }
 
     /// A KV cache, which the kernels that use this arena find from now on. No slot is read before it is written.
@@ -49,6 +49,9 @@ impl Arena {
     fn new<'a>(buffers: impl Iterator<Item = &'a Buffer> + Clone, guard_buffers: bool) -> Result<Self> {
         let mut allocations = Vec::new();
         let mut allocate = |size| {
+            if size == Bytes(0) {
+                return Ok(Address::NULL);
+            }
             allocations.push(Allocation::new(size)?);
             Ok(allocations[allocations.len() - 1].address())
         };

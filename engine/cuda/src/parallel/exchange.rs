@@ -79,6 +79,7 @@ impl Decoder {
         for kind in [Projected, Squares].into_iter().filter(|&kind| self.arena.has(kind)) {
             sizes(kind).try_for_each(|rows| self.sum(kind.into(), rows).and_then(|()| stream.wait()))?;
         }
-        sizes(Logits).try_for_each(|rows| self.gather_logits(rows).and_then(|()| stream.wait()))
+        let logits = self.arena.has(Logits).then(|| sizes(Logits));
+        logits.into_iter().flatten().try_for_each(|rows| self.gather_logits(rows).and_then(|()| stream.wait()))
     }
 }

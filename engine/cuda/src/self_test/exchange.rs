@@ -34,6 +34,9 @@ pub(crate) fn check_exchanges(decoder: &Decoder) -> Result {
         compare(what, arena.row(Projected, 0, rows - 1), sums.collect())?;
     }
 
+    if !arena.has(Logits) {
+        return Ok(());
+    }
     let width = decoder.gemm(Projection::Head.into(), 1).outputs;
     write(gpu.stream, arena.address(Logits), F32, part(gpu.rank(), width))?;
     decoder.gather_logits(1)?;

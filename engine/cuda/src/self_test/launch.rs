@@ -1,8 +1,8 @@
 //! Kernels that overlap must give the very bits that they give in turn, where each has been checked already.
 
-use plimsoll_model::Op;
 use plimsoll_model::Value::{Logits, Residual};
-use plimsoll_plan::BufferKind::{ExpertHidden, ExpertOutput, GemmWorkspace, Partials, Rotation};
+use plimsoll_model::{Op, Slots};
+use plimsoll_plan::BufferKind::{ExpertHidden, ExpertOutput, GemmWorkspace, Partials, Rotation, Shrunk};
 use plimsoll_scheduler::{SampleRequest, TokenSource};
 
 use super::SelfTest;
@@ -24,6 +24,7 @@ impl SelfTest<'_> {
         for spans in [[(200, 1), (15, 1), (0, 1)], [(3, 20), (15, 1), (0, 1)]] {
             let mut step = step_within(&self.rig.limits, &spans);
             let last = step.tokens.len() - 1;
+            step.chunks[0].adapter = Slots(self.decoder.batcher.adapter_slots.min(1) as u64);
             step.sample_requests = vec![SampleRequest { row: last, choice: TokenSource::Given(0), logprobs: None }];
             let counts = self.decoder.batcher.counts(&step, choices.get(Operation::Prefill, step.tokens.len()));
             self.rig.send(&step, counts)?;
@@ -47,7 +48,7 @@ impl SelfTest<'_> {
     fn results_of(&self, enqueue: impl Fn() -> Result, last: usize) -> Result<Vec<f64>> {
         let arena = &self.decoder.arena;
         let values = self.decoder.program().values.iter().map(|spec| spec.operand.into());
-        let scratch = [Rotation, Partials, GemmWorkspace, ExpertHidden, ExpertOutput];
+        let scratch = [Rotation, Partials, GemmWorkspace, ExpertHidden, ExpertOutput, Shrunk];
         for kind in scratch.into_iter().filter(|&kind| arena.has(kind)).chain(values) {
             self.stream.fill(arena.address(kind), arena.buffer(kind).size(), 0xff)?;
         }

@@ -2,12 +2,15 @@
 //! the host's arithmetic in `f64`. It works in the arena, whose contents it destroys, before the weights are there.
 
 mod attention;
+mod encoder;
 mod exchange;
 mod experts;
 mod gemm;
 mod launch;
+mod lora;
 mod noise;
 mod pointwise;
+mod pool;
 mod recur;
 pub(crate) mod reference;
 mod rows;
@@ -144,6 +147,11 @@ impl<'a> SelfTest<'a> {
             Operation::Gate | Operation::GroupNorm | Operation::EmbedLayers | Operation::ProjectHeads => {
                 self.check_rows(operation)
             }
+            Operation::EmbedInput | Operation::LayerNorm | Operation::Bidirectional | Operation::Activate => {
+                self.check_rows(operation)
+            }
+            Operation::Pool => self.check_pool(),
+            Operation::Lora => self.check_lora(),
             Operation::CapLogits => self.check_cap(),
             Operation::RecurStep => self.check_recur(&[1; 6]),
             // Whole tiles and a part of one, a copy within a tile, and fewer rows than the convolution sees.

@@ -80,7 +80,9 @@ impl SelfTest<'_> {
     pub(crate) fn check_norms(&self) -> Result {
         let program = self.decoder.program();
         let in_layers = program.ops().filter_map(|op| if let Op::Normalize(it) = op { Some(it) } else { None });
-        in_layers.take(6).chain([&program.output_layer.normalize]).try_for_each(|normalize| self.check_norm(normalize))
+        let last =
+            program.output_layer().map(|it| &it.normalize).or(program.pool().and_then(|it| it.normalize.as_ref()));
+        in_layers.take(6).chain(last).try_for_each(|normalize| self.check_norm(normalize))
     }
 
     /// Gathered from the residual stream, and over all of it.

@@ -20,6 +20,24 @@ pub(crate) fn sigmoid(logit: f64) -> f64 {
     1.0 / (1.0 + (-logit).exp())
 }
 
+pub(crate) fn activated(activation: plimsoll_model::Activation, x: f64) -> f64 {
+    use plimsoll_model::Activation::*;
+    match activation {
+        Identity => x,
+        Relu => x.max(0.0),
+        Tanh => x.tanh(),
+        Gelu => {
+            // The series of the normal distribution's integral, which has no term that cancels another.
+            let clamped = x.clamp(-8.0, 8.0);
+            let terms = (1..200).scan(clamped, |term, n| {
+                Some(std::mem::replace(term, *term * clamped * clamped / f64::from(2 * n + 1)))
+            });
+            x * (0.5 + terms.sum::<f64>() * (-clamped * clamped / 2.0).exp() / std::f64::consts::TAU.sqrt())
+        }
+        GeluTanh => gated(Gate::GeluTanh, &[x], &[1.0])[0],
+    }
+}
+
 pub(crate) fn gated(activation: Gate, gate: &[f64], up: &[f64]) -> Vec<f64> {
     let activate = |(&x, &up): (&f64, &f64)| match activation {
         Gate::Silu => x * sigmoid(x) * up,

@@ -24,12 +24,16 @@ impl SelfTest<'_> {
             Op::Gate(gating) => self.check_gate(gating),
             Op::ProjectHeads(project) => self.check_project_heads(project),
             Op::EmbedLayers { scale } => self.check_embed_layers(*scale),
+            Op::EmbedInput { positions, types } => self.check_embed_input(*positions, *types),
+            Op::LayerNorm(norm) => self.check_layer_norm(norm),
+            Op::Bidirectional(attention) => self.check_bidirectional(attention),
+            Op::Activate(activate) => self.check_activate(activate),
             _ => unreachable!("{op:?} has a test of its own"),
         })
     }
 
     /// Fills as many of `rows` as a step has, and returns them. They depend on the operand alone.
-    fn fill(&self, operand: Operand, rows: usize, scale: f64) -> Result<Vec<Vec<f64>>> {
+    pub(super) fn fill(&self, operand: Operand, rows: usize, scale: f64) -> Result<Vec<Vec<f64>>> {
         let rows =
             step_within(&self.rig.limits, &[(0, rows)]).tokens.len().min(self.decoder.arena.buffer(operand).rows);
         let values = random_rows(
@@ -120,7 +124,7 @@ impl SelfTest<'_> {
 
     pub(crate) fn check_cap(&self) -> Result {
         let (cap, logits) =
-            (self.decoder.program().output_layer.cap.expect("it has one"), self.fill(Value::Logits.into(), 1, 64.0)?);
+            (self.decoder.program().logit_cap().expect("it has one"), self.fill(Value::Logits.into(), 1, 64.0)?);
         self.decoder.launcher(self.decoder.batcher.decoding(0)).cap_logits(cap, 1)?;
         let expected: Vec<f64> =
             logits[0].iter().map(|logit| f64::from(cap) * (logit / f64::from(cap)).tanh()).collect();

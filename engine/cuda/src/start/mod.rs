@@ -19,7 +19,7 @@ use plimsoll_plan::{
 };
 use plimsoll_protocol::DevicePhase::*;
 use plimsoll_protocol::{Failure, KernelReport, Penalties, Progress, Sampling};
-use plimsoll_scheduler::{Backend, Chunk, SampleRequest, StateSlots, Step, TokenSource};
+use plimsoll_scheduler::{Backend, Chunk, SampleRequest, Step, TokenSource};
 
 use crate::compile::Formats;
 use crate::error::Result;
@@ -28,6 +28,7 @@ use crate::parallel::ranks::Ranks;
 use crate::start::rank::{Blueprint, Rank};
 use crate::step::backend::{CudaBackend, Runner};
 use crate::step::batch::{bucket, buckets};
+use crate::step::decoder::Decoder;
 use crate::{Gpu, Settings, self_test};
 
 /// A larger step runs for long enough that the host queues the next one in its shadow.
@@ -85,11 +86,14 @@ impl Loader<'_> {
         let parts: Vec<_> = (0..gpus.len()).map(part).collect::<Result<_, _>>()?;
         let total_bytes = parts.iter().map(|(_, weights)| weights.size()).sum();
         let settings = settings.clone();
-        let (has_graphs, limits, one_block) =
-            (settings.graphs, *limits, layout.with_cache(&limits.with_pools_within(Blocks(1).tokens())));
+        let (has_graphs, limits, one_block) = (
+            settings.graphs && model.pooler.is_none(),
+            *limits,
+            layout.with_cache(&limits.with_pools_within(Blocks(1).tokens())),
+        );
         let blueprint = Arc::new(Blueprint { parts, layout: layout.clone(), limits, formats, settings });
 
-        let graph_budget = graph_budget(model.layers.len());
+        let graph_budget = graph_budget(&blueprint.parts[0].0);
         let link = (gpus.len() > 1).then(|| Link::new(gpus.len())).transpose()?;
         let mut ranks = Ranks::start(gpus, link.clone(), move |gpu| Rank::new(gpu, &blueprint))?;
         if let Some(link) = link {
@@ -131,7 +135,7 @@ impl WarmedUp {
     pub fn allocate_cache(self, layout: &Layout) -> Result<Box<dyn Backend>, Failure> {
         let (mut ranks, layout) = (self.ranks, layout.clone());
         ranks.each(AllocatingCache, move |rank| rank.allocate_cache(&layout))?;
-        Ok(Box::new(CudaBackend { ranks }))
+        Ok(Box::new(CudaBackend { ranks, pooled: Default::default() }))
     }
 }
 
@@ -174,7 +178,8 @@ fn read_weights(
 /// Runs the largest step of each kind. Layers that only repeat the kernels of others are left out.
 fn warm_up(runner: &mut Runner, limits: &Limits) -> Result {
     runner.decoder.prepare_exchanges()?;
-    let (rows, tile) = (limits.max_step_tokens.0, runner.decoder.arena.buffer(Logits).rows);
+    let Decoder { arena, .. } = &runner.decoder;
+    let (rows, tile) = (limits.max_step_tokens.0, if arena.has(Logits) { arena.buffer(Logits).rows } else { 1 });
     let sequences = limits.max_sequences.min(rows);
     let length = rows.div_ceil(sequences).max(2).min(limits.max_context.0);
     runner
@@ -220,9 +225,8 @@ fn blank_step(rows: usize, length: usize, sample_requests: usize) -> Step {
     let blocks = Tokens(length).blocks().0;
     let chunk = |first: usize| Chunk {
         rows: first..rows.min(first + length),
-        position: 0,
         tables: [0..blocks, 0..blocks],
-        state: StateSlots::default(),
+        ..Chunk::default()
     };
     let penalties = Penalties { repetition: 1.1, ..Penalties::NONE };
     let sampling = Sampling { penalties, temperature: 1.0, top_k: 50, top_p: 0.9, ..Sampling::GREEDY };

@@ -1,5 +1,6 @@
 //! Runs steps, one ahead of the host: in a steady decode, a step is one graph launch and one wait.
 
+use plimsoll_model::{LoraBlock, Operand};
 use plimsoll_plan::BufferKind::{Alternatives, Sampled, StepInputs};
 use plimsoll_plan::{Bytes, MAX_TOP_LOGPROBS};
 use plimsoll_protocol::{DevicePhase, Failure, Reason, TokenId};
@@ -24,17 +25,21 @@ struct Mailbox {
     alternatives_at: usize,
     records_at: usize,
     has_alternatives: bool,
+    /// In a model that pools, what comes in place of the tokens, and how many values of it are on their way.
+    pooled: Option<(Operand, usize)>,
 }
 
 impl Mailbox {
-    fn new(stream: Stream, arena: &Arena) -> Result<Self> {
-        let [sampled, alternatives, records] =
-            [Sampled, Alternatives, StepInputs].map(|kind| arena.buffer(kind).size());
+    fn new(stream: Stream, decoder: &Decoder) -> Result<Self> {
+        let pooled = decoder.program().pool().map(|pool| pool.output);
+        let [sampled, alternatives, records] = [pooled.map_or(Sampled, Into::into), Alternatives, StepInputs]
+            .map(|kind| decoder.arena.buffer(kind).size());
         Ok(Self {
             pinned: Pinned::new(stream, sampled + alternatives + records)?,
             alternatives_at: sampled.as_usize(),
             records_at: (sampled + alternatives).as_usize(),
             has_alternatives: false,
+            pooled: pooled.map(|output| (output, 0)),
         })
     }
 
@@ -45,8 +50,12 @@ impl Mailbox {
 
     /// Queues the copies of the results that `step` has asked for.
     fn request(&mut self, step: &Step, arena: &Arena) -> Result {
-        if !step.sample_requests.is_empty() {
-            self.pinned.download(0..step.sample_requests.len() * size_of::<Scored>(), arena.address(Sampled))?;
+        let (count, results) =
+            (step.sample_requests.len(), arena.buffer(self.pooled.map_or(Sampled, |it| it.0.into())));
+        self.pooled.iter_mut().for_each(|(_, values)| *values = count * results.width);
+        if count > 0 {
+            self.pinned
+                .download(0..(results.value_size * results.width * count).as_usize(), arena.address(results.kind))?;
         }
         let last = step
             .sample_requests
@@ -60,9 +69,12 @@ impl Mailbox {
         self.pinned.mark()
     }
 
-    /// Waits for the step to end.
-    fn receive(&mut self, outputs: &mut [SampleOutput]) -> Result {
+    /// Waits for the step to end. Returns its vectors, if the model pools.
+    fn receive(&mut self, outputs: &mut [SampleOutput]) -> Result<Vec<f32>> {
         let (sampled, alternatives) = self.pinned.bytes()?[..self.records_at].split_at(self.alternatives_at);
+        if let Some((_, values)) = &mut self.pooled {
+            return Ok(bytemuck::cast_slice(sampled)[..std::mem::take(values)].to_vec());
+        }
         let (sampled, alternatives): (&[Scored], &[Top]) =
             (bytemuck::cast_slice(sampled), bytemuck::cast_slice(alternatives));
         for ((output, sampled), top) in outputs.iter_mut().zip(sampled).zip(alternatives) {
@@ -71,7 +83,7 @@ impl Mailbox {
                 output.top = top.map(|scored| (scored.token as TokenId, scored.logprob));
             }
         }
-        Ok(())
+        Ok(Vec::new())
     }
 }
 
@@ -88,7 +100,7 @@ pub(crate) struct Runner {
 
 impl Runner {
     pub(crate) fn new(stream: Stream, decoder: Decoder) -> Result<Self> {
-        let mailboxes = [Mailbox::new(stream, &decoder.arena)?, Mailbox::new(stream, &decoder.arena)?];
+        let mailboxes = [Mailbox::new(stream, &decoder)?, Mailbox::new(stream, &decoder)?];
         Ok(Self { mailboxes, graphs: Vec::new(), decoder, choices: Choices::default(), stream })
     }
 
@@ -117,18 +129,20 @@ impl Runner {
     }
 
     /// Queues `step`, and waits for the first `sample_requests` outputs of the step before.
-    fn run(&mut self, step: &Step, sample_requests: usize) -> Result<Vec<SampleOutput>> {
+    fn run(&mut self, step: &Step, sample_requests: usize) -> Result<(Vec<SampleOutput>, Vec<f32>)> {
         if !step.tokens.is_empty() {
             self.start(step, self.decoder.program().layers.len())?;
         }
         self.mailboxes.swap(0, 1);
         let mut outputs = vec![SampleOutput::default(); sample_requests];
-        self.mailboxes[0].receive(&mut outputs).map(|()| outputs)
+        self.mailboxes[0].receive(&mut outputs).map(|pooled| (outputs, pooled))
     }
 }
 
 pub(crate) struct CudaBackend {
     pub ranks: Ranks<Rank>,
+    /// The vectors of the step that was last answered, one row for each of its sample requests, and their pitch.
+    pub pooled: (Vec<f32>, usize),
 }
 
 impl Backend for CudaBackend {
@@ -136,6 +150,9 @@ impl Backend for CudaBackend {
         // A copy, since this returns at one rank's failure while the others may still be reading it.
         let (step, sample_requests) = (step.clone(), outputs.len());
         let all = self.ranks.each(DevicePhase::Running, move |rank| rank.runner.run(&step, sample_requests))?;
+        let (all, mut pooled): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+        self.pooled.1 = pooled[0].len().checked_div(sample_requests).unwrap_or(0);
+        self.pooled.0 = pooled.swap_remove(0);
         outputs.copy_from_slice(&all[0]);
         // Each has fed its own tokens to the next step, so one that differs would spoil every answer unseen.
         let differs = |own: &Vec<SampleOutput>| own.iter().zip(&all[0]).any(|(own, first)| own.token != first.token);
@@ -146,6 +163,17 @@ impl Backend for CudaBackend {
                 Err(Failure::new(Reason::DeviceFault, problem))
             }
         }
+    }
+
+    fn pooled(&self) -> (&[f32], usize) {
+        (&self.pooled.0, self.pooled.1)
+    }
+
+    fn write_adapter(&mut self, block: LoraBlock) -> Result<(), Failure> {
+        let write = move |rank: &mut Rank| {
+            (rank.index == block.shard).then(|| rank.runner.decoder.write_adapter(&block)).transpose()
+        };
+        self.ranks.each(DevicePhase::Running, write).map(drop)
     }
 
     fn runs_ahead(&self) -> bool {

@@ -2,10 +2,10 @@
 
 use std::iter::{repeat, successors};
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use plimsoll_model::{CacheSpec, Heads};
-use plimsoll_plan::{Bytes, Tokens, is_wide};
-use plimsoll_scheduler::{Chunk, Mask, SampleRequest, Step, TokenSource};
+use plimsoll_plan::{Bytes, LORA_TILE, Tokens, is_wide};
+use plimsoll_scheduler::{AdapterTile, Chunk, Mask, SampleRequest, Step, TokenSource};
 
 use crate::step::records::{self, Addition, Decode, NONE, Recurrence, Row, Tile};
 use crate::step::splits::Splitter;
@@ -40,6 +40,8 @@ pub(crate) struct LaunchCounts {
     pub decodes: usize,
     /// The sequences, if the model keeps a state.
     pub recurrences: usize,
+    /// The tiles of rows that have a LoRA adapter: among the step's, and among those of its sample requests.
+    pub adapter_tiles: [usize; 2],
 }
 
 /// Where each kind of record starts. The rows come first.
@@ -48,6 +50,7 @@ pub(crate) struct Offsets {
     pub tiles: Bytes,
     pub decodes: Bytes,
     pub recurrences: Bytes,
+    pub adapter_tiles: [Bytes; 2],
     pub blocks: Bytes,
 }
 
@@ -57,13 +60,10 @@ impl LaunchCounts {
         let tiles = sample_requests + size::<records::SampleRequest>(self.sample_requests);
         let decodes = tiles + size::<Tile>(self.tiles);
         let recurrences = decodes + size::<Decode>(self.decodes);
-        Offsets {
-            sample_requests,
-            tiles,
-            decodes,
-            recurrences,
-            blocks: recurrences + size::<Recurrence>(self.recurrences),
-        }
+        let (adapted, sizes) =
+            (recurrences + size::<Recurrence>(self.recurrences), self.adapter_tiles.map(size::<records::AdapterTile>));
+        let adapter_tiles = [adapted, adapted + sizes[0]];
+        Offsets { sample_requests, tiles, decodes, recurrences, adapter_tiles, blocks: adapter_tiles[1] + sizes[1] }
     }
 }
 
@@ -86,18 +86,24 @@ pub(crate) struct Batcher {
     pub window: Tokens,
     pub splitter: Splitter,
     pub has_state: bool,
+    pub is_encoder: bool,
+    pub adapter_slots: usize,
 }
 
 impl Batcher {
-    pub(crate) fn new(cache: &CacheSpec, window: Tokens, multiprocessors: usize) -> Self {
+    pub(crate) fn new(cache: &CacheSpec, window: Tokens, adapter_slots: usize, multiprocessors: usize) -> Self {
         let splitter = Splitter::new(cache, multiprocessors);
-        Self { group: tile_heads(cache).group(), window, splitter, has_state: cache.state.is_some() }
+        let (has_state, is_encoder) = (cache.state.is_some(), cache.layers == 0);
+        Self { group: tile_heads(cache).group(), window, splitter, has_state, is_encoder, adapter_slots }
     }
 
     pub(crate) fn counts(&self, step: &Step, prefill: Variant) -> LaunchCounts {
-        let (tiles, decodes) = (tiles(step, self.group, prefill).count(), self.splitter.slots(decodes(step).count()));
+        let (tiles, decodes) = (self.tiles(step, prefill).count(), self.splitter.slots(self.decodes(step).count()));
         let (rows, recurrences) = (step.tokens.len(), if self.has_state { step.chunks.len() } else { 0 });
-        LaunchCounts { rows, sample_requests: step.sample_requests.len(), tiles, prefill, decodes, recurrences }
+        let mut adapter_tiles = [0; 2];
+        for_adapter_tiles(step, |kind, _| adapter_tiles[kind] += 1);
+        let sample_requests = step.sample_requests.len();
+        LaunchCounts { rows, sample_requests, tiles, prefill, decodes, recurrences, adapter_tiles }
     }
 
     /// The work of a graph, which can run any step of up to `sequences` single rows.
@@ -109,6 +115,11 @@ impl Batcher {
             prefill: Variant::Plain,
             decodes: self.splitter.slots(sequences),
             recurrences: if self.has_state { sequences } else { 0 },
+            // Each adapter has a tile for its first row, and another for each tile's worth after that.
+            adapter_tiles: [match self.adapter_slots.min(sequences) {
+                0 => 0,
+                adapters => adapters + (sequences - adapters) / LORA_TILE,
+            }; 2],
         }
     }
 
@@ -116,7 +127,7 @@ impl Batcher {
     pub(crate) fn pack(&self, step: &Step, counts: LaunchCounts, bytes: &mut [u8]) -> usize {
         let mut rest = &mut *bytes;
         let idle_row = Row { position: NONE, ..Row::default() };
-        let packed_rows = put(&mut rest, counts.rows, rows(step).chain(repeat(idle_row)));
+        let packed_rows = put(&mut rest, counts.rows, self.rows(step).chain(repeat(idle_row)));
         step.carried.iter().for_each(|carried| packed_rows[carried.row].token = !(carried.sample_request as i32));
         let idle_sample_request = records::SampleRequest { row: NONE, ..records::SampleRequest::default() };
         let sample_requests = put(
@@ -124,10 +135,15 @@ impl Batcher {
             counts.sample_requests,
             step.sample_requests.iter().map(sample_request).chain(repeat(idle_sample_request)),
         );
-        put(&mut rest, counts.tiles, tiles(step, self.group, counts.prefill));
-        let splits = self.splitter.split(decodes(step), self.window, counts.decodes);
+        put(&mut rest, counts.tiles, self.tiles(step, counts.prefill));
+        let splits = self.splitter.split(self.decodes(step), self.window, counts.decodes);
         put(&mut rest, counts.decodes, splits.chain(repeat(Decode { row: NONE, ..Decode::default() })));
         put(&mut rest, counts.recurrences, step.chunks.iter().map(recurrence).chain(repeat(Recurrence::default())));
+        let mut places = counts.adapter_tiles.map(|count| put(&mut rest, count, repeat(Zeroable::zeroed())).iter_mut());
+        for_adapter_tiles(step, |kind, AdapterTile { slots, count, rows }| {
+            let record = records::AdapterTile { slots: slots.0, count: count as i32, padding: 0, rows };
+            *places[kind].next().expect("they were counted") = record;
+        });
         put(&mut rest, step.blocks.len(), step.blocks.iter().copied());
         put_logits_processor(&mut rest, step, sample_requests);
         let unused = rest.len();
@@ -179,44 +195,56 @@ fn tables(chunk: &Chunk) -> [i32; 2] {
     chunk.tables.each_ref().map(|table| table.start as i32)
 }
 
-fn rows(step: &Step) -> impl Iterator<Item = Row> {
-    step.chunks.iter().flat_map(|chunk| {
-        let tokens = step.tokens[chunk.rows.clone()].iter().zip(chunk.position as i32..);
-        tokens.map(move |(&token, position)| Row { token: token as i32, position, tables: tables(chunk) })
-    })
+/// Each comes with the index of its kind in [`LaunchCounts::adapter_tiles`].
+fn for_adapter_tiles(step: &Step, mut take: impl FnMut(usize, AdapterTile)) {
+    step.adapter_tiles(|tile| take(0, tile));
+    step.sampled_adapter_tiles(0..step.sample_requests.len(), |tile| take(1, tile));
 }
 
-/// Each row of a draft attends as a sequence of its own would, so that the graphs of decode steps serve it too.
-fn is_decode(step: &Step, chunk: &Chunk) -> bool {
-    chunk.rows.len() == 1 + step.draft(chunk).len()
-}
-
-/// Not yet split.
-fn decodes(step: &Step) -> impl Iterator<Item = Decode> + Clone {
-    step.chunks.iter().filter(|chunk| is_decode(step, chunk)).flat_map(|chunk| {
-        (0..chunk.rows.len()).map(|index| Decode {
-            row: (chunk.rows.start + index) as i32,
-            position: (chunk.position + index) as i32,
-            tables: tables(chunk),
-            fresh: index as i32 + 1,
-            ..Decode::default()
+impl Batcher {
+    fn rows(self, step: &Step) -> impl Iterator<Item = Row> {
+        step.chunks.iter().flat_map(move |chunk| {
+            step.tokens[chunk.rows.clone()].iter().zip(chunk.position..).map(move |(&token, position)| Row {
+                token: token as i32,
+                position: position as i32,
+                tables: if self.is_encoder { [chunk.token_type(position) as i32, 0] } else { tables(chunk) },
+            })
         })
-    })
-}
+    }
 
-/// A chunk's last tile has the most keys, so it starts first.
-fn tiles(step: &Step, group: usize, prefill: Variant) -> impl Iterator<Item = Tile> {
-    step.chunks.iter().filter(|chunk| !is_decode(step, chunk)).flat_map(move |chunk| {
-        let (queries, at_once) = (chunk.rows.len() * group, tile_queries(prefill));
-        (0..queries).step_by(at_once).rev().map(move |first| Tile {
-            first_row: chunk.rows.start as i32,
-            first_position: chunk.position as i32,
-            tables: tables(chunk),
-            first_query: first as i32,
-            last_query: (queries.min(first + at_once) - 1) as i32,
-            padding: [0; 2],
+    /// Each row of a draft attends as a sequence of its own would, so that the graphs of decode steps serve it too.
+    fn is_decode(self, step: &Step, chunk: &Chunk) -> bool {
+        !self.is_encoder && chunk.rows.len() == 1 + step.draft(chunk).len()
+    }
+
+    /// Not yet split.
+    fn decodes(self, step: &Step) -> impl Iterator<Item = Decode> + Clone {
+        step.chunks.iter().filter(move |chunk| self.is_decode(step, chunk)).flat_map(|chunk| {
+            (0..chunk.rows.len()).map(|index| Decode {
+                row: (chunk.rows.start + index) as i32,
+                position: (chunk.position + index) as i32,
+                tables: tables(chunk),
+                fresh: index as i32 + 1,
+                ..Decode::default()
+            })
         })
-    })
+    }
+
+    /// A chunk's last tile has the most keys, so it starts first.
+    fn tiles(self, step: &Step, prefill: Variant) -> impl Iterator<Item = Tile> {
+        step.chunks.iter().filter(move |chunk| !self.is_decode(step, chunk)).flat_map(move |chunk| {
+            let (queries, at_once) = (chunk.rows.len() * self.group, tile_queries(prefill));
+            (0..queries).step_by(at_once).rev().map(move |first| Tile {
+                first_row: chunk.rows.start as i32,
+                first_position: chunk.position as i32,
+                tables: tables(chunk),
+                first_query: first as i32,
+                last_query: (queries.min(first + at_once) - 1) as i32,
+                rows: chunk.rows.len() as i32,
+                padding: 0,
+            })
+        })
+    }
 }
 
 fn recurrence(Chunk { rows, state, .. }: &Chunk) -> Recurrence {

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::iter::repeat;
+use std::ops::Range;
 
-use plimsoll_model::{Attend, GemmKind, Linear, Op, OutputLayer, Program, Rope, Value};
-use plimsoll_plan::BufferKind::{Frequencies, GemmWorkspace};
+use plimsoll_model::{Attend, Epilogue, GemmKind, Head, Linear, Op, OutputLayer, Program, Rope, Value};
+use plimsoll_plan::BufferKind::{Adapters, Frequencies, GemmWorkspace};
 use plimsoll_plan::Layout;
 
 use crate::driver::arena::Arena;
@@ -13,6 +14,7 @@ use crate::gemm::Blas;
 use crate::parallel::peers::Peers;
 use crate::step::batch::{Batcher, LaunchCounts};
 use crate::step::launch::{Kernels, Launcher};
+use crate::step::lora::Sampled;
 use crate::step::projection::{GemmBuffers, gemms_of};
 use crate::tuning::variants::{Choices, Operation, Variant};
 
@@ -34,7 +36,8 @@ impl Decoder {
         let workspace = (arena.address(GemmWorkspace), arena.buffer(GemmWorkspace).size());
         let blas = Blas::new(gpu.stream, formats.activation, workspace)?;
         let window = program.attends().map(|attend| attend.window).max().unwrap_or(Attend::NO_WINDOW);
-        let (batcher, gemms) = (Batcher::new(&program.cache, window, gpu.multiprocessors()), gemms_of(program));
+        let slots = if arena.has(Adapters) { arena.buffer(Adapters).rows } else { 0 };
+        let (batcher, gemms) = (Batcher::new(&program.cache, window, slots, gpu.multiprocessors()), gemms_of(program));
         Ok(Self { kernels, batcher, blas, arena, peers: None, gemms })
     }
 
@@ -51,7 +54,10 @@ impl Decoder {
     }
 
     pub(crate) fn write_frequencies(&self) -> Result {
-        self.kernels.gpu.stream.write(self.arena.address(Frequencies), &self.frequencies().concat())
+        match &self.frequencies().concat()[..] {
+            [] => Ok(()),
+            all => self.kernels.gpu.stream.write(self.arena.address(Frequencies), all),
+        }
     }
 
     /// For kernels that do not overlap.
@@ -65,18 +71,37 @@ impl Decoder {
         let (launch, program) = (self.kernels.on(&self.arena, counts, is_programmatic), self.program());
         let mut ops = program.embed.iter().chain(program.layers.iter().take(layers).flatten());
         ops.try_for_each(|op| self.run(&launch, choices, op))?;
-        let tile = self.arena.buffer(Value::Logits).rows;
-        for sample_requests in
-            (0..counts.sample_requests).step_by(tile).map(|first| first..counts.sample_requests.min(first + tile))
-        {
-            launch.gather_norm(&program.output_layer.normalize, &sample_requests)?;
-            let (OutputLayer { head, cap, .. }, rows) = (program.output_layer, sample_requests.len());
-            self.project(&launch, head.kind, choices.get(Operation::Gemm(head.kind), rows), head.weights.copy, rows)?;
-            self.gather_logits(rows)?;
-            cap.map(|cap| launch.cap_logits(cap, rows)).transpose()?;
+        match &program.head {
+            Head::Logits(layer) => self.sample(&launch, choices, layer),
+            Head::Pool(pool) => launch.pool(pool),
+        }
+    }
+
+    /// Passes the sample requests through the head and the sampler, a tile at a time.
+    fn sample(
+        &self,
+        launch: &Launcher,
+        choices: &Choices,
+        OutputLayer { normalize, head, cap }: &OutputLayer,
+    ) -> Result {
+        let (tile, count) = (self.arena.buffer(Value::Logits).rows, launch.counts.sample_requests);
+        for sample_requests in (0..count).step_by(tile).map(|first| first..count.min(first + tile)) {
+            launch.gather_norm(normalize, &sample_requests)?;
+            self.linear(launch, choices, head, Some(&sample_requests))?;
+            self.gather_logits(sample_requests.len())?;
+            cap.map(|cap| launch.cap_logits(cap, sample_requests.len())).transpose()?;
             launch.sample(&sample_requests)?;
         }
         Ok(())
+    }
+
+    fn linear(&self, launch: &Launcher, choices: &Choices, linear: &Linear, sampled: Sampled) -> Result {
+        let (&Linear { kind, weights, output, epilogue, .. }, rows) =
+            (linear, sampled.map_or(launch.counts.rows, Range::len));
+        self.project(launch, kind, choices.get(Operation::Gemm(kind), rows), weights.copy, rows)?;
+        let Some(lora) = &linear.lora else { return Ok(()) };
+        launch.lora(lora, self.gemm(kind, rows), self.operands(kind, weights.copy), sampled)?;
+        if epilogue == Epilogue::Gate { launch.swiglu(output, rows) } else { Ok(()) }
     }
 
     pub(crate) fn run(&self, launch: &Launcher, choices: &Choices, op: &Op) -> Result {
@@ -86,9 +111,12 @@ impl Decoder {
             Op::EmbedLayers { scale } => launch.embed_layers(*scale),
             Op::Normalize(normalize) => launch.norm(normalize),
             Op::GroupNorm(norm) => launch.group_norm(norm),
-            Op::Linear(Linear { kind, weights, .. }) => {
-                self.project(launch, *kind, chosen(Operation::Gemm(*kind)), weights.copy, rows)
-            }
+            Op::Linear(linear) => self.linear(launch, choices, linear, None),
+            Op::EmbedLora(lora) => launch.embed_lora(lora),
+            Op::EmbedInput { positions, types } => launch.embed_input(*positions, *types),
+            Op::LayerNorm(norm) => launch.layer_norm(norm),
+            Op::Bidirectional(attention) => launch.attend_both_ways(attention),
+            Op::Activate(activate) => launch.activate(activate),
             Op::ProjectHeads(project) => launch.project_heads(project),
             Op::Attend(attend) => {
                 launch.attend(attend, launch.counts.tiles == 0 && chosen(Operation::Decode) == Variant::FusedRope)

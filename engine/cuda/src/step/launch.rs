@@ -16,7 +16,10 @@ use crate::gemm::TiledKernels;
 use crate::parallel::exchange::Exchange;
 use crate::step::attention::AttentionKernels;
 use crate::step::batch::{LaunchCounts, Offsets, size};
+use crate::step::encoder::EncoderKernels;
 use crate::step::experts::ExpertKernels;
+use crate::step::lora::LoraKernels;
+use crate::step::pool::PoolKernels;
 use crate::step::records::SampleRequest;
 use crate::step::recur::RecurKernels;
 use crate::step::rows::RowKernels;
@@ -38,6 +41,9 @@ pub(crate) struct Kernels {
     pub experts: Option<ExpertKernels>,
     pub recur: Option<RecurKernels>,
     pub rows: Option<RowKernels>,
+    pub encoder: Option<EncoderKernels>,
+    pub pool: Option<PoolKernels>,
+    pub lora: Option<LoraKernels>,
     pub exchange: Exchange,
     pub gpu: Gpu,
     pub program: Program,
@@ -49,8 +55,8 @@ impl Kernels {
         let (load, capability) = (|unit| compile::load(gpu, &unit, cache), gpu.card().capability);
         let (activation, on) = (formats.activation, (formats, capability));
         let pointwise = load(Unit::pointwise(program, activation, capability))?;
-        let [experts, linear, rows] =
-            [Unit::experts, Unit::linear, Unit::rows].map(|unit| unit(program, activation, capability));
+        let [experts, linear, rows, pool, lora] = [Unit::experts, Unit::linear, Unit::rows, Unit::pool, Unit::lora]
+            .map(|unit| unit(program, activation, capability));
         let attention = program.cache.distinct_heads().map(|heads| AttentionKernels::load(program, heads, on, load));
         Ok(Self {
             embed: pointwise.function("embed")?,
@@ -63,6 +69,11 @@ impl Kernels {
             experts: experts.map(|unit| ExpertKernels::new(&load(unit)?)).transpose()?,
             recur: linear.map(|unit| RecurKernels::new(&load(unit)?)).transpose()?,
             rows: rows.map(|unit| RowKernels::new(&load(unit)?)).transpose()?,
+            encoder: Unit::encoder(program, activation, capability)
+                .map(|units| EncoderKernels::new(program, units.map(load)))
+                .transpose()?,
+            pool: pool.map(|unit| PoolKernels::new(&load(unit)?)).transpose()?,
+            lora: lora.map(|unit| LoraKernels::new(&load(unit)?)).transpose()?,
             gpu: gpu.clone(),
             program: program.clone(),
             formats,
@@ -171,7 +182,7 @@ impl Launcher<'_> {
         self.program.hidden.div_ceil(VECTOR).next_multiple_of(WARP).min(LARGEST_BLOCK)
     }
 
-    fn sample_request(&self, index: usize) -> Address {
+    pub(super) fn sample_request(&self, index: usize) -> Address {
         self.rows + self.offsets.sample_requests + size::<SampleRequest>(index)
     }
 

@@ -24,16 +24,19 @@ pub(crate) struct GemmBuffers {
 }
 
 pub(crate) fn gemms_of(program: &Program) -> BTreeMap<GemmKind, GemmBuffers> {
-    let plain = program.linears().map(|&Linear { kind: projection, weights, input, output, epilogue, .. }| {
-        let epilogue = match epilogue {
-            plimsoll_model::Epilogue::Store if output.value.is_f32() => Epilogue::StoreF32,
-            plimsoll_model::Epilogue::Store => Epilogue::Store,
-            plimsoll_model::Epilogue::Accumulate => Epilogue::Accumulate,
-            plimsoll_model::Epilogue::Gate => Epilogue::Swiglu,
-        };
-        let (input, output) = (input.into(), output.into());
-        (projection, GemmBuffers { weights: weights.kind, input, output, epilogue, experts: None })
-    });
+    let plain =
+        program.linears().map(|&Linear { kind: projection, weights, input, output, epilogue, lora, .. }| {
+            let epilogue = match epilogue {
+                plimsoll_model::Epilogue::Store if output.value.is_f32() => Epilogue::StoreF32,
+                plimsoll_model::Epilogue::Store => Epilogue::Store,
+                plimsoll_model::Epilogue::Accumulate => Epilogue::Accumulate,
+                // The gate must wait for what adapters add.
+                plimsoll_model::Epilogue::Gate if lora.is_some() => Epilogue::Store,
+                plimsoll_model::Epilogue::Gate => Epilogue::Swiglu,
+            };
+            let (input, output) = (input.into(), output.into());
+            (projection, GemmBuffers { weights: weights.kind, input, output, epilogue, experts: None })
+        });
     let grouped = program.experts().flat_map(|experts| {
         use BufferKind::{ExpertHidden, ExpertOutput};
         let of = |weights: Param, input, output, epilogue| GemmBuffers {

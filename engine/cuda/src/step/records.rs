@@ -33,7 +33,17 @@ pub(crate) struct Tile {
     pub tables: [i32; 2],
     pub first_query: i32,
     pub last_query: i32,
-    pub padding: [i32; 2],
+    pub rows: i32,
+    pub padding: i32,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct AdapterTile {
+    pub slots: u64,
+    pub count: i32,
+    pub padding: i32,
+    pub rows: [u32; plimsoll_plan::LORA_TILE],
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

@@ -44,7 +44,13 @@ impl Launcher<'_> {
     }
 
     /// A thread takes a vector of one of `rows` of `operand`, whose width comes before the `arguments`.
-    fn on_vectors(&self, kernel: &Function, operand: Operand, rows: usize, arguments: &[&dyn Argument]) -> Result {
+    pub(super) fn on_vectors(
+        &self,
+        kernel: &Function,
+        operand: Operand,
+        rows: usize,
+        arguments: &[&dyn Argument],
+    ) -> Result {
         let width = self.arena.buffer(operand).width;
         let grid = [rows, (width / VECTOR).div_ceil(SMALL_BLOCK), 1];
         kernel.launch(self.queue, grid, SMALL_BLOCK, &[&[&width as &dyn Argument], arguments].concat())

@@ -86,7 +86,7 @@ impl Checkpoint {
             (name, TensorView::new(safetensors::Dtype::BF16, dimensions.clone(), bytemuck::cast_slice(stored)).unwrap())
         });
         fs::write(folder.path().join("model.safetensors"), safetensors::serialize(views, None).unwrap()).unwrap();
-        let (model, weights) = plimsoll_checkpoint::open(folder.path()).unwrap();
+        let (model, weights) = plimsoll_checkpoint::open(folder.path(), &Sizing::default()).unwrap();
         Self { model, weights, quantize: None, tensors }
     }
 

@@ -110,6 +110,15 @@ fn nemotron() -> Model {
     family("nemotron_h", experts)
 }
 
+/// An encoder with heads of `head_dim`, every kind of pooling, and a dense layer. No other size is whole vectors.
+fn bert(head_dim: usize) -> Model {
+    let pooling = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"];
+    let dense = json!([{"outputs": 21, "has_bias": true, "activation": "tanh"}]);
+    let modules = json!({"task": "embed", "pooling": pooling, "dense": dense});
+    let sizes = json!({"hidden_size": 3 * head_dim, "num_attention_heads": 3, "intermediate_size": 45, "sentence_transformers": modules});
+    family("bert", sizes).for_task(None).unwrap()
+}
+
 /// Llama with every matrix in `float`. A row has more blocks than one copy of their scales, and ends within one.
 fn in_floats(float: Float) -> Model {
     let weights = match float {

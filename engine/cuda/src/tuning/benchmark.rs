@@ -135,6 +135,14 @@ fn least_work(decoder: &Decoder, case: &Case) -> (usize, usize) {
             (of(Operation::Rope).0 + case.contexts().sum::<usize>() * key_and_value, 4 * pairs * shape.query_width())
         }
         Operation::CapLogits => (rows * 2 * vocab * word, 0),
+        Operation::EmbedInput
+        | Operation::LayerNorm
+        | Operation::Bidirectional
+        | Operation::Activate
+        | Operation::Pool
+        | Operation::Lora => {
+            unreachable!("only a plain decoder's kernels are measured one by one")
+        }
         Operation::Gate | Operation::GroupNorm | Operation::EmbedLayers | Operation::ProjectHeads => {
             let size = |operand: Operand| decoder.arena.buffer(operand).value_size.as_usize();
             match program.ops().find(|op| Operation::of(op) == Some(case.operation)) {

@@ -31,18 +31,26 @@ pub(crate) fn step_within(limits: &Limits, spans: &[Span]) -> Step {
     let mut step = Step::default();
     for &(position, length) in spans.iter().take(limits.max_sequences) {
         let (row, block) = (step.tokens.len(), step.blocks.len());
-        let context = limits.max_context.0.min(limits.kv_tokens.0.saturating_sub(Blocks(block).tokens().0));
+        let room =
+            if limits.has_cache() { limits.kv_tokens.0.saturating_sub(Blocks(block).tokens().0) } else { length };
+        let context = limits.max_context.0.min(room);
         let length = length.min(limits.max_step_tokens.0 - row).min(context);
         if length == 0 {
             break;
         }
-        let position = position.min(context - length);
-        let blocks = block..block + Tokens(position + length).blocks().0;
+        let position = if limits.has_cache() { position.min(context - length) } else { 0 };
+        let blocks = block..block + Tokens(position + length).blocks().0.min(limits.table_blocks());
         step.tokens.resize(row + length, 0);
         step.blocks.extend(blocks.clone().map(|block| block as u32));
         let slot = (step.chunks.len() % limits.state_slots.max(1)) as u32;
         let state = StateSlots { from: (position > 0).then_some(slot), to: slot, copies: [None; 2] };
-        step.chunks.push(Chunk { rows: row..row + length, position, tables: [blocks.clone(), blocks], state });
+        step.chunks.push(Chunk {
+            rows: row..row + length,
+            position,
+            tables: [blocks.clone(), blocks],
+            state,
+            ..Chunk::default()
+        });
     }
     fastrand::Rng::with_seed(1).shuffle(&mut step.blocks);
     // Where the records have room, a window has tables of its own, so that a kernel that takes the wrong ones shows.
@@ -132,7 +140,8 @@ impl<'a> Rig<'a> {
         spans: &[Span],
     ) -> Result<Staged<'_>> {
         let rows = spans.iter().map(|(_, length)| length).sum();
-        let mut step = step_within(&Limits { kv_tokens: Tokens(usize::MAX), ..self.limits }, spans);
+        let kv_tokens = Tokens(if self.limits.has_cache() { usize::MAX } else { 0 });
+        let mut step = step_within(&Limits { kv_tokens, ..self.limits }, spans);
         step.blocks.iter_mut().for_each(|block| *block %= self.limits.kv_tokens.blocks().0 as u32);
         let mut choices = choices.clone();
         choices.0.insert((operation, rows), variant);
@@ -179,7 +188,7 @@ impl Staged<'_> {
             (_, Some(op)) => decoder.run(&launch, &self.choices, op),
             (Operation::Swiglu, _) => launch.swiglu(GateUp.into(), counts.rows),
             (Operation::Sample, _) => launch.sample(&(0..counts.sample_requests)),
-            (Operation::CapLogits, _) => launch.cap_logits(program.output_layer.cap.unwrap_or(1.0), counts.rows),
+            (Operation::CapLogits, _) => launch.cap_logits(program.logit_cap().unwrap_or(1.0), counts.rows),
             (Operation::Gemm(projection), _) => decoder.project(&launch, projection, variant, layer, counts.rows),
             (Operation::Launch, _) => decoder.enqueue(&self.choices, counts, LAYERS_OF_A_STEP),
             (_, None) => unreachable!("the program has no {operation}"),

@@ -49,6 +49,18 @@ pub enum Operation {
     RecurStep,
     /// Linear attention, for prompts.
     RecurChunked,
+    /// An encoder's embeddings.
+    EmbedInput,
+    /// Its LayerNorm.
+    LayerNorm,
+    /// Its attention.
+    Bidirectional,
+    /// The activation in its MLP.
+    Activate,
+    /// Pooling, and the dense layers on it.
+    Pool,
+    /// What LoRA adapters add.
+    Lora,
     /// A GEMM, with its epilogue.
     Gemm(GemmKind),
     /// A variant of a mixture of experts, from the routing to the weighted sum.
@@ -65,7 +77,11 @@ impl Operation {
             Op::GroupNorm(_) => Some(Self::GroupNorm),
             Op::EmbedLayers { .. } => Some(Self::EmbedLayers),
             Op::ProjectHeads(_) => Some(Self::ProjectHeads),
-            Op::Embed { .. } | Op::Normalize(_) | Op::Linear(_) | Op::Attend(_) => None,
+            Op::EmbedInput { .. } => Some(Self::EmbedInput),
+            Op::LayerNorm(_) => Some(Self::LayerNorm),
+            Op::Bidirectional(_) => Some(Self::Bidirectional),
+            Op::Activate(_) => Some(Self::Activate),
+            Op::Embed { .. } | Op::EmbedLora(_) | Op::Normalize(_) | Op::Linear(_) | Op::Attend(_) => None,
             Op::Recur(_) | Op::Experts(_) | Op::AllReduce(_) => None,
         }
     }
@@ -88,6 +104,12 @@ impl fmt::Display for Operation {
             Self::CapLogits => "cap_logits",
             Self::RecurStep => "recur_step",
             Self::RecurChunked => "recur_chunked",
+            Self::EmbedInput => "embed_input",
+            Self::LayerNorm => "layer_norm",
+            Self::Bidirectional => "attend_bidirectional",
+            Self::Activate => "activate",
+            Self::Pool => "pool",
+            Self::Lora => "lora",
             Self::Gemm(projection) => return projection.fmt(f),
             Self::Experts(0) => "experts",
             Self::Experts(later) => return f.pad(&format!("experts_{}", later + 1)),
@@ -131,11 +153,12 @@ impl Decoder {
             Operation::of(op).or(if let Op::Experts(it) = op { Some(Experts(it.variant)) } else { None })
         });
         let recur = program.cache.state.iter().flat_map(|_| [RecurStep, RecurChunked]);
-        let always =
-            [Embed, Norm, Rope, Sample, Decode, Prefill, Launch].into_iter().chain(self.projections().map(Gemm));
-        let all: BTreeSet<_> =
-            always.chain(gate).chain(own).chain(recur).chain(program.output_layer.cap.map(|_| CapLogits)).collect();
-        all.into_iter().collect()
+        let decoder = [Embed, Norm, Rope, Decode, Prefill].into_iter().filter(|_| !program.is_encoder());
+        // A model that pools has only large steps, whose launches do not matter.
+        let head = if program.pool().is_some() { &[Pool][..] } else { &[Sample, Launch] };
+        let optional = [gate, program.logit_cap().map(|_| CapLogits), self.kernels.lora.as_ref().map(|_| Lora)];
+        let all = decoder.chain(head.iter().copied()).chain(self.projections().map(Gemm)).chain(own).chain(recur);
+        BTreeSet::from_iter(all.chain(optional.into_iter().flatten())).into_iter().collect()
     }
 
     /// The numbers of rows for which `operation` has a choice of its own. It serves fewer rows too.
@@ -156,23 +179,23 @@ impl Decoder {
     /// The variants that may serve `rows`. The first is likely to be fastest, and serves unless it has been timed.
     pub(crate) fn candidates(&self, operation: Operation, rows: usize) -> Vec<Variant> {
         let (gpu, heads) = (&self.kernels.gpu, tile_heads(&self.program().cache));
-        let attention = AttentionKernels::of(&self.kernels.attention, heads);
+        let attention = || AttentionKernels::of(&self.kernels.attention, heads);
         match operation {
             Operation::Gemm(projection) => self.gemm_candidates(projection, rows),
             Operation::Prefill => {
                 let fills_card = rows * heads.heads >= gpu.multiprocessors() * tile_queries(Variant::LargePrefill);
-                let large = attention.large_prefill.as_ref().map(|_| Variant::LargePrefill);
+                let large = attention().large_prefill.as_ref().map(|_| Variant::LargePrefill);
                 let mma = match fills_card && gpu.card().capability.shared_memory() >= SHARED_FOR_LARGE_PREFILL {
                     true => [large, Some(Variant::Plain)],
                     false => [Some(Variant::Plain), large],
                 };
                 mma.into_iter()
-                    .chain([attention.wgmma_prefill.as_ref().map(|_| Variant::WgmmaPrefill)])
+                    .chain([attention().wgmma_prefill.as_ref().map(|_| Variant::WgmmaPrefill)])
                     .flatten()
                     .collect()
             }
             Operation::Experts(variant) => self.expert_candidates(self.experts_of(variant), rows),
-            Operation::Decode if attention.fused_decode.is_some() => vec![Variant::FusedRope, Variant::Plain],
+            Operation::Decode if attention().fused_decode.is_some() => vec![Variant::FusedRope, Variant::Plain],
             // NCCL's kernels and the copies between them would break the chain.
             Operation::Launch if gpu.has_programmatic_launch() && self.peers.is_none() => {
                 vec![Variant::Programmatic, Variant::Plain]
@@ -256,11 +279,6 @@ impl Decoder {
                 format!("{unpack}cublaslt_{}", variant.algorithm() + 1)
             }
             (_, Operation::Experts(own)) => self.expert_tiling(self.experts_of(own), variant).to_string(),
-            (_, Operation::Embed | Operation::Swiglu | Operation::Sample) => operation.to_string(),
-            (_, Operation::Gate | Operation::GroupNorm | Operation::EmbedLayers | Operation::CapLogits) => {
-                operation.to_string()
-            }
-            (_, Operation::ProjectHeads | Operation::RecurStep | Operation::RecurChunked) => operation.to_string(),
             (_, Operation::Norm) => "rms_norm".into(),
             (_, Operation::Rope) => "rotate_and_cache".into(),
             (Variant::Plain, Operation::Prefill) => "attend_prefill".into(),
@@ -270,6 +288,7 @@ impl Decoder {
             (_, Operation::Decode) => "attend_decode_rope".into(),
             (Variant::Plain, Operation::Launch) => "serial".into(),
             (_, Operation::Launch) => "programmatic".into(),
+            _ => operation.to_string(),
         }
     }
 }

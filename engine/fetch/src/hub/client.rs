@@ -20,7 +20,6 @@ use super::cache::{RepoCache, setting};
 use super::checksum::Checksum;
 use super::retry::{Backoff, FEW_RETRIES, Failed, Retry};
 use super::unavailable;
-use plimsoll_checkpoint::files::CONFIG;
 
 /// How long the hub may stay silent, before its answer or in the middle of it.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -92,12 +91,12 @@ impl Client {
         })
     }
 
-    /// The commit that the model's revision names now.
-    pub(super) fn commit(&self) -> Result<String, Failure> {
+    /// The commit that the model's revision names now, where it has the file `name`.
+    pub(super) fn commit(&self, name: &str) -> Result<String, Failure> {
         let commit = self.backoff.run(|| {
-            let answers = self.send(Method::HEAD, self.model.revision(), CONFIG, |request| request)?;
+            let answers = self.send(Method::HEAD, self.model.revision(), name, |request| request)?;
             let last = &answers[answers.len() - 1];
-            header(&answers, "x-repo-commit").filter(|_| !is_refusal(last)).ok_or_else(|| self.refusal(last, CONFIG))
+            header(&answers, "x-repo-commit").filter(|_| !is_refusal(last)).ok_or_else(|| self.refusal(last, name))
         })?;
         let commit = self.model.at(&commit).ok().as_ref().and_then(HubModel::commit).map(str::to_owned);
         commit.ok_or_else(|| unavailable("the hub's X-Repo-Commit is not a commit hash"))

@@ -10,6 +10,7 @@ mod download;
 mod retry;
 
 use std::fmt::Display;
+use std::path::Path;
 
 use plimsoll_plan::Bytes;
 use plimsoll_protocol::{Failure, HubModel, Reason};
@@ -18,10 +19,21 @@ use self::cache::RepoCache;
 use self::client::{Client, Lookup, RemoteFile};
 use crate::{Download, Snapshot, Wanted};
 use plimsoll_checkpoint::files::*;
-use plimsoll_checkpoint::{other_format_among, shard_names};
+use plimsoll_checkpoint::{dense_weights, module_configs, other_format_among, shard_names};
 
 fn unavailable(problem: impl Display) -> Failure {
     Failure::new(Reason::HubUnavailable, problem)
+}
+
+impl Wanted {
+    /// The one that every such repository has.
+    fn first_file(self) -> &'static str {
+        if matches!(self, Self::Adapter | Self::AdapterConfig) { ADAPTER_CONFIG } else { CONFIG }
+    }
+
+    fn has_weights(self) -> bool {
+        matches!(self, Self::Everything | Self::Adapter)
+    }
 }
 
 pub(crate) fn fetch(
@@ -31,7 +43,7 @@ pub(crate) fn fetch(
 ) -> Result<Snapshot, Failure> {
     let cache = RepoCache::from_env(model)?;
     let cached = Repository { model, cache: &cache, client: None }.at(cache.commit(), wanted, on_progress);
-    if is_offline() || (cached.is_ok() && wanted == Wanted::Config) {
+    if is_offline() || (cached.is_ok() && matches!(wanted, Wanted::Config | Wanted::AdapterConfig)) {
         return cached;
     }
     match (refresh(model, &cache, cached.is_ok(), wanted, on_progress), cached) {
@@ -61,11 +73,11 @@ fn refresh(
     };
     let commit = match model.commit() {
         Some(pinned) if is_cached => pinned.into(),
-        _ => client.commit().map_err(explain)?,
+        _ => client.commit(wanted.first_file()).map_err(explain)?,
     };
     let snapshot = Repository { model, cache, client: Some(&client) }.at(Some(commit.clone()), wanted, on_progress);
     // Moving the name to a commit whose weights are not here would spoil a cache that works offline.
-    if (snapshot.is_ok() && wanted == Wanted::Everything) || cache.commit().is_none() {
+    if (snapshot.is_ok() && wanted.has_weights()) || cache.commit().is_none() {
         cache.remember(&commit);
     }
     snapshot.map_err(explain)
@@ -90,6 +102,8 @@ struct Listing<'a> {
     commit: String,
     size: Bytes,
     to_download: Vec<RemoteFile>,
+    /// The files that have been found so far.
+    seen: Vec<String>,
 }
 
 impl Repository<'_> {
@@ -99,31 +113,18 @@ impl Repository<'_> {
         wanted: Wanted,
         on_progress: &mut dyn FnMut(Download),
     ) -> Result<Snapshot, Failure> {
-        let commit = commit.ok_or_else(|| self.lacks(CONFIG))?;
+        let commit = commit.ok_or_else(|| self.lacks(wanted.first_file()))?;
         let folder = self.cache.snapshot(&commit);
-        let mut listing = Listing { repository: self, commit, size: Bytes(0), to_download: Vec::new() };
-        listing.require(CONFIG)?;
-        listing.find(QUANT_CONFIG)?;
-        // As with the weights below: a cache that has the config has all that a plan is made from.
-        listing.to_download.reverse();
-        listing.download(&mut |_| {})?;
-
-        if wanted != Wanted::Config {
-            if folder.join(WEIGHTS_INDEX).exists() || !listing.find(WEIGHTS)? {
-                if !listing.find(WEIGHTS_INDEX)? {
-                    return Err(self.lacks("safetensors weights"));
-                }
-                listing.download(&mut |_| {})?;
-                shard_names(&folder)?.iter().flatten().try_for_each(|shard| listing.require(shard))?;
-            }
-            listing.require(TOKENIZER)?;
-            for optional in [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOOL_TEMPLATE] {
-                listing.find(optional)?;
-            }
-            // The weights come last, so that a cache that has them is whole when it is used offline.
-            listing.to_download.reverse();
+        let mut listing =
+            Listing { repository: self, commit, size: Bytes(0), to_download: Vec::new(), seen: Vec::new() };
+        listing.require(wanted.first_file())?;
+        match wanted {
+            Wanted::AdapterConfig => listing.download(&mut |_| {})?,
+            Wanted::Adapter => listing.require(ADAPTER_WEIGHTS)?,
+            Wanted::Config => listing.configs(&folder)?,
+            Wanted::Listing | Wanted::Everything => listing.configs(&folder).and_then(|()| listing.rest(&folder))?,
         }
-        if wanted == Wanted::Everything {
+        if wanted.has_weights() {
             listing.download(on_progress)?;
         }
         Ok(Snapshot { folder, commit: Some(listing.commit), hub_bytes: listing.size })
@@ -142,8 +143,47 @@ impl Repository<'_> {
 }
 
 impl Listing<'_> {
+    /// Downloads all that a plan is made from. The config comes last, so that a cache that has it has the rest.
+    fn configs(&mut self, folder: &Path) -> Result<(), Failure> {
+        let config = std::mem::take(&mut self.to_download);
+        self.find(QUANT_CONFIG)?;
+        self.find(MODULES)?;
+        self.download(&mut |_| {})?;
+        module_configs(folder)?.iter().try_for_each(|name| self.find(name).map(drop))?;
+        self.to_download.extend(config);
+        self.download(&mut |_| {})
+    }
+
+    /// Lists the other files that serving reads.
+    fn rest(&mut self, folder: &Path) -> Result<(), Failure> {
+        if folder.join(WEIGHTS_INDEX).exists() || !self.find(WEIGHTS)? {
+            if !self.find(WEIGHTS_INDEX)? {
+                return Err(self.repository.lacks("safetensors weights"));
+            }
+            self.download(&mut |_| {})?;
+            shard_names(folder)?.iter().flatten().try_for_each(|shard| self.require(shard))?;
+        }
+        dense_weights(folder)?.iter().try_for_each(|name| self.require(name))?;
+        self.require(TOKENIZER)?;
+        for optional in [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOOL_TEMPLATE] {
+            self.find(optional)?;
+        }
+        // The weights come last, so that a cache that has them is whole when it is used offline.
+        self.to_download.reverse();
+        Ok(())
+    }
+
     /// Whether the commit has the file.
     fn find(&mut self, name: &str) -> Result<bool, Failure> {
+        if self.seen.iter().any(|seen| seen == name) {
+            return Ok(true);
+        }
+        let is_there = self.look_up(name)?;
+        self.seen.extend(is_there.then(|| name.into()));
+        Ok(is_there)
+    }
+
+    fn look_up(&mut self, name: &str) -> Result<bool, Failure> {
         let Repository { cache, client, .. } = self.repository;
         if let Ok(cached) = cache.snapshot(&self.commit).join(name).metadata() {
             self.size = self.size + Bytes(cached.len());

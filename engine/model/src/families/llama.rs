@@ -25,6 +25,27 @@ pub(super) fn decoder(config: &mut Config) -> Result<Model, ConfigError> {
 /// Where a family has no default of its own, it is that of transformers' `LlamaConfig`.
 pub(super) fn without_rope(config: &mut Config, activation_key: &str) -> Result<Model, ConfigError> {
     config.refuse(&["rope_interleaved"])?;
+    let shape = shape(config)?;
+    let gate = match config.peek::<String>(activation_key)?.as_deref() {
+        None | Some("silu" | "swish") => Gate::Silu,
+        Some("gelu_pytorch_tanh") => Gate::GeluTanh,
+        Some("relu2") if activation_key == "mlp_hidden_act" => Gate::Relu2,
+        Some(other) => {
+            let known = r#"only "silu" and "gelu_pytorch_tanh" are"#;
+            return Err(ConfigError::Unsupported(format!("{activation_key} {other:?} is not supported: {known}")));
+        }
+    };
+    Ok(Model { gate, norm_epsilon: epsilon(config, "rms_norm_eps", 1e-6)?, ..shape.model() })
+}
+
+pub(super) fn epsilon(config: &Config, key: &str, default: f32) -> Result<f32, ConfigError> {
+    match config.peek(key)?.unwrap_or(default) {
+        epsilon @ 0.0..=1.0 => Ok(epsilon),
+        other => Err(ConfigError::Invalid(format!("{key} is {other}, but must be from 0 to 1"))),
+    }
+}
+
+pub(super) fn shape(config: &mut Config) -> Result<ModelShape, ConfigError> {
     let (hidden, heads): (usize, usize) = (config.require("hidden_size")?, config.require("num_attention_heads")?);
     let dtype: Option<String> = config.get("dtype")?.map_or_else(|| config.get("torch_dtype"), |it| Ok(Some(it)))?;
     let shape = ModelShape {
@@ -46,20 +67,5 @@ pub(super) fn without_rope(config: &mut Config, activation_key: &str) -> Result<
         qk_norm: false,
         quantization_group: None,
     };
-    shape.check()?;
-
-    let gate = match config.peek::<String>(activation_key)?.as_deref() {
-        None | Some("silu" | "swish") => Gate::Silu,
-        Some("gelu_pytorch_tanh") => Gate::GeluTanh,
-        Some("relu2") if activation_key == "mlp_hidden_act" => Gate::Relu2,
-        Some(other) => {
-            let known = r#"only "silu" and "gelu_pytorch_tanh" are"#;
-            return Err(ConfigError::Unsupported(format!("{activation_key} {other:?} is not supported: {known}")));
-        }
-    };
-    let norm_epsilon = config.peek("rms_norm_eps")?.unwrap_or(1e-6);
-    if !(0.0..=1.0).contains(&norm_epsilon) {
-        return Err(ConfigError::Invalid(format!("rms_norm_eps is {norm_epsilon}, but must be from 0 to 1")));
-    }
-    Ok(Model { gate, norm_epsilon, ..shape.model() })
+    shape.check().map(|()| shape)
 }

@@ -1,5 +1,6 @@
 //! The families that are served, a file for each, and the parts of a config that several of them share.
 
+mod bert;
 mod deepseek;
 mod gemma3;
 mod gemma4;
@@ -16,7 +17,9 @@ mod qwen3_5;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, ConfigError, within};
-use crate::{Ffn, LinearHeads, LinearRule, MAX_HEAD_DIM, MAX_POSITIONS, Mlp, Model, Moe, Routing, Tokens};
+use crate::{
+    Activation, DenseLayer, Ffn, LinearHeads, LinearRule, MAX_HEAD_DIM, MAX_POSITIONS, Mlp, Model, Moe, Routing, Tokens,
+};
 
 /// A thread block counts each expert's tokens, with a thread for each, and one for a shared expert.
 const MAX_EXPERTS: usize = 1023;
@@ -32,7 +35,7 @@ pub(crate) struct Family {
     pub describe: fn(&mut Config) -> Result<Model, ConfigError>,
 }
 
-const FAMILIES: [Family; 25] = [
+const FAMILIES: [Family; 28] = [
     llama::LLAMA,
     mistral::MISTRAL,
     mistral::MIXTRAL,
@@ -58,19 +61,56 @@ const FAMILIES: [Family; 25] = [
     granite::GRANITE,
     granite::GRANITE_MOE,
     phi3::PHI3,
+    bert::BERT,
+    bert::ROBERTA,
+    bert::XLM_ROBERTA,
 ];
+
+const CLASSIFIER: &str = "ForSequenceClassification";
+
+impl Family {
+    /// Embedders and rerankers come with other heads, or with none.
+    fn has_architecture(&self, name: &str) -> bool {
+        let (stem, heads): (_, &[_]) = match self.architecture.strip_suffix("Model") {
+            Some(stem) => (stem, &["ForMaskedLM", "ForPreTraining", CLASSIFIER]),
+            None if self.model_type == qwen::QWEN3.model_type => ("Qwen3", &["Model", CLASSIFIER]),
+            None => ("", &[]),
+        };
+        name == self.architecture || name.strip_prefix(stem).is_some_and(|head| heads.contains(&head))
+    }
+}
+
+/// The layers of a classifier with these `modules`, if the checkpoint has one. All but the last end in tanh.
+fn classifier(
+    config: &mut Config,
+    hidden: usize,
+    modules: &[&'static str],
+    has_bias: bool,
+) -> Result<Vec<(&'static str, DenseLayer)>, ConfigError> {
+    const KEPT: &str = "classifier_labels";
+    if config.architecture()?.is_some_and(|name| name.ends_with(CLASSIFIER)) {
+        let listed = config.peek::<serde_json::Map<_, _>>("id2label")?.map(|labels| labels.len());
+        config.set(KEPT, listed.or(config.peek("num_labels")?).unwrap_or(2).into());
+    }
+    let Some(labels) = config.get(KEPT)? else { return Ok(Vec::new()) };
+    let layer = |(index, &module)| match index + 1 == modules.len() {
+        true => (module, DenseLayer { outputs: labels, has_bias, activation: Activation::Identity }),
+        false => (module, DenseLayer { outputs: hidden, has_bias, activation: Activation::Tanh }),
+    };
+    Ok(modules.iter().enumerate().map(layer).collect())
+}
 
 /// Read first, since another architecture names its sizes differently.
 pub(crate) fn find(config: &Config) -> Result<Family, ConfigError> {
     let model_type: Option<String> = config.peek("model_type")?;
-    let architecture = config.peek::<Vec<String>>("architectures")?.and_then(|all| all.into_iter().next());
+    let architecture = config.architecture()?;
     let given: Vec<&str> = [&architecture, &model_type].into_iter().filter_map(Option::as_deref).collect();
     if given.is_empty() {
         return Err(ConfigError::Unsupported("it has neither model_type nor architectures".into()));
     }
     let is_it = |family: &Family| {
         model_type.as_ref().is_none_or(|name| name == family.model_type)
-            && architecture.as_ref().is_none_or(|name| name == family.architecture)
+            && architecture.as_ref().is_none_or(|name| family.has_architecture(name))
     };
     FAMILIES.into_iter().find(is_it).ok_or_else(|| {
         let (given, known) = (given.join(", "), FAMILIES.map(|family| family.architecture).join(", "));

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Family, experts, llama, set_windows, sliding_layers};
+use super::{Family, classifier, experts, llama, set_windows, sliding_layers};
 use crate::config::{Config, ConfigError, within};
 use crate::shape::{MAX_WIDTH, QK_NORM};
 use crate::{Ffn, Mlp, Model, Moe, Names, Routing, Shared};
@@ -39,7 +39,7 @@ fn qwen3(config: &mut Config) -> Result<Model, ConfigError> {
     config.refuse(&["attention_bias"])?;
     let mut model = decoder(config)?;
     model.attentions_mut().for_each(|attention| attention.qk_norm = Some(QK_NORM));
-    Ok(model)
+    Ok(Model { classifier: classifier(config, model.hidden, &["score"], false)?, ..model })
 }
 
 /// For text, all three axes of its rotary embedding have one position, which makes it the ordinary one.

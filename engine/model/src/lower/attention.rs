@@ -70,11 +70,7 @@ impl Lowering<'_> {
         }
 
         let out = self.output(Projection::Out, attention.out, attend.attended, own.query_width(), whole.query_width());
-        let all = [Section::of(hidden, 0..hidden)];
-        (
-            out,
-            attention.has_out_bias.then(|| self.column(Role::Bias, padded(hidden), Names::Fused(attention.out), &all)),
-        )
+        (out, attention.has_out_bias.then(|| self.bias(attention.out, hidden)))
     }
 
     /// One norm of all the queries, and one of all the keys.

@@ -9,6 +9,9 @@ use crate::program::*;
 use crate::tensors::{Part, Place};
 use crate::{Names, padded};
 
+/// A part of weights that stay in `f32` is read at once, so it has no more values than this.
+const VECTOR_PART: usize = 1 << 18;
+
 /// One of several matrices that are multiplied as one: its outputs in all, and the runs of them that the shard takes.
 #[derive(Clone)]
 pub(super) struct Section {
@@ -85,6 +88,23 @@ impl Lowering<'_> {
         param
     }
 
+    /// The same for a small matrix, filled with some `rows` of a tensor.
+    pub(super) fn table(&mut self, module: &'static str, whole: [usize; 2], rows: &[Range<usize>]) -> Param {
+        let (width, mut first_row) = (whole[1], 0);
+        let param = self.vector(Role::Table, rows.iter().map(Range::len).sum(), width);
+        let at_once = VECTOR_PART.div_ceil(width);
+        for run in rows.iter().flat_map(|run| run.clone().step_by(at_once).map(|at| at..run.end.min(at + at_once))) {
+            self.read(module, whole, [run.clone(), 0..width], Place { param, first_row });
+            first_row += run.len();
+        }
+        param
+    }
+
+    /// The same for a module's bias, which goes on to whole vectors.
+    pub(super) fn bias(&mut self, module: &'static str, outputs: usize) -> Param {
+        self.column(Role::Bias, padded(outputs), Names::Fused(module), &[Section::of(outputs, 0..outputs)])
+    }
+
     fn param(&mut self, role: Role, rows: usize, width: usize, format: WeightFormat) -> Param {
         let is_it =
             |spec: &ParamSpec| (spec.kind.role, spec.rows, spec.width, spec.format) == (role, rows, width, format);
@@ -140,6 +160,7 @@ impl Lowering<'_> {
         let ([rows, columns], layer) = (window, self.layer);
         self.parts.push_mut(Part {
             module,
+            stack: self.model.stack,
             layer,
             whole,
             rows,
@@ -173,7 +194,7 @@ impl Lowering<'_> {
         output: Operand,
         epilogue: Epilogue,
     ) {
-        self.push(Linear { kind: projection.into(), weights, input, inputs, output, epilogue });
+        self.push(Linear { kind: projection.into(), weights, input, inputs, output, epilogue, lora: None });
     }
 
     /// Adds a GEMM to the layer, with the variant of those that are like it.
@@ -184,7 +205,8 @@ impl Lowering<'_> {
         if self.gemms.iter().all(|it| it.kind != linear.kind) {
             self.gemms.push(in_first_layer(&linear, linear.kind));
         }
-        self.ops.push(Op::Linear(linear));
+        let lora = self.lora_of(&linear);
+        self.ops.push(Op::Linear(Linear { lora, ..linear }));
     }
 
     /// A GEMM that adds to the residual stream. It is not yet part of the layer.
@@ -196,6 +218,7 @@ impl Lowering<'_> {
             inputs,
             output: Value::Residual.into(),
             epilogue: Epilogue::Accumulate,
+            lora: None,
         }
     }
 

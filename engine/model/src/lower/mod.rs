@@ -2,8 +2,13 @@
 
 mod attention;
 mod declare;
+mod encoder;
 mod ffn;
+mod head;
 mod linear;
+mod lora;
+
+use std::ops::Range;
 
 use self::declare::Section;
 use crate::program::*;
@@ -32,6 +37,7 @@ impl Model {
             cached: Vec::new(),
             latent: None,
             state: None,
+            adapted: Adapted::default(),
         }
         .program()
     }
@@ -61,49 +67,43 @@ struct Lowering<'a> {
     cached: Vec<(CacheGroup, Heads)>,
     latent: Option<usize>,
     state: Option<StateSpec>,
+    adapted: Adapted,
 }
 
 const PLAIN_UPDATE: Update = Update { norm: None, scale: 1.0, bias: None, stream_scale: None };
 
 impl Lowering<'_> {
     fn program(mut self) -> Program {
-        let (model, shard) = (self.model, self.shard);
-        let (hidden, own_vocab) = (model.hidden, padded(model.vocab.div_ceil(shard.gpus)));
-        let tokens = shard.range(own_vocab, model.vocab);
-        let table = |lowering: &mut Self, module, param| {
-            lowering.read(module, [model.vocab, hidden], [tokens.clone(), 0..hidden], Place { param, first_row: 0 });
-            param
+        let (model, shard, hidden) = (self.model, self.shard, self.model.hidden);
+        self.value(Value::Residual, hidden);
+        self.value(Value::Normed, hidden);
+        let embedding = self.vector(Role::Embedding, self.own_vocab(), hidden);
+        self.read_vocabulary(model.embedding, embedding);
+        match &model.encoder {
+            Some(encoder) => self.embed_input(encoder),
+            None => self.embed(embedding),
+        }
+        let embed = std::mem::take(&mut self.ops);
+        let mut lower = |(index, layer)| {
+            self.layer = Some(index);
+            match &model.encoder {
+                Some(encoder) => self.encoder_layer(encoder, layer),
+                None => self.layer(index, layer),
+            }
+            std::mem::take(&mut self.ops)
         };
-        let residual = self.value(Value::Residual, hidden);
-        let normed = self.value(Value::Normed, hidden);
-        let embedding = self.vector(Role::Embedding, own_vocab, hidden);
-        table(&mut self, model.embedding, embedding);
-
-        self.layer = Some(0);
-        let norm = self.norm(model.layers[0].norms.before[0], 1.0);
-        self.ops.push(Op::Embed { scale: model.embedding_scale, norm });
-        // Only one shard has a token's row, so the norm is taken again, of the sum.
-        self.all_reduce(residual);
-        model.layer_inputs.inspect(|inputs| self.layer_inputs(inputs));
-        let again = (self.ops.len() > 1).then_some(Op::Normalize(Normalize { update: None, norm: Some(norm) }));
-        let embed = self.ops.drain(..).chain(again).collect();
-        let layers = model.layers.iter().enumerate().map(|(index, layer)| self.layer(index, layer)).collect();
+        let layers = model.layers.iter().enumerate().map(&mut lower).collect();
 
         self.layer = None;
-        // The head is linear, so its norm's scales can carry the logits' too.
-        let normalize = Normalize { update: self.update.take(), norm: Some(self.norm(model.norm, model.logit_scale)) };
-        let own_head = (!model.tied_embeddings).then(|| self.matrix(Projection::Head, own_vocab, hidden));
-        let weights = own_head.map_or(embedding, |head| table(&mut self, "lm_head", head));
-        let output = self.value(Value::Logits, own_vocab * shard.gpus);
-        let head = Linear {
-            kind: Projection::Head.into(),
-            weights,
-            input: normed,
-            inputs: hidden,
-            output,
-            epilogue: Epilogue::Store,
+        let head = match &model.pooler {
+            Some(pooler) => Head::Pool(self.pool(pooler)),
+            None => Head::Logits(self.output_layer(embedding)),
         };
-        let heads_of = |group| self.cached.iter().find(|(own, _)| *own == group).unwrap_or(&self.cached[0]).1;
+        let heads_of = |group| {
+            let cached = self.cached.iter().find(|(own, _)| *own == group).or(self.cached.first());
+            cached.map(|it| it.1).or(model.attentions().next().map(|it| it.heads)).expect("a model has attention")
+        };
+        let tokens = self.tokens();
         Program {
             cache: CacheSpec {
                 layers: self.cached.len(),
@@ -117,7 +117,8 @@ impl Lowering<'_> {
             values: self.values,
             embed,
             layers,
-            output_layer: OutputLayer { normalize, head, cap: model.logit_cap },
+            head,
+            adapted: self.adapted,
             shard,
             tokens,
             vocab: model.vocab,
@@ -131,8 +132,34 @@ impl Lowering<'_> {
         }
     }
 
-    fn layer(&mut self, index: usize, layer: &Layer) -> Vec<Op> {
-        self.layer = Some(index);
+    /// The rows of the shard's embedding table, in whole vectors.
+    fn own_vocab(&self) -> usize {
+        padded(self.model.vocab.div_ceil(self.shard.gpus))
+    }
+
+    fn tokens(&self) -> Range<usize> {
+        self.shard.range(self.own_vocab(), self.model.vocab)
+    }
+
+    /// Fills a matrix that has a row for each of the shard's tokens.
+    fn read_vocabulary(&mut self, module: &'static str, param: Param) -> Param {
+        let &Model { vocab, hidden, .. } = self.model;
+        self.read(module, [vocab, hidden], [self.tokens(), 0..hidden], Place { param, first_row: 0 });
+        param
+    }
+
+    fn embed(&mut self, embedding: Param) {
+        self.layer = Some(0);
+        let norm = self.norm(self.model.layers[0].norms.before[0], 1.0);
+        self.ops.push(Op::Embed { scale: self.model.embedding_scale, norm });
+        self.embedding_lora(embedding);
+        // Only one shard has a token's row, so the norm is taken again, of the sum.
+        self.all_reduce(Value::Residual.into());
+        self.model.layer_inputs.inspect(|inputs| self.layer_inputs(inputs));
+        self.ops.extend((self.ops.len() > 1).then_some(Op::Normalize(Normalize { update: None, norm: Some(norm) })));
+    }
+
+    fn layer(&mut self, index: usize, layer: &Layer) {
         let update = |lowering: &mut Self, which: usize| {
             let norm = layer.norms.after.map(|norms| lowering.norm(norms[which], 1.0));
             Update { norm, scale: layer.residual_scale, ..PLAIN_UPDATE }
@@ -162,7 +189,6 @@ impl Lowering<'_> {
             let scale = self.column(Role::Scalars, 1, Names::Fused(name), &[Section::of(1, 0..1)]);
             self.update.as_mut().expect("such a layer ends in a norm").stream_scale = Some(scale);
         }
-        std::mem::take(&mut self.ops)
     }
 
     /// Ends a mixer or an FFN. Its `last` GEMM adds to the stream itself if it can. With none, its output is there already.

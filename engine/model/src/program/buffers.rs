@@ -74,6 +74,8 @@ pub enum Role {
     Convolution,
     /// A column with a value for each head, expert or layer, or with several such lists in turn.
     Scalars,
+    /// A small matrix in `f32`: an encoder's positions or token types, or a dense layer on a pooled vector.
+    Table,
 }
 
 /// The weights of one role that have one shape and one format.
@@ -136,6 +138,8 @@ pub enum Value {
     LinearOut,
     /// An MLP's gate and up activations.
     GateUp,
+    /// The activations of an encoder's MLP.
+    Intermediate,
     /// The output of a mixer or an FFN, where it cannot be added to the residual stream as it is.
     Projected,
     /// That of an MLP, while the experts beside it run.
@@ -154,6 +158,10 @@ pub enum Value {
     LayerGate,
     /// The logits of the tokens, of all shards. It has rows only for a tile of sample requests.
     Logits,
+    /// A row for each input that ends in the step: its pooled vector, or what an even number of dense layers make of it.
+    Pooled,
+    /// What an odd number do.
+    Dense,
 }
 
 /// A value of one width.
@@ -204,6 +212,7 @@ impl Role {
     pub fn is_vector(self) -> bool {
         match self {
             Self::Norm | Self::HeadNorm | Self::GroupNorm | Self::Bias | Self::Convolution | Self::Scalars => true,
+            Self::Table => true,
             Self::Embedding | Self::LayerEmbedding | Self::Matrix(_) => false,
         }
     }
@@ -226,7 +235,8 @@ impl Value {
         use Value::*;
         match self {
             Residual | Squares | LinearGates | Projected | Beside | RouterLogits | LayerProjected | Logits => true,
-            Normed | Qkv | Attended | OutputGate | LatentIn | QueryLatent | Queries | LatentOut => false,
+            Pooled | Dense => true,
+            Intermediate | Normed | Qkv | Attended | OutputGate | LatentIn | QueryLatent | Queries | LatentOut => false,
             LinearIn | LinearOut | GateUp | ExpertsIn | ExpertsOut | LayerInputs | LayerGate => false,
         }
     }

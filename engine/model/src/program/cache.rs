@@ -14,7 +14,7 @@ pub enum CacheGroup {
 /// Keys and values in blocks, and perhaps a state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheSpec {
-    /// The layers that have keys and values in it.
+    /// The layers that have keys and values in it. An encoder has none.
     pub layers: usize,
     /// How many of them are in the window's group.
     pub window_layers: usize,
@@ -54,6 +54,6 @@ impl CacheSpec {
 
     /// The sizes of its layers, each once.
     pub fn distinct_heads(self) -> impl Iterator<Item = Heads> + Clone {
-        self.heads.into_iter().take(if self.heads[0] == self.heads[1] { 1 } else { 2 })
+        self.heads.into_iter().take(self.layers.min(if self.heads[0] == self.heads[1] { 1 } else { 2 }))
     }
 }

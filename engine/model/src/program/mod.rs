@@ -2,12 +2,14 @@
 
 mod buffers;
 mod cache;
+mod lora;
 mod ops;
 
 use std::ops::Range;
 
 pub use buffers::*;
 pub use cache::*;
+pub use lora::*;
 pub use ops::*;
 
 use crate::tensors::Part;
@@ -26,8 +28,10 @@ pub struct Program {
     pub embed: Vec<Op>,
     /// The operations of each layer.
     pub layers: Vec<Vec<Op>>,
-    /// What gives the logits of the rows that are sampled.
-    pub output_layer: OutputLayer,
+    /// What gives the results.
+    pub head: Head,
+    /// What LoRA adapters may change, which is nothing unless the model takes them.
+    pub adapted: Adapted,
 
     /// Which part of the model this is.
     pub shard: Shard,
@@ -59,7 +63,27 @@ impl Program {
     /// Every GEMM of a step but the experts' and the heads', the output head's last.
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
         let in_layers = self.ops().filter_map(|op| if let Op::Linear(linear) = op { Some(linear) } else { None });
-        in_layers.chain([&self.output_layer.head])
+        in_layers.chain(self.output_layer().map(|layer| &layer.head))
+    }
+
+    /// What gives the logits, if it generates.
+    pub fn output_layer(&self) -> Option<&OutputLayer> {
+        if let Head::Logits(layer) = &self.head { Some(layer) } else { None }
+    }
+
+    /// The cap on its logits, if it has both.
+    pub fn logit_cap(&self) -> Option<f32> {
+        self.output_layer()?.cap
+    }
+
+    /// What gives the vectors, if it embeds or reranks.
+    pub fn pool(&self) -> Option<&Pool> {
+        if let Head::Pool(pool) = &self.head { Some(pool) } else { None }
+    }
+
+    /// Whether it is an encoder's, which caches nothing and so takes each input in one step.
+    pub fn is_encoder(&self) -> bool {
+        self.cache.layers == 0
     }
 
     /// The attention of each layer that has one.
@@ -75,6 +99,11 @@ impl Program {
     /// Each mixture of experts. They all have the same sizes.
     pub fn experts(&self) -> impl Iterator<Item = &Experts> + Clone {
         self.ops().filter_map(|op| if let Op::Experts(experts) = op { Some(experts) } else { None })
+    }
+
+    /// Whether any of its weights are those of `module`.
+    pub fn has_module(&self, module: &str) -> bool {
+        self.parts.iter().any(|part| part.module == module)
     }
 
     /// The sizes of one kind of its weights.

@@ -1,7 +1,7 @@
 //! A program's operations. Each is as coarse as a fused kernel.
 
-use super::{CacheGroup, GemmKind, Operand, Param, Projection};
-use crate::{Heads, MAX_POSITIONS, Routing, Tokens};
+use super::{CacheGroup, GemmKind, Lora, Operand, Param, Projection};
+use crate::{Activation, Heads, MAX_POSITIONS, Pooling, Routing, Tokens};
 
 /// One step of the work, on every row.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,11 +17,21 @@ pub enum Op {
     EmbedLayers {
         scale: f32,
     },
+    /// Adds what the rows' adapters add to their embeddings.
+    EmbedLora(Lora),
+    /// Fills an encoder's residual stream with the sum of the embeddings of each token, its position and its type.
+    EmbedInput {
+        positions: Param,
+        types: Param,
+    },
     Normalize(Normalize),
+    LayerNorm(LayerNorm),
     GroupNorm(GroupNorm),
     Linear(Linear),
     ProjectHeads(ProjectHeads),
     Attend(Attend),
+    Bidirectional(Bidirectional),
+    Activate(Activate),
     Gate(Gating),
     Recur(Recur),
     Experts(Experts),
@@ -49,6 +59,34 @@ pub struct Update {
     pub bias: Option<Param>,
     /// One value, which the whole stream is then multiplied by.
     pub stream_scale: Option<Param>,
+}
+
+/// Replaces the residual stream by its LayerNorm, and fills `Normed` with that.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LayerNorm {
+    /// What is added to the stream first.
+    pub bias: Option<Param>,
+    /// What the normalised values are multiplied by.
+    pub scales: Param,
+    /// What is then added.
+    pub shifts: Param,
+}
+
+/// Attention from each row to all the rows of its input, from `Qkv` to `Attended`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bidirectional {
+    /// Its sizes. Each head has keys and values of its own.
+    pub heads: Heads,
+    /// What is added to the heads. That of the keys changes no softmax, and that of the values is added to the result.
+    pub bias: Param,
+}
+
+/// Adds a bias to `Intermediate`, and applies an activation.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs, reason = "see above")]
+pub struct Activate {
+    pub bias: Param,
+    pub activation: Activation,
 }
 
 /// The columns of an operand, from one of them on.
@@ -110,6 +148,8 @@ pub struct Linear {
     pub inputs: usize,
     pub output: Operand,
     pub epilogue: Epilogue,
+    /// What a row's adapter adds to its sums, before any gate.
+    pub lora: Option<Lora>,
 }
 
 /// What becomes of a GEMM's sums.
@@ -265,6 +305,40 @@ impl Experts {
         [Projection::ExpertGateUp, Projection::ExpertDown]
             .map(|projection| GemmKind { projection, variant: self.variant })
     }
+}
+
+/// What a step gives for each of its sample requests.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs, reason = "each type says what it does")]
+pub enum Head {
+    Logits(OutputLayer),
+    Pool(Pool),
+}
+
+/// Gives a vector for each input that ends in the step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pool {
+    /// What comes first in a decoder.
+    pub normalize: Option<Normalize>,
+    /// Each makes one row of the input's rows of `Normed`. They lie side by side in the first variant of `Pooled`.
+    pub pooling: Vec<Pooling>,
+    /// The layers on that.
+    pub dense: Vec<Dense>,
+    /// Where the vectors end up.
+    pub output: Operand,
+    /// The values in one.
+    pub width: usize,
+}
+
+/// A layer on the pooled vectors, all in `f32`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs, reason = "output = activation(weights x input + bias)")]
+pub struct Dense {
+    pub weights: Param,
+    pub bias: Option<Param>,
+    pub activation: Activation,
+    pub input: Operand,
+    pub output: Operand,
 }
 
 /// The last norm and the head.

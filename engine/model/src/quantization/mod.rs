@@ -68,6 +68,31 @@ impl Model {
         }
     }
 
+    /// The same model with room for LoRA adapters. A shared expert gets GEMMs of its own, which they may then target.
+    pub fn with_adapters(mut self) -> Self {
+        use Projection::{Down, ExpertDown, ExpertGateUp, GateUp};
+        if self.set_shared_experts_apart() {
+            for (dense, experts) in [(GateUp, ExpertGateUp), (Down, ExpertDown)] {
+                if let Some(letters) = self.formats.get(&experts.to_string()).cloned() {
+                    self.formats.entry(dense.to_string()).or_insert(letters);
+                }
+            }
+        }
+        Self { takes_adapters: true, ..self }
+    }
+
+    /// Returns whether any was not yet.
+    fn set_shared_experts_apart(&mut self) -> bool {
+        let mut has_changed = false;
+        for layer in &mut self.layers {
+            if let Some(Ffn::Experts(moe)) = &mut layer.ffn {
+                has_changed |= matches!(moe.shared, Some(Shared::Expert { .. }));
+                moe.shared = moe.shared.map(Shared::apart);
+            }
+        }
+        has_changed
+    }
+
     /// Whether the checkpoint has any matrix in fewer than 16 bits.
     pub fn is_quantized(&self) -> bool {
         self.int4_group.is_some() || !self.formats.is_empty()
@@ -117,11 +142,7 @@ pub(crate) fn read(config: &mut Config, model: &mut Model) -> Result<(), ConfigE
 
 fn set_shared_experts_apart(config: &mut Config, model: &mut Model) {
     config.kept.set(KEPT[2], true.into());
-    for layer in &mut model.layers {
-        if let Some(Ffn::Experts(moe)) = &mut layer.ffn {
-            moe.shared = moe.shared.map(Shared::apart);
-        }
-    }
+    model.set_shared_experts_apart();
 }
 
 /// What `rules` give each matrix of `model`, and how its 4-bit integers are stored if it has any.

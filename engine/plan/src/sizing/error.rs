@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use plimsoll_model::Indivisible;
+use plimsoll_model::{Indivisible, Task};
 
 use super::{SettingName, Terms};
 use crate::{ComputeCapability, GpuType, Quantization, Tokens};
@@ -12,6 +12,17 @@ use crate::{ComputeCapability, GpuType, Quantization, Tokens};
 pub enum SizingError {
     /// The CUDA kernels cannot run the model.
     CpuOnly(String),
+    /// The model cannot do its task, or the one that was given, for this reason.
+    Task(Option<Task>, String),
+    /// The size of a KV cache was given for an encoder.
+    NoCache,
+    /// An encoder's input could not fit a step.
+    StepBelowContext {
+        /// The step asked for.
+        step: Tokens,
+        /// The context asked for.
+        context: Tokens,
+    },
     /// A setting is zero, or absurdly large.
     OutOfRange {
         /// Which.
@@ -62,7 +73,15 @@ impl SizingError {
         let [gpus, gpu_type, device_memory] = [Name::Gpus, Name::GpuType, Name::DeviceMemory].map(|it| terms.name(it));
         let [max_context, kv_tokens, kv_dtype, quantize] =
             [Name::MaxContext, Name::KvTokens, Name::KvDtype, Name::Quantize].map(|it| terms.name(it));
+        let [task, max_step_tokens] = [Name::Task, Name::MaxStepTokens].map(|it| terms.name(it));
         match self {
+            Self::Task(Some(given), problem) => format!("{task} is {given}, but {problem}"),
+            Self::Task(None, problem) => format!("{problem}. To generate text with it, set {task} to generate"),
+            Self::NoCache => format!("{kv_tokens} is set, but an encoder has no KV cache: leave it out"),
+            Self::StepBelowContext { step, context } => format!(
+                "{max_step_tokens} is {step}, but an encoder takes an input of {max_context} {context} in one step: \
+                 raise one or lower the other"
+            ),
             Self::CpuOnly(problem) => format!("{problem}: this model runs only on the CPU"),
             Self::OutOfRange { name, given, least, most } => {
                 format!("{} is {given}, but must be from {least} to {most}", terms.name(*name))

@@ -4,7 +4,7 @@
 
 use std::ops::RangeInclusive;
 
-use plimsoll_model::MAX_POSITIONS;
+use plimsoll_model::{MAX_ADAPTER_SLOTS, MAX_POSITIONS, Task};
 use serde::{Deserialize, Serialize};
 
 use super::value::{Value, Written};
@@ -130,4 +130,8 @@ settings! {
     quantize: Quantize(Quantization), "quantize", "spec.limits.quantize";
     /// The most tokens that a step drafts from a sequence's earlier text, or 0 for none [default: 7]
     draft_tokens: DraftTokens(Tokens), "draft-tokens", "spec.limits.draftTokens", 0..=31;
+    /// Room for LoRA adapters. One takes a slot for each 16 of its rank [default: what the adapters need, up to 16]
+    adapter_slots: AdapterSlots(usize), "adapter-slots", "spec.limits.adapterSlots", 0..=MAX_ADAPTER_SLOTS;
+    /// What the model is served for [default: what its checkpoint was made for]
+    task: Task(Task), "task", "spec.task";
 }

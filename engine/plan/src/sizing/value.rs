@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
+use plimsoll_model::Task;
 use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
 
@@ -119,3 +120,14 @@ impl Value for Quantization {
 }
 
 impl Written for Quantization {}
+
+impl Value for Task {
+    const PLACEHOLDER: &str = "TASK";
+    const CHOICES: &[&str] = &["generate", "embed", "rerank"];
+
+    fn parse(text: &str) -> Result<Option<Self>, String> {
+        variant(text)
+    }
+}
+
+impl Written for Task {}

@@ -1,5 +1,6 @@
 //! What the operator reads. It crosses releases.
 
+pub(crate) mod adapters;
 pub(crate) mod inspection;
 pub(crate) mod kernels;
 pub(crate) mod report;

@@ -47,6 +47,39 @@ pub struct Report {
     pub held_requests: usize,
     /// What an autoscaler needs beside the counts.
     pub demand: Demand,
+    /// The LoRA adapters that it has been told to serve.
+    pub adapters: Vec<AdapterReport>,
+}
+
+/// How one LoRA adapter fares.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct AdapterReport {
+    /// Its name in the API.
+    pub name: String,
+    /// Where it was to be found.
+    pub source: String,
+    /// Whether it takes requests.
+    pub state: AdapterState,
+    /// The commit that it is at, if it is on a hub.
+    pub commit: Option<String>,
+    /// Its highest rank, once that is known.
+    pub rank: Option<usize>,
+    /// Why it has failed.
+    pub failure: Option<Failure>,
+}
+
+/// Whether an adapter takes requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum AdapterState {
+    /// It does. It goes into its slots when one comes.
+    Ready,
+    /// It cannot: see [`AdapterReport::failure`]. It is tried again now and then.
+    Failed,
+    /// It is being fetched and checked, or is in any state from a later release.
+    #[default]
+    #[serde(other)]
+    Loading,
 }
 
 /// What a replica is doing. Only `Serving` is ready.
@@ -121,6 +154,8 @@ pub enum ShortageReason {
 pub struct Demand {
     /// The KV tokens that the open requests, waiting ones too, would hold if all ran now.
     pub wanted_tokens: Tokens,
+    /// How many HTTP requests those are of.
+    pub clients: usize,
     /// How long no request has been open, or the time since the replica first served. It is 0 until then.
     pub idle_seconds: u64,
 }

@@ -1,5 +1,8 @@
 //! A request in token ids, and what comes of it.
 
+use std::path::PathBuf;
+use std::sync::Arc;
+
 use plimsoll_plan::{Bytes, Limits, MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, RequestBudget, Tokens};
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +37,18 @@ pub struct Owner {
     pub request: u64,
 }
 
-/// A request, as the worker sees it.
+/// A LoRA adapter. Each request carries all of this, so a worker needs no other word of it, after a restart or an edit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Adapter {
+    /// What its files must be. Adapters that have the same are one.
+    pub fingerprint: String,
+    /// Where they are.
+    pub folder: PathBuf,
+    /// How many slots it takes.
+    pub slots: usize,
+}
+
+/// A request, as the worker sees it. To a model that pools, it is a prompt and a `max_tokens` of 0.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
     /// The tokens to continue.
@@ -60,6 +74,10 @@ pub struct Generation {
     pub min_tokens: Tokens,
     /// The form that the output must have. A stop token is drawn only where the output has it.
     pub constraint: Option<Constraint>,
+    /// Where a pair's second text starts in the prompt, for an encoder's token types.
+    pub second_text: Option<usize>,
+    /// What it runs with, if not the base model.
+    pub adapter: Option<Arc<Adapter>>,
     /// Whose cached blocks it may reuse, and who may reuse its own.
     pub cache_scope: CacheScope,
     /// Whose share it runs in.
@@ -85,6 +103,8 @@ impl Generation {
             logit_bias: Vec::new(),
             min_tokens: Tokens(0),
             constraint: None,
+            second_text: None,
+            adapter: None,
             cache_scope: CacheScope::default(),
             owner: Owner::default(),
             first_id: None,
@@ -127,6 +147,10 @@ impl Generation {
         if self.min_tokens > self.max_tokens {
             let message = format!("min_tokens is {}, but max_tokens is only {}", self.min_tokens.0, self.max_tokens.0);
             return Err(Refusal::invalid("min_tokens", message));
+        }
+        if let Some(adapter) = self.adapter.as_ref().filter(|it| !(1..=limits.adapter_slots).contains(&it.slots)) {
+            let message = format!("the adapter takes {} slots, but there are {}", adapter.slots, limits.adapter_slots);
+            return Err(Refusal::invalid("model", message));
         }
         let biased = self.biased_tokens()?;
         for (name, tokens) in [
@@ -229,8 +253,10 @@ pub enum Finish {
     Length,
     /// It was not taken.
     Refused(Refusal),
-    /// The model's logits for it were not finite numbers.
+    /// The model's results for it were not finite numbers.
     NotFinite,
+    /// Its adapter could not be loaded, for this reason.
+    AdapterFailed(String),
     /// Its constraint allows no more, and it has no stop token to end with.
     Matched,
     /// Its constraint could not be followed any further, for this reason.
@@ -251,6 +277,8 @@ pub enum Event {
     Prompt(Scored),
     /// The next token of the output.
     Output(Scored),
+    /// The prompt's vector, from a model that pools.
+    Pooled(Vec<f32>),
     /// Its end.
     Finished(Finish),
 }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Event, Failure, Generation, KernelReport, Progress, RequestId};
 
 /// Changes whenever a frame's encoding does.
-pub const VERSION: u32 = 11;
+pub const VERSION: u32 = 12;
 
 /// From the sidecar to the worker. When the socket closes, the worker exits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,7 +68,7 @@ pub enum ToSidecar {
     Loading(Progress),
     /// On a GPU, the kernels that will serve.
     Kernels(Box<KernelReport>),
-    /// A warm-up has generated a token.
+    /// A warm-up request has been answered.
     Ready {
         /// What the warm-up had to do.
         ops: OpCount,

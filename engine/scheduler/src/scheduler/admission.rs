@@ -85,6 +85,7 @@ impl Scheduler {
 
     fn start(&mut self, id: RequestId, is_overdue: bool) -> Option<usize> {
         let mut sequence = self.dequeue(id)?;
+        sequence.slots = sequence.adapter.as_ref().and_then(|it| self.adapters.slots(it)).unwrap_or_default();
         sequence.admit(&mut self.pools, if is_overdue { PATIENCE } else { 1 });
         self.events.extend(sequence.announce().map(|started| (id, started)));
         self.guide.iter_mut().for_each(|guide| sequence.tell(guide.as_mut()));
@@ -98,6 +99,11 @@ impl Scheduler {
     /// Pre-empts what it takes for the waiting sequence `id` to start, if it has a claim to that much.
     fn make_room(&mut self, id: RequestId, prompt_rows: usize, turn: Turn) -> Result<(), Lack> {
         let sequence = &self.waiting[&id];
+        if !self.limits.has_cache() {
+            // All that runs is over within a step, so nothing is worth pre-empting.
+            let fits = self.shares.backlog() + sequence.length() <= self.limits.max_step_tokens.0;
+            return if fits && self.has_free_slot() { Ok(()) } else { Err(Lack::Rows) };
+        }
         let share = self.shares.of(sequence.owner.key);
         // Prompts of like length are better run one after another: most end sooner, and can reuse each other's blocks.
         if share.backlog >= prompt_rows && share.least_backlog.is_some_and(|least| 2 * sequence.length() > least) {

@@ -11,6 +11,9 @@ impl Scheduler {
         self.steps += 1;
         self.kv_full = false;
         self.shares.prune();
+        if self.limits.adapter_slots > 0 {
+            self.turn_adapters();
+        }
         self.grow_running();
         let admits_none = self.waiting.len() + self.preempted.len() == 0 || !self.has_free_slot();
         let may_draft = self.follow_for_drafts();

@@ -9,7 +9,7 @@ use crate::sequence::Sequence;
 
 impl Scheduler {
     /// Hands each chunk's outputs to its sequence, unless that has ended or been cancelled meanwhile.
-    pub(super) fn settle(&mut self) {
+    pub(super) fn settle(&mut self, (vectors, pitch): (&[f32], usize)) {
         let (mut taken, mut place, mut ended) = (0, 0, Vec::new());
         for index in 0..self.next.owners.len() {
             let (id, chunk) = (self.next.owners[index], &self.next.step.chunks[index]);
@@ -18,6 +18,7 @@ impl Scheduler {
                 .take_while(|sample_request| sample_request.row < chunk.rows.end)
                 .count();
             let outputs = &self.outputs[taken..taken + own];
+            let vector = self.pooled.filter(|_| own > 0).map(|width| &vectors[taken * pitch..][..width]);
             taken += own;
 
             // Both are in the order of their ids.
@@ -36,7 +37,11 @@ impl Scheduler {
                 self.open_tokens += usize::from(matches!(event, Event::Output(_)));
                 self.events.push((id, event));
             };
-            match sequence.settle(chunk, outputs, draft.len() - accepted, &mut self.pools, report) {
+            let finish = match vector {
+                Some(vector) => Some(sequence.settle_pooled(vector, &mut self.pools, report)),
+                None => sequence.settle(chunk, outputs, draft.len() - accepted, &mut self.pools, report),
+            };
+            match finish {
                 Some(finish) => {
                     self.events.push((id, Event::Finished(finish)));
                     ended.push(id);

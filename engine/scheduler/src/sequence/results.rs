@@ -27,6 +27,16 @@ impl Sequence {
         ending.or(is_full.then_some(Finish::Length)).or_else(|| self.constraint_ending())
     }
 
+    /// Takes in the vector that its last chunk has given.
+    pub(crate) fn settle_pooled(&mut self, vector: &[f32], pools: &mut Pools, mut report: impl FnMut(Event)) -> Finish {
+        self.tables.publish(pools, &self.tokens[..self.computed]);
+        if !vector.iter().all(|value| value.is_finite()) {
+            return Finish::NotFinite;
+        }
+        report(Event::Pooled(vector.into()));
+        Finish::Length
+    }
+
     fn read(&mut self, output: &SampleOutput, mut report: impl FnMut(Event)) -> Option<Finish> {
         let Some(token) = output.token else { return Some(Finish::NotFinite) };
         let logprob = self.logprobs.map(|_| output.logprob);

@@ -9,6 +9,7 @@ use plimsoll_text::Detokenizer;
 use super::echo::Echo;
 use crate::error::ApiError;
 use crate::keys::KeyName;
+use crate::replica::ServedModel;
 use crate::request::{Length, Settings, Truncation, cache_scope};
 use crate::text::{Prompt, TextModel, prompt};
 
@@ -19,6 +20,8 @@ pub(super) struct PreparedPrompt {
     pub echo: Echo,
     /// As it stands at the start of the output.
     pub detokenizer: Detokenizer,
+    pub served: Arc<ServedModel>,
+    second_text: Option<usize>,
     seed: u64,
     cache_scope: CacheScope,
 }
@@ -28,7 +31,7 @@ impl PreparedPrompt {
     pub(super) fn new(
         given: &Prompt,
         settings: Arc<Settings>,
-        key: &KeyName,
+        (key, served): (&KeyName, &Arc<ServedModel>),
         model: &TextModel,
         limits: &Limits,
         budget: Bytes,
@@ -39,7 +42,10 @@ impl PreparedPrompt {
             (Truncation::ToFit, Length::Given(output)) => context.saturating_sub(output.0).max(1),
             (Truncation::ToFit, Length::UpTo(_)) => context - 1,
         });
-        let prompt = prompt::tokenize(given, keep, model, limits, budget)?;
+        let (prompt, second_text) = match given {
+            Prompt::Input(input) => input.tokenize(model, limits, budget)?,
+            other => (prompt::tokenize(other, keep, model, limits, budget)?, None),
+        };
         let mut prepared = Self {
             max_tokens: match settings.length {
                 Length::Given(tokens) => tokens,
@@ -48,7 +54,9 @@ impl PreparedPrompt {
             echo: Echo::default(),
             detokenizer: Detokenizer::default(),
             seed: settings.seed.unwrap_or_else(|| fastrand::u64(..)),
-            cache_scope: cache_scope::derive(key, settings.cache_salt),
+            cache_scope: cache_scope::derive(key, settings.cache_salt, served.adapter.as_deref()),
+            served: Arc::clone(served),
+            second_text,
             prompt,
             settings,
         };
@@ -56,7 +64,7 @@ impl PreparedPrompt {
 
         // SentencePiece drops the space that opens a text of its own, but a constraint has counted that space.
         let is_constrained = prepared.settings.structure.as_ref().is_some_and(|it| !it.constraint.allows_any_text());
-        if is_constrained || !matches!(given, Prompt::Turn { is_continued: false, .. }) {
+        if is_constrained || !matches!(given, Prompt::Turn { is_continued: false, .. } | Prompt::Input(_)) {
             prepared.detokenizer = Detokenizer::after(&model.tokenizer, &prepared.prompt);
         }
         if prepared.settings.echo {
@@ -79,6 +87,8 @@ impl PreparedPrompt {
             min_tokens: settings.min_tokens,
             constraint: settings.structure.as_ref().map(|structure| structure.constraint.clone()),
             cache_scope: self.cache_scope,
+            second_text: self.second_text,
+            adapter: self.served.adapter.clone(),
             ..Generation::greedy(self.prompt.clone(), self.max_tokens)
         }
     }

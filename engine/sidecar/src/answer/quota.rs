@@ -18,6 +18,8 @@ const PER_CHOICE: Bytes = Bytes(512);
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct OutputNeeds {
     choices: usize,
+    /// Whether they are inputs to embed or to score.
+    pub pools: bool,
     /// Held until the answer has been written.
     kept: Bytes,
     /// The most that a choice holds besides, while it runs.
@@ -73,7 +75,7 @@ impl OutputNeeds {
         plan: &RequestBudget,
         max_sequences: usize,
     ) -> Result<OutputQuota, ApiError> {
-        let (Self { choices, mut kept, mut running, rest, given_rest }, pool) = (self, plan.output_bytes);
+        let (Self { choices, mut kept, mut running, rest, given_rest, .. }, pool) = (self, plan.output_bytes);
         // A limit that the user gave is kept, so if the growth pool cannot see it through, it is reserved at the start.
         let is_prepaid = rest > plan.growth_bytes();
         if is_prepaid {
@@ -84,6 +86,7 @@ impl OutputNeeds {
         let (size, most) = (kept + running, Bytes(pool.0 - pool.0 / 16));
         if size > most {
             let (parameter, what, remedy) = match choices {
+                _ if self.pools => ("input", format!("these {choices} inputs"), "send fewer at a time"),
                 1 => ("logprobs", "this answer".into(), "ask for fewer logprobs, or fewer tokens"),
                 _ => (
                     "n",

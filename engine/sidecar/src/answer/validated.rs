@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use plimsoll_plan::Bytes;
+use plimsoll_plan::{Bytes, RequestBudget};
 
 use super::grammar_check::GrammarCheck;
 use super::prepared::PreparedPrompt;
@@ -10,7 +10,7 @@ use super::quota::{OutputNeeds, OutputQuota};
 use crate::budget::{Cost, Reservation};
 use crate::error::ApiError;
 use crate::keys::KeyName;
-use crate::replica::Serving;
+use crate::replica::{ServedModel, Serving};
 use crate::request::{Delivery, MAX_CHOICES, Request};
 
 pub(crate) struct ValidatedRequest {
@@ -23,7 +23,12 @@ pub(crate) struct ValidatedRequest {
 }
 
 impl ValidatedRequest {
-    pub(crate) fn prepare(request: Request, key: &KeyName, serving: &Serving) -> Result<Self, ApiError> {
+    pub(crate) fn prepare(
+        request: Request,
+        key: &KeyName,
+        served: &Arc<ServedModel>,
+        serving: &Serving,
+    ) -> Result<Self, ApiError> {
         let (plan, budget, model) = (serving.plan(), &serving.budget, &*serving.model);
         let choices = request.prompts.iter().fold(0, |sum, (_, settings)| settings.samples.saturating_add(sum));
         if choices > MAX_CHOICES {
@@ -32,10 +37,12 @@ impl ValidatedRequest {
         }
 
         let (mut prompts, mut queued, mut checks) = (Vec::<Arc<PreparedPrompt>>::new(), Vec::new(), Vec::new());
+        let vector = RequestBudget::OUTPUT_PER_VALUE * model.pooler.as_ref().map_or(0, |pooler| pooler.width);
         let (mut needs, mut held) = (OutputNeeds::default(), Bytes(0));
         for (prompt, settings) in request.prompts {
             let is_shared = prompts.last().is_some_and(|last| Arc::ptr_eq(&last.settings, &settings));
-            let prepared = PreparedPrompt::new(&prompt, settings, key, model, &plan.limits, budget.text.size())?;
+            let prepared =
+                PreparedPrompt::new(&prompt, settings, (key, served), model, &plan.limits, budget.text.size())?;
             let size = prepared.size() + if is_shared { Bytes(0) } else { prepared.settings.size() };
             held = held + size;
             if !prompts.is_empty() && held + plan.requests.max_body_bytes > budget.queue.most_for(key.id()) {
@@ -45,12 +52,13 @@ impl ValidatedRequest {
             queued.push(budget.enqueue(key.id(), size)?);
             let generation = prepared.generation(0, model);
             let cost = Cost::of(&generation, request.delivery);
-            needs.add(&prepared, size, cost, generation.logits_processor_bytes(), request.delivery);
+            needs.add(&prepared, size + vector, cost, generation.logits_processor_bytes(), request.delivery);
             if !is_shared {
                 checks.extend(GrammarCheck::of(&prepared.settings, key.id()));
             }
             prompts.push(Arc::new(prepared));
         }
+        needs.pools = model.pooler.is_some();
         let quota = needs.quota(request.delivery, &plan.requests, plan.limits.max_sequences)?;
         Ok(Self { prompts, delivery: request.delivery, quota, queued, checks })
     }

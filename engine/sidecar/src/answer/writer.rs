@@ -67,6 +67,7 @@ impl Writer {
                 self.next_to_score += 1;
             }
             Event::Output(scored) => return Ok(Some(self.write(scored))),
+            Event::Pooled(vector) => self.delta.vector = vector,
             // The last token ends a choice, so either none was asked for, or a smaller plan has cut it short.
             Event::Finished(Finish::Length | Finish::StopToken) => {
                 return Ok(Some(self.give(String::new(), Some(FinishReason::Length))));
@@ -75,8 +76,11 @@ impl Writer {
             Event::Finished(Finish::ConstraintFailed(problem)) => return Err(ApiError::ConstraintFailed(problem)),
             Event::Finished(Finish::GuideUnavailable(problem)) => return Err(ApiError::NotReady(problem)),
             Event::Finished(Finish::Refused(refusal)) => return Err(refusal.into()),
+            Event::Finished(Finish::AdapterFailed(problem)) => {
+                return Err(ApiError::AdapterFailed(self.prepared.served.name.clone(), problem));
+            }
             Event::Finished(Finish::NotFinite) => {
-                return Err(ApiError::Internal("the model's logits for this request are not finite numbers".into()));
+                return Err(ApiError::Internal("the model's results for this request are not finite numbers".into()));
             }
         }
         Ok(None)

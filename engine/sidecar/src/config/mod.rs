@@ -10,7 +10,7 @@ use std::time::Duration;
 use plimsoll_fetch::ModelSource;
 use plimsoll_http::Origin;
 use plimsoll_plan::Sizing;
-use plimsoll_protocol::Progress;
+use plimsoll_protocol::{AdapterSource, Progress};
 pub use recovery::Recovery;
 
 use crate::keys::KeySource;
@@ -21,6 +21,7 @@ pub(crate) const TEXT_THREADS: usize = 3;
 pub(crate) const TICK: Duration = Duration::from_millis(250);
 
 /// What to serve, and where.
+#[derive(Clone)]
 pub struct Options {
     /// The model.
     pub source: ModelSource,
@@ -28,6 +29,8 @@ pub struct Options {
     pub fingerprint: Option<String>,
     /// Its names in the API. There must be at least one.
     pub served_names: Vec<String>,
+    /// Its LoRA adapters.
+    pub adapters: AdapterList,
     /// What the worker plans by.
     pub sizing: Sizing,
     /// Whether to serve random weights of the model's shape, and fetch nothing but its config.
@@ -50,7 +53,17 @@ pub struct Options {
     pub on_download: Arc<dyn Fn(Progress) + Send + Sync>,
 }
 
+/// Which LoRA adapters to serve.
+#[derive(Clone)]
+pub enum AdapterList {
+    /// These. One that cannot be served is a failure to start.
+    Given(Vec<AdapterSource>),
+    /// Those that this file lists, as it changes. One that cannot be served fails only its own requests.
+    File(PathBuf),
+}
+
 /// Where workers come from.
+#[derive(Clone)]
 pub enum Workers {
     /// A keeper in another process runs them, and connects to this socket. A failure is reported, and the sidecar tries again.
     Socket(PathBuf),

@@ -3,6 +3,7 @@
 pub(crate) mod anthropic;
 pub(crate) mod common;
 pub(crate) mod openai;
+pub(crate) mod retrieval;
 pub(crate) mod sglang;
 pub(crate) mod tgi;
 pub(crate) mod tokenize;
@@ -16,7 +17,8 @@ pub(crate) fn detect(path: &str, opening: &[u8]) -> Dialect {
         "/generate" | "/tokenize" if opening.contains("\"inputs\"") => Dialect::Tgi,
         "/generate" if opening.contains("\"parameters\"") => Dialect::Tgi,
         "/generate" => Dialect::Sglang,
-        "/" | "/generate_stream" | "/info" => Dialect::Tgi,
+        "/rerank" if opening.contains("\"texts\"") => Dialect::Tgi,
+        "/" | "/generate_stream" | "/info" | "/embed" => Dialect::Tgi,
         _ => Dialect::of_agent_route(path).unwrap_or_default(),
     }
 }

@@ -40,7 +40,7 @@ pub(crate) fn tokenize(fields: &Fields, model: &TextModel, limits: &Limits, budg
 }
 
 fn spans(text: &str, model: &TextModel, limits: &Limits, budget: Bytes) -> Result<String, ApiError> {
-    prompt::affordable(text, None, |part| model.tokenizer.encode(&text[part], false), limits, budget)?;
+    prompt::affordable(text, prompt::Keep::All, |part| model.tokenizer.encode(&text[part], false), limits, budget)?;
     let spans = model.tokenizer.encode_with_spans(text).map_err(prompt::untokenizable)?;
     let characters: Vec<char> = text.chars().collect();
     Ok(json::write(&Array(spans.iter().map(|(id, span)| {

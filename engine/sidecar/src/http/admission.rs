@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use plimsoll_model::Task;
 use plimsoll_protocol::KeyId;
 
 use super::body::Incoming;
@@ -10,7 +11,7 @@ use crate::budget::Ask;
 use crate::dialect::common::{Fields, Parser, Reply, json};
 use crate::error::ApiError;
 use crate::keys::KeyName;
-use crate::replica::{Permit, Replica, Serving};
+use crate::replica::{Permit, Replica, ServedModel, Serving};
 use crate::text::prompt;
 
 /// What clients of TGI and SGLang send, since those servers do not read the name. The last is `huggingface_hub`'s.
@@ -46,21 +47,38 @@ pub(super) async fn admit(
     replica: &Arc<Replica>,
     key: KeyName,
     body: &mut Incoming,
-    parse: Parser,
+    (task, parse): (Task, Parser),
 ) -> Result<(Answer, Box<dyn Reply>), ApiError> {
     let id = key.id();
     let prepare = move |fields: &Fields, replica: &Replica, serving: &Serving| {
+        if serving.model.task() != task {
+            return Err(wrong_task(serving.model.task(), task));
+        }
         let (request, reply) = parse(fields, &serving.model)?;
-        let name = model_name(replica, request.model.as_deref())?;
-        Ok((ValidatedRequest::prepare(request, &key, serving)?, name, reply))
+        let served = Arc::new(served_model(replica, request.model.as_deref())?);
+        Ok((ValidatedRequest::prepare(request, &key, &served, serving)?, served.name.clone(), reply))
     };
     let ((mut validated, name, reply), serving, permit) = receive(replica, id, body, prepare).await?;
     validated.check_constraints(&serving).await?;
     Ok((Answer::new(validated, name, serving, permit), reply))
 }
 
-/// The name to answer by.
-pub(super) fn model_name(replica: &Replica, asked: Option<&str>) -> Result<String, ApiError> {
+fn wrong_task(own: Task, asked: Task) -> ApiError {
+    let routes = match own {
+        Task::Generate => "/v1/chat/completions, /v1/completions, /v1/responses, /v1/messages and /generate",
+        Task::Embed => "/v1/embeddings and /embed",
+        Task::Rerank => "/v1/rerank, /v2/rerank and /rerank",
+    };
+    ApiError::invalid(
+        "model",
+        format!("this route is for the task {asked}, but the model's task is {own}: it serves {routes}"),
+    )
+}
+
+pub(super) fn served_model(replica: &Replica, asked: Option<&str>) -> Result<ServedModel, ApiError> {
     let is_any = asked.is_some_and(|name| ANY_MODEL.contains(&name));
-    replica.resolve_name(asked).or_else(|unknown| if is_any { replica.resolve_name(None) } else { Err(unknown) })
+    match replica.resolve_name(asked) {
+        Err(ApiError::UnknownModel { .. }) if is_any => replica.resolve_name(None),
+        outcome => outcome,
+    }
 }

@@ -9,15 +9,16 @@ use axum::http::{Method, Uri};
 use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Json, Router};
+use plimsoll_model::Task;
 use serde_json::json;
 
 use super::admin;
 use super::body::Incoming;
-use super::handlers::{convert, generate};
+use super::handlers::{answer, convert};
 use crate::config::Options;
 use crate::dialect::common::{Fields, ModelPath, Parsed, Parser};
 use crate::dialect::tokenize::{self, Converter};
-use crate::dialect::{self, anthropic, openai, sglang, tgi};
+use crate::dialect::{self, anthropic, openai, retrieval, sglang, tgi};
 use crate::error::ApiError;
 use crate::keys::KeyName;
 use crate::replica::Replica;
@@ -45,6 +46,11 @@ fn table() -> Vec<(&'static str, Handler)> {
         ("/v1/responses", generating(openai::responses::parse)),
         ("/v1/messages", generating(anthropic::parse)),
         ("/v1/messages/count_tokens", converting(anthropic::count_tokens)),
+        ("/v1/embeddings", answering(Task::Embed, retrieval::embed::openai)),
+        ("/embed", answering(Task::Embed, retrieval::embed::tei)),
+        ("/v1/rerank", answering(Task::Rerank, retrieval::rerank::parse)),
+        ("/v2/rerank", answering(Task::Rerank, retrieval::rerank::parse)),
+        ("/rerank", answering(Task::Rerank, retrieval::rerank::parse)),
         ("/v1/models", get(openai::models)),
         ("/v1/models/{*name}", get(openai::model)),
         ("/tokenize", converting(tokenize::tokenize)),
@@ -65,8 +71,12 @@ fn table() -> Vec<(&'static str, Handler)> {
 }
 
 fn generating(parse: Parser) -> Handler {
+    answering(Task::Generate, parse)
+}
+
+fn answering(task: Task, parse: Parser) -> Handler {
     post(async move |State(replica), Extension(key), uri: Uri, body| {
-        generate(replica, key, uri.path(), body, parse).await
+        answer(replica, key, uri.path(), body, (task, parse)).await
     })
 }
 

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::response::Response;
-use plimsoll_plan::Bytes;
+use plimsoll_plan::{Bytes, Task};
 use plimsoll_protocol::KeyId;
 
-use super::admission::{admit, model_name, receive};
+use super::admission::{admit, receive, served_model};
 use super::body::Incoming;
 use super::send;
 use crate::dialect;
@@ -17,10 +17,16 @@ use crate::error::ApiError;
 use crate::keys::KeyName;
 use crate::replica::{Replica, Serving};
 
-/// Answers a request to generate that came to `path`.
-pub(super) async fn generate(replica: Arc<Replica>, key: KeyName, path: &str, body: Body, parse: Parser) -> Response {
+/// Answers a request for the model that came to `path`.
+pub(super) async fn answer(
+    replica: Arc<Replica>,
+    key: KeyName,
+    path: &str,
+    body: Body,
+    route: (Task, Parser),
+) -> Response {
     let mut body = Incoming::from(body);
-    match admit(&replica, key, &mut body, parse).await {
+    match admit(&replica, key, &mut body, route).await {
         Ok((answer, reply)) => send::respond(answer, reply).await,
         Err(error) => refuse(&replica, path, &body, &error),
     }
@@ -35,7 +41,7 @@ pub(super) async fn convert(
     converter: Converter,
 ) -> Response {
     let task = move |fields: &Fields, replica: &Replica, serving: &Serving| {
-        model_name(replica, fields.get::<String>("model")?.as_deref())?;
+        served_model(replica, fields.get::<String>("model")?.as_deref())?;
         let json = converter(fields, &serving.model, &serving.plan().limits, serving.budget.text.size())?;
         // A client that is slow to read must not keep others from the text pool.
         Ok((serving.budget.enqueue(key, Bytes(json.capacity() as u64))?, json))

@@ -18,6 +18,8 @@ use crate::text::Delta;
 
 /// More tokens than this are written on the text threads.
 const LARGE: usize = 64;
+/// So many values of a vector take as long to write as a token does.
+const VALUES_A_TOKEN: usize = 32;
 /// A stream that has been silent for this long gets a comment, which every client skips.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
@@ -61,7 +63,7 @@ pub(super) fn json_holding(json: String, held: impl Send + 'static) -> Response 
 }
 
 fn weight(delta: &Delta) -> usize {
-    1 + delta.prompt.len() + delta.tokens.len()
+    1 + delta.prompt.len() + delta.tokens.len() + delta.vector.len() / VALUES_A_TOKEN
 }
 
 impl Sender {

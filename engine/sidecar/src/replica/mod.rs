@@ -3,6 +3,7 @@
 //! This file answers the probes, and `permit` admits requests. `updates` is how the record comes to know things.
 
 mod metrics;
+mod names;
 mod permit;
 pub(crate) mod pressure;
 pub(crate) mod request_log;
@@ -14,6 +15,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+pub(crate) use names::{Adapters, ServedModel};
 pub(crate) use permit::{Meter, Permit};
 use plimsoll_plan::Plan;
 use plimsoll_protocol::{Demand, KernelReport, KvUse, Pressure, Report, RequestCounts, SchedulerStats, State, Vitals};
@@ -46,6 +48,7 @@ struct Record {
     serving: Option<Arc<Serving>>,
     /// Of the last worker that tested them, whether or not it serves.
     kernels: KernelReport,
+    adapters: Adapters,
     stats: SchedulerStats,
     vitals: Vitals,
     gauges: Gauges,
@@ -105,8 +108,10 @@ impl Replica {
             held_requests: if record.holding_since.is_some() { unfinished } else { 0 },
             demand: Demand {
                 wanted_tokens: record.serving.as_ref().map(|serving| serving.link.wanted_tokens()).unwrap_or_default(),
+                clients: open,
                 idle_seconds: record.last_busy.filter(|_| open == 0).map_or(0, |time| time.elapsed().as_secs()),
             },
+            adapters: record.adapters.all.iter().map(|(report, _)| report.clone()).collect(),
             ..record.report.clone()
         }
     }
@@ -119,16 +124,10 @@ impl Replica {
                 Err(format!("memory pressure is {level:?}: {}", shortage.message))
             }
             (State::Serving, _) if record.report.has_no_keys => Err("there is no API key in --api-keys-dir".into()),
+            (State::Serving, _) if record.adapters.are_awaited => Err("it is waiting for its adapters".into()),
             (State::Serving, _) => Ok(()),
             _ => Err(record.why_not_serving()),
         }
-    }
-
-    /// The name to answer by: the one asked for, or else the first.
-    pub(crate) fn resolve_name(&self, asked: Option<&str>) -> Result<String, ApiError> {
-        let known = self.names.iter().find(|name| asked.is_none_or(|asked| asked == *name));
-        let unknown = || ApiError::UnknownModel { asked: asked.unwrap_or_default().into(), served: self.names.clone() };
-        known.cloned().ok_or_else(unknown)
     }
 
     /// Returns when no request is open.

@@ -77,7 +77,7 @@ impl Replica {
         record.report.kernels = Some(record.kernels.clone());
     }
 
-    /// A worker has generated a token, `load_time` after it was started.
+    /// A worker has answered its warm-up, `load_time` after it was started.
     pub(crate) fn serve(&self, plan: Plan, model: &Arc<TextModel>, load_time: Duration) -> Arc<Link> {
         self.enter(State::Serving, None);
         let mut record = self.record();

@@ -1,7 +1,7 @@
 //! Decides which requests share the prefix cache. A hit shows in `cached_tokens` and in the time to the first token, so
 //! whoever shares it can test guesses at the others' prompts.
 
-use plimsoll_protocol::CacheScope;
+use plimsoll_protocol::{Adapter, CacheScope};
 use sha2::{Digest, Sha256};
 
 use crate::keys::KeyName;
@@ -20,8 +20,8 @@ impl CacheSalt {
 }
 
 /// The scope of a prompt. Everything that the cache is private to is one part of this digest.
-pub(crate) fn derive(key: &KeyName, salt: CacheSalt) -> CacheScope {
-    CacheScope(digest(&[key.as_str().as_bytes(), &salt.0]))
+pub(crate) fn derive(key: &KeyName, salt: CacheSalt, adapter: Option<&Adapter>) -> CacheScope {
+    CacheScope(digest(&[key.as_str().as_bytes(), &salt.0, adapter.map_or(&[], |it| it.fingerprint.as_bytes())]))
 }
 
 /// Each part comes after its length, so no two lists of parts run together alike.
@@ -39,8 +39,9 @@ mod tests {
     #[test]
     fn salts_that_run_together_alike_have_different_scopes() {
         let lists: [&[&str]; 6] = [&[], &["ab"], &["a", "b"], &["b", "a"], &["ab\0"], &["AB"]];
-        let scopes = lists
-            .map(|salts| derive(&KeyName::default(), salts.iter().copied().fold(CacheSalt::default(), CacheSalt::and)));
+        let scopes = lists.map(|salts| {
+            derive(&KeyName::default(), salts.iter().copied().fold(CacheSalt::default(), CacheSalt::and), None)
+        });
         assert_eq!(HashSet::from(scopes).len(), lists.len());
         assert_ne!(digest(&[b"a", b"bc"]), digest(&[b"ab", b"c"]));
     }

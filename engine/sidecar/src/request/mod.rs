@@ -105,6 +105,11 @@ impl Length {
 }
 
 impl Settings {
+    /// Those of an input to embed or to score.
+    pub(crate) fn to_pool(cache_salt: CacheSalt, repeated: usize) -> Arc<Self> {
+        Arc::new(Self { length: Length::Given(Tokens(0)), ignore_eos: true, cache_salt, repeated, ..Self::default() })
+    }
+
     pub(crate) fn opens_with_prompt(&self) -> bool {
         self.echo || self.list_prompt || self.prompt_logprobs.is_some()
     }

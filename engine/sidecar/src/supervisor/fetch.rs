@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use plimsoll_checkpoint::check_fingerprint;
+use plimsoll_checkpoint::{check_fingerprint, read_model};
 use plimsoll_fetch::{Download, Wanted};
 use plimsoll_protocol::{Failure, Reason, State};
 use tokio::sync::watch;
 
+use super::adapters::{self, Base};
 use crate::config::Options;
 use crate::error::cannot;
 use crate::replica::Replica;
@@ -21,21 +22,23 @@ pub(super) struct Fetched {
 
 /// The hub's client retries a transfer that stalls. This says so meanwhile, but only if it is the hub that is silent.
 pub(super) async fn fetch(options: &Options, replica: &Arc<Replica>) -> Result<Fetched, Failure> {
-    let (source, pinned, told) = (options.source.clone(), options.fingerprint.clone(), Arc::clone(replica));
-    let on_download = Arc::clone(&options.on_download);
-    let (wanted, read): (_, fn(&Path) -> _) = match options.random_weights {
+    let (given, told) = (options.clone(), Arc::clone(replica));
+    let (wanted, read): (_, fn(&Path, &_) -> _) = match options.random_weights {
         true => (Wanted::Config, TextModel::stand_in),
         false => (Wanted::Everything, TextModel::read),
     };
     let (set_silent_since, silent_since) = watch::channel(None);
     let mut fetching = tokio::task::spawn_blocking(move || {
-        let snapshot = source.fetch(wanted, &mut |Download { progress, awaits_hub }| {
+        let snapshot = given.source.fetch(wanted, &mut |Download { progress, awaits_hub }| {
             set_silent_since.send_replace(awaits_hub.then(Instant::now));
             told.enter(State::Downloading, Some(progress));
-            on_download(progress);
+            (given.on_download)(progress);
         })?;
-        check_fingerprint(&snapshot.folder, pinned.as_deref())?;
-        Ok(Fetched { model: Arc::new(read(&snapshot.folder)?), folder: snapshot.folder })
+        check_fingerprint(&snapshot.folder, given.fingerprint.as_deref())?;
+        let (model, folder) = (given.sizing.adapt(read_model(&snapshot.folder)?)?, snapshot.folder);
+        let text_model = Arc::new(read(&folder, &model)?);
+        Base::new(&given, &folder, &model).map(|base| adapters::start(base, given.adapters, told)).transpose()?;
+        Ok(Fetched { model: text_model, folder })
     });
     let patience = options.recovery.stall_after;
     loop {

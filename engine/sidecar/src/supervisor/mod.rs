@@ -1,5 +1,6 @@
 //! Fetches the model, and then sees that there is a worker.
 
+mod adapters;
 mod fetch;
 mod restart_policy;
 mod worker;

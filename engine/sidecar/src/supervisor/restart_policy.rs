@@ -44,8 +44,8 @@ impl RestartPolicy {
         let lowers = |step: &u32| {
             last.is_none_or(|last| {
                 let Sizing { kv_tokens, max_step_tokens, max_sequences, .. } = sizing.stepped_down(&last, *step);
-                (kv_tokens, max_step_tokens, max_sequences)
-                    != (Some(last.kv_tokens), Some(last.max_step_tokens), Some(last.max_sequences))
+                (kv_tokens.unwrap_or_default(), max_step_tokens, max_sequences)
+                    != (last.kv_tokens, Some(last.max_step_tokens), Some(last.max_sequences))
             })
         };
         let next = (steps + 1..=MAX_STEPS_DOWN).find(lowers)?;

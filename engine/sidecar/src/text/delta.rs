@@ -47,6 +47,8 @@ pub(crate) struct Delta {
     /// Whether the choice has had any call so far.
     pub has_called: bool,
     pub tokens: Vec<Placed>,
+    /// All that a model that pools gives.
+    pub vector: Vec<f32>,
     pub finish: Option<FinishReason>,
     /// Of this choice so far.
     pub usage: Usage,

@@ -1,6 +1,7 @@
 //! Between text and tokens.
 
 mod delta;
+mod input;
 mod markers;
 pub(crate) mod markup;
 mod nesting;
@@ -10,8 +11,10 @@ mod stop;
 use std::path::Path;
 
 pub(crate) use delta::{Call, Delta, FinishReason, Piece, Placed, Usage};
+pub(crate) use input::{Input, InputOptions, PoolerText};
 pub(crate) use nesting::Nesting;
-use plimsoll_checkpoint::{eos_tokens, read_model};
+use plimsoll_checkpoint::{TextSettings, eos_tokens};
+use plimsoll_model::{Model, Task};
 use plimsoll_protocol::{Failure, TokenId};
 use plimsoll_text::{ChatTemplate, GenerationDefaults, SpecialTokens, Tokenizer};
 pub(crate) use prompt::Prompt;
@@ -33,15 +36,22 @@ pub(crate) struct TextModel {
     pub defaults: GenerationDefaults,
     pub eos_tokens: Vec<TokenId>,
     pub vocab: usize,
+    /// If it embeds or reranks.
+    pub pooler: Option<PoolerText>,
 }
 
 impl TextModel {
+    pub(crate) fn task(&self) -> Task {
+        self.pooler.as_ref().map_or(Task::Generate, |pooler| pooler.task)
+    }
+
     /// For random weights, whose output means nothing in any tokenizer. Only the config is read.
-    pub(crate) fn stand_in(folder: &Path) -> Result<Self, Failure> {
-        let vocab = read_model(folder)?.vocab;
+    pub(crate) fn stand_in(folder: &Path, model: &Model) -> Result<Self, Failure> {
+        let vocab = model.vocab;
         let (tokenizer, template) = (Tokenizer::stand_in(vocab)?, ChatTemplate::stand_in());
         Ok(Self {
             special_tokens: SpecialTokens::new(&tokenizer, &template)?,
+            pooler: PoolerText::new(model, Default::default(), &tokenizer)?,
             tokenizer,
             template,
             format: ChatFormat::default(),
@@ -53,8 +63,8 @@ impl TextModel {
         })
     }
 
-    pub(crate) fn read(folder: &Path) -> Result<Self, Failure> {
-        let vocab = read_model(folder)?.vocab;
+    pub(crate) fn read(folder: &Path, model: &Model) -> Result<Self, Failure> {
+        let vocab = model.vocab;
         let mut eos_tokens = eos_tokens(folder, vocab)?;
         let (tokenizer, template) = (Tokenizer::read(folder)?, ChatTemplate::read(folder)?);
         // Fine-tunes often change the end of a turn in the tokenizer's config alone.
@@ -64,7 +74,9 @@ impl TextModel {
         let reasoning_tokens = format.reasoning.and_then(|format| ReasoningTokens::new(format, &tokenizer, vocab));
         let call_tokens = format.calls.and_then(|format| CallTokens::new(format, &tokenizer, vocab));
         let special_tokens = SpecialTokens::new(&tokenizer, &template)?;
+        let settings = model.pooler.as_ref().map(|_| TextSettings::read(folder)).transpose()?;
         Ok(Self {
+            pooler: PoolerText::new(model, settings.unwrap_or_default(), &tokenizer)?,
             tokenizer,
             template,
             special_tokens,

@@ -6,7 +6,7 @@ use plimsoll_plan::{Bytes, Limits, RequestBudget};
 use plimsoll_protocol::TokenId;
 use plimsoll_text::ChatPrompt;
 
-use super::TextModel;
+use super::{Input, TextModel};
 use crate::error::ApiError;
 
 /// A longer text is first counted in parts of this size.
@@ -29,6 +29,26 @@ pub(crate) enum Prompt {
         is_continued: bool,
     },
     Tokens(Vec<TokenId>),
+    /// What is to be embedded or scored.
+    Input(Input),
+}
+
+/// Which part of a long text is wanted.
+#[derive(Clone, Copy)]
+pub(crate) enum Keep {
+    All,
+    First(usize),
+    Last(usize),
+}
+
+impl Keep {
+    pub(crate) fn of(self, tokens: &[TokenId]) -> &[TokenId] {
+        match self {
+            Self::All => tokens,
+            Self::First(count) => &tokens[..count.min(tokens.len())],
+            Self::Last(count) => &tokens[tokens.len().saturating_sub(count)..],
+        }
+    }
 }
 
 type Encoded = Result<Vec<TokenId>, String>;
@@ -43,7 +63,7 @@ pub(crate) fn worst_cost(body: usize) -> Bytes {
     Bytes(body as u64) * RequestBudget::PARSE_FACTOR + cost(text, text)
 }
 
-/// The prompt's tokens, or the last `keep` of them.
+/// The prompt's tokens, or the last `keep` of them. An input has its own way to be cut.
 pub(crate) fn tokenize(
     prompt: &Prompt,
     keep: Option<usize>,
@@ -51,14 +71,15 @@ pub(crate) fn tokenize(
     limits: &Limits,
     budget: Bytes,
 ) -> Result<Vec<TokenId>, ApiError> {
-    let last = |tokens: &[TokenId]| tokens[tokens.len().saturating_sub(keep.unwrap_or(usize::MAX))..].to_vec();
+    let keep = keep.map_or(Keep::All, Keep::Last);
     let encode = |text: &str, add_special_tokens, encode: &dyn Fn(Range<usize>, bool) -> Encoded| {
-        let start = affordable(text, keep, |part| encode(part, false), limits, budget)?;
-        Ok(last(&encode(start..text.len(), add_special_tokens).map_err(untokenizable)?))
+        let part = affordable(text, keep, |part| encode(part, false), limits, budget)?;
+        Ok(keep.of(&encode(part, add_special_tokens).map_err(untokenizable)?).to_vec())
     };
     let TextModel { tokenizer, special_tokens, .. } = model;
     match prompt {
-        Prompt::Tokens(tokens) => Ok(last(tokens)),
+        Prompt::Tokens(tokens) => Ok(keep.of(tokens).to_vec()),
+        Prompt::Input(input) => Ok(input.tokenize(model, limits, budget)?.0),
         Prompt::Text { text, add_special_tokens } => {
             encode(text, *add_special_tokens, &|part, add_bos| tokenizer.encode(&text[part], add_bos))
         }
@@ -74,24 +95,27 @@ pub(crate) fn untokenizable(problem: String) -> ApiError {
     ApiError::invalid("prompt", format!("the prompt cannot be tokenized: {problem}"))
 }
 
-/// The byte from which `text` must be tokenized for its last `keep` tokens. It is refused if that would pass the
-/// budget, which is well above a full context.
+/// The bytes of `text` that must be tokenized for the tokens to `keep`. It is refused if that would pass the budget,
+/// which is well above a full context.
 pub(crate) fn affordable(
     text: &str,
-    keep: Option<usize>,
+    keep: Keep,
     encode: impl Fn(Range<usize>) -> Encoded,
     limits: &Limits,
     budget: Bytes,
-) -> Result<usize, ApiError> {
+) -> Result<Range<usize>, ApiError> {
     if cost(text.len(), text.len()) <= budget {
-        return Ok(0);
+        return Ok(0..text.len());
     }
-    let (mut start, mut tokens) = (text.len(), 0);
-    while start > 0 && keep.is_none_or(|keep| tokens < keep.saturating_add(CUT_MARGIN)) {
-        let end = start;
-        start = text.floor_char_boundary(end.saturating_sub(PART));
-        tokens += encode(start..end).map_err(untokenizable)?.len();
-        let counted = text.len() - start;
+    let (mut counted, mut tokens) = (0, 0);
+    let wanted = if let Keep::First(count) | Keep::Last(count) = keep { count } else { usize::MAX };
+    while counted < text.len() && tokens < wanted.saturating_add(CUT_MARGIN) {
+        let part = match (keep, text.len() - counted) {
+            (Keep::First(_), _) => counted..text.floor_char_boundary(counted + PART),
+            (_, end) => text.floor_char_boundary(end.saturating_sub(PART))..end,
+        };
+        counted += part.len();
+        tokens += encode(part).map_err(untokenizable)?.len();
         if cost(counted, tokens) > budget {
             return Err(ApiError::TooLong(format!(
                 "the prompt is too long to tokenize: {counted} of its {} bytes make about {tokens} tokens, \
@@ -101,5 +125,5 @@ pub(crate) fn affordable(
             )));
         }
     }
-    Ok(start)
+    Ok(if let Keep::First(_) = keep { 0..counted } else { text.len() - counted..text.len() })
 }

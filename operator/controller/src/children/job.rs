@@ -23,10 +23,11 @@ pub(crate) fn inspect_job(valid: &Valid, engine: &Engine, commit: Option<&str>, 
     let model = pod::model_argument(&valid.source, commit);
     let mut args = vec!["inspect".into(), model, "--output=/dev/termination-log".into()];
     args.extend(pod::fingerprint_flag(engine, fingerprint));
+    args.extend(valid.sizing.task.map(|task| format!("--task={task}")));
     let container = Container {
         // The headers of a large mixture of experts on a claim take most of that.
         resources: Some(pod::fixed_resources("50m", Bytes::mib(384))),
-        ..pod::container(valid, engine, "inspect", &args, pod::fetching_env(valid))
+        ..pod::container(valid, engine, "inspect", &args, pod::fetching_env(valid, false))
     };
     let spec = placed(valid, engine, container);
     let ours = watched(labels::INSPECTION, &digest(&(&spec.containers, &spec.volumes)));

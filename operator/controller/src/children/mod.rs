@@ -1,5 +1,6 @@
 //! Builds the objects that a resource owns, one file for each kind. Nothing here calls the API.
 
+mod adapters;
 pub(crate) mod apply;
 mod budget;
 pub(crate) mod claim;
@@ -24,6 +25,7 @@ use kube::Resource;
 use plimsoll_api::labels;
 use sha2::{Digest, Sha256};
 
+pub(crate) use adapters::ADAPTERS_PATH;
 pub(crate) use budget::disruption_budget;
 pub(crate) use deployment::{Rollout, can_spare_one, deployed_template, deployment, strategy};
 pub(crate) use job::inspect_job;

@@ -13,8 +13,8 @@ use plimsoll_plan::{Bytes, shared_memory};
 use plimsoll_protocol::Inspected;
 
 use super::pod::{self, DISK, GPU, SOCKET_FOLDER, VOLUME_PREFIX};
-use super::sidecar::{sidecar, steps_volume};
-use super::{digest, keys, mesh, placement, watched};
+use super::sidecar::{annotations_volume, sidecar};
+use super::{adapters, digest, keys, mesh, placement, watched};
 use crate::resource::validate::Valid;
 use crate::runtime::options::Engine;
 use crate::size::Needs;
@@ -57,13 +57,14 @@ pub(crate) fn model_pod(
         ..pod::pod_spec(
             valid,
             engine,
-            [socket, steps_volume()].into_iter().chain(pod.volumes.iter().flatten().cloned()),
+            [socket, annotations_volume(valid)].into_iter().chain(pod.volumes.iter().flatten().cloned()),
         )
     };
     let api_keys = valid.model.keys();
     spec.volumes.get_or_insert_default().extend(api_keys.filter(|_| engine.checks_files()).map(keys::volume));
     placement::steer(valid, &mut spec);
     share_memory(valid, &mut spec);
+    adapters::mount(valid, &mut spec);
     if let Some(claim) = &valid.spec.model.cache_claim {
         pod::cache_on(&mut spec, claim, valid.platform);
     }

@@ -149,10 +149,10 @@ pub(super) fn no_gpus() -> EnvVar {
     variable("NVIDIA_VISIBLE_DEVICES", "void")
 }
 
-/// The environment of a container that fetches the model.
-pub(super) fn fetching_env(valid: &Valid) -> Vec<EnvVar> {
+/// The environment of a container that fetches the model, and perhaps adapters.
+pub(super) fn fetching_env(valid: &Valid, fetches_adapters: bool) -> Vec<EnvVar> {
     let mut env = vec![no_gpus()];
-    if let Source::Hub(_) = valid.source {
+    if fetches_adapters || matches!(valid.source, Source::Hub(_)) {
         env.push(variable("HF_HOME", CACHE_PATH));
         env.extend(valid.spec.model.token_secret.iter().map(|it| from_secret("HF_TOKEN", &it.name, &it.key)));
     }

@@ -20,6 +20,7 @@ pub(crate) const ADMIN_PORT: u16 = 9000;
 pub(super) const API_PORT: u16 = 8000;
 const STEPS_VOLUME: &str = "plimsoll-steps";
 const STEPS_FILE: &str = "step-down";
+const ADAPTERS_FILE: &str = "adapters";
 const SIDECAR_CPU: &str = "100m";
 
 pub(super) fn sidecar(
@@ -48,7 +49,8 @@ pub(super) fn sidecar(
         format!("--drain-for={drain_seconds}"),
         format!("--step-down-file={STEPS_FOLDER}/{STEPS_FILE}"),
     ]);
-    let mut env = pod::fetching_env(valid);
+    args.extend(valid.adapter_claims.as_ref().map(|_| format!("--adapters-file={STEPS_FOLDER}/{ADAPTERS_FILE}")));
+    let mut env = pod::fetching_env(valid, valid.adapter_claims.is_some());
     env.extend(pod::json_logs(valid));
     let variable = valid.spec.api_key_secret.iter().filter(|_| !engine.checks_files());
     env.extend(variable.map(|it| pod::from_secret(ApiKeys::VARIABLE, &it.name, &it.key)));
@@ -78,18 +80,16 @@ pub(super) fn port(name: &str, number: u16) -> ContainerPort {
     }
 }
 
-/// Shows the sidecar an annotation of its pod, which the operator can change while it runs.
-pub(super) fn steps_volume() -> Volume {
-    let annotation = ObjectFieldSelector {
-        field_path: format!("metadata.annotations['{}']", labels::STEP_DOWN),
-        api_version: Some("v1".into()),
+/// Shows the sidecar the annotations of its pod that the operator can change while it runs.
+pub(super) fn annotations_volume(valid: &Valid) -> Volume {
+    let file = |(path, annotation): (&str, &str)| {
+        let field_path = format!("metadata.annotations['{annotation}']");
+        let field_ref = Some(ObjectFieldSelector { field_path, api_version: Some("v1".into()) });
+        DownwardAPIVolumeFile { path: path.into(), field_ref, ..DownwardAPIVolumeFile::default() }
     };
-    let file = DownwardAPIVolumeFile {
-        path: STEPS_FILE.into(),
-        field_ref: Some(annotation),
-        ..DownwardAPIVolumeFile::default()
-    };
-    let source = DownwardAPIVolumeSource { items: Some(vec![file]), default_mode: None };
+    let adapters = valid.adapter_claims.as_ref().map(|_| (ADAPTERS_FILE, labels::ADAPTERS));
+    let items = [(STEPS_FILE, labels::STEP_DOWN)].into_iter().chain(adapters).map(file).collect();
+    let source = DownwardAPIVolumeSource { items: Some(items), default_mode: None };
     Volume { name: STEPS_VOLUME.into(), downward_api: Some(source), ..Volume::default() }
 }
 

@@ -18,7 +18,7 @@ use crate::runtime::cache::model_of;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// The pod may run any image, so its answer is bounded like any other input.
-const MAX_BYTES: usize = 256 << 10;
+const MAX_BYTES: usize = 1 << 20;
 /// How long a report stands in for those that are missed, so that a busy sidecar does not make the status flap.
 const STANDS_FOR: Duration = Duration::from_secs(10);
 const POLL_PAUSE: Duration = Duration::from_millis(1500);

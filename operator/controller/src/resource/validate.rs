@@ -24,6 +24,8 @@ pub(crate) struct Valid<'a> {
     pub memory: Given,
     pub disk: Given,
     pub grow_to: Option<Bytes>,
+    /// If its pods take LoRA adapters, the claims that they mount for those alone.
+    pub adapter_claims: Option<Vec<String>>,
     /// The kind of cluster that its children are for.
     pub platform: Platform,
 }
@@ -47,16 +49,25 @@ pub(crate) fn validate(model: &ModelResource) -> Result<Valid<'_>, Cause> {
     Ok(Valid {
         model,
         spec,
-        source: source(&spec.model.uri)?,
+        source: source("spec.model.uri", &spec.model.uri)?,
         sizing: sizing(spec)?,
         memory: given(spec, "memory")?,
         disk: given(spec, "ephemeral-storage")?,
         grow_to: size("spec.memory.growTo", spec.memory.as_ref().and_then(|memory| memory.grow_to.as_ref()))?,
+        adapter_claims: None,
         platform: Platform::default(),
     })
 }
 
 impl Valid<'_> {
+    /// Where the pods have `claim` already, as the model's or as its cache.
+    pub fn own_claim_path(&self, claim: &str) -> Option<&'static str> {
+        match &self.source {
+            Source::Claim { name, .. } => (name == claim).then_some(CLAIM_PATH),
+            Source::Hub(_) => (self.spec.model.cache_claim.as_deref() == Some(claim)).then_some(CACHE_PATH),
+        }
+    }
+
     pub fn served_names(&self) -> Vec<String> {
         match (&self.spec.served_names, &self.source) {
             (Some(names), _) => names.clone(),
@@ -70,14 +81,14 @@ fn invalid(message: String) -> Cause {
     Cause::new(Reason::InvalidSpec, message)
 }
 
-fn source(uri: &str) -> Result<Source, Cause> {
+pub(crate) fn source(field: &str, uri: &str) -> Result<Source, Cause> {
     let Some(location) = uri.strip_prefix("pvc://") else {
-        return uri.parse().map(Source::Hub).map_err(|error| invalid(format!("spec.model.uri: {error}")));
+        return uri.parse().map(Source::Hub).map_err(|error| invalid(format!("{field}: {error}")));
     };
     let (name, path) = location.split_once('/').unwrap_or((location, ""));
     let folders: Vec<&str> = path.split('/').filter(|folder| !folder.is_empty()).collect();
     if name.is_empty() || folders.contains(&"..") {
-        return Err(invalid(format!("spec.model.uri is {uri:?}, but must be pvc://claim/path, with no '..'")));
+        return Err(invalid(format!("{field} is {uri:?}, but must be pvc://claim/path, with no '..'")));
     }
     Ok(Source::Claim { name: name.into(), path: folders.join("/") })
 }
@@ -92,10 +103,10 @@ fn sizing(spec: &ModelDeploymentSpec) -> Result<Sizing, Cause> {
         device_memory: size(SettingName::DeviceMemory.info().field, gpu.and_then(|gpu| gpu.memory.as_ref()))?,
         ..Sizing::default()
     };
-    let limits = json!(spec.limits);
+    let given = json!({"spec": {"limits": spec.limits, "task": spec.task}});
     for name in SettingName::ALL {
         let field = name.info().field;
-        let text = match field.strip_prefix("spec.limits.").map(|key| &limits[key]) {
+        let text = match given.pointer(&format!("/{}", field.replace('.', "/"))) {
             None | Some(Value::Null) => continue,
             Some(Value::String(choice)) => choice.clone(),
             Some(count) => count.to_string(),
@@ -158,9 +169,9 @@ mod tests {
 
     #[test]
     fn a_path_stays_inside_its_claim() {
-        assert_eq!(source("pvc://c//a/b/"), Ok(Source::Claim { name: "c".into(), path: "a/b".into() }));
-        assert_eq!(source("pvc://c"), Ok(Source::Claim { name: "c".into(), path: String::new() }));
-        assert_eq!(source("pvc://c/a/../../etc").unwrap_err().reason, Reason::InvalidSpec);
+        assert_eq!(source("uri", "pvc://c//a/b/"), Ok(Source::Claim { name: "c".into(), path: "a/b".into() }));
+        assert_eq!(source("uri", "pvc://c"), Ok(Source::Claim { name: "c".into(), path: String::new() }));
+        assert_eq!(source("uri", "pvc://c/a/../../etc").unwrap_err().reason, Reason::InvalidSpec);
     }
 
     #[test]

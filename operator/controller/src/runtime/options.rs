@@ -28,7 +28,7 @@ pub struct Engine {
 
 impl Engine {
     /// Raise it when a pod is given a flag that the last release's image would refuse.
-    pub const INTERFACE: i32 = 3;
+    pub const INTERFACE: i32 = 4;
 
     /// Whether it takes `--api-keys-dir` and `--fingerprint`.
     pub(crate) fn checks_files(&self) -> bool {

@@ -8,6 +8,8 @@ use crate::observe::PodState;
 
 /// How full a replica should be, which leaves room for what comes while the next one starts.
 const TARGET_LOAD: f64 = 0.8;
+/// An encoder is full when its inputs would take this many steps.
+const ENCODER_STEPS: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Demand {
@@ -29,7 +31,7 @@ impl Demand {
             pods.iter().filter_map(PodState::report).filter(|it| it.state == State::Serving).collect();
         let load: f64 = serving.iter().map(|report| load(report)).sum();
         // One request cannot use two replicas, however long it is.
-        let requests = serving.iter().map(|report| open(report)).sum();
+        let requests = serving.iter().map(|report| open(report).min(clients(report))).sum();
         Self {
             replicas: ((load / TARGET_LOAD).ceil().min(requests) as i32).max(1),
             serving: serving.len().try_into().unwrap_or(i32::MAX),
@@ -44,8 +46,16 @@ fn open(report: &Report) -> f64 {
     report.requests.running as f64 + report.requests.waiting as f64
 }
 
+/// An engine that does not say gives 0.
+fn clients(report: &Report) -> f64 {
+    if report.demand.clients == 0 { f64::INFINITY } else { report.demand.clients as f64 }
+}
+
 /// How many replicas like this one its requests would fill, by whichever runs out first.
 fn load(report: &Report) -> f64 {
+    if let Some(plan) = report.plan.as_ref().filter(|plan| !plan.limits.has_cache()) {
+        return report.demand.wanted_tokens.0 as f64 / (ENCODER_STEPS * plan.limits.max_step_tokens.0.max(1)) as f64;
+    }
     let of_cache = report.demand.wanted_tokens.0 as f64 / report.kv.total_tokens.0.max(1) as f64;
     let of_sequences = report.plan.as_ref().map_or(0.0, |plan| open(report) / plan.limits.max_sequences.max(1) as f64);
     of_cache.max(of_sequences).max((report.pressure > Pressure::Normal).into())
@@ -80,6 +90,21 @@ mod tests {
         assert_eq!(replicas(&[(30, 100, "Normal")]), 4);
         assert_eq!(replicas(&[(2, 100, "High")]), 2);
         assert_eq!(replicas(&[(3, 100, "Normal"), (3, 100, "Normal")]), 1);
+    }
+
+    #[test]
+    fn an_encoder_calls_for_replicas_by_its_queue_in_steps_but_for_no_more_than_it_has_clients() {
+        let mut plan = plimsoll_plan::plan(&smollm2().config.model().unwrap(), &Sizing::default(), HostLimit::Unknown)
+            .unwrap()
+            .plan;
+        (plan.limits.kv_tokens.0, plan.limits.max_step_tokens.0) = (0, 500);
+        let replicas = |clients: u32, tokens: u32| {
+            let demand = json!({"wantedTokens": tokens, "clients": clients});
+            let report =
+                json!({"state": "Serving", "plan": plan, "demand": demand, "requests": {"running": 9, "waiting": 400}});
+            Demand::of(&[pod_state(ready(), report)], false).replicas
+        };
+        assert_eq!([replicas(9, 1500), replicas(9, 6000), replicas(2, 60_000)], [1, 4, 2]);
     }
 
     #[test]

@@ -12,6 +12,7 @@ pub(crate) fn of(plan: &Plan, disk: Bytes) -> PlanFigures {
         kv_tokens: signed(plan.limits.kv_tokens.0),
         window_kv_tokens: plan.limits.window.map(|window| signed(window.kv_tokens.0)),
         state_slots: (plan.limits.state_slots > 0).then(|| signed(plan.limits.state_slots)),
+        adapter_slots: (plan.limits.adapter_slots > 0).then(|| signed(plan.limits.adapter_slots)),
     };
     PlanFigures {
         pod: None,
@@ -45,13 +46,18 @@ pub(super) fn describe(figures: &PlanFigures) -> Option<String> {
         .device
         .as_ref()
         .map(|device| format!("{} of each GPU's {}, and ", bytes(device.total_bytes), bytes(device.budget_bytes)));
+    let slots = [(limits.state_slots, "state"), (limits.adapter_slots, "adapter")];
+    let slots = slots.into_iter().filter_map(|(slots, kind)| Some(format!(", {} {kind} slots", count(slots?))));
     Some(format!(
-        "{}{} of host memory, for a context of {} tokens, {} sequences{} and a KV cache of {} tokens",
+        "{}{} of host memory, for a context of {} tokens, {} sequences{} and {}",
         device.unwrap_or_default(),
         bytes(figures.host.total_bytes),
         count(limits.max_context),
         count(limits.max_sequences),
-        limits.state_slots.map(|slots| format!(", {} state slots", count(slots))).unwrap_or_default(),
-        count(limits.kv_tokens),
+        String::from_iter(slots),
+        match limits.kv_tokens {
+            0 => format!("steps of {} tokens", count(limits.max_step_tokens)),
+            tokens => format!("a KV cache of {} tokens", count(tokens)),
+        },
     ))
 }

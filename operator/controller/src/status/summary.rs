@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use kube::ResourceExt;
 use plimsoll_api::{
-    ApiKeyStatus, CountedPod, FailedInspection, InspectedModel, ModelDeploymentStatus, PinnedEngine, PlanFigures,
-    PlanStatus, Recovery, Warning, labels,
+    AdapterStatus, ApiKeyStatus, CountedPod, FailedInspection, InspectedModel, ModelDeploymentStatus, PinnedEngine,
+    PlanFigures, PlanStatus, Recovery, Warning, labels,
 };
 use plimsoll_plan::Bytes;
 
@@ -27,6 +27,7 @@ pub(crate) struct Findings {
     pub planned: Option<PlanFigures>,
     /// Those of the spec that was last applied.
     pub served_names: Vec<String>,
+    pub adapters: Vec<AdapterStatus>,
     /// How many there should be, unless the spec cannot be read.
     pub replicas: Option<i32>,
     pub url: Option<String>,
@@ -49,10 +50,20 @@ impl Findings {
         let is_asked_for = |found: &Option<_>| found.as_ref().is_some_and(|found| model.asks_for(found));
         let is_undone = !is_asked_for(&latest) && is_asked_for(&previous);
         let (model, previous_model) = if is_undone { (previous, None) } else { (latest, previous) };
-        let engine = engine.or(backup.engine);
+        let (adapters, engine) = (found.adapters.clone(), engine.or(backup.engine));
         // Whoever may read the resource could test guesses against it.
         let api_key = api_key.map(|status| ApiKeyStatus { verifier: None, ..status });
-        Self { model, previous_model, engine, failed_inspection, served_names, api_key, recovery, ..Self::default() }
+        Self {
+            model,
+            previous_model,
+            engine,
+            failed_inspection,
+            served_names,
+            adapters,
+            api_key,
+            recovery,
+            ..Self::default()
+        }
     }
 }
 
@@ -109,6 +120,7 @@ impl Summary {
             url: findings.url.filter(|_| fleet.is_deployed),
             engine: findings.engine,
             served_names: findings.served_names,
+            adapters: findings.adapters,
             api_key: findings.api_key,
             model: findings.model,
             previous_model: findings.previous_model,

@@ -3,8 +3,17 @@
 use crate::error::Error;
 
 /// The routes whose body names its model.
-const BY_NAME: [&str; 5] =
-    ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"];
+const BY_NAME: [&str; 9] = [
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/rerank",
+];
 
 /// A namespace of `None` is the gateway's root.
 #[derive(Debug, PartialEq, Eq)]

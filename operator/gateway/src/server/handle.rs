@@ -101,7 +101,7 @@ async fn reply(
             (model, rest, body)
         }
         Route::ByPath { namespace, name, rest } => match gateway.directory.get(namespace, name) {
-            // `/v1/embeddings` asks for a route, and not for a model in the namespace `v1`.
+            // `/v1/images/edits` asks for a route, and not for a model in the namespace `v1`.
             Err(_) if is_version(namespace) || is_version(name) => return Err(unknown_route()),
             model => (model?, rest, sent),
         },

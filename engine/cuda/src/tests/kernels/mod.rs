@@ -40,7 +40,9 @@ impl Bench {
         let (max_context, kv_tokens) = (contexts().max().unwrap(), Tokens(contexts().map(|it| it.0).sum()));
         let limits = Limits::paged(max_context, spans.len(), Tokens(rows), kv_tokens);
         let program = &model.program();
-        let limits = limits.with_groups_of(&program.cache);
+        let kv_tokens = if program.is_encoder() { Tokens(0) } else { kv_tokens };
+        let adapter_slots = if model.takes_adapters { 3 } else { 0 };
+        let limits = Limits { kv_tokens, adapter_slots, ..limits }.with_groups_of(&program.cache);
         let layout = Layout::new(program, &limits, Processor::Gpu, formats.cached, formats.quantize);
         let kernels = Kernels::load(gpu, program, formats, settings().kernel_cache.as_deref()).unwrap();
         let mut decoder = Decoder::new(kernels, &layout, true).unwrap();

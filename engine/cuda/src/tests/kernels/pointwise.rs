@@ -78,3 +78,25 @@ fn the_small_kernels_of_some_families_are_right() {
         }
     });
 }
+
+#[test]
+fn an_encoders_kernels_and_every_kind_of_pooling_are_right() {
+    use crate::tuning::variants::Operation::{Activate, Bidirectional, EmbedInput, LayerNorm};
+    on_every_gpu(|gpu| {
+        for model in [32, 64].map(crate::tests::bert) {
+            Bench::new(gpu, &model, model.dtype, &[(0, 131); 3], 150).test(|test| {
+                [EmbedInput, LayerNorm, Bidirectional, Activate].into_iter().try_for_each(|it| test.check_rows(it))?;
+                test.check_pool()
+            });
+        }
+    });
+}
+
+#[test]
+fn adapters_add_to_their_own_rows_and_sections_alone() {
+    // The gate and the up projection meet within a thread block, and the head takes several.
+    let model = ModelShape { intermediate: 300, vocab: 1100, ..SHAPES[0].0 }.model().with_adapters();
+    on_every_gpu(|gpu| {
+        Bench::new(gpu, &model, model.dtype, &[(0, 18); 3], 21).test(|test| test.check_lora());
+    });
+}

@@ -11,8 +11,8 @@ use crate::step::attention::{prefill_shared_bytes, wgmma_prefill_shared_bytes};
 use crate::step::batch::tile_heads;
 use crate::tests::checkpoint::Checkpoint;
 use crate::tests::{
-    INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, deepseek, formats, gemma, gemma4, gpt_oss, in_floats, minimax_in_fp8,
-    models, nemotron, qwen3_5, settings, simulate, with_experts,
+    INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, bert, deepseek, formats, gemma, gemma4, gpt_oss, in_floats,
+    minimax_in_fp8, models, nemotron, qwen3_5, settings, simulate, with_experts,
 };
 use crate::{Gpu, Settings, capabilities_to_precompile, precompile};
 
@@ -55,7 +55,7 @@ fn demands(kernel: &str, program: &Program, on: ComputeCapability) -> (usize, us
         "recur_step" | "recur_chunked" | "wide_prefill" => (256, 0, 1),
         "wide_decode" => (128, 0, roomy(100, 2)),
         "group_norm" => (256, 0, 4),
-        "project_heads" => (128, 0, 4),
+        "project_heads" | "lora_shrink" | "lora_expand" => (128, 0, 4),
         "unpack" => (256, 0, 4),
         _ => (128, 0, 8),
     }
@@ -73,7 +73,7 @@ fn assert_lean(models: &[(Model, Dtype)], capabilities: &[ComputeCapability]) {
 }
 
 fn newer_models() -> impl Iterator<Item = Model> {
-    [gemma4(), deepseek(16), deepseek(20), nemotron(), gpt_oss(), minimax_in_fp8()]
+    [gemma4(), deepseek(16), deepseek(20), nemotron(), gpt_oss(), minimax_in_fp8(), bert(32), bert(64).with_adapters()]
         .into_iter()
         .chain(Float::ALL.map(in_floats))
 }
@@ -133,7 +133,8 @@ fn so_do_those_of_the_newer_families_and_for_small_floats() {
     simulate("--cuda 12", || {
         let is_new = |unit: &Unit| match unit.source.0 {
             "gemm.cu" => unit.options.iter().any(|it| it.contains("fp")),
-            other => !["sampler.cu", "prefill.cu", "decode.cu"].contains(&other),
+            "prefill.cu" => unit.options.contains(&"-DENCODER=1".into()),
+            other => !["sampler.cu", "decode.cu"].contains(&other),
         };
         let models = newer_models().map(|model| (model, Dtype::Bf16)).collect::<Vec<_>>();
         assert_each_is_lean(needed(&models, &[ComputeCapability(90)]).into_iter().filter(|(unit, _)| is_new(unit)));

@@ -25,6 +25,15 @@ enum Stop {
 impl<'a> Fields<'a> {
     /// The prompts in the field `name`, and whether they came as a list.
     pub(crate) fn prompts(&self, name: &str, add_special_tokens: bool) -> Result<(Vec<Prompt>, bool), ApiError> {
+        self.prompts_up_to(MAX_PROMPTS, name, add_special_tokens)
+    }
+
+    pub(crate) fn prompts_up_to(
+        &self,
+        most: usize,
+        name: &str,
+        add_special_tokens: bool,
+    ) -> Result<(Vec<Prompt>, bool), ApiError> {
         let prompt = |json: &str| match json.as_bytes() {
             [b'[', ..] => Ok(Prompt::Tokens(decode(name, json)?)),
             [b'"', ..] => Ok(Prompt::Text { text: decode(name, json)?, add_special_tokens }),
@@ -34,12 +43,12 @@ impl<'a> Fields<'a> {
         if !json.strip_prefix('[').is_some_and(|items| items.trim_start().starts_with(['[', '"'])) {
             return Ok((vec![prompt(json)?], false));
         }
-        let items = self.list(name, 1..=MAX_PROMPTS)?;
+        let items = self.list(name, 1..=most)?;
         Ok((items.into_iter().map(prompt).collect::<Result<_, _>>()?, true))
     }
 
     /// The JSON of each item of the list `name`. It may be absent if it may be empty.
-    fn list(&self, name: &str, allowed: RangeInclusive<usize>) -> Result<Vec<&'a str>, ApiError> {
+    pub(crate) fn list(&self, name: &str, allowed: RangeInclusive<usize>) -> Result<Vec<&'a str>, ApiError> {
         let json = if allowed.contains(&0) { self.raw(name).unwrap_or("[]") } else { self.required(name)? };
         let count = decode::<Vec<IgnoredAny>>(name, json)?.len();
         if !allowed.contains(&count) {

@@ -20,18 +20,18 @@ use serde_json::Value;
 use crate::replica::Replica;
 
 pub(crate) async fn models(State(replica): State<Arc<Replica>>) -> Json<Value> {
-    Json(model_list(replica.names.iter().map(|name| card(&replica, name))))
+    Json(model_list(replica.served_names().iter().map(|name| card(&replica, name))))
 }
 
 pub(crate) async fn model(
     State(replica): State<Arc<Replica>>,
     Path(name): Path<String>,
 ) -> Result<Json<Value>, Response> {
-    let name = replica.resolve_name(Some(&name)).map_err(|error| error.response(Dialect::OpenAi))?;
-    Ok(Json(card(&replica, &name)))
+    let served = replica.resolve_name(Some(&name)).map_err(|error| error.response(Dialect::OpenAi))?;
+    Ok(Json(card(&replica, &served.name)))
 }
 
 fn card(replica: &Replica, name: &str) -> Value {
-    let context = replica.report().plan.map(|plan| plan.limits.max_context.0 as i64);
+    let context = replica.planned(|plan| plan.limits.max_context.0 as i64);
     model_card(name, replica.started.as_second(), context)
 }

@@ -25,7 +25,7 @@ pub(crate) async fn model_info(
         "model_path": path,
         "tokenizer_path": path,
         "served_model_name": replica.names.first(),
-        "is_generation": true,
+        "is_generation": replica.planned(|plan| plan.task == plimsoll_model::Task::Generate),
         "preferred_sampling_params": null,
         "weight_version": "default",
         "has_image_understanding": false,

@@ -19,7 +19,6 @@ const UNSUPPORTED: &Unsupported = &[
     ("video_data", &["[]"]),
     ("audio_data", &["[]"]),
     ("token_ids_logprob", &["[]"]),
-    ("lora_path", &[]),
     ("session_params", &[]),
     ("custom_logit_processor", &[]),
     ("return_hidden_states", &["false"]),
@@ -64,7 +63,7 @@ pub(crate) fn parse(fields: &Fields) -> Parsed {
     }
     let reply = Results::new(options, is_list || choices > 1, fields.flag("return_text_in_logprobs", false)?);
     let delivery = if fields.flag("stream", false)? { Delivery::Cumulative } else { Delivery::Whole };
-    Ok((Request { model: None, prompts: paired, delivery }, Box::new(reply)))
+    Ok((Request { model: fields.get("lora_path")?, prompts: paired, delivery }, Box::new(reply)))
 }
 
 fn id(fields: &Fields) -> Result<Option<String>, ApiError> {

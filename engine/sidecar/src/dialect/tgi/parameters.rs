@@ -13,7 +13,7 @@ use crate::request::cache_scope::CacheSalt;
 use crate::request::{Delivery, Length, Request, Settings, Truncation};
 use crate::text::Prompt;
 
-const UNSUPPORTED: &Unsupported = &[("typical_p", &["1"]), ("watermark", &["false"]), ("adapter_id", &[])];
+const UNSUPPORTED: &Unsupported = &[("typical_p", &["1"]), ("watermark", &["false"])];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
@@ -75,7 +75,7 @@ pub(crate) fn parse(fields: &Fields, mode: Mode) -> Parsed {
     };
     let prompts = vec![(Prompt::Text { text, add_special_tokens: true }, Arc::new(settings))];
     let delivery = if is_streamed { Delivery::Deltas } else { Delivery::Whole };
-    Ok((Request { model: None, prompts, delivery }, Box::new(reply)))
+    Ok((Request { model: given.get("adapter_id")?, prompts, delivery }, Box::new(reply)))
 }
 
 /// TGI is greedy unless it is told otherwise. But it samples if it is told nothing at all.
