@@ -39,3 +39,14 @@ use_cluster() {
   export KUBECONFIG=$cluster_dir/kubeconfig KUBECACHEDIR=$cluster_dir/kubectl KUBERC=off
   export HELM_{CACHE,CONFIG,DATA}_HOME="$cluster_dir/helm"
 }
+
+# share_model PLIMSOLL MODEL NAME: the pods have no route out, so the host downloads a model and shares it as a volume.
+share_model() {
+  say "Putting $2 on a volume"
+  local snapshot
+  snapshot=$("$1" pull "$2")
+  mkdir -p "$cluster_models"
+  rm -rf "${cluster_models:?}/$3"
+  cp --recursive --dereference --reflink=auto "$snapshot" "$cluster_models/$3"
+  chmod -R a+rX "$cluster_models"
+}

@@ -54,6 +54,12 @@ def tiny() -> Iterator[str]:
 
 
 @pytest.fixture(scope="session")
+def embedder() -> Iterator[str]:
+    with serve(TINY.parents[1] / "retrieval/bert-dense", "--served-name", "embedder") as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
 def agent() -> Iterator[str]:
     """Given tools, it reasons and calls `tide` for Hull. Given the result, or no tools, it says `agent_script.ANSWER`."""
     folder = subprocess.check_output([os.environ["PLIMSOLL_AGENT_CHECKPOINT"]], text=True).strip()

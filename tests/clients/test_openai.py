@@ -75,3 +75,13 @@ def test_errors_have_their_types(client, tiny):
     with pytest.raises(openai.AuthenticationError):
         openai.OpenAI(base_url=f"{tiny}/v1", api_key="wrong").models.list()
     assert openai.OpenAI(base_url=f"{tiny}/v1", api_key="secret").models.retrieve("tiny").id == "tiny"
+
+
+def test_embeddings_in_base64_are_those_in_floats(embedder):
+    create = openai.OpenAI(base_url=f"{embedder}/v1", api_key="none").embeddings.create
+    packed = create(model="embedder", input=["the tide", "is in"], dimensions=5)
+    plain = create(model="embedder", input="is in", dimensions=5, encoding_format="float")
+    assert [len(item.embedding) for item in packed.data] == [5, 5]
+    assert packed.data[1].embedding == pytest.approx(plain.data[0].embedding)
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        create(model="embedder", input="a " * 200)

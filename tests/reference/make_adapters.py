@@ -31,7 +31,7 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
     "experts": ("qwen3-moe", {"target_modules": ATTENTION}),
     "wrapped": ("gemma3-with-vision", {"target_modules": [*ATTENTION, "embed_tokens"]}),
     "hybrid": ("qwen3_5", {"target_modules": r".*language_model.*_proj(_.*)?"}),
-    "interleaved": ("qwen3-next", {"target_modules": r".*(attn\..*proj.*|shared_expert\..*_proj)"}),
+    "interleaved": ("qwen3-next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", *ATTENTION]}),
     "mamba": ("nemotron-h", {"target_modules": ["in_proj", *ATTENTION]}),
     "per-layer": ("gemma4-e", {"target_modules": "all-linear"}),
     "latent": ("deepseek-v3-fp8", {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]}),

@@ -48,7 +48,7 @@ fn a_decoder_takes_a_long_input_in_chunks_and_a_shared_start_from_the_cache() {
     let (server, recorded) =
         (Server::serve(&pooler("qwen3-cross"), "--max-step-tokens 16"), Recorded::of("qwen3-cross"));
     (0..2).for_each(|_| recorded.assert_agrees(&server, None, CLOSE));
-    assert!(metric(&server, "cached_tokens_total") > 0);
+    assert!(metric(&server, r#"tokens_total{kind="cached"}"#) > 0);
 }
 
 #[test]
