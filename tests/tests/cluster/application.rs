@@ -33,7 +33,7 @@ fn await_states(model: &Model, wanted: &[&str]) -> Value {
 fn an_embedder_a_reranker_and_two_adapters_answer_from_documents_behind_one_address() {
     let (namespace, tuned) = (Namespace::with_smollm2("retrieval"), tempfile::tempdir().unwrap());
     ["support", "sales"].into_iter().zip(1..).for_each(|(name, seed)| write_adapter(&tuned.path().join(name), seed));
-    namespace.claim("tuned", tuned.path(), "ReadOnlyMany");
+    namespace.claim("tuned", tuned.path(), "ReadWriteOnce");
     let adapter = |name: &str, claim: &str| json!({"name": name, "uri": format!("pvc://{claim}/{name}")});
     let limits = json!({"threads": 1, "maxContext": 256, "kvTokens": 1024, "adapterSlots": 1});
     let chat = namespace.deploy(
@@ -46,6 +46,9 @@ fn an_embedder_a_reranker_and_two_adapters_answer_from_documents_behind_one_addr
     others.iter().chain([&chat]).for_each(Model::serves);
     assert_says(&others[0].reaches("Fits=True Fits"), &["a context of 256 tokens", "steps of 512 tokens"]);
     await_states(&chat, &["Ready"]);
+
+    let strategy = namespace.get("deployment", "chat")["spec"]["strategy"].take();
+    assert_eq!(strategy["rollingUpdate"]["maxUnavailable"], "100%", "nodes cannot share the claim");
 
     let pods = chat.pod_names();
     chat.edit(json!({"adapters": [adapter("support", "tuned"), adapter("sales", "tuned"), adapter("absent", "tuned"), adapter("lost", "other")]}));

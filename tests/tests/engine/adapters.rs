@@ -100,6 +100,10 @@ fn each_has_its_own_cache_and_its_name_in_every_dialect() {
     let sglang =
         json!({"text": "a", "sampling_params": {"max_new_tokens": 6, "temperature": 0}, "lora_path": MIXED[0]});
     assert_ne!(text(MIXED[0]), text("base"));
+    for field in ["adapter_id", "lora_path"] {
+        let request = json!({"model": "base", field: MIXED[0], "prompt": "a", "max_tokens": 6, "temperature": 0});
+        assert_eq!(server.complete(&request)["text"], text(MIXED[0]));
+    }
     assert_eq!(
         [&server.answer("/generate", &tgi)["generated_text"], &server.answer("/generate", &sglang)["text"]],
         [&text(MIXED[0]); 2]
@@ -128,7 +132,7 @@ fn what_is_not_supported_or_is_for_another_base_is_refused_by_name() {
     // It has the same sizes, but the adapter holds its own base's embedding table.
     serve(QWEN3, &adapter("tables"), "").assert_refused(2, "is not the base's");
     serve(MISTRAL, &adapter(MIXED[1]), "--adapter-slots 2")
-        .assert_refused(2, "takes 3 slots of 16, but --adapter-slots is 2");
+        .assert_refused(2, "takes 3 slots of 16, but adapter-slots is 2");
     serve(MISTRAL, &adapter(MIXED[0]), "--served-name tuned").assert_refused(2, "the model's own name");
     serve(MISTRAL, &tiny(MISTRAL), "").assert_refused(2, "has no adapter_config.json");
 }
@@ -168,13 +172,14 @@ fn a_list_and_its_files_are_followed_and_a_bad_adapter_harms_no_other() {
         )
         .unwrap();
     };
-    let server = Server::start(plimsoll(&format!("serve --adapters-file {}", file.display())).arg(tiny(MISTRAL)));
-    let ask = |model| server.post(COMPLETIONS, &json!({"model": model, "prompt": "a", "max_tokens": 1}));
-    server.await_report("the worker serves", |report| report["state"] == "Serving");
-    assert_eq!((server.get("/health").0, ask("a").0), (503, 503));
+    let flags = format!("--adapters-file {}", file.display());
+    let start = || run(plimsoll(&format!("serve --port 0 --admin-port 0 {flags}")).arg(tiny(MISTRAL)));
+    start().assert_refused(2, "adapters.json: there is no such file");
+    fs::write(&file, "[,]").unwrap();
+    start().assert_refused(2, "at line 1 column 2");
 
     list(&[("a", changing.path()), ("bad", spoilt.path()), ("b", &adapter(MIXED[1]))]);
-    let server = server.ready();
+    let server = Server::serve(&tiny(MISTRAL), &flags);
     let ask = |model| server.post(COMPLETIONS, &json!({"model": model, "prompt": "a", "max_tokens": 1}));
     let (refusal, wanted) = (ask("bad"), scores(&server, Some("b")));
     assert!(refusal.0 == 424 && refusal.1.to_string().contains("the value NaN"), "{refusal:?}");

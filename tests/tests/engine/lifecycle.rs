@@ -115,8 +115,7 @@ fn weights_that_give_no_token_are_never_ready() {
     let mut bytes = std::fs::read(&file).unwrap();
     bytes.iter_mut().rev().take(64).for_each(|byte| *byte = 0xff);
     std::fs::write(file, bytes).unwrap();
-    run(plimsoll("serve --port 0 --admin-port 0").arg(model.path()))
-        .assert_refused(2, "the warm-up generated no token");
+    run(plimsoll("serve --port 0 --admin-port 0").arg(model.path())).assert_refused(2, "its results are not finite");
 }
 
 #[test]

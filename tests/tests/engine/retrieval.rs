@@ -91,6 +91,15 @@ fn an_input_has_the_same_bits_alone_in_a_full_request_and_across_a_kill() {
 }
 
 #[test]
+fn the_plan_has_room_for_xlm_robertas_tokenizer() {
+    let copy = copy_of_folder(&pooler("xlm-roberta-cross"));
+    patch(&copy.path().join("config.json"), &json!({"vocab_size": 250_002}));
+    let plan: Value = run(plimsoll("plan --json").arg(copy.path())).success().parse().unwrap();
+    // The sidecar's peak with the real one, after a full request.
+    assert!(plan["host"]["items"]["sidecar"].as_u64() > Some(611 << 20), "{plan}");
+}
+
+#[test]
 fn embeddings_come_in_each_form() {
     let (server, Recorded { texts, vectors: wanted, .. }) = (Server::serve(&pooler(BERT), ""), Recorded::of(BERT));
     let embed = |mut body: Value| {
@@ -172,7 +181,9 @@ fn what_cannot_be_served_is_refused_with_the_cause() {
         (json!({"input": "a", "truncate_prompt_tokens": 1}), "cannot be cut to 1 tokens"),
         (json!({"input": "a", "prompt_name": "other"}), "prompts are"),
         (json!({"input": []}), "input[0] is empty"),
-        (json!({"input": [9999]}), "token id 9999"),
+        (json!({"input": [9999]}), "input[0] has the token id 9999"),
+        (json!({"input": "a", "instruction": "a".repeat(5000)}), "the limit is 4096"),
+        (json!({"input": ["a", "a ".repeat(3 << 20)]}), "input[1]: the prompt is too long"),
         (json!({"input": vec!["a"; 2049]}), "from 1 to 2048"),
     ] {
         assert_refused(&embedder, EMBEDDINGS, &body, 400, words);

@@ -147,7 +147,15 @@ impl Entry {
 pub(super) fn start(base: Base, list: AdapterList, replica: Arc<Replica>) -> Result<(), Failure> {
     let mut follower = Follower { base: Arc::new(base), entries: Vec::new(), listed: None, replica };
     let file = match list {
-        AdapterList::File(path) => Some(path),
+        AdapterList::File(path) => {
+            // A pod's list may be yet to come. Elsewhere a person is there to read the error.
+            if !follower.replica.is_in_pod {
+                let wrong = |problem| Failure::new(Reason::InvalidSizing, format!("{}: {problem}", path.display()));
+                let text = read_text(&path)?.ok_or_else(|| wrong("there is no such file".into()))?;
+                follower.parse(&text).map_err(wrong)?;
+            }
+            Some(path)
+        }
         AdapterList::Given(all) => {
             follower.check_all(all)?;
             None
@@ -211,6 +219,11 @@ impl Follower {
         }
     }
 
+    fn parse(&self, text: &str) -> Result<Vec<AdapterSource>, String> {
+        let all: Vec<_> = serde_json::from_str(text).map_err(|error| error.to_string())?;
+        AdapterSource::check(&all, &self.base.names).map(|()| all)
+    }
+
     /// Returns whether there was a new list. A file that is absent, empty or wrong leaves the last one in force.
     fn read_list(&mut self, file: &Path) -> bool {
         let text = read_text(file).map(Option::unwrap_or_default).map_err(|failure| failure.message);
@@ -219,9 +232,7 @@ impl Follower {
         {
             return false;
         }
-        let parsed =
-            text.and_then(|text| serde_json::from_str::<Vec<AdapterSource>>(&text).map_err(|error| error.to_string()));
-        match parsed.and_then(|all| AdapterSource::check(&all, &self.base.names).map(|()| all)) {
+        match text.and_then(|text| self.parse(&text)) {
             Ok(all) => {
                 let mut before = std::mem::take(&mut self.entries);
                 let entry = |given: AdapterSource| {

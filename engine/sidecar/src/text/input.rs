@@ -1,7 +1,7 @@
 //! Makes tokens of a text to embed, or of a query and a document to score, as sentence-transformers does.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use plimsoll_checkpoint::TextSettings;
 use plimsoll_model::{Model, Task};
@@ -66,6 +66,8 @@ pub(crate) struct InputOptions {
     pub keeps_end: bool,
     /// The most tokens to cut a document to, before it meets the query.
     pub document_tokens: Option<usize>,
+    /// Made for the first document, since a long query would otherwise cost its length for each.
+    pub tokenized_query: OnceLock<Result<Part<'static>, ApiError>>,
 }
 
 pub(crate) struct Input {
@@ -77,7 +79,7 @@ pub(crate) struct Input {
 }
 
 /// A text, and as many of its ids as may be wanted.
-struct Part<'a> {
+pub(crate) struct Part<'a> {
     text: Cow<'a, str>,
     ids: Vec<TokenId>,
     is_whole: bool,
@@ -93,14 +95,26 @@ impl Input {
     ) -> Result<(Vec<TokenId>, Option<usize>), ApiError> {
         let InputOptions { field, truncation, remedy, .. } = &*self.options;
         let most = truncation.unwrap_or(usize::MAX).min(limits.max_context.0);
+        let place = format!("{field}[{}]", self.index);
+        let placed = |error| match error {
+            ApiError::TooLong(why) if truncation.is_none() => {
+                ApiError::TooLong(format!("{place}: {why}: shorten it, or set {remedy}"))
+            }
+            ApiError::TooLong(why) => ApiError::TooLong(format!("{place}: {why}")),
+            other => other.within(field, self.index),
+        };
         let (tokens, second) = match &*self.given {
-            Prompt::Text { text, .. } => self.tokenize_text(text, most, model, limits, budget)?,
+            Prompt::Text { text, .. } => self.tokenize_text(text, most, model, limits, budget).map_err(placed)?,
+            Prompt::Tokens(ids) if let Some(id) = ids.iter().find(|&&id| id as usize >= model.vocab) => {
+                let problem = format!("{place} has the token id {id}, but the model's ids are below {}", model.vocab);
+                return Err(ApiError::invalid(field, problem));
+            }
             other => (
                 self.keep(truncation.map(|_| most)).of(&prompt::tokenize(other, None, model, limits, budget)?).to_vec(),
                 None,
             ),
         };
-        let (place, count) = (format!("{field}[{}]", self.index), grouped(tokens.len()));
+        let count = grouped(tokens.len());
         match truncation {
             _ if tokens.is_empty() => Err(ApiError::invalid(field, format!("{place} is empty"))),
             _ if tokens.len() <= most => Ok((tokens, second)),
@@ -121,9 +135,9 @@ impl Input {
         count.map_or(Keep::All, if self.options.keeps_end { Keep::Last } else { Keep::First })
     }
 
-    fn tokenize_text(
-        &self,
-        text: &str,
+    fn tokenize_text<'a>(
+        &'a self,
+        text: &'a str,
         most: usize,
         model: &TextModel,
         limits: &Limits,
@@ -136,10 +150,10 @@ impl Input {
         let own = settings.is_chat.then_some((&model.template, &model.special_tokens));
         let template = template.as_ref().map(|(template, special)| (template, special)).or(own);
 
-        let texts = query.as_deref().into_iter().chain([text]).enumerate().map(|(index, text)| {
+        let part = |index: usize, text: Cow<'a, str>| {
             // In a template the instruction is a message of its own.
             let is_prefixed = index == 0 && template.is_none() && !instruction.is_empty();
-            let text = if is_prefixed { Cow::from(format!("{instruction}{text}")) } else { text.into() };
+            let text = if is_prefixed { Cow::from(format!("{instruction}{text}")) } else { text };
             let text = if settings.lowers_case { text.to_lowercase().into() } else { text };
             // Two texts that are both too long share the room by which is longer, so some more of each is counted.
             let counts = [truncation.map(|_| 2 * most), document_tokens.filter(|_| index == 1)];
@@ -148,8 +162,13 @@ impl Input {
             let all = tokenizer.encode(&text[bytes.clone()], false).map_err(untokenizable)?;
             let ids = keep.of(&all).to_vec();
             Ok(Part { is_whole: bytes.len() == text.len() && ids.len() == all.len(), text, ids })
-        });
-        let parts = texts.collect::<Result<Vec<_>, ApiError>>()?;
+        };
+        let own = |part: Part| Part { text: part.text.into_owned().into(), ..part };
+        let query =
+            query.as_ref().map(|query| self.options.tokenized_query.get_or_init(|| part(0, query.into()).map(own)));
+        let query = query.map(|part| part.as_ref().map_err(ApiError::clone)).transpose()?;
+        let last = part(query.is_some().into(), text.into())?;
+        let parts = Vec::from_iter(query.into_iter().chain([&last]));
 
         // The first round finds out how much the special tokens and the template take.
         let mut room = truncation.map_or(usize::MAX, |_| most);
@@ -160,7 +179,7 @@ impl Input {
             let (tokens, second) = match template {
                 None => tokenizer.enclose(kept[0], kept.get(1).copied()).map_err(untokenizable)?,
                 Some((template, special)) => {
-                    let cut = |(part, ids): (&Part, &&[TokenId])| match part.is_whole && ids.len() == part.ids.len() {
+                    let cut = |(part, ids): (&&Part, &&[TokenId])| match part.is_whole && ids.len() == part.ids.len() {
                         true => part.text.to_string(),
                         false => tokenizer.decode(ids),
                     };

@@ -3,7 +3,7 @@
 pub(crate) mod embed;
 pub(crate) mod rerank;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use plimsoll_http::{Dialect, Event};
 
@@ -13,6 +13,9 @@ use crate::error::ApiError;
 use crate::request::cache_scope::CacheSalt;
 use crate::request::{Delivery, Request, Settings};
 use crate::text::{Delta, Input, InputOptions, PoolerText, Prompt, TextModel};
+
+/// It is tokenized with each input.
+const MAX_INSTRUCTION: usize = 4 << 10;
 
 fn pooler(model: &TextModel) -> Result<&PoolerText, ApiError> {
     model.pooler.as_ref().ok_or_else(|| ApiError::invalid("model", "the model gives no vectors"))
@@ -44,6 +47,7 @@ fn options(
         remedy: if dialect == Dialect::Tgi { "truncate to true" } else { "truncate_prompt_tokens to -1" },
         keeps_end,
         document_tokens: None,
+        tokenized_query: OnceLock::new(),
     })
 }
 
@@ -51,6 +55,10 @@ fn instruction(fields: &Fields, PoolerText { settings, .. }: &PoolerText) -> Res
     let (name, text) = match (fields.get::<String>("instruction")?, fields.get::<String>("prompt_name")?) {
         (Some(_), Some(_)) => {
             return Err(ApiError::invalid("instruction", "give instruction or prompt_name, not both"));
+        }
+        (Some(text), None) if text.len() > MAX_INSTRUCTION => {
+            let problem = format!("instruction has {} bytes, but the limit is {MAX_INSTRUCTION}", text.len());
+            return Err(ApiError::invalid("instruction", problem));
         }
         (Some(text), None) => ("instruction", text),
         (None, None) => return Ok(settings.default_prompt.clone()),
