@@ -114,6 +114,10 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]
+  # For gpu.deviceClass.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaimtemplates]
+    verbs: [create]
   # Only events say why a Job has no pod, why a volume does not mount, or whether a node is being added.
   - apiGroups: [""]
     resources: [events]
@@ -385,6 +389,7 @@ spec:
             - --max-held-bytes=32Mi
             - --max-body=16Mi
             - --max-buffered=128Mi
+            - --max-resumable=128Mi
             - --max-connections=4096
           ports:
             - {name: http, containerPort: 8000}
@@ -405,7 +410,7 @@ spec:
             httpGet: {path: /readyz, port: health}
             periodSeconds: 2
             timeoutSeconds: 5
-          resources: {"limits":{"memory":"640Mi"},"requests":{"cpu":"25m","memory":"64Mi"}}
+          resources: {"limits":{"memory":"768Mi"},"requests":{"cpu":"25m","memory":"64Mi"}}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities:

@@ -66,6 +66,8 @@ gateway:
   # How large one body may be, and all bodies together.
   maxBody: 16Mi
   maxBuffered: 128Mi
+  # How much is kept of open streams, so that they can be resumed on another replica.
+  maxResumable: 128Mi
   maxConnections: 4096
   # How long an answer may still take in a pod that is stopping, after the longest hold.
   drainSeconds: 120
@@ -79,9 +81,9 @@ gateway:
     requests:
       cpu: 25m
       memory: 64Mi
-    # It covers maxBuffered, and maxConnections with their buffers.
+    # It covers maxBuffered, maxResumable, and maxConnections with their buffers.
     limits:
-      memory: 640Mi
+      memory: 768Mi
   nodeSelector: {}
   tolerations: []
   affinity: {}

@@ -13,6 +13,7 @@ pub mod pod;
 pub mod program;
 pub mod reference;
 pub mod retrieval;
+pub mod scripted;
 pub mod server;
 
 use std::io::Write;

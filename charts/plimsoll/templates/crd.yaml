@@ -65,6 +65,33 @@ spec:
           spec:
             description: The model to serve, and how. What is left out is fitted; what is given is kept or refused.
             properties:
+              adapters:
+                description: LoRA adapters for it. An edit restarts no pod, unless it brings the first adapter or another claim.
+                items:
+                  description: A LoRA adapter, as PEFT saves it.
+                  properties:
+                    name:
+                      description: Its name in the API, which requests give as their `model`.
+                      maxLength: 128
+                      pattern: ^[A-Za-z0-9][-A-Za-z0-9_./:@+]*$
+                      type: string
+                    uri:
+                      description: |-
+                        `hf://org/name`, `hf://org/name@revision` or `pvc://claim/path`. One on a hub is read with `model.tokenSecret`,
+                        and pinned to the commit that it has when first fetched, until this field changes.
+                      maxLength: 512
+                      pattern: ^(hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/[^[:cntrl:]]*)?)$
+                      type: string
+                  required:
+                  - name
+                  - uri
+                  type: object
+                maxItems: 256
+                nullable: true
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               apiKeySecret:
                 description: The one key that requests must carry. With neither this nor `apiKeysSecret`, the API is open.
                 nullable: true
@@ -145,8 +172,16 @@ spec:
                     maximum: 8.0
                     minimum: 1.0
                     type: integer
+                  deviceClass:
+                    description: |-
+                      A DeviceClass, such as gpu.nvidia.com, to ask through Dynamic Resource Allocation. The claim is for `memory`, or
+                      else for what the limits need.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
                   memory:
-                    description: The usable memory of one GPU. It overrides the type's.
+                    description: The usable memory of one GPU. It overrides the type's. On a shared GPU it is the model's cap, the driver included.
                     maxLength: 32
                     nullable: true
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
@@ -154,6 +189,14 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a size of at least 1Mi, with a unit, such as 512Mi or 22Gi
                       rule: '(type(self) == string ? isQuantity(self) && !quantity(self).isLessThan(quantity(''1Mi'')) : self >= 1048576)'
+                  resourceName:
+                    description: |-
+                      The resource to ask for, where GPUs are time-sliced, shared by MPS or split by MIG: nvidia.com/gpu.shared, for example.
+                      Unless it is a MIG slice, the model then takes only `memory`, or else what its limits need.
+                    maxLength: 317
+                    nullable: true
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                    type: string
                   type:
                     description: |-
                       The card to plan for, such as l4 or h100. The pods keep off nodes whose labels name another card.
@@ -163,10 +206,22 @@ spec:
                     nullable: true
                     type: string
                 type: object
+                x-kubernetes-validations:
+                - message: give resourceName or deviceClass, not both
+                  rule: '!has(self.resourceName) || !has(self.deviceClass)'
               limits:
                 default: {}
                 description: Limits that the engine must keep. Those that are left out are fitted to the memory.
                 properties:
+                  adapterSlots:
+                    description: |-
+                      Room for LoRA adapters. One takes a slot for each 16 of its rank, and those that do not fit at once take turns.
+                      The default is 8 with `spec.adapters`.
+                    format: int32
+                    maximum: 64.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
                   draftTokens:
                     description: The most tokens that a step drafts from a sequence's earlier text. The default is 7, and 0 turns drafts off.
                     format: int32
@@ -1875,6 +1930,24 @@ spec:
                 nullable: true
                 type: array
                 x-kubernetes-list-type: set
+              task:
+                description: What it is served for. The default is what its checkpoint was made for.
+                enum:
+                - generate
+                - embed
+                - rerank
+                - null
+                nullable: true
+                type: string
+              trafficWeight:
+                description: |-
+                  Its share of the gateway's requests for a name that other resources serve too. If one of those has no weight, it
+                  gets the rest of 100. An edit restarts no pod.
+                format: int32
+                maximum: 1000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
             required:
             - model
             type: object
@@ -1886,6 +1959,47 @@ spec:
               observedGeneration: -1
             description: What the operator has found and done.
             properties:
+              adapters:
+                description: How each of `spec.adapters` fares.
+                items:
+                  description: How one adapter fares.
+                  properties:
+                    commit:
+                      description: The commit that every replica serves, if it is on a hub.
+                      nullable: true
+                      type: string
+                    message:
+                      description: The cause of that.
+                      nullable: true
+                      type: string
+                    name:
+                      description: Its name in the API.
+                      type: string
+                    rank:
+                      description: Its highest rank.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    readyReplicas:
+                      description: How many replicas serve it.
+                      format: int32
+                      type: integer
+                    reason:
+                      description: The kind of its failure.
+                      nullable: true
+                      type: string
+                    source:
+                      description: Where the pods find it, if they can.
+                      nullable: true
+                      type: string
+                    state:
+                      description: Loading, Ready once every ready replica serves it, or Failed if any cannot.
+                      type: string
+                    uri:
+                      description: The uri that this is about.
+                      type: string
+                  type: object
+                type: array
               apiKey:
                 description: The last Job that checked API keys for the gateway, while no replica could.
                 nullable: true
@@ -1973,6 +2087,12 @@ spec:
                 description: 'The engine that the pods run. An upgrade of the operator leaves it as it is: see `spec.engineUpdate`.'
                 nullable: true
                 properties:
+                  adapterClaims:
+                    description: If the pods take LoRA adapters, the claims that they mount for those alone.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
                   cudaImage:
                     description: The engine's image on a GPU, likewise.
                     type: string
@@ -2184,8 +2304,13 @@ spec:
                     description: 'What is served: the measured limits, or until there are any, those of a plan that fits.'
                     nullable: true
                     properties:
+                      adapterSlots:
+                        description: The slots for LoRA adapters, if there are any.
+                        format: int64
+                        nullable: true
+                        type: integer
                       kvTokens:
-                        description: The size of the KV cache.
+                        description: The size of the KV cache, which an encoder has none of.
                         format: int64
                         type: integer
                       maxContext:
@@ -2260,8 +2385,13 @@ spec:
                         description: The limits. They are left out where they depend on a GPU that is not known.
                         nullable: true
                         properties:
+                          adapterSlots:
+                            description: The slots for LoRA adapters, if there are any.
+                            format: int64
+                            nullable: true
+                            type: integer
                           kvTokens:
-                            description: The size of the KV cache.
+                            description: The size of the KV cache, which an encoder has none of.
                             format: int64
                             type: integer
                           maxContext:
@@ -2341,8 +2471,13 @@ spec:
                         description: The limits. They are left out where they depend on a GPU that is not known.
                         nullable: true
                         properties:
+                          adapterSlots:
+                            description: The slots for LoRA adapters, if there are any.
+                            format: int64
+                            nullable: true
+                            type: integer
                           kvTokens:
-                            description: The size of the KV cache.
+                            description: The size of the KV cache, which an encoder has none of.
                             format: int64
                             type: integer
                           maxContext:
@@ -2514,7 +2649,7 @@ spec:
                 nullable: true
                 type: string
               servedNames:
-                description: The model's names in the API.
+                description: The model's names in the API, and then its adapters'.
                 items:
                   type: string
                 type: array

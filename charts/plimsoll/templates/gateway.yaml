@@ -48,6 +48,7 @@ spec:
             - --max-held-bytes={{ $gateway.maxHeldBytes }}
             - --max-body={{ $gateway.maxBody }}
             - --max-buffered={{ $gateway.maxBuffered }}
+            - --max-resumable={{ $gateway.maxResumable | default "128Mi" }}
             - --max-connections={{ int $gateway.maxConnections }}
           ports:
             - {name: http, containerPort: 8000}

@@ -49,6 +49,10 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]
+  # For gpu.deviceClass.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaimtemplates]
+    verbs: [create]
   # Only events say why a Job has no pod, why a volume does not mount, or whether a node is being added.
   - apiGroups: [""]
     resources: [events]

@@ -29,6 +29,8 @@ pub struct Settings {
     pub kernels: KernelMode,
     /// The kernels that have failed on this card before, and must not serve. The environment names none.
     pub failed_kernels: BTreeSet<String>,
+    /// Whether other models use the card, and so its free memory changes by itself. The environment does not say.
+    pub is_shared: bool,
     /// Where compiled kernels and tuned choices are kept: `PLIMSOLL_KERNEL_CACHE`, or else in the user's cache folder.
     pub kernel_cache: Option<PathBuf>,
 }
@@ -51,6 +53,7 @@ impl Settings {
         Ok(Self {
             kernels,
             failed_kernels: BTreeSet::new(),
+            is_shared: false,
             graphs: !is("PLIMSOLL_CUDA_GRAPHS", "0"),
             guard_buffers: is("PLIMSOLL_CUDA_GUARD_BUFFERS", "1"),
             kernel_cache: folder("PLIMSOLL_KERNEL_CACHE").or_else(|| Some(users_cache?.join("plimsoll/kernels"))),

@@ -9,7 +9,8 @@
 //! An idle connection is only a socket: it has no buffers and no permit, so it keeps no request from being answered.
 //! Past a limit, the one that has been idle longest is closed. One that has a request never is.
 //!
-//! `api` has what the sidecar and the gateway must say alike: where a key is, errors and their events, model cards and CORS.
+//! `api` has what the sidecar and the gateway must say alike: where a key is, errors and their events,
+//! model cards, CORS and journals.
 
 mod api;
 mod exchange;
@@ -29,7 +30,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 pub use crate::api::{
-    Dialect, ErrorBody, ErrorClass, Event, KEY_HEADERS, Origin, model_card, model_list, presented_keys, with_cors,
+    ADAPTER_NAME, Dialect, ErrorBody, ErrorClass, Event, JOURNAL, KEY_HEADERS, KEY_NAME, Origin, Record, USAGE,
+    model_card, model_list, presented_keys, strip_journal_headers, with_cors,
 };
 use crate::exchange::exchange;
 use crate::idle::{Head, IdleConnections};

@@ -21,8 +21,8 @@ const THRIFT: [usize; 3] = [1, 2, 4];
 pub(crate) const USEFUL_CONTEXT: Tokens = Tokens(4096);
 /// A plan that leaves less than this is refused, unless the user asked for it.
 pub(crate) const LEAST_CONTEXT: Tokens = Tokens(256);
-/// With no memory limit, the CPU's cache holds this much, or one full context.
-const CPU_CACHE_WITHOUT_LIMIT: Tokens = Tokens(16_384);
+/// In memory that others use too, with no limit on it, the cache holds this much, or one full context.
+const CACHE_WITHOUT_LIMIT: Tokens = Tokens(16_384);
 /// Every decode step reads all of the cache that is in use, so a CPU gains nothing from more than this.
 const CPU_CACHE_WITH_LIMIT: Tokens = Tokens(65_536);
 
@@ -187,18 +187,22 @@ impl Problem {
     fn most_cache(&self, thrift: usize) -> Tokens {
         let limits = self.limits(self.model.max_positions, thrift);
         let (max_context, all_full) = (limits.max_context, limits.all_full());
+        let is_unbounded = self.sizing.shares_gpu(self.card)
+            && self.sizing.device_memory.is_none()
+            && self.sizing.max_sequences.is_none();
         match (self.target, self.host) {
             _ if self.program.is_encoder() => max_context,
+            (Target::Gpus { .. }, _) if is_unbounded => all_full.min(max_context.max(CACHE_WITHOUT_LIMIT)),
             (Target::Gpus { .. }, _) => all_full,
-            (_, HostLimit::Unknown | HostLimit::Machine(_)) => all_full.min(max_context.max(CPU_CACHE_WITHOUT_LIMIT)),
+            (_, HostLimit::Unknown | HostLimit::Machine(_)) => all_full.min(max_context.max(CACHE_WITHOUT_LIMIT)),
             (_, HostLimit::Shared(_) | HostLimit::Worker(_)) => all_full.min(max_context.max(CPU_CACHE_WITH_LIMIT)),
         }
     }
 
     /// What a fitted cache on a GPU would come to if none of the allowances were needed.
     fn max_kv_tokens(&self, limits: &Limits, layout: &Layout) -> Tokens {
-        let (Target::Gpus { runtime, .. }, None, true) = (self.target, self.sizing.kv_tokens, limits.has_cache())
-        else {
+        let may_grow = limits.has_cache() && !self.sizing.shares_gpu(self.card);
+        let (Target::Gpus { runtime, .. }, None, true) = (self.target, self.sizing.kv_tokens, may_grow) else {
             return limits.kv_tokens;
         };
         let blocks = limits.kv_tokens.blocks().0;

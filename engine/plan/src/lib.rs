@@ -44,7 +44,9 @@ pub use quantization::{Quantization, format_of};
 pub use remedy::{Memory, Remedy, Shortfall};
 pub use requests::RequestBudget;
 pub use runtime::{CONTEXT_ON_DEVICE, MARGIN, RuntimeMemory, graph_budget};
-pub use sizing::{AUTO, Device, HostLimit, MAX_THREADS, Setting, SettingInfo, SettingName, Sizing, SizingError, Terms};
+pub use sizing::{
+    AUTO, Device, GpuAccess, HostLimit, MAX_THREADS, Setting, SettingInfo, SettingName, Sizing, SizingError, Terms,
+};
 pub use step_down::{MAX_STEPS_DOWN, plan_stepped_down};
 
 /// The most alternatives that a request may ask for at each position.

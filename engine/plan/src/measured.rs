@@ -15,7 +15,7 @@ use crate::{
 pub struct Measured {
     /// The allowance for the driver and its libraries, with the margin.
     pub planned_runtime_bytes: Bytes,
-    /// What the context, the kernels, cuBLASLt and NCCL really took.
+    /// What the context, the kernels, cuBLASLt and NCCL really took. On a shared card, this and the next are the allowances.
     pub runtime_bytes: Bytes,
     /// The budget of the graphs.
     #[serde(default)]
@@ -42,7 +42,15 @@ impl Planned {
         card: GpuInfo,
         runtime: RuntimeMemory,
     ) -> Result<Self, SizingError> {
-        let card = GpuInfo { runtime: Some(runtime), ..card };
+        let allowed = |item| self.plan.device.as_ref().map(|device| device.item(item)).unwrap_or_default();
+        // Models that start together would each take the others for the driver. Only the sum is known.
+        let (held_by_others, runtime) = if sizing.shares_gpu(Some(card)) {
+            let allowance = RuntimeMemory { driver: allowed(Item::Runtime) - MARGIN, graphs: allowed(Item::Graphs) };
+            (card.held_by_others + runtime.total() - allowance.total(), allowance)
+        } else {
+            (card.held_by_others, runtime)
+        };
+        let card = GpuInfo { held_by_others, runtime: Some(runtime), ..card };
         let planned = self.plan.limits;
         // The step is allocated by now. A remedy that counted on a smaller one would not fit on the next start.
         let allocated = Sizing { max_step_tokens: Some(planned.max_step_tokens), ..*sizing };
@@ -65,7 +73,6 @@ impl Planned {
         let blocks = largest(least, self.max_kv_tokens.blocks().0, |blocks| with_cache(cache(blocks)).plan.fits);
 
         let mut settled = with_cache(cache(blocks.unwrap_or(least)));
-        let allowed = |item| self.plan.device.as_ref().map(|device| device.item(item)).unwrap_or_default();
         settled.plan.measured = Some(Measured {
             planned_runtime_bytes: allowed(Item::Runtime),
             runtime_bytes: runtime.driver,

@@ -5,6 +5,8 @@ mod table;
 mod terms;
 mod value;
 
+use std::fmt;
+
 use plimsoll_model::{Model, Program, Shard};
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +21,9 @@ pub const MAX_THREADS: usize = 128;
 /// With a sequence's own token, these make 8 rows and 32, which a GPU need not pad.
 const DEFAULT_DRAFT_TOKENS: Tokens = Tokens(7);
 
+/// The smallest model takes about this much of a GPU, with its context and the margin.
+const LEAST_MODEL: Bytes = Bytes::mib(1024);
+
 /// Which back end to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -30,6 +35,22 @@ pub enum Device {
     Cpu,
     /// NVIDIA GPUs.
     Cuda,
+}
+
+/// Whether a GPU has other models on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GpuAccess {
+    /// The model may take all of it, and what it cannot account for is the driver's.
+    Exclusive,
+    /// The model takes what it needs. Its driver's memory cannot be told from that of the others.
+    Shared,
+}
+
+impl fmt::Display for GpuAccess {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::Shared { "shared" } else { "exclusive" })
+    }
 }
 
 /// What bounds host memory.
@@ -77,7 +98,17 @@ impl Sizing {
 
     /// Whether these settings ask for a GPU.
     pub fn wants_gpu(&self) -> bool {
-        self.device == Device::Cuda || self.gpus.is_some() || self.gpu_type.is_some() || self.device_memory.is_some()
+        self.device == Device::Cuda
+            || self.gpus.is_some()
+            || self.gpu_type.is_some()
+            || self.device_memory.is_some()
+            || self.gpu_access.is_some()
+    }
+
+    /// Whether other models may run on the GPU, which is `card` if it has been found.
+    pub fn shares_gpu(&self, card: Option<GpuInfo>) -> bool {
+        let leaves_room = self.device_memory.zip(card).is_some_and(|(cap, card)| cap + LEAST_MODEL <= card.memory);
+        self.gpu_access.map_or(leaves_room, |access| access == GpuAccess::Shared)
     }
 
     /// `model` as it is served: for its task, and with room for adapters if there are slots.

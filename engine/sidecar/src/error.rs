@@ -42,6 +42,8 @@ pub(crate) enum ApiError {
     KilledWorker { times: u32, cause: String },
     #[error("the server stopped before this request had finished: send it again")]
     ShutDown,
+    #[error("the stream's replica has gone, and another cannot go on with it: {0}")]
+    CannotResume(&'static str),
     #[error("{0}")]
     Internal(String),
 }
@@ -88,6 +90,7 @@ impl ApiError {
             Self::MemoryPressure(_) => ErrorClass::MEMORY_PRESSURE,
             Self::WorkerDied(_) | Self::ShutDown => ErrorClass::WORKER_DIED,
             Self::KilledWorker { .. } => ErrorClass::KILLED_WORKER,
+            Self::CannotResume(_) => ErrorClass::CANNOT_RESUME,
             Self::Internal(_) => ErrorClass::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
         }
     }

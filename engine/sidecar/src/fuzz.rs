@@ -56,10 +56,12 @@ pub fn request(input: &[u8]) {
             defaults: GenerationDefaults::default(),
             eos_tokens: vec![2],
             vocab: 300,
+            weights: LazyLock::new(Box::new(String::new)),
             pooler: PoolerText::new(&encoder, Default::default(), &Tokenizer::stand_in(300).expect("as above"))
                 .expect("it has no template"),
         }
     });
+    _ = crate::answer::Journal::parse(input);
     let Ok(fields) = Fields::of_body(input) else { return };
     let parsers: [Parser; 9] = [
         retrieval::embed::openai,

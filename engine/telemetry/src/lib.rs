@@ -2,9 +2,11 @@
 
 mod logging;
 mod request_id;
+mod usage;
 
 pub use logging::Logging;
 pub use request_id::RequestId;
+pub use usage::{UsageCounters, User};
 
 /// The status that logs and metrics give a request whose client left first, as nginx does.
 pub const CLIENT_LEFT: u16 = 499;

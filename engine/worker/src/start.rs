@@ -86,7 +86,11 @@ impl Engine {
             Some((gpu, others)) => start.on_gpu(
                 gpu,
                 others,
-                &Settings { failed_kernels: load_config.failed_kernels.clone(), ..Settings::from_env()? },
+                &Settings {
+                    failed_kernels: load_config.failed_kernels.clone(),
+                    is_shared: sizing.shares_gpu(Some(gpu.card())),
+                    ..Settings::from_env()?
+                },
             )?,
             None => start.on_cpu()?,
         };

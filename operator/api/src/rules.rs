@@ -90,6 +90,10 @@ pub(crate) fn resource_list() -> Value {
     ])
 }
 
+pub(crate) fn gpu() -> Value {
+    json!([rule("!has(self.resourceName) || !has(self.deviceClass)", "give resourceName or deviceClass, not both")])
+}
+
 pub(crate) fn limits() -> Value {
     json!([rule(
         "!has(self.kvTokens) || !has(self.maxContext) || self.kvTokens >= self.maxContext",

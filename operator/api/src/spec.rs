@@ -69,6 +69,10 @@ pub struct ModelDeploymentSpec {
     #[schemars(length(min = 1, max = 32), inner(length(min = 1, max = 256), regex(pattern = r"^[^\x00-\x1f]*$")))]
     #[schemars(extend("x-kubernetes-list-type" = "set"))]
     pub served_names: Option<Vec<String>>,
+    /// Its share of the gateway's requests for a name that other resources serve too. If one of those has no weight, it
+    /// gets the rest of 100. An edit restarts no pod.
+    #[schemars(range(min = 0, max = 1_000_000))]
+    pub traffic_weight: Option<i32>,
     /// The one key that requests must carry. With neither this nor `apiKeysSecret`, the API is open.
     pub api_key_secret: Option<ApiKeySecret>,
     /// Keys of which requests must carry one. A change to the Secret reaches every replica within two minutes.
@@ -150,6 +154,8 @@ pub struct ApiKeysSecret {
 
 /// The GPUs of one replica.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules::gpu()))]
 pub struct Gpu {
     /// How many GPUs share the model: 1, 2, 4 or 8.
     #[serde(default = "one")]
@@ -160,9 +166,28 @@ pub struct Gpu {
     #[serde(rename = "type")]
     #[schemars(length(min = 1, max = 63))]
     pub type_: Option<String>,
-    /// The usable memory of one GPU. It overrides the type's.
+    /// The usable memory of one GPU. It overrides the type's. On a shared GPU it is the model's cap, the driver included.
     #[schemars(extend("x-kubernetes-validations" = rules::size()))]
     pub memory: Option<Quantity>,
+    /// The resource to ask for, where GPUs are time-sliced, shared by MPS or split by MIG: nvidia.com/gpu.shared, for example.
+    /// Unless it is a MIG slice, the model then takes only `memory`, or else what its limits need.
+    #[schemars(
+        length(max = 317),
+        regex(pattern = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$")
+    )]
+    pub resource_name: Option<String>,
+    /// A DeviceClass, such as gpu.nvidia.com, to ask through Dynamic Resource Allocation. The claim is for `memory`, or
+    /// else for what the limits need.
+    #[schemars(length(max = 253), regex(pattern = rules::OBJECT_NAME))]
+    pub device_class: Option<String>,
+}
+
+impl Gpu {
+    /// Whether other pods may use the same memory. A MIG slice has its own, unless it is time-sliced too.
+    pub fn is_shared(&self) -> bool {
+        let is_slice = |name: &str| name.contains("/mig-") && !name.ends_with(".shared");
+        self.device_class.is_some() || self.resource_name.as_deref().is_some_and(|name| !is_slice(name))
+    }
 }
 
 /// Limits that the engine must keep.

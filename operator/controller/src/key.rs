@@ -74,7 +74,7 @@ mod tests {
         });
         let job = job_for(placed);
         assert_eq!(job, job_for(json!({})));
-        for word in [children::GPU, labels::MODEL, "persistentVolumeClaim"] {
+        for word in ["nvidia.com/gpu", labels::MODEL, "persistentVolumeClaim"] {
             assert!(!json!(job).to_string().contains(word), "it has {word}");
         }
     }

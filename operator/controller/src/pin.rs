@@ -15,7 +15,7 @@ use crate::status::cause::Reason;
 /// The oldest interface that can do what this spec asks.
 fn least_interface(valid: &Valid) -> i32 {
     match valid.spec {
-        spec if spec.task.is_some() || valid.adapter_claims.is_some() => 4,
+        spec if spec.task.is_some() || valid.sizing.gpu_access.is_some() || valid.adapter_claims.is_some() => 4,
         spec if spec.api_keys_secret.is_some() || spec.model.fingerprint.is_some() => 3,
         _ => 2,
     }
@@ -23,7 +23,14 @@ fn least_interface(valid: &Valid) -> i32 {
 
 /// A digest of all that the pod template is made from.
 pub(crate) fn inputs(model: &ModelResource, recovery: &Recovery, adapter_claims: Option<&[String]>) -> String {
-    let spec = model.spec_digest(&["replicas", "autoscaling", "disruptionBudget", "engineUpdate", "adapters"]);
+    let spec = model.spec_digest(&[
+        "replicas",
+        "autoscaling",
+        "disruptionBudget",
+        "engineUpdate",
+        "adapters",
+        "trafficWeight",
+    ]);
     let spec = adapter_claims.map(|claims| digest(&(&spec, claims))).or(spec);
     let raised = recovery.in_template.then_some((recovery.engine_memory_bytes, recovery.sidecar_memory_bytes));
     digest(&(spec, recovery.resets, raised))

@@ -67,9 +67,10 @@ async fn converge(
     findings: &mut Findings,
 ) -> Result<(), Halt> {
     let mut valid = Valid { platform: context.platform().await?, ..validate(model)? };
-    adapters::make_room(context, &mut valid, findings).await;
+    let of_adapters = adapters::make_room(context, &mut valid, findings).await;
     key::check(context, &valid, &mut findings.api_key).await;
-    let exclusive_claim = ExclusiveClaim::of(context, &valid).await;
+    let of_model = ExclusiveClaim::of(context, &valid).await;
+    let exclusive_claim = of_model.clone().or(of_adapters);
     findings.warnings = warnings::warnings(valid.spec, exclusive_claim.as_ref(), context.has_gateway());
 
     let (recorded, deployment) = (findings.recovery.clone(), child(&context.cache.deployments, model));
@@ -81,7 +82,7 @@ async fn converge(
     };
     let pin = Pin::new(&valid, &recorded, given);
     findings.warnings.extend(warnings::outdated(&valid, &pin.engine, &context.engine));
-    let inspected = inspect::inspect(context, &valid, &pin.engine, exclusive_claim.is_some(), findings).await?;
+    let inspected = inspect::inspect(context, &valid, &pin.engine, of_model.is_some(), findings).await?;
 
     let mut estimate = size::estimate(&valid, &inspected)?;
     // That engine plans for itself, and it fitted when it was pinned.
@@ -95,6 +96,9 @@ async fn converge(
         return Err(messages::failure(flaw).into());
     }
 
+    if let Some(claim) = children::DeviceClaim::of(&valid, &needs) {
+        claim.create(context, &valid, pods).await?;
+    }
     let pod = children::model_pod(&valid, &pin.engine, &inspected, &needs, &recorded);
     let PinDecision { template, mut pinned } = pin.choose(pod);
     let given = Circumstances {

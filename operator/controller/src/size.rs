@@ -30,6 +30,8 @@ pub(crate) struct Needs {
     /// What the worker is to plan for, if not its cgroup's limit. It keeps the worker from spending the headroom.
     pub host_memory: Option<Bytes>,
     pub disk: Option<Bytes>,
+    /// Of each GPU: its cap, or else the plan's.
+    pub gpu_memory: Option<Bytes>,
 }
 
 pub(crate) fn estimate(valid: &Valid, model: &Inspected) -> Result<Estimate, Cause> {
@@ -114,6 +116,7 @@ impl Estimate {
             sidecar_memory: with_headroom(plan.sidecar_bytes()),
             host_memory: valid.memory.limit.is_none().then_some(plan.host.total_bytes),
             disk: (*disk > Bytes(0)).then(|| valid.disk.request.unwrap_or_default().max(*disk)),
+            gpu_memory: valid.sizing.device_memory.or(plan.device.as_ref().map(|device| device.total_bytes)),
         })
     }
 }

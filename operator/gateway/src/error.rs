@@ -1,6 +1,5 @@
 //! Every way that the gateway itself refuses a request, and the one place that gives each its status.
 
-use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use plimsoll_http::{Dialect, ErrorBody, ErrorClass};
 use plimsoll_plan::Bytes;
@@ -13,7 +12,7 @@ pub(crate) enum Error {
     Invalid(String),
     #[error(
         "there is no route {0}: the gateway serves [/NAMESPACE]/v1/completions, /v1/chat/completions, /v1/responses, \
-         /v1/messages and /v1/models, and a model's other routes are under /NAMESPACE/NAME"
+         /v1/messages, /v1/embeddings, /v1/rerank and /v1/models, and a model's other routes are under /NAMESPACE/NAME"
     )]
     UnknownRoute(String),
     #[error("this route takes only {0}")]
@@ -34,6 +33,8 @@ pub(crate) enum Error {
     NotReady(String),
     #[error("{0} replicas in a row broke off before they answered; the last: {1}")]
     BrokenOff(u32, String),
+    #[error("the stream's replica broke off ({0}), and it cannot be resumed: {1}")]
+    StreamBroken(String, &'static str),
 }
 
 /// The text is the client's, so only so much of it is repeated.
@@ -61,13 +62,13 @@ impl Error {
             Self::BodyTimedOut(_) => ErrorClass::BODY_TIMED_OUT,
             Self::BodyTooLarge(_) => ErrorClass::BODY_TOO_LARGE,
             Self::Overloaded(_) => ErrorClass::OVERLOADED,
-            Self::BrokenOff(..) => ErrorClass::new(StatusCode::BAD_GATEWAY, "replica_failed"),
+            Self::BrokenOff(..) | Self::StreamBroken(..) => ErrorClass::new(StatusCode::BAD_GATEWAY, "replica_failed"),
             Self::KeyUnchecked(..) => ErrorClass::new(StatusCode::SERVICE_UNAVAILABLE, "key_unchecked"),
             Self::NotReady(_) => ErrorClass::NOT_READY,
         }
     }
 
-    pub fn response(&self, dialect: Dialect) -> Response {
-        ErrorBody { dialect, class: self.class(), message: self.to_string(), parameter: None }.into_response()
+    pub fn body(&self, dialect: Dialect) -> ErrorBody<'_> {
+        ErrorBody { dialect, class: self.class(), message: self.to_string(), parameter: None }
     }
 }

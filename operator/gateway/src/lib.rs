@@ -7,6 +7,8 @@
 //! cluster ─► directory  hold ─► HeldRequests ─► cluster::lease ─► the operator
 //! ```
 //!
+//! A stream whose replica goes is sent round again by `proxy::resume`.
+//!
 //! Only `cluster` knows Kubernetes. A [`Gateway`] is told of models and replicas through its [`Directory`], and says
 //! what it holds through [`Gateway::held_requests`]. Gateways share nothing, so any number can run.
 
@@ -23,6 +25,7 @@ mod settings;
 
 use std::sync::Arc;
 
+use plimsoll_plan::Bytes;
 use tokio::sync::{Notify, Semaphore, watch};
 
 use crate::balance::prefix;
@@ -45,6 +48,8 @@ pub struct Gateway {
     prefixes: prefix::Table,
     /// A permit for each byte of request bodies that may be kept.
     buffer: Arc<Semaphore>,
+    /// The same for the bodies and journals of streams.
+    journals: Arc<Semaphore>,
     held_changed: Notify,
     /// Of the requests that name no model that exists.
     unrouted: Arc<metrics::Metrics>,
@@ -53,12 +58,14 @@ pub struct Gateway {
 impl Gateway {
     /// A gateway that knows of no model yet.
     pub fn new(settings: Settings) -> Arc<Self> {
+        let pool = |size: Bytes| Arc::new(Semaphore::new(size.as_usize().min(Semaphore::MAX_PERMITS)));
         Arc::new(Self {
             directory: Directory::default(),
             stage: watch::Sender::new(Stage::Starting),
             client: replica::client(),
             prefixes: prefix::Table::new(),
-            buffer: Arc::new(Semaphore::new(settings.max_buffered.as_usize().min(Semaphore::MAX_PERMITS))),
+            buffer: pool(settings.max_buffered),
+            journals: pool(settings.max_resumable),
             held_changed: Notify::new(),
             unrouted: Arc::new(metrics::Metrics::new(&ModelId::default())),
             settings,

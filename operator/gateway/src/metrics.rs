@@ -1,6 +1,6 @@
 //! What `/metrics` serves. Each model has series of its own, which go when it does.
 
-use plimsoll_telemetry::LATENCY_BUCKETS;
+use plimsoll_telemetry::{LATENCY_BUCKETS, UsageCounters};
 use prometheus::core::Collector;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, Registry, Result, TextEncoder};
 
@@ -9,6 +9,8 @@ use crate::{Gateway, ModelId};
 pub(crate) struct Metrics {
     pub requests: IntCounterVec,
     pub retries: IntCounterVec,
+    pub resumes: IntCounterVec,
+    pub usage: UsageCounters,
     pub prefix_hits: IntCounter,
     pub first_byte: Histogram,
     pub hold: Histogram,
@@ -32,6 +34,8 @@ impl Metrics {
         let metrics = Self {
             requests: IntCounterVec::new(of("requests_total", "Requests that have ended, by status."), &["code"])?,
             retries: IntCounterVec::new(of("retries_total", "Times that a replica was passed over."), &["cause"])?,
+            resumes: IntCounterVec::new(of("resumes_total", "Times that a stream lost its replica."), &["outcome"])?,
+            usage: UsageCounters::new(of)?,
             prefix_hits: IntCounter::with_opts(of(
                 "prefix_hits_total",
                 "Requests sent where their beginning had been.",
@@ -50,6 +54,9 @@ impl Metrics {
         for cause in ["full", "unavailable", "broken_off", "unreachable"] {
             metrics.retries.with_label_values(&[cause]);
         }
+        for outcome in ["ok", "failed"] {
+            metrics.resumes.with_label_values(&[outcome]);
+        }
         Ok(metrics)
     }
 
@@ -57,6 +64,8 @@ impl Metrics {
         let all: [Box<dyn Collector>; _] = [
             Box::new(self.requests.clone()),
             Box::new(self.retries.clone()),
+            Box::new(self.resumes.clone()),
+            Box::new(self.usage.series.clone()),
             Box::new(self.prefix_hits.clone()),
             Box::new(self.first_byte.clone()),
             Box::new(self.hold.clone()),
@@ -75,8 +84,13 @@ pub(crate) fn render(gateway: &Gateway) -> Result<String> {
             metrics.register(&registry)?;
         }
     }
-    let buffered = IntGauge::with_opts(opts("buffered_bytes", "The request bodies that are kept."))?;
-    buffered.set((gateway.settings.max_buffered.as_usize() - gateway.buffer.available_permits()) as i64);
-    registry.register(Box::new(buffered))?;
+    for (name, help, size, pool) in [
+        ("buffered_bytes", "The request bodies that are kept.", gateway.settings.max_buffered, &gateway.buffer),
+        ("resumable_bytes", "What is kept of open streams.", gateway.settings.max_resumable, &gateway.journals),
+    ] {
+        let taken = IntGauge::with_opts(opts(name, help))?;
+        taken.set((size.as_usize() - pool.available_permits()) as i64);
+        registry.register(Box::new(taken))?;
+    }
     TextEncoder::new().encode_to_string(&registry.gather())
 }

@@ -26,6 +26,9 @@ pub struct Settings {
     /// How large all bodies may be, together. Each is kept until its answer begins
     #[arg(long, value_name = "SIZE", default_value = "128Mi")]
     pub max_buffered: Bytes,
+    /// How much is kept of all open streams, so that they can be resumed. Beyond it, a stream ends with its replica
+    #[arg(long, value_name = "SIZE", default_value = "128Mi")]
+    pub max_resumable: Bytes,
     /// How many clients' connections may have a request at once. More wait their turn
     #[arg(long, value_name = "N", default_value = "4096")]
     pub max_connections: NonZeroUsize,

@@ -25,5 +25,6 @@ mod memory;
 mod ptx;
 mod ranges;
 mod settings;
+mod sharing;
 mod simd;
 mod statistics;

@@ -3,6 +3,7 @@
 //! `scripts/test-cluster` starts the cluster, installs the chart, and runs these inside its network.
 
 mod application;
+mod canary;
 mod chart;
 mod children;
 mod gateway;
@@ -21,7 +22,9 @@ mod planning;
 mod pressure;
 mod release;
 mod released;
+mod resuming;
 mod scaling;
 mod schema;
 mod serving;
+mod shared_gpus;
 mod upgrade;

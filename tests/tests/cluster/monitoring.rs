@@ -160,7 +160,8 @@ fn prometheus_scrapes_every_metric_that_the_dashboard_and_the_alerts_use() {
     for name in
         names.into_iter().chain(["vllm:num_requests_waiting", "vllm:num_requests_running", "vllm:kv_cache_usage_perc"])
     {
-        let is_of_a_pod = name.starts_with("plimsoll_operator_") || name == "plimsoll_gateway_buffered_bytes";
+        let is_of_a_pod = name.starts_with("plimsoll_operator_")
+            || ["plimsoll_gateway_buffered_bytes", "plimsoll_gateway_resumable_bytes"].contains(&name);
         finds(&format!("{name}{}", if is_of_a_pod { "" } else { &of_the_model }));
     }
     for target in list(&dashboard["panels"]).iter().flat_map(|panel| list(&panel["targets"])) {

@@ -10,13 +10,13 @@ mod key;
 mod openapi;
 mod properties;
 mod schemas;
-mod scripted;
 mod sglang;
 mod special_tokens;
 mod templates;
 mod tgi;
 mod tools;
 
+use plimsoll_tests::scripted;
 use serde_json::Value;
 
 fn text(value: &Value) -> &str {

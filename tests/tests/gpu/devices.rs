@@ -75,7 +75,7 @@ fn a_neighbour_that_comes_during_the_load_is_not_charged_to_the_cap() {
     server.await_report("weights are being read", |report| report["progress"].is_object());
     gpu.share_with("12Gi");
     let measured = server.ready().report()["plan"]["measured"].take();
-    assert_eq!(measured["otherProcessesBytes"], 12u64 << 30);
+    assert_eq!(measured["otherProcessesBytes"].as_u64().unwrap().div_ceil(1 << 30), 12);
     assert!(measured["runtimeBytes"].as_u64().unwrap() < 1 << 30, "{measured}");
 }
 

@@ -9,3 +9,4 @@ mod harness;
 mod ranks;
 mod real_size;
 mod sharing;
+mod tenants;

@@ -62,6 +62,7 @@ pub struct WarmedUp {
     card: GpuInfo,
     kernels: KernelReport,
     runtime: RuntimeMemory,
+    is_shared: bool,
 }
 
 impl Loader<'_> {
@@ -85,7 +86,7 @@ impl Loader<'_> {
         };
         let parts: Vec<_> = (0..gpus.len()).map(part).collect::<Result<_, _>>()?;
         let total_bytes = parts.iter().map(|(_, weights)| weights.size()).sum();
-        let settings = settings.clone();
+        let (settings, is_shared) = (settings.clone(), settings.is_shared);
         let (has_graphs, limits, one_block) = (
             settings.graphs && model.pooler.is_none(),
             *limits,
@@ -103,13 +104,14 @@ impl Loader<'_> {
         read_weights(&mut ranks, total_bytes, on_progress)?;
         ranks.each(WarmingUp, move |rank| rank.allocate_cache(&one_block))?;
         ranks.each(WarmingUp, move |rank| warm_up(&mut rank.runner, &limits))?;
-        let graphs = if has_graphs { capture_graphs(&mut ranks, &limits, graph_budget)? } else { Bytes(0) };
+        let graphs = if has_graphs { capture_graphs(&mut ranks, &limits, graph_budget, is_shared)? } else { Bytes(0) };
         let (cards, runtimes): (Vec<_>, Vec<_>) = ranks.each(WarmingUp, Rank::measure)?.into_iter().unzip();
         let (card, runtime) = (GpuInfo::tightest(cards).unwrap_or(gpu.card()), runtimes.into_iter().max());
         Ok(WarmedUp {
             ranks,
             card,
             kernels,
+            is_shared,
             runtime: RuntimeMemory { driver: runtime.unwrap_or_default() - graphs, graphs },
         })
     }
@@ -135,7 +137,7 @@ impl WarmedUp {
     pub fn allocate_cache(self, layout: &Layout) -> Result<Box<dyn Backend>, Failure> {
         let (mut ranks, layout) = (self.ranks, layout.clone());
         ranks.each(AllocatingCache, move |rank| rank.allocate_cache(&layout))?;
-        Ok(Box::new(CudaBackend { ranks, pooled: Default::default() }))
+        Ok(Box::new(CudaBackend { ranks, pooled: Default::default(), is_shared: self.is_shared }))
     }
 }
 
@@ -194,19 +196,26 @@ fn run(runner: &mut Runner, step: &Step) -> Result {
 
 /// Smallest first, for as long as the next is likely to keep them within their `budget`: what a graph takes depends on
 /// the driver, and the KV cache is worth more than the largest ones. Returns the most that they took of any card.
-fn capture_graphs(ranks: &mut Ranks<Rank>, limits: &Limits, budget: Bytes) -> Result<Bytes, Failure> {
+fn capture_graphs(ranks: &mut Ranks<Rank>, limits: &Limits, budget: Bytes, is_shared: bool) -> Result<Bytes, Failure> {
     let largest =
         bucket(limits.max_sequences.clamp(GRAPH_ROWS_FOR_DRAFTS, MAX_GRAPH_SEQUENCES), limits.max_step_tokens.0);
     let before = ranks.each(CapturingGraphs, |rank| rank.runtime())?;
     let taken = |now: Vec<Bytes>| now.into_iter().zip(&before).map(|(now, &before)| now - before).max();
+    let (mut last, mut of_others) = (Bytes(0), Bytes(0));
     for (count, sequences) in (1..).zip(buckets(largest)) {
         let now = ranks.each(CapturingGraphs, move |rank| {
             rank.runner.capture(sequences)?;
             rank.runner.stream.wait()?;
             rank.runtime()
         })?;
+        let now = taken(now).unwrap_or_default();
+        let jump = now - std::mem::replace(&mut last, now);
+        // No one graph takes the whole budget: that is another model as it loads.
+        if is_shared && jump > budget {
+            of_others = of_others + jump;
+        }
         // The driver takes memory in large pages, so the mean says more of the next graph than the last one does.
-        let has_room = taken(now).unwrap_or_default() * (count + 1) <= budget * count;
+        let has_room = (now - of_others) * (count + 1) <= budget * count;
         if !has_room && (MIN_GRAPH_SEQUENCES..largest).contains(&sequences) {
             tracing::info!("the graphs' {budget} are used, so steps of over {sequences} sequences have no graph");
             break;

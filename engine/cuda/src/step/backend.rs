@@ -60,7 +60,7 @@ impl Mailbox {
         let last = step
             .sample_requests
             .iter()
-            .rposition(|sample_request| sample_request.logprobs.is_some_and(|count| count > 0));
+            .rposition(|sample_request| self.pooled.is_none() && sample_request.logprobs > Some(0));
         self.has_alternatives = last.is_some();
         if let Some(last) = last {
             let part = self.alternatives_at..self.alternatives_at + (last + 1) * size_of::<Top>();
@@ -143,6 +143,7 @@ pub(crate) struct CudaBackend {
     pub ranks: Ranks<Rank>,
     /// The vectors of the step that was last answered, one row for each of its sample requests, and their pitch.
     pub pooled: (Vec<f32>, usize),
+    pub is_shared: bool,
 }
 
 impl Backend for CudaBackend {
@@ -181,6 +182,10 @@ impl Backend for CudaBackend {
     }
 
     fn free_device_memory(&mut self) -> Result<Option<Bytes>, Failure> {
+        // Nothing more is allocated, so a model that fills the rest of the card must not make this one unready.
+        if self.is_shared {
+            return Ok(None);
+        }
         Ok(self.ranks.each(DevicePhase::Running, |_| free_memory())?.into_iter().min())
     }
 }

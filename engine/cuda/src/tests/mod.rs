@@ -232,6 +232,7 @@ fn settings() -> Settings {
         guard_buffers: true,
         kernels: KernelMode::Untuned,
         failed_kernels: [].into(),
+        is_shared: false,
         kernel_cache,
     }
 }

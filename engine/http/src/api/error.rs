@@ -34,6 +34,8 @@ impl ErrorClass {
     pub const KILLED_WORKER: Self = Self::new(StatusCode::UNPROCESSABLE_ENTITY, "request_killed_worker");
     /// The finished output does not match its JSON schema.
     pub const SCHEMA_MISMATCH: Self = Self::new(StatusCode::UNPROCESSABLE_ENTITY, "schema_mismatch");
+    /// The replica has other weights than those that began a stream, or makes another prompt of its request.
+    pub const CANNOT_RESUME: Self = Self::new(StatusCode::CONFLICT, "cannot_resume");
     /// A queue is full.
     pub const OVERLOADED: Self = Self::new(StatusCode::TOO_MANY_REQUESTS, "overloaded");
     /// Nothing serves the model yet.

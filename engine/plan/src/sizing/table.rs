@@ -8,7 +8,7 @@ use plimsoll_model::{MAX_ADAPTER_SLOTS, MAX_POSITIONS, Task};
 use serde::{Deserialize, Serialize};
 
 use super::value::{Value, Written};
-use super::{Device, MAX_THREADS, MIN_POSITIONS};
+use super::{Device, GpuAccess, MAX_THREADS, MIN_POSITIONS};
 use crate::{Bytes, Dtype, GpuType, Quantization, Tokens};
 
 /// What the table says of one setting.
@@ -134,4 +134,6 @@ settings! {
     adapter_slots: AdapterSlots(usize), "adapter-slots", "spec.limits.adapterSlots", 0..=MAX_ADAPTER_SLOTS;
     /// What the model is served for [default: what its checkpoint was made for]
     task: Task(Task), "task", "spec.task";
+    /// Whether other models run on the same GPU [default: shared, if --device-memory leaves room for one]
+    gpu_access: GpuAccess(GpuAccess), "gpu-access", "spec.gpu.resourceName";
 }

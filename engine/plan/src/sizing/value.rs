@@ -7,7 +7,7 @@ use plimsoll_model::Task;
 use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
 
-use crate::{Bytes, Dtype, GpuType, Quantization, Tokens};
+use crate::{Bytes, Dtype, GpuAccess, GpuType, Quantization, Tokens};
 
 /// The choice that leaves a setting to be fitted.
 pub const AUTO: &str = "auto";
@@ -120,6 +120,17 @@ impl Value for Quantization {
 }
 
 impl Written for Quantization {}
+
+impl Value for GpuAccess {
+    const PLACEHOLDER: &str = "ACCESS";
+    const CHOICES: &[&str] = &["exclusive", "shared"];
+
+    fn parse(text: &str) -> Result<Option<Self>, String> {
+        variant(text)
+    }
+}
+
+impl Written for GpuAccess {}
 
 impl Value for Task {
     const PLACEHOLDER: &str = "TASK";

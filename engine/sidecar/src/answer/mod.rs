@@ -3,6 +3,7 @@
 
 mod echo;
 mod grammar_check;
+mod journal;
 mod meter;
 mod output_check;
 mod prepared;
@@ -16,9 +17,12 @@ use std::time::Instant;
 
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::{Generation, KeyId, Owner};
+use plimsoll_telemetry::User;
 use plimsoll_text::Tokenizer;
 pub(crate) use validated::ValidatedRequest;
 
+pub(crate) use self::journal::Journal;
+use self::journal::Recorder;
 use self::meter::Metered;
 use self::output_check::OutputCheck;
 use self::running::{Running, RunningChoice};
@@ -27,7 +31,7 @@ use crate::budget::{Account, Cost, OutputReservation};
 use crate::error::ApiError;
 use crate::link::Subscription;
 use crate::replica::{Permit, Serving};
-use crate::request::Delivery;
+use crate::request::{Delivery, Nonce};
 use crate::text::{Delta, Usage};
 
 /// A valid request. It starts when it is first asked for a delta, and dropping it cancels what is left.
@@ -36,6 +40,11 @@ pub(crate) struct Answer {
     pub model_name: String,
     /// Of all its choices so far. A prompt counts once, however many choices it has.
     pub usage: Usage,
+    pub nonce: Nonce,
+    /// For the journal: the entry of the last delta.
+    pub entry: String,
+    /// The part of `usage` that another replica has served.
+    replayed: Usage,
     /// Ahead of the permit, so that a cancellation is metered, and the worker hears of it, before its room is freed.
     running: Running,
     request: ValidatedRequest,
@@ -58,13 +67,21 @@ struct Cursor {
 }
 
 impl Answer {
-    pub(crate) fn new(request: ValidatedRequest, model_name: String, serving: Arc<Serving>, permit: Permit) -> Self {
+    pub(crate) fn new(
+        request: ValidatedRequest,
+        (model_name, user): (String, User),
+        serving: Arc<Serving>,
+        permit: Permit,
+    ) -> Self {
         Self {
             model_name,
             usage: Usage {
                 prompt: Tokens(request.prompts.iter().map(|prepared| prepared.prompt.len()).sum()),
                 ..Usage::default()
             },
+            nonce: request.nonce,
+            entry: String::new(),
+            replayed: Usage::default(),
             running: Running::default(),
             request,
             next: Cursor::default(),
@@ -73,7 +90,7 @@ impl Answer {
             steps_waited_for_room: 0,
             is_over: false,
             serving,
-            permit: permit.accepted(),
+            permit: permit.accepted(user),
         }
     }
 
@@ -83,6 +100,15 @@ impl Answer {
 
     pub(crate) fn delivery(&self) -> Delivery {
         self.request.delivery
+    }
+
+    /// Only a request from a gateway has one.
+    pub(crate) fn journal(&self) -> Option<&Journal> {
+        self.request.journal.as_ref()
+    }
+
+    pub(crate) fn user(&self) -> &User {
+        &self.permit.user
     }
 
     /// Its key, and the way to the budget.
@@ -99,7 +125,9 @@ impl Answer {
         if delta.is_err() || self.running.is_empty() {
             self.running = Running::default();
             self.is_over = true;
-            self.permit.record(self.usage, delta.as_ref().err());
+            let own = |part: fn(Usage) -> Tokens| Tokens(part(self.usage).0 - part(self.replayed).0);
+            let (prompt, cached, output) = (own(|it| it.prompt), own(|it| it.cached), own(|it| it.output));
+            self.permit.record(Usage { prompt, cached, output, ..self.usage }, delta.as_ref().err());
         }
         Some(delta)
     }
@@ -126,13 +154,19 @@ impl Answer {
         }
         let (mut choice, delta) = self.running.next().await.expect("an answer that is not over has a choice running");
         let delta = delta?;
-        if !delta.tokens.is_empty() {
-            let steps = self.steps_waited_for_room + choice.events.events.steps_to_first_token;
+        if let Some(live) = choice.events.as_ref().filter(|_| !delta.is_replayed && !delta.tokens.is_empty()) {
+            let steps = self.steps_waited_for_room + live.events.steps_to_first_token;
             self.permit.time_token(choice.last_token.replace(Instant::now()), steps);
         }
-        self.usage.output.0 += delta.tokens.len();
-        if delta.is_first && choice.is_first_sample {
-            self.usage.cached.0 += delta.usage.cached.0;
+        let of_prompt = if delta.is_first && choice.is_first_sample { delta.usage } else { Usage::default() };
+        for usage in [&mut self.usage].into_iter().chain(delta.is_replayed.then_some(&mut self.replayed)) {
+            usage.output.0 += delta.tokens.len();
+            usage.cached.0 += of_prompt.cached.0;
+        }
+        if delta.is_replayed {
+            self.replayed.prompt.0 += of_prompt.prompt.0;
+        } else if let Some(recorder) = &mut choice.recorder {
+            self.entry = recorder.take_entry(delta.choice, delta.finish.is_some());
         }
         if delta.finish.is_none() {
             self.running.push(choice);
@@ -181,7 +215,13 @@ impl Answer {
         };
 
         let (quota, owner @ Owner { key, .. }) = (self.request.quota, self.permit.owner);
-        let generation = Generation { owner, ..prepared.generation(sample, &self.serving.model) };
+        let journal = self.request.journal.as_mut().filter(|_| self.request.delivery != Delivery::Whole);
+        let keeps_scores = self.request.delivery == Delivery::Cumulative;
+        let recorder = journal.is_some().then(|| Recorder { keeps_scores, items: String::new() });
+        let mut replay = journal.and_then(|journal| journal.choices.remove(&choice)).unwrap_or_default();
+        let mut generation = Generation { owner, ..prepared.generation(sample, &self.serving.model) };
+        generation.resumed = std::mem::take(&mut replay.tokens);
+        generation.score_prompt &= !replay.has_begun();
         let (cost, deposits) = (Cost::of(&generation, self.request.delivery), quota.size(quota.most_lanes));
         let budget = &self.serving.budget;
         let account = match self.request.delivery {
@@ -196,16 +236,21 @@ impl Answer {
             quota.is_prepaid && !prepared.is_open_ended(),
             account,
         );
+        let open = || {
+            Subscription::open(&self.serving.link, generation, reservation).map(|events| Metered {
+                events,
+                meter: self.permit.meter.clone(),
+                prompt: (sample == 0 && !replay.has_begun()).then_some(Tokens(prepared.prompt.len())),
+            })
+        };
         let choice = RunningChoice {
             writer: Writer::new(choice, Arc::clone(prepared), Arc::clone(&self.serving.model)),
             check: OutputCheck::of(&prepared.settings, &self.serving, key),
             last_token: None,
             is_first_sample: sample == 0,
-            events: Metered {
-                events: Subscription::open(&self.serving.link, generation, reservation)?,
-                meter: self.permit.meter.clone(),
-                prompt: (sample == 0).then_some(Tokens(prepared.prompt.len())),
-            },
+            events: (!replay.is_finished).then(open).transpose()?,
+            replay,
+            recorder,
         };
         self.running.push(Box::new(choice));
         Ok(())

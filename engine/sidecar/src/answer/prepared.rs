@@ -27,11 +27,11 @@ pub(super) struct PreparedPrompt {
 }
 
 impl PreparedPrompt {
-    /// `budget` is for tokenizing.
+    /// `budget` is for tokenizing, and `seed` for settings that have none.
     pub(super) fn new(
         given: &Prompt,
         settings: Arc<Settings>,
-        (key, served): (&KeyName, &Arc<ServedModel>),
+        (key, served, seed): (&KeyName, &Arc<ServedModel>, u64),
         model: &TextModel,
         limits: &Limits,
         budget: Bytes,
@@ -53,7 +53,7 @@ impl PreparedPrompt {
             },
             echo: Echo::default(),
             detokenizer: Detokenizer::default(),
-            seed: settings.seed.unwrap_or_else(|| fastrand::u64(..)),
+            seed: settings.seed.unwrap_or(seed),
             cache_scope: cache_scope::derive(key, settings.cache_salt, served.adapter.as_deref()),
             served: Arc::clone(served),
             second_text,

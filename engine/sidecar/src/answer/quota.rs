@@ -69,6 +69,11 @@ impl OutputNeeds {
         }
     }
 
+    /// Adds what is held until the answer has been written.
+    pub(super) fn keep(&mut self, size: Bytes) {
+        self.kept = self.kept + size;
+    }
+
     pub(super) fn quota(
         self,
         delivery: Delivery,

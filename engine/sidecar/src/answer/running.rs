@@ -5,15 +5,23 @@ use std::time::Instant;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
+use plimsoll_protocol::Event;
 
+use super::journal::{Recorder, Replay};
 use super::meter::Metered;
 use super::output_check::OutputCheck;
 use super::writer::Writer;
 use crate::error::ApiError;
 use crate::text::Delta;
 
+pub(super) const ENDS_ELSEWHERE: ApiError = ApiError::CannotResume("here its output would end at another token");
+
 pub(super) struct RunningChoice {
-    pub events: Metered,
+    /// Its events come from here first.
+    pub replay: Replay,
+    /// Nothing, if it has finished on another replica.
+    pub events: Option<Metered>,
+    pub recorder: Option<Recorder>,
     pub writer: Writer,
     pub check: Option<OutputCheck>,
     pub is_first_sample: bool,
@@ -61,12 +69,33 @@ impl Running {
 impl RunningChoice {
     async fn next_delta(&mut self) -> Result<Delta, ApiError> {
         loop {
-            if let Some(delta) = self.writer.absorb(self.events.next().await?)? {
+            let (event, is_replayed) = self.next_event().await?;
+            if let Some(mut delta) = self.writer.absorb(event)? {
+                delta.is_replayed = is_replayed;
+                if is_replayed && delta.finish.is_some() != self.replay.has_ended() {
+                    return Err(ENDS_ELSEWHERE);
+                }
                 if let Some(check) = &mut self.check {
                     // Boxed, or every token's future would have room for it.
                     Box::pin(check.pass(&delta, self.writer.is_constrained())).await?;
                 }
                 return Ok(delta);
+            }
+        }
+    }
+
+    /// Also says whether it is replayed.
+    async fn next_event(&mut self) -> Result<(Event, bool), ApiError> {
+        if let Some(event) = self.replay.next_event() {
+            // A long replay must not hold up other streams.
+            tokio::task::coop::consume_budget().await;
+            return Ok((event, true));
+        }
+        loop {
+            let event = self.events.as_mut().ok_or(ENDS_ELSEWHERE)?.next().await?;
+            if !(self.replay.has_begun() && matches!(event, Event::Started { .. })) {
+                self.recorder.iter_mut().for_each(|recorder| recorder.note(&event));
+                return Ok((event, false));
             }
         }
     }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
-use axum::http::{Method, Uri};
+use axum::http::{HeaderMap, Method, Uri};
 use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Json, Router};
+use plimsoll_http::JOURNAL;
 use plimsoll_model::Task;
 use serde_json::json;
 
@@ -75,7 +76,9 @@ fn generating(parse: Parser) -> Handler {
 }
 
 fn answering(task: Task, parse: Parser) -> Handler {
-    post(async move |State(replica), Extension(key), uri: Uri, body| {
+    post(async move |State(replica), Extension(key), uri: Uri, headers: HeaderMap, body: Body| {
+        let mut body = Incoming::from(body);
+        body.journal = headers.get(JOURNAL).and_then(|length| length.to_str().ok()?.parse().ok());
         answer(replica, key, uri.path(), body, (task, parse)).await
     })
 }

@@ -29,11 +29,18 @@ pub(super) struct Incoming {
     chunks: BodyDataStream,
     declared: Option<Bytes>,
     opening: Vec<u8>,
+    /// If it is from a gateway, how many of its last bytes are a journal.
+    pub journal: Option<usize>,
 }
 
 impl From<Body> for Incoming {
     fn from(body: Body) -> Self {
-        Self { declared: body.size_hint().exact().map(Bytes), chunks: body.into_data_stream(), opening: Vec::new() }
+        Self {
+            declared: body.size_hint().exact().map(Bytes),
+            chunks: body.into_data_stream(),
+            opening: Vec::new(),
+            journal: None,
+        }
     }
 }
 

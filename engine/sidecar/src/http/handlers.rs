@@ -22,10 +22,9 @@ pub(super) async fn answer(
     replica: Arc<Replica>,
     key: KeyName,
     path: &str,
-    body: Body,
+    mut body: Incoming,
     route: (Task, Parser),
 ) -> Response {
-    let mut body = Incoming::from(body);
     match admit(&replica, key, &mut body, route).await {
         Ok((answer, reply)) => send::respond(answer, reply).await,
         Err(error) => refuse(&replica, path, &body, &error),
@@ -40,7 +39,7 @@ pub(super) async fn convert(
     body: Body,
     converter: Converter,
 ) -> Response {
-    let task = move |fields: &Fields, replica: &Replica, serving: &Serving| {
+    let task = move |fields: &Fields, _, replica: &Replica, serving: &Serving| {
         served_model(replica, fields.get::<String>("model")?.as_deref())?;
         let json = converter(fields, &serving.model, &serving.plan().limits, serving.budget.text.size())?;
         // A client that is slow to read must not keep others from the text pool.

@@ -3,7 +3,7 @@
 use plimsoll_grammar::Cause;
 use plimsoll_plan::BLOCK_TOKENS;
 use plimsoll_protocol::{OomKind, Pressure, Report, State};
-use plimsoll_telemetry::LATENCY_BUCKETS;
+use plimsoll_telemetry::{LATENCY_BUCKETS, UsageCounters, User};
 use prometheus::core::Collector;
 use prometheus::{
     Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result,
@@ -25,6 +25,7 @@ pub(crate) struct Metrics {
     refusals: IntCounterVec,
     generations: IntCounterVec,
     tokens: IntCounterVec,
+    usage: UsageCounters,
 }
 
 fn opts(name: &str, help: &str) -> Opts {
@@ -60,6 +61,7 @@ impl Metrics {
             refusals: by("reason", "refusals_total", "Requests that were not accepted.")?,
             generations: by("outcome", "generations_total", "Requests that were accepted, by how they ended.")?,
             tokens: by("kind", "tokens_total", "Tokens of the requests that have ended.")?,
+            usage: UsageCounters::new(opts)?,
         })
     }
 
@@ -76,7 +78,8 @@ impl Metrics {
         self.refusals.with_label_values(&[reason]).inc();
     }
 
-    pub(crate) fn count_generation(&self, usage: Usage, outcome: &str) {
+    pub(crate) fn count_generation(&self, user: &User, usage: Usage, outcome: &str) {
+        self.usage.count(user, usage.counts());
         self.generations.with_label_values(&[outcome]).inc();
         for (kind, tokens) in [("prompt", usage.prompt), ("cached", usage.cached), ("output", usage.output)] {
             self.tokens.with_label_values(&[kind]).inc_by(tokens.0 as u64);
@@ -92,7 +95,7 @@ impl Metrics {
         [&self.preemptions, &self.resumes, &self.drafted, &self.accepted]
             .into_iter()
             .try_for_each(|counter| add(Box::new(counter.clone())))?;
-        [&self.ooms, &self.grammar_deaths, &self.refusals, &self.generations, &self.tokens]
+        [&self.ooms, &self.grammar_deaths, &self.refusals, &self.generations, &self.tokens, &self.usage.series]
             .into_iter()
             .try_for_each(|counter| add(Box::new(counter.clone())))?;
         [&self.first_token, &self.between_tokens, &self.whole_request]

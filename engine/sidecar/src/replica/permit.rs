@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use plimsoll_protocol::{KeyId, Owner};
+use plimsoll_telemetry::User;
 
 use super::request_log::Entry;
 use super::{Replica, Serving};
@@ -17,6 +18,7 @@ pub(crate) struct Permit {
     /// What is counted if the client leaves.
     pub meter: Meter,
     pub owner: Owner,
+    pub user: User,
     replica: Arc<Replica>,
     /// Whether it has been accepted, and its end is yet to be counted.
     is_due: bool,
@@ -32,12 +34,13 @@ impl Permit {
         replica.open.send_modify(|open| *open += 1);
         let owner = Owner { key, request: replica.opened.fetch_add(1, Ordering::Relaxed) };
         let (replica, log) = (Arc::clone(replica), Entry::current());
-        Ok((serving, Self { meter: Meter::default(), owner, replica, is_due: false, held, log }))
+        Ok((serving, Self { meter: Meter::default(), owner, user: User::default(), replica, is_due: false, held, log }))
     }
 
     /// From now on its end is counted, even if its client leaves while it waits for room.
-    pub(crate) fn accepted(mut self) -> Self {
-        self.is_due = true;
+    pub(crate) fn accepted(mut self, user: User) -> Self {
+        self.log.iter().for_each(|log| _ = log.adapter.set(user.adapter.clone()));
+        (self.is_due, self.user) = (true, user);
         self
     }
 
@@ -67,7 +70,7 @@ impl Permit {
 
     fn end(&mut self, usage: Usage, outcome: &'static str) {
         self.is_due = false;
-        self.replica.metrics.count_generation(usage, outcome);
+        self.replica.metrics.count_generation(&self.user, usage, outcome);
         if let Some(log) = &self.log {
             _ = log.outcome.set((outcome, usage));
         }

@@ -23,6 +23,7 @@ tokio::task_local! {
 pub(crate) struct Entry {
     pub arrived: Instant,
     pub key: OnceLock<KeyName>,
+    pub adapter: OnceLock<String>,
     /// How long it took, in time and in the worker's steps.
     pub first_token: OnceLock<(Duration, u64)>,
     /// How it ended, if it reached the worker.
@@ -45,6 +46,7 @@ pub(crate) async fn log(request: Request, next: Next) -> Response {
     let entry = Arc::new(Entry {
         arrived: Instant::now(),
         key: OnceLock::new(),
+        adapter: OnceLock::new(),
         first_token: OnceLock::new(),
         outcome: OnceLock::new(),
         status: OnceLock::new(),
@@ -71,6 +73,7 @@ impl Drop for Entry {
             method = self.method.as_str(),
             path = self.path,
             key = self.key.get().map(KeyName::as_str).filter(|name| !name.is_empty()),
+            adapter = self.adapter.get().filter(|name| !name.is_empty()),
             status = self.status.get().unwrap_or(&CLIENT_LEFT),
             outcome,
             prompt_tokens = usage.map(|usage| usage.prompt.0),

@@ -25,7 +25,7 @@ pub(crate) fn derive(key: &KeyName, salt: CacheSalt, adapter: Option<&Adapter>) 
 }
 
 /// Each part comes after its length, so no two lists of parts run together alike.
-fn digest(parts: &[&[u8]]) -> [u8; 32] {
+pub(crate) fn digest(parts: &[&[u8]]) -> [u8; 32] {
     let add = |hash: Sha256, part: &&[u8]| hash.chain_update((part.len() as u64).to_le_bytes()).chain_update(part);
     parts.iter().fold(Sha256::new(), add).finalize().into()
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod cache_scope;
 pub(crate) mod chat;
+mod nonce;
 pub(crate) mod tools;
 
 use std::sync::{Arc, OnceLock};
@@ -11,6 +12,7 @@ use plimsoll_plan::{Bytes, Tokens};
 use plimsoll_protocol::{Constraint, Sampling, TokenId};
 
 use self::cache_scope::CacheSalt;
+pub(crate) use self::nonce::Nonce;
 use crate::text::markup::Splitter;
 use crate::text::{Prompt, StopStrings};
 

@@ -1,9 +1,10 @@
 //! Gets the model's files, and reads the parts that the sidecar holds.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
+use plimsoll_checkpoint::fingerprint::fingerprint;
 use plimsoll_checkpoint::{check_fingerprint, read_model};
 use plimsoll_fetch::{Download, Wanted};
 use plimsoll_protocol::{Failure, Reason, State};
@@ -36,7 +37,14 @@ pub(super) async fn fetch(options: &Options, replica: &Arc<Replica>) -> Result<F
         })?;
         check_fingerprint(&snapshot.folder, given.fingerprint.as_deref())?;
         let (model, folder) = (given.sizing.adapt(read_model(&snapshot.folder)?)?, snapshot.folder);
-        let text_model = Arc::new(read(&folder, &model)?);
+        let (pin, files, rounding) =
+            (snapshot.commit.or(given.fingerprint.clone()), folder.clone(), given.sizing.quantize);
+        let identify = move || {
+            // Files that cannot be read are like no others.
+            let files = pin.or_else(|| fingerprint(&files).ok()).unwrap_or_else(|| fastrand::u128(..).to_string());
+            format!("{files} {}", serde_json::json!(rounding))
+        };
+        let text_model = Arc::new(TextModel { weights: LazyLock::new(Box::new(identify)), ..read(&folder, &model)? });
         Base::new(&given, &folder, &model).map(|base| adapters::start(base, given.adapters, told)).transpose()?;
         Ok(Fetched { model: text_model, folder })
     });

@@ -32,11 +32,20 @@ pub(crate) struct Usage {
     pub reasoning: Tokens,
 }
 
+impl Usage {
+    /// Its prompt, cached and output tokens.
+    pub(crate) fn counts(self) -> [u64; 3] {
+        [self.prompt, self.cached, self.output].map(|tokens| tokens.0 as u64)
+    }
+}
+
 /// A part of one choice. Its text can lag behind its tokens, by part of a character or of a stop string.
 #[derive(Default)]
 pub(crate) struct Delta {
     pub choice: usize,
     pub is_first: bool,
+    /// Whether another replica has sent it already.
+    pub is_replayed: bool,
     /// The prompt's text, in the first delta of a choice that asked for it.
     pub echo: String,
     /// Likewise its tokens. The first has nothing before it, and so no score.
@@ -65,6 +74,7 @@ impl Delta {
         self.reasoning += &next.reasoning;
         next.calls.into_iter().for_each(|call| call.join(&mut self.calls));
         self.tokens.extend(next.tokens);
+        self.is_replayed = next.is_replayed;
         (self.has_called, self.finish, self.usage) = (next.has_called, next.finish, next.usage);
         if self.finish.is_some() {
             // It may be kept for long, and has paid only for what it uses.

@@ -9,6 +9,7 @@ pub(crate) mod prompt;
 mod stop;
 
 use std::path::Path;
+use std::sync::LazyLock;
 
 pub(crate) use delta::{Call, Delta, FinishReason, Piece, Placed, Usage};
 pub(crate) use input::{Input, InputOptions, PoolerText};
@@ -38,6 +39,8 @@ pub(crate) struct TextModel {
     pub vocab: usize,
     /// If it embeds or reranks.
     pub pooler: Option<PoolerText>,
+    /// What tells its weights from any others. For a folder that is not pinned, that takes time.
+    pub weights: LazyLock<String, Box<dyn FnOnce() -> String + Send>>,
 }
 
 impl TextModel {
@@ -60,6 +63,7 @@ impl TextModel {
             defaults: GenerationDefaults::default(),
             eos_tokens: eos_tokens(folder, vocab)?,
             vocab,
+            weights: LazyLock::new(Box::new(String::new)),
         })
     }
 
@@ -86,6 +90,7 @@ impl TextModel {
             defaults,
             eos_tokens,
             vocab,
+            weights: LazyLock::new(Box::new(String::new)),
         })
     }
 }

@@ -5,6 +5,7 @@ pub(crate) mod apply;
 mod budget;
 pub(crate) mod claim;
 mod deployment;
+mod device_claim;
 pub(crate) mod inherit;
 mod job;
 mod key_job;
@@ -28,15 +29,14 @@ use sha2::{Digest, Sha256};
 pub(crate) use adapters::ADAPTERS_PATH;
 pub(crate) use budget::disruption_budget;
 pub(crate) use deployment::{Rollout, can_spare_one, deployed_template, deployment, strategy};
+pub(crate) use device_claim::DeviceClaim;
 pub(crate) use job::inspect_job;
 pub(crate) use key_job::{CHECKER, key_job};
 pub(crate) use keys::KEYS_FOLDER;
 pub(crate) use mesh::headless_service;
 pub(crate) use model_pod::{ENGINE, model_pod, template_digest};
 pub(crate) use placement::placement_digest;
-pub(crate) use pod::{
-    CACHE_PATH, CLAIM_PATH, DISK, GPU, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX, is_reserved_label,
-};
+pub(crate) use pod::{CACHE_PATH, CLAIM_PATH, DISK, SOCKET_FOLDER, STEPS_FOLDER, VOLUME_PREFIX, is_reserved_label};
 pub(crate) use service::{service, url};
 pub(crate) use sidecar::{ADMIN_PORT, SIDECAR};
 

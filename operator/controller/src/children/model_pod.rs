@@ -14,7 +14,7 @@ use plimsoll_protocol::Inspected;
 
 use super::pod::{self, DISK, GPU, SOCKET_FOLDER, VOLUME_PREFIX};
 use super::sidecar::{annotations_volume, sidecar};
-use super::{adapters, digest, keys, mesh, placement, watched};
+use super::{DeviceClaim, adapters, digest, keys, mesh, placement, watched};
 use crate::resource::validate::Valid;
 use crate::runtime::options::Engine;
 use crate::size::Needs;
@@ -65,6 +65,7 @@ pub(crate) fn model_pod(
     placement::steer(valid, &mut spec);
     share_memory(valid, &mut spec);
     adapters::mount(valid, &mut spec);
+    DeviceClaim::of(valid, needs).into_iter().for_each(|claim| claim.attach(&mut spec));
     if let Some(claim) = &valid.spec.model.cache_claim {
         pod::cache_on(&mut spec, claim, valid.platform);
     }
@@ -154,9 +155,9 @@ fn worker_resources(valid: &Valid, needs: &Needs) -> ResourceRequirements {
     requests.entry("cpu".into()).or_insert(cpu);
     // In bytes, since rounding up could pass the user's limit.
     requests.extend(needs.disk.map(|disk| (DISK.into(), Quantity(disk.0.to_string()))));
-    if let Some(gpu) = &valid.spec.gpu {
+    if let Some(gpu) = valid.spec.gpu.as_ref().filter(|gpu| gpu.device_class.is_none()) {
         for list in [&mut requests, &mut limits] {
-            list.insert(GPU.into(), Quantity(gpu.count.to_string()));
+            list.insert(gpu.resource_name.as_deref().unwrap_or(GPU).into(), Quantity(gpu.count.to_string()));
         }
     }
     ResourceRequirements { requests: Some(requests), limits: Some(limits), claims: None }

@@ -81,11 +81,13 @@ pub(super) fn steer(valid: &Valid, pod: &mut PodSpec) {
     }
     // Terms are alternatives, so each of theirs is paired with each of ours.
     let paired = terms.iter().flat_map(|theirs| {
-        alternatives(names, valid.sizing.device_memory.is_some()).into_iter().map(|ours| {
-            let mut term = theirs.clone();
-            term.match_expressions.get_or_insert_default().extend(ours);
-            term
-        })
+        alternatives(names, valid.sizing.device_memory.is_some() || valid.sizing.gpu_access.is_some()).into_iter().map(
+            |ours| {
+                let mut term = theirs.clone();
+                term.match_expressions.get_or_insert_default().extend(ours);
+                term
+            },
+        )
     });
     *terms = paired.collect();
 }
@@ -112,7 +114,7 @@ pub(crate) fn placement_digest(pod: &PodSpec) -> String {
     let flags = pod.init_containers.iter().flatten().flat_map(|container| container.args.iter().flatten());
     let flags: Vec<_> = flags.filter_map(|flag| flag.split_once('=')).collect();
     let card = flags.iter().find(|(flag, _)| *flag == "--gpu-type");
-    let may_share = card.is_some() && flags.iter().any(|(flag, _)| *flag == "--device-memory");
+    let may_share = card.is_some() && flags.iter().any(|(flag, _)| ["--device-memory", "--gpu-access"].contains(flag));
 
     let mut affinity = pod.affinity.clone();
     let undescribed = rule(GKE, "DoesNotExist", "");

@@ -16,7 +16,7 @@ use crate::children::platform::Platform;
 use crate::resource::validate::{Source, Valid};
 use crate::runtime::options::Engine;
 
-pub(crate) const GPU: &str = "nvidia.com/gpu";
+pub(super) const GPU: &str = "nvidia.com/gpu";
 pub(crate) const DISK: &str = "ephemeral-storage";
 pub(crate) const CLAIM_PATH: &str = "/models";
 pub(crate) const CACHE_PATH: &str = "/var/cache/plimsoll";

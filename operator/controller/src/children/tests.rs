@@ -15,6 +15,7 @@ use crate::size::Needs;
 
 /// Round figures, so that the snapshots do not follow the planner's.
 const NEEDS: Needs = Needs {
+    gpu_memory: None,
     engine_memory: Bytes::mib(800),
     sidecar_memory: Bytes::mib(200),
     host_memory: Some(Bytes::mib(870)),

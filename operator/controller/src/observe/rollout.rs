@@ -5,7 +5,7 @@ use kube::ResourceExt;
 
 use super::scheduler::{Obstacle, Obstacles};
 use super::{PodState, condition};
-use crate::children::{ENGINE, GPU, Rollout};
+use crate::children::{ENGINE, Rollout};
 use crate::runtime::slim::PLACEMENT;
 use crate::status::cause::Reason;
 
@@ -53,11 +53,17 @@ fn awaits_gpu_of(new: &PodState, old: &PodState, now: Timestamp) -> bool {
     // If every node that lacks a GPU may lack memory too, only a pod that is no larger is sure to fit the old one's place.
     let has_room = obstacles.nodes_with(Obstacle::InsufficientMemory) < short_of_gpus
         || new.memory_limit(ENGINE) <= old.memory_limit(ENGINE);
-    no_node_is_coming && short_of_gpus > 0 && suits_its_node && has_room && gpus(new) <= gpus(old)
+    no_node_is_coming && short_of_gpus > 0 && suits_its_node && has_room && can_use_gpus_of(new, old)
 }
 
-fn gpus(seen: &PodState) -> Option<u32> {
-    seen.limit(ENGINE, GPU)?.parse().ok()
+/// Whether it asks for the same devices, and no more of them. A claim is named by what it asks for.
+fn can_use_gpus_of(new: &PodState, old: &PodState) -> bool {
+    let resources =
+        |seen: &PodState| seen.pod.spec.as_ref()?.containers.iter().find(|it| it.name == ENGINE)?.resources.clone();
+    let count = |seen: &PodState, name| seen.limit(ENGINE, name)?.parse::<u32>().ok();
+    let [asked, held] = [new, old].map(|seen| resources(seen).unwrap_or_default());
+    let mut devices = asked.limits.iter().flat_map(|limits| limits.keys()).filter(|name| name.contains('/'));
+    asked.claims == held.claims && devices.all(|name| count(new, name) <= count(old, name))
 }
 
 #[cfg(test)]
@@ -78,7 +84,9 @@ mod tests {
         let mut seen = pod_state(status, Value::Null);
         let pod = Arc::make_mut(&mut seen.pod);
         pod.metadata.annotations = object(json!({labels::TEMPLATE: template, PLACEMENT: placement}));
-        pod.spec = object(json!({"containers": [{"name": ENGINE, "resources": {"limits": {GPU: count.to_string()}}}]}));
+        pod.spec = object(
+            json!({"containers": [{"name": ENGINE, "resources": {"limits": {"nvidia.com/gpu": count.to_string()}}}]}),
+        );
         seen
     }
 

@@ -1,7 +1,7 @@
 //! Reads why a pod has no node. The scheduler says it only in prose, which autoscalers repeat:
 //! `0/3 nodes are available: 2 Insufficient memory, 1 node(s) had untolerated taint {a: b}. preemption: ...`.
 
-use crate::children::{DISK, GPU};
+use crate::children::DISK;
 
 /// What keeps a pod off some nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,11 +40,13 @@ pub(super) fn summary(message: &str) -> &str {
 
 fn clause(text: &str) -> Option<(Obstacle, u32)> {
     let lacks = |resource: &str| text.contains(&format!("Insufficient {resource}"));
+    // The only extended resource that the operator asks for is a GPU, by any name.
+    let lacks_gpu = text.split_once("Insufficient ").is_some_and(|(_, resource)| resource.contains('/'));
     let obstacle = if text.contains("persistentvolumeclaim") && text.contains("not found") {
         Obstacle::ClaimNotFound
     } else if text.contains("PersistentVolumeClaim") {
         Obstacle::ClaimUnavailable
-    } else if lacks(GPU) {
+    } else if lacks_gpu || text.contains("cannot allocate all claims") {
         Obstacle::InsufficientGpu
     } else if lacks("memory") {
         Obstacle::InsufficientMemory

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use plimsoll_api::{ApiKeys, Gpu, ModelDeploymentSpec};
-use plimsoll_plan::{Bytes, Device, GpuType, SettingName, Sizing};
+use plimsoll_plan::{Bytes, Device, GpuAccess, GpuType, SettingName, Sizing};
 use plimsoll_protocol::HubModel;
 use serde_json::{Value, json};
 
@@ -101,6 +101,7 @@ fn sizing(spec: &ModelDeploymentSpec) -> Result<Sizing, Cause> {
         gpus: gpu.map(|gpu| usize::try_from(gpu.count).unwrap_or(0)),
         gpu_type: gpu.map(gpu_type).transpose()?.flatten(),
         device_memory: size(SettingName::DeviceMemory.info().field, gpu.and_then(|gpu| gpu.memory.as_ref()))?,
+        gpu_access: gpu.filter(|gpu| gpu.is_shared()).map(|_| GpuAccess::Shared),
         ..Sizing::default()
     };
     let given = json!({"spec": {"limits": spec.limits, "task": spec.task}});

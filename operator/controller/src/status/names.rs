@@ -1,4 +1,4 @@
-//! Names that several resources of a namespace serve. The gateway gives each such name to one of them.
+//! Names that several resources of a namespace serve. The gateway gives each such name to one of those that have no weight.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,6 +9,11 @@ use plimsoll_api::{Warning, name_rank};
 use crate::resource::model::{ModelResource, is_ending};
 
 const NAME_SHARED: &str = "NameShared";
+
+/// Whether it shares its names on purpose.
+fn has_weight(model: &ModelResource) -> bool {
+    model.spec.as_ref().is_ok_and(|spec| spec.traffic_weight.is_some())
+}
 
 /// The resources in `namespace` that serve one of `names`.
 pub(crate) fn serving(models: &Store<ModelResource>, namespace: &str, names: &[String]) -> Vec<Arc<ModelResource>> {
@@ -27,7 +32,10 @@ impl ServedNames {
         models: &Store<ModelResource>,
         changed: &ObjectRef<ModelResource>,
     ) -> Vec<Arc<ModelResource>> {
-        let now = models.get(changed).filter(|model| !is_ending(&**model)).map(|it| it.status.served_names.clone());
+        let now = models
+            .get(changed)
+            .filter(|it| !is_ending(&**it) && !has_weight(it))
+            .map(|it| it.status.served_names.clone());
         let before = match &now {
             Some(names) => self.0.insert(changed.clone(), names.clone()),
             None => self.0.remove(changed),
@@ -46,17 +54,18 @@ impl ServedNames {
 /// It names one other resource, so that a thousand of one model do not rewrite each other's status.
 pub(crate) fn warnings(model: &ModelResource, names: &[String], others: &[Arc<ModelResource>]) -> Vec<Warning> {
     let of = |name: &String| {
-        let rivals =
-            others.iter().filter(|other| other.name() != model.name() && other.status.served_names.contains(name));
+        let rivals = others.iter().filter(|other| {
+            other.name() != model.name() && other.status.served_names.contains(name) && !has_weight(other)
+        });
         let rival = rivals.map(|other| other.name()).min_by_key(|other| name_rank(other, name))?;
         let answers = std::cmp::min_by_key(model.name(), rival, |resource| name_rank(resource, name));
         let message = format!(
             "The resource {rival} serves the name {name:?} too, and at the gateway that name means {answers}. \
-             To choose, take it out of the other's spec.servedNames"
+             To choose, take it out of the other's spec.servedNames, or share it by spec.trafficWeight"
         );
         Some(Warning { reason: NAME_SHARED.into(), message })
     };
-    names.iter().filter_map(of).collect()
+    names.iter().filter(|_| !has_weight(model)).filter_map(of).collect()
 }
 
 #[cfg(test)]

@@ -90,7 +90,14 @@ impl Summary {
         let cause = halt.or_else(|| fleet.cause(wanted));
         let (planned, measured) = (findings.planned, measured(model, fleet));
         let oom = recover::record(&model.status.oom, &findings.pending_events, [Kind::Host, Kind::Device]);
-        let other_gpu = planned.as_ref().zip(measured.as_ref()).and_then(|(it, found)| warnings::other_gpu(it, found));
+        // Others are expected to hold some of a shared card.
+        let gpu = model.spec.as_ref().ok().and_then(|spec| spec.gpu.as_ref());
+        let is_part = gpu.is_some_and(|it| it.memory.is_none() && it.is_shared());
+        let other_gpu = planned
+            .as_ref()
+            .zip(measured.as_ref())
+            .filter(|_| !is_part)
+            .and_then(|(it, found)| warnings::other_gpu(it, found));
         let fallbacks = warnings::kernel_fallbacks(pods, &model.status.warnings);
         let situation = Situation {
             cause: cause.as_ref(),

@@ -1,6 +1,7 @@
 //! Which replica gets a request.
 
 pub(crate) mod prefix;
+pub(crate) mod split;
 
 use std::cmp::Reverse;
 

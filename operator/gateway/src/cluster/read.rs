@@ -35,6 +35,7 @@ pub(super) fn listing(model: &Stored) -> Option<(ModelId, Listing)> {
     });
     let listing = Listing {
         created: model.creation_timestamp().map_or(0, |time| time.0.as_second()),
+        traffic_weight: u32::deserialize(&model.spec["trafficWeight"]).ok(),
         max_context: status.plan.as_ref().and_then(|plan| plan.limits).map(|limits| limits.max_context),
         is_asleep: model.status["desiredReplicas"] == 0,
         is_stalled: stalled.is_some(),

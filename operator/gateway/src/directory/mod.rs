@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use plimsoll_api::name_rank;
 
 use self::model::{Listing, ModelId, ModelState, View};
+use crate::balance::{prefix, split};
 use crate::directory::replica::{Endpoint, Replica};
 use crate::error::Error;
 use crate::hold::key::KeyChecker;
@@ -70,22 +71,40 @@ impl Directory {
         within.filter_map(|(_, it)| Some((it.clone(), it.listing().ok()?))).collect()
     }
 
-    /// The model that `name` means in `namespace`, and a name that its replicas answer to.
-    pub(crate) fn named(&self, namespace: &str, name: &str) -> Result<(Arc<ModelState>, String), Error> {
-        let serves = |listing: &Listing| listing.served_names.iter().any(|served| served == name);
-        let namesake = self.get(namespace, name).and_then(|model| Ok((model.listing()?, model)));
-        if let Ok((listing, model)) = &namesake
-            && serves(listing)
-            && !listing.is_pending
-        {
-            return Ok((model.clone(), name.into()));
+    /// The models that `name` means in `namespace`, by rank.
+    pub(crate) fn named(&self, namespace: &str, name: &str) -> Result<Named, Error> {
+        let mut serving = self.within(namespace);
+        serving.retain(|(_, listing)| listing.served_names.iter().any(|served| served == name));
+        serving.sort_by(|one, other| rank(&one.0, &one.1, name).cmp(&rank(&other.0, &other.1, name)));
+        if let Some(is_pending) = serving.first().map(|(_, listing)| listing.is_pending) {
+            serving.retain(|(_, listing)| listing.is_pending == is_pending);
+            return Ok(Named { serving, name: name.into() });
         }
-        let listed = self.within(namespace);
-        let serving = listed.iter().filter(|(_, listing)| serves(listing));
-        match serving.min_by_key(|(model, listing)| rank(model, listing, name)) {
-            Some((model, _)) => Ok((model.clone(), name.into())),
-            None => namesake.map(|(listing, model)| (model, listing.served_names.first().map_or(name, |it| it).into())),
-        }
+        let namesake = self.get(namespace, name)?;
+        let listing = namesake.listing()?;
+        Ok(Named {
+            name: listing.served_names.first().map_or(name, |it| it).into(),
+            serving: vec![(namesake, listing)],
+        })
+    }
+}
+
+/// What a name means.
+pub(crate) struct Named {
+    /// At least one.
+    pub serving: Vec<(Arc<ModelState>, Arc<Listing>)>,
+    /// A name that their replicas answer to.
+    pub name: String,
+}
+
+impl Named {
+    /// Those that may have a request of `conversation`, best first.
+    pub fn sides(self, conversation: impl FnOnce() -> u64) -> Vec<Arc<ModelState>> {
+        let side = |(model, listing): (Arc<ModelState>, Arc<Listing>)| {
+            let seed = prefix::hash(&model.id);
+            (model, seed, listing.traffic_weight)
+        };
+        split::order(self.serving.into_iter().map(side).collect(), conversation)
     }
 }
 
@@ -111,7 +130,7 @@ mod tests {
             let listing = Listing { served_names, created, ..Listing::default() };
             directory.set_model(&ModelId::new(namespace, name), Some(listing));
         }
-        let find = |name| directory.named("team", name).map(|(model, served)| format!("{} as {served}", model.id));
+        let find = |name| directory.named("team", name).map(|it| format!("{} as {}", it.serving[0].0.id, it.name));
         assert_eq!(find("new").unwrap(), "team/new as new");
         assert_eq!(find("org/id").unwrap(), "team/first as org/id");
         assert_eq!(find("renamed").unwrap(), "team/renamed as alias");

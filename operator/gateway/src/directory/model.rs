@@ -43,6 +43,8 @@ pub struct Listing {
     pub served_names: Vec<String>,
     /// Whether the operator has yet to apply it, so that those are only the names that its spec asks for.
     pub is_pending: bool,
+    /// Its share of a name that others serve too.
+    pub traffic_weight: Option<u32>,
     /// When it was created, in seconds since 1970.
     pub created: i64,
     /// The most tokens in a request, once that is known.

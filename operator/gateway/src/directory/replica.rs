@@ -10,6 +10,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use plimsoll_api::ApiKeys;
 use plimsoll_protocol::{Pressure, Report, State};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::balance::prefix;
@@ -21,6 +22,9 @@ const REPORT_EVERY: Duration = Duration::from_millis(500);
 const REPORT_WITHIN: Duration = Duration::from_secs(2);
 /// The pod may run any image, so its answer is bounded like any other input.
 const MAX_REPORT_BYTES: usize = 256 << 10;
+/// A node that is lost closes no connection. So a replica that has given reports is given up when it has missed so many,
+/// and nothing at all has come from it for so long. Both, since it may be the gateway that has not run.
+const SILENT_AFTER: (u32, Duration) = (2, Duration::from_secs(4));
 /// Reports are read only while the model is in use.
 const FOLLOW_FOR: Duration = Duration::from_secs(60);
 
@@ -30,7 +34,7 @@ pub(crate) fn client() -> Client {
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
     connector.set_connect_timeout(Some(Duration::from_secs(2)));
-    // An answer may take any time, so only the kernel can tell a slow replica from a node that is gone.
+    // Where reports cannot be read, only the kernel can tell a slow replica from a node that is gone.
     connector.set_keepalive(Some(Duration::from_secs(10)));
     connector.set_keepalive_interval(Some(Duration::from_secs(5)));
     connector.set_keepalive_retries(Some(3));
@@ -59,6 +63,7 @@ pub(crate) struct Replica {
     /// The same in every gateway.
     pub seed: u64,
     condition: Mutex<Condition>,
+    is_silent: watch::Sender<bool>,
 }
 
 #[derive(Default)]
@@ -67,6 +72,9 @@ struct Condition {
     rests_until: Option<Instant>,
     followed_until: Option<Instant>,
     reported: Reported,
+    last_heard: Option<Instant>,
+    /// How many reports in a row it has missed, if it has ever given one.
+    missed: Option<u32>,
 }
 
 /// A replica that gives no report is taken to be well.
@@ -89,12 +97,25 @@ impl Drop for Open {
 
 impl Replica {
     pub fn new(model: &ModelId, name: &str, endpoint: Endpoint) -> Arc<Self> {
-        Arc::new(Self { name: name.into(), endpoint, seed: prefix::hash((model, name)), condition: Mutex::default() })
+        let (seed, is_silent) = (prefix::hash((model, name)), watch::Sender::new(false));
+        Arc::new(Self { name: name.into(), endpoint, seed, condition: Mutex::default(), is_silent })
     }
 
     pub fn is_usable(&self) -> bool {
         let condition = lock(&self.condition);
-        !condition.reported.is_refusing && condition.rests_until.is_none_or(|time| time <= Instant::now())
+        let is_rested = condition.rests_until.is_none_or(|time| time <= Instant::now());
+        is_rested && !condition.reported.is_refusing && !*self.is_silent.borrow()
+    }
+
+    /// Something has come from it.
+    pub fn hear(&self) {
+        lock(&self.condition).last_heard = Some(Instant::now());
+    }
+
+    /// Ends when it is taken to be lost.
+    pub fn silence(&self) -> impl Future<Output = ()> + use<> {
+        let mut is_silent = self.is_silent.subscribe();
+        async move { _ = is_silent.wait_for(|is_silent| *is_silent).await }
     }
 
     /// How many requests it has from anyone, and whether it is short of memory.
@@ -122,7 +143,17 @@ impl Replica {
     /// Returns whether to go on reading.
     fn learn(&self, report: Option<Report>, open_before: usize) -> bool {
         let mut condition = lock(&self.condition);
-        condition.followed_until.take_if(|time| *time < Instant::now());
+        let is_idle = condition.open == 0;
+        condition.followed_until.take_if(|time| is_idle && *time < Instant::now());
+        match report {
+            Some(_) => (condition.missed, condition.last_heard) = (Some(0), Some(Instant::now())),
+            None => condition.missed = condition.missed.map(|missed| missed.saturating_add(1)),
+        }
+        let (misses, time) = SILENT_AFTER;
+        let is_silent = condition.followed_until.is_some()
+            && condition.missed >= Some(misses)
+            && condition.last_heard.is_some_and(|heard| heard.elapsed() >= time);
+        self.is_silent.send_if_modified(|was| std::mem::replace(was, is_silent) != is_silent);
         let report = report.filter(|_| condition.followed_until.is_some());
         let ours = condition.open.max(open_before);
         condition.reported = report.map_or_else(Reported::default, |report| Reported {

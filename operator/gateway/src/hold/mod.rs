@@ -2,7 +2,7 @@
 
 pub(crate) mod key;
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -52,10 +52,10 @@ impl Drop for Slot<'_> {
     }
 }
 
-/// Returns once a replica is usable. Only a request with the model's key is counted as demand meanwhile.
+/// Waits for `model`, until any of `sides` has a usable replica. Only a request with the model's key is counted as demand meanwhile.
 pub(crate) async fn hold(
     gateway: &Gateway,
-    model: &ModelState,
+    (model, sides): (&ModelState, &[Arc<ModelState>]),
     headers: &http::HeaderMap,
     bytes: usize,
     deadline: Instant,
@@ -71,24 +71,32 @@ pub(crate) async fn hold(
     };
     tokio::select! {
         refused = wait_in_turn => refused,
-        outcome = timeout_at(deadline, a_replica_is_usable(model)) => outcome.unwrap_or_else(|_| {
+        outcome = timeout_at(deadline, a_replica_is_usable(model, sides)) => outcome.unwrap_or_else(|_| {
             let (seconds, state) = (gateway.settings.hold_seconds, &model.listing()?.state);
             Err(Error::NotReady(format!("{} has had no ready replica for {seconds} s. {state}", model.id)))
         }),
     }
 }
 
-async fn a_replica_is_usable(model: &ModelState) -> Result<(), Error> {
+/// Also returns if `model` is deleted while another side is left to wait for.
+async fn a_replica_is_usable(model: &ModelState, sides: &[Arc<ModelState>]) -> Result<(), Error> {
     let mut view = model.view.subscribe();
-    while model.usable_replicas().is_empty() {
-        model.listing()?;
-        let patience = if view.borrow().replicas.is_empty() { Duration::MAX } else { LOOK_EVERY };
+    while sides.iter().all(|side| side.usable_replicas().is_empty()) {
+        if let Err(gone) = model.listing() {
+            return if sides.iter().any(|side| side.listing().is_ok()) { Ok(()) } else { Err(gone) };
+        }
+        let patience = if sides.len() == 1 && view.borrow().replicas.is_empty() { Duration::MAX } else { LOOK_EVERY };
         _ = timeout(patience, view.changed()).await;
     }
     Ok(())
 }
 
 impl Gateway {
+    /// Until when a request that begins to wait now may do so.
+    pub(crate) fn hold_deadline(&self) -> Instant {
+        Instant::now() + Duration::from_secs(self.settings.hold_seconds.into())
+    }
+
     /// What the operator needs to know: which models are waited for, and whose keys need a checker.
     pub fn held_requests(&self) -> HeldRequests {
         let mut held = HeldRequests::default();

@@ -1,20 +1,20 @@
-//! Reads a stream of server-sent events as it passes. Its status is 200 whatever happens, so only its events tell.
+//! Cuts a stream of server-sent events into batches. Its status is 200 whatever happens, so only its events tell.
 
+use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode};
-use plimsoll_http::ErrorClass;
+use plimsoll_http::{ErrorClass, Record};
 use serde_json::Value;
 
-/// Enough of a line to tell an error by.
-const OPENING: usize = 32;
-/// The pod may run any image, so what is kept of its stream is bounded like any other input.
+/// The most of an error that is read, and of a batch that waits at no cost to the gateway's buffer.
 pub(crate) const MAX_KEPT: usize = 16 << 10;
 
 /// TGI's errors have no code, so their names must give it.
-const TGI_CLASSES: [ErrorClass; 7] = [
+const TGI_CLASSES: [ErrorClass; 8] = [
     ErrorClass::new(StatusCode::UNPROCESSABLE_ENTITY, "validation"),
     ErrorClass::KILLED_WORKER,
     ErrorClass::SCHEMA_MISMATCH,
+    ErrorClass::CANNOT_RESUME,
     ErrorClass::OVERLOADED,
     ErrorClass::NOT_READY,
     ErrorClass::MEMORY_PRESSURE,
@@ -33,43 +33,68 @@ pub(crate) struct Failure {
     pub kind: String,
 }
 
+/// Whole events, which reach the client together or not at all.
+#[derive(Debug, Default)]
+pub(crate) struct Batch {
+    /// Without the record.
+    pub bytes: Vec<u8>,
+    /// How many have data.
+    pub events: usize,
+    pub record: Option<Record>,
+    /// If the last is an error.
+    pub failure: Option<Failure>,
+}
+
+impl Batch {
+    /// Whether it only keeps the connection alive.
+    pub fn is_comment(&self) -> bool {
+        self.events == 0 && self.record.is_none()
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Events {
-    /// Whether a whole line has come that is no comment, nor an event's name: only its data tells an error's status.
-    pub has_begun: bool,
-    has_name: bool,
-    pub failure: Option<Failure>,
-    /// The opening of the line that is not yet whole, or all of it if it is an error.
-    line: Vec<u8>,
+    /// If so, a batch ends with a record. Otherwise each event is one.
+    has_records: bool,
+    pub open: Batch,
+    /// Where its last line starts.
+    line: usize,
 }
 
 impl Events {
-    pub fn read(&mut self, chunk: &[u8]) {
-        for part in chunk.split_inclusive(|&byte| byte == b'\n') {
-            let rest = self.keep(part, OPENING);
-            if error_in(&self.line).is_some() {
-                self.keep(rest, MAX_KEPT);
-            }
-            if part.ends_with(b"\n") {
-                let is_name = self.line.starts_with(b"event:");
-                self.has_name |= is_name;
-                self.has_begun |= !is_name && !self.line.starts_with(b":") && !self.line.trim_ascii().is_empty();
-                self.failure = self.failure.take().or_else(|| error_in(&self.line).map(Failure::of));
-                self.line.clear();
+    pub fn new(has_records: bool) -> Self {
+        Self { has_records, ..Self::default() }
+    }
+
+    /// Takes from `unread` up to the end of a batch, or else all of it.
+    pub fn read(&mut self, unread: &mut Bytes) -> Option<Batch> {
+        while let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
+            self.open.bytes.extend_from_slice(&unread.split_to(end + 1));
+            if self.end_line() {
+                self.line = 0;
+                // No record follows an error.
+                self.has_records &= self.open.failure.is_none();
+                return Some(std::mem::take(&mut self.open));
             }
         }
+        self.open.bytes.extend_from_slice(&std::mem::take(unread));
+        None
     }
 
-    /// Whether all that has come is whole comments, which keep a connection alive.
-    pub fn is_only_comments(&self) -> bool {
-        !self.has_begun && !self.has_name && self.line.is_empty()
-    }
-
-    /// Returns what did not fit.
-    fn keep<'a>(&mut self, part: &'a [u8], most: usize) -> &'a [u8] {
-        let (kept, rest) = part.split_at(most.saturating_sub(self.line.len()).min(part.len()));
-        self.line.extend_from_slice(kept);
-        rest
+    /// Returns whether the batch ends with it.
+    fn end_line(&mut self) -> bool {
+        let Self { has_records, open, line: start } = self;
+        let line = &open.bytes[*start..];
+        if let Some(record) = line.strip_prefix(b":").filter(|_| *has_records).and_then(Record::parse) {
+            open.record = Some(record);
+            open.bytes.truncate(*start);
+            return false;
+        }
+        *start = open.bytes.len();
+        open.events += usize::from(line.starts_with(b"data:"));
+        open.failure = open.failure.take().or_else(|| error_in(line).map(Failure::of));
+        let awaits_record = *has_records && open.events > 0 && open.record.is_none() && open.failure.is_none();
+        line.trim_ascii().is_empty() && !awaits_record
     }
 }
 
@@ -81,7 +106,7 @@ fn error_in(line: &[u8]) -> Option<&[u8]> {
 
 impl Failure {
     fn of(data: &[u8]) -> Self {
-        let event: Value = serde_json::from_slice(data).unwrap_or_default();
+        let event: Value = serde_json::from_slice(&data[..data.len().min(MAX_KEPT)]).unwrap_or_default();
         let names = [&event["error"]["reason"], &event["error"]["type"], &event["error_type"]];
         let kind = names.into_iter().find_map(Value::as_str).unwrap_or("replica_failed");
         let code = event["error"]["code"].as_u64().filter(|code| (400..600).contains(code));
@@ -114,20 +139,29 @@ mod tests {
         ] {
             let stream = format!(":\n\ndata: {{}}\n\ndata: {data}\n\ndata: [DONE]\n\n");
             for size in [1, 7, stream.len()] {
-                let mut events = Events::default();
-                stream.as_bytes().chunks(size).for_each(|chunk| events.read(chunk));
-                assert_eq!(events.failure.as_ref().map(|it| (it.status.as_u16(), &*it.kind)), expected, "{data}");
+                let failure = batches(&stream, size, false).into_iter().find_map(|batch| batch.failure);
+                assert_eq!(failure.as_ref().map(|it| (it.status.as_u16(), &*it.kind)), expected, "{data}");
             }
         }
     }
 
+    fn batches(stream: &str, size: usize, has_records: bool) -> Vec<Batch> {
+        let (mut events, mut all) = (Events::new(has_records), Vec::new());
+        for mut chunk in stream.as_bytes().chunks(size).map(Bytes::copy_from_slice) {
+            all.extend(std::iter::from_fn(|| events.read(&mut chunk)));
+        }
+        all
+    }
+
     #[test]
-    fn a_stream_begins_with_its_first_whole_line_of_data() {
-        let mut events = Events::default();
-        let states = [":", " ping\r\n\r\n", "event: a\n", "data: {", "}\n"].map(|chunk| {
-            events.read(chunk.as_bytes());
-            (events.is_only_comments(), events.has_begun)
-        });
-        assert_eq!(states, [(false, false), (true, false), (false, false), (false, false), (false, true)]);
+    fn events_wait_for_their_record_and_lose_it() {
+        let stream = ":\n\nevent: a\ndata: 1\n\ndata: 2\n: ~5 0 1 0 7\n\n: ~5 0 2 0 8\n\ndata: 3\n\n";
+        for size in [1, 7, stream.len()] {
+            let all = batches(stream, size, true);
+            let seen = all.iter().map(|it| (&it.bytes[..], it.record.as_ref().map(|record| &*record.entry)));
+            let wanted =
+                [(&b":\n\n"[..], None), (b"event: a\ndata: 1\n\ndata: 2\n\n", Some("0 7")), (b"\n", Some("0 8"))];
+            assert_eq!(Vec::from_iter(seen), wanted);
+        }
     }
 }

@@ -1,13 +1,12 @@
 //! Sends a request to a replica, and to another for as long as the client has been sent nothing but comments.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, StatusCode};
-use http_body_util::{BodyExt, Full};
-use hyper::body::{Frame, Incoming};
+use http_body_util::Full;
+use plimsoll_http::JOURNAL;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
@@ -18,8 +17,9 @@ use crate::directory::model::ModelState;
 use crate::directory::replica::Replica;
 use crate::error::Error;
 use crate::hold::hold;
-use crate::proxy::events::{Events, MAX_KEPT, is_stream};
-use crate::proxy::relay::{UpstreamResponse, headers_for_client};
+use crate::proxy::events::{Batch, is_stream};
+use crate::proxy::relay::headers_for_client;
+use crate::proxy::upstream::{Broken, Stream, Upstream};
 use crate::request::log::RequestLog;
 use crate::request::route;
 
@@ -37,28 +37,52 @@ pub(crate) struct Outgoing {
 /// Is sent a stream's headers at its first keep-alive comment, by when the client needs to hear something too.
 pub(crate) type KeepAlive = oneshot::Sender<HeaderMap>;
 
+/// A replica's response that has begun.
+pub(crate) struct UpstreamResponse {
+    pub model: Arc<ModelState>,
+    pub head: http::response::Parts,
+    pub body: Begun,
+}
+
+/// The first of a body, and the rest.
+pub(crate) enum Begun {
+    Whole(Option<Bytes>, Upstream),
+    Stream(Batch, Stream),
+}
+
+impl UpstreamResponse {
+    /// That of its head, unless it is a stream that opens with an error.
+    pub fn status(&self) -> StatusCode {
+        match &self.body {
+            Begun::Stream(Batch { failure: Some(failure), .. }, _) => failure.status,
+            _ => self.head.status,
+        }
+    }
+}
+
 enum Attempt {
     Answered(UpstreamResponse),
-    Full(UpstreamResponse),
+    /// Another replica may take it, but this one will not for now.
+    Declined(UpstreamResponse, &'static str),
     Unavailable(UpstreamResponse),
     BrokenOff(String),
     Unreachable,
 }
 
+/// It goes to the first of `sides` that has a replica, and until `deadline` waits for one that has.
 pub(crate) async fn forward(
     gateway: &Gateway,
-    model: &ModelState,
-    request: Outgoing,
+    sides: &[Arc<ModelState>],
+    request: &Outgoing,
+    deadline: Instant,
     log: &mut RequestLog,
-    keep_alive: KeepAlive,
+    mut keep_alive: Option<KeepAlive>,
 ) -> Result<UpstreamResponse, Error> {
-    let mut keep_alive = Some(keep_alive);
-    let deadline = Instant::now() + Duration::from_secs(gateway.settings.hold_seconds.into());
-    let (mut full, mut refusal, mut failures) = (Vec::new(), None, 0);
+    let (mut declined, mut refusal, mut failures) = (Vec::new(), None::<UpstreamResponse>, 0);
     loop {
-        model.view.borrow().replicas.iter().for_each(|replica| replica.follow(&gateway.client));
-        let mut replicas = model.usable_replicas();
-        replicas.retain(|replica| !full.contains(&replica.seed));
+        let (model, mut replicas) = first_to_serve(gateway, sides);
+        log.is_for(model);
+        replicas.retain(|replica| !declined.contains(&replica.seed));
         let Some((replica, is_known)) = pick(gateway, replicas, &request.prefixes) else {
             if let Some(refusal) = refusal {
                 return Ok(refusal);
@@ -67,12 +91,12 @@ pub(crate) async fn forward(
                 let state = &model.listing()?.state;
                 return Err(Error::NotReady(format!("{} has no ready replica. {state}", model.id)));
             }
-            log.holding(hold(gateway, model, &request.head.headers, request.body.len(), deadline)).await?;
+            log.holding(hold(gateway, (model, sides), &request.head.headers, request.body.len(), deadline)).await?;
             continue;
         };
 
         log.replica = Some(replica.name.clone());
-        let attempt = attempt(gateway, &replica, &request, &mut keep_alive).await;
+        let attempt = attempt(gateway, model, &replica, request, &mut keep_alive).await;
         failures += u32::from(matches!(attempt, Attempt::Unavailable(_) | Attempt::BrokenOff(_)));
         let cause = match attempt {
             Attempt::Answered(response) => {
@@ -82,10 +106,11 @@ pub(crate) async fn forward(
                 }
                 return Ok(response);
             }
-            Attempt::Full(response) => {
-                full.push(replica.seed);
-                refusal = Some(response);
-                log.passed_over("full");
+            Attempt::Declined(response, cause) => {
+                declined.push(replica.seed);
+                // One that is full may yet have room.
+                refusal = refusal.filter(|it| it.status() == StatusCode::TOO_MANY_REQUESTS).or(Some(response));
+                log.passed_over(cause);
                 continue;
             }
             Attempt::Unavailable(response) if failures == MAX_FAILURES => return Ok(response),
@@ -101,6 +126,15 @@ pub(crate) async fn forward(
             return Err(Error::NotReady(format!("the gateway cannot reach the ready replicas of {}", model.id)));
         }
     }
+}
+
+/// The first side that has usable replicas, with those. Failing that, the first that still exists.
+fn first_to_serve<'a>(gateway: &Gateway, sides: &'a [Arc<ModelState>]) -> (&'a Arc<ModelState>, Vec<Arc<Replica>>) {
+    let serving = sides.iter().find_map(|model| {
+        model.view.borrow().replicas.iter().for_each(|replica| replica.follow(&gateway.client));
+        Some((model, model.usable_replicas())).filter(|(_, replicas)| !replicas.is_empty())
+    });
+    serving.unwrap_or_else(|| (sides.iter().find(|model| model.listing().is_ok()).unwrap_or(&sides[0]), Vec::new()))
 }
 
 /// Also says whether the replica has been sent the prompt's beginning before.
@@ -123,6 +157,7 @@ fn pick(gateway: &Gateway, mut replicas: Vec<Arc<Replica>>, prefixes: &Prefixes)
 /// Dropping the future or the answer closes the connection, which cancels the request in the replica.
 async fn attempt(
     gateway: &Gateway,
+    model: &Arc<ModelState>,
     replica: &Arc<Replica>,
     request: &Outgoing,
     keep_alive: &mut Option<KeepAlive>,
@@ -135,49 +170,36 @@ async fn attempt(
     copy.headers_mut().clone_from(&request.head.headers);
 
     let open = replica.open();
-    let (head, mut rest) = match gateway.client.request(copy).await {
-        Ok(response) => response.into_parts(),
-        Err(error) if error.is_connect() => return Attempt::Unreachable,
-        Err(error) => return Attempt::BrokenOff(std::error::Error::source(&error).unwrap_or(&error).to_string()),
+    let (head, rest) = tokio::select! {
+        biased;
+        outcome = gateway.client.request(copy) => match outcome {
+            Ok(response) => response.into_parts(),
+            Err(error) if error.is_connect() => return Attempt::Unreachable,
+            Err(error) => return Attempt::BrokenOff(std::error::Error::source(&error).unwrap_or(&error).to_string()),
+        },
+        () = replica.silence() => return Attempt::BrokenOff(Broken::Silent.to_string()),
     };
+    let mut upstream = Upstream::new(rest, open);
     // A stream's head comes while the request still queues. Keeping it back costs nothing, and leaves a retry open.
-    let mut events = (head.status.is_success() && is_stream(&head.headers)).then(Events::default);
-    let on_comment = || {
-        if let Some(keep_alive) = keep_alive.take() {
-            _ = keep_alive.send(headers_for_client(head.headers.clone(), replica));
-        }
+    let begun = if head.status.is_success() && is_stream(&head.headers) {
+        let on_comment = || {
+            if let Some(keep_alive) = keep_alive.take() {
+                _ = keep_alive.send(headers_for_client(head.headers.clone(), replica));
+            }
+        };
+        let mut stream = Stream::new(upstream, head.headers.contains_key(JOURNAL), &gateway.buffer);
+        stream.batch(on_comment).await.map(|first| Begun::Stream(first, stream))
+    } else {
+        upstream.chunk().await.map(|first| Begun::Whole(first, upstream))
     };
-    let first = match &mut events {
-        Some(events) => first_event(&mut rest, events, on_comment).await.map(Some),
-        None => rest.frame().await.transpose().map_err(|error| error.to_string()),
-    };
-    let response = match first {
-        Ok(first) => UpstreamResponse { head, first, rest, events, open },
-        Err(how) => return Attempt::BrokenOff(how),
+    let response = match begun {
+        Ok(body) => UpstreamResponse { model: model.clone(), head, body },
+        Err(how) => return Attempt::BrokenOff(how.to_string()),
     };
     match response.status() {
-        StatusCode::TOO_MANY_REQUESTS => Attempt::Full(response),
+        StatusCode::TOO_MANY_REQUESTS => Attempt::Declined(response, "full"),
+        StatusCode::CONFLICT => Attempt::Declined(response, "cannot_resume"),
         StatusCode::SERVICE_UNAVAILABLE => Attempt::Unavailable(response),
         _ => Attempt::Answered(response),
     }
-}
-
-/// Reads a stream past its comments, and until its first event can be told from an error.
-async fn first_event(
-    body: &mut Incoming,
-    events: &mut Events,
-    mut on_comment: impl FnMut(),
-) -> Result<Frame<Bytes>, String> {
-    let mut kept = Vec::new();
-    while !events.has_begun && kept.len() < MAX_KEPT {
-        let frame = body.frame().await.ok_or("the stream ended with no event")?;
-        let chunk = frame.map_err(|error| error.to_string())?.into_data().unwrap_or_default();
-        events.read(&chunk);
-        kept.extend_from_slice(&chunk);
-        if events.is_only_comments() {
-            kept.clear();
-            on_comment();
-        }
-    }
-    Ok(Frame::data(kept.into()))
 }

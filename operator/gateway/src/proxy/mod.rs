@@ -1,5 +1,8 @@
-//! A request's way to a replica, and its response's way back.
+//! Sends a request to a replica, and passes its answer on.
 
-pub(crate) mod events;
+mod events;
 pub(crate) mod forward;
+pub(crate) mod keep_alive;
 pub(crate) mod relay;
+mod resume;
+mod upstream;

@@ -1,11 +1,12 @@
 //! Keeps a request's body, so that it can wait and be sent again.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Gateway;
 use crate::error::Error;
@@ -14,11 +15,40 @@ const ARRIVE_WITHIN: Duration = Duration::from_secs(60);
 /// A refused body is read on so far, since a client that is still sending would see a reset and not the refusal.
 const DISCARD_AT_MOST: usize = 64 << 20;
 
+/// A part of one of the gateway's pools, which have a permit for each byte.
+pub(crate) struct Share(OwnedSemaphorePermit);
+
+impl Share {
+    /// An empty one.
+    pub fn of(pool: &Arc<Semaphore>) -> Self {
+        Self(pool.clone().try_acquire_many_owned(0).expect("a pool is never closed"))
+    }
+
+    fn lacks(&self, size: usize) -> u32 {
+        size.saturating_sub(self.0.num_permits()).try_into().unwrap_or(u32::MAX)
+    }
+
+    /// Grows to `size`, if there is room.
+    pub fn reach(&mut self, size: usize) -> bool {
+        self.0.semaphore().clone().try_acquire_many_owned(self.lacks(size)).map(|more| self.0.merge(more)).is_ok()
+    }
+
+    pub async fn wait_for(&mut self, size: usize) {
+        let more = self.0.semaphore().clone().acquire_many_owned(self.lacks(size)).await;
+        self.0.merge(more.expect("a pool is never closed"));
+    }
+
+    pub fn release(&mut self) {
+        if self.0.num_permits() > 0 {
+            drop(self.0.split(self.0.num_permits()));
+        }
+    }
+}
+
 /// A body, with its share of the gateway's buffer.
-#[derive(Default)]
 struct Kept {
     bytes: Vec<u8>,
-    share: Option<OwnedSemaphorePermit>,
+    share: Share,
 }
 
 impl AsRef<[u8]> for Kept {
@@ -28,16 +58,15 @@ impl AsRef<[u8]> for Kept {
 }
 
 impl Kept {
+    fn new(gateway: &Gateway) -> Self {
+        Self { bytes: Vec::new(), share: Share::of(&gateway.buffer) }
+    }
+
     /// The share grows as bytes come, so promising a large body takes none.
     fn append(&mut self, gateway: &Gateway, chunk: &[u8]) -> Result<(), Error> {
-        let more =
-            u32::try_from(chunk.len()).ok().and_then(|it| gateway.buffer.clone().try_acquire_many_owned(it).ok());
-        let more = more.ok_or_else(|| {
-            Error::Overloaded(format!("the gateway's {} for request bodies is full", gateway.settings.max_buffered))
-        })?;
-        match &mut self.share {
-            Some(share) => share.merge(more),
-            None => self.share = Some(more),
+        if !self.share.reach(self.bytes.len() + chunk.len()) {
+            let size = gateway.settings.max_buffered;
+            return Err(Error::Overloaded(format!("the gateway's {size} for request bodies is full")));
         }
         self.bytes.extend_from_slice(chunk);
         Ok(())
@@ -47,7 +76,7 @@ impl Kept {
 /// The bytes count against the buffer until the last copy of them is dropped.
 pub(crate) async fn read(gateway: &Gateway, mut body: Body) -> Result<Bytes, Error> {
     let limit = gateway.settings.max_body;
-    let (mut kept, mut length) = (Ok(Kept::default()), 0);
+    let (mut kept, mut length) = (Ok(Kept::new(gateway)), 0);
     let reading = async {
         while kept.is_ok() || length < DISCARD_AT_MOST {
             let Some(frame) = body.frame().await else { break };
@@ -71,7 +100,7 @@ pub(crate) async fn read(gateway: &Gateway, mut body: Body) -> Result<Bytes, Err
 
 /// Keeps a body that the gateway has rewritten.
 pub(crate) fn keep(gateway: &Gateway, bytes: &[u8]) -> Result<Bytes, Error> {
-    let mut kept = Kept::default();
+    let mut kept = Kept::new(gateway);
     kept.append(gateway, bytes)?;
     Ok(Bytes::from_owner(kept))
 }

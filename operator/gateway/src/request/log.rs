@@ -3,15 +3,18 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::StatusCode;
-use plimsoll_http::Dialect;
-use plimsoll_telemetry::{CLIENT_LEFT, RequestId, logged_path};
+use http::{HeaderMap, StatusCode};
+use plimsoll_http::{ADAPTER_NAME, Dialect, KEY_NAME, Record, USAGE};
+use plimsoll_telemetry::{CLIENT_LEFT, RequestId, User, logged_path};
 
 use crate::directory::model::{ModelId, ModelState};
 use crate::metrics::Metrics;
 
 /// Users filter these lines by it, in `RUST_LOG`.
 const TARGET: &str = "plimsoll_gateway::record";
+
+/// Of a key or an adapter. The pod that tells them may run any image.
+const MAX_NAME: usize = 253;
 
 pub(crate) struct RequestLog {
     pub id: RequestId,
@@ -22,6 +25,10 @@ pub(crate) struct RequestLog {
     /// Set once the answer has failed, or has all been passed on. Until then, an end means that the client has left.
     pub status: Option<StatusCode>,
     pub error: Option<String>,
+    pub resumes: u32,
+    user: User,
+    /// Its prompt, cached and output tokens, as far as a replica has told them.
+    usage: Option<[u64; 3]>,
     method: http::Method,
     path: String,
     model: Option<ModelId>,
@@ -40,6 +47,9 @@ impl RequestLog {
             replica: None,
             status: None,
             error: None,
+            resumes: 0,
+            user: User::default(),
+            usage: None,
             method: head.method.clone(),
             path: logged_path(&head.uri),
             model: None,
@@ -81,8 +91,24 @@ impl RequestLog {
     }
 
     /// A replica's answer has begun.
-    pub fn begin(&self) {
+    pub fn begin(&mut self, headers: &HeaderMap) {
         self.metrics.first_byte.observe(self.arrived.elapsed().as_secs_f64());
+        let bytes = |name| headers.get(name).map_or(&[][..], |value| value.as_bytes());
+        let name = |header| String::from_utf8_lossy(bytes(header)).chars().take(MAX_NAME).collect();
+        self.user = User { key: name(KEY_NAME), adapter: name(ADAPTER_NAME) };
+        self.usage = Record::parse(bytes(USAGE)).map(|record| record.usage);
+    }
+
+    /// A replica that resumes a stream may not yet have counted all of its choices.
+    pub fn note_usage(&mut self, so_far: [u64; 3]) {
+        self.usage.get_or_insert_default().iter_mut().zip(so_far).for_each(|(most, now)| *most = now.max(*most));
+    }
+
+    /// Its stream goes on with another replica. `how` says what became of the last.
+    pub fn resumed(&mut self, how: &str) {
+        self.resumes += 1;
+        self.metrics.resumes.with_label_values(&["ok"]).inc();
+        tracing::debug!(target: TARGET, request_id = self.id.as_str(), replica = self.replica, how, "a stream was resumed");
     }
 }
 
@@ -94,6 +120,9 @@ impl Drop for RequestLog {
         if !self.held.is_zero() {
             self.metrics.hold.observe(self.held.as_secs_f64());
         }
+        self.usage.inspect(|&usage| self.metrics.usage.count(&self.user, usage));
+        let ([prompt_tokens, cached_tokens, output_tokens], User { key, adapter }) =
+            ([0, 1, 2].map(|kind| self.usage.map(|usage| usage[kind])), &self.user);
         tracing::info!(
             target: TARGET,
             request_id = self.id.as_str(),
@@ -103,7 +132,13 @@ impl Drop for RequestLog {
             replica = self.replica,
             status,
             error = self.error,
+            key = Some(key).filter(|name| !name.is_empty()),
+            adapter = Some(adapter).filter(|name| !name.is_empty()),
+            prompt_tokens,
+            cached_tokens,
+            output_tokens,
             retries = self.retries,
+            resumes = self.resumes,
             held_seconds = self.held.as_secs_f64(),
             seconds = self.arrived.elapsed().as_secs_f64(),
             "request"

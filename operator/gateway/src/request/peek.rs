@@ -1,11 +1,13 @@
 //! The little that the gateway reads of a body. Judging the rest is the replica's job.
 
+use std::fmt;
 use std::ops::Range;
 
-use serde::Deserialize;
+use serde::de::{SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use crate::balance::prefix::Prefixes;
+use crate::balance::prefix::{Prefixes, hash};
 use crate::error::Error;
 
 #[derive(Default, Deserialize)]
@@ -21,6 +23,47 @@ pub(crate) struct Peek<'a> {
     cache_salt: Option<&'a RawValue>,
     extra_key: Option<&'a RawValue>,
     parameters: Option<&'a RawValue>,
+    prompt_cache_key: Option<&'a RawValue>,
+    user: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Message<'a> {
+    role: Option<&'a str>,
+    #[serde(borrow)]
+    content: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Part {
+    #[serde(default)]
+    text: String,
+}
+
+/// Reads a list of messages for the content of the user's first, and keeps none of the rest.
+struct FirstOfUser;
+
+impl<'de> Visitor<'de> for FirstOfUser {
+    type Value = Option<&'de RawValue>;
+
+    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("messages")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut messages: A) -> Result<Self::Value, A::Error> {
+        let mut first = None;
+        while let Some(Message { role, content }) = messages.next_element()? {
+            first = first.or(content.filter(|_| role == Some("user")));
+        }
+        Ok(first)
+    }
+}
+
+/// The same for a string and for parts, whatever else a client marks those with in later turns.
+fn text_of(content: &RawValue) -> Option<String> {
+    let of_parts =
+        || serde_json::from_str::<Vec<Part>>(content.get()).map(|all| all.into_iter().map(|it| it.text).collect());
+    serde_json::from_str(content.get()).or_else(|_| of_parts()).ok()
 }
 
 /// TGI's.
@@ -60,6 +103,17 @@ impl<'a> Peek<'a> {
         let nested = self.parameters.and_then(|it| serde_json::from_str::<Parameters>(it.get()).ok()?.cache_salt);
         let salts = [self.cache_salt, self.extra_key, nested].map(|salt| salt.map(RawValue::get));
         Prefixes::of((Vec::from_iter(plimsoll_http::presented_keys(headers)), salts), self.prompt())
+    }
+
+    /// What all the turns of its conversation have in common, if it is part of one.
+    pub fn conversation(&self) -> Option<u64> {
+        if let Some(key) = self.prompt_cache_key {
+            return Some(hash(key.get()));
+        }
+        let messages = self.messages.or(self.input)?;
+        let first = serde_json::Deserializer::from_str(messages.get()).deserialize_seq(FirstOfUser);
+        let text = first.map_or_else(|_| serde_json::from_str(messages.get()).ok(), |content| text_of(content?))?;
+        Some(hash((self.user.map(RawValue::get), text)))
     }
 
     /// Only the body tells TGI's from SGLang's, whose clients read OpenAI's errors.
@@ -106,6 +160,26 @@ mod tests {
             table.remember(1, &prefixes(sent));
             salts.iter().for_each(|&it| assert_eq!(table.known(1, &prefixes(it)), 2 * usize::from(it == sent)));
         }
+    }
+
+    #[test]
+    fn every_turn_of_a_conversation_is_known_by_its_first_question() {
+        let of = |body: &str| Peek::of(body.as_bytes()).unwrap().conversation();
+        let first = of(r#"{"input": "caf\u00e9"}"#);
+        for later in [
+            r#"{"input": [{"role": "user", "content": "café"}, {"type": "function_call"}, {"role": "user", "content": "b"}]}"#,
+            r#"{"messages": [{"role": "system", "content": "a"}, {"role": "user", "content": [{"text": "café", "cache_control": {}}]}]}"#,
+        ] {
+            assert!(first.is_some() && of(later) == first, "{later}");
+        }
+        for other in [
+            r#"{"input": "tea"}"#,
+            r#"{"input": "café", "user": "a"}"#,
+            r#"{"input": "café", "prompt_cache_key": "a"}"#,
+        ] {
+            assert!(of(other).is_some() && of(other) != first, "{other}");
+        }
+        assert_eq!([of(r#"{"prompt": "café"}"#), of(r#"{"input": ["a", "b"]}"#)], [None; 2]);
     }
 
     #[test]

@@ -9,18 +9,18 @@ use futures::FutureExt;
 use http::header::{CONTENT_LENGTH, HOST};
 use http::request::Parts;
 use http::{Method, Request};
-use plimsoll_http::{Dialect, model_card, model_list};
+use plimsoll_http::{Dialect, JOURNAL, model_card, model_list};
 use serde_json::Value;
 use tokio::sync::oneshot;
 
-use super::keep_alive;
 use crate::Gateway;
 use crate::balance::prefix::Prefixes;
-use crate::directory::model::{Listing, ModelState};
-use crate::directory::rank;
+use crate::directory::model::Listing;
+use crate::directory::{Named, rank};
 use crate::error::Error;
-use crate::proxy::forward::{KeepAlive, Outgoing, forward};
-use crate::proxy::relay::{UpstreamResponse, relay, strip_hop_headers};
+use crate::proxy::forward::{KeepAlive, Outgoing, UpstreamResponse, forward};
+use crate::proxy::keep_alive;
+use crate::proxy::relay::{relay, strip_hop_headers};
 use crate::request::body;
 use crate::request::log::RequestLog;
 use crate::request::peek::{Peek, renamed};
@@ -28,7 +28,7 @@ use crate::request::route::{Route, is_version};
 
 enum Reply {
     Own(Response),
-    Relayed(Box<UpstreamResponse>),
+    Relayed(Box<(Outgoing, UpstreamResponse)>),
 }
 
 pub(crate) async fn handle(gateway: Arc<Gateway>, request: Request<Body>) -> Response {
@@ -60,11 +60,11 @@ async fn answer(
     let reply = reply(&gateway, head, body, &mut log, keep_alive).await.unwrap_or_else(|error| {
         let class = error.class();
         log.fail(class.status, class.name);
-        Reply::Own(error.response(log.dialect))
+        Reply::Own(error.body(log.dialect).into_response())
     });
     let dialect = log.dialect;
     match reply {
-        Reply::Relayed(upstream) => (relay(*upstream, log), dialect),
+        Reply::Relayed(both) => (relay(gateway, both.0, both.1, log), dialect),
         Reply::Own(response) => {
             log.status = Some(response.status());
             (response, dialect)
@@ -89,24 +89,28 @@ async fn reply(
 
     let uri = std::mem::take(&mut head.uri);
     let unknown_route = || Error::unknown_route(uri.path());
-    let (model, rest, body) = match Route::parse(uri.path())? {
+    let (sides, rest, body) = match Route::parse(uri.path())? {
         Route::Health => return Err(unknown_route()),
         Route::List { .. } if head.method != Method::GET => return Err(Error::WrongMethod(Method::GET)),
         Route::List { namespace, name } => return list(gateway, namespace, name).map(Reply::Own),
         Route::ByName { .. } if head.method != Method::POST => return Err(Error::WrongMethod(Method::POST)),
         Route::ByName { namespace, rest } => {
-            let (name, place) = peek?.model(&sent)?;
-            let (model, served) = find(gateway, namespace, &name)?;
+            let peek = peek?;
+            let (name, place) = peek.model(&sent)?;
+            let named = find(gateway, namespace, &name)?;
+            let served = named.name.clone();
+            let sides = named.sides(|| peek.conversation().unwrap_or_else(|| fastrand::u64(..)));
             let body = if served == name { sent } else { body::keep(gateway, &renamed(&{ sent }, place, &served))? };
-            (model, rest, body)
+            (sides, rest, body)
         }
         Route::ByPath { namespace, name, rest } => match gateway.directory.get(namespace, name) {
             // `/v1/images/edits` asks for a route, and not for a model in the namespace `v1`.
             Err(_) if is_version(namespace) || is_version(name) => return Err(unknown_route()),
-            model => (model?, rest, sent),
+            model => (vec![model?], rest, sent),
         },
     };
-    log.is_for(&model);
+    let model = &sides[0];
+    log.is_for(model);
     if head.method == Method::GET
         && model.usable_replicas().is_empty()
         && let Some(response) = stand_in(&*model.listing()?, &model.id.namespace, rest)
@@ -120,13 +124,15 @@ async fn reply(
     head.headers.remove(HOST);
     head.headers.remove(CONTENT_LENGTH);
     log.id.mark(&mut head.headers);
-    let upstream = forward(gateway, &model, Outgoing { head, body, prefixes }, log, keep_alive).await?;
-    Ok(Reply::Relayed(Box::new(upstream)))
+    head.headers.insert(JOURNAL, 0.into());
+    let request = Outgoing { head, body, prefixes };
+    let upstream = forward(gateway, &sides, &request, gateway.hold_deadline(), log, Some(keep_alive)).await?;
+    Ok(Reply::Relayed(Box::new((request, upstream))))
 }
 
 /// Only at the root may a name lead to another namespace, by saying which, and only if the default one lacks it: a hub
 /// id reads like `NAMESPACE/NAME`, so whoever has a namespace of that name could otherwise take its requests and keys.
-fn find(gateway: &Gateway, namespace: Option<&str>, name: &str) -> Result<(Arc<ModelState>, String), Error> {
+fn find(gateway: &Gateway, namespace: Option<&str>, name: &str) -> Result<Named, Error> {
     gateway.directory.named(namespace.unwrap_or(&gateway.settings.default_namespace), name).or_else(|unknown| {
         let qualified = name.split_once('/').filter(|_| namespace.is_none());
         qualified.and_then(|(namespace, name)| gateway.directory.named(namespace, name).ok()).ok_or(unknown)
@@ -135,7 +141,7 @@ fn find(gateway: &Gateway, namespace: Option<&str>, name: &str) -> Result<(Arc<M
 
 fn list(gateway: &Gateway, namespace: Option<&str>, name: Option<&str>) -> Result<Response, Error> {
     if let Some(name) = name.map(decoded) {
-        return Ok(Json(card(&name, &*find(gateway, namespace, &name)?.0.listing()?)).into_response());
+        return Ok(Json(card(&name, &find(gateway, namespace, &name)?.serving[0].1)).into_response());
     }
     let listed = gateway.directory.within(namespace.unwrap_or(&gateway.settings.default_namespace));
     let mut names = Vec::new();

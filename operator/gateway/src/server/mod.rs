@@ -1,7 +1,6 @@
 //! The two ports, and the drain.
 
 mod handle;
-mod keep_alive;
 
 use std::sync::Arc;
 use std::time::Duration;

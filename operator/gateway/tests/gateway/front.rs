@@ -1,6 +1,7 @@
 //! A gateway in this process, which the test tells what the cluster would.
 
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
@@ -38,7 +39,11 @@ pub fn listing(names: &[&str]) -> Listing {
 
 /// A real server of a tiny checkpoint, and where it listens.
 pub fn real(flags: &str) -> (Server, Endpoint) {
-    let server = Server::serve(&tiny(TIED), &format!("--threads 1 {flags}"));
+    real_of(&tiny(TIED), flags)
+}
+
+pub fn real_of(model: &Path, flags: &str) -> (Server, Endpoint) {
+    let server = Server::serve(model, &format!("--threads 1 {flags}"));
     let endpoint = Endpoint { api: server.api.parse().unwrap(), admin: server.admin.parse().unwrap(), keys: None };
     (server, endpoint)
 }
@@ -103,8 +108,9 @@ impl Front {
     /// Waits until a series, written without `plimsoll_gateway_` and without the labels of `team/chat`, has a value.
     #[track_caller]
     pub fn await_metric(&self, line: &str) {
-        let plain =
-            |text: String| text.replace(r#"model="chat",namespace="team""#, "").replace(",}", "}").replace("{}", "");
+        let plain = |text: String| {
+            text.replace(r#"model="chat",namespace="team""#, "").replace("{,", "{").replace(",}", "}").replace("{}", "")
+        };
         let scrape = || plain(self.admin("/metrics").text().unwrap());
         eventually(line, || scrape().contains(&format!("\nplimsoll_gateway_{line}\n")).then_some(()));
     }

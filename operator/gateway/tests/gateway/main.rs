@@ -2,10 +2,14 @@
 #![allow(clippy::unwrap_used)]
 
 mod agents;
+mod canaries;
 mod forwarding;
 mod front;
 mod holding;
 mod keys;
+mod resuming;
 mod routing;
 mod scripted;
 mod streams;
+mod usage;
+mod wire;

@@ -90,7 +90,7 @@ fn a_resource_that_has_not_been_applied_takes_no_name_from_one_that_has() {
 #[test]
 fn a_route_that_the_gateway_does_not_know_is_not_taken_for_a_model() {
     let front = Front::start("--default-namespace team");
-    for path in ["/v1/embeddings", "/team/v1/embeddings", "/v1/audio/speech", "/v2/rerank", "/v1beta/models", "/embed"]
+    for path in ["/v1/moderations", "/team/v1/moderations", "/v1/audio/speech", "/v2/chat", "/v1beta/models", "/embed"]
     {
         let error = front.post(path, &json!({"model": "chat"})).json::<Value>().unwrap()["error"].take();
         assert_eq!((&error["code"], &error["type"]), (&json!(404), &json!("route_not_found")), "{error}");

@@ -5,6 +5,7 @@ use crate::{
     error::{Code, Result, ensure},
     faults::{self, Chance},
     settings::{MIB, SETTINGS},
+    sharing,
 };
 
 /// Memory that the driver or a library takes for itself.
@@ -20,7 +21,8 @@ fn footprint(bytes: u64) -> u64 {
 
 impl Driver {
     pub fn free_bytes(&self, device: usize) -> u64 {
-        SETTINGS.memory.saturating_sub(self.statistics.devices[device].bytes + faults::neighbour(device))
+        let others = faults::neighbour(device) + sharing::held_by_others(device);
+        SETTINGS.memory.saturating_sub(self.statistics.devices[device].bytes + others)
     }
 
     pub fn allocate(&mut self, bytes: u64) -> Result<u64> {
@@ -89,11 +91,13 @@ impl Driver {
         if let Some(fault) = self.faults.strike(Chance::Allocation, device) {
             fault.check_call(&format!("{bytes} bytes"))?;
         }
+        let _turn = sharing::turn();
         let free = self.free_bytes(device);
         ensure!(bytes <= free, OutOfMemory, "{bytes} bytes are wanted, and {free} are free");
         let usage = &mut self.statistics.devices[device];
         usage.bytes += bytes;
         usage.peak = usage.peak.max(usage.bytes);
+        sharing::publish(device, usage.bytes);
         self.statistics.allocations += 1;
         self.publish();
         Ok(())
@@ -101,6 +105,7 @@ impl Driver {
 
     fn give_back(&mut self, device: usize, bytes: u64) {
         self.statistics.devices[device].bytes -= bytes;
+        sharing::publish(device, self.statistics.devices[device].bytes);
         self.statistics.frees += 1;
         self.publish();
     }

@@ -29,7 +29,7 @@ pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
     let (Length::Given(most) | Length::UpTo(most)) = shared.length;
     let length = if most == Tokens(0) { shared.length } else { Length::UpTo(most) };
     let settings = Settings { length, stop_strings: fields.stop_strings("stop_sequences")?, ..shared };
-    let reply = Messenger::new(Blocks::new(model.format, chat.reasons && !is_omitted), most);
+    let reply = Messenger::new(Blocks::new(model.format, fields.nonce, chat.reasons && !is_omitted), most);
     let prompts = vec![chat.render(model)?.with(model, settings)?];
     Ok((Request { model: fields.get("model")?, prompts, delivery: fields.delivery()? }, Box::new(reply)))
 }

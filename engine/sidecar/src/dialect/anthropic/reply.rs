@@ -7,16 +7,15 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::answer::Answer;
+use crate::dialect::common::Reply;
 use crate::dialect::common::blocks::{Block, Blocks, Kind, Step};
 use crate::dialect::common::json::{self, Array};
-use crate::dialect::common::{Reply, new_id};
 use crate::text::{Delta, FinishReason, Usage};
 
 /// Nothing checks it, but some clients send reasoning back as such only if it has one.
 const SIGNATURE: &str = "unsigned";
 
 pub(super) struct Messenger {
-    id: String,
     blocks: Blocks,
     max_tokens: Tokens,
 }
@@ -86,13 +85,13 @@ fn usage(Usage { prompt, cached, output, .. }: Usage) -> Value {
 
 impl Messenger {
     pub(super) fn new(blocks: Blocks, max_tokens: Tokens) -> Self {
-        Self { id: new_id("msg_"), blocks, max_tokens }
+        Self { blocks, max_tokens }
     }
 
     /// As it stands after `last`.
     fn message<'a>(&self, answer: &Answer, blocks: &'a [Block], last: &Delta) -> impl Serialize + use<'a> {
         let (model, usage) = (&answer.model_name, usage(last.usage));
-        let head = json!({"id": self.id, "type": "message", "role": "assistant", "model": model, "usage": usage});
+        let head = json!({"id": answer.nonce.id("msg_"), "type": "message", "role": "assistant", "model": model, "usage": usage});
         Message { head, content: Array(blocks.iter().map(Content::from)), ending: ending(last, self.max_tokens) }
     }
 }

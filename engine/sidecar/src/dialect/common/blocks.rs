@@ -1,6 +1,9 @@
 //! An answer as a list of blocks, each of reasoning, of text or of one call. Both of the agents' APIs stream a block's
 //! start, its pieces and its end, and never have two open at once.
 
+use fastrand::Rng;
+
+use crate::request::Nonce;
 use crate::text::markup::ChatFormat;
 use crate::text::{Call, Delta, Piece};
 
@@ -29,18 +32,19 @@ pub(crate) enum Step<'a> {
 pub(crate) struct Blocks {
     pub all: Vec<Block>,
     format: ChatFormat,
+    call_ids: Rng,
     has_reasoning: bool,
 }
 
 impl Blocks {
     /// Unless it `has_reasoning`, any is left out.
-    pub(crate) fn new(format: ChatFormat, has_reasoning: bool) -> Self {
-        Self { all: Vec::new(), format, has_reasoning }
+    pub(crate) fn new(format: ChatFormat, nonce: Nonce, has_reasoning: bool) -> Self {
+        Self { all: Vec::new(), format, call_ids: nonce.call_ids(), has_reasoning }
     }
 
     /// Those of a whole answer.
     pub(crate) fn of(&self, whole: &Delta) -> Vec<Block> {
-        let mut blocks = Self::new(self.format, self.has_reasoning);
+        let mut blocks = Self { all: Vec::new(), call_ids: self.call_ids.clone(), ..*self };
         blocks.add(whole, |_, _, _| {});
         blocks.all
     }
@@ -57,9 +61,10 @@ impl Blocks {
                 Piece::Reasoning(_) if !self.has_reasoning => continue,
                 Piece::Reasoning(text) => (Some(Kind::Reasoning), text),
                 Piece::Text(text) => (Some(Kind::Text), text),
-                Piece::Call(Call { name, arguments, .. }) => {
-                    (name.clone().map(|name| Kind::Call { id: self.format.new_call_id(), name }), &**arguments)
-                }
+                Piece::Call(Call { name, arguments, .. }) => (
+                    name.clone().map(|name| Kind::Call { id: self.format.new_call_id(&mut self.call_ids), name }),
+                    &**arguments,
+                ),
             };
             if let Some(kind) = kind.filter(|kind| self.all.last().is_none_or(|last| last.kind != *kind)) {
                 tell(&self.all, Step::End { is_last: false });

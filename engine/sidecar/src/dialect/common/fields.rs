@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 
 use super::json;
 use crate::error::ApiError;
+use crate::request::Nonce;
 
 const MAX_FIELDS: usize = 256;
 const MAX_DEPTH: usize = 64;
@@ -24,7 +25,11 @@ const MAX_TREE_VALUES: usize = 20_000;
 pub(crate) type Unsupported = [(&'static str, &'static [&'static str])];
 
 #[derive(Default)]
-pub(crate) struct Fields<'a>(BTreeMap<String, &'a RawValue>);
+pub(crate) struct Fields<'a> {
+    values: BTreeMap<String, &'a RawValue>,
+    /// Only a whole body has one.
+    pub nonce: Nonce,
+}
 
 impl<'a> Fields<'a> {
     pub(crate) fn of_body(body: &'a [u8]) -> Result<Self, ApiError> {
@@ -38,11 +43,11 @@ impl<'a> Fields<'a> {
 
     /// The field's JSON. Clients send null for what they leave unset.
     pub(crate) fn raw(&self, name: &str) -> Option<&'a str> {
-        self.0.get(name).map(|value| value.get()).filter(|json| *json != "null")
+        self.values.get(name).map(|value| value.get()).filter(|json| *json != "null")
     }
 
     pub(crate) fn is_null(&self, name: &str) -> bool {
-        self.0.contains_key(name) && self.raw(name).is_none()
+        self.values.contains_key(name) && self.raw(name).is_none()
     }
 
     pub(crate) fn required(&self, name: &str) -> Result<&'a str, ApiError> {
@@ -99,7 +104,7 @@ impl<'a> Fields<'a> {
     /// only one result, for all.
     pub(crate) fn for_each(&self, names: &[&str], count: usize) -> Result<Vec<Self>, ApiError> {
         let mut columns = Vec::new();
-        for (name, value) in names.iter().filter_map(|name| self.0.get_key_value(*name)) {
+        for (name, value) in names.iter().filter_map(|name| self.values.get_key_value(*name)) {
             let is_list = value.get().starts_with('[');
             if is_list && decode::<Vec<IgnoredAny>>(name, value.get())?.len() != count {
                 return Err(ApiError::invalid(
@@ -110,8 +115,10 @@ impl<'a> Fields<'a> {
             columns.push((name, if is_list { decode(name, value.get())? } else { vec![*value] }));
         }
         let rows = columns.iter().map(|(_, items)| items.len()).max().unwrap_or(1);
-        let row =
-            |row| Self(columns.iter().map(|(name, items)| (name.to_string(), items[row % items.len()])).collect());
+        let row = |row| Self {
+            values: columns.iter().map(|(name, items)| (name.to_string(), items[row % items.len()])).collect(),
+            ..*self
+        };
         Ok((0..rows).map(row).collect())
     }
 
@@ -186,8 +193,8 @@ impl<'de> Visitor<'de> for Fields<'de> {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
         while let Some((name, value)) = entries.next_entry()? {
-            self.0.insert(name, value);
-            if self.0.len() > MAX_FIELDS {
+            self.values.insert(name, value);
+            if self.values.len() > MAX_FIELDS {
                 return Err(A::Error::custom(format!("it has more than {MAX_FIELDS} fields")));
             }
         }

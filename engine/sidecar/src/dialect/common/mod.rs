@@ -42,11 +42,6 @@ pub(crate) trait Reply: Send {
     }
 }
 
-/// A new id, such as `msg_…`.
-pub(crate) fn new_id(prefix: &str) -> String {
-    format!("{prefix}{:032x}", fastrand::u128(..))
-}
-
 /// Where the model came from, as the command line gave it.
 #[derive(Clone)]
 pub(crate) struct ModelPath(pub String);

@@ -139,7 +139,7 @@ impl ChatCompletions {
     fn call_json(&self, Call { index, name, arguments }: &Call, is_streamed: bool) -> Value {
         let mut call = match name {
             Some(name) => {
-                let id = self.format.new_call_id();
+                let id = self.format.new_call_id(&mut fastrand::Rng::new());
                 json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
             }
             None => json!({"function": {"arguments": arguments}}),

@@ -19,7 +19,6 @@ const UNSUPPORTED: &Unsupported = &[
     ("return_tokens_as_token_ids", &["false"]),
     ("ebnf", &[]),
     ("stop_regex", &["[]"]),
-    ("lora_path", &[]),
     ("thinking_token_budget", &[]),
     ("repetition_detection", &[]),
     ("logprob_token_ids", &["[]"]),

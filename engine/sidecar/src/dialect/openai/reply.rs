@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::logprobs;
 use crate::answer::Answer;
 use crate::dialect::common::json::{self, Array};
-use crate::dialect::common::{Fields, Reply, new_id};
+use crate::dialect::common::{Fields, Reply};
 use crate::error::ApiError;
 use crate::request::Settings;
 use crate::text::{Delta, FinishReason, Usage};
@@ -85,8 +85,8 @@ impl<E: Endpoint> Envelopes<E> {
         let include_usage = options.flag("include_usage", false)?;
         Ok(Self {
             endpoint,
-            id: new_id(E::ID_PREFIX),
-            created: jiff::Timestamp::now().as_second(),
+            id: fields.nonce.id(E::ID_PREFIX),
+            created: fields.nonce.created,
             include_usage,
             continuous_usage: options.flag("continuous_usage_stats", false)? && include_usage,
             logprobs: settings.logprobs.is_some(),

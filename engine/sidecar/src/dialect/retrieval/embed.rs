@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{options, pooler, request};
 use crate::dialect::common::json::{self, Array};
-use crate::dialect::common::{Fields, Parsed, Unsupported, new_id};
+use crate::dialect::common::{Fields, Parsed, Unsupported};
 use crate::error::ApiError;
 use crate::text::{Delta, InputOptions, PoolerText, Prompt, TextModel};
 
@@ -34,7 +34,8 @@ impl Finish {
         PoolerText { width, settings, .. }: &PoolerText,
         normalizes: bool,
     ) -> Result<Self, ApiError> {
-        let dimensions = fields.positive("dimensions")?.unwrap_or(settings.dimensions.unwrap_or(*width).min(*width));
+        let given = fields.positive("dimensions")?.or(fields.positive("output_dimension")?);
+        let dimensions = given.unwrap_or(settings.dimensions.unwrap_or(*width).min(*width));
         if dimensions > *width {
             let problem = format!("dimensions is {dimensions}, but the model's embeddings have {width}");
             return Err(ApiError::invalid("dimensions", problem));
@@ -108,6 +109,6 @@ pub(crate) fn openai(fields: &Fields, model: &TextModel) -> Parsed {
             Item { object: "embedding", index, embedding }
         }));
         let usage = json!({"prompt_tokens": answer.usage.prompt, "total_tokens": answer.usage.prompt});
-        json::write(&List { id: new_id("embd-"), object: "list", model: &answer.model_name, data, usage })
+        json::write(&List { id: answer.nonce.id("embd-"), object: "list", model: &answer.model_name, data, usage })
     })
 }

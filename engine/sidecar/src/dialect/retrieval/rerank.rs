@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{options, pooler, request};
 use crate::dialect::common::json::{self, Array};
-use crate::dialect::common::{Fields, Parsed, Unsupported, decode, new_id};
+use crate::dialect::common::{Fields, Parsed, Unsupported, decode};
 use crate::error::ApiError;
 use crate::text::{Delta, InputOptions, Prompt, TextModel};
 
@@ -67,7 +67,7 @@ pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
         .collect::<Result<Vec<String>, ApiError>>()?;
 
     // vLLM's 0 is all.
-    let top = fields.count("top_n")?.filter(|&count| count > 0).unwrap_or(usize::MAX);
+    let top = fields.count("top_n")?.or(fields.count("top_k")?).filter(|&count| count > 0).unwrap_or(usize::MAX);
     let (is_raw, returned) =
         (fields.flag("raw_scores", false)?, if fields.flag(echo, false)? { texts.clone() } else { Vec::new() });
     // They are held, and then written.
@@ -89,7 +89,7 @@ pub(crate) fn parse(fields: &Fields, model: &TextModel) -> Parsed {
         let document = |index: usize| returned.get(index).map(|text| Document { text });
         let tokens = answer.usage.prompt;
         json::write(&Ranking {
-            id: new_id("rerank-"),
+            id: answer.nonce.id("rerank-"),
             model: &answer.model_name,
             results: Array(best.map(|(index, relevance_score)| Ranked {
                 index,

@@ -61,9 +61,14 @@ pub(crate) fn parse(fields: &Fields) -> Parsed {
         choices = settings.samples.saturating_add(choices);
         paired.push((prompt, Arc::clone(settings)));
     }
-    let reply = Results::new(options, is_list || choices > 1, fields.flag("return_text_in_logprobs", false)?);
+    let reply = Results::new(
+        options,
+        is_list || choices > 1,
+        fields.flag("return_text_in_logprobs", false)?,
+        fields.nonce.bits,
+    );
     let delivery = if fields.flag("stream", false)? { Delivery::Cumulative } else { Delivery::Whole };
-    Ok((Request { model: fields.get("lora_path")?, prompts: paired, delivery }, Box::new(reply)))
+    Ok((Request { model: None, prompts: paired, delivery }, Box::new(reply)))
 }
 
 fn id(fields: &Fields) -> Result<Option<String>, ApiError> {

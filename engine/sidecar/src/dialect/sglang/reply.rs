@@ -60,8 +60,8 @@ struct Meta<S, T> {
 }
 
 impl Results {
-    pub(super) fn new(options: Vec<PromptOptions>, is_list: bool, with_text: bool) -> Self {
-        Self { options, is_list, with_text, id: fastrand::u128(..), started: Instant::now() }
+    pub(super) fn new(options: Vec<PromptOptions>, is_list: bool, with_text: bool, id: u128) -> Self {
+        Self { options, is_list, with_text, id, started: Instant::now() }
     }
 
     fn output<'a>(&self, tokenizer: &'a Tokenizer, delta: &'a Delta, index: Option<usize>) -> impl Serialize + use<'a> {

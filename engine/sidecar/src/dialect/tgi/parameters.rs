@@ -46,7 +46,7 @@ pub(crate) fn parse(fields: &Fields, mode: Mode) -> Parsed {
 
     let (details, alternatives) = (given.flag("details", false)? || prefill, given.count("top_n_tokens")?.unwrap_or(0));
     // Chosen here, since the details tell it.
-    let seed = seed.unwrap_or_else(|| fastrand::u64(..));
+    let seed = seed.unwrap_or(fields.nonce.seed(0));
     let settings = Settings {
         samples,
         truncation: given.positive("truncate")?.map(|tokens| Truncation::To(Tokens(tokens))),

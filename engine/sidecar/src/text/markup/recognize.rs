@@ -49,9 +49,9 @@ impl ChatFormat {
         self.repairs.apply(tools);
     }
 
-    pub(crate) fn new_call_id(&self) -> String {
+    pub(crate) fn new_call_id(&self, random: &mut fastrand::Rng) -> String {
         let (prefix, length) = self.calls.and_then(|calls| calls.id_length).map_or(("call_", 24), |it| ("", it));
-        prefix.chars().chain((0..length).map(|_| fastrand::alphanumeric())).collect()
+        prefix.chars().chain((0..length).map(|_| random.alphanumeric())).collect()
     }
 }
 

@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use crate::answer::Answer;
 use crate::dialect::common::blocks::{Block, Blocks, Kind, Step};
 use crate::dialect::common::json::{self, Array};
-use crate::dialect::common::{Fields, Reply, decode, new_id};
+use crate::dialect::common::{Fields, Reply, decode};
 use crate::error::ApiError;
 use crate::text::markup::ChatFormat;
 use crate::text::{Delta, FinishReason, Usage};
@@ -77,7 +77,7 @@ impl Responder {
         given.get::<Map<String, Value>>("metadata")?;
         let mut fields = BTreeMap::from([
             ("object", raw(&"response")),
-            ("created_at", raw(&jiff::Timestamp::now().as_second())),
+            ("created_at", raw(&given.nonce.created)),
             ("error", raw(&())),
             ("store", raw(&false)),
             ("temperature", raw(&sampling.temperature)),
@@ -87,7 +87,11 @@ impl Responder {
             // An event is one line, and outside a string a line break is only white space.
             fields.insert(name, decode(name, &given.raw(name).unwrap_or(default).replace(['\r', '\n'], ""))?);
         }
-        Ok(Self { head: Head { id: new_id(""), fields }, blocks: Blocks::new(format, true), sent: 0 })
+        Ok(Self {
+            head: Head { id: given.nonce.id(""), fields },
+            blocks: Blocks::new(format, given.nonce, true),
+            sent: 0,
+        })
     }
 
     /// The most bytes that it takes besides the output.

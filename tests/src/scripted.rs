@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use plimsoll_tests::models::{TIED, copy_of, patch};
+use crate::models::{TIED, copy_of, patch};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
