@@ -27,8 +27,8 @@ test-granite: ## Compare Granite MoE's real weights with transformers (downloads
 test-frameworks: ## Run openai-agents, LangChain, LiteLLM, pydantic-ai and zod's schemas against a server
 	@scripts/test-clients --frameworks
 
-chaos: ## Check every answer through 1,000 kills, stalls and bursts; CHAOS_SEED picks another run
-	CHAOS_FAULTS=1000 cargo test --locked --workspace --test recovery chaos -- --nocapture
+chaos: ## Check every answer through 1,000 kills, stalls and bursts, and 200 lost replicas; CHAOS_SEED picks another run
+	CHAOS_FAULTS=1000 cargo test --locked --workspace --test recovery --test gateway chaos -- --nocapture
 
 evaluate: ## Run lm-eval and guidellm against a server, and compare the scores with transformers'
 	@scripts/test-clients --evaluation

@@ -5,7 +5,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/cluster-layout.sh"
 
 write_config() (
   umask 077
-  write_credentials
+  if ((node == 1)); then write_credentials; else copy_credentials; fi
   write_containerd_config
   write_kubelet_config
 )
@@ -32,6 +32,10 @@ users: [{name: admin, user: {token: "$token"}}]
 contexts: [{name: local, context: {cluster: local, user: admin}}]
 current-context: local
 END
+}
+
+copy_credentials() {
+  sed "s|127.0.0.1|$(url_host "${node_ips[0]%2}1")|" "$cluster_dir/../kubeconfig" >"$cluster_dir/kubeconfig"
 }
 
 write_containerd_config() {
@@ -78,6 +82,7 @@ volumePluginDir: "$cluster_dir/volume-plugins"
 imageGCHighThresholdPercent: 100
 evictionHard: {memory.available: 100Mi}
 END
+  ((node == 1)) || echo 'registerWithTaints: [{key: spare, effect: NoSchedule}]' >>"$cluster_dir/kubelet.yaml"
   local backoff=${CLUSTER_RESTART_BACKOFF:-2s}
   [[ $backoff =~ ^(default|([1-9][0-9]?|[12][0-9][0-9]|300)s)$ ]] ||
     die "CLUSTER_RESTART_BACKOFF is '$backoff'; it must be 1s to 300s, or default"

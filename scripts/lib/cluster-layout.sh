@@ -11,16 +11,20 @@ cluster_cgroup=plimsoll-$(fingerprint "$cluster_dir")
 # The folder behind the demo's `models` volume.
 cluster_models=$cluster_dir/models
 
-node_name=node-1
+# A second node lives in a folder of the first's, and is otherwise laid out as a cluster of its own.
+second_node_dir=$cluster_dir/node-2
+node=1
+[[ ${cluster_dir##*/} != node-2 ]] || node=2
+node_name=node-$node
 # Each list has an entry for each IP family, the primary one first.
 node_ips=() pod_networks=() service_networks=() default_routes=()
 [[ ${CLUSTER_IP_FAMILY:=ipv4} =~ ^(ipv4|ipv6|dual)$ ]] ||
   die "CLUSTER_IP_FAMILY is '$CLUSTER_IP_FAMILY'; it must be ipv4, ipv6 or dual"
 if [[ $CLUSTER_IP_FAMILY != ipv4 ]]; then
-  node_ips+=(fd00:99::1) pod_networks+=(fd00:244::/64) service_networks+=(fd00:96::/112) default_routes+=(::/0)
+  node_ips+=("fd00:99::$node") pod_networks+=("fd00:244:0:$((node - 1))::/64") service_networks+=(fd00:96::/112) default_routes+=(::/0)
 fi
 if [[ $CLUSTER_IP_FAMILY != ipv6 ]]; then
-  node_ips+=(10.99.0.1) pod_networks+=(10.244.0.0/24) service_networks+=(10.96.0.0/16) default_routes+=(0.0.0.0/0)
+  node_ips+=("10.99.0.$node") pod_networks+=("10.244.$((node - 1)).0/24") service_networks+=(10.96.0.0/16) default_routes+=(0.0.0.0/0)
 fi
 pause_image=localhost/pause:local
 containerd_socket=/run/containerd/containerd.sock

@@ -10,6 +10,7 @@ cluster_packages=("$helm_package" kubernetes-{server,node,client}"=1.34.3" etcd=
 evaluation_packages=(python=3.12 pip pytorch-cpu=2.13.0)
 torch_wheels=(transformers==5.27.1 pytest)
 evaluation_wheels=("lm-eval[api]==0.4.13" guidellm==0.8.1 accelerate "${torch_wheels[@]}")
+store_packages=(seaweedfs=4.18)
 # With its source, from which cargo builds the standard library for Arm.
 cross_packages=(rust{,-src}"=1.95.0")
 # By CUDA's major version.
@@ -20,6 +21,7 @@ fingerprint() { cksum <<<"$*" | cut -d' ' -f1; }
 lint_tools=$cache/lint-$(fingerprint "${lint_packages[@]}")
 cluster_tools=$cache/cluster-$(fingerprint "${cluster_packages[@]}")
 evaluation_tools=$cache/evaluation-$(fingerprint "${evaluation_packages[@]}" "${evaluation_wheels[@]}")
+store_tools=$cache/stores-$(fingerprint "${store_packages[@]}")
 cross_tools=$cache/cross-$(fingerprint "${cross_packages[@]}")
 cni_plugins=/usr/lib/cni
 busybox=$cache/busybox

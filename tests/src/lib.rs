@@ -15,6 +15,7 @@ pub mod reference;
 pub mod retrieval;
 pub mod scripted;
 pub mod server;
+pub mod stores;
 
 use std::io::Write;
 use std::time::{Duration, Instant};
@@ -33,6 +34,11 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         std::thread::sleep(Duration::from_millis(10));
     }
     panic!("gave up waiting until {what}");
+}
+
+/// The number in the variable `CHAOS_name`.
+pub fn chaos_setting(name: &str, default: u64) -> u64 {
+    std::env::var(format!("CHAOS_{name}")).map_or(default, |text| text.parse().unwrap())
 }
 
 /// Says that a test cannot run here, past the test runner's capture. In CI, everything must run.

@@ -77,10 +77,10 @@ spec:
                       type: string
                     uri:
                       description: |-
-                        `hf://org/name`, `hf://org/name@revision` or `pvc://claim/path`. One on a hub is read with `model.tokenSecret`,
-                        and pinned to the commit that it has when first fetched, until this field changes.
+                        As `model.uri`. One that is downloaded is read with `model.tokenSecret` or `model.credentialsSecret`, and
+                        pinned to the commit or digest that it has when first fetched, until this field changes.
                       maxLength: 512
-                      pattern: ^(hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/[^[:cntrl:]]*)?)$
+                      pattern: ^(hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/[^[:cntrl:]]*)?|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^[:cntrl:]]*)?|oci://[A-Za-z0-9][-A-Za-z0-9.:]*/[-A-Za-z0-9_./:@]+)$
                       type: string
                   required:
                   - name
@@ -312,16 +312,28 @@ spec:
                 properties:
                   cacheClaim:
                     description: |-
-                      A PersistentVolumeClaim to keep the download on, so that later pods need not go to the hub.
+                      A PersistentVolumeClaim to keep the download on, so that later pods need not download it again.
                       Replicas and models may share it.
                     maxLength: 253
                     nullable: true
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
+                  credentialsSecret:
+                    description: The credentials for a model or adapters in a store. Pods read it; the operator cannot.
+                    nullable: true
+                    properties:
+                      name:
+                        description: The Secret's name.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                    required:
+                    - name
+                    type: object
                   fingerprint:
                     description: |-
-                      The files on a claim are pinned to the fingerprint that they have when first inspected, and no pod serves
-                      others. To move to new files at the same path, set this to their fingerprint, which the status then gives.
+                      The files on a claim or in a bucket are pinned to the fingerprint that they have when first inspected, and no
+                      pod serves others. To move to new files at the same path, set this to their fingerprint, which the status then gives.
                     nullable: true
                     pattern: ^[0-9a-f]{32}$
                     type: string
@@ -345,13 +357,13 @@ spec:
                     type: object
                   uri:
                     description: |-
-                      `hf://org/name`, `hf://org/name@revision` or `pvc://claim/path`.
-                      A hub's model is pinned to the commit that it has when first inspected, until this field changes.
+                      `hf://org/name`, `hf://org/name@revision`, `s3://bucket/prefix`, `oci://registry/repository:tag` or
+                      `pvc://claim/path`. It is pinned to the commit, digest or files that it has when first inspected, until this field changes.
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
-                    - message: must be hf://org/name, hf://org/name@revision or pvc://claim/path
-                      rule: self.matches('^(hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/[^[:cntrl:]]*)?)$|^https://(huggingface|hf)[.]co/[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(/tree/[A-Za-z0-9_][A-Za-z0-9_.-]*)?')
+                    - message: must be hf://org/name, hf://org/name@revision, s3://bucket/prefix, oci://registry/repository:tag or pvc://claim/path
+                      rule: self.matches('^(hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/[^[:cntrl:]]*)?|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^[:cntrl:]]*)?|oci://[A-Za-z0-9][-A-Za-z0-9.:]*/[-A-Za-z0-9_./:@]+)$|^https://(huggingface|hf)[.]co/[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(/tree/[A-Za-z0-9_][A-Za-z0-9_.-]*)?')
                     - messageExpression: '''that is the address of a web page: write hf://'' + self.find(''^https://(huggingface|hf)[.]co/[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(/tree/[A-Za-z0-9_][A-Za-z0-9_.-]*)?'').find(''[.]co/.*'').substring(4).replace(''/tree/'', ''@'')'
                       rule: '!self.matches(''^https://(huggingface|hf)[.]co/[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(/tree/[A-Za-z0-9_][A-Za-z0-9_.-]*)?'')'
                     - message: 'the path must stay inside the claim: remove ''..'''
@@ -360,10 +372,10 @@ spec:
                 - uri
                 type: object
                 x-kubernetes-validations:
-                - message: 'cacheClaim is for a model on a hub: one on a claim is not downloaded'
-                  rule: '!has(self.cacheClaim) || self.uri.startsWith(''hf://'')'
-                - message: 'fingerprint is for a model on a claim: pin one on a hub with hf://org/name@commit'
-                  rule: '!has(self.fingerprint) || self.uri.startsWith(''pvc://'')'
+                - message: 'cacheClaim is for a model that is downloaded: one on a claim is not'
+                  rule: '!has(self.cacheClaim) || !self.uri.startsWith(''pvc://'')'
+                - message: 'fingerprint is for a model on a claim or in a bucket: pin one on a hub with hf://org/name@commit'
+                  rule: '!has(self.fingerprint) || self.uri.startsWith(''pvc://'') || self.uri.startsWith(''s3://'')'
               pod:
                 default: {}
                 description: Settings for the pods, with Kubernetes's own names and types.
@@ -1965,7 +1977,7 @@ spec:
                   description: How one adapter fares.
                   properties:
                     commit:
-                      description: The commit that every replica serves, if it is on a hub.
+                      description: The commit or digest that every replica serves, if it is downloaded.
                       nullable: true
                       type: string
                     message:
@@ -2213,7 +2225,7 @@ spec:
                 nullable: true
                 properties:
                   commit:
-                    description: The commit that every replica serves, if the model is on a hub.
+                    description: The commit or digest that every replica serves, if the model is downloaded.
                     nullable: true
                     type: string
                   config:
@@ -2514,7 +2526,7 @@ spec:
                 nullable: true
                 properties:
                   commit:
-                    description: The commit that every replica serves, if the model is on a hub.
+                    description: The commit or digest that every replica serves, if the model is downloaded.
                     nullable: true
                     type: string
                   config:

@@ -18,7 +18,7 @@ pub use adapter::{AdapterConfig, AdapterFiles};
 pub use config::{eos_tokens, read_model};
 pub use files::read_text;
 pub use fingerprint::check_fingerprint;
-pub use modules::{TextSettings, dense_weights, module_configs};
+pub use modules::{LIBRARY_CONFIG, TRANSFORMER_CONFIG, TextSettings, dense_weights, module_configs};
 pub use shards::{other_format_among, shard_names};
 pub use tensors::Tensor;
 pub use weights::{Weights, open};

@@ -13,8 +13,10 @@ use crate::files::{
     CONFIG, MODULES, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, invalid, missing, read_json, read_text, unsupported,
 };
 
-const TRANSFORMER_CONFIG: &str = "sentence_bert_config.json";
-const LIBRARY_CONFIG: &str = "config_sentence_transformers.json";
+/// The settings of the first module.
+pub const TRANSFORMER_CONFIG: &str = "sentence_bert_config.json";
+/// Those of the whole model, such as its prompts.
+pub const LIBRARY_CONFIG: &str = "config_sentence_transformers.json";
 /// In the order in which their results lie side by side.
 const POOLING_FLAGS: [(&str, Pooling); 6] = [
     ("pooling_mode_cls_token", Pooling::Cls),

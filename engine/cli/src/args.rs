@@ -105,7 +105,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct ModelArgs {
-    /// A folder, org/name, or hf://org/name[@revision]
+    /// A folder, org/name, hf://org/name[@revision], s3://bucket/prefix or oci://registry/repository:tag
     #[arg(value_name = "MODEL")]
     pub source: ModelSource,
 }

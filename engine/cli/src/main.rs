@@ -32,7 +32,7 @@ fn exit_code(reason: Reason) -> ExitCode {
     ExitCode::from(match reason {
         DeviceMemoryTooSmall | HostMemoryTooSmall | DiskTooSmall => 3,
         ModelNotFound | ModelAccessDenied | InvalidModel | ModelChanged | UnsupportedModel | InvalidSizing => 2,
-        HubUnavailable | WorkerStalled | EngineError => 1,
+        HubUnavailable | StoreUnavailable | WorkerStalled | EngineError => 1,
         DeviceUnavailable | DeviceOutOfMemory | DeviceFault | DeviceSelfTestFailed => 1,
     })
 }

@@ -22,7 +22,7 @@ pub fn inspect(source: &ModelSource, pinned: Option<&str>, task: Option<Task>) -
     let Model { mut config, vocab, .. } = read_model(folder)?;
     eos_tokens(folder, vocab)?;
     let size = listing.and_then(|()| match source {
-        ModelSource::Hub(_) => Ok(snapshot.hub_bytes),
+        ModelSource::Hub(_) | ModelSource::Store(_) => Ok(snapshot.remote_bytes),
         ModelSource::Folder(_) => {
             let (model, weights) = plimsoll_checkpoint::open(folder, &Sizing { task, ..Sizing::default() })?;
             config = model.config;

@@ -5,20 +5,22 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use plimsoll_plan::Bytes;
-use plimsoll_protocol::{Failure, HubModel, Progress, Reason};
+use plimsoll_protocol::{Failure, HubModel, Progress, Reason, RemoteModel, StoreModel};
 
-use crate::hub;
+use crate::{hub, store};
 
-/// A folder, `org/name`, or `hf://org/name[@revision]`.
+/// A folder, `org/name`, `hf://org/name[@revision]`, `s3://bucket/prefix` or `oci://registry/repository:tag`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ModelSource {
     /// Files on this machine.
     Folder(PathBuf),
     /// A repository on the hub.
     Hub(HubModel),
+    /// Objects in a bucket, or an image in a registry.
+    Store(StoreModel),
 }
 
-/// How much of a hub model to download.
+/// How much of a model to download.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wanted {
     /// Only what a plan is made from, from the cache if it is there.
@@ -38,8 +40,8 @@ pub enum Wanted {
 pub struct Download {
     /// How far it has come.
     pub progress: Progress,
-    /// Whether it now waits for the hub to send: not for the disk, another process or the time to try again.
-    pub awaits_hub: bool,
+    /// Whether it now waits for the server to send: not for the disk, another process or the time to try again.
+    pub awaits_server: bool,
 }
 
 /// A folder that holds what was wanted of a model.
@@ -47,10 +49,10 @@ pub struct Download {
 pub struct Snapshot {
     /// Its absolute path.
     pub folder: PathBuf,
-    /// The commit, for a hub model.
+    /// What pins it: the hub's commit, or the digest of what a store has.
     pub commit: Option<String>,
-    /// The size of the files that were listed on the hub, whether or not they were downloaded.
-    pub hub_bytes: Bytes,
+    /// The size of the files that were listed on the hub or in a store, whether or not they were downloaded.
+    pub remote_bytes: Bytes,
 }
 
 impl ModelSource {
@@ -58,15 +60,21 @@ impl ModelSource {
     pub fn fetch(&self, wanted: Wanted, on_progress: &mut dyn FnMut(Download)) -> Result<Snapshot, Failure> {
         match self {
             Self::Hub(model) => hub::fetch(model, wanted, on_progress),
+            Self::Store(model) => store::fetch(model, wanted, on_progress),
             Self::Folder(path) => {
                 let not_found = |problem| Failure::new(Reason::ModelNotFound, format!("{}: {problem}", path.display()));
                 match path.canonicalize() {
-                    Ok(folder) if folder.is_dir() => Ok(Snapshot { folder, commit: None, hub_bytes: Bytes(0) }),
+                    Ok(folder) if folder.is_dir() => Ok(Snapshot { folder, commit: None, remote_bytes: Bytes(0) }),
                     Ok(_) => Err(not_found("this is a file: give the folder that holds config.json".into())),
                     Err(error) => Err(not_found(format!("cannot open the model's folder: {error}"))),
                 }
             }
         }
+    }
+
+    /// The kind of failure when its server does not answer.
+    pub fn unavailable(&self) -> Reason {
+        if matches!(self, Self::Store(_)) { Reason::StoreUnavailable } else { Reason::HubUnavailable }
     }
 }
 
@@ -77,7 +85,8 @@ impl FromStr for ModelSource {
     fn from_str(text: &str) -> Result<Self, Failure> {
         match text.parse() {
             _ if Path::new(text).exists() => Ok(Self::Folder(text.into())),
-            Ok(model) => Ok(Self::Hub(model)),
+            Ok(RemoteModel::Hub(model)) => Ok(Self::Hub(model)),
+            Ok(RemoteModel::Store(model)) => Ok(Self::Store(model)),
             Err(error) if text.contains("://") => Err(Failure::new(Reason::ModelNotFound, error)),
             Err(_) => Ok(Self::Folder(text.into())),
         }
@@ -85,11 +94,12 @@ impl FromStr for ModelSource {
 }
 
 impl fmt::Display for ModelSource {
-    /// The model's usual name in the API: its hub id, or its path as given.
+    /// The model's usual name in the API: its hub id, its uri without a digest, or its path as given.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Folder(path) => path.display().fmt(f),
             Self::Hub(model) => model.id().fmt(f),
+            Self::Store(model) => model.unpinned().fmt(f),
         }
     }
 }

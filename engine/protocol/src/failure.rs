@@ -10,10 +10,12 @@ use serde::{Deserialize, Serialize};
 pub enum Reason {
     /// There is no such folder, repository or revision.
     ModelNotFound,
-    /// The hub wants a token, or another one.
+    /// The hub or the store wants credentials, or other ones.
     ModelAccessDenied,
     /// The hub cannot be reached, or a download broke off.
     HubUnavailable,
+    /// The same for a bucket or a registry.
+    StoreUnavailable,
     /// A file is missing, cut off or malformed.
     InvalidModel,
     /// The files are not those that were pinned.
@@ -47,7 +49,10 @@ impl Reason {
     /// Whether trying again, with nothing changed, may well succeed.
     pub fn is_transient(self) -> bool {
         use Reason::*;
-        matches!(self, HubUnavailable | DeviceOutOfMemory | DeviceFault | WorkerStalled | EngineError)
+        matches!(
+            self,
+            HubUnavailable | StoreUnavailable | DeviceOutOfMemory | DeviceFault | WorkerStalled | EngineError
+        )
     }
 }
 

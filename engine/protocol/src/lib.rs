@@ -31,4 +31,4 @@ pub use socket::generation::{
 pub use socket::keeping::{Exit, FromKeeper, HostMemory, ToKeeper, Vitals};
 pub use socket::messages::{LoadConfig, OpCount, SchedulerStats, ToSidecar, ToWorker, VERSION};
 pub use socket::sampling::{Penalties, Sampling};
-pub use source::{HubModel, ParseHubModelError};
+pub use source::{HubModel, ParseHubModelError, Place, RemoteModel, StoreModel};

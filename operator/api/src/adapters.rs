@@ -11,8 +11,8 @@ pub struct Adapter {
     /// Its name in the API, which requests give as their `model`.
     #[schemars(length(max = 128), regex(pattern = "^[A-Za-z0-9][-A-Za-z0-9_./:@+]*$"))]
     pub name: String,
-    /// `hf://org/name`, `hf://org/name@revision` or `pvc://claim/path`. One on a hub is read with `model.tokenSecret`,
-    /// and pinned to the commit that it has when first fetched, until this field changes.
+    /// As `model.uri`. One that is downloaded is read with `model.tokenSecret` or `model.credentialsSecret`, and
+    /// pinned to the commit or digest that it has when first fetched, until this field changes.
     #[schemars(length(max = 512), extend("pattern" = rules::location()))]
     pub uri: String,
 }
@@ -32,7 +32,7 @@ pub struct AdapterStatus {
     /// Where the pods find it, if they can.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
-    /// The commit that every replica serves, if it is on a hub.
+    /// The commit or digest that every replica serves, if it is downloaded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
     /// Its highest rank.

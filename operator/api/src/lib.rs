@@ -23,8 +23,8 @@ pub use keys::ApiKeys;
 pub use pod::PodSettings;
 pub use recovery::{CountedPod, Incident, Incidents, Recovery, ReplacedPod};
 pub use spec::{
-    ApiKeySecret, ApiKeysSecret, Autoscaling, Gpu, KvDtype, Limits, MemoryPolicy, ModelDeployment, ModelDeploymentSpec,
-    ModelSource, PressureLevel, Quantization, Resources, Task, TokenSecret,
+    ApiKeySecret, ApiKeysSecret, Autoscaling, CredentialsSecret, Gpu, KvDtype, Limits, MemoryPolicy, ModelDeployment,
+    ModelDeploymentSpec, ModelSource, PressureLevel, Quantization, Resources, Task, TokenSecret,
 };
 pub use status::{
     ApiKeyStatus, Description, FailedInspection, InspectedModel, MemoryUse, ModelDeploymentStatus, PlanFigures,

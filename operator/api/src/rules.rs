@@ -34,11 +34,13 @@ pub(crate) fn name() -> Value {
     )])
 }
 
-/// The pattern of a uri on a hub or a claim.
+/// The pattern of a uri on a hub, in a store or on a claim.
 pub(crate) fn location() -> String {
     let hub = format!("hf://{HUB_PART}/{HUB_PART}(@{HUB_PART}(/{HUB_PART})*)?");
     let claim = "pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/[^[:cntrl:]]*)?";
-    format!("^({hub}|{claim})$")
+    let bucket = "s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^[:cntrl:]]*)?";
+    let image = "oci://[A-Za-z0-9][-A-Za-z0-9.:]*/[-A-Za-z0-9_./:@]+";
+    format!("^({hub}|{claim}|{bucket}|{image})$")
 }
 
 pub(crate) fn uri() -> Value {
@@ -47,7 +49,8 @@ pub(crate) fn uri() -> Value {
     json!([
         rule(
             &format!("self.matches('{}|{page}')", location()),
-            "must be hf://org/name, hf://org/name@revision or pvc://claim/path",
+            "must be hf://org/name, hf://org/name@revision, s3://bucket/prefix, oci://registry/repository:tag or \
+             pvc://claim/path",
         ),
         {
             "rule": format!("!self.matches('{page}')"),
@@ -60,12 +63,12 @@ pub(crate) fn uri() -> Value {
 pub(crate) fn source() -> Value {
     json!([
         rule(
-            "!has(self.cacheClaim) || self.uri.startsWith('hf://')",
-            "cacheClaim is for a model on a hub: one on a claim is not downloaded",
+            "!has(self.cacheClaim) || !self.uri.startsWith('pvc://')",
+            "cacheClaim is for a model that is downloaded: one on a claim is not",
         ),
         rule(
-            "!has(self.fingerprint) || self.uri.startsWith('pvc://')",
-            "fingerprint is for a model on a claim: pin one on a hub with hf://org/name@commit",
+            "!has(self.fingerprint) || self.uri.startsWith('pvc://') || self.uri.startsWith('s3://')",
+            "fingerprint is for a model on a claim or in a bucket: pin one on a hub with hf://org/name@commit",
         ),
     ])
 }

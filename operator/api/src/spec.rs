@@ -104,20 +104,31 @@ pub struct ModelDeploymentSpec {
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = rules::source()))]
 pub struct ModelSource {
-    /// `hf://org/name`, `hf://org/name@revision` or `pvc://claim/path`.
-    /// A hub's model is pinned to the commit that it has when first inspected, until this field changes.
+    /// `hf://org/name`, `hf://org/name@revision`, `s3://bucket/prefix`, `oci://registry/repository:tag` or
+    /// `pvc://claim/path`. It is pinned to the commit, digest or files that it has when first inspected, until this field changes.
     #[schemars(length(max = 1024), extend("x-kubernetes-validations" = rules::uri()))]
     pub uri: String,
-    /// The files on a claim are pinned to the fingerprint that they have when first inspected, and no pod serves
-    /// others. To move to new files at the same path, set this to their fingerprint, which the status then gives.
+    /// The files on a claim or in a bucket are pinned to the fingerprint that they have when first inspected, and no
+    /// pod serves others. To move to new files at the same path, set this to their fingerprint, which the status then gives.
     #[schemars(regex(pattern = "^[0-9a-f]{32}$"))]
     pub fingerprint: Option<String>,
     /// The hub's token, for a private or gated model. Pods read it; the operator cannot.
     pub token_secret: Option<TokenSecret>,
-    /// A PersistentVolumeClaim to keep the download on, so that later pods need not go to the hub.
+    /// The credentials for a model or adapters in a store. Pods read it; the operator cannot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credentials_secret: Option<CredentialsSecret>,
+    /// A PersistentVolumeClaim to keep the download on, so that later pods need not download it again.
     /// Replicas and models may share it.
     #[schemars(length(max = 253), regex(pattern = rules::OBJECT_NAME))]
     pub cache_claim: Option<String>,
+}
+
+/// A Secret in the resource's namespace: the `AWS_` variables for a bucket, or a pull secret for a registry.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct CredentialsSecret {
+    /// The Secret's name.
+    #[schemars(length(max = 253), regex(pattern = rules::OBJECT_NAME))]
+    pub name: String,
 }
 
 /// A key of a Secret in the resource's namespace.

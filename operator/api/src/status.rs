@@ -137,7 +137,7 @@ pub struct ApiKeyStatus {
 pub struct InspectedModel {
     /// The uri that was inspected.
     pub uri: String,
-    /// The commit that every replica serves, if the model is on a hub.
+    /// The commit or digest that every replica serves, if the model is downloaded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
     /// The fingerprint of the files that every replica serves, if the model is on a claim and its engine checks that.

@@ -16,6 +16,7 @@ use crate::status::cause::Reason;
 fn least_interface(valid: &Valid) -> i32 {
     match valid.spec {
         spec if spec.task.is_some() || valid.sizing.gpu_access.is_some() || valid.adapter_claims.is_some() => 4,
+        _ if valid.store().is_some() => 4,
         spec if spec.api_keys_secret.is_some() || spec.model.fingerprint.is_some() => 3,
         _ => 2,
     }

@@ -55,7 +55,7 @@ fn estimate_for(sizing: Sizing, valid: &Valid, model: &Inspected) -> Result<Esti
         other => messages::failure(&other.into()),
     })?;
     let disk = match valid.source {
-        Source::Hub(_) => planned.plan.disk_bytes.max(model.disk_bytes),
+        Source::Remote(_) => planned.plan.disk_bytes.max(model.disk_bytes),
         Source::Claim { .. } => Bytes(0),
     };
     Ok(Estimate { planned, gpu_is_assumed, disk })

@@ -4,16 +4,24 @@
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/gateway/front.rs"]
 mod front;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../tests/gateway/scripted.rs"]
+mod scripted;
 
-use std::io::Read;
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::thread;
 use std::time::Instant;
 
 use serde_json::{Value, json};
 
 use crate::front::{Front, real};
+use crate::scripted::with_scripted;
 
 const WARM_UP: usize = 200;
 const RUNS: usize = 2000;
+const STREAMS: usize = 256;
+const TOKENS: usize = 400;
 
 fn main() {
     // As in a pod, each request is logged.
@@ -43,6 +51,29 @@ fn main() {
         let (without, through, tail) = (percentile(0, 50), percentile(1, 50), percentile(1, 99) - percentile(0, 99));
         println!("{what:<26}{without:>9.3}{through:>9.3}{:>9.3}{tail:>14.3}", through - without);
     }
+    let stream = with(json!({"max_tokens": TOKENS, "stream": true, "ignore_eos": true, "temperature": 1}));
+    let mut rates = [(); 5].map(|()| relay_rate(&server.api, &stream));
+    rates.sort_by(f64::total_cmp);
+    println!("\n{STREAMS} streams at once: {:.0} tokens/s ({:.0} to {:.0})", rates[2], rates[0], rates[4]);
+}
+
+/// The replica plays back what the real `server` sent, with a write for each token, so that no model takes the cores.
+fn relay_rate(server: &str, request: &Value) -> f64 {
+    let (front, replica) = with_scripted("");
+    let ask = || front.post(front::COMPLETIONS, request).error_for_status().unwrap().text().unwrap();
+    thread::scope(|scope| {
+        let first = scope.spawn(ask);
+        let (call, mut socket) = (replica.next(), TcpStream::connect(server).unwrap());
+        write!(socket, "{}\r\nconnection: close\r\n\r\n{}", call.head.trim_end(), call.body).unwrap();
+        let recorded: &str = io::read_to_string(socket).unwrap().leak();
+        call.write(recorded);
+        let (whole, start) = (first.join().unwrap(), Instant::now());
+        let clients = Vec::from_iter((0..STREAMS).map(|_| scope.spawn(ask)));
+        let calls = Vec::from_iter((0..STREAMS).map(|_| replica.next()));
+        recorded.split_inclusive("\n\n").for_each(|event| calls.iter().for_each(|call| call.write(event)));
+        assert!(clients.into_iter().all(|client| client.join().unwrap() == whole));
+        (STREAMS * TOKENS) as f64 / start.elapsed().as_secs_f64()
+    })
 }
 
 fn milliseconds(front: &Front, url: &str, body: &str) -> f64 {

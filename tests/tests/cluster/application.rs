@@ -19,7 +19,7 @@ const DOCUMENTS: [&str; 4] = [
 
 fn write_adapter(folder: &Path, seed: u64) {
     write_random(&model_folder(), folder, 8, seed);
-    run("chmod", &["-R", "a+rX", &folder.parent().unwrap().to_string_lossy()], "").unwrap();
+    run("chmod", &["-R", "a+rX", &folder.parent().expect("it is there").to_string_lossy()], "").expect("it is there");
 }
 
 #[track_caller]

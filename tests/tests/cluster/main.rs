@@ -27,4 +27,5 @@ mod scaling;
 mod schema;
 mod serving;
 mod shared_gpus;
+mod stores;
 mod upgrade;

@@ -4,32 +4,36 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
+use plimsoll_tests::models::merged;
 use plimsoll_tests::server::Signal;
 use serde_json::json;
 
 use crate::gateway::url_of;
-use crate::harness::{Api, Namespace, Pod, TINY, until};
+use crate::harness::{Api, Namespace, Pod, SecondNode, TINY, until};
 
 const STREAMS: usize = 200;
 const TOKENS: u32 = 300;
 
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
-fn streams_keep_their_text_through_a_forced_delete_a_short_grace_a_lost_network_and_a_killed_sidecar() {
+fn streams_keep_their_text_through_a_lost_node_a_forced_delete_a_short_grace_and_a_killed_sidecar() {
     let namespace = Namespace::with_tiny("resume");
-    let (limits, pod) = (json!({"threads": 1, "draftTokens": 0}), json!({"terminationGracePeriodSeconds": 6}));
+    let (limits, node) = (json!({"threads": 1, "draftTokens": 0}), SecondNode::join("localhost/plimsoll:dev"));
+    let pod = merged(node.preferred(), &json!({"terminationGracePeriodSeconds": 6}));
     let model = namespace.deploy("chat", json!({"model": {"uri": TINY}, "limits": limits, "pod": pod}));
     model.serves();
     let api = Api::new(url_of(&model), "chat");
     let wanted = Vec::from_iter(api.stream(TOKENS));
     let delete = |pod: &Pod, flags: &[&str]| _ = namespace.kubectl(&[&["delete", "pod", &pod.name], flags].concat());
     let faults: [&dyn Fn(&Pod); 4] = [
+        &|pod| {
+            assert!(node.runs(&pod.get()));
+            node.cut_off();
+            // Kubernetes would do so in 5 minutes. No kubelet hears of it, so the streams' connections stay open.
+            delete(pod, &["--wait=false"]);
+        },
         &|pod| delete(pod, &["--force", "--grace-period=0"]),
         &|pod| delete(pod, &[]),
-        &|pod| {
-            pod.cgroup("sidecar").cut_off();
-            delete(pod, &[]);
-        },
         &|pod| pod.cgroup("sidecar").signal_first(Signal::KILL),
     ];
 

@@ -15,7 +15,8 @@ fn a_spec_that_can_never_work_is_refused_with_the_reason() {
     for name in ["llama-3.1", "7b", &"a".repeat(51)] {
         assert_says(&refusal(name, json!({})), &["Service's name"]);
     }
-    for uri in ["org/name", "hf://name", "hf://org/name@", "s3://bucket/model", "pvc://", "pvc://Claim/x"] {
+    for uri in ["org/name", "hf://name", "hf://org/name@", "gs://bucket/model", "oci://name", "pvc://", "pvc://Claim/x"]
+    {
         assert_says(&refusal("chat", json!({"model": {"uri": uri}})), &["must be hf://org/name"]);
     }
     for (spec, reason) in [

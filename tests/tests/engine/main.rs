@@ -14,5 +14,6 @@ mod plan;
 mod refusals;
 mod retrieval;
 mod speculation;
+mod stores;
 mod structured;
 mod telemetry;

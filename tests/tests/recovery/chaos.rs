@@ -8,20 +8,16 @@ use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
-use plimsoll_tests::eventually;
 use plimsoll_tests::models::{TIED, merged, tiny};
 use plimsoll_tests::pod::Pod;
 use plimsoll_tests::server::{COMPLETIONS, Process, Server, Signal, try_signal};
+use plimsoll_tests::{chaos_setting, eventually};
 use serde_json::{Value, json};
 
 use crate::{await_nothing_held, await_worker, metric, request, tokens};
 
 const CLIENTS: u64 = 16;
 const KINDS: usize = 12;
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
 
 fn kind(index: usize) -> Value {
     merged(request(vec![index + 1; 1 + 9 * index], 10 + 10 * index), &json!({"temperature": index % 2, "seed": index}))
@@ -93,7 +89,7 @@ fn one_fault(pod: &Pod, engine: &mut Process, random: &mut Rng) -> u64 {
 
 #[test]
 fn every_request_ends_exactly_once() {
-    let (faults, seed) = (setting("CHAOS_FAULTS", 25), setting("CHAOS_SEED", 1));
+    let (faults, seed) = (chaos_setting("FAULTS", 25), chaos_setting("SEED", 1));
     let pod =
         Pod::start(&tiny(TIED), "--kv-tokens 512 --max-sequences 8 --stall-after 1 --threads 1 --host-memory 128Mi");
     let (mut engine, server) = (pod.start_engine(), &pod.sidecar);

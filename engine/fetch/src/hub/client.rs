@@ -4,8 +4,8 @@
 //! certificates, or gives up on a connection that has stalled.
 
 use std::cell::OnceCell;
-use std::error::Error;
 use std::io::{BufReader, Read};
+use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -16,14 +16,14 @@ use reqwest::header::{ACCEPT_ENCODING, RANGE};
 use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
 
-use super::cache::{RepoCache, setting};
-use super::checksum::Checksum;
-use super::retry::{Backoff, FEW_RETRIES, Failed, Retry};
-use super::unavailable;
+use super::{transfer, unavailable};
+use crate::cache::{saved_token, setting};
+use crate::checksum::Checksum;
+use crate::download::Report;
+use crate::listing::{Lookup, Remote, RemoteFile};
+use crate::network::{CONNECT_TIMEOUT, STALL_TIMEOUT, USER_AGENT, causes, use_ring};
+use crate::retry::{Backoff, FEW_RETRIES, Failed, Retry};
 
-/// How long the hub may stay silent, before its answer or in the middle of it.
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 5;
 const MAX_LISTING: Bytes = Bytes::mib(1);
 
@@ -47,34 +47,15 @@ pub(super) struct Client {
     pub backoff: Backoff,
 }
 
-pub(super) struct RemoteFile {
-    pub name: String,
-    pub etag: String,
-    pub size: Bytes,
-    /// Of no bytes yet.
-    pub checksum: Option<Checksum>,
-}
-
-pub(super) enum Lookup {
-    Found(RemoteFile),
-    /// The hub says that this very commit has no such file, which can never change.
-    Absent,
-    /// A 404 that says less, as a mirror's may. It holds for this fetch alone.
-    Unconfirmed,
-}
-
 impl Client {
-    pub(super) fn from_env(model: &HubModel, cache: &RepoCache, is_cached: bool) -> Result<Self, Failure> {
+    pub(super) fn from_env(model: &HubModel, is_cached: bool) -> Result<Self, Failure> {
         let text = setting("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
         let endpoint = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let endpoint = endpoint.ok_or_else(|| unavailable(format!("HF_ENDPOINT is {text:?}, not an http(s) URL")))?;
-        #[allow(deprecated, reason = "ring builds anywhere with a C compiler, and kube uses it too")]
-        let provider = rustls::crypto::ring::default_provider();
-        // It fails only if a provider is installed already.
-        _ = provider.install_default();
+        use_ring();
         let patience = stall_timeout()?;
         let http = reqwest::blocking::Client::builder()
-            .user_agent(concat!("plimsoll/", env!("CARGO_PKG_VERSION")))
+            .user_agent(USER_AGENT)
             .connect_timeout(CONNECT_TIMEOUT)
             .timeout(patience)
             .redirect(Policy::none())
@@ -83,7 +64,7 @@ impl Client {
         Ok(Self {
             http,
             endpoint,
-            token: setting("HF_TOKEN").or_else(|| cache.saved_token()),
+            token: setting("HF_TOKEN").or_else(saved_token),
             model: model.clone(),
             is_cached,
             file_names: OnceCell::new(),
@@ -100,24 +81,6 @@ impl Client {
         })?;
         let commit = self.model.at(&commit).ok().as_ref().and_then(HubModel::commit).map(str::to_owned);
         commit.ok_or_else(|| unavailable("the hub's X-Repo-Commit is not a commit hash"))
-    }
-
-    pub(super) fn find(&self, commit: &str, name: &str) -> Result<Lookup, Failure> {
-        let mut bare_404s = 0;
-        self.backoff.run(|| {
-            let answers = self.send(Method::HEAD, commit, name, |request| request)?;
-            let last = &answers[answers.len() - 1];
-            let is_of_commit = header(&answers, "x-repo-commit").is_some_and(|it| it.eq_ignore_ascii_case(commit));
-            match (last.status(), error_code(last)) {
-                (StatusCode::NOT_FOUND, Some("EntryNotFound")) if is_of_commit => Ok(Lookup::Absent),
-                (StatusCode::NOT_FOUND, Some("EntryNotFound") | None) => {
-                    bare_404s += 1;
-                    self.check_404(commit, name, bare_404s).map(|()| Lookup::Unconfirmed)
-                }
-                _ if is_refusal(last) => Err(self.refusal(last, name)),
-                _ => Ok(Lookup::Found(describe(&answers, name)?)),
-            }
-        })
     }
 
     /// Some mirrors give the same 404 for a file that is not there and for one that they failed to get. The commit's
@@ -245,6 +208,30 @@ impl Client {
     }
 }
 
+impl Remote for Client {
+    fn find(&self, commit: &str, name: &str) -> Result<Lookup, Failure> {
+        let mut bare_404s = 0;
+        self.backoff.run(|| {
+            let answers = self.send(Method::HEAD, commit, name, |request| request)?;
+            let last = &answers[answers.len() - 1];
+            let is_of_commit = header(&answers, "x-repo-commit").is_some_and(|it| it.eq_ignore_ascii_case(commit));
+            match (last.status(), error_code(last)) {
+                (StatusCode::NOT_FOUND, Some("EntryNotFound")) if is_of_commit => Ok(Lookup::Absent),
+                (StatusCode::NOT_FOUND, Some("EntryNotFound") | None) => {
+                    bare_404s += 1;
+                    self.check_404(commit, name, bare_404s).map(|()| Lookup::Unconfirmed)
+                }
+                _ if is_refusal(last) => Err(self.refusal(last, name)),
+                _ => Ok(Lookup::Found(describe(&answers, name)?)),
+            }
+        })
+    }
+
+    fn transfer(&self, commit: &str, file: &RemoteFile, partial: &Path, report: Report) -> Result<(), Failure> {
+        transfer::complete(self, commit, file, partial, report)
+    }
+}
+
 fn describe(answers: &[Response], name: &str) -> Result<RemoteFile, Failure> {
     let tag = |name| Some(header(answers, name)?.trim_start_matches("W/").trim_matches('"').to_owned());
     let is_file_name = |tag: &String| tag.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
@@ -272,10 +259,4 @@ fn is_refusal(answer: &Response) -> bool {
 fn header(answers: &[Response], name: &str) -> Option<String> {
     let answers = if name.starts_with("x-") { answers } else { &answers[answers.len() - 1..] };
     answers.iter().find_map(|answer| Some(answer.headers().get(name)?.to_str().ok()?.to_owned()))
-}
-
-/// An error with all that led to it: the top of reqwest's says only that a request failed.
-pub(super) fn causes(error: &(dyn Error + 'static)) -> String {
-    let chain = std::iter::successors(Some(error), |&error| error.source());
-    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct AdapterSource {
     /// Its name in the API.
     pub name: String,
-    /// A folder, `org/name`, or `hf://org/name[@revision]`.
+    /// A folder, `org/name`, or a uri of the hub or a store.
     pub source: String,
 }
 

@@ -22,7 +22,7 @@ pub struct Inspected {
     /// What its plan is made from. An engine of interface 2 gives a shape, which reads as one.
     #[serde(alias = "shape")]
     pub config: NormalizedConfig,
-    /// The commit that its revision named, if it is on a hub.
+    /// The commit that its revision named on a hub, or its digest in a store.
     pub commit: Option<String>,
     /// A digest of its files, if it is in a folder.
     pub fingerprint: Option<String>,

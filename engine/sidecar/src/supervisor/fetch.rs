@@ -7,7 +7,7 @@ use std::time::Instant;
 use plimsoll_checkpoint::fingerprint::fingerprint;
 use plimsoll_checkpoint::{check_fingerprint, read_model};
 use plimsoll_fetch::{Download, Wanted};
-use plimsoll_protocol::{Failure, Reason, State};
+use plimsoll_protocol::{Failure, State};
 use tokio::sync::watch;
 
 use super::adapters::{self, Base};
@@ -21,7 +21,7 @@ pub(super) struct Fetched {
     pub model: Arc<TextModel>,
 }
 
-/// The hub's client retries a transfer that stalls. This says so meanwhile, but only if it is the hub that is silent.
+/// A transfer that stalls is retried. This says so meanwhile, but only if it is the server that is silent.
 pub(super) async fn fetch(options: &Options, replica: &Arc<Replica>) -> Result<Fetched, Failure> {
     let (given, told) = (options.clone(), Arc::clone(replica));
     let (wanted, read): (_, fn(&Path, &_) -> _) = match options.random_weights {
@@ -30,8 +30,8 @@ pub(super) async fn fetch(options: &Options, replica: &Arc<Replica>) -> Result<F
     };
     let (set_silent_since, silent_since) = watch::channel(None);
     let mut fetching = tokio::task::spawn_blocking(move || {
-        let snapshot = given.source.fetch(wanted, &mut |Download { progress, awaits_hub }| {
-            set_silent_since.send_replace(awaits_hub.then(Instant::now));
+        let snapshot = given.source.fetch(wanted, &mut |Download { progress, awaits_server }| {
+            set_silent_since.send_replace(awaits_server.then(Instant::now));
             told.enter(State::Downloading, Some(progress));
             (given.on_download)(progress);
         })?;
@@ -55,7 +55,7 @@ pub(super) async fn fetch(options: &Options, replica: &Arc<Replica>) -> Result<F
         }
         if silent_since.borrow().is_some_and(|since| since.elapsed() >= patience) {
             let problem = "the download is making no progress, and will be tried again from where it is";
-            replica.note_failure(Failure::new(Reason::HubUnavailable, problem));
+            replica.note_failure(Failure::new(options.source.unavailable(), problem));
         }
     }
 }

@@ -44,7 +44,7 @@ fn locate(valid: &Valid, AdapterStatus { name, uri, commit, .. }: &AdapterStatus
         return Err(Cause::new(Reason::InvalidSpec, "That is a name of the model itself: give the adapter another"));
     }
     match source("uri", uri)? {
-        Source::Hub(model) => Ok(commit.as_ref().and_then(|it| model.at(it).ok()).unwrap_or(model).to_string()),
+        Source::Remote(model) => Ok(model.pinned(commit.as_deref()).to_string()),
         Source::Claim { name, path } => match valid.own_claim_path(&name) {
             Some(root) => Ok(format!("{root}/{path}")),
             None if valid.adapter_claims.iter().flatten().any(|it| *it == name) => {

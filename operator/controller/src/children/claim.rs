@@ -31,7 +31,7 @@ impl ExclusiveClaim {
     pub(crate) async fn of(context: &Context, valid: &Valid<'_>) -> Option<Self> {
         let name = match &valid.source {
             Source::Claim { name, .. } => name,
-            Source::Hub(_) => valid.spec.model.cache_claim.as_ref()?,
+            Source::Remote(_) => valid.spec.model.cache_claim.as_ref()?,
         };
         let known = context.memos.with(valid.model, |memo| memo.claim.clone());
         if let Some(known) = known.filter(|known| known.name == *name && known.read.elapsed() < KNOWN_FOR) {

@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use plimsoll_api::labels;
 use plimsoll_plan::Bytes;
 
-use super::{child_of, digest, inheriting, pod, strings, watched};
+use super::{child_of, digest, fetcher, inheriting, pod, strings, watched};
 use crate::resource::validate::Valid;
 use crate::runtime::options::Engine;
 
@@ -20,14 +20,14 @@ const KEPT_SECONDS: i32 = 120;
 /// Its label is a digest of the question, so any Job with that label can answer for this resource. Its name is a
 /// digest of its whole pod, so resources share one Job unless one of them could keep the others from running it.
 pub(crate) fn inspect_job(valid: &Valid, engine: &Engine, commit: Option<&str>, fingerprint: Option<&str>) -> Job {
-    let model = pod::model_argument(&valid.source, commit);
+    let model = pod::model_argument(&valid.source, commit.or(fingerprint));
     let mut args = vec!["inspect".into(), model, "--output=/dev/termination-log".into()];
     args.extend(pod::fingerprint_flag(engine, fingerprint));
     args.extend(valid.sizing.task.map(|task| format!("--task={task}")));
     let container = Container {
         // The headers of a large mixture of experts on a claim take most of that.
         resources: Some(pod::fixed_resources("50m", Bytes::mib(384))),
-        ..pod::container(valid, engine, "inspect", &args, pod::fetching_env(valid, false))
+        ..fetcher::container(valid, engine, "inspect", &args, false, Vec::new())
     };
     let spec = placed(valid, engine, container);
     let ours = watched(labels::INSPECTION, &digest(&(&spec.containers, &spec.volumes)));

@@ -6,6 +6,7 @@ mod budget;
 pub(crate) mod claim;
 mod deployment;
 mod device_claim;
+mod fetcher;
 pub(crate) mod inherit;
 mod job;
 mod key_job;

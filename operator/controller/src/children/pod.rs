@@ -90,7 +90,7 @@ pub(super) fn cache_on(pod: &mut PodSpec, claim: &str, platform: Platform) {
 fn model_volume(source: &Source) -> Volume {
     let volume = Volume { name: MODEL_VOLUME.into(), ..Volume::default() };
     match source {
-        Source::Hub(_) => Volume { empty_dir: Some(EmptyDirVolumeSource::default()), ..volume },
+        Source::Remote(_) => Volume { empty_dir: Some(EmptyDirVolumeSource::default()), ..volume },
         Source::Claim { name, .. } => {
             let claim = PersistentVolumeClaimVolumeSource { claim_name: name.clone(), read_only: Some(true) };
             Volume { persistent_volume_claim: Some(claim), ..volume }
@@ -101,7 +101,7 @@ fn model_volume(source: &Source) -> Volume {
 /// The MODEL argument, at `commit` if there is one to pin.
 pub(super) fn model_argument(source: &Source, commit: Option<&str>) -> String {
     match source {
-        Source::Hub(model) => commit.and_then(|commit| model.at(commit).ok()).as_ref().unwrap_or(model).to_string(),
+        Source::Remote(model) => model.pinned(commit).to_string(),
         Source::Claim { path, .. } => format!("{CLAIM_PATH}/{path}"),
     }
 }
@@ -117,7 +117,7 @@ pub(super) fn container(valid: &Valid, engine: &Engine, name: &str, args: &[Stri
         pod.env.iter().flatten().filter(|given| env.iter().all(|ours| ours.name != given.name)).cloned().collect();
     let env = [env, users_env].concat();
     let model_mount = match valid.source {
-        Source::Hub(_) => mount(MODEL_VOLUME, CACHE_PATH),
+        Source::Remote(_) => mount(MODEL_VOLUME, CACHE_PATH),
         Source::Claim { .. } => VolumeMount { read_only: Some(true), ..mount(MODEL_VOLUME, CLAIM_PATH) },
     };
     Container {
@@ -147,16 +147,6 @@ pub(super) fn mount(volume: &str, path: &str) -> VolumeMount {
 /// The NVIDIA runtime may show every GPU to a container that asks for none.
 pub(super) fn no_gpus() -> EnvVar {
     variable("NVIDIA_VISIBLE_DEVICES", "void")
-}
-
-/// The environment of a container that fetches the model, and perhaps adapters.
-pub(super) fn fetching_env(valid: &Valid, fetches_adapters: bool) -> Vec<EnvVar> {
-    let mut env = vec![no_gpus()];
-    if fetches_adapters || matches!(valid.source, Source::Hub(_)) {
-        env.push(variable("HF_HOME", CACHE_PATH));
-        env.extend(valid.spec.model.token_secret.iter().map(|it| from_secret("HF_TOKEN", &it.name, &it.key)));
-    }
-    env
 }
 
 pub(super) fn from_secret(variable: &str, secret: &str, key: &str) -> EnvVar {

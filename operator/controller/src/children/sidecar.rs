@@ -9,8 +9,8 @@ use plimsoll_api::{ApiKeys, PressureLevel, labels};
 use plimsoll_plan::Sizing;
 use plimsoll_protocol::Inspected;
 
-use super::keys;
 use super::pod::{self, STEPS_FOLDER};
+use super::{fetcher, keys};
 use crate::resource::validate::Valid;
 use crate::runtime::options::Engine;
 use crate::size::Needs;
@@ -50,11 +50,10 @@ pub(super) fn sidecar(
         format!("--step-down-file={STEPS_FOLDER}/{STEPS_FILE}"),
     ]);
     args.extend(valid.adapter_claims.as_ref().map(|_| format!("--adapters-file={STEPS_FOLDER}/{ADAPTERS_FILE}")));
-    let mut env = pod::fetching_env(valid, valid.adapter_claims.is_some());
-    env.extend(pod::json_logs(valid));
+    let mut env = Vec::from_iter(pod::json_logs(valid));
     let variable = valid.spec.api_key_secret.iter().filter(|_| !engine.checks_files());
     env.extend(variable.map(|it| pod::from_secret(ApiKeys::VARIABLE, &it.name, &it.key)));
-    let mut container = pod::container(valid, engine, SIDECAR, &args, env);
+    let mut container = fetcher::container(valid, engine, SIDECAR, &args, valid.adapter_claims.is_some(), env);
     if valid.model.keys().is_some() && engine.checks_files() {
         keys::read_by(&mut container);
     }

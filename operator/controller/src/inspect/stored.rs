@@ -21,7 +21,7 @@ pub(super) fn write_model(uri: &str, found: &Inspected) -> InspectedModel {
 /// Nothing, if this release cannot plan from what is stored. The model is then inspected again.
 pub(super) fn read_model(stored: &InspectedModel) -> Option<Inspected> {
     // Without its commit, each replica would take whichever the branch named as it started.
-    if stored.uri.starts_with("hf://") && stored.commit.is_none() {
+    if !stored.uri.starts_with("pvc://") && stored.commit.is_none() {
         return None;
     }
     let (disk_bytes, config) = (Bytes(stored.disk_bytes.try_into().ok()?), read_config(&stored.description)?);

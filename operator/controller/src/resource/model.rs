@@ -88,7 +88,9 @@ impl ModelResource {
     /// Whether the spec names the model that was `found`.
     pub fn asks_for(&self, found: &InspectedModel) -> bool {
         self.spec.as_ref().is_ok_and(|ModelDeploymentSpec { model, .. }| {
-            model.uri == found.uri && (model.fingerprint.is_none() || model.fingerprint == found.fingerprint)
+            // That of a bucket is kept as its commit.
+            let pins = [&found.fingerprint, &found.commit];
+            model.uri == found.uri && (model.fingerprint.is_none() || pins.contains(&&model.fingerprint))
         })
     }
 

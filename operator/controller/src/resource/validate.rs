@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use plimsoll_api::{ApiKeys, Gpu, ModelDeploymentSpec};
 use plimsoll_plan::{Bytes, Device, GpuAccess, GpuType, SettingName, Sizing};
-use plimsoll_protocol::HubModel;
+use plimsoll_protocol::{Place, RemoteModel};
 use serde_json::{Value, json};
 
 use crate::children::platform::Platform;
@@ -32,7 +32,7 @@ pub(crate) struct Valid<'a> {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Source {
-    Hub(HubModel),
+    Remote(RemoteModel),
     Claim { name: String, path: String },
 }
 
@@ -64,15 +64,20 @@ impl Valid<'_> {
     pub fn own_claim_path(&self, claim: &str) -> Option<&'static str> {
         match &self.source {
             Source::Claim { name, .. } => (name == claim).then_some(CLAIM_PATH),
-            Source::Hub(_) => (self.spec.model.cache_claim.as_deref() == Some(claim)).then_some(CACHE_PATH),
+            Source::Remote(_) => (self.spec.model.cache_claim.as_deref() == Some(claim)).then_some(CACHE_PATH),
         }
+    }
+
+    /// The model's bucket or registry, if it is in one.
+    pub fn store(&self) -> Option<&Place> {
+        if let Source::Remote(RemoteModel::Store(model)) = &self.source { Some(&model.place) } else { None }
     }
 
     pub fn served_names(&self) -> Vec<String> {
         match (&self.spec.served_names, &self.source) {
             (Some(names), _) => names.clone(),
-            (None, Source::Hub(model)) => vec![self.model.name().into(), model.id().into()],
-            (None, Source::Claim { .. }) => vec![self.model.name().into()],
+            (None, Source::Remote(RemoteModel::Hub(model))) => vec![self.model.name().into(), model.id().into()],
+            (None, _) => vec![self.model.name().into()],
         }
     }
 }
@@ -83,7 +88,7 @@ fn invalid(message: String) -> Cause {
 
 pub(crate) fn source(field: &str, uri: &str) -> Result<Source, Cause> {
     let Some(location) = uri.strip_prefix("pvc://") else {
-        return uri.parse().map(Source::Hub).map_err(|error| invalid(format!("{field}: {error}")));
+        return uri.parse().map(Source::Remote).map_err(|error| invalid(format!("{field}: {error}")));
     };
     let (name, path) = location.split_once('/').unwrap_or((location, ""));
     let folders: Vec<&str> = path.split('/').filter(|folder| !folder.is_empty()).collect();

@@ -34,7 +34,9 @@ pub(crate) fn failure(failure: &Failure) -> Cause {
         Kind::InvalidSizing => Cause::new(Reason::Engine(*kind), in_fields()),
         Kind::ModelNotFound => Cause::new(Reason::Engine(*kind), advised("Check spec.model.uri")),
         Kind::ModelAccessDenied => {
-            Cause::new(Reason::Engine(*kind), advised("Check spec.model.uri, and the token in spec.model.tokenSecret"))
+            let advice = "Check spec.model.uri, and spec.model.tokenSecret for a hub or spec.model.credentialsSecret \
+                          for a store";
+            Cause::new(Reason::Engine(*kind), advised(advice))
         }
         Kind::ModelChanged => Cause::new(
             Reason::Engine(*kind),

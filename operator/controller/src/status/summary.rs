@@ -145,7 +145,7 @@ impl Summary {
 /// The plan of the oldest replica that has one. One that misses a report keeps its last, or the status would flap.
 fn measured(model: &ModelResource, fleet: &Fleet) -> Option<PlanFigures> {
     let last = model.status.plan.as_ref().and_then(|plan| plan.measured.as_ref());
-    let downloads = model.spec.as_ref().is_ok_and(|spec| spec.model.uri.starts_with("hf://"));
+    let downloads = model.spec.as_ref().is_ok_and(|spec| !spec.model.uri.starts_with("pvc://"));
     fleet.current.iter().find_map(|Replica { pod, plan, .. }| match plan {
         Some(plan) => {
             let disk = if downloads { plan.disk_bytes } else { Bytes(0) };

@@ -45,6 +45,7 @@ pub(crate) struct UpstreamResponse {
 }
 
 /// The first of a body, and the rest.
+#[allow(clippy::large_enum_variant, reason = "a request has one")]
 pub(crate) enum Begun {
     Whole(Option<Bytes>, Upstream),
     Stream(Batch, Stream),

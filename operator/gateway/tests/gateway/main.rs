@@ -3,6 +3,7 @@
 
 mod agents;
 mod canaries;
+mod chaos;
 mod forwarding;
 mod front;
 mod holding;

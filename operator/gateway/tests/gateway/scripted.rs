@@ -62,7 +62,7 @@ impl Call {
         (!head.is_empty()).then_some(Self { head, body, socket })
     }
 
-    fn write(&self, text: &str) {
+    pub fn write(&self, text: &str) {
         _ = (&self.socket).write_all(text.as_bytes());
     }
 

@@ -5,6 +5,7 @@ mod gpus;
 mod model;
 mod namespace;
 mod pod;
+mod second_node;
 
 use std::io::Write;
 use std::net::SocketAddr;
@@ -18,6 +19,7 @@ pub use model::Model;
 pub use namespace::{Namespace, SMOLLM2, TINY};
 pub use plimsoll_tests::program::root as repository;
 pub use pod::Pod;
+pub use second_node::SecondNode;
 use serde_json::Value;
 
 pub const NODE: &str = "node-1";

@@ -127,13 +127,6 @@ impl Cgroup {
         self.processes().into_iter().filter(|&(_, is_first)| is_first).for_each(|(pid, _)| signal(pid, which));
     }
 
-    /// Takes its pod off the network, with no word to those that it is connected to, as the loss of its node would.
-    pub fn cut_off(&self) {
-        let pid = self.processes()[0].0.to_string();
-        run("nsenter", &["--target", &pid, "--net", "ip", "link", "set", "eth0", "down"], "")
-            .expect("the tests run as root");
-    }
-
     /// Fills it from a process of the test's, until the kernel kills the container's own.
     pub fn run_out_of_memory(&self) {
         // The kernel kills by size plus this, in thousandths of the limit. So the test's process goes last.

@@ -13,13 +13,13 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 /// Their pauses come to 24 s, about as long as those of the hub's own client.
 const MAX_RETRIES: u32 = 7;
-pub(super) const FEW_RETRIES: u32 = 2;
+pub(crate) const FEW_RETRIES: u32 = 2;
 /// For all pauses together. It outlasts the hub's rate limit window of 5 minutes, and ends well within an inspect
 /// Job's deadline.
 const MAX_WAIT: Duration = Duration::from_secs(360);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Retry {
+pub(crate) enum Retry {
     Never,
     /// For what is unlikely to pass, or takes long to try.
     Briefly,
@@ -29,7 +29,7 @@ pub(super) enum Retry {
 }
 
 /// One try that failed.
-pub(super) struct Failed {
+pub(crate) struct Failed {
     pub failure: Failure,
     pub retry: Retry,
 }
@@ -41,12 +41,12 @@ impl From<Failure> for Failed {
 }
 
 impl Retry {
-    pub(super) fn on(self, failure: Failure) -> Failed {
+    pub(crate) fn on(self, failure: Failure) -> Failed {
         Failed { failure, retry: self }
     }
 
     /// What an answer that is an error calls for.
-    pub(super) fn for_answer(status: StatusCode, headers: &HeaderMap, now: Timestamp) -> Self {
+    pub(crate) fn for_answer(status: StatusCode, headers: &HeaderMap, now: Timestamp) -> Self {
         if !matches!(status.as_u16(), 408 | 429 | 500 | 502..) {
             return Self::Never;
         }
@@ -86,12 +86,12 @@ fn retry_after(text: &str, now: Timestamp) -> Option<u64> {
 
 /// Counts the pauses of one fetch against [`MAX_WAIT`].
 #[derive(Default)]
-pub(super) struct Backoff {
+pub(crate) struct Backoff {
     waited: Cell<Duration>,
 }
 
 impl Backoff {
-    pub(super) fn run<T>(&self, mut request: impl FnMut() -> Result<T, Failed>) -> Result<T, Failure> {
+    pub(crate) fn run<T>(&self, mut request: impl FnMut() -> Result<T, Failed>) -> Result<T, Failure> {
         let mut retries = 0;
         loop {
             match request() {
@@ -103,12 +103,12 @@ impl Backoff {
     }
 
     /// Sleeps until it is time for another try, or gives up.
-    pub(super) fn wait(&self, failed: Failed, retries: u32) -> Result<(), Failure> {
+    pub(crate) fn wait(&self, failed: Failed, retries: u32) -> Result<(), Failure> {
         self.next_pause(failed, retries).map(std::thread::sleep)
     }
 
     /// A long download may meet the rate limit many times, so long as it gets on in between.
-    pub(super) fn reset(&self) {
+    pub(crate) fn reset(&self) {
         self.waited.take();
     }
 
@@ -128,8 +128,9 @@ impl Backoff {
 
 #[cfg(test)]
 mod tests {
+    use plimsoll_protocol::Reason;
+
     use super::*;
-    use crate::hub::unavailable;
 
     fn after(seconds: u64) -> Retry {
         Retry::After(Duration::from_secs(seconds))
@@ -164,7 +165,7 @@ mod tests {
     #[test]
     fn the_requests_of_a_fetch_share_one_limit_until_a_download_gets_on() {
         let backoff = Backoff::default();
-        let pause = |seconds| backoff.next_pause(after(seconds).on(unavailable("busy")), 0);
+        let pause = |seconds| backoff.next_pause(after(seconds).on(Failure::new(Reason::HubUnavailable, "busy")), 0);
         assert_eq!(pause(301), Ok(Duration::from_secs(301)));
         assert_eq!(pause(60).unwrap_err().message, "busy, and waiting 60 s more would pass the limit of 360 s");
         assert!(pause(u64::MAX).is_err());

@@ -1,12 +1,10 @@
-//! Checks a file against its ETag, which on the hub is a hash of its contents.
-
-use std::fmt::Write;
+//! Checks a file against its ETag, which on the hub and in a registry is a hash of its contents.
 
 use plimsoll_plan::Bytes;
-use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256};
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256, digest};
 
 #[derive(Clone)]
-pub(super) struct Checksum {
+pub(crate) struct Checksum {
     pub algorithm: &'static str,
     expected: String,
     /// One of them must come to `expected`.
@@ -15,7 +13,7 @@ pub(super) struct Checksum {
 
 impl Checksum {
     /// An LFS file has its SHA-256, and any other its Git blob id. A mirror may give a plain SHA-1, or no hash at all.
-    pub(super) fn from_etag(etag: &str, size: Bytes) -> Option<Self> {
+    pub(crate) fn from_etag(etag: &str, size: Bytes) -> Option<Self> {
         let (algorithm, hashers) = match etag.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some(etag.len())? {
             64 => ("SHA-256", vec![Context::new(&SHA256)]),
             40 => {
@@ -28,17 +26,22 @@ impl Checksum {
         Some(Self { algorithm, expected: etag.to_ascii_lowercase(), hashers })
     }
 
-    pub(super) fn update(&mut self, bytes: &[u8]) {
+    pub(crate) fn update(&mut self, bytes: &[u8]) {
         self.hashers.iter_mut().for_each(|hasher| hasher.update(bytes));
     }
 
-    pub(super) fn matches(&self) -> bool {
-        self.hashers.iter().any(|hasher| {
-            let mut hex = String::new();
-            hasher.clone().finish().as_ref().iter().for_each(|byte| _ = write!(hex, "{byte:02x}"));
-            hex == self.expected
-        })
+    pub(crate) fn matches(&self) -> bool {
+        self.hashers.iter().any(|hasher| hex(hasher.clone().finish().as_ref()) == self.expected)
     }
+}
+
+/// 32 hexadecimal digits that stand for `text`.
+pub(crate) fn short_digest(text: &str) -> String {
+    hex(&digest(&SHA256, text.as_bytes()).as_ref()[..16])
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 #[cfg(test)]
