@@ -1,4 +1,4 @@
-.PHONY: help demo demo-down test test-slow test-upgrade test-kernels test-granite test-frameworks chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation bench-adapters gpu-check crds
+.PHONY: help demo demo-down test test-slow test-upgrade test-kernels test-granite test-frameworks chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation bench-adapters bench-restart gpu-check crds
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -56,6 +56,9 @@ bench-speculation: ## Measure what drafting tokens from the prompt gains, and wh
 
 bench-adapters: ## Measure a batch that mixes LoRA adapters against the base alone
 	cargo bench --locked --workspace --bench adapters
+
+bench-restart: ## Measure a start and a worker's restart on SmolLM2-1.7B (downloads 3.2 GiB)
+	cargo bench --locked --workspace --bench restart
 
 gpu-check: ## Check and measure the CUDA back end on this machine's GPU
 	@scripts/gpu-check

@@ -123,7 +123,7 @@ pub fn peak_memory(pid: u32) -> u64 {
 
 /// The memory of a process that no file backs, in bytes. Where the kernel does not tell, all that is resident.
 pub fn anonymous_memory(pid: u32) -> u64 {
-    memory_in(&status(pid).unwrap(), "RssAnon:")
+    plimsoll_host::process_usage(pid).unwrap().anonymous.0
 }
 
 /// A GPU's memory comes back only when the last thread has closed the process's files.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::fs::{self, File};
 use std::io::Read;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
 use plimsoll_packed::Window;
@@ -95,6 +95,12 @@ impl Shards {
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
+    }
+
+    /// What tells each file from another, and from itself after a write.
+    pub(crate) fn stamps(&self) -> Vec<Option<(u64, u64, [i64; 4])>> {
+        let stamp = |it: fs::Metadata| (it.ino(), it.len(), [it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec()]);
+        self.shards.iter().map(|shard| shard.file.metadata().ok().map(stamp)).collect()
     }
 
     pub(crate) fn folder(&self) -> &Path {

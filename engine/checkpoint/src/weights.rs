@@ -1,5 +1,6 @@
 //! Reads a checkpoint's tensors into buffers of the caller's.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -76,6 +77,13 @@ impl Weights {
     /// If they are random, each kind's matrices from its second on are alike, so that a GPU can copy them itself.
     pub fn are_random(&self) -> bool {
         matches!(*self.store, Store::Noise(..))
+    }
+
+    /// Equal in two processes if both read the same parts of the same files, and none has been written in between.
+    pub fn origin(&self) -> impl Hash + use<> {
+        let mut tensors = DefaultHasher::new();
+        self.tensors.iter().for_each(|tensor| format!("{tensor:?}").hash(&mut tensors));
+        (tensors.finish(), if let Store::Files(shards, _) = &*self.store { shards.stamps() } else { Vec::new() })
     }
 
     /// Their size on disk.

@@ -1,52 +1,70 @@
 //! The back end's one allocation, handed out as the layout describes it.
 
-use std::io;
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
-use std::rc::Rc;
 
 use bytemuck::Pod;
-use memmap2::{MmapMut, MmapRaw};
-use plimsoll_plan::{Buffer, BufferKind, Bytes, Layout};
+use plimsoll_plan::{Buffer, BufferKind};
 use plimsoll_protocol::{Failure, Reason};
 
+use crate::Loader;
+use crate::kept::{Kept, arena_size};
 use crate::matrix::Rows;
+use crate::pages::Pages;
 use crate::pool::Pool;
+use crate::simd::Simd;
 
-const PAGE: usize = 4 << 10;
-const HUGE_PAGE: usize = 2 << 20;
 /// A row is too little work for a task of its own.
 const ROWS_A_TASK: usize = 8;
 
 /// What is done to a row of activations, given its index, just before it is used.
 pub(crate) type Prepare<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 
-/// Zeros in huge pages, each of which is in memory.
-pub(crate) fn touched_memory(size: Bytes, pool: &mut Pool) -> io::Result<MmapMut> {
-    let mut memory = MmapMut::map_anon(size.as_usize())?;
-    // Only advice: small pages work too, a little more slowly.
-    #[cfg(target_os = "linux")]
-    let _ = memory.advise(memmap2::Advice::HugePage);
-    pool.for_chunks(&mut memory, HUGE_PAGE, |_, chunk| {
-        // SAFETY: the pointer comes from a reference. The write is volatile because it changes no value.
-        chunk.iter_mut().step_by(PAGE).for_each(|byte| unsafe { std::ptr::write_volatile(byte, 0) });
-    });
-    Ok(memory)
-}
-
 /// The memory, and the buffers that nobody has taken yet.
 pub(crate) struct Arena {
-    memory: Rc<MmapRaw>,
+    memory: Pages,
     untaken: Vec<Buffer>,
 }
 
 impl Arena {
-    /// Every page is touched now. If the memory is not really there, that shows before the first request.
-    pub(crate) fn new(layout: &Layout, pool: &mut Pool) -> Result<Self, Failure> {
-        let memory = touched_memory(layout.total(), pool).map_err(|error| {
+    /// For a test that only takes buffers.
+    #[cfg(all(test, target_arch = "x86_64"))]
+    pub(crate) fn untouched(layout: &plimsoll_plan::Layout) -> Self {
+        Self { memory: Pages::new(arena_size(layout)).expect("it is small"), untaken: layout.buffers().to_vec() }
+    }
+
+    /// Every page is touched now. If the memory is not really there, that shows before the first request. `load`
+    /// takes the weights' buffers, and is told whether it must fill them.
+    pub(crate) fn new<T>(
+        simd: impl Simd,
+        pool: &mut Pool,
+        loader: &mut Loader,
+        load: impl FnOnce(&mut Self, &mut Pool, &mut Loader, bool) -> Result<T, Failure>,
+    ) -> Result<(Self, T), Failure> {
+        let layout = loader.layout;
+        let failed = |error| {
             Failure::new(Reason::HostMemoryTooSmall, format!("cannot allocate the planned {}: {error}", layout.total()))
-        })?;
-        Ok(Self { memory: Rc::new(memory.into()), untaken: layout.buffers().to_vec() })
+        };
+        let memory = Pages::new(arena_size(layout)).map_err(failed)?;
+        // SAFETY: the pages are new, and a keeper starts a worker only once the last has gone.
+        let kept = loader.kept.map(|file| unsafe { Kept::map(file, &memory, loader) }).transpose().map_err(failed)?;
+        let has_weights = kept.as_ref().map_or(Ok(false), |kept| kept.take_up(simd, pool)).map_err(failed)?;
+        let (shared, end) = (kept.as_ref().map_or(0, |kept| kept.shared), memory.len());
+        // SAFETY: they are zeros, and no buffer has been taken.
+        let mut touch = |range, is_shared| unsafe { memory.touch(pool, range, is_shared) };
+        if has_weights {
+            tracing::info!("took up the weights of the last worker");
+        } else {
+            touch(0..shared, true);
+        }
+        // The last worker had this memory, and requests are waiting.
+        if !(has_weights && memory.touch_later(shared..end)) {
+            touch(shared..end, false);
+        }
+        let mut arena = Self { memory, untaken: layout.buffers().to_vec() };
+        let loaded = load(&mut arena, pool, loader, !has_weights)?;
+        kept.filter(|_| !has_weights).map_or(Ok(()), |kept| kept.seal(simd, pool)).map_err(failed)?;
+        Ok((arena, loaded))
     }
 
     /// Each buffer can be taken once, so no two regions overlap.
@@ -57,13 +75,13 @@ impl Arena {
         assert_eq!(buffer.value_size.as_usize(), size_of::<T>(), "{kind:?} was laid out for another type");
         assert!(buffer.offset.as_usize().is_multiple_of(align_of::<T>()));
         assert!((buffer.offset + buffer.stride() * buffer.copies).as_usize() <= self.memory.len());
-        Region { memory: Rc::clone(&self.memory), buffer, values: PhantomData }
+        Region { memory: self.memory.clone(), buffer, values: PhantomData }
     }
 }
 
 /// One buffer of the arena. Indexing gives one of its matrices.
 pub(crate) struct Region<T> {
-    memory: Rc<MmapRaw>,
+    memory: Pages,
     buffer: Buffer,
     values: PhantomData<T>,
 }
@@ -83,19 +101,14 @@ impl<T> Region<T> {
 
     /// Gives its pages back to the kernel. They read as zeros, and are taken again as they are written.
     pub(crate) fn discard(&mut self) {
-        // Whole huge pages are whole pages on any processor, and hold nothing of the regions beside it.
-        let start = self.buffer.offset.as_usize().next_multiple_of(HUGE_PAGE);
-        let end = (self.buffer.offset + self.buffer.total()).as_usize() / HUGE_PAGE * HUGE_PAGE;
-        if start < end {
-            // SAFETY: the range is within this region, and `self` is borrowed uniquely, so nothing refers to it.
-            _ = unsafe { self.memory.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start) };
-        }
+        let Buffer { offset, .. } = self.buffer;
+        // SAFETY: the range is this region's, and `self` is borrowed uniquely, so nothing refers to it.
+        unsafe { self.memory.discard(offset.as_usize()..(offset + self.buffer.total()).as_usize()) };
     }
 
     fn matrix(&self, copy: usize) -> *mut [T] {
         assert!(copy < self.copies());
-        let start =
-            self.memory.as_mut_ptr().wrapping_add((self.buffer.offset + self.buffer.stride() * copy).as_usize());
+        let start = self.memory.at((self.buffer.offset + self.buffer.stride() * copy).as_usize());
         std::ptr::slice_from_raw_parts_mut(start.cast(), self.rows() * self.width())
     }
 }

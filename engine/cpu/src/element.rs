@@ -31,8 +31,10 @@ pub(crate) trait Element: Pod + Send + Sync {
         values.map(Self::from_f32)
     }
 
-    fn to_f32s(values: &[Self]) -> Vec<f32> {
-        values.iter().map(|value| value.to_f32()).collect()
+    /// Fills `wide`, which is as long.
+    #[inline(always)]
+    fn to_f32s(values: &[Self], wide: &mut [f32]) {
+        wide.iter_mut().zip(values).for_each(|(wide, value)| *wide = value.to_f32());
     }
 
     /// The nearest finite values, and then zeros: one outlier must not turn a whole head into NaN.
@@ -80,8 +82,8 @@ impl Element for f16 {
         f16::to_f32(self)
     }
 
-    fn to_f32s(values: &[Self]) -> Vec<f32> {
-        values.to_f32_vec()
+    fn to_f32s(values: &[Self], wide: &mut [f32]) {
+        values.convert_to_f32_slice(wide);
     }
 
     #[inline(always)]
@@ -98,6 +100,7 @@ impl Element for bf16 {
         bf16::from_f32(value)
     }
 
+    #[inline(always)]
     fn to_f32(self) -> f32 {
         f32::from_bits(u32::from(self.to_bits()) << 16)
     }

@@ -15,11 +15,13 @@ mod encoder;
 mod experts;
 mod fp8;
 mod head;
+mod kept;
 mod kernels;
 mod load;
 mod lora;
 mod matrix;
 mod model;
+mod pages;
 mod parameters;
 mod pool;
 mod recur;
@@ -115,6 +117,8 @@ pub struct Loader<'a> {
     pub kernels: Kernels,
     /// How many threads run them, the caller's included.
     pub threads: usize,
+    /// Shared memory that outlives this process. The weights go there, or are taken from there if they are whole.
+    pub kept: Option<&'a std::fs::File>,
     /// Called after each tensor.
     pub on_progress: &'a mut dyn FnMut(Progress),
 }

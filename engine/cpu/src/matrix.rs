@@ -179,3 +179,15 @@ pub(crate) fn set_output<E: Element>(panels: &mut [E], output: usize, weights: i
     let slot = E::slot(output % LANES);
     panel.iter_mut().zip(weights).for_each(|(vector, weight)| vector[slot] = weight);
 }
+
+/// Writes `rows` into one panel, as its outputs from `first` on. It goes by blocks of inputs that stay in L1.
+pub(crate) fn set_outputs<T: Copy, E: Element>(panel: &mut [E], first: usize, rows: &[T], convert: impl Fn(T) -> E) {
+    const BLOCK: usize = 128;
+    let vectors = panel.as_chunks_mut::<LANES>().0;
+    let inputs = vectors.len();
+    for (vectors, start) in vectors.chunks_mut(BLOCK).zip((0..).step_by(BLOCK)) {
+        for (row, slot) in rows.chunks_exact(inputs).zip((first..LANES).map(E::slot)) {
+            vectors.iter_mut().zip(&row[start..]).for_each(|(vector, &weight)| vector[slot] = convert(weight));
+        }
+    }
+}

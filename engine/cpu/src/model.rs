@@ -153,13 +153,18 @@ impl<S: Simd> Backend for CpuBackend<S> {
 }
 
 impl<S: Simd> CpuBackend<S> {
-    pub(crate) fn new(simd: S, loader: Loader) -> Result<Self, Failure> {
+    pub(crate) fn new(simd: S, mut loader: Loader) -> Result<Self, Failure> {
         let mut pool = Pool::new(loader.threads).map_err(|error| {
             Failure::new(Reason::EngineError, format!("cannot start {} threads: {error}", loader.threads))
         })?;
-        let (mut arena, program) = (Arena::new(loader.layout, &mut pool)?, loader.model.program());
-        let mut parameters = Parameters::take::<S>(&mut arena, loader.layout, &program, loader.weights.matrix_dtype());
-        parameters.load(loader.weights, loader.on_progress)?;
+        let program = loader.model.program();
+        let (mut arena, parameters) = Arena::new(simd, &mut pool, &mut loader, |arena, pool, loader, is_empty| {
+            let mut parameters = Parameters::take::<S>(arena, loader.layout, &program, loader.weights.matrix_dtype());
+            if is_empty {
+                parameters.load(simd, pool, loader.weights, loader.on_progress)?;
+            }
+            Ok(parameters)
+        })?;
         let mut caches = [None, None];
         for (group, _, heads) in program.cache.groups() {
             caches[group as usize] = Some(cache::take(simd, &mut arena, heads, group, loader.layout.kv_dtype));

@@ -7,7 +7,7 @@ use std::{fmt, io};
 use bytemuck::Zeroable;
 use plimsoll_plan::{Bytes, LANES};
 
-use crate::arena::touched_memory;
+use crate::pages::Pages;
 use crate::pool::Pool;
 use crate::simd::{INPUT_ORDER, Simd};
 
@@ -35,8 +35,13 @@ pub struct Speed {
 impl Speed {
     pub(crate) fn with<S: Simd>(simd: S, threads: usize) -> io::Result<Self> {
         let pool = &mut Pool::new(threads)?;
-        let memory = touched_memory(MEMORY, pool)?;
-        let vectors: &[[f32; LANES]] = bytemuck::cast_slice(&memory);
+        let pages = Pages::new(MEMORY.as_usize())?;
+        // SAFETY: the pages are new, and outlive the slice, which is all that refers to them.
+        let memory = unsafe {
+            pages.touch(pool, 0..pages.len(), false);
+            std::slice::from_raw_parts(pages.at(0), pages.len())
+        };
+        let vectors: &[[f32; LANES]] = bytemuck::cast_slice(memory);
         let share = vectors.len() / threads / STREAMS * STREAMS;
         let output = seconds(pool, &|thread| read(simd, &vectors[thread * share..][..share]));
         let multiplying = seconds(pool, &|_| multiply(simd));

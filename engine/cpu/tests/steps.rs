@@ -67,8 +67,9 @@ fn serve(
         ..Sizing::default()
     };
     let Planned { plan, layout, .. } = plimsoll_plan::plan(model, &sizing, HostLimit::Unknown).unwrap();
-    let backend =
-        Loader { model, weights, layout: &layout, kernels, threads, on_progress: &mut |_| {} }.load().unwrap();
+    let backend = Loader { model, weights, layout: &layout, kernels, threads, kept: None, on_progress: &mut |_| {} }
+        .load()
+        .unwrap();
 
     let mut scheduler = Scheduler::new(plan.limits, plan.requests, model.vocab);
     let penalties = Penalties { repetition: 1.2, frequency: 0.1, presence: 0.1 };

@@ -12,6 +12,8 @@ const SIGKILL: u64 = 1 << 8;
 pub struct ProcessUsage {
     /// Its resident memory that no file backs, or all of it if the kernel does not tell the two apart.
     pub anonymous: Bytes,
+    /// The part of that which is shared memory, or likewise all of it.
+    pub shared: Bytes,
     /// All that it has ever read, or zero if the kernel keeps no count.
     pub read: Bytes,
     /// Whether SIGKILL has been sent to it.
@@ -36,6 +38,7 @@ impl ProcessUsage {
         let read = field(io, "rchar:").or_else(|| field(io, "char:"));
         Some(Self {
             anonymous: anonymous.or_else(resident)?,
+            shared: size("RssShmem:").or_else(resident).unwrap_or_default(),
             read: Bytes(read.and_then(|count| count.parse().ok()).unwrap_or(0)),
             is_being_killed: pending.is_some_and(|mask| mask & SIGKILL != 0),
         })

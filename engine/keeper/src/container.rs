@@ -10,7 +10,7 @@ use plimsoll_protocol::{Failure, Reason};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
-use crate::{ExitReason, Keeper};
+use crate::{ExitReason, Keeper, KeptWeights};
 
 /// Longer than the kubelet's longest back-off, so that a sidecar's restart does not cost the engine one too.
 const AWAIT_SIDECAR_FOR: Duration = Duration::from_secs(330);
@@ -31,7 +31,8 @@ pub fn run_container(program: &Path, socket: &Path) -> Result<ExitReason, Failur
     }
     let has_met = AtomicBool::new(false);
     let connect = || UnixStream::connect(socket).inspect(|_| has_met.store(true, Ordering::Relaxed));
-    let keeper = Keeper { program, connect: &connect, is_told_to_stop: &is_told_to_stop, exits_on_oom: true };
+    let weights = &KeptWeights::default();
+    let keeper = Keeper { program, connect: &connect, weights, is_told_to_stop: &is_told_to_stop, exits_on_oom: true };
 
     let mut alone_since = Instant::now();
     loop {

@@ -10,6 +10,7 @@
 //! worker can then be replaced without the kubelet's back-off. Under `plimsoll serve` it is a thread of the sidecar.
 
 mod container;
+mod weights;
 mod worker;
 
 use std::io::{self, ErrorKind, Write};
@@ -22,6 +23,7 @@ pub use container::run_container;
 use plimsoll_host::MemoryCgroup;
 use plimsoll_protocol::{FromKeeper, HostMemory, ToKeeper, VERSION, Vitals, frame};
 
+pub use crate::weights::KeptWeights;
 use crate::worker::Worker;
 
 const WATCH_EVERY: Duration = Duration::from_millis(250);
@@ -34,6 +36,8 @@ pub struct Keeper<'a> {
     pub program: &'a Path,
     /// Opens a socket to the sidecar: first the keeper's own, and then one for each worker.
     pub connect: &'a dyn Fn() -> io::Result<UnixStream>,
+    /// What one worker leaves to the next.
+    pub weights: &'a KeptWeights,
     /// Set from elsewhere, when the replica should drain.
     pub is_told_to_stop: &'a AtomicBool,
     /// Whether to exit once the kernel has killed a worker for want of memory.
@@ -62,7 +66,7 @@ impl Keeper<'_> {
             match sidecar.receive(if is_ending { REAP_EVERY } else { WATCH_EVERY })? {
                 Some(ToKeeper::Start) => {
                     has_started_one = true;
-                    match Worker::spawn(self.program, (self.connect)()?, cgroup.as_ref()) {
+                    match Worker::spawn(self.program, (self.connect)()?, self.weights, cgroup.as_ref()) {
                         Ok(spawned) => worker = Some(spawned),
                         Err(exit) => sidecar.send(&FromKeeper::Ended(exit))?,
                     }
@@ -83,9 +87,13 @@ impl Keeper<'_> {
 
             let exit = worker.as_mut().and_then(|worker| worker.exit(cgroup.as_ref()));
             worker.take_if(|_| exit.is_some());
+            // The kernel needs the memory, and the next worker must find out before it serves whether there is room.
+            if exit.as_ref().is_some_and(|exit| exit.was_oom_killed) {
+                self.weights.discard();
+            }
             if !worker.as_ref().is_some_and(Worker::is_ending) || last_watched.elapsed() >= WATCH_EVERY {
                 last_watched = Instant::now();
-                sidecar.send(&FromKeeper::Vitals(vitals(worker.as_mut(), cgroup.as_ref())))?;
+                sidecar.send(&FromKeeper::Vitals(vitals(worker.as_mut(), self.weights, cgroup.as_ref())))?;
             }
             if let Some(exit) = exit {
                 let must_exit = exit.was_oom_killed && self.exits_on_oom;
@@ -98,14 +106,16 @@ impl Keeper<'_> {
     }
 }
 
-fn vitals(worker: Option<&mut Worker>, cgroup: Option<&MemoryCgroup>) -> Vitals {
+fn vitals(worker: Option<&mut Worker>, weights: &KeptWeights, cgroup: Option<&MemoryCgroup>) -> Vitals {
     let usage = worker.and_then(|worker| worker.watch(cgroup)).unwrap_or_default();
     let own = plimsoll_host::process_usage(std::process::id()).unwrap_or_default();
+    // The weights count once, whether or not a worker has them mapped.
+    let held = usage.anonymous + (weights.size() - usage.shared);
     let memory = cgroup.and_then(MemoryCgroup::fill).map(|fill| HostMemory {
         limit: fill.limit,
         unreclaimable: fill.unreclaimable,
-        worker: usage.anonymous,
-        neighbours: fill.unreclaimable - usage.anonymous - own.anonymous,
+        worker: held,
+        neighbours: fill.unreclaimable - held - own.anonymous,
     });
     Vitals { memory, activity: usage.anonymous + usage.read }
 }

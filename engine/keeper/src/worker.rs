@@ -8,8 +8,10 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use plimsoll_host::{MemoryCgroup, ProcessUsage};
-use plimsoll_protocol::Exit;
+use plimsoll_protocol::{Exit, KEPT_WEIGHTS};
 use rustix::process::Signal;
+
+use crate::KeptWeights;
 
 /// How long a keeper that is exiting waits for its worker to go.
 const LAST_WAIT: Duration = Duration::from_secs(2);
@@ -41,12 +43,18 @@ fn oom_kills(cgroup: Option<&MemoryCgroup>) -> Option<u64> {
 
 impl Worker {
     /// The child's standard input is its socket, so there is no file to guard or to clean up.
-    pub(crate) fn spawn(program: &Path, socket: UnixStream, cgroup: Option<&MemoryCgroup>) -> Result<Self, Exit> {
+    pub(crate) fn spawn(
+        program: &Path,
+        socket: UnixStream,
+        weights: &KeptWeights,
+        cgroup: Option<&MemoryCgroup>,
+    ) -> Result<Self, Exit> {
         let oom_kills = [oom_kills(cgroup); 2];
         let child = Command::new(program)
             .arg("worker")
             .envs(DEFAULTS.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()))
             .envs(plimsoll_telemetry::Logging::inherited())
+            .envs(weights.path().map(|path| (KEPT_WEIGHTS, path)))
             .stdin(OwnedFd::from(socket))
             // In a group of its own, Ctrl-C reaches only its parent, which drains first.
             .process_group(0)

@@ -28,7 +28,7 @@ pub use socket::constraint::Constraint;
 pub use socket::generation::{
     Adapter, CacheScope, Event, Finish, Generation, KeyId, Owner, Refusal, RequestId, Scored, TokenId, TopLogprobs,
 };
-pub use socket::keeping::{Exit, FromKeeper, HostMemory, ToKeeper, Vitals};
+pub use socket::keeping::{Exit, FromKeeper, HostMemory, KEPT_WEIGHTS, ToKeeper, Vitals};
 pub use socket::messages::{LoadConfig, OpCount, SchedulerStats, ToSidecar, ToWorker, VERSION};
 pub use socket::sampling::{Penalties, Sampling};
 pub use source::{HubModel, ParseHubModelError, Place, RemoteModel, StoreModel};

@@ -1,5 +1,6 @@
 //! From a folder to an engine that has answered a request: plan, allocate, load, warm up.
 
+use std::fs::File;
 use std::time::Instant;
 
 use plimsoll_checkpoint::{Weights, read_model};
@@ -9,7 +10,7 @@ use plimsoll_grammar::{Deaths, ProcessGuide};
 use plimsoll_model::Model;
 use plimsoll_plan::{Bytes, GpuInfo, HostLimit, Limits, Plan, Planned, RuntimeMemory, SettingName, Sizing, Tokens};
 use plimsoll_protocol::{
-    Event, Failure, Finish, Generation, LoadConfig, OpCount, Progress, Reason, RequestId, ToSidecar,
+    Event, Failure, Finish, Generation, KEPT_WEIGHTS, LoadConfig, OpCount, Progress, Reason, RequestId, ToSidecar,
 };
 use plimsoll_scheduler::{Backend, Scheduler, StepCost};
 
@@ -158,7 +159,10 @@ impl Start<'_> {
         let (kernels, threads) = (Kernels::best(), sizing.threads.unwrap_or_else(plimsoll_host::threads));
         tracing::info!(kernels = kernels.name(), threads, "allocating {}", layout.total());
         let on_progress = &mut reporter(sidecar);
-        Ok((plan, plimsoll_cpu::Loader { model, weights, layout: &layout, kernels, threads, on_progress }.load()?))
+        let (layout, kept) = (&layout, kept_weights());
+        let loader =
+            plimsoll_cpu::Loader { model, weights, layout, kernels, threads, kept: kept.as_ref(), on_progress };
+        Ok((plan, loader.load()?))
     }
 
     fn on_gpu(self, gpu: &Gpu, others: &[Gpu], settings: &Settings) -> Result<(Plan, Box<dyn Backend>), Failure> {
@@ -179,6 +183,12 @@ impl Start<'_> {
         );
         Ok((settled.plan, warm.allocate_cache(&settled.layout)?))
     }
+}
+
+/// The shared memory that the keeper holds for its workers' weights.
+fn kept_weights() -> Option<File> {
+    let file = File::options().read(true).write(true).open(std::env::var_os(KEPT_WEIGHTS)?);
+    file.inspect_err(|error| tracing::warn!("the weights will not outlive this worker: {error}")).ok()
 }
 
 /// A broken socket ends the process, so there is nothing to do about it here.

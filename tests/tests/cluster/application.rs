@@ -44,7 +44,7 @@ fn an_embedder_a_reranker_and_two_adapters_answer_from_documents_behind_one_addr
         namespace.deploy(name, json!({"model": {"uri": format!("pvc://models/{name}")}, "limits": {"threads": 1}}))
     });
     others.iter().chain([&chat]).for_each(Model::serves);
-    assert_says(&others[0].reaches("Fits=True Fits"), &["a context of 256 tokens", "steps of 512 tokens"]);
+    assert_says(&others[0].reaches("Fits=True Planned"), &["a context of 256 tokens", "steps of 512 tokens"]);
     await_states(&chat, &["Ready"]);
 
     let strategy = namespace.get("deployment", "chat")["spec"]["strategy"].take();

@@ -2,24 +2,29 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Namespace, TINY, assert_says, kubectl, list, text, until};
+use crate::harness::{NODE, Namespace, TINY, assert_says, list, text, until};
 
 #[test]
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
 fn a_claim_goes_to_the_card_that_is_large_enough_and_consumes_only_its_plan() {
     let namespace = Namespace::with_tiny("dra");
     let (driver, version) = (format!("{}.example.com", namespace.name), "resource.k8s.io/v1");
-    let node = kubectl(&["get", "nodes", "--output=jsonpath={.items[0].metadata.name}"]);
     let card =
         |name, size| json!({"name": name, "allowMultipleAllocations": true, "capacity": {"memory": {"value": size}}});
     let devices = [card("small", "512Mi"), json!({"name": "other"}), card("large", "2560Mi")];
-    let pool = json!({"name": "cards", "generation": 1, "resourceSliceCount": 1});
-    let is_ours = json!({"cel": {"expression": format!("device.driver == '{driver}'")}});
-    for (kind, spec) in [
-        ("DeviceClass", json!({"selectors": [is_ours]})),
-        ("ResourceSlice", json!({"driver": driver, "nodeName": node, "pool": pool, "devices": devices})),
-    ] {
-        namespace.apply(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": driver}, "spec": spec}));
+    let apply = |kind, name: &str, spec| {
+        namespace.apply(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}));
+    };
+    apply(
+        "DeviceClass",
+        &driver,
+        json!({"selectors": [{"cel": {"expression": format!("device.driver == '{driver}'")}}]}),
+    );
+    // With consumable capacity, the scheduler of 1.34 refuses a card unless the first of its slice has the room too.
+    for (device, index) in devices.iter().zip(0..) {
+        let pool = json!({"name": "cards", "generation": 1, "resourceSliceCount": devices.len()});
+        let slice = json!({"driver": driver, "nodeName": NODE, "pool": pool, "devices": [device]});
+        apply("ResourceSlice", &format!("{index}.{driver}"), slice);
     }
 
     let model =

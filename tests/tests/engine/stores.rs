@@ -125,6 +125,7 @@ fn a_bucket_serves_is_pinned_and_names_what_is_wrong() {
     bucket.delete(&format!("team a/v1+é/{shard}"));
     user.run("pull", &uri).assert_refused(2, &format!("has no {shard}"));
     user.run("pull", "s3://models/base-2").assert_refused(2, "no object is under that prefix");
+    user.run("pull", &adapter).assert_refused(2, "it is a LoRA adapter");
     user.run("pull", "s3://other/base").assert_refused(2, "was not found");
     ["config.json", "model.gguf"].iter().for_each(|name| bucket.put(&format!("gguf/{name}"), "{}"));
     user.run("pull", "s3://models/gguf").assert_refused(2, "GGUF");
@@ -214,8 +215,24 @@ fn a_modelcar_is_what_its_layers_leave_in_models() {
     user.assert_pulls(&uri, &files);
     assert!(!link.mend() && link.sent() - start < 30 * MIB, "it goes on from where it was cut");
 
-    // Its list of modules comes after its weights.
-    let (uri, _) = registry.push("embedder", "v1", &[Layer::of_image("models/", &files_of(&pooler(BERT)), "tar+gzip")]);
+    for whiteout in [".wh.models", ".wh..wh..opq"] {
+        let [old, new] = [TIED, RAGGED].map(|name| Layer::of_image("models/", &files_of(&tiny(name)), "tar"));
+        let (uri, _) = registry.push("refilled", "v1", &[old, Layer::of_image("", &named(&[whiteout]), "tar"), new]);
+        user.assert_pulls(&uri, &files_of(&tiny(RAGGED)));
+    }
+    let unsorted = Files::from_iter(files.into_iter().rev());
+    let [old, new] = [&files_of(&tiny(RAGGED)), &unsorted].map(|files| Layer::of_image("models/", files, "tar"));
+    assert_eq!(user.inspect(&registry.push("unsorted", "v1", &[old, new]).0)["config"], config_of(&tiny(TIED)));
+    for (name, refusal) in
+        [("a".repeat(2 << 20), "headers are over"), ("granite/config.json".into(), "it has granite/")]
+    {
+        let (uri, _) = registry.push("odd", "v1", &[Layer::of_image("models/", &named(&[&name]), "tar+zstd")]);
+        user.run("pull", &uri).assert_refused(2, refusal);
+    }
+
+    // Its list of modules comes after its weights, in a layer that is not small.
+    let padded = [files_of(&pooler(BERT)), vec![("zeros".into(), vec![0; 17 << 20])]].concat();
+    let (uri, _) = registry.push("embedder", "v1", &[Layer::of_image("models/", &padded, "tar")]);
     assert_eq!(user.inspect(&uri)["config"], config_of(&pooler(BERT)));
     let (uri, _) = registry.push("program", "v1", &[Layer::of_image("app/", &files_of(&tiny(TIED)), "tar+gzip")]);
     user.run("pull", &uri).assert_refused(2, "has no config.json");

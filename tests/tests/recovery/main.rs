@@ -5,6 +5,7 @@ mod chaos;
 mod device;
 mod hang;
 mod host;
+mod kept_weights;
 mod resume;
 mod self_test;
 mod watchdog;

@@ -15,8 +15,9 @@ use plimsoll_plan::LANES;
 
 use super::integers::Form;
 use super::rounding::{QUAD, least_scale};
+use crate::element::Element;
 use crate::matrix::array;
-use crate::simd::{INPUT_ORDER, Portable, Simd};
+use crate::simd::{INPUT_ORDER, Simd};
 
 const GROUP: usize = 128;
 /// No sum of products exceeds the product of two lengths, and this is the root of `i32::MAX` less room for rounding.
@@ -37,32 +38,64 @@ impl Int16 {
         inputs.is_multiple_of(QUAD) && inputs >= Self::SCALE_QUADS * QUAD
     }
 
-    /// Rounds the weights of one output, and writes them to its place in `panel`.
-    pub(crate) fn set_output(panel: &mut [Vector], output: usize, weights: &[f32]) {
-        assert!(Self::holds(weights.len()) && panel.len() * 2 == weights.len());
-        let exponent = exponent(weights);
-        let steps = f32::from_bits(exponent << FRACTION_BITS).recip();
-        let word = |quants: [i16; QUAD], half: usize| cast([0, 1].map(|it| quants[INPUT_ORDER[2 * half + it]]));
-        for (vectors, quad) in panel.as_chunks_mut::<2>().0.iter_mut().zip(weights.as_chunks().0) {
-            let quants = quad.map(|weight| nearest_quant(weight * steps));
-            (vectors[0][output], vectors[1][output]) = (word(quants, 0), word(quants, 1));
-        }
-        for (index, vector) in panel[..EXPONENT_VECTORS].iter_mut().enumerate() {
-            let even = weights.as_chunks().0[index / 2].map(|weight| nearest_quant(weight * steps / 2.0) << 1);
-            let bits = (exponent | (exponent << HIGH_HALF_SHIFT)) >> index;
-            vector[output] = word(even, index % 2) | (bits & EXPONENT_BITS);
+    /// Rounds `rows`, and writes them to `panel` as its outputs from `first` on.
+    pub(crate) fn set_outputs<T: Element>(simd: impl Simd, panel: &mut [Vector], first: usize, rows: &[T]) {
+        let inputs = panel.len() * 2;
+        assert!(Self::holds(inputs) && first + rows.len() / inputs <= LANES);
+        let outputs = || rows.chunks_exact(inputs).zip(first..LANES);
+        let mut exponents = [0; LANES];
+        let steps = |exponent: u32| f32::from_bits(exponent << FRACTION_BITS).recip();
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                for (row, output) in outputs() {
+                    exponents[output] = exponent(simd, row);
+                }
+                // A group of every output at a time, so that its vectors stay in L1.
+                for (vectors, start) in panel.chunks_mut(GROUP / 2).zip((0..).step_by(GROUP)) {
+                    for (row, output) in outputs() {
+                        let (group, steps) = (widened(&row[start..]), steps(exponents[output]));
+                        let words = words(array(0, |input| nearest_quant(group[input] * steps)));
+                        vectors.iter_mut().zip(words).for_each(|(vector, word)| vector[output] = word);
+                    }
+                }
+            },
+        );
+        for (row, output) in outputs() {
+            let (group, exponent) = (widened(row), exponents[output]);
+            let even = words(array(0, |input| nearest_quant(group[input] * steps(exponent) / 2.0) << 1));
+            for (index, vector) in panel[..EXPONENT_VECTORS].iter_mut().enumerate() {
+                let bits = (exponent | (exponent << HIGH_HALF_SHIFT)) >> index;
+                vector[output] = even[index] | (bits & EXPONENT_BITS);
+            }
         }
     }
 }
 
+/// The first group of `weights`, filled up with zeros.
+#[inline(always)]
+fn widened<T: Element>(weights: &[T]) -> [f32; GROUP] {
+    let mut wide = [0.0; GROUP];
+    match weights.first_chunk::<GROUP>() {
+        Some(whole) => T::to_f32s(whole, &mut wide),
+        None => T::to_f32s(weights, &mut wide[..weights.len()]),
+    }
+    wide
+}
+
+#[inline(always)]
+fn words(quants: [i16; GROUP]) -> [u32; GROUP / 2] {
+    cast::<[i16; GROUP], _>(array(0, |at| quants[at / QUAD * QUAD + INPUT_ORDER[at % QUAD]]))
+}
+
 /// The exponent field of the least power of two that can scale all `weights`, or of infinity if one is not finite.
-fn exponent(weights: &[f32]) -> u32 {
-    let of_group = |group: &[f32]| {
-        let mut wide = [0.0; GROUP];
-        wide[..group.len()].copy_from_slice(group);
-        least_scale(Portable, &wide, LONGEST).abs().to_bits().div_ceil(1 << FRACTION_BITS)
-    };
-    weights.chunks(GROUP).map(of_group).fold(0, u32::max).min(u8::MAX.into())
+#[inline(always)]
+fn exponent<T: Element>(simd: impl Simd, weights: &[T]) -> u32 {
+    let mut most = 0;
+    for group in weights.chunks(GROUP) {
+        most = least_scale(simd, &widened(group), LONGEST).abs().to_bits().max(most);
+    }
+    most.div_ceil(1 << FRACTION_BITS).min(u8::MAX.into())
 }
 
 impl Form for Int16 {
@@ -111,12 +144,13 @@ mod tests {
     use crate::kernels::integers::tests::{check, results};
     use crate::kernels::matmul::tests::{Case, cases};
     use crate::kernels::with_each_simd;
+    use crate::simd::Portable;
 
     fn panels(outputs: usize, inputs: usize, mut weight: impl FnMut(usize) -> f32) -> Vec<Vector> {
         let mut panels = vec![[0; LANES]; outputs.div_ceil(LANES) * inputs / 2];
         for output in 0..outputs {
             let panel = &mut panels[output / LANES * inputs / 2..][..inputs / 2];
-            Int16::set_output(panel, output % LANES, &Vec::from_iter((0..inputs).map(&mut weight)));
+            Int16::set_outputs(Portable, panel, output % LANES, &Vec::from_iter((0..inputs).map(&mut weight)));
         }
         panels
     }

@@ -121,9 +121,16 @@ fn the_cpu_serves_as_the_reference_does() {
     let model = Checkpoint::new();
     let (Checkpoint { model: description, weights, .. }, planned) = (&model, model.plan(None));
     let (layout, kernels) = (&planned.layout, plimsoll_cpu::Kernels::best());
-    let backend =
-        plimsoll_cpu::Loader { model: description, weights, layout, kernels, threads: 1, on_progress: &mut |_| {} }
-            .load();
+    let backend = plimsoll_cpu::Loader {
+        model: description,
+        weights,
+        layout,
+        kernels,
+        threads: 1,
+        kept: None,
+        on_progress: &mut |_| {},
+    }
+    .load();
     serves_as_the_reference_does(&model, &planned.plan, backend.unwrap(), 0.01);
 }
 

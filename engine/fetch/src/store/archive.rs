@@ -2,6 +2,7 @@
 //!
 //! Each becomes a folder among the blobs, with the files that serving may read and a list of all its names.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -23,6 +24,11 @@ use crate::{Download, Wanted};
 const AT_ONCE: usize = 4;
 const NAMES: &str = ".names";
 const MAX_NAMES: usize = 10_000;
+const MAX_NAME: usize = 1024;
+/// What may lie between two files. The tar crate reads a long name or a list of attributes whole.
+const MAX_HEADERS: Bytes = Bytes::mib(1);
+/// A layer of this size is read to its end, even for a config.
+const SMALL: Bytes = Bytes::mib(16);
 /// Bounds the decoder's memory at 32 MiB. zstd's ordinary levels need 8 MiB at most.
 const MAX_ZSTD_WINDOW_LOG: u32 = 25;
 /// Marks a file that a layer deletes from those below it.
@@ -83,7 +89,7 @@ pub(super) fn unpack(
             _ => read(Extent::AllButWeights)?,
         },
     };
-    for (name, blob) in files.iter().filter(|(_, blob)| cache.blob(blob).is_file()) {
+    for (name, blob) in files.iter().filter(|(name, blob)| is_read(name) && cache.blob(blob).is_file()) {
         cache.link(commit, name, blob).map_err(|error| disk_failure(cache.root(), error))?;
     }
     Ok(files.into_iter().map(|(name, _)| name).collect())
@@ -121,6 +127,20 @@ impl Archive {
             Extent::All => "files",
         };
         format!("{}-{suffix}", self.object.blob)
+    }
+}
+
+struct Rationed<'a> {
+    plain: Box<dyn Read + 'a>,
+    allowed: &'a Cell<u64>,
+}
+
+impl Read for Rationed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.plain.read(buffer)?;
+        let left = self.allowed.get().checked_sub(count as u64);
+        self.allowed.set(left.ok_or_else(|| io::Error::other(format!("a file's headers are over {MAX_HEADERS}")))?);
+        Ok(count)
     }
 }
 
@@ -172,7 +192,7 @@ impl Unpacking<'_> {
         Failure::new(Reason::InvalidModel, format!("{} cannot be unpacked: {error}", self.archive.object.name))
     }
 
-    /// Returns the names under the model's folder. Links are not followed, and so count as missing files.
+    /// Returns the names under the model's folder.
     fn extract(&self, reader: &mut ObjectReader, folder: &str, work: &str) -> Result<Vec<String>, Failure> {
         let malformed = |error| self.malformed(error);
         let plain: Box<dyn Read> = match self.archive.compression {
@@ -184,12 +204,15 @@ impl Unpacking<'_> {
                 Box::new(decoder)
             }
         };
-        let mut names = Vec::new();
-        for entry in tar::Archive::new(plain).entries().map_err(malformed)? {
+        let (mut names, allowed) = (Vec::new(), &Cell::new(MAX_HEADERS.0));
+        for entry in tar::Archive::new(Rationed { plain, allowed }).entries().map_err(malformed)? {
             let mut entry = entry.map_err(malformed)?;
+            allowed.set(entry.size().saturating_add(MAX_HEADERS.0));
             let path = entry.path().map_err(malformed)?.to_string_lossy().into_owned();
-            let name = path.trim_start_matches("./").trim_start_matches('/').strip_prefix(self.archive.root);
-            let is_plain = |name: &&str| !name.contains(char::is_control) && !name.split('/').any(|it| it == "..");
+            let (path, root) = (path.trim_start_matches("./").trim_start_matches('/'), self.archive.root);
+            let deletes_root = path == OPAQUE || path.strip_prefix(WHITEOUT) == root.strip_suffix('/').or(Some("/"));
+            let name = if deletes_root { Some(OPAQUE) } else { path.strip_prefix(root) };
+            let is_plain = |name: &&str| name.len() <= MAX_NAME && !name.contains(char::is_control);
             let kind = entry.header().entry_type();
             let Some(name) = name.filter(is_plain).filter(|_| !kind.is_dir()) else { continue };
             if names.len() == MAX_NAMES {
@@ -199,11 +222,16 @@ impl Unpacking<'_> {
             }
             names.push(name.to_owned());
             match self.extent {
-                Extent::UpToWeights if is_weights(name) => break,
-                Extent::AllButWeights if is_weights(name) => {}
+                Extent::UpToWeights if is_weights(name) && self.archive.object.size > SMALL && names.is_sorted() => {
+                    break;
+                }
+                Extent::UpToWeights | Extent::AllButWeights if is_weights(name) => {}
                 _ if is_read(name) && (kind.is_file() || kind.is_gnu_sparse()) => {
                     check_room(self.cache.root(), Bytes(entry.size()))?;
                     self.save(&mut entry, folder, &format!("{work}/{name}"))?;
+                }
+                _ if is_read(name) => {
+                    tracing::warn!("{name} in {} is a link, which is not followed", self.archive.object.name)
                 }
                 _ => {}
             }

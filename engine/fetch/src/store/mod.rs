@@ -155,17 +155,30 @@ fn refresh(
 
     let repository = Repository { uri: &model.to_string(), cache, remote: Some(&Listed { store, files: &files }) };
     let walked = if is_cut_short && wanted == Wanted::Listing { Wanted::Config } else { wanted };
-    let snapshot = repository.at(Some(commit), walked, on_progress).map_err(|failure| {
-        other_names.extend(files.iter().map(|file| file.name.clone()));
-        match other_format_among(&other_names).filter(|_| failure.reason == Reason::InvalidModel) {
-            Some(problem) => Failure::new(Reason::UnsupportedModel, format!("{failure}: {problem}")),
-            None => failure,
-        }
-    })?;
-    // A layer does not say how large its files are, and weights shrink by a quarter or so.
+    other_names.extend(files.iter().map(|file| file.name.clone()));
+    let snapshot = repository.at(Some(commit), walked, on_progress).map_err(|it| explain(it, wanted, other_names))?;
+    // A layer does not say how large its files are.
     let guess = || archives.iter().map(Archive::most_unpacked).chain(files.iter().map(|file| file.size)).sum();
     let remote_bytes = if is_cut_short { guess() } else { snapshot.remote_bytes };
     Ok(Snapshot { commit: Some(digest), remote_bytes, ..snapshot })
+}
+
+/// Says what a store that lacks a file has instead, among all of its `names`.
+fn explain(failure: Failure, wanted: Wanted, mut names: Vec<String>) -> Failure {
+    let (first, with) = (wanted.first_file(), |problem: String| format!("{failure}: {problem}"));
+    let elsewhere = names.iter().find(|name| name.ends_with(&format!("/{first}"))).cloned();
+    names.retain(|name| !name.contains('/'));
+    let has = |wanted: &str| names.iter().any(|name| name == wanted);
+    match (other_format_among(&names), elsewhere) {
+        _ if failure.reason != Reason::InvalidModel => failure,
+        (Some(problem), _) => Failure::new(Reason::UnsupportedModel, with(problem.into())),
+        _ if has(first) => failure,
+        _ if has(ADAPTER_CONFIG) => Failure::new(failure.reason, with("it is a LoRA adapter, not a model".into())),
+        (_, Some(path)) => {
+            Failure::new(failure.reason, with(format!("it has {path}, but the model must be at its top")))
+        }
+        _ => failure,
+    }
 }
 
 /// The files of a store that are objects of their own.

@@ -26,9 +26,14 @@ pub(super) struct Bucket<'a> {
     runtime: Runtime,
 }
 
-/// If it is not Amazon's own.
+/// If it is not Amazon's own. It has no password, since it is logged.
 pub(super) fn endpoint() -> Option<String> {
-    ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"].into_iter().find_map(setting)
+    ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"].into_iter().find_map(setting).map(|text| {
+        match text.split_once("://").zip(text.rsplit_once('@')) {
+            Some(((scheme, _), (_, host))) => format!("{scheme}://{host}"),
+            None => text,
+        }
+    })
 }
 
 impl<'a> Bucket<'a> {
@@ -75,6 +80,9 @@ impl<'a> Bucket<'a> {
                 let code = code.unwrap_or("AccessDenied");
                 (Reason::ModelAccessDenied, format!("access to {what} of {model} was denied ({code})"))
             }
+            (Error::InvalidPath { source }, _) => {
+                (Reason::InvalidModel, format!("{model} cannot be listed until this key is renamed: {source}"))
+            }
             (_, Some("NoSuchBucket")) => (Reason::ModelNotFound, format!("{model} was not found: no such bucket")),
             (Error::Precondition { .. } | Error::NotFound { .. }, _) => {
                 return Retry::Never.on(unavailable(format!("{what} of {model} changed or went during the download")));
@@ -119,7 +127,7 @@ impl Store for Bucket<'_> {
             let found = format!("the files in {model} have the fingerprint {digest}, but {pinned} is pinned.");
             return refuse(Reason::ModelChanged, found + &newest.unwrap_or_default());
         }
-        let other_names = others.into_iter().map(|it| self.name(it)).filter(|name| !name.contains('/')).collect();
+        let other_names = others.into_iter().map(|it| self.name(it)).collect();
         Ok(Contents { digest, files, archives: Vec::new(), other_names })
     }
 

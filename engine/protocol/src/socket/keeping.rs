@@ -73,3 +73,6 @@ impl Exit {
     /// The words for an OOM kill. They end the engine's log, and so its termination message.
     pub const OOM_KILLED: &str = "the kernel killed the worker for want of memory";
 }
+
+/// The variable in which a keeper gives its worker the path of the shared memory that it holds for the weights.
+pub const KEPT_WEIGHTS: &str = "PLIMSOLL_KEPT_WEIGHTS";

@@ -126,7 +126,9 @@ impl Answer {
             self.running = Running::default();
             self.is_over = true;
             let own = |part: fn(Usage) -> Tokens| Tokens(part(self.usage).0 - part(self.replayed).0);
-            let (prompt, cached, output) = (own(|it| it.prompt), own(|it| it.cached), own(|it| it.output));
+            // Any client can send a journal, so what that has is computed and counted as prompt.
+            let prompt = Tokens(self.usage.prompt.0 + self.replayed.output.0);
+            let (cached, output) = (own(|it| it.cached), own(|it| it.output));
             self.permit.record(Usage { prompt, cached, output, ..self.usage }, delta.as_ref().err());
         }
         Some(delta)
@@ -163,9 +165,7 @@ impl Answer {
             usage.output.0 += delta.tokens.len();
             usage.cached.0 += of_prompt.cached.0;
         }
-        if delta.is_replayed {
-            self.replayed.prompt.0 += of_prompt.prompt.0;
-        } else if let Some(recorder) = &mut choice.recorder {
+        if let Some(recorder) = choice.recorder.as_mut().filter(|_| !delta.is_replayed) {
             self.entry = recorder.take_entry(delta.choice, delta.finish.is_some());
         }
         if delta.finish.is_none() {

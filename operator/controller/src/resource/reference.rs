@@ -31,7 +31,9 @@ fn rows<'a>(page: &mut String, prefix: &str, object: &'a Value, listed: &mut Vec
         let path = format!("{prefix}{name}");
         let is_required = object["required"].as_array().is_some_and(|names| names.contains(&json!(name)));
         let (inner, brackets) = field.get("items").map_or((field, ""), |item| (item, "[]"));
-        let twin = listed.iter().find(|(fields, _)| fields.is_object() && **fields == inner["properties"]);
+        let twin = listed
+            .iter()
+            .find(|(fields, _)| fields.as_object().is_some_and(|it| it.len() > 1) && **fields == inner["properties"]);
         let same = twin.map(|(_, first)| format!(" It has the fields of `{first}`."));
         *page += &format!(
             "| `{path}` | {} | {}{} |\n",

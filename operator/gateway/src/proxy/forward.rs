@@ -52,6 +52,11 @@ pub(crate) enum Begun {
 }
 
 impl UpstreamResponse {
+    /// Whether it is a refusal that the same replica may not give a moment later.
+    pub fn may_pass(&self) -> bool {
+        matches!(self.status(), StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
+    }
+
     /// That of its head, unless it is a stream that opens with an error.
     pub fn status(&self) -> StatusCode {
         match &self.body {
@@ -109,8 +114,7 @@ pub(crate) async fn forward(
             }
             Attempt::Declined(response, cause) => {
                 declined.push(replica.seed);
-                // One that is full may yet have room.
-                refusal = refusal.filter(|it| it.status() == StatusCode::TOO_MANY_REQUESTS).or(Some(response));
+                refusal = refusal.filter(UpstreamResponse::may_pass).or(Some(response));
                 log.passed_over(cause);
                 continue;
             }
@@ -197,7 +201,13 @@ async fn attempt(
         Ok(body) => UpstreamResponse { model: model.clone(), head, body },
         Err(how) => return Attempt::BrokenOff(how.to_string()),
     };
+    let is_resumed = request.head.headers.get(JOURNAL).is_some_and(|length| length != "0");
     match response.status() {
+        // Its adapter may still be loading, or have failed on this replica alone.
+        StatusCode::SERVICE_UNAVAILABLE if is_resumed => Attempt::Declined(response, "unavailable"),
+        StatusCode::NOT_FOUND | StatusCode::FAILED_DEPENDENCY if is_resumed => {
+            Attempt::Declined(response, "cannot_resume")
+        }
         StatusCode::TOO_MANY_REQUESTS => Attempt::Declined(response, "full"),
         StatusCode::CONFLICT => Attempt::Declined(response, "cannot_resume"),
         StatusCode::SERVICE_UNAVAILABLE => Attempt::Unavailable(response),

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::StatusCode;
 use http::request::Parts;
 use plimsoll_http::JOURNAL;
 use tokio::time::{Instant, sleep};
@@ -71,7 +70,7 @@ impl Resumable {
         let outcome = loop {
             match forward(gateway, std::slice::from_ref(&self.model), &request, deadline, log, None).await {
                 // The client cannot try again, so that is done for it.
-                Ok(full) if full.status() == StatusCode::TOO_MANY_REQUESTS && Instant::now() < deadline => {}
+                Ok(refusal) if refusal.may_pass() && Instant::now() < deadline => {}
                 outcome => break outcome,
             }
             sleep(WHEN_FULL).await;

@@ -65,9 +65,9 @@ fn every_stream_is_whole_through_the_loss_of_replicas() {
                     [Signal::KILL, Signal::KILL, Signal::TERM, Signal::STOP][random.usize(..4)],
                 );
                 front.gateway.directory.set_replica(&id("team/chat"), &name.to_string(), None);
-                let (answered, _lost) = (counts(), std::mem::replace(server, start(&front, next)));
+                let (answered, lost) = (counts(), std::mem::replace(server, start(&front, next)));
                 eventually("all have gone on", || counts().iter().zip(answered).all(|(a, b)| *a > b).then_some(()));
-                try_signal(worker, Signal::KILL);
+                [worker, lost.process.pid()].into_iter().for_each(|pid| try_signal(pid, Signal::KILL));
                 *name = next;
             }
         });

@@ -166,6 +166,22 @@ fn a_replica_that_falls_silent_is_left() {
 }
 
 #[test]
+fn a_stream_waits_out_replicas_that_do_not_have_its_adapter_yet() {
+    let ((front, loading), (_server, endpoint)) = (with_scripted(""), real(""));
+    let (wire, directory) = (Wire::to(&endpoint), &front.gateway.directory);
+    directory.set_replica(&id("team/chat"), "only", Some(wire.endpoint.clone()));
+    wire.fail_after(5, Fault::Cut);
+    let response = front.post(COMPLETIONS, &long());
+    directory.set_replica(&id("team/chat"), "only", None);
+    front.add("loading", loading.endpoint.clone());
+    (0..4).for_each(|_| loading.next().answer(503, &json!({})));
+    let last = loading.next();
+    front.add("well", endpoint);
+    last.answer(424, &json!({}));
+    assert_eq!(events(response).iter().filter(|event| event["choices"][0]["finish_reason"] == "length").count(), 4);
+}
+
+#[test]
 fn one_that_cannot_be_resumed_ends_in_a_typed_event() {
     for (gateway, model, flags, kind) in [
         ("", MISTRAL, "", "cannot_resume"),

@@ -40,5 +40,5 @@ fn tokens_are_counted_by_key_and_adapter_and_once_across_a_resume() {
         }
     }
     let own = |kind| metric(&next, &format!(r#"usage_tokens_total{{adapter="all-linear",key="bob",kind="{kind}"}}"#));
-    assert_eq!(["prompt", "output"].map(own), [0, 7], "a replica counts only what it has added");
+    assert_eq!(["prompt", "output"].map(own), [45, 7], "a journal that a client forges saves it nothing");
 }

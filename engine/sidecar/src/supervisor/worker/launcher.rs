@@ -56,6 +56,7 @@ fn spawn_keeper(program: PathBuf) -> io::Result<mpsc::Receiver<BlockingStream>> 
         };
         let never = AtomicBool::new(false);
         _ = plimsoll_keeper::Keeper {
+            weights: &plimsoll_keeper::KeptWeights::default(),
             program: &program,
             connect: &connect,
             is_told_to_stop: &never,
