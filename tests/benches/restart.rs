@@ -8,14 +8,14 @@ use std::path::Path;
 use std::time::Instant;
 
 use plimsoll_tests::bench::report;
-use plimsoll_tests::models::pulled;
+use plimsoll_tests::models::{SMOLLM2_LARGE, pulled};
 use plimsoll_tests::program::plimsoll;
 use plimsoll_tests::server::{COMPLETIONS, Server, Signal, signal};
 use serde_json::json;
 
 fn main() {
     let runs: usize = std::env::var("RUNS").map_or(7, |runs| runs.parse().expect("RUNS is a count"));
-    let model = std::env::var("MODEL").unwrap_or("HuggingFaceTB/SmolLM2-1.7B-Instruct".into());
+    let model = std::env::var("MODEL").unwrap_or(SMOLLM2_LARGE.into());
     let folder = pulled(&model);
     let start = || {
         let flags = "serve --device cpu --threads 2 --draft-tokens 0 --max-context 2048 --kv-tokens 2048";
@@ -42,7 +42,6 @@ fn main() {
         stream.nth(3);
         signal(worker, Signal::KILL);
         let time = milliseconds(|| stream.next()).0;
-        // A worker that dies too soon after the last is restarted with a delay.
         stream.for_each(drop);
         time
     });

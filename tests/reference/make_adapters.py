@@ -71,7 +71,9 @@ def main() -> None:
         if is_wanted(name):
             folder = Path("../adapters") / name
             cases = [case | {"model": name, "new_tokens": 8} for case in (CASES[0], CASES[3])]
-            record_model(adapt(load(base, dequantized(base)), folder, **settings), base, cases, folder.with_suffix(".json"))
+            record_model(
+                adapt(load(base, dequantized(base)), folder, **settings), base, cases, folder.with_suffix(".json")
+            )
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ use crate::program::{plimsoll, root, run};
 
 /// The real model.
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// Its larger sibling, for benchmarks.
+pub const SMOLLM2_LARGE: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
 /// A tiny one in f32 shards, with a SentencePiece-style tokenizer.
 pub const RAGGED: &str = "ragged-f32-sharded";
 /// A tiny one in one f16 file, with a byte-level tokenizer.
@@ -115,8 +117,13 @@ pub fn pulled(id: &str) -> PathBuf {
 
 /// The real model, quantised into the AWQ format.
 pub fn smollm2_in_awq() -> TempDir {
+    quantized_to_awq(smollm2())
+}
+
+/// The same for any Llama that has one file of weights.
+pub fn quantized_to_awq(model: &Path) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    plimsoll_quantize::to_awq(smollm2(), folder.path()).unwrap();
+    plimsoll_quantize::to_awq(model, folder.path()).unwrap();
     folder
 }
 

@@ -9,6 +9,7 @@ use plimsoll_plan::{Dtype, Layout, Processor, format_of, padded};
 use crate::arena::{Arena, Prepare, Region};
 use crate::element::Element;
 use crate::kernels::Output;
+use crate::kernels::int4::Nibbles;
 use crate::kernels::int8::Int8;
 use crate::kernels::int16::Int16;
 use crate::kernels::integers::{Form, Integers};
@@ -22,6 +23,7 @@ use crate::simd::Simd;
 pub(crate) struct Parameters {
     vectors: Vec<(ParamKind, Region<f32>)>,
     matrices: Vec<(ParamKind, Matrices)>,
+    float_matmuls: bool,
 }
 
 /// A matrix of each layer, or one table, in panels.
@@ -69,7 +71,8 @@ impl Parameters {
             WeightFormat::Dense => Matrices::F16(arena.take(kind)),
         };
         let matrices = matrices.into_iter().map(|spec| (spec.kind, take(spec))).collect();
-        Self { matrices, vectors: vectors.into_iter().map(|spec| (spec.kind, arena.take(spec.kind))).collect() }
+        let vectors = vectors.into_iter().map(|spec| (spec.kind, arena.take(spec.kind))).collect();
+        Self { matrices, vectors, float_matmuls: layout.float_matmuls }
     }
 
     /// Empty for none.
@@ -104,9 +107,9 @@ impl Parameters {
     }
 
     /// Multiplies `input` by a matrix, or by one expert's part of it. That may leave the input spoilt.
-    pub(crate) fn multiply(
+    pub(crate) fn multiply<S: Simd>(
         &self,
-        simd: impl Simd,
+        simd: S,
         pool: &mut Pool,
         input: Input,
         (Param { kind, copy }, expert): (Param, Expert),
@@ -114,23 +117,23 @@ impl Parameters {
         mode: Output,
     ) {
         let (matrices, which) = (&self.matrices[index(&self.matrices, kind)].1, (copy, expert));
-        let input = match matrices {
-            Matrices::Int16(_) => input.rounded::<Int16>(simd, pool),
-            Matrices::Int8(_) => input.rounded::<Int8>(simd, pool),
-            Matrices::Bf16(_) | Matrices::F16(_) | Matrices::Int4(..) | Matrices::Float(..) => input.plain(pool),
-        };
-        match matrices {
-            Matrices::Bf16(all) => matmul(simd, pool, input, panels(all, which), output, mode),
-            Matrices::F16(all) => matmul(simd, pool, input, panels(all, which), output, mode),
-            Matrices::Int16(all) => matmul(simd, pool, input, integers::<Int16, _>(all, which), output, mode),
-            Matrices::Int8(all) => matmul(simd, pool, input, integers::<Int8, _>(all, which), output, mode),
-            &Matrices::Int4(ref all, group) => matmul(simd, pool, input, packed(all, which, Int4(group)), output, mode),
-            &Matrices::Float(ref all, float, inputs) if float.bits() == 8 => {
-                matmul(simd, pool, input, packed(all, which, Floats::<8>(float, inputs)), output, mode);
-            }
-            &Matrices::Float(ref all, float, inputs) => {
-                matmul(simd, pool, input, packed(all, which, Floats::<4>(float, inputs)), output, mode);
-            }
+        let gemm = Gemm { simd, pool, input, output, mode };
+        match *matrices {
+            Matrices::Bf16(ref all) => gemm.in_floats(panels(all, which)),
+            Matrices::F16(ref all) => gemm.in_floats(panels(all, which)),
+            Matrices::Int16(ref all) => gemm.in_integers(integers::<Int16, _>(all, which)),
+            Matrices::Int8(ref all) => gemm.in_integers(integers::<Int8, _>(all, which)),
+            Matrices::Int4(ref all, group) if S::PREFERS_INTEGERS && !self.float_matmuls => match group {
+                32 => gemm.in_integers(integers::<Nibbles<32>, _>(all, which)),
+                64 => gemm.in_integers(integers::<Nibbles<64>, _>(all, which)),
+                128 => gemm.in_integers(integers::<Nibbles<128>, _>(all, which)),
+                _ => unreachable!("a group of {group} is kept as smaller ones"),
+            },
+            Matrices::Int4(ref all, group) => gemm.in_floats(packed(all, which, Int4(group))),
+            Matrices::Float(ref all, float, inputs) => match float.bits() {
+                8 => gemm.in_floats(packed(all, which, Floats::<8>(float, inputs))),
+                _ => gemm.in_floats(packed(all, which, Floats::<4>(float, inputs))),
+            },
         }
     }
 
@@ -181,23 +184,33 @@ fn index<T>(held: &[(ParamKind, T)], kind: ParamKind) -> usize {
     held.iter().position(|(own, _)| *own == kind).expect("an operation names only its program's weights")
 }
 
-impl<'a> Input<'a> {
-    fn plain(self, pool: &mut Pool) -> Rows<'a> {
-        if let Some(prepare) = self.prepare {
-            self.region.for_rows(pool, self.rows, prepare);
+/// A GEMM that lacks only its weights.
+struct Gemm<'a, 'b, S> {
+    simd: S,
+    pool: &'a mut Pool,
+    input: Input<'b>,
+    output: &'a mut [f32],
+    mode: Output,
+}
+
+impl<S: Simd> Gemm<'_, '_, S> {
+    fn in_floats(self, weights: impl Multiplier) {
+        let Self { simd, pool, input: Input { region, rows, width, prepare }, output, mode } = self;
+        if let Some(prepare) = prepare {
+            region.for_rows(pool, rows, prepare);
         }
-        self.region.input(self.rows, self.width)
+        matmul(simd, pool, region.input(rows, width), weights, output, mode);
     }
 
-    fn rounded<F: Form>(self, simd: impl Simd, pool: &mut Pool) -> Rows<'a> {
-        let Self { region, rows, width, prepare } = self;
+    fn in_integers<F: Form>(self, weights: Integers<F>) {
+        let Self { simd, pool, input: Input { region, rows, width, prepare }, output, mode } = self;
         region.for_rows(pool, rows, |index, row| {
             if let Some(prepare) = prepare {
                 prepare(index, row);
             }
             round_inputs::<F>(simd, row, width);
         });
-        region.input(rows, padded(width))
+        matmul(simd, pool, region.input(rows, padded(width)), weights, output, mode);
     }
 }
 

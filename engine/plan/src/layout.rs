@@ -46,7 +46,7 @@ pub struct Layout {
     pub kv_dtype: Dtype,
     /// What the matrices are rounded to as they load: all but the routers on the CPU, and only the layers' on a GPU.
     pub quantize: Option<Quantization>,
-    /// Whether the CPU multiplies 16-bit weights in floats, even where integers are faster.
+    /// Whether the CPU multiplies weights of 4 and 16 bits in floats, even where integers are faster.
     pub float_matmuls: bool,
     processor: Processor,
     cache: CacheSpec,

@@ -1,26 +1,25 @@
-//! Races the CPU back end against llama-server, on SmolLM2-135M-Instruct and 2 threads. Run it on a quiet machine.
-//! If `CHART` names a file, it draws the results there.
+//! Races the CPU back end against llama-server, on two sizes of SmolLM2 and 2 threads. Run it on a quiet machine.
+//! `ONLY` keeps the races whose titles have it, and `RUNS` says how often to run each. If `CHART` names a file, it
+//! draws the smaller model's results there.
 #![allow(clippy::unwrap_used)]
 
 mod chart;
 mod peer;
 mod work;
 
-use std::time::Instant;
+use std::path::Path;
 
 use plimsoll_checkpoint::read_model;
 use plimsoll_cpu::Kernels;
-use plimsoll_model::Model;
-use plimsoll_tests::bench::{Spread, report, seconds, with_endpoint};
-use plimsoll_tests::models::{SMOLLM2, smollm2};
-use plimsoll_tests::program::{plimsoll, root};
+use plimsoll_tests::bench::{Spread, seconds, with_endpoint};
+use plimsoll_tests::models::{SMOLLM2, pulled, quantized_to_awq};
+use plimsoll_tests::program::root;
 use plimsoll_tests::server::{COMPLETIONS, Server, peak_memory};
 use serde_json::json;
 
 use crate::peer::Peer;
 use crate::work::{Format, RACES, Work};
 
-const RUNS: usize = 9;
 const THREADS: usize = 2;
 
 /// How one kind of work went. The rates are in tokens each second.
@@ -41,15 +40,17 @@ impl Outcome {
 }
 
 /// With no drafts: answers to random prompts repeat themselves, and looking them up would flatter the engine.
-fn serve(format: Format) -> Server {
+fn serve(folder: &Path, format: Format) -> Server {
     let quantize = if format == Format::Int8 { "--quantize int8" } else { "" };
-    Server::start(plimsoll(&format!("serve --device cpu --threads {THREADS} --draft-tokens 0 {quantize}")).arg(SMOLLM2))
-        .ready()
+    Server::serve(folder, &format!("--device cpu --threads {THREADS} --draft-tokens 0 {quantize}"))
 }
 
 /// The servers take turns, and the machine is measured between them, so that a slow minute slows all three.
-fn race(work: Work, model: &Model) -> Outcome {
-    let (server, peer) = (serve(work.format), Peer::start(&work));
+fn race(work: Work, runs: usize) -> Outcome {
+    let (folder, peer) = (pulled(work.model), Peer::start(&work));
+    let (model, awq) =
+        (&read_model(&folder).unwrap(), (work.format == Format::Int4).then(|| quantized_to_awq(&folder)));
+    let server = serve(awq.as_ref().map_or(&folder, |awq| awq.path()), work.format);
     if work.format == Format::Half {
         assert_eq!(answer(&server.api), answer(&peer.api), "the two do not serve the same model");
     }
@@ -58,7 +59,7 @@ fn race(work: Work, model: &Model) -> Outcome {
         let speed = Kernels::best().speed(THREADS).unwrap();
         [rate(&server.api), rate(&peer.api), work.counted_tokens() / work.least_seconds(model, speed)]
     };
-    let runs: Vec<[f64; 3]> = std::iter::repeat_with(run).take(RUNS).collect();
+    let runs: Vec<[f64; 3]> = std::iter::repeat_with(run).take(runs).collect();
     let [ours, peers, limit] = [0, 1, 2].map(|column| runs.iter().map(|run| run[column]).collect::<Spread>());
     let memory = [peak_memory(server.process.pid()) + peak_memory(server.worker()), peak_memory(peer.process.pid())];
     Outcome { work, ours, peers, limit: limit.most, memory }
@@ -76,7 +77,8 @@ fn print(outcome @ Outcome { work, ours, peers, limit, memory }: &Outcome) {
     let [our_share, peers_share] = [ours, peers].map(|rate| 100.0 * rate.median / limit);
     let [our_memory, peers_memory] = memory.map(|bytes| bytes >> 20);
     println!(
-        "\n{work}: {ratio:.2} times llama-server, {} the target of {target}",
+        "\n{}, {work}: {ratio:.2} times llama-server, {} the target of {target}",
+        work.model,
         if ratio < target { "BELOW" } else { "meeting" }
     );
     println!("  Plimsoll     {ours:>20} {our_share:>4.0}% of the limit {our_memory:>5} MiB at its peak");
@@ -84,23 +86,23 @@ fn print(outcome @ Outcome { work, ours, peers, limit, memory }: &Outcome) {
     println!("  the limit    {limit:>20.0}");
 }
 
-fn main() {
-    let model = read_model(smollm2()).unwrap();
-    peer::folder();
-    let kernels = Kernels::best();
-    println!(
-        "{SMOLLM2} on {THREADS} threads, with {}, which reach {}",
-        kernels.name(),
-        kernels.speed(THREADS).unwrap()
-    );
-    println!("Rates are in tokens/s: the median of {RUNS} runs, and their range\n");
-    report("Start to ready, model cached", "s", RUNS, || {
-        let (start, _server) = (Instant::now(), serve(Format::Half));
-        start.elapsed().as_secs_f64()
-    });
+fn processor() -> String {
+    let all = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let field = |name| all.lines().find_map(|line| Some(line.strip_prefix(name)?.split_once(':')?.1.trim()));
+    format!("{} (family {})", field("model name").unwrap_or("?"), field("cpu family").unwrap_or("?"))
+}
 
-    let outcomes: Vec<Outcome> = RACES.into_iter().map(|work| race(work, &model)).inspect(print).collect();
+fn main() {
+    let (kernels, only) = (Kernels::best(), std::env::var("ONLY").unwrap_or_default());
+    let runs: usize = std::env::var("RUNS").map_or(9, |runs| runs.parse().expect("RUNS is a count"));
+    let speed = kernels.speed(THREADS).unwrap();
+    println!("{THREADS} threads of {}, with {}, which reach {speed}", processor(), kernels.name());
+    println!("Rates are in tokens/s: the median of {runs} runs, and their range");
+
+    let chosen = RACES.into_iter().filter(|work| format!("{}, {work}", work.model).contains(&only));
+    let mut outcomes: Vec<Outcome> = chosen.map(|work| race(work, runs)).inspect(print).collect();
     if let Some(file) = std::env::var_os("CHART") {
+        outcomes.retain(|outcome| outcome.work.model == SMOLLM2);
         std::fs::write(root().join(file), chart::draw(&outcomes)).unwrap();
     }
 }

@@ -1,24 +1,26 @@
 //! llama-server, built for this processor and set up for one kind of work.
 
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::LazyLock;
 
 use plimsoll_tests::eventually;
-use plimsoll_tests::models::smollm2;
+use plimsoll_tests::models::pulled;
 use plimsoll_tests::program::{root, run};
 use plimsoll_tests::server::Process;
 
 use crate::THREADS;
 use crate::work::{Format, Work};
 
-/// Where its programs and models are. The first call builds them, if the cache has none.
-pub fn folder() -> &'static Path {
-    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-        run(Command::new(root().join("scripts/peer")).arg(smollm2()).stderr(Stdio::inherit())).success().trim().into()
-    });
-    &FOLDER
+/// The model's file for `work`, beside the folder `bin`. Both are made if the cache lacks them.
+fn prepare(work: &Work) -> PathBuf {
+    let format = match work.format {
+        Format::Half => "F16",
+        Format::Int8 => "Q8_0",
+        Format::Int4 => "Q4_0",
+    };
+    let mut script = Command::new(root().join("scripts/peer"));
+    run(script.arg(pulled(work.model)).arg(format).stderr(Stdio::inherit())).success().trim().into()
 }
 
 pub struct Peer {
@@ -30,8 +32,8 @@ impl Peer {
     /// Returns when it is ready.
     pub fn start(work: &Work) -> Self {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let model = folder().join(if work.format == Format::Half { "f16.gguf" } else { "q8_0.gguf" });
-        let mut command = Command::new(folder().join("bin/llama-server"));
+        let model = prepare(work);
+        let mut command = Command::new(model.with_file_name("bin/llama-server"));
         command.arg("--model").arg(model).args(["--host", "127.0.0.1", "--port", &address.port().to_string()]);
         let mut process = Process::start(command.args(settings(work).split_whitespace()).stdout(Stdio::null()));
         eventually("llama-server is ready", || {

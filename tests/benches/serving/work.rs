@@ -4,18 +4,25 @@ use std::fmt;
 
 use plimsoll_cpu::Speed;
 use plimsoll_model::Model;
+use plimsoll_tests::models::{SMOLLM2, SMOLLM2_LARGE as LARGER};
 
-pub const RACES: [Work; 5] = [
-    Work { clients: 1, prompt: 8, output: 128, format: Format::Half, target: 1.3 },
-    Work { clients: 1, prompt: 1024, output: 1, format: Format::Half, target: 1.4 },
-    Work { clients: 16, prompt: 128, output: 64, format: Format::Half, target: 1.8 },
-    Work { clients: 64, prompt: 32, output: 32, format: Format::Half, target: 1.5 },
-    Work { clients: 1, prompt: 8, output: 128, format: Format::Int8, target: 1.3 },
+pub const RACES: [Work; 10] = [
+    Work { model: SMOLLM2, clients: 1, prompt: 8, output: 128, format: Format::Half, target: 1.3 },
+    Work { model: SMOLLM2, clients: 1, prompt: 1024, output: 1, format: Format::Half, target: 1.4 },
+    Work { model: SMOLLM2, clients: 16, prompt: 128, output: 64, format: Format::Half, target: 1.8 },
+    Work { model: SMOLLM2, clients: 64, prompt: 32, output: 32, format: Format::Half, target: 1.5 },
+    Work { model: SMOLLM2, clients: 1, prompt: 8, output: 128, format: Format::Int8, target: 1.3 },
+    Work { model: LARGER, clients: 1, prompt: 8, output: 64, format: Format::Half, target: 1.1 },
+    Work { model: LARGER, clients: 1, prompt: 1024, output: 1, format: Format::Half, target: 1.0 },
+    Work { model: LARGER, clients: 16, prompt: 32, output: 32, format: Format::Half, target: 1.5 },
+    Work { model: LARGER, clients: 1, prompt: 8, output: 64, format: Format::Int4, target: 1.1 },
+    Work { model: LARGER, clients: 1, prompt: 1024, output: 1, format: Format::Int4, target: 1.2 },
 ];
 
 /// Some requests that arrive at once.
 #[derive(Clone, Copy)]
 pub struct Work {
+    pub model: &'static str,
     pub clients: usize,
     pub prompt: usize,
     pub output: usize,
@@ -31,6 +38,8 @@ pub enum Format {
     Half,
     /// Ours in int8, and the peer's in Q8_0. Both take 8.5 bits a weight.
     Int8,
+    /// Ours in AWQ with groups of 64, and the peer's in Q4_0. Both take 4.5 bits a weight, but our head has 16.
+    Int4,
 }
 
 impl Work {
@@ -54,8 +63,12 @@ impl Work {
         let layers = model.layers.len();
         let (qkv, rest, head) =
             (hidden * shape.qkv_width(), hidden * (shape.query_width() + 3 * intermediate), hidden * vocab);
-        let weight_bytes =
-            (layers * (qkv + rest) + head) as f64 * if self.format == Format::Half { 2.0 } else { 8.5 / 8.0 };
+        let (bits, head_bits) = match self.format {
+            Format::Half => (16.0, 16.0),
+            Format::Int8 => (8.5, 8.5),
+            Format::Int4 => (4.5, 16.0),
+        };
+        let weight_bytes = ((layers * (qkv + rest)) as f64 * bits + head as f64 * head_bits) / 8.0;
         let pass = |positions: std::ops::Range<usize>| {
             // Of the last layer, all but the last position need only their keys and values.
             let by_weights = positions.len() * (layers * qkv + (layers - 1) * rest) + rest + head;
@@ -77,6 +90,10 @@ impl fmt::Display for Work {
             1 => write!(f, "1 stream, {prompt} in, {output} out")?,
             _ => write!(f, "{clients} at once, {prompt} in, {output} out")?,
         }
-        f.write_str(if self.format == Format::Int8 { ", in 8 bits" } else { "" })
+        f.write_str(match self.format {
+            Format::Half => "",
+            Format::Int8 => ", in 8 bits",
+            Format::Int4 => ", in 4 bits",
+        })
     }
 }

@@ -35,7 +35,7 @@ pub(crate) struct Int16;
 impl Int16 {
     /// Whether a matrix with so many `inputs` can take this form.
     pub(crate) fn holds(inputs: usize) -> bool {
-        inputs.is_multiple_of(QUAD) && inputs >= Self::SCALE_QUADS * QUAD
+        inputs.is_multiple_of(QUAD) && inputs >= Self::SCALE_RUNS * QUAD
     }
 
     /// Rounds `rows`, and writes them to `panel` as its outputs from `first` on.
@@ -101,12 +101,12 @@ fn exponent<T: Element>(simd: impl Simd, weights: &[T]) -> u32 {
 impl Form for Int16 {
     const GROUP: usize = GROUP;
     const HEADER: usize = 0;
-    const QUAD_VECTORS: usize = 2;
-    const SCALE_QUADS: usize = EXPONENT_VECTORS / 2;
+    const RUN_VECTORS: usize = 2;
+    const SCALE_RUNS: usize = EXPONENT_VECTORS / 2;
     const LONGEST_INPUTS: f32 = LONGEST;
 
     #[inline(always)]
-    fn quants<S: Simd>(simd: S, quad: &[Vector], has_scale: bool) -> S::Quants {
+    fn quants<S: Simd>(simd: S, quad: &[Vector], _: usize, has_scale: bool) -> S::Quants {
         simd.load_wide_quants(&array([0; LANES], |half| array(0, |lane| quants_of(quad[half][lane], has_scale))))
     }
 
@@ -124,7 +124,7 @@ impl Form for Int16 {
         let scale = Self::scales(panel)(panel)[output];
         panel.as_chunks::<2>().0.iter().enumerate().flat_map(move |(quad, vectors)| {
             let quants: [i16; QUAD] =
-                cast([0, 1].map(|half| quants_of(vectors[half][output], quad < Self::SCALE_QUADS)));
+                cast([0, 1].map(|half| quants_of(vectors[half][output], quad < Self::SCALE_RUNS)));
             // The order is its own inverse.
             INPUT_ORDER.map(|place| f32::from(quants[place]) * scale)
         })

@@ -14,12 +14,12 @@ pub(crate) struct Int8;
 impl Form for Int8 {
     const GROUP: usize = GROUP;
     const HEADER: usize = 1;
-    const QUAD_VECTORS: usize = 1;
+    const RUN_VECTORS: usize = 1;
     /// 64 products of 8 bits and 16 cannot overflow 32.
     const LONGEST_INPUTS: f32 = f32::INFINITY;
 
     #[inline(always)]
-    fn quants<S: Simd>(simd: S, quad: &[Vector], _: bool) -> S::Quants {
+    fn quants<S: Simd>(simd: S, quad: &[Vector], _: usize, _: bool) -> S::Quants {
         simd.load_quants(&quad[0])
     }
 

@@ -9,27 +9,34 @@ use plimsoll_packed::Vector;
 use plimsoll_plan::LANES;
 
 use super::matmul::Multiplier;
-use super::rounding::QUAD;
+use super::rounding::{QUAD, sum_place};
 use super::sums::Sums;
 use super::tile::{Factor, Output, Pass, multiply, prefetch_distance};
 use crate::matrix::{Rows, RowsMut, array, slices};
-use crate::simd::Simd;
+use crate::simd::{INPUT_ORDER, Simd};
 
 /// How a panel holds its quants and scales.
 pub(crate) trait Form: Copy + Sync {
     /// The inputs that are summed in integers. A multiple of [`LANES`].
     const GROUP: usize;
-    /// The vectors of a group before its quants, and those of each quad.
+    /// The vectors of a group before its quants.
     const HEADER: usize;
-    const QUAD_VECTORS: usize;
-    const GROUP_VECTORS: usize = Self::HEADER + Self::GROUP / QUAD * Self::QUAD_VECTORS;
-    /// The quads at the start of a panel that have bits of its scales among their quants.
-    const SCALE_QUADS: usize = 0;
+    /// The fewest quads that fill whole vectors make a *run*. These are its quads, and its vectors.
+    const RUN_QUADS: usize = 1;
+    const RUN_VECTORS: usize;
+    const RUN: usize = Self::RUN_QUADS * QUAD;
+    const GROUP_VECTORS: usize = Self::HEADER + Self::GROUP / Self::RUN * Self::RUN_VECTORS;
+    /// The runs at the start of a panel that have bits of its scales among their quants.
+    const SCALE_RUNS: usize = 0;
+    /// The order in which it has the inputs of a quad.
+    const ORDER: [usize; QUAD] = INPUT_ORDER;
+    /// Whether a weight is `(quant - zero) * scale`, with the zero point in the low 4 bits of a group's header.
+    const HAS_ZEROS: bool = false;
     /// The greatest Euclidean length of a group of inputs, in quants, at which no sum can overflow.
     const LONGEST_INPUTS: f32;
 
-    /// The quants in the vectors of one `quad`, which may be one of the `SCALE_QUADS`.
-    fn quants<S: Simd>(simd: S, quad: &[Vector], has_scale: bool) -> S::Quants;
+    /// The quants of one `quad` in the vectors of a `run`, which may be one of the `SCALE_RUNS`.
+    fn quants<S: Simd>(simd: S, run: &[Vector], quad: usize, has_scale: bool) -> S::Quants;
     /// Gives the scales of any group of `panel`.
     fn scales(panel: &[Vector]) -> impl Fn(&[Vector]) -> [f32; LANES] + Copy;
     /// The weights of one output, the slow way.
@@ -68,7 +75,7 @@ impl<'a, F: Form> Integers<'a, F> {
         F::weights(self.panel(output / LANES), output % LANES)
     }
 
-    /// Where a tile starts to ask for weights, and by how many bytes that moves with each quad.
+    /// Where a tile starts to ask for weights, and by how many bytes that moves with each run.
     ///
     /// Left alone, the first pass over a panel would wait for memory, and the others would leave it idle. So each
     /// pass asks for its share of the next panels, unless its own are yet to come.
@@ -80,12 +87,12 @@ impl<'a, F: Form> Integers<'a, F> {
         inputs: usize,
     ) -> (*const Vector, usize) {
         let (own, Pass { index, count }) = (self.panel(first).as_ptr().wrapping_add(place), self.pass);
-        let step = F::GROUP_VECTORS * size_of::<Vector>() / (F::GROUP / QUAD);
+        let step = F::GROUP_VECTORS * size_of::<Vector>() / (F::GROUP / F::RUN);
         if count == 1 || (index == 0 && first == self.cold) {
             return (own.wrapping_byte_add(prefetch_distance(ROWS, PANELS).unwrap_or(0)), step);
         }
         let step = step.div_ceil(count);
-        (own.wrapping_add(PANELS * self.stride).wrapping_byte_add(index * step * (inputs / QUAD)), step)
+        (own.wrapping_add(PANELS * self.stride).wrapping_byte_add(index * step * (inputs / F::RUN)), step)
     }
 
     #[inline(always)]
@@ -124,47 +131,55 @@ impl<F: Form> Factor for Integers<'_, F> {
         let mut place = self.from / F::GROUP * F::GROUP_VECTORS;
         let (mut ahead, step) = self.ahead::<ROWS, PANELS>(first, place, input.width);
         for start in (0..input.width).step_by(F::GROUP) {
-            let stored = (self.stride - place - F::HEADER) / F::QUAD_VECTORS;
-            let quads = stored.min(F::GROUP.min(input.width - start) / QUAD);
-            let groups: [_; PANELS] = slices(|panel| &panels[panel][place..][..F::HEADER + quads * F::QUAD_VECTORS]);
-            let inputs: [&[[i32; 2]]; ROWS] = slices(|row| cast_slice(&rows[row][start + 1..][..2 * quads]));
+            let stored = (self.stride - place - F::HEADER) / F::RUN_VECTORS;
+            let runs = stored.min(F::GROUP.min(input.width - start) / F::RUN);
+            let groups: [_; PANELS] = slices(|panel| &panels[panel][place..][..F::HEADER + runs * F::RUN_VECTORS]);
+            let inputs: [&[[i32; 2]]; ROWS] =
+                slices(|row| cast_slice(&rows[row][start + 1..][..2 * F::RUN_QUADS * runs]));
             let mut totals = [[S::Totals::zeroed(); PANELS]; ROWS];
             let mut add = {
                 #[inline(always)]
-                |quad: usize, has_scale: bool| {
+                |run: usize, has_scale: bool| {
                     for panel in 0..PANELS {
                         if prefetch_distance(ROWS, PANELS).is_some() {
                             let ahead = ahead.wrapping_add(panel * self.stride);
                             simd.prefetch(ahead.cast());
-                            if F::QUAD_VECTORS > 1 && step > size_of::<Vector>() {
+                            if F::RUN_VECTORS > 1 && step > size_of::<Vector>() {
                                 simd.prefetch(ahead.wrapping_add(1).cast());
                             }
                         }
-                        let at = F::HEADER + quad * F::QUAD_VECTORS;
-                        // SAFETY: each group was cut to this many quads.
-                        let stored = unsafe { groups[panel].get_unchecked(at..at + F::QUAD_VECTORS) };
-                        let quants = F::quants(simd, stored, has_scale);
-                        for row in 0..ROWS {
-                            // SAFETY: and so was each row.
-                            let inputs = unsafe { inputs[row].get_unchecked(quad) };
-                            totals[row][panel] = simd.add_quants(quants, inputs, totals[row][panel]);
+                        let at = F::HEADER + run * F::RUN_VECTORS;
+                        // SAFETY: each group was cut to this many runs.
+                        let stored = unsafe { groups[panel].get_unchecked(at..at + F::RUN_VECTORS) };
+                        for quad in 0..F::RUN_QUADS {
+                            let quants = F::quants(simd, stored, quad, has_scale);
+                            for row in 0..ROWS {
+                                // SAFETY: and so was each row.
+                                let inputs = unsafe { inputs[row].get_unchecked(run * F::RUN_QUADS + quad) };
+                                totals[row][panel] = simd.add_quants(quants, inputs, totals[row][panel]);
+                            }
                         }
                     }
                     ahead = ahead.wrapping_byte_add(step);
                 }
             };
-            let with_scale = if place == 0 { F::SCALE_QUADS.min(quads) } else { 0 };
-            for quad in 0..with_scale {
-                add(quad, true);
+            let with_scale = if place == 0 { F::SCALE_RUNS.min(runs) } else { 0 };
+            for run in 0..with_scale {
+                add(run, true);
             }
-            for quad in with_scale..quads {
-                add(quad, false);
+            for run in with_scale..runs {
+                add(run, false);
             }
             place += F::GROUP_VECTORS;
             for panel in 0..PANELS {
                 let scales = simd.load(&scales[panel](groups[panel]));
                 for row in 0..ROWS {
-                    let scaled = simd.mul_add(simd.load_totals(totals[row][panel]), scales, simd.splat(-0.0));
+                    let mut total = simd.load_totals(totals[row][panel]);
+                    if F::HAS_ZEROS {
+                        let negated_sum = simd.splat(rows[row][start + sum_place::<F>()]);
+                        total = simd.mul_add(simd.load_nibbles(&groups[panel][0], 0), negated_sum, total);
+                    }
+                    let scaled = simd.mul_add(total, scales, simd.splat(-0.0));
                     let sums = output.vector(row, panel);
                     *sums = simd.store(simd.mul_add(scaled, simd.splat(rows[row][start]), simd.load(sums)));
                 }

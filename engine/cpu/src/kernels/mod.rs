@@ -3,6 +3,7 @@
 pub(crate) mod attention;
 pub(crate) mod bidirectional;
 pub(crate) mod int16;
+pub(crate) mod int4;
 pub(crate) mod int8;
 pub(crate) mod integers;
 pub(crate) mod linear;

@@ -1,6 +1,6 @@
 //! Rounds values to *quants* of 16 bits, of which each group shares a scale.
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 use plimsoll_packed::{largest_magnitude, nearest_quant};
 use plimsoll_plan::{LANES, padded};
 
@@ -30,8 +30,13 @@ pub(super) fn least_scale(simd: impl Simd, values: &[f32], longest: f32) -> f32 
     largest * (length / longest).max(HIGHEST.recip())
 }
 
+/// Where a group of inputs has the negated sum of its quants, for a form with zero points: just after them.
+pub(super) const fn sum_place<F: Form>() -> usize {
+    1 + F::GROUP / 2
+}
+
 /// Rounds the first `width` values of `row` where they lie. Each group becomes its scale, and then its quants in
-/// [`INPUT_ORDER`]. The row goes on to whole vectors, and so do the quants, with zeros.
+/// the form's order. The row goes on to whole vectors, and so do the quants, with zeros.
 pub(crate) fn round_inputs<F: Form>(simd: impl Simd, row: &mut [f32], width: usize) {
     let row = &mut row[..padded(width)];
     row[width..].fill(0.0);
@@ -45,10 +50,14 @@ pub(crate) fn round_inputs<F: Form>(simd: impl Simd, row: &mut [f32], width: usi
                 for index in 0..group.len() / LANES {
                     let values = group.as_chunks::<LANES>().0[index];
                     let quants: [i16; LANES] =
-                        array(0, |lane| nearest_quant(values[lane / QUAD * QUAD + INPUT_ORDER[lane % QUAD]] * steps));
+                        array(0, |lane| nearest_quant(values[lane / QUAD * QUAD + F::ORDER[lane % QUAD]] * steps));
                     cast_slice_mut(&mut group[1 + index * LANES / 2..][..LANES / 2]).copy_from_slice(&quants);
                 }
                 group[0] = scale;
+                if F::HAS_ZEROS {
+                    let quants: &[i16] = cast_slice(&group[1..sum_place::<F>()]);
+                    group[sum_place::<F>()] = -quants.iter().map(|&quant| i32::from(quant)).sum::<i32>() as f32;
+                }
             }
         },
     );
