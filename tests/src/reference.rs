@@ -131,12 +131,12 @@ pub fn assert_consistent_for(server: &Server, model: Option<&str>, tolerance: To
     assert_eq!(once["usage"]["prompt_tokens_details"]["cached_tokens"], if has_state { 80 } else { 96 });
     assert_eq!(metric(server, "draft_tokens_accepted_total") == 0, has_state);
 
-    // Both fit at first, and together they outgrow the cache.
+    // Both fit at first, and either outgrows the cache even if drafts take it far ahead of the other.
     let preempted = thread::scope(|scope| {
         signal(server.worker(), Signal::STOP);
         let clients = [1, 2].map(|first| {
             let changes =
-                json!({"prompt": ([&[first][..], &prompt, &prompt, &prompt[..9]].concat()), "max_tokens": 60});
+                json!({"prompt": ([&[first][..], &prompt, &prompt, &prompt[..29]].concat()), "max_tokens": 60});
             let request = merged(request.clone(), &changes);
             scope.spawn(move || vec![server.answer(COMPLETIONS, &request)])
         });

@@ -348,7 +348,8 @@ proptest! {
     fn a_measured_plan_takes_what_is_left_within_both_memories(
         shape in shapes(), sizing in sizings(), driver in 0..1500u64, graphs in 0..200u64,
     ) {
-        let found = card(90, "40Gi");
+        // On a shared card the driver is not measured.
+        let (found, sizing) = (card(90, "40Gi"), Sizing { gpu_access: Some(plimsoll_plan::GpuAccess::Exclusive), ..sizing });
         let on_card = |sizing| plan_on(&shape.model(), &sizing, HostLimit::Unknown, Some(found));
         let Ok(before @ Planned { shortfall: None, .. }) = on_card(sizing) else { return Ok(()) };
         let Planned { plan, layout, .. } = before.with_measured(&shape.model(), &sizing, found, took(driver, graphs)).unwrap();

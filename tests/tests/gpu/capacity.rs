@@ -211,7 +211,7 @@ fn yi_6b_200k_on_a_t4_serves_the_context_that_it_fitted() {
 #[test]
 fn the_cache_grows_into_the_unused_allowances_within_both_caps_and_is_filled() {
     // As in a pod, the host has what the plan came to before the measurement, and no more.
-    let flags = "--device-memory 13Gi --max-context 4096";
+    let flags = "--device-memory 13Gi --gpu-access exclusive --max-context 4096";
     let first = run(&mut plimsoll(&format!("plan {YI} --json --gpu-type t4 --host-memory 8Gi {flags}"))).success();
     let first: Value = first.parse().unwrap();
     let flags = format!("{flags} --host-memory {}", first["host"]["totalBytes"]);
