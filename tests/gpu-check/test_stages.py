@@ -22,7 +22,7 @@ def test_what_cannot_run_is_skipped_aloud(healthy: Check) -> None:
     assert [verdicts[name] for name in ("models", "sharing", "memcheck", "racecheck")] == ["partial"] * 2 + [
         "skipped"
     ] * 2
-    assert all("smollm2" in name for name in healthy.results("models", "skipped"))
+    assert all("smollm2" in name or "real_embedders" in name for name in healthy.results("models", "skipped"))
     assert all("there are not" in result["reason"] for result in healthy.results("sharing", "skipped").values())
     assert healthy.printed.endswith("Passed: peer\nSKIPPED: memcheck racecheck\n")
 

@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -42,7 +42,9 @@ impl<'a> Kept<'a> {
     pub(crate) unsafe fn map(file: &'a File, pages: &Pages, loader: &Loader) -> io::Result<Self> {
         let Loader { layout, kernels, weights, .. } = loader;
         let buffers = Vec::from_iter(layout.buffers().iter().take_while(|it| matches!(it.kind, BufferKind::Param(_))));
-        let form = format!("{buffers:?} {:?} {} {}", layout.quantize, layout.float_matmuls, kernels.name());
+        // An upgrade may have replaced the program since the last worker, and pack them otherwise.
+        let program = std::fs::metadata("/proc/self/exe").map(|it| (it.ino(), it.len(), it.mtime()))?;
+        let form = format!("{program:?} {buffers:?} {:?}", (layout.quantize, layout.float_matmuls, kernels.name()));
         let (origin, end) = (digest((form, weights.origin())), buffers.last().map(|last| last.offset + last.total()));
         let weights = end.unwrap_or_default().as_usize();
         let shared = weights.next_multiple_of(HUGE_PAGE).min(pages.len());
@@ -57,7 +59,9 @@ impl<'a> Kept<'a> {
         let is_sealed = self.file.read_exact_at(bytemuck::bytes_of_mut(&mut seal), self.shared as u64).is_ok();
         match seal {
             _ if !is_sealed => {}
-            [origin, _] if origin != self.origin => tracing::warn!("the kept weights are of other files"),
+            [origin, _] if origin != self.origin => {
+                tracing::warn!("the kept weights are of other files, or of another build")
+            }
             [_, sum] if sum != self.checksum(simd, pool) => tracing::warn!("the kept weights are damaged"),
             _ => {
                 let rest = vec![0; self.shared - self.weights];

@@ -24,7 +24,9 @@ impl Default for KeptWeights {
 impl KeptWeights {
     /// A worker opens it for itself, so that its own children do not inherit it.
     pub(crate) fn path(&self) -> Option<String> {
-        self.0.as_ref().map(|file| format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()))
+        // Our own id would be a stranger's, in the /proc of an outer namespace.
+        let id = std::fs::read_link("/proc/self").ok()?;
+        self.0.as_ref().map(|file| format!("/proc/{}/fd/{}", id.display(), file.as_raw_fd()))
     }
 
     /// The memory that it takes.

@@ -17,7 +17,9 @@ use crate::KeptWeights;
 const LAST_WAIT: Duration = Duration::from_secs(2);
 
 /// A worker's variables, unless they are set already.
-const DEFAULTS: [(&str, &str); 4] = [
+const DEFAULTS: [(&str, &str); 5] = [
+    // Any thread may help to load the weights, and glibc would keep what each one frees.
+    ("MALLOC_ARENA_MAX", "2"),
     // Drivers before CUDA 12.2 would otherwise load all of cuBLASLt's kernels, which the plan has no room for.
     ("CUDA_MODULE_LOADING", "LAZY"),
     // All the ranks are in one process, so nothing need listen on the pod's address.

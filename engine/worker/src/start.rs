@@ -13,6 +13,7 @@ use plimsoll_protocol::{
     Event, Failure, Finish, Generation, KEPT_WEIGHTS, LoadConfig, OpCount, Progress, Reason, RequestId, ToSidecar,
 };
 use plimsoll_scheduler::{Backend, Scheduler, StepCost};
+use rustix::process::{Resource, getrlimit};
 
 use crate::Loaded;
 use crate::adapters::AdapterLoader;
@@ -159,7 +160,7 @@ impl Start<'_> {
         let (kernels, threads) = (Kernels::best(), sizing.threads.unwrap_or_else(plimsoll_host::threads));
         tracing::info!(kernels = kernels.name(), threads, "allocating {}", layout.total());
         let on_progress = &mut reporter(sidecar);
-        let (layout, kept) = (&layout, kept_weights());
+        let (layout, kept) = (&layout, kept_weights(layout.total()));
         let loader =
             plimsoll_cpu::Loader { model, weights, layout, kernels, threads, kept: kept.as_ref(), on_progress };
         Ok((plan, loader.load()?))
@@ -186,7 +187,12 @@ impl Start<'_> {
 }
 
 /// The shared memory that the keeper holds for its workers' weights.
-fn kept_weights() -> Option<File> {
+fn kept_weights(most: Bytes) -> Option<File> {
+    // The limit on a file's size holds for it too, and passing that is fatal.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| Bytes(limit) < most + Bytes::mib(1)) {
+        tracing::warn!("the weights will not outlive this worker, because of the limit on a file's size");
+        return None;
+    }
     let file = File::options().read(true).write(true).open(std::env::var_os(KEPT_WEIGHTS)?);
     file.inspect_err(|error| tracing::warn!("the weights will not outlive this worker: {error}")).ok()
 }

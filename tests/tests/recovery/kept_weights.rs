@@ -2,8 +2,10 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::process::Command;
 
-use plimsoll_tests::models::{TIED, copy_of, smollm2};
+use plimsoll_tests::models::{TIED, copy_of, smollm2, tiny};
+use plimsoll_tests::program::{plimsoll, wrapped};
 use plimsoll_tests::server::{COMPLETIONS, Server, Signal, signal};
 use serde_json::{Value, json};
 
@@ -52,4 +54,27 @@ fn files_that_have_been_written_since_are_read_again() {
     restart(&server);
     assert_eq!(scores(&server), scores(&Server::serve(model.path(), "")));
     assert_ne!(scores(&server), before);
+}
+
+#[test]
+fn another_build_of_the_program_reads_them_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let program = folder.path().join("plimsoll");
+    // By a child, so that no other test's fork inherits the file while it is open for writing.
+    let install =
+        || assert!(Command::new("install").arg(plimsoll("").get_program()).arg(&program).status().unwrap().success());
+    install();
+    let server = Server::start(Command::new(&program).args(["serve", "--device=cpu"]).arg(tiny(TIED))).ready();
+    server.allow_faults();
+    install();
+    restart(&server);
+    assert!(server.process.log().contains("of another build"));
+}
+
+#[test]
+fn a_limit_on_the_size_of_files_does_not_stop_a_start() {
+    let mut limited = Command::new("prlimit");
+    limited.arg("--fsize=100000");
+    let server = Server::start(&mut wrapped(limited, plimsoll("serve --kv-tokens 512").arg(smollm2()))).ready();
+    assert!(scores(&server)[0]["text"].is_string() && server.process.log().contains("will not outlive"));
 }
