@@ -1,4 +1,4 @@
-.PHONY: help demo demo-down test test-slow test-upgrade test-kernels test-granite test-frameworks chaos evaluate fuzz lint bench bench-overhead bench-gateway bench-operator bench-speculation bench-adapters bench-restart gpu-check crds
+.PHONY: help demo demo-down test test-slow test-upgrade test-kernels test-granite test-frameworks chaos evaluate fuzz lint bench bench-embeddings bench-overhead bench-gateway bench-operator bench-speculation bench-adapters bench-restart gpu-check crds
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -41,6 +41,9 @@ lint: ## Check the Rust, the chart, the shell scripts and the Python
 
 bench: ## Race llama-server on 2 cores; ONLY=135M picks races, and CHART=FILE draws the result
 	cargo bench --locked --workspace --bench serving
+
+bench-embeddings: ## Race ONNX Runtime and OpenVINO on an embedder
+	@scripts/bench-embeddings
 
 bench-overhead: ## Measure the worker's loop and the sidecar, with a back end that takes no time
 	cargo bench --locked --workspace --bench overhead

@@ -142,8 +142,11 @@ impl Cgroup {
     /// Takes it to 98% of its limit, short of a kill.
     pub fn nearly_fill(&self) -> Filler {
         let stat = fs::read_to_string(self.0.join("memory.stat")).expect("the container runs");
-        let used = stat.lines().find_map(|line| line.strip_prefix("rss ").or(line.strip_prefix("anon ")));
-        let used: u64 = used.and_then(|it| it.parse().ok()).expect("it is listed");
+        let held = stat
+            .lines()
+            .filter_map(|line| line.split_once(' '))
+            .filter(|(key, _)| ["rss", "anon", "shmem"].contains(key));
+        let used: u64 = held.map(|(_, size)| size.parse::<u64>().expect("it is a size")).sum();
         self.hold(self.limit().expect("the container runs") / 100 * 98 - used)
     }
 
