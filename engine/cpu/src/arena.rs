@@ -1,11 +1,11 @@
 //! The back end's one allocation, handed out as the layout describes it.
 
+use std::io;
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 
 use bytemuck::Pod;
-use plimsoll_plan::{Buffer, BufferKind};
-use plimsoll_protocol::{Failure, Reason};
+use plimsoll_plan::{Buffer, BufferKind, Layout};
 
 use crate::Loader;
 use crate::kept::{Kept, arena_size};
@@ -26,45 +26,40 @@ pub(crate) struct Arena {
     untaken: Vec<Buffer>,
 }
 
+/// What an arena has in its weights' buffers.
+pub(crate) enum Found<'a> {
+    /// Those of the last worker.
+    Weights,
+    /// With the shared memory to seal once they are loaded, if there is any.
+    Zeros(Option<Kept<'a>>),
+}
+
 impl Arena {
-    /// For a test that only takes buffers.
-    #[cfg(all(test, target_arch = "x86_64"))]
-    pub(crate) fn untouched(layout: &plimsoll_plan::Layout) -> Self {
-        Self { memory: Pages::new(arena_size(layout)).expect("it is small"), untaken: layout.buffers().to_vec() }
+    pub(crate) fn new(layout: &Layout) -> io::Result<Self> {
+        Ok(Self { memory: Pages::new(arena_size(layout))?, untaken: layout.buffers().to_vec() })
     }
 
-    /// Every page is touched now. If the memory is not really there, that shows before the first request. `load`
-    /// takes the weights' buffers, and is told whether it must fill them.
-    pub(crate) fn new<T>(
-        simd: impl Simd,
-        pool: &mut Pool,
-        loader: &mut Loader,
-        load: impl FnOnce(&mut Self, &mut Pool, &mut Loader, bool) -> Result<T, Failure>,
-    ) -> Result<(Self, T), Failure> {
-        let layout = loader.layout;
-        let failed = |error| {
-            Failure::new(Reason::HostMemoryTooSmall, format!("cannot allocate the planned {}: {error}", layout.total()))
-        };
-        let memory = Pages::new(arena_size(layout)).map_err(failed)?;
-        // SAFETY: the pages are new, and a keeper starts a worker only once the last has gone.
-        let kept = loader.kept.map(|file| unsafe { Kept::map(file, &memory, loader) }).transpose().map_err(failed)?;
-        let has_weights = kept.as_ref().map_or(Ok(false), |kept| kept.take_up(simd, pool)).map_err(failed)?;
+    /// Touches every page. If the memory is not really there, that shows before the first request.
+    pub(crate) fn touch<'a>(&mut self, simd: impl Simd, pool: &mut Pool, loader: &Loader<'a>) -> io::Result<Found<'a>> {
+        assert_eq!(self.untaken.len(), loader.layout.buffers().len(), "no buffer has been taken");
+        let memory = &self.memory;
+        // SAFETY: nothing refers to the pages, and a keeper starts a worker only once the last has gone.
+        let kept = loader.kept.map(|file| unsafe { Kept::map(file, memory, loader) }).transpose()?;
+        let has_weights = kept.as_ref().map_or(Ok(false), |kept| kept.take_up(simd, pool))?;
         let (shared, end) = (kept.as_ref().map_or(0, |kept| kept.shared), memory.len());
         // SAFETY: they are zeros, and no buffer has been taken.
         let mut touch = |range, is_shared| unsafe { memory.touch(pool, range, is_shared) };
-        if has_weights {
-            tracing::info!("took up the weights of the last worker");
-        } else {
+        if !has_weights {
             touch(0..shared, true);
+            touch(shared..end, false);
+            return Ok(Found::Zeros(kept));
         }
+        tracing::info!("took up the weights of the last worker");
         // The last worker had this memory, and requests are waiting.
-        if !(has_weights && memory.touch_later(shared..end)) {
+        if !memory.touch_later(shared..end) {
             touch(shared..end, false);
         }
-        let mut arena = Self { memory, untaken: layout.buffers().to_vec() };
-        let loaded = load(&mut arena, pool, loader, !has_weights)?;
-        kept.filter(|_| !has_weights).map_or(Ok(()), |kept| kept.seal(simd, pool)).map_err(failed)?;
-        Ok((arena, loaded))
+        Ok(Found::Weights)
     }
 
     /// Each buffer can be taken once, so no two regions overlap.

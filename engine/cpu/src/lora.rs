@@ -4,13 +4,13 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use half::f16;
-use plimsoll_model::{Lora, LoraBlock, MAX_LORA_SECTIONS, Program, SLOT_RANK, Slots};
+use plimsoll_model::{LANES, Lora, LoraBlock, MAX_LORA_SECTIONS, Program, SLOT_RANK, Slots};
 use plimsoll_plan::{BufferKind, LORA_TILE};
 use plimsoll_scheduler::{AdapterTile, Step};
 
 use crate::arena::{Arena, Region};
 use crate::kernels::lora::{ROWS, Ranks, expand, shrink};
-use crate::matrix::{Panels, Rows, Shared, set_output};
+use crate::matrix::{Panels, Rows, Shared, set_outputs};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
@@ -54,8 +54,9 @@ impl Adapters {
     pub(crate) fn write(&mut self, LoraBlock { slot, term, place, width, values, .. }: LoraBlock) {
         self.targeted[term] = self.targeted[term] & !(1 << slot) | u64::from(!values.is_empty()) << slot;
         let start = slot * self.slots.width();
-        for (output, row) in values.chunks(width).enumerate() {
-            set_output(&mut self.slots[0][start..][place.clone()], output, row.iter().map(|&it| f16::from_f32(it)));
+        let panels = self.slots[0][start..][place].chunks_mut(LANES * width);
+        for (panel, rows) in panels.zip(values.chunks(LANES * width)) {
+            set_outputs(panel, 0, rows, f16::from_f32);
         }
     }
 

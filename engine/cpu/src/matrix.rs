@@ -172,14 +172,6 @@ impl<'a, E: Element> Panels<'a, E> {
     }
 }
 
-/// Writes the weights of one output into panels of that many inputs.
-pub(crate) fn set_output<E: Element>(panels: &mut [E], output: usize, weights: impl ExactSizeIterator<Item = E>) {
-    let inputs = weights.len();
-    let panel = &mut panels.as_chunks_mut::<LANES>().0[output / LANES * inputs..][..inputs];
-    let slot = E::slot(output % LANES);
-    panel.iter_mut().zip(weights).for_each(|(vector, weight)| vector[slot] = weight);
-}
-
 /// Writes `rows` into one panel, as its outputs from `first` on. It goes by blocks of inputs that stay in L1.
 pub(crate) fn set_outputs<T: Copy, E: Element>(panel: &mut [E], first: usize, rows: &[T], convert: impl Fn(T) -> E) {
     const BLOCK: usize = 128;

@@ -11,7 +11,7 @@ use plimsoll_protocol::{Failure, Reason, TokenId};
 use plimsoll_scheduler::{Backend, SampleOutput, Step};
 
 use crate::Loader;
-use crate::arena::{Arena, Prepare, Region};
+use crate::arena::{Arena, Found, Prepare, Region};
 use crate::cache::{self, Cache};
 use crate::experts::ExpertScratch;
 use crate::kernels::attention::Attention;
@@ -153,18 +153,21 @@ impl<S: Simd> Backend for CpuBackend<S> {
 }
 
 impl<S: Simd> CpuBackend<S> {
-    pub(crate) fn new(simd: S, mut loader: Loader) -> Result<Self, Failure> {
+    pub(crate) fn new(simd: S, loader: Loader) -> Result<Self, Failure> {
         let mut pool = Pool::new(loader.threads).map_err(|error| {
             Failure::new(Reason::EngineError, format!("cannot start {} threads: {error}", loader.threads))
         })?;
-        let program = loader.model.program();
-        let (mut arena, parameters) = Arena::new(simd, &mut pool, &mut loader, |arena, pool, loader, is_empty| {
-            let mut parameters = Parameters::take::<S>(arena, loader.layout, &program, loader.weights.matrix_dtype());
-            if is_empty {
-                parameters.load(simd, pool, loader.weights, loader.on_progress)?;
-            }
-            Ok(parameters)
-        })?;
+        let (program, layout) = (loader.model.program(), loader.layout);
+        let no_memory = |error| {
+            Failure::new(Reason::HostMemoryTooSmall, format!("cannot allocate the planned {}: {error}", layout.total()))
+        };
+        let mut arena = Arena::new(layout).map_err(no_memory)?;
+        let found = arena.touch(simd, &mut pool, &loader).map_err(no_memory)?;
+        let mut parameters = Parameters::take::<S>(&mut arena, layout, &program, loader.weights.matrix_dtype());
+        if let Found::Zeros(kept) = found {
+            parameters.load(simd, &mut pool, loader.weights, loader.on_progress)?;
+            kept.map_or(Ok(()), |kept| kept.seal(simd, &mut pool)).map_err(no_memory)?;
+        }
         let mut caches = [None, None];
         for (group, _, heads) in program.cache.groups() {
             caches[group as usize] = Some(cache::take(simd, &mut arena, heads, group, loader.layout.kv_dtype));

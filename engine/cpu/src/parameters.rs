@@ -281,7 +281,7 @@ mod tests {
             Sizing { kv_dtype: Some(kv_dtype), ..Sizing::default() },
         );
         let layout = plimsoll_plan::plan(&model, &sizing, HostLimit::Unknown).unwrap().layout;
-        let arena = &mut Arena::untouched(&layout);
+        let arena = &mut Arena::new(&layout).unwrap();
         let all = Parameters::take::<S>(arena, &layout, &model.program(), Dtype::Bf16).matrices;
         all.iter().filter(|(_, matrices)| matches!(matrices, Matrices::Int16(_))).map(|(kind, _)| kind.role).collect()
     }

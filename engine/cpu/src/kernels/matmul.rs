@@ -114,7 +114,7 @@ pub(super) mod tests {
     use super::*;
     use crate::kernels::tile::TILE_PANELS;
     use crate::kernels::with_each_simd;
-    use crate::matrix::set_output;
+    use crate::matrix::set_outputs;
 
     const THREADS: usize = 3;
 
@@ -184,7 +184,9 @@ pub(super) mod tests {
             let plain: Vec<E> = (0..outputs * depth).map(|_| E::from_f32(random.f32() - 0.5)).collect();
             let row = |output: usize| plain[output * depth..][..depth].iter().copied();
             let mut packed = vec![E::zeroed(); padded(outputs) * depth];
-            (0..outputs).for_each(|output| set_output(&mut packed, output, row(output)));
+            for (panel, rows) in packed.chunks_mut(LANES * depth).zip(plain.chunks(LANES * depth)) {
+                set_outputs(panel, 0, rows, |weight| weight);
+            }
             let (input, weights) = (Rows::new(&case.input, depth, stride), Panels::new(&packed, depth));
             case.check(simd, input, weights, |output| row(output).map(E::to_f32).collect(), 1e-4);
         }
