@@ -23,6 +23,18 @@ use std::time::{Duration, Instant};
 /// Long enough for a slow machine under load. No test measures speed by it.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
+/// Must come before any HTTP client is built, even one that speaks no TLS.
+fn use_ring() {
+    #[allow(deprecated, reason = "the provider that the product uses")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// The start of a client for the servers that tests run.
+pub fn plain_http() -> reqwest::blocking::ClientBuilder {
+    use_ring();
+    reqwest::blocking::Client::builder().tls_certs_only([]).no_proxy()
+}
+
 /// Polls until `check` gives a value.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {

@@ -166,9 +166,7 @@ impl Server {
             let (api, admin) = log.split_once("listening api=")?.1.split_once('\n')?.0.split_once(" admin=")?;
             Some((api.to_owned(), admin.to_owned()))
         });
-        #[allow(deprecated, reason = "the provider that the product uses")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let client = Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE).build().unwrap();
+        let client = crate::plain_http().timeout(PATIENCE).build().unwrap();
         let has_own_worker = command.get_args().any(|argument| argument == "serve");
         Self { process, api, admin, client, has_own_worker, allows_faults: AtomicBool::new(false) }
     }

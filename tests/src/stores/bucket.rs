@@ -43,6 +43,7 @@ impl Bucket {
             command.args([format!("-{part}.port={}", ports[0]), format!("-{part}.port.grpc={}", ports[1])]);
         }
         let mut server = Process::start(&mut command);
+        crate::use_ring();
         let client = AmazonS3Builder::new()
             .with_endpoint(format!("http://127.0.0.1:{}", ports[0]))
             .with_allow_http(true)

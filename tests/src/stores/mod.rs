@@ -18,8 +18,6 @@ use crate::program::{root, run};
 fn tool(name: &str) -> Command {
     static FOLDER: LazyLock<PathBuf> =
         LazyLock::new(|| run(Command::new(root().join("scripts/setup")).arg("stores")).success().trim().into());
-    #[allow(deprecated, reason = "the provider that the product uses")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
     Command::new(FOLDER.join(name))
 }
 

@@ -91,7 +91,7 @@ impl Registry {
         fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         fs::write(folder.path().join("passwords"), format!("{USER}:{BCRYPT}\n")).unwrap();
         let mut server = Process::start(tool("docker-registry").current_dir(&folder).args(["serve", "config.json"]));
-        let client = Client::builder().tls_certs_only([]).no_proxy().build().unwrap();
+        let client = crate::plain_http().build().unwrap();
         eventually("the registry answers", || {
             server.assert_alive();
             client.get(format!("http://{address}/v2/")).send().ok()

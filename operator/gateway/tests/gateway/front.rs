@@ -10,7 +10,7 @@ use plimsoll_gateway::{Endpoint, Gateway, Listing, ModelId, Settings, Stage};
 use plimsoll_http::listen;
 use plimsoll_tests::models::{TIED, tiny};
 use plimsoll_tests::server::Server;
-use plimsoll_tests::{PATIENCE, eventually};
+use plimsoll_tests::{PATIENCE, eventually, plain_http};
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -66,9 +66,7 @@ impl Front {
         let serving = runtime.spawn(async move { one.serve(api).await });
         runtime.spawn(async move { other.serve_admin(admin).await });
 
-        #[allow(deprecated, reason = "the client needs a provider, though it speaks no TLS")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let client = Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE).build().unwrap();
+        let client = plain_http().timeout(PATIENCE).build().unwrap();
         Self { gateway, address, serving, client, admin: admin_address, _runtime: runtime }
     }
 

@@ -77,9 +77,6 @@ impl Api {
 }
 
 pub fn client() -> Client {
-    // This fails only if there is a provider already.
-    #[allow(deprecated, reason = "the client needs a provider, though it speaks no TLS")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let client = Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE);
+    let client = plimsoll_tests::plain_http().timeout(PATIENCE);
     client.connect_timeout(Duration::from_secs(5)).build().expect("a plain HTTP client")
 }
