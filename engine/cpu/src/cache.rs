@@ -6,10 +6,9 @@ use plimsoll_plan::{BufferKind, Dtype};
 use plimsoll_scheduler::Step;
 
 use crate::arena::{Arena, Prepare, Region};
-use crate::element::Element;
 use crate::fp8::Fp8;
 use crate::kernels::attention::Attention;
-use crate::kernels::paged::{Pages, PagesMut};
+use crate::kernels::paged::{Format, Pages, PagesMut, holds_in_integers};
 use crate::matrix::Shared;
 use crate::pool::Pool;
 use crate::simd::Simd;
@@ -23,14 +22,18 @@ pub(crate) trait Cache {
 }
 
 /// Takes the cache's buffers from `arena`.
-pub(crate) fn take(
-    simd: impl Simd,
+pub(crate) fn take<S: Simd>(
+    simd: S,
     arena: &mut Arena,
     shape: Heads,
     group: CacheGroup,
     format: Dtype,
 ) -> Box<dyn Cache> {
     match format {
+        // As for weights: the same bytes, and about the same precision.
+        Dtype::F16 if S::PREFERS_INTEGERS && holds_in_integers(shape.head_dim) => {
+            Stored::<_, i16>::take(simd, arena, shape, group)
+        }
         Dtype::F16 => Stored::<_, f16>::take(simd, arena, shape, group),
         Dtype::Bf16 => Stored::<_, bf16>::take(simd, arena, shape, group),
         Dtype::F32 => Stored::<_, f32>::take(simd, arena, shape, group),
@@ -45,7 +48,7 @@ struct Stored<S, E> {
     values: Region<E>,
 }
 
-impl<S: Simd, E: Element> Stored<S, E> {
+impl<S: Simd, E: Format> Stored<S, E> {
     fn take(simd: S, arena: &mut Arena, shape: Heads, group: CacheGroup) -> Box<dyn Cache> {
         Box::new(Self {
             simd,
@@ -56,16 +59,16 @@ impl<S: Simd, E: Element> Stored<S, E> {
     }
 }
 
-impl<S: Simd, E: Element> Cache for Stored<S, E> {
+impl<S: Simd, E: Format> Cache for Stored<S, E> {
     fn write(&mut self, pool: &mut Pool, attend: &Attend, step: &Step, qkv: &mut Region<f32>, prepare: Prepare) {
         let (keys, values) = (Shared::new(&mut self.keys[attend.copy]), Shared::new(&mut self.values[attend.copy]));
-        let pages = PagesMut { shape: self.shape, keys, values };
+        let (simd, pages) = (self.simd, PagesMut { shape: self.shape, keys, values });
         qkv.for_rows(pool, step.tokens.len(), |row, qkv| {
             prepare(row, qkv);
             let (chunk, position) = step.locate(row);
             if attend.caches {
                 // SAFETY: a block that is being filled belongs to one sequence, so no two rows of a step share a slot.
-                unsafe { pages.write(step.slot(chunk, attend.group, position), qkv) };
+                unsafe { pages.write(simd, step.slot(chunk, attend.group, position), qkv) };
             }
         });
     }

@@ -121,7 +121,8 @@ fn steps_allocate_nothing_and_results_do_not_depend_on_the_batch_or_much_on_the_
         let results: Vec<_> = Kernels::available().map(|kernels| check(model, kernels)).collect();
         let (portable, vectorised) = results.split_last().unwrap();
         for (portable, other) in vectorised.iter().flat_map(|other| portable.iter().zip(other).take(299)) {
-            assert!((portable.logprob.unwrap() - other.logprob.unwrap()).abs() < 0.005);
+            // Most of it is the portable kernels' cache, which is in f16.
+            assert!((portable.logprob.unwrap() - other.logprob.unwrap()).abs() < 0.01);
         }
         // They all fuse the same operations in the same order.
         assert!(vectorised.windows(2).all(|pair| pair[0] == pair[1]), "{model:?}");

@@ -40,7 +40,7 @@ fn each_family_and_each_format_agrees() {
         let exact = Tolerance { mean: 1e-4, worst: 1e-3, margin: 1e-3, ..Tolerance::NONE };
         let cases = cases(&tiny(name).with_extension("json"));
         assert_agrees(&server, &cases, exact);
-        assert_scores_agree(&Server::serve(&tiny(name), ""), &cases, Tolerance::CPU);
+        assert_scores_agree(&Server::serve(&tiny(name), ""), &cases, Tolerance::CPU.for_routing_of(name));
     }
 }
 
@@ -59,7 +59,7 @@ fn windows_experts_and_states_give_the_same_bits_from_the_cache_with_drafts_afte
 #[ignore = "downloads 2.5 GiB: run make test-granite"]
 fn granite_moe_agrees_with_transformers() {
     let cases = cases(&root().join("tests/reference/granite-3.1-1b-a400m-instruct.json"));
-    let model = pulled("ibm-granite/granite-3.1-1b-a400m-instruct");
+    let model = pulled(plimsoll_tests::models::REAL_GRANITE_MOE);
     // Its template has today's date, so only the recorded tokens can be compared.
     let exact = Tolerance { mean: 1e-4, worst: 1e-2, margin: 1e-2, ..Tolerance::NONE };
     assert_scores_agree(&Server::serve(&model, "--max-context 4096 --kv-dtype f32"), &cases, exact);

@@ -4,19 +4,19 @@
 
 use std::ops::Range;
 
-use plimsoll_model::{BLOCK_TOKENS, CacheGroup, Heads, LANES, MAX_HEAD_DIM, padded};
+use plimsoll_model::{BLOCK_TOKENS, CacheGroup, Heads, MAX_HEAD_DIM, padded};
 use plimsoll_scheduler::{Chunk, Step};
 
-use super::paged::Pages;
+use super::paged::{Format, Pages, SPAN};
 use super::softmax::Running;
-use super::tile::{Output, TILE_ROWS, multiply};
-use crate::element::Element;
+use super::tile::TILE_ROWS;
 use crate::matrix::{Rows, RowsMut, Scratch, Shared};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
-/// Positions scored at a time. Spans start at multiples of this, whatever the chunk, to keep the order of the sums.
-const SPAN: usize = 16 * BLOCK_TOKENS;
+/// The most queries that share a read of the cache, and the most values that they have in all.
+const QUERIES: usize = 24;
+const QUERY_VALUES: usize = TILE_ROWS * MAX_HEAD_DIM;
 
 /// One layer's attention in one step.
 pub(crate) struct Attention<'a> {
@@ -36,19 +36,19 @@ pub(crate) struct Attention<'a> {
 
 impl Attention<'_> {
     /// Attends from each query to all that is cached for its sequence, up to its own position.
-    pub(crate) fn attend<E: Element>(&self, simd: impl Simd, pool: &mut Pool, pages: Pages<E>, output: &mut [f32]) {
+    pub(crate) fn attend<F: Format>(&self, simd: impl Simd, pool: &mut Pool, pages: Pages<F>, output: &mut [f32]) {
         let (shape, step, output) = (self.shape, self.step, Shared::new(output));
-        let group = shape.group();
+        let (group, most) = (shape.group(), QUERIES.min(QUERY_VALUES / padded(shape.head_dim)));
         // A query is one head of one row. Each task takes a fixed run of a KV head's queries, and cuts it at chunks.
         let queries = step.tokens.len() * group;
-        let run = if step.chunks.len() == step.tokens.len() { group } else { TILE_ROWS };
+        let run = if step.chunks.len() == step.tokens.len() { group } else { most };
         let runs = queries.div_ceil(run);
         pool.run(shape.kv_heads * runs, &|task| {
             let (kv_head, mut first) = (task / runs, task % runs * run);
             let end = queries.min(first + run);
             while first < end {
                 let chunk = step.locate(first / group).0;
-                let queries = first..end.min(chunk.rows.end * group).min(first + TILE_ROWS);
+                let queries = first..end.min(chunk.rows.end * group).min(first + most);
                 first = queries.end;
                 Tile { attention: self, chunk, kv_head, group, queries }.attend(simd, pages, &output);
             }
@@ -56,7 +56,7 @@ impl Attention<'_> {
     }
 }
 
-/// Up to `TILE_ROWS` queries of one chunk and one KV head.
+/// Some queries of one chunk and one KV head.
 struct Tile<'a> {
     attention: &'a Attention<'a>,
     chunk: &'a Chunk,
@@ -79,21 +79,22 @@ impl Tile<'_> {
         start..start + dim
     }
 
-    fn attend<E: Element>(&self, simd: impl Simd, pages: Pages<E>, output: &Shared<f32>) {
+    fn attend<F: Format>(&self, simd: impl Simd, pages: Pages<F>, output: &Shared<f32>) {
         let &Attention { shape, step, qkv, scale, .. } = self.attention;
         let (count, dim, wide) = (self.queries.len(), shape.head_dim, padded(shape.head_dim));
         let length = self.visible(self.queries.end - 1).end;
-        let [mut queries, mut sums] = [Scratch::<{ TILE_ROWS * MAX_HEAD_DIM }>::EMPTY; 2];
-        let (mut scores, stride) = (Scratch::<{ TILE_ROWS * SPAN }>::EMPTY, padded(length).min(SPAN));
+        let [mut queries, mut sums] = [Scratch::<QUERY_VALUES>::EMPTY; 2];
+        let (mut scores, stride) = (Scratch::<{ QUERIES * SPAN }>::EMPTY, padded(length).min(SPAN));
         let (queries, sums, scores) =
-            (queries.zeros(count * dim), sums.zeros(count * wide), scores.zeros(count * stride));
-        let mut running = [Running::EMPTY; TILE_ROWS];
+            (queries.zeros(count * wide), sums.zeros(count * wide), scores.zeros(count * stride));
+        let mut running = [Running::EMPTY; QUERIES];
         for (query, running) in self.queries.clone().zip(&mut running) {
             let sink = self.attention.sinks.get(self.kv_head * self.group + query % self.group);
             *running = sink.map_or(*running, |sink| Running { max: sink / scale, sum: 1.0 });
         }
-        for (query, copy) in self.queries.clone().zip(queries.chunks_exact_mut(dim)) {
-            copy.copy_from_slice(&qkv[self.head(query, padded(shape.qkv_width()))]);
+        for (query, copy) in self.queries.clone().zip(queries.chunks_exact_mut(wide)) {
+            copy[..dim].copy_from_slice(&qkv[self.head(query, padded(shape.qkv_width()))]);
+            F::prepare(simd, copy);
         }
 
         // The blocks before this position may be another sequence's by now.
@@ -102,14 +103,12 @@ impl Tile<'_> {
             let (skipped, span) = (held.saturating_sub(start), SPAN.min(length - start));
             let table = step.table(self.chunk, self.attention.group);
             let blocks = &table[(start + skipped) / BLOCK_TOKENS..(start + span).div_ceil(BLOCK_TOKENS)];
-            let (keys, values) = pages.of(self.kv_head, blocks);
-            multiply(
+            let cached = pages.span(self.kv_head, blocks);
+            F::score(
                 simd,
-                Rows::new(queries, dim, dim),
-                keys,
-                0..blocks.len(),
+                &cached,
+                Rows::new(queries, wide, wide),
                 RowsMut::new(scores, stride).window(0..count, skipped..stride),
-                Output::Replace,
             );
             let rows = scores.chunks_exact_mut(stride).zip(sums.chunks_exact_mut(wide)).zip(&mut running);
             for (query, ((scores, sums), running)) in self.queries.clone().zip(rows) {
@@ -118,15 +117,7 @@ impl Tile<'_> {
                 scores[within(visible.end)..padded(span)].fill(f32::NEG_INFINITY);
                 running.absorb(simd, &mut scores[..padded(span)], scale, sums);
             }
-            // The rest of the last block is another sequence's, and even a weight of 0 would let its NaN through.
-            multiply(
-                simd,
-                Rows::new(scores, span, stride).window(0..count, skipped..span),
-                values,
-                0..wide / LANES,
-                RowsMut::new(sums, wide),
-                Output::Add,
-            );
+            F::weigh(simd, &cached, scores, stride, skipped..span, RowsMut::new(sums, wide));
         }
 
         for (query, (sums, running)) in self.queries.clone().zip(sums.chunks_exact(wide).zip(running)) {

@@ -21,10 +21,10 @@ use crate::simd::{INPUT_ORDER, Simd};
 
 const GROUP: usize = 128;
 /// No sum of products exceeds the product of two lengths, and this is the root of `i32::MAX` less room for rounding.
-const LONGEST: f32 = 46_300.0;
+pub(super) const LONGEST: f32 = 46_300.0;
 /// The bits of a word that the exponent takes, and the vectors in which it does.
 const EXPONENT_BITS: u32 = 0x0001_0001;
-const EXPONENT_VECTORS: usize = 4;
+pub(super) const EXPONENT_VECTORS: usize = 4;
 /// How far up those that are in the words' high halves lie from their place in the exponent.
 const HIGH_HALF_SHIFT: u32 = i16::BITS - EXPONENT_VECTORS as u32;
 const FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
@@ -44,7 +44,6 @@ impl Int16 {
         assert!(Self::holds(inputs) && first + rows.len() / inputs <= LANES);
         let outputs = || rows.chunks_exact(inputs).zip(first..LANES);
         let mut exponents = [0; LANES];
-        let steps = |exponent: u32| f32::from_bits(exponent << FRACTION_BITS).recip();
         simd.vectorize(
             #[inline(always)]
             || {
@@ -65,8 +64,7 @@ impl Int16 {
             let (group, exponent) = (widened(row), exponents[output]);
             let even = words(array(0, |input| nearest_quant(group[input] * steps(exponent) / 2.0) << 1));
             for (index, vector) in panel[..EXPONENT_VECTORS].iter_mut().enumerate() {
-                let bits = (exponent | (exponent << HIGH_HALF_SHIFT)) >> index;
-                vector[output] = even[index] | (bits & EXPONENT_BITS);
+                vector[output] = even[index] | exponent_bits(exponent, index);
             }
         }
     }
@@ -88,14 +86,42 @@ fn words(quants: [i16; GROUP]) -> [u32; GROUP / 2] {
     cast::<[i16; GROUP], _>(array(0, |at| quants[at / QUAD * QUAD + INPUT_ORDER[at % QUAD]]))
 }
 
-/// The exponent field of the least power of two that can scale all `weights`, or of infinity if one is not finite.
+/// The exponent field of the least power of two that is not below `scale`, or of infinity if that is not finite.
+#[inline(always)]
+pub(super) fn exponent_above(scale: f32) -> u32 {
+    scale.abs().to_bits().div_ceil(1 << FRACTION_BITS).min(u8::MAX.into())
+}
+
+/// The quants to a unit, at the scale of `exponent`.
+#[inline(always)]
+pub(super) fn steps(exponent: u32) -> f32 {
+    f32::from_bits(exponent << FRACTION_BITS).recip()
+}
+
+/// The bits of `exponent` that a word of the vector at `index` has.
+#[inline(always)]
+pub(super) fn exponent_bits(exponent: u32, index: usize) -> u32 {
+    (exponent | (exponent << HIGH_HALF_SHIFT)) >> index & EXPONENT_BITS
+}
+
+/// The scales whose exponents are in the first of `vectors`.
+#[inline(always)]
+pub(super) fn scales_in(vectors: &[Vector]) -> [f32; LANES] {
+    let vectors = &vectors[..EXPONENT_VECTORS];
+    array(0.0, |lane| {
+        let bits = (0..EXPONENT_VECTORS).fold(0, |bits, at| bits | (vectors[at][lane] & EXPONENT_BITS) << at);
+        f32::from_bits(((bits | (bits >> HIGH_HALF_SHIFT)) & 0xff) << FRACTION_BITS)
+    })
+}
+
+/// That of the least scale that suits all `weights`.
 #[inline(always)]
 fn exponent<T: Element>(simd: impl Simd, weights: &[T]) -> u32 {
     let mut most = 0;
     for group in weights.chunks(GROUP) {
-        most = least_scale(simd, &widened(group), LONGEST).abs().to_bits().max(most);
+        most = exponent_above(least_scale(simd, &widened(group), LONGEST)).max(most);
     }
-    most.div_ceil(1 << FRACTION_BITS).min(u8::MAX.into())
+    most
 }
 
 impl Form for Int16 {
@@ -112,11 +138,7 @@ impl Form for Int16 {
 
     #[inline(always)]
     fn scales(panel: &[Vector]) -> impl Fn(&[Vector]) -> [f32; LANES] + Copy {
-        let vectors = &panel[..EXPONENT_VECTORS];
-        let scales = array(0.0, |lane| {
-            let bits = (0..EXPONENT_VECTORS).fold(0, |bits, at| bits | (vectors[at][lane] & EXPONENT_BITS) << at);
-            f32::from_bits(((bits | (bits >> HIGH_HALF_SHIFT)) & 0xff) << FRACTION_BITS)
-        });
+        let scales = scales_in(panel);
         move |_| scales
     }
 

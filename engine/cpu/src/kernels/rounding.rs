@@ -12,7 +12,7 @@ use crate::simd::{INPUT_ORDER, Simd};
 /// The inputs that are multiplied at a time.
 pub(super) const QUAD: usize = INPUT_ORDER.len();
 /// The highest quant is even, so that rounding to an even quant cannot pass it.
-const HIGHEST: f32 = 32_766.0;
+pub(super) const HIGHEST: f32 = 32_766.0;
 
 /// The scale at which some whole vectors of `values` just fit quants, and their Euclidean length is at most `longest`.
 /// A value that is not finite leaves the scale so, and the damage shows in the logits as it would unrounded.
@@ -35,6 +35,20 @@ pub(super) const fn sum_place<F: Form>() -> usize {
     1 + F::GROUP / 2
 }
 
+/// Turns some whole vectors into their `scale`, and then their quants, with each quad in this `order`.
+#[inline(always)]
+pub(super) fn round_group(group: &mut [f32], scale: f32, order: [usize; QUAD]) {
+    let steps = scale.recip();
+    // A vector's quants end before the next vector starts.
+    for index in 0..group.len() / LANES {
+        let values = group.as_chunks::<LANES>().0[index];
+        let quants: [i16; LANES] =
+            array(0, |lane| nearest_quant(values[lane / QUAD * QUAD + order[lane % QUAD]] * steps));
+        cast_slice_mut(&mut group[1 + index * LANES / 2..][..LANES / 2]).copy_from_slice(&quants);
+    }
+    group[0] = scale;
+}
+
 /// Rounds the first `width` values of `row` where they lie. Each group becomes its scale, and then its quants in
 /// the form's order. The row goes on to whole vectors, and so do the quants, with zeros.
 pub(crate) fn round_inputs<F: Form>(simd: impl Simd, row: &mut [f32], width: usize) {
@@ -44,16 +58,7 @@ pub(crate) fn round_inputs<F: Form>(simd: impl Simd, row: &mut [f32], width: usi
         #[inline(always)]
         || {
             for group in row.chunks_mut(F::GROUP) {
-                let scale = least_scale(simd, group, F::LONGEST_INPUTS);
-                let steps = scale.recip();
-                // A vector's quants end before the next vector starts.
-                for index in 0..group.len() / LANES {
-                    let values = group.as_chunks::<LANES>().0[index];
-                    let quants: [i16; LANES] =
-                        array(0, |lane| nearest_quant(values[lane / QUAD * QUAD + F::ORDER[lane % QUAD]] * steps));
-                    cast_slice_mut(&mut group[1 + index * LANES / 2..][..LANES / 2]).copy_from_slice(&quants);
-                }
-                group[0] = scale;
+                round_group(group, least_scale(simd, group, F::LONGEST_INPUTS), F::ORDER);
                 if F::HAS_ZEROS {
                     let quants: &[i16] = cast_slice(&group[1..sum_place::<F>()]);
                     group[sum_place::<F>()] = -quants.iter().map(|&quant| i32::from(quant)).sum::<i32>() as f32;
