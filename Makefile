@@ -39,7 +39,7 @@ fuzz: ## Fuzz each parser for a minute (needs a C++ compiler)
 lint: ## Check the Rust, the chart, the shell scripts and the Python
 	@scripts/lint
 
-bench: ## Race llama-server on 2 cores; ONLY=135M picks races, and CHART=FILE draws the result
+bench: ## Race llama-server and OpenVINO GenAI on 2 cores; ONLY=135M picks races, and CHART=FILE draws the result
 	cargo bench --locked --workspace --bench serving
 
 bench-embeddings: ## Race ONNX Runtime and OpenVINO on an embedder

@@ -14,6 +14,8 @@ use crate::program::{plimsoll, root, run};
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// Its larger sibling, for benchmarks.
 pub const SMOLLM2_LARGE: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
+/// A real mixture of experts.
+pub const REAL_GRANITE_MOE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 /// A tiny one in f32 shards, with a SentencePiece-style tokenizer.
 pub const RAGGED: &str = "ragged-f32-sharded";
 /// A tiny one in one f16 file, with a byte-level tokenizer.

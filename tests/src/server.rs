@@ -46,6 +46,11 @@ impl Process {
         self.child.id()
     }
 
+    /// Its standard input and output, which its command must have piped.
+    pub fn pipes(&mut self) -> (std::process::ChildStdin, std::process::ChildStdout) {
+        (self.child.stdin.take().unwrap(), self.child.stdout.take().unwrap())
+    }
+
     /// Its standard error so far.
     pub fn log(&self) -> String {
         fs::read_to_string(self.log.path()).unwrap()

@@ -9,7 +9,7 @@ const FULL: f64 = 450.0;
 const TOP: usize = 56;
 const BAR: usize = 17;
 const ROW: usize = 2 * BAR + 16;
-const SERVERS: [(&str, &str); 2] = [("Plimsoll", "#0b6bcb"), ("llama-server", "#9aa4af")];
+const SERVERS: [(&str, &str); 2] = [("Plimsoll", "#0b6bcb"), ("The faster peer", "#9aa4af")];
 
 pub fn draw(outcomes: &[Outcome]) -> String {
     let (height, limit) = (TOP + ROW * outcomes.len(), LEFT + FULL);
@@ -33,8 +33,11 @@ pub fn draw(outcomes: &[Outcome]) -> String {
             outcome.work
         ));
         parts.push(format!(r#"<text x="{}" y="{}">{:.0}</text>"#, limit + 8.0, top + BAR + 4, outcome.limit));
-        for ((rate, (_, colour)), y) in
-            [outcome.ours.median, outcome.peers.median].into_iter().zip(SERVERS).zip([top, top + BAR])
+        for ((rate, (_, colour)), y) in [&outcome.entrants[0], outcome.fastest_peer()]
+            .map(|it| it.rate.median)
+            .into_iter()
+            .zip(SERVERS)
+            .zip([top, top + BAR])
         {
             let length = (FULL * rate / outcome.limit).round();
             parts.push(format!(r#"<rect x="{LEFT}" y="{y}" width="{length}" height="{}" fill="{colour}"/>"#, BAR - 1));

@@ -1,6 +1,6 @@
-//! Races the CPU back end against llama-server, on two sizes of SmolLM2 and 2 threads. Run it on a quiet machine.
+//! Races the CPU back end against llama-server and OpenVINO GenAI, on 2 threads. Run it on a quiet machine.
 //! `ONLY` keeps the races whose titles have it, and `RUNS` says how often to run each. If `CHART` names a file, it
-//! draws the smaller model's results there.
+//! draws the smallest model's results there.
 #![allow(clippy::unwrap_used)]
 
 mod chart;
@@ -11,11 +11,10 @@ use std::path::Path;
 
 use plimsoll_checkpoint::read_model;
 use plimsoll_cpu::Kernels;
-use plimsoll_tests::bench::{Spread, seconds, with_endpoint};
+use plimsoll_tests::bench::{Spread, seconds};
 use plimsoll_tests::models::{SMOLLM2, pulled, quantized_to_awq};
 use plimsoll_tests::program::root;
-use plimsoll_tests::server::{COMPLETIONS, Server, peak_memory};
-use serde_json::json;
+use plimsoll_tests::server::{Server, peak_memory};
 
 use crate::peer::Peer;
 use crate::work::{Format, RACES, Work};
@@ -25,17 +24,22 @@ const THREADS: usize = 2;
 /// How one kind of work went. The rates are in tokens each second.
 struct Outcome {
     work: Work,
-    ours: Spread,
-    peers: Spread,
+    /// Ours first.
+    entrants: Vec<Entrant>,
     /// From the best that the machine did between the runs.
     limit: f64,
-    /// The most that each server had resident, in bytes.
-    memory: [u64; 2],
+}
+
+struct Entrant {
+    name: &'static str,
+    rate: Spread,
+    /// The most that it had resident, in bytes.
+    memory: u64,
 }
 
 impl Outcome {
-    fn ratio(&self) -> f64 {
-        self.ours.median / self.peers.median
+    fn fastest_peer(&self) -> &Entrant {
+        self.entrants[1..].iter().max_by(|a, b| a.rate.median.total_cmp(&b.rate.median)).unwrap()
     }
 }
 
@@ -45,45 +49,38 @@ fn serve(folder: &Path, format: Format) -> Server {
     Server::serve(folder, &format!("--device cpu --threads {THREADS} --draft-tokens 0 {quantize}"))
 }
 
-/// The servers take turns, and the machine is measured between them, so that a slow minute slows all three.
+/// The entrants take turns, and the machine is measured between them, so that a slow minute slows them all.
 fn race(work: Work, runs: usize) -> Outcome {
-    let (folder, peer) = (pulled(work.model), Peer::start(&work));
+    let (folder, mut peers) = (pulled(work.model), Peer::start_all(&work));
     let (model, awq) =
         (&read_model(&folder).unwrap(), (work.format == Format::Int4).then(|| quantized_to_awq(&folder)));
     let server = serve(awq.as_ref().map_or(&folder, |awq| awq.path()), work.format);
-    if work.format == Format::Half {
-        assert_eq!(answer(&server.api), answer(&peer.api), "the two do not serve the same model");
+    for peer in peers.iter().filter(|_| work.format == Format::Half) {
+        assert_eq!(peer::answer(&server.api), peer.answer, "{} does not serve the same model", peer.name);
     }
-    let rate = |api| work.counted_tokens() / seconds(api, work.clients, work.prompt, work.output);
     let run = || {
-        let speed = Kernels::best().speed(THREADS).unwrap();
-        [rate(&server.api), rate(&peer.api), work.counted_tokens() / work.least_seconds(model, speed)]
+        let least = work.least_seconds(model, Kernels::best().speed(THREADS).unwrap());
+        let ours = seconds(&server.api, work.clients, work.prompt, work.output);
+        Vec::from_iter([least, ours].into_iter().chain(peers.iter_mut().map(|peer| peer.seconds(&work))))
     };
-    let runs: Vec<[f64; 3]> = std::iter::repeat_with(run).take(runs).collect();
-    let [ours, peers, limit] = [0, 1, 2].map(|column| runs.iter().map(|run| run[column]).collect::<Spread>());
-    let memory = [peak_memory(server.process.pid()) + peak_memory(server.worker()), peak_memory(peer.process.pid())];
-    Outcome { work, ours, peers, limit: limit.most, memory }
+    let runs = Vec::from_iter(std::iter::repeat_with(run).take(runs));
+    let rate = |column: usize| runs.iter().map(|run| work.counted_tokens() / run[column]).collect::<Spread>();
+    let ours = ("Plimsoll", peak_memory(server.process.pid()) + peak_memory(server.worker()));
+    let all = [ours].into_iter().chain(peers.iter().map(|peer| (peer.name, peak_memory(peer.process.pid()))));
+    let entrants = all.zip(1..).map(|((name, memory), column)| Entrant { name, rate: rate(column), memory });
+    Outcome { work, entrants: entrants.collect(), limit: rate(0).most }
 }
 
-fn answer(api: &str) -> String {
-    let request = json!({"prompt": "The three primary colours are", "max_tokens": 12, "temperature": 0});
-    with_endpoint(api, async |endpoint| {
-        endpoint.post(COMPLETIONS, request).await.unwrap()["choices"][0]["text"].to_string()
-    })
-}
-
-fn print(outcome @ Outcome { work, ours, peers, limit, memory }: &Outcome) {
-    let (ratio, target) = (outcome.ratio(), work.target);
-    let [our_share, peers_share] = [ours, peers].map(|rate| 100.0 * rate.median / limit);
-    let [our_memory, peers_memory] = memory.map(|bytes| bytes >> 20);
-    println!(
-        "\n{}, {work}: {ratio:.2} times llama-server, {} the target of {target}",
-        work.model,
-        if ratio < target { "BELOW" } else { "meeting" }
-    );
-    println!("  Plimsoll     {ours:>20} {our_share:>4.0}% of the limit {our_memory:>5} MiB at its peak");
-    println!("  llama-server {peers:>20} {peers_share:>4.0}% of the limit {peers_memory:>5} MiB at its peak");
-    println!("  the limit    {limit:>20.0}");
+fn print(outcome @ Outcome { work, entrants, limit }: &Outcome) {
+    let (peer, target) = (outcome.fastest_peer(), work.target);
+    let ratio = entrants[0].rate.median / peer.rate.median;
+    let verdict = if ratio < target { "BELOW" } else { "meeting" };
+    println!("\n{}, {work}: {ratio:.2} times {}, {verdict} the target of {target}", work.model, peer.name);
+    for Entrant { name, rate, memory } in entrants {
+        let (share, memory) = (100.0 * rate.median / limit, memory >> 20);
+        println!("  {name:<14} {rate:>20} {share:>4.0}% of the limit {memory:>5} MiB at its peak");
+    }
+    println!("  the limit      {limit:>20.0}");
 }
 
 fn processor() -> String {

@@ -1,4 +1,4 @@
-"""Writes SmolLM2 as a GGUF in f16, so that llama-server serves the weights that Plimsoll does.
+"""Writes SmolLM2 or Granite MoE as a GGUF in f16, so that the peers serve the weights that Plimsoll does.
 
 usage: to_gguf.py MODEL_FOLDER FILE
 """
@@ -12,6 +12,8 @@ from typing import Any
 
 import gguf
 import numpy as np
+
+ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
 
 
 def read_json(path: Path) -> Any:
@@ -44,12 +46,27 @@ def describe_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         "rms_norm_eps": writer.add_layer_norm_rms_eps,
         "bos_token_id": writer.add_bos_token_id,
         "eos_token_id": writer.add_eos_token_id,
+        "pad_token_id": writer.add_pad_token_id,
+        "vocab_size": writer.add_vocab_size,
+        "num_local_experts": writer.add_expert_count,
+        "num_experts_per_tok": writer.add_expert_used_count,
+        "attention_multiplier": writer.add_attention_scale,
+        "embedding_multiplier": writer.add_embedding_scale,
+        "residual_multiplier": writer.add_residual_scale,
+        "logits_scaling": writer.add_logit_scale,
     }.items():
-        add(config[field])
+        if field in config:
+            add(config[field])
+    # OpenVINO needs these too.
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
+    writer.add_unk_token_id(0)
+    writer.add_chat_template("{{ messages[0].content }}")
 
 
 def describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any]) -> None:
     spellings = {token: spelling for spelling, token in tokenizer["model"]["vocab"].items()}
+    spellings |= {added["id"]: added["content"] for added in tokenizer["added_tokens"]}
     types = [gguf.TokenType.NORMAL] * len(spellings)
     for added in tokenizer["added_tokens"]:
         types[added["id"]] = gguf.TokenType.CONTROL
@@ -63,19 +80,24 @@ def describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any]) -> No
 
 
 def add_weights(writer: gguf.GGUFWriter, config: dict[str, Any], path: Path) -> None:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(ARCHITECTURES[config["model_type"]], config["num_hidden_layers"])
     # The checkpoint turns a head's first half with its second, and llama.cpp turns neighbours.
     head = config["hidden_size"] // config["num_attention_heads"]
     paired = np.arange(head).reshape(2, -1).T.ravel()
     for name, values in tensors(path):
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             values = values.reshape(-1, head, values.shape[1])[:, paired].reshape(values.shape)
-        stored = np.ascontiguousarray(values, np.float32 if values.ndim == 1 else np.float16)
-        writer.add_tensor(names.get_name(name, (".weight",)), stored)
+        dtype = np.float32 if values.ndim == 1 or ".router." in name else np.float16
+        if name.endswith("input_linear.weight"):
+            for role, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
+                writer.add_tensor(f"blk.{name.split('.')[2]}.ffn_{role}_exps.weight", np.ascontiguousarray(half, dtype))
+        else:
+            writer.add_tensor(names.get_name(name, (".weight",)), np.ascontiguousarray(values, dtype))
 
 
 def convert(folder: Path, file: Path) -> None:
-    config, writer = read_json(folder / "config.json"), gguf.GGUFWriter(file, "llama")
+    config = read_json(folder / "config.json")
+    writer = gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config["model_type"]]])
     describe_shape(writer, config)
     describe_tokenizer(writer, read_json(folder / "tokenizer.json"))
     add_weights(writer, config, folder / "model.safetensors")

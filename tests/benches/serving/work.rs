@@ -3,20 +3,23 @@
 use std::fmt;
 
 use plimsoll_cpu::Speed;
-use plimsoll_model::Model;
-use plimsoll_tests::models::{SMOLLM2, SMOLLM2_LARGE as LARGER};
+use plimsoll_model::{Ffn, Model};
+use plimsoll_tests::models::{REAL_GRANITE_MOE as MOE, SMOLLM2, SMOLLM2_LARGE as LARGER};
 
-pub const RACES: [Work; 10] = [
+pub const RACES: [Work; 13] = [
     Work { model: SMOLLM2, clients: 1, prompt: 8, output: 128, format: Format::Half, target: 1.3 },
-    Work { model: SMOLLM2, clients: 1, prompt: 1024, output: 1, format: Format::Half, target: 1.4 },
-    Work { model: SMOLLM2, clients: 16, prompt: 128, output: 64, format: Format::Half, target: 1.8 },
-    Work { model: SMOLLM2, clients: 64, prompt: 32, output: 32, format: Format::Half, target: 1.5 },
+    Work { model: SMOLLM2, clients: 1, prompt: 1024, output: 1, format: Format::Half, target: 1.1 },
+    Work { model: SMOLLM2, clients: 1, prompt: 6000, output: 1, format: Format::Half, target: 1.3 },
+    Work { model: SMOLLM2, clients: 16, prompt: 128, output: 64, format: Format::Half, target: 1.25 },
+    Work { model: SMOLLM2, clients: 64, prompt: 32, output: 32, format: Format::Half, target: 1.25 },
     Work { model: SMOLLM2, clients: 1, prompt: 8, output: 128, format: Format::Int8, target: 1.3 },
     Work { model: LARGER, clients: 1, prompt: 8, output: 64, format: Format::Half, target: 1.1 },
     Work { model: LARGER, clients: 1, prompt: 1024, output: 1, format: Format::Half, target: 1.0 },
     Work { model: LARGER, clients: 16, prompt: 32, output: 32, format: Format::Half, target: 1.5 },
     Work { model: LARGER, clients: 1, prompt: 8, output: 64, format: Format::Int4, target: 1.1 },
     Work { model: LARGER, clients: 1, prompt: 1024, output: 1, format: Format::Int4, target: 1.2 },
+    Work { model: MOE, clients: 1, prompt: 8, output: 64, format: Format::Half, target: 1.1 },
+    Work { model: MOE, clients: 1, prompt: 1024, output: 1, format: Format::Half, target: 1.5 },
 ];
 
 /// Some requests that arrive at once.
@@ -27,7 +30,7 @@ pub struct Work {
     pub prompt: usize,
     pub output: usize,
     pub format: Format,
-    /// The ratio to the peer's rate that is aimed for.
+    /// The ratio to the faster peer's rate that is aimed for.
     pub target: f64,
 }
 
@@ -57,8 +60,10 @@ impl Work {
     /// is faster. Nothing else takes any time.
     pub fn least_seconds(&self, model: &Model, speed: Speed) -> f64 {
         let (&Model { hidden, vocab, .. }, shape) = (model, model.program().cache.heads[0]);
-        let Some(plimsoll_model::Ffn::Dense(plimsoll_model::Mlp { intermediate, .. })) = model.layers[0].ffn else {
-            unreachable!("the model is dense")
+        // Only a token's own experts count, which is exact for one stream. A prefill is bound by arithmetic.
+        let intermediate = match model.layers[0].ffn.unwrap() {
+            Ffn::Dense(mlp) => mlp.intermediate,
+            Ffn::Experts(moe) => moe.top_k * moe.expert.intermediate,
         };
         let layers = model.layers.len();
         let (qkv, rest, head) =
