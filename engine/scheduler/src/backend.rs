@@ -1,4 +1,4 @@
-//! The one call that a back end implements, and the data that goes with it.
+//! What a back end implements, and the data that goes with it.
 
 use std::ops::Range;
 
@@ -19,6 +19,12 @@ pub trait Backend {
     /// A back end that [runs ahead](Self::runs_ahead) only starts `step`, which may be empty. It then waits for the
     /// step of the call before, and `outputs` are for that one.
     fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure>;
+
+    /// Ends the step that was last started, which [defers its sampling](Step::defers_sampling). `step` is that one
+    /// again, with all of its logits processors.
+    fn sample(&mut self, _step: &Step) -> Result<(), Failure> {
+        Err(Failure::new(Reason::EngineError, "this back end does not run ahead"))
+    }
 
     /// For a model that pools, the vectors of the step that the last [`Self::run`] answered: a row for each sample
     /// request. With them comes the pitch of the rows.
@@ -62,6 +68,9 @@ pub struct Step {
     pub logits_processors: Vec<LogitsProcessor>,
     /// How many rows are draft tokens. If any are, each chunk is one token and then its draft, with one logits processor.
     pub drafted: usize,
+    /// Whether some masks depend on tokens that the step before is still sampling. Only the forward pass is then
+    /// started, and [`Backend::sample`] follows. Only a back end that runs ahead is given such a step.
+    pub defers_sampling: bool,
 }
 
 /// A row whose input is the token of one of the previous step's sample requests, in place of its entry in [`Step::tokens`].
@@ -158,6 +167,7 @@ impl Step {
             sample_requests: Vec::with_capacity(limits.max_step_tokens.0),
             logits_processors: Vec::with_capacity(limits.max_step_tokens.0),
             drafted: 0,
+            defers_sampling: false,
         }
     }
 
@@ -168,7 +178,7 @@ impl Step {
         self.blocks.clear();
         self.sample_requests.clear();
         self.logits_processors.clear();
-        self.drafted = 0;
+        (self.drafted, self.defers_sampling) = (0, false);
     }
 
     /// The logits processor of the sample request of `row`, if it has any.

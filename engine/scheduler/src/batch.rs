@@ -10,11 +10,13 @@ use crate::sequence::Sequence;
 pub(crate) struct Batch {
     pub step: Step,
     pub owners: Vec<RequestId>,
+    /// Those whose row is void, because its mask came too late. They are in order too.
+    pub late: Vec<RequestId>,
 }
 
 impl Batch {
     pub(crate) fn with_room_for(limits: &Limits) -> Self {
-        Self { step: Step::with_room_for(limits), owners: Vec::with_capacity(limits.max_sequences) }
+        Self { step: Step::with_room_for(limits), owners: Vec::with_capacity(limits.max_sequences), late: Vec::new() }
     }
 
     pub(crate) fn add(&mut self, sequence: &mut Sequence, rows: Tokens, pools: &mut Pools) {
@@ -29,5 +31,6 @@ impl Batch {
     pub(crate) fn clear(&mut self) {
         self.step.clear();
         self.owners.clear();
+        self.late.clear();
     }
 }

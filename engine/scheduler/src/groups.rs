@@ -238,6 +238,16 @@ impl Tables {
         group.map(|(state, pool)| state.advance(pool, positions)).unwrap_or_default()
     }
 
+    /// Has the next chunk leave the state as it is, and write to another slot. Returns whether it can.
+    pub(crate) fn keep_state(&mut self, pools: &mut Pools) -> bool {
+        self.state.iter_mut().zip(&mut pools.states).all(|(state, pool)| state.keep(pool))
+    }
+
+    /// Frees one of those two slots.
+    pub(crate) fn choose_state(&mut self, pools: &mut Pools, rewinds: bool) {
+        self.state.iter_mut().zip(&mut pools.states).for_each(|(state, pool)| state.choose(pool, rewinds));
+    }
+
     /// Adds the tables up to position `end` to `step`, and returns where it has each.
     pub(crate) fn add_to(&self, step: &mut Step, end: usize) -> [Range<usize>; 2] {
         let blocks = Tokens(end).blocks().0.min(self.paged.len());

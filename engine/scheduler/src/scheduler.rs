@@ -199,14 +199,13 @@ impl Scheduler {
     /// A step that is queued behind another counts on every sequence going on. One that stops instead wastes a row.
     /// Its blocks can be reused at once all the same, since whatever writes to them next is queued later still.
     ///
-    /// The step is empty if every sequence waits for a mask, or if a mask waits for the step in flight. Running the
-    /// others meanwhile would keep the device busy, but would leave the constrained ones out of every second step.
-    /// So it is behind a step with drafts, whose results say at which position each sequence goes on.
+    /// The step is empty if every sequence waits for a mask. So it is behind a step with drafts, whose results say at
+    /// which position each sequence goes on.
     pub fn prepare(&mut self) -> Option<&Step> {
         if self.is_idle() {
             return None;
         }
-        if self.in_flight.step.drafted == 0 && !self.running.iter().any(|sequence| sequence.rules.is_sampling()) {
+        if self.in_flight.step.drafted == 0 {
             self.hear_guide();
             self.fill();
         }
@@ -226,6 +225,10 @@ impl Scheduler {
         }
         self.settle(backend.pooled());
         self.next.clear();
+        if self.in_flight.step.defers_sampling {
+            self.add_masks();
+            backend.sample(&self.in_flight.step)?;
+        }
         Ok(())
     }
 

@@ -48,6 +48,8 @@ pub(crate) struct Sequence {
     prompt_length: usize,
     sampling: Sampling,
     pub rules: LogitsRules,
+    /// Whether its latest row has gone into a step ahead of its mask.
+    pub awaits_mask: bool,
     /// What its biases and its constraint count for among the open tokens.
     logits_processor_tokens: Tokens,
     logprobs: Option<usize>,
@@ -93,6 +95,7 @@ impl Sequence {
             prompt_length,
             sampling,
             rules: LogitsRules::new(generation.logit_bias, stop_tokens, earliest_stop, constraint),
+            awaits_mask: false,
             logits_processor_tokens,
             logprobs: logprobs.map(|alternatives| alternatives.min(vocab)),
             next_sample_request: first_sample_request,
@@ -176,9 +179,9 @@ impl Sequence {
             && (self.longest.0 > self.prompt_length || self.computed == self.prompt_length)
     }
 
-    /// How many rows it could give the next step. Its last samples a token, and so has to wait for the mask.
+    /// How many rows it could give the next step. Its last samples a token, and so waits for a mask that is late.
     pub(crate) fn rows_ready(&self) -> usize {
-        let ready = self.length() - usize::from(!self.rules.can_sample());
+        let ready = self.length() - usize::from(!(self.rules.can_sample() || self.rules.is_sampling()));
         if self.is_fully_scheduled() { 0 } else { ready.saturating_sub(self.computed) }
     }
 
@@ -248,7 +251,13 @@ impl Sequence {
             let choice = match self.tokens.get(position) {
                 Some(&token) => TokenSource::Given(token),
                 None => {
-                    step.logits_processors.extend(self.rules.processor_for(step.sample_requests.len(), position));
+                    self.awaits_mask = self.rules.is_sampling();
+                    match self.awaits_mask {
+                        true => step.defers_sampling = true,
+                        false => step
+                            .logits_processors
+                            .extend(self.rules.processor_for(step.sample_requests.len(), position)),
+                    }
                     TokenSource::Sample { sampling, uniform: uniform(sampling.seed, position), prompt_length }
                 }
             };

@@ -18,6 +18,8 @@ const NEAR_BLOCKS: usize = 4;
 /// One sequence's slots.
 pub(crate) struct State {
     own: BlockId,
+    /// The state before a row that may be taken back.
+    kept: Option<BlockId>,
     /// The copy that it starts from, until a step has read that.
     source: Option<BlockId>,
     /// Whether that is only an earlier turn's, so that the next will start from a later one.
@@ -40,12 +42,12 @@ impl State {
         let supersedes = forks[1] > hit && source.is_some_and(|source| !pool.is_fork(source));
         source.inspect(|&source| pool.hold(source));
         let own = pool.allocate().expect("a sequence is admitted only where it lacks nothing");
-        Self { own, source, supersedes, has_run: false, copies: forks.map(|blocks| (blocks, None)) }
+        Self { own, kept: None, source, supersedes, has_run: false, copies: forks.map(|blocks| (blocks, None)) }
     }
 
     /// The slots for a chunk of these `positions`. A copy for which none is free is not made.
     pub(crate) fn advance(&mut self, pool: &mut BlockPool, positions: Range<usize>) -> StateSlots {
-        let from = if std::mem::replace(&mut self.has_run, true) { Some(self.own) } else { self.source };
+        let from = if std::mem::replace(&mut self.has_run, true) { self.kept.or(Some(self.own)) } else { self.source };
         let copies = self.copies.each_mut().map(|(blocks, slot)| {
             let rows = (*blocks * BLOCK_TOKENS).checked_sub(positions.start);
             let rows = rows.filter(|rows| (1..=positions.len()).contains(rows))?;
@@ -53,6 +55,18 @@ impl State {
             slot.map(|slot| (rows, slot))
         });
         StateSlots { from, to: self.own, copies }
+    }
+
+    /// Goes on in another slot, if one is free.
+    pub(crate) fn keep(&mut self, pool: &mut BlockPool) -> bool {
+        self.kept = pool.allocate().map(|free| std::mem::replace(&mut self.own, free));
+        self.kept.is_some()
+    }
+
+    /// Gives up the state that it has kept, or if it `rewinds`, the newer one.
+    pub(crate) fn choose(&mut self, pool: &mut BlockPool, rewinds: bool) {
+        let kept = self.kept.take().expect("it has kept one");
+        pool.release(&[if rewinds { std::mem::replace(&mut self.own, kept) } else { kept }]);
     }
 
     /// Between two steps, gives up the copy that it has started from.
@@ -75,7 +89,7 @@ impl State {
 
     pub(crate) fn release(mut self, pool: &mut BlockPool) {
         self.leave_source(pool);
-        let held = [Some(self.own), self.source, self.copies[0].1, self.copies[1].1];
+        let held = [Some(self.own), self.kept, self.source, self.copies[0].1, self.copies[1].1];
         held.into_iter().flatten().for_each(|slot| pool.release(&[slot]));
     }
 }

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
 use plimsoll_checkpoint::read_model;
-use plimsoll_model::Program;
-use plimsoll_plan::HostLimit;
+use plimsoll_model::{LoraBlock, Program};
+use plimsoll_plan::{HostLimit, Limits, Tokens, Window};
 use plimsoll_protocol::{Failure, TokenId};
 use plimsoll_scheduler::{Backend, SampleOutput, Step, TokenSource};
+use plimsoll_tests::models::{QWEN3_5, tiny};
 use plimsoll_worker::Loaded;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,8 @@ pub enum Manner {
     Instant,
     /// It copies each step and packs its records, as the CUDA back end does on the host.
     Packing,
+    /// The same, and the cache has a window's group and a state's beside the paged one.
+    PackingThreeGroups,
     /// It sleeps, so that steps end this far apart.
     Paced(Duration),
 }
@@ -49,7 +52,7 @@ impl Backend for StandIn {
     fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
         match self.manner {
             Manner::Instant => {}
-            Manner::Packing => {
+            Manner::Packing | Manner::PackingThreeGroups => {
                 black_box(plimsoll_cuda::pack_step(&black_box(step.clone()), &self.program.cache, &mut self.records));
             }
             Manner::Paced(pace) => {
@@ -65,6 +68,17 @@ impl Backend for StandIn {
         }
         Ok(())
     }
+
+    fn write_adapter(&mut self, _: LoraBlock) -> Result<(), Failure> {
+        Ok(())
+    }
+}
+
+/// No family has all three groups, so this gives them to any model.
+fn add_groups(limits: &mut Limits, program: &mut Program) {
+    limits.window = Some(Window { length: Tokens(1024), kv_tokens: limits.kv_tokens });
+    limits.state_slots = 2 * limits.max_sequences;
+    program.cache.state = read_model(&tiny(QWEN3_5)).unwrap().program().cache.state;
 }
 
 /// As `plimsoll worker`, whose standard input is its socket.
@@ -72,15 +86,14 @@ pub fn work() {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().unwrap());
     let manner = serde_json::from_str(&env::var(VARIABLE).unwrap()).unwrap();
     let failure = plimsoll_worker::run_with(socket, |load_config| {
-        let model = read_model(&load_config.folder)?;
-        let plan = plimsoll_plan::plan(&model, &load_config.sizing, HostLimit::Unknown)?.plan;
+        let model = load_config.sizing.adapt(read_model(&load_config.folder)?)?;
+        let (mut plan, mut program) =
+            (plimsoll_plan::plan(&model, &load_config.sizing, HostLimit::Unknown)?.plan, model.program());
         assert!(plan.fits, "{plan:?}");
-        let backend = Box::new(StandIn {
-            manner,
-            program: model.program(),
-            records: vec![0; 16 << 20],
-            last_end: Instant::now(),
-        });
+        if let Manner::PackingThreeGroups = manner {
+            add_groups(&mut plan.limits, &mut program);
+        }
+        let backend = Box::new(StandIn { manner, program, records: vec![0; 16 << 20], last_end: Instant::now() });
         Ok(Loaded { plan, model, backend })
     });
     panic!("{failure}");

@@ -6,14 +6,19 @@ use std::io::{BufReader, Write};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
 
+use plimsoll_checkpoint::{AdapterFiles, read_model};
 use plimsoll_plan::{Sizing, Tokens};
 use plimsoll_protocol::{
-    Event, Finish, Generation, LoadConfig, RequestId, SchedulerStats, ToSidecar, ToWorker, TokenId, frame,
+    Adapter, Event, Finish, Generation, LoadConfig, RequestId, SchedulerStats, ToSidecar, ToWorker, TokenId, frame,
 };
+use plimsoll_tests::adapters::write_random;
 use plimsoll_tests::bench::Spread;
 use plimsoll_tests::models::smollm2;
 use plimsoll_tests::server::Process;
+use tempfile::TempDir;
 
 use crate::stand_in::{CARD, Manner};
 use crate::usage::Meter;
@@ -33,11 +38,20 @@ struct Case {
     /// Whether prompts share all but their ends, in a cache so small that the head of the queue waits for room.
     is_cramped: bool,
     drafts: bool,
+    /// How many the requests are spread over.
+    adapters: usize,
     manner: Manner,
 }
 
-const USUAL: Case =
-    Case { sequences: 256, queue: 100, prompt: 1000, is_cramped: false, drafts: true, manner: Manner::Instant };
+const USUAL: Case = Case {
+    sequences: 256,
+    queue: 100,
+    prompt: 1000,
+    is_cramped: false,
+    drafts: true,
+    adapters: 0,
+    manner: Manner::Instant,
+};
 
 pub fn measure() {
     println!("The worker's CPU time for a step, as requests come and go");
@@ -49,7 +63,9 @@ pub fn measure() {
         let plain = time(Case { prompt, drafts: false, ..USUAL });
         print(&format!("prompts of {what}, with --draft-tokens 0"), plain, "µs", budget);
         let packing = time(Case { prompt, manner: Manner::Packing, ..USUAL });
-        print(&format!("prompts of {what}, and packing the CUDA back end's records"), packing, "µs", Target::None);
+        print(&format!("prompts of {what}, and packing the CUDA back end's records"), packing, "µs", budget);
+        let most = time(Case { prompt, adapters: 8, manner: Manner::PackingThreeGroups, ..USUAL });
+        print("the same, with three cache groups and 8 adapters", most, "µs", budget);
     }
 
     let [many, queued] = [2560, 256].map(|sequences| Case { sequences, queue: 1000, ..USUAL });
@@ -74,6 +90,12 @@ fn growth(smaller: Case, larger: Case) -> f64 {
     (0..TURNS).map(|_| larger.time() / smaller.time()).collect::<Spread>().median
 }
 
+fn adapter(folder: PathBuf, seed: usize) -> Arc<Adapter> {
+    write_random(smollm2(), &folder, 16, seed as u64);
+    let files = AdapterFiles::open(&folder, &read_model(smollm2()).unwrap().with_adapters().program()).unwrap();
+    Arc::new(Adapter { fingerprint: files.fingerprint().unwrap(), slots: files.slots(), folder })
+}
+
 struct Sidecar {
     case: Case,
     worker: Process,
@@ -81,6 +103,8 @@ struct Sidecar {
     buffer: Vec<u8>,
     random: fastrand::Rng,
     submitted: u64,
+    adapters: Vec<Arc<Adapter>>,
+    _files: TempDir,
 }
 
 impl Sidecar {
@@ -90,7 +114,9 @@ impl Sidecar {
         rustix::net::sockopt::set_socket_send_buffer_size(&theirs, 32 << 10).unwrap();
         let worker = Process::start(case.manner.command().arg("worker").stdin(OwnedFd::from(theirs)));
         let (socket, random) = (BufReader::with_capacity(64 << 10, ours), fastrand::Rng::with_seed(1));
-        let mut sidecar = Self { case, worker, socket, buffer: Vec::new(), random, submitted: 0 };
+        let _files = tempfile::tempdir().unwrap();
+        let adapters = (0..case.adapters).map(|index| adapter(_files.path().join(index.to_string()), index)).collect();
+        let mut sidecar = Self { case, worker, socket, buffer: Vec::new(), random, submitted: 0, adapters, _files };
 
         let tokens_each = if case.is_cramped { OUTPUT.start } else { case.prompt + OUTPUT.start * 2 };
         let sizing = Sizing {
@@ -99,6 +125,7 @@ impl Sidecar {
             max_step_tokens: Some(Tokens(case.sequences * 32)),
             kv_tokens: Some(Tokens(case.prompt + case.sequences * tokens_each)),
             draft_tokens: (!case.drafts).then_some(Tokens(0)),
+            adapter_slots: Some(case.adapters),
             ..Sizing::default()
         };
         let folder = smollm2().into();
@@ -138,6 +165,7 @@ impl Sidecar {
         let mut generation = Generation::greedy(prompt, Tokens(self.random.usize(OUTPUT)));
         generation.sampling.seed = self.submitted;
         generation.owner.request = self.submitted;
+        generation.adapter = self.random.choice(&self.adapters).cloned();
         self.submitted += 1;
         self.send(&ToWorker::Submit(RequestId(self.submitted), generation));
     }

@@ -1,4 +1,6 @@
-//! Runs steps, one ahead of the host: in a steady decode, a step is one graph launch and one wait.
+//! Runs steps, one ahead of the host: in a steady decode, a step is two graph launches and one wait.
+
+use std::ops::Range;
 
 use plimsoll_model::{LoraBlock, Operand};
 use plimsoll_plan::BufferKind::{Alternatives, Sampled, StepInputs};
@@ -11,7 +13,7 @@ use crate::driver::{Graph, Pinned, Stream, free_memory};
 use crate::error::Result;
 use crate::parallel::ranks::Ranks;
 use crate::start::rank::Rank;
-use crate::step::batch::{Batcher, LaunchCounts};
+use crate::step::batch::{Batcher, LaunchCounts, pack_sampling};
 use crate::step::decoder::Decoder;
 use crate::step::records::Scored;
 use crate::tuning::variants::{Choices, Operation};
@@ -46,6 +48,15 @@ impl Mailbox {
     fn send(&mut self, step: &Step, counts: LaunchCounts, batcher: &Batcher, arena: &Arena) -> Result {
         let length = batcher.pack(step, counts, &mut self.pinned.bytes()?[self.records_at..]);
         self.pinned.upload(self.records_at..self.records_at + length, arena.address(StepInputs))
+    }
+
+    /// Sends the sample requests again, now with all of their masks.
+    fn send_sampling(&mut self, step: &Step, counts: LaunchCounts, arena: &Arena) -> Result {
+        let parts = pack_sampling(step, counts, &mut self.pinned.bytes()?[self.records_at..]);
+        parts.into_iter().filter(|part| !part.is_empty()).try_for_each(|Range { start, end }| {
+            let to = arena.address(StepInputs) + Bytes(start as u64);
+            self.pinned.upload(self.records_at + start..self.records_at + end, to)
+        })
     }
 
     /// Queues the copies of the results that `step` has asked for.
@@ -87,12 +98,21 @@ impl Mailbox {
     }
 }
 
+/// For decode steps of up to so many `sequences`. The head is apart, so that it can wait for masks.
+struct Graphs {
+    sequences: usize,
+    layers: Graph,
+    head: Graph,
+}
+
 /// All of one GPU's part of the back end but its KV cache.
 pub(crate) struct Runner {
-    /// That of the step being queued, and that of the step in flight.
+    /// That of the latest step, and that of the one before.
     mailboxes: [Mailbox; 2],
-    /// By their number of sequences, smallest first.
-    graphs: Vec<(usize, Graph)>,
+    /// Smallest first.
+    graphs: Vec<Graphs>,
+    /// How the latest step was launched, while its head is yet to be: its counts, and the index of its graphs.
+    unsampled: Option<(LaunchCounts, Option<usize>)>,
     pub decoder: Decoder,
     pub choices: Choices,
     pub stream: Stream,
@@ -101,15 +121,16 @@ pub(crate) struct Runner {
 impl Runner {
     pub(crate) fn new(stream: Stream, decoder: Decoder) -> Result<Self> {
         let mailboxes = [Mailbox::new(stream, &decoder)?, Mailbox::new(stream, &decoder)?];
-        Ok(Self { mailboxes, graphs: Vec::new(), decoder, choices: Choices::default(), stream })
+        Ok(Self { mailboxes, graphs: Vec::new(), unsampled: None, decoder, choices: Choices::default(), stream })
     }
 
-    /// Adds a graph for decode steps of up to `sequences`, which must be more than any earlier one has.
+    /// Adds graphs for decode steps of up to `sequences`, which must be more than any earlier one has.
     pub(crate) fn capture(&mut self, sequences: usize) -> Result {
         let Self { decoder, choices, .. } = self;
         let counts = decoder.batcher.decoding(sequences);
-        let graph = self.stream.capture(|| decoder.enqueue(choices, counts, decoder.program().layers.len()))?;
-        self.graphs.push((sequences, graph));
+        let layers = self.stream.capture(|| decoder.enqueue_layers(choices, counts, decoder.program().layers.len()))?;
+        let head = self.stream.capture(|| decoder.enqueue_head(choices, counts))?;
+        self.graphs.push(Graphs { sequences, layers, head });
         Ok(())
     }
 
@@ -117,25 +138,43 @@ impl Runner {
     pub(crate) fn start(&mut self, step: &Step, layers: usize) -> Result {
         let (mailbox, Decoder { arena, batcher, .. }) = (&mut self.mailboxes[0], &self.decoder);
         let counts = batcher.counts(step, self.choices.get(Operation::Prefill, step.tokens.len()));
-        if let Some((sequences, graph)) = self.graphs.iter().find(|(most, _)| counts.tiles == 0 && counts.rows <= *most)
-        {
-            mailbox.send(step, batcher.decoding(*sequences), batcher, arena)?;
-            graph.launch()?;
-        } else {
-            mailbox.send(step, counts, batcher, arena)?;
-            self.decoder.enqueue(&self.choices, counts, layers)?;
+        let graphs = self.graphs.iter().position(|graphs| counts.tiles == 0 && counts.rows <= graphs.sequences);
+        let counts = graphs.map_or(counts, |index| batcher.decoding(self.graphs[index].sequences));
+        mailbox.send(step, counts, batcher, arena)?;
+        if step.defers_sampling {
+            // Or writing the masks would wait for the layers.
+            mailbox.pinned.mark()?;
+        }
+        match graphs {
+            Some(index) => self.graphs[index].layers.launch()?,
+            None => self.decoder.enqueue_layers(&self.choices, counts, layers)?,
+        }
+        self.unsampled = Some((counts, graphs));
+        if step.defers_sampling { Ok(()) } else { self.sample(step) }
+    }
+
+    /// Queues the head of the latest step, and the copies of its results.
+    fn sample(&mut self, step: &Step) -> Result {
+        let (counts, graphs) = self.unsampled.take().expect("its layers are queued");
+        let (mailbox, arena) = (&mut self.mailboxes[0], &self.decoder.arena);
+        if step.defers_sampling {
+            mailbox.send_sampling(step, counts, arena)?;
+        }
+        match graphs {
+            Some(index) => self.graphs[index].head.launch()?,
+            None => self.decoder.enqueue_head(&self.choices, counts)?,
         }
         mailbox.request(step, arena)
     }
 
     /// Queues `step`, and waits for the first `sample_requests` outputs of the step before.
     fn run(&mut self, step: &Step, sample_requests: usize) -> Result<(Vec<SampleOutput>, Vec<f32>)> {
+        self.mailboxes.swap(0, 1);
         if !step.tokens.is_empty() {
             self.start(step, self.decoder.program().layers.len())?;
         }
-        self.mailboxes.swap(0, 1);
         let mut outputs = vec![SampleOutput::default(); sample_requests];
-        self.mailboxes[0].receive(&mut outputs).map(|pooled| (outputs, pooled))
+        self.mailboxes[1].receive(&mut outputs).map(|pooled| (outputs, pooled))
     }
 }
 
@@ -164,6 +203,11 @@ impl Backend for CudaBackend {
                 Err(Failure::new(Reason::DeviceFault, problem))
             }
         }
+    }
+
+    fn sample(&mut self, step: &Step) -> Result<(), Failure> {
+        let step = step.clone();
+        self.ranks.each(DevicePhase::Running, move |rank| rank.runner.sample(&step)).map(drop)
     }
 
     fn pooled(&self) -> (&[f32], usize) {

@@ -1,6 +1,7 @@
 //! Packs a step into the records that the kernels read, so that one copy takes it to the device.
 
 use std::iter::{repeat, successors};
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use plimsoll_model::{CacheSpec, Heads};
@@ -129,12 +130,7 @@ impl Batcher {
         let idle_row = Row { position: NONE, ..Row::default() };
         let packed_rows = put(&mut rest, counts.rows, self.rows(step).chain(repeat(idle_row)));
         step.carried.iter().for_each(|carried| packed_rows[carried.row].token = !(carried.sample_request as i32));
-        let idle_sample_request = records::SampleRequest { row: NONE, ..records::SampleRequest::default() };
-        let sample_requests = put(
-            &mut rest,
-            counts.sample_requests,
-            step.sample_requests.iter().map(sample_request).chain(repeat(idle_sample_request)),
-        );
+        rest = &mut rest[size::<records::SampleRequest>(counts.sample_requests).as_usize()..];
         put(&mut rest, counts.tiles, self.tiles(step, counts.prefill));
         let splits = self.splitter.split(self.decodes(step), self.window, counts.decodes);
         put(&mut rest, counts.decodes, splits.chain(repeat(Decode { row: NONE, ..Decode::default() })));
@@ -145,10 +141,20 @@ impl Batcher {
             *places[kind].next().expect("they were counted") = record;
         });
         put(&mut rest, step.blocks.len(), step.blocks.iter().copied());
-        put_logits_processor(&mut rest, step, sample_requests);
-        let unused = rest.len();
-        bytes.len() - unused
+        pack_sampling(step, counts, bytes)[1].end
     }
+}
+
+/// Writes only the sample requests and the logits processors, and returns where each are.
+pub(crate) fn pack_sampling(step: &Step, counts: LaunchCounts, bytes: &mut [u8]) -> [Range<usize>; 2] {
+    let Offsets { sample_requests, tiles, blocks, .. } = counts.offsets();
+    let (requests, length) = (sample_requests.as_usize()..tiles.as_usize(), bytes.len());
+    let after_blocks = (blocks + size::<u32>(step.blocks.len())).as_usize();
+    let (before, mut rest) = bytes.split_at_mut(after_blocks);
+    let idle = records::SampleRequest { row: NONE, ..records::SampleRequest::default() };
+    let records = step.sample_requests.iter().map(sample_request).chain(repeat(idle));
+    put_logits_processor(&mut rest, step, put(&mut &mut before[requests.clone()], counts.sample_requests, records));
+    [requests, after_blocks..length - rest.len()]
 }
 
 /// The size of `count` records.

@@ -67,14 +67,26 @@ impl Decoder {
 
     /// Queues a step through the first `layers` layers. Only start-up stops short of them all.
     pub(crate) fn enqueue(&self, choices: &Choices, counts: LaunchCounts, layers: usize) -> Result {
-        let is_programmatic = choices.get(Operation::Launch, counts.rows) == Variant::Programmatic;
-        let (launch, program) = (self.kernels.on(&self.arena, counts, is_programmatic), self.program());
+        self.enqueue_layers(choices, counts, layers)?;
+        self.enqueue_head(choices, counts)
+    }
+
+    pub(crate) fn enqueue_layers(&self, choices: &Choices, counts: LaunchCounts, layers: usize) -> Result {
+        let (launch, program) = (self.chosen_launcher(choices, counts), self.program());
         let mut ops = program.embed.iter().chain(program.layers.iter().take(layers).flatten());
-        ops.try_for_each(|op| self.run(&launch, choices, op))?;
-        match &program.head {
+        ops.try_for_each(|op| self.run(&launch, choices, op))
+    }
+
+    pub(crate) fn enqueue_head(&self, choices: &Choices, counts: LaunchCounts) -> Result {
+        let launch = self.chosen_launcher(choices, counts);
+        match &self.program().head {
             Head::Logits(layer) => self.sample(&launch, choices, layer),
             Head::Pool(pool) => launch.pool(pool),
         }
+    }
+
+    fn chosen_launcher(&self, choices: &Choices, counts: LaunchCounts) -> Launcher<'_> {
+        self.kernels.on(&self.arena, counts, choices.get(Operation::Launch, counts.rows) == Variant::Programmatic)
     }
 
     /// Passes the sample requests through the head and the sampler, a tile at a time.

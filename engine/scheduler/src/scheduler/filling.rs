@@ -29,9 +29,9 @@ impl Scheduler {
         }
         rows::divide(&self.running, self.limits.max_step_tokens.0, &mut self.rows);
         for (sequence, &rows) in self.running.iter_mut().zip(&self.rows) {
-            match rows {
-                0 => sequence.last_missed = self.steps,
-                _ => self.next.add(sequence, Tokens(rows), &mut self.pools),
+            match rows > 0 && sequence.can_join(&mut self.pools) {
+                true => self.next.add(sequence, Tokens(rows), &mut self.pools),
+                false => sequence.last_missed = self.steps,
             }
         }
     }

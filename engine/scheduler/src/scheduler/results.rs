@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use plimsoll_protocol::{Event, RequestId};
 
 use super::Scheduler;
+use crate::batch::Batch;
 use crate::sequence::Sequence;
 
 impl Scheduler {
@@ -20,6 +21,9 @@ impl Scheduler {
             let outputs = &self.outputs[taken..taken + own];
             let vector = self.pooled.filter(|_| own > 0).map(|width| &vectors[taken * pitch..][..width]);
             taken += own;
+            if self.next.late.binary_search(&id).is_ok() {
+                continue;
+            }
 
             // Both are in the order of their ids.
             place += self.running[place..].iter().take_while(|sequence| sequence.id < id).count();
@@ -50,6 +54,19 @@ impl Scheduler {
             }
         }
         self.cancel_all(&mut ended);
+    }
+
+    /// Gives the step in flight the masks that follow from the step before. The device runs its layers meanwhile.
+    pub(super) fn add_masks(&mut self) {
+        self.hear_guide();
+        let Batch { step, late, .. } = &mut self.in_flight;
+        for sequence in self.running.iter_mut().filter(|sequence| sequence.awaits_mask) {
+            match sequence.mask_or_rewind(&mut self.pools) {
+                Some(logits_processor) => step.logits_processors.push(logits_processor),
+                None => late.push(sequence.id),
+            }
+        }
+        step.logits_processors.sort_unstable_by_key(|logits_processor| logits_processor.sample_request);
     }
 
     pub(super) fn hear_guide(&mut self) {

@@ -29,7 +29,7 @@ impl Sequence {
         self.draft += usize::from(self.tables.grow(pools, self.length() + self.draft + 1));
     }
 
-    /// Forgets the rows from position `end` on, whose draft tokens were wrong, and gives back their blocks.
+    /// Forgets the rows from position `end` on, and gives back their blocks.
     pub(super) fn take_back(&mut self, end: usize, pools: &mut Pools) {
         (self.computed, self.next_sample_request) = (end, end + 1);
         self.tables.truncate(pools, end);

@@ -3,7 +3,8 @@
 use plimsoll_protocol::{Finish, RequestId};
 
 use super::Sequence;
-use crate::{Allowed, Guide};
+use crate::groups::Pools;
+use crate::{Allowed, Guide, LogitsProcessor};
 
 /// The guide knows a sequence by a new name each time that it is opened, so that a late answer is not taken for a
 /// new one. A name is the sequence's id in these low bits, under the count of its closings.
@@ -27,9 +28,27 @@ impl Sequence {
         if is_running && let Some(constraint) = self.rules.open() {
             self.followed = Some(Box::new(constraint.clone()));
             guide.open(self.name(), constraint, self.tokens[self.prompt_length..].to_vec());
-        } else if self.next_report == self.next_sample_request && self.rules.sampled() {
+        } else if self.next_report + usize::from(self.awaits_mask) == self.next_sample_request && self.rules.sampled() {
             guide.advance(self.name(), self.tokens[self.tokens.len() - 1]);
         }
+    }
+
+    /// A row can go ahead of its mask only if it can be taken back. For a state, this takes the second slot that needs.
+    pub(crate) fn can_join(&mut self, pools: &mut Pools) -> bool {
+        !self.rules.is_sampling() || self.tables.keep_state(pools)
+    }
+
+    /// The logits processor of the row that went ahead. If the mask is not there yet, the row is to run again.
+    pub(crate) fn mask_or_rewind(&mut self, pools: &mut Pools) -> Option<LogitsProcessor> {
+        let is_late = !self.rules.can_sample();
+        self.awaits_mask = false;
+        self.tables.choose_state(pools, is_late);
+        if is_late {
+            self.furthest = self.computed - 1;
+            self.take_back(self.furthest, pools);
+            return None;
+        }
+        self.rules.processor_for(self.last_sample, self.next_sample_request - 1)
     }
 
     /// Makes `guide` forget it, until it is told again.

@@ -9,7 +9,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use plimsoll_model::CacheGroup::{self, Paged, Window};
 use plimsoll_plan::{BLOCK_TOKENS, Limits, Tokens};
 use plimsoll_protocol::{Failure, TokenId};
-use plimsoll_scheduler::{Backend, Chunk, LogitsProcessor, SampleOutput, Step, TokenSource};
+use plimsoll_scheduler::{Backend, Chunk, LogitsProcessor, SampleOutput, SampleRequest, Step, TokenSource};
 
 pub const VOCAB: usize = 50;
 /// With this seed or a greater one, the output goes round three tokens, but for a slip now and then.
@@ -24,6 +24,10 @@ pub struct FakeBackend {
     pub runs_ahead: bool,
     /// The outputs of the latest step.
     latest: Vec<SampleOutput>,
+    /// The context and the token of each sample request of a step whose sampling is yet to come.
+    unsampled: Option<Vec<(u64, TokenId)>>,
+    /// The calls that gave it no step, so that a device would have fallen idle.
+    pub stalls: usize,
     pub rows_run: usize,
     pub longest_draft: usize,
     /// The distinct blocks in the paged tables of the latest step.
@@ -61,6 +65,8 @@ impl FakeBackend {
             states: vec![0; limits.state_slots],
             runs_ahead: false,
             latest: Vec::new(),
+            unsampled: None,
+            stalls: 0,
             rows_run: 0,
             longest_draft: 0,
             blocks_seen: 0,
@@ -107,7 +113,9 @@ impl Backend for FakeBackend {
         assert!(Tokens(step.tokens.len()) <= self.limits.max_step_tokens);
         assert!(step.chunks.len() <= self.limits.max_sequences);
         assert!(step.chunks.iter().all(|chunk| !chunk.rows.is_empty()));
-        assert!(self.runs_ahead || step.carried.is_empty());
+        assert!(self.runs_ahead || step.carried.is_empty() && !step.defers_sampling);
+        assert!(self.unsampled.is_none(), "the step before was not sampled");
+        self.stalls += usize::from(step.tokens.is_empty());
         let drafts = step.chunks.iter().map(|chunk| step.draft(chunk).len());
         assert_eq!(drafts.clone().sum::<usize>(), step.drafted, "a prompt shares a step with drafts");
         self.longest_draft = drafts.fold(self.longest_draft, usize::max);
@@ -143,17 +151,28 @@ impl Backend for FakeBackend {
                 self.cache[group as usize][slot] = key;
             }
         }
-        for (index, sample_request) in step.sample_requests.iter().enumerate() {
-            let (chunk, position) = step.locate(sample_request.row);
-            let context = self.context(step, chunk, position, position + 1) ^ states[sample_request.row];
-            let output = &mut self.latest[index];
+        let last_layer = step.sample_requests.iter().map(|&SampleRequest { row, .. }| {
+            let (chunk, position) = step.locate(row);
+            (self.context(step, chunk, position, position + 1) ^ states[row], tokens[row])
+        });
+        self.unsampled = Some(last_layer.collect());
+        if !step.defers_sampling {
+            self.sample(step)?;
+        }
+        outputs.copy_from_slice(if self.runs_ahead { &earlier } else { &self.latest });
+        Ok(())
+    }
+
+    fn sample(&mut self, step: &Step) -> Result<(), Failure> {
+        let requests = step.sample_requests.iter().zip(self.unsampled.take().unwrap());
+        for ((sample_request, (context, token)), output) in requests.zip(&mut self.latest) {
             output.logprob = -((context % 1000) as f32);
             output.token = Some(match sample_request.choice {
                 TokenSource::Given(token) => token,
                 TokenSource::Sample { uniform, sampling, .. } => {
                     let random = hash((context, uniform.to_bits()));
                     let repeats = sampling.seed >= REPETITIVE_SEED && !random.is_multiple_of(13);
-                    let next_in_turn = u64::from(tokens[sample_request.row] + 1) % 3;
+                    let next_in_turn = u64::from(token + 1) % 3;
                     sample_token(
                         if repeats { next_in_turn } else { random },
                         step.logits_processor_of(sample_request.row),
@@ -161,7 +180,6 @@ impl Backend for FakeBackend {
                 }
             });
         }
-        outputs.copy_from_slice(if self.runs_ahead { &earlier } else { &self.latest });
         Ok(())
     }
 

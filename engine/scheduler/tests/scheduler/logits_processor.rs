@@ -78,11 +78,16 @@ fn a_mask_that_never_comes_holds_up_no_other_request() {
 }
 
 #[test]
-fn on_a_back_end_that_runs_ahead_a_constrained_request_keeps_up_with_the_others() {
-    let mut engine = engine(true);
-    let constrained = engine.submit(Generation { constraint: up_to(50), ..request(vec![1], 40) });
-    engine.run(request(vec![2], 20));
-    assert_eq!(outputs(&engine.told[&constrained]).len(), 19);
+fn a_constrained_request_keeps_up_with_the_others_and_the_batch_still_runs_ahead() {
+    let plain = limits(64, 4, 16, 256);
+    for limits in [plain, crate::with_state(crate::windowed(plain, 20, 20), 1)] {
+        let mut engine = Engine::new(limits);
+        engine.backend.runs_ahead = true;
+        let constrained = engine.submit(Generation { constraint: up_to(50), ..request(vec![1], 40) });
+        engine.run(request(vec![2], 20));
+        // It sits the first step out, while its constraint is compiled.
+        assert_eq!((outputs(&engine.told[&constrained]).len(), engine.backend.stalls), (19, 0));
+    }
 }
 
 #[test]

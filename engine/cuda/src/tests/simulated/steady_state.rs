@@ -10,7 +10,7 @@ use crate::tests::model::generation;
 use crate::tests::{RAGGED, settings, simulate};
 
 #[test]
-fn a_decode_step_is_one_graph_launch_and_one_wait_and_no_step_allocates() {
+fn a_decode_step_is_two_graph_launches_and_one_wait_and_no_step_allocates() {
     simulate("--skip-arithmetic", || {
         let (model, gpu) = (Checkpoint::new(), Gpu::open().unwrap());
         let (mut backend, plan) = (model.load(&gpu, &settings()).unwrap(), model.plan(Some(&gpu)).plan);
@@ -25,7 +25,10 @@ fn a_decode_step_is_one_graph_launch_and_one_wait_and_no_step_allocates() {
             statistics()
         });
         let each_step = |name| (after[name].as_f64().unwrap() - before[name].as_f64().unwrap()) / 10.0;
-        assert_eq!(["graphLaunches", "synchronisations", "copiesToDevice", "copiesToHost"].map(each_step), [1.0; 4]);
+        assert_eq!(
+            ["graphLaunches", "synchronisations", "copiesToDevice", "copiesToHost"].map(each_step),
+            [2.0, 1.0, 1.0, 1.0]
+        );
         assert_eq!(["kernelLaunches", "matmuls", "bytesToHost"].map(each_step), [0.0, 0.0, 3.0 * 8.0]);
         assert_eq!([&after["allocations"], &after["pinnedBytes"]], [&ready["allocations"], &ready["pinnedBytes"]]);
     });
@@ -50,7 +53,10 @@ fn so_is_a_step_that_checks_drafts_even_if_every_row_has_biases() {
         });
         assert_eq!(accepted - accepted_before, 4 * 8 * 7);
         let each_step = |name| (after[name].as_f64().unwrap() - before[name].as_f64().unwrap()) / 4.0;
-        assert_eq!(["graphLaunches", "synchronisations", "copiesToDevice", "copiesToHost"].map(each_step), [1.0; 4]);
+        assert_eq!(
+            ["graphLaunches", "synchronisations", "copiesToDevice", "copiesToHost"].map(each_step),
+            [2.0, 1.0, 1.0, 1.0]
+        );
         assert_eq!(["kernelLaunches", "matmuls", "bytesToHost"].map(each_step), [0.0, 0.0, 64.0 * 8.0]);
         assert_eq!([&after["allocations"], &after["pinnedBytes"]], [&ready["allocations"], &ready["pinnedBytes"]]);
     });
