@@ -3,11 +3,13 @@
 #   docker build --tag plimsoll:0.1.0 .
 #   docker build --tag plimsoll:0.1.0-cuda --target cuda .
 #
+# `--build-arg PLIMSOLL_CUDA_ARCHITECTURES="sm_89 sm_90"` precompiles the kernels for those cards alone.
 # With `docker buildx build --platform linux/amd64,linux/arm64`, each is made for both architectures.
 # The runtime image's glibc must be at least as new as the build image's.
 ARG BUILD_IMAGE=rust:1.95-bookworm
 ARG RUNTIME_IMAGE=debian:bookworm-slim
 ARG PIP_IMAGE=python:3.13-slim-bookworm
+ARG NVRTC=nvidia-cuda-nvrtc-cu12==12.9.86
 
 # It cross-compiles, since rustc under QEMU takes hours.
 FROM --platform=${BUILDPLATFORM} ${BUILD_IMAGE} AS build
@@ -33,8 +35,9 @@ COPY --from=build /built /
 
 # Of all CUDA, the engine loads only these. The node provides the driver.
 FROM ${PIP_IMAGE} AS wheels
+ARG NVRTC
 RUN python3 -m pip install --no-cache-dir --no-deps --only-binary :all: --target /wheels \
-      nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cublas-cu12==12.9.1.4 nvidia-nccl-cu12==2.27.7 \
+      ${NVRTC} nvidia-cublas-cu12==12.9.1.4 nvidia-nccl-cu12==2.27.7 \
     && mkdir /cuda \
     && cd /wheels \
     && mv nvidia/cuda_nvrtc/lib/libnvrtc.so.12 nvidia/cuda_nvrtc/lib/libnvrtc-builtins.so.12.9 \
@@ -45,6 +48,23 @@ RUN python3 -m pip install --no-cache-dir --no-deps --only-binary :all: --target
 # A build context of this name replaces it too.
 FROM scratch AS cuda-libraries
 COPY --from=wheels /cuda /
+
+# The kernels of the models in tests/models, for every known card. They are the same for any processor.
+FROM --platform=${BUILDPLATFORM} ${PIP_IMAGE} AS nvrtc
+ARG NVRTC
+RUN python3 -m pip install --no-cache-dir --no-deps --only-binary :all: --target /wheels ${NVRTC}
+
+FROM --platform=${BUILDPLATFORM} ${BUILD_IMAGE} AS precompile
+ARG PLIMSOLL_CUDA_ARCHITECTURES
+WORKDIR /src
+COPY --from=nvrtc /wheels/nvidia/cuda_nvrtc/lib /nvrtc
+COPY . .
+RUN LD_LIBRARY_PATH=/nvrtc cargo run --locked --package plimsoll-cuda --example precompile -- /kernels tests/models/* \
+    && rm /kernels/*.log
+
+# And one of this name replaces those two.
+FROM scratch AS kernels
+COPY --from=precompile /kernels /
 
 FROM ${RUNTIME_IMAGE} AS runtime
 # Model downloads trust the system's certificates.
@@ -64,7 +84,9 @@ ENTRYPOINT ["/usr/local/bin/plimsoll"]
 FROM runtime AS cuda
 LABEL org.opencontainers.image.licenses="Apache-2.0 AND BSD-3-Clause AND LicenseRef-NVIDIA-Proprietary"
 COPY --from=cuda-libraries / /usr/local/cuda/lib64/
+COPY --from=kernels / /usr/local/share/plimsoll/kernels/
 COPY --from=binaries /plimsoll /usr/local/bin/
+ENV PLIMSOLL_PRECOMPILED_KERNELS=/usr/local/share/plimsoll/kernels
 # NVIDIA's container toolkit puts the driver on the usual path. GKE mounts it in the second folder.
 ENV LD_LIBRARY_PATH=/usr/local/cuda/lib64:/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Drivers before CUDA 12.2 would otherwise load all of cuBLASLt's kernels, which the plan has no room for.

@@ -60,6 +60,12 @@ impl Gpu {
         statistics[name].as_u64().unwrap()
     }
 
+    /// The files in which the simulator has the contents of exported allocations.
+    pub fn exported(&self) -> Vec<std::path::PathBuf> {
+        let paths = fs::read_dir(self.state.path()).unwrap().map(|entry| entry.unwrap().path());
+        paths.filter(|path| path.file_name().unwrap().to_string_lossy().starts_with("exported-")).collect()
+    }
+
     /// Lets another process hold `size` of the card from now on.
     pub fn share_with(&self, size: &str) {
         fs::write(self.state.path().join("neighbour"), size).unwrap();

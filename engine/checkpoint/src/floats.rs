@@ -20,7 +20,7 @@ const WIDE: &[Dtype] = &[F32, BF16, F16, F8_E8M0];
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Floats {
     float: Float,
-    quants: Extent,
+    pub quants: Extent,
     scales: Option<Extent>,
     /// With the rows that share one, and whether it divides.
     channel: Option<(Extent, usize, bool)>,

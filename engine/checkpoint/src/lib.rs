@@ -3,6 +3,7 @@
 //! Every error is a [`Failure`](plimsoll_protocol::Failure) that names the file and the cause.
 
 mod adapter;
+pub mod arriving;
 mod config;
 pub mod files;
 pub mod fingerprint;
@@ -21,4 +22,4 @@ pub use fingerprint::check_fingerprint;
 pub use modules::{LIBRARY_CONFIG, TRANSFORMER_CONFIG, TextSettings, dense_weights, module_configs};
 pub use shards::{other_format_among, shard_names};
 pub use tensors::Tensor;
-pub use weights::{Weights, open};
+pub use weights::{Weights, open, open_arriving};

@@ -7,6 +7,7 @@ use std::io::Read;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
+use std::sync::OnceLock;
 
 use plimsoll_packed::Window;
 use plimsoll_plan::Bytes;
@@ -16,12 +17,13 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use crate::arriving;
 use crate::files::{
     BLOCK, WEIGHTS, WEIGHTS_INDEX, invalid, missing, read_blocks, read_text, refuse_lfs_pointer, unsupported,
 };
 
 /// The format's own limit. A shard of quantised experts can need a tenth of it.
-const MAX_HEADER: Bytes = Bytes(100_000_000);
+pub(crate) const MAX_HEADER: Bytes = Bytes(100_000_000);
 /// A shard with no more data than this is read whole for a fingerprint.
 const SMALL_SHARD: Bytes = Bytes::mib(64);
 
@@ -31,6 +33,8 @@ pub(crate) struct Shards {
     shards: Vec<Shard>,
     /// Each with the first shard that has it.
     tensors: HashMap<String, (usize, TensorInfo)>,
+    /// Whether a shard may be [on its way](crate::arriving).
+    may_arrive: bool,
 }
 
 /// Where a file has a tensor, a row after a row.
@@ -40,7 +44,7 @@ pub(crate) struct Extent {
     pub width: usize,
     /// How many it has in all.
     pub values: usize,
-    shard: usize,
+    pub shard: usize,
     offset: u64,
 }
 
@@ -67,9 +71,15 @@ impl Extent {
 
 impl Shards {
     pub(crate) fn open(folder: &Path) -> Result<Self, Failure> {
+        Self::open_with(folder, false)
+    }
+
+    pub(crate) fn open_with(folder: &Path, may_arrive: bool) -> Result<Self, Failure> {
         let absent =
             || other_format(folder).unwrap_or(invalid(folder, format!("there is no {WEIGHTS} or {WEIGHTS_INDEX}")));
-        let mut shards = Self::of_files(folder, shard_names(folder)?.ok_or_else(absent)?)?;
+        let mut shards = Self { may_arrive, ..Self::of_files(folder, [])? };
+        let names = shard_names(folder)?.or_else(|| may_arrive.then(|| [WEIGHTS.into()].into()));
+        names.ok_or_else(absent)?.iter().try_for_each(|file| shards.add(file, |name| name))?;
         // Each of these calls its tensors the same.
         for (file, module) in crate::dense_weights(folder)?.into_iter().zip(plimsoll_model::DENSE_MODULES) {
             other_format(&folder.join(&file).with_file_name("")).map_or(Ok(()), Err)?;
@@ -79,13 +89,13 @@ impl Shards {
     }
 
     pub(crate) fn of_files(folder: &Path, files: impl IntoIterator<Item = String>) -> Result<Self, Failure> {
-        let mut shards = Self { folder: folder.into(), shards: Vec::new(), tensors: HashMap::new() };
+        let mut shards = Self { folder: folder.into(), shards: Vec::new(), tensors: HashMap::new(), may_arrive: false };
         files.into_iter().try_for_each(|file| shards.add(&file, |name| name))?;
         Ok(shards)
     }
 
     fn add(&mut self, file: &str, rename: impl Fn(String) -> String) -> Result<(), Failure> {
-        let (shard, header) = Shard::open(self.folder.join(file))?;
+        let (shard, header) = Shard::open(self.folder.join(file), self.may_arrive)?;
         for (name, info) in header.tensors() {
             self.tensors.entry(rename(name)).or_insert_with(|| (self.shards.len(), info.clone()));
         }
@@ -97,10 +107,14 @@ impl Shards {
         self.tensors.keys().map(String::as_str)
     }
 
-    /// What tells each file from another, and from itself after a write.
+    /// What tells each file from another, and from itself after a write. It waits for all of them.
     pub(crate) fn stamps(&self) -> Vec<Option<(u64, u64, [i64; 4])>> {
         let stamp = |it: fs::Metadata| (it.ino(), it.len(), [it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec()]);
-        self.shards.iter().map(|shard| shard.file.metadata().ok().map(stamp)).collect()
+        self.shards.iter().map(|shard| shard.file().ok()?.metadata().ok().map(stamp)).collect()
+    }
+
+    pub(crate) fn are_all_there(&self) -> bool {
+        self.shards.iter().all(|shard| shard.file.get().is_some() || shard.path.exists())
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -143,7 +157,8 @@ impl Shards {
 
     /// Gives `add` each header, and a block from the middle of each tensor, or all of a small shard.
     pub(crate) fn sample(&self, add: &mut impl FnMut(&[u8])) -> Result<(), Failure> {
-        for Shard { path, file, spans, data_start } in &self.shards {
+        for shard @ Shard { path, spans, data_start, .. } in &self.shards {
+            let file = shard.file()?;
             read_blocks(file, path, 0..*data_start, add)?;
             let most =
                 if spans.last().is_none_or(|&(_, end)| end <= SMALL_SHARD.as_usize()) { u64::MAX } else { BLOCK };
@@ -163,7 +178,8 @@ impl Shards {
 
     /// Fills `buffer` with `window` of a tensor, and reads nothing else.
     pub(crate) fn read(&self, extent: &Extent, window: &Window, buffer: &mut [u8]) -> Result<(), Failure> {
-        let (Shard { path, file, .. }, [rows, columns]) = (&self.shards[extent.shard], window);
+        let (shard, [rows, columns]) = (&self.shards[extent.shard], window);
+        let (path, file) = (&shard.path, shard.file()?);
         let run = if columns.len() == extent.width { buffer.len() } else { extent.size(&[0..1, columns.clone()]) };
         if columns.len() < extent.width {
             let start_of = |row: usize| extent.offset + extent.size(&[0..row, 0..extent.width]) as u64;
@@ -193,19 +209,29 @@ fn read_ahead(_: &File, _: Range<u64>) {}
 
 struct Shard {
     path: PathBuf,
-    file: File,
+    /// Empty while it is on its way.
+    file: OnceLock<Result<File, Failure>>,
+    /// Of the header that came ahead of it.
+    header_digest: u64,
     /// Where its tensors start and end, from `data_start`.
     spans: BTreeSet<(usize, usize)>,
     data_start: u64,
 }
 
 impl Shard {
-    fn open(path: PathBuf) -> Result<(Self, Metadata), Failure> {
-        if !path.exists() {
+    fn file(&self) -> Result<&File, Failure> {
+        let arrive = || arriving::await_shard(&self.path, self.data_start, self.header_digest);
+        self.file.get_or_init(arrive).as_ref().map_err(Failure::clone)
+    }
+
+    fn open(path: PathBuf, may_arrive: bool) -> Result<(Self, Metadata), Failure> {
+        let header_alone = may_arrive.then(|| arriving::open_header(&path)).flatten();
+        let is_there = header_alone.is_none();
+        if is_there && !path.exists() {
             return Err(missing(&path));
         }
         let unreadable = |error| invalid(&path, error);
-        let file = File::open(&path).map_err(unreadable)?;
+        let file = header_alone.map_or_else(|| File::open(&path), Ok).map_err(unreadable)?;
         let length = file.metadata().map_err(unreadable)?.len();
         let cut_off = |wanted: u64| {
             invalid(&path, format!("the file is cut off at {length} of {wanted} bytes or more: download it again"))
@@ -228,11 +254,15 @@ impl Shard {
         let header: Metadata = serde_json::from_slice(&json)
             .map_err(|error| invalid(&path, format!("its safetensors header is malformed: {error}")))?;
         let end = data_start.saturating_add(header.data_len() as u64);
-        if length < end {
+        if is_there && length < end {
             return Err(cut_off(end));
         }
         let spans = header.tensors().values().map(|tensor| tensor.data_offsets).collect();
-        Ok((Self { path, file, spans, data_start }, header))
+        let (file, header_digest) = match is_there {
+            true => (Ok(file).into(), 0),
+            false => (OnceLock::new(), arriving::digest(&file, &path, data_start)?),
+        };
+        Ok((Self { path, file, header_digest, spans, data_start }, header))
     }
 }
 

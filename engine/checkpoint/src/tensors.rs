@@ -88,6 +88,16 @@ impl Tensor {
         Self { rows: rows.len(), width: columns.len(), origin, ..self.clone() }
     }
 
+    /// The index of the file that has most of it.
+    pub(crate) fn shard(&self) -> usize {
+        match self.source {
+            Source::Noise => 0,
+            Source::Plain(extent)
+            | Source::Packed { quants: extent, .. }
+            | Source::Floats(Floats { quants: extent, .. }) => extent.shard,
+        }
+    }
+
     /// The rows of the whole tensor from the first of its own `rows` to the last.
     pub(crate) fn span(&self, rows: &Range<usize>) -> Range<usize> {
         self.origin.0 + rows.start * self.step..self.origin.0 + (rows.end - 1) * self.step + 1

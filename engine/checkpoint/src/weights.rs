@@ -1,6 +1,7 @@
 //! Reads a checkpoint's tensors into buffers of the caller's.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -30,7 +31,12 @@ enum Store {
 /// Reads the config in `folder`, and finds the weights that it takes to serve the model as `sizing` asks.
 /// As in transformers, a head that differs from the embedding table is used even if the config ties the two.
 pub fn open(folder: &Path, sizing: &Sizing) -> Result<(Model, Weights), Failure> {
-    let (mut model, shards) = (sizing.adapt(read_model(folder)?)?, Shards::open(folder)?);
+    open_arriving(folder, sizing, false)
+}
+
+/// The same, where shards `may_arrive` [later](crate::arriving).
+pub fn open_arriving(folder: &Path, sizing: &Sizing, may_arrive: bool) -> Result<(Model, Weights), Failure> {
+    let (mut model, shards) = (sizing.adapt(read_model(folder)?)?, Shards::open_with(folder, may_arrive)?);
     if model.pooler.as_ref().is_some_and(|it| it.score_tokens.len() > model.modules.score_tokens.len()) {
         model.modules.score_tokens = modules::score_tokens(folder)?;
         model = sizing.adapt(model)?;
@@ -66,10 +72,17 @@ impl Weights {
             let origin = (spec.rows.start, spec.columns.start);
             Ok(Tensor { rows: spec.rows.len(), width: spec.columns.len(), origin, ..whole })
         };
-        Ok(Self { tensors: program.tensors().map(find).collect::<Result<_, Failure>>()?, store })
+        let mut tensors: Vec<_> = program.tensors().map(find).collect::<Result<_, Failure>>()?;
+        tensors.sort_by_key(Tensor::shard);
+        Ok(Self { tensors, store })
     }
 
-    /// Every tensor that the model needs.
+    /// Whether no file is still being downloaded.
+    pub fn have_arrived(&self) -> bool {
+        !matches!(&*self.store, Store::Files(shards, _) if !shards.are_all_there())
+    }
+
+    /// Every tensor that the model needs, in the order of the files.
     pub fn tensors(&self) -> &[Tensor] {
         &self.tensors
     }
@@ -79,11 +92,18 @@ impl Weights {
         matches!(*self.store, Store::Noise(..))
     }
 
-    /// Equal in two processes if both read the same parts of the same files, and none has been written in between.
+    /// Equal in two processes of one build if both read the same parts of the same files, and none has been written in between.
+    /// It waits until all have arrived.
     pub fn origin(&self) -> impl Hash + use<> {
         let mut tensors = DefaultHasher::new();
         self.tensors.iter().for_each(|tensor| format!("{tensor:?}").hash(&mut tensors));
-        (tensors.finish(), if let Store::Files(shards, _) = &*self.store { shards.stamps() } else { Vec::new() })
+        // An upgrade may have replaced the program, and pack them otherwise.
+        let program = std::fs::metadata("/proc/self/exe").map(|it| (it.ino(), it.len(), it.mtime())).ok();
+        (
+            program,
+            tensors.finish(),
+            if let Store::Files(shards, _) = &*self.store { shards.stamps() } else { Vec::new() },
+        )
     }
 
     /// Their size on disk.

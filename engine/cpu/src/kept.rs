@@ -6,10 +6,11 @@
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use plimsoll_checkpoint::Weights;
 use plimsoll_plan::{BufferKind, Layout};
 
 use crate::Loader;
@@ -23,8 +24,8 @@ const ANY_PAGE: usize = 64 << 10;
 pub(crate) struct Kept<'a> {
     file: &'a File,
     pages: Pages,
-    /// A digest of all that decides the weights' bytes.
-    origin: u64,
+    /// All that decides the weights' bytes.
+    origin: (String, &'a Weights),
     /// The bytes of the weights, which come first in the arena.
     weights: usize,
     /// Those and the rest of their last page.
@@ -39,13 +40,11 @@ pub(crate) fn arena_size(layout: &Layout) -> usize {
 impl<'a> Kept<'a> {
     /// # Safety
     /// As for [`Pages::share`].
-    pub(crate) unsafe fn map(file: &'a File, pages: &Pages, loader: &Loader) -> io::Result<Self> {
+    pub(crate) unsafe fn map(file: &'a File, pages: &Pages, loader: &Loader<'a>) -> io::Result<Self> {
         let Loader { layout, kernels, weights, .. } = loader;
         let buffers = Vec::from_iter(layout.buffers().iter().take_while(|it| matches!(it.kind, BufferKind::Param(_))));
-        // An upgrade may have replaced the program since the last worker, and pack them otherwise.
-        let program = std::fs::metadata("/proc/self/exe").map(|it| (it.ino(), it.len(), it.mtime()))?;
-        let form = format!("{program:?} {buffers:?} {:?}", (layout.quantize, layout.float_matmuls, kernels.name()));
-        let (origin, end) = (digest((form, weights.origin())), buffers.last().map(|last| last.offset + last.total()));
+        let form = format!("{buffers:?} {:?}", (layout.quantize, layout.float_matmuls, kernels.name()));
+        let (origin, end) = ((form, *weights), buffers.last().map(|last| last.offset + last.total()));
         let weights = end.unwrap_or_default().as_usize();
         let shared = weights.next_multiple_of(HUGE_PAGE).min(pages.len());
         // SAFETY: the caller vouches for it. No page is used before `take_up` has seen to the file's length.
@@ -59,7 +58,7 @@ impl<'a> Kept<'a> {
         let is_sealed = self.file.read_exact_at(bytemuck::bytes_of_mut(&mut seal), self.shared as u64).is_ok();
         match seal {
             _ if !is_sealed => {}
-            [origin, _] if origin != self.origin => {
+            [origin, _] if origin != self.origin() => {
                 tracing::warn!("the kept weights are of other files, or of another build")
             }
             [_, sum] if sum != self.checksum(simd, pool) => tracing::warn!("the kept weights are damaged"),
@@ -72,7 +71,11 @@ impl<'a> Kept<'a> {
     }
 
     pub(crate) fn seal(&self, simd: impl Simd, pool: &mut Pool) -> io::Result<()> {
-        self.file.write_all_at(bytemuck::bytes_of(&[self.origin, self.checksum(simd, pool)]), self.shared as u64)
+        self.file.write_all_at(bytemuck::bytes_of(&[self.origin(), self.checksum(simd, pool)]), self.shared as u64)
+    }
+
+    fn origin(&self) -> u64 {
+        digest((&self.origin.0, self.origin.1.origin()))
     }
 
     /// Fletcher's, in lanes, so that it is as fast as the memory.

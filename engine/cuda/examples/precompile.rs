@@ -10,8 +10,6 @@ use plimsoll_checkpoint::read_model;
 fn main() -> Result<(), Box<dyn Error>> {
     let mut folders = std::env::args_os().skip(1).map(PathBuf::from);
     let cache = folders.next().ok_or("usage: precompile CACHE MODEL_FOLDER...")?;
-    for model in folders {
-        plimsoll_cuda::precompile(&cache, &read_model(&model)?, &plimsoll_cuda::capabilities_to_precompile()?)?;
-    }
-    Ok(())
+    let models = folders.map(|folder| read_model(&folder)).collect::<Result<Vec<_>, _>>()?;
+    Ok(plimsoll_cuda::precompile(&cache, &models, &plimsoll_cuda::capabilities_to_precompile()?)?)
 }

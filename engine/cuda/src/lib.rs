@@ -33,6 +33,7 @@ pub use compile::{capabilities_to_precompile, precompile};
 pub use driver::{Gpu, Probed};
 pub use parallel::ranks::give_up;
 pub use settings::{KernelMode, Settings};
+pub use start::kept::{Exported, Keeping, Seal};
 pub use start::{Loader, WarmedUp};
 pub use tuning::benchmark::{Benchmark, Case, Measurement};
 pub use tuning::speed::Speed;

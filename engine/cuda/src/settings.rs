@@ -33,6 +33,8 @@ pub struct Settings {
     pub is_shared: bool,
     /// Where compiled kernels and tuned choices are kept: `PLIMSOLL_KERNEL_CACHE`, or else in the user's cache folder.
     pub kernel_cache: Option<PathBuf>,
+    /// A kernel cache that is only read: `PLIMSOLL_PRECOMPILED_KERNELS`, which the image sets.
+    pub precompiled: Option<PathBuf>,
 }
 
 impl Settings {
@@ -56,6 +58,7 @@ impl Settings {
             is_shared: false,
             graphs: !is("PLIMSOLL_CUDA_GRAPHS", "0"),
             guard_buffers: is("PLIMSOLL_CUDA_GUARD_BUFFERS", "1"),
+            precompiled: folder("PLIMSOLL_PRECOMPILED_KERNELS"),
             kernel_cache: folder("PLIMSOLL_KERNEL_CACHE").or_else(|| Some(users_cache?.join("plimsoll/kernels"))),
         })
     }

@@ -34,7 +34,8 @@ pub(crate) fn all(
     let mut before = Bytes(0);
     for file in files {
         let report: Report = &mut |done, awaits_server| {
-            on_progress(Download { progress: Progress { done_bytes: before + done, total_bytes }, awaits_server });
+            let progress = Progress { done_bytes: before + done, total_bytes };
+            on_progress(Download { progress, awaits_server, loadable: None });
         };
         let _lock = take_turn(cache, &file.name, &file.etag, report)?;
         if !cache.blob(&file.etag).exists() {

@@ -7,6 +7,7 @@
 mod cache;
 mod checksum;
 mod download;
+mod headers;
 mod hub;
 mod inspect;
 mod listing;

@@ -1,5 +1,6 @@
 //! Works out which files of a repository are wanted, wherever it is kept, and has them downloaded.
 
+use std::io::{self, Read};
 use std::path::Path;
 
 use plimsoll_checkpoint::files::*;
@@ -10,11 +11,19 @@ use plimsoll_protocol::{Failure, Reason};
 use crate::cache::RepoCache;
 use crate::checksum::Checksum;
 use crate::download::{self, Report};
-use crate::{Download, Snapshot, Wanted};
+use crate::{Download, Snapshot, Wanted, headers};
 
 /// The hub or a store.
-pub(crate) trait Remote {
+pub(crate) trait Remote: Sync {
     fn find(&self, commit: &str, name: &str) -> Result<Lookup, Failure>;
+
+    /// Has `read` take what it wants from the start of the file, unverified. `None` if either fails.
+    fn peek(
+        &self,
+        commit: &str,
+        file: &RemoteFile,
+        read: &mut dyn FnMut(&mut dyn Read) -> io::Result<()>,
+    ) -> Option<()>;
 
     /// Completes the file at `partial`, which an earlier run may have begun, and verifies it.
     fn transfer(&self, commit: &str, file: &RemoteFile, partial: &Path, report: Report) -> Result<(), Failure>;
@@ -27,6 +36,13 @@ pub(crate) struct RemoteFile {
     pub size: Bytes,
     /// Of no bytes yet.
     pub checksum: Option<Checksum>,
+}
+
+impl RemoteFile {
+    /// Those of sentence-transformers' modules are small, and have folders.
+    pub(crate) fn is_shard(&self) -> bool {
+        self.name.ends_with(".safetensors") && !self.name.contains('/')
+    }
 }
 
 pub(crate) enum Lookup {
@@ -44,7 +60,7 @@ impl Wanted {
     }
 
     pub(crate) fn has_weights(self) -> bool {
-        matches!(self, Self::Everything | Self::Adapter)
+        matches!(self, Self::Everything | Self::EverythingToLoad | Self::Adapter)
     }
 }
 
@@ -82,9 +98,13 @@ impl Repository<'_> {
             Wanted::AdapterConfig => listing.download(&mut |_| {})?,
             Wanted::Adapter => listing.require(ADAPTER_WEIGHTS)?,
             Wanted::Config => listing.configs(&folder)?,
-            Wanted::Listing | Wanted::Everything => listing.configs(&folder).and_then(|()| listing.rest(&folder))?,
+            Wanted::Listing | Wanted::Everything | Wanted::EverythingToLoad => {
+                listing.configs(&folder).and_then(|()| listing.rest(&folder))?
+            }
         }
-        if wanted.has_weights() {
+        if let (Wanted::EverythingToLoad, Some(remote)) = (wanted, self.remote) {
+            headers::download_beside(remote, self.cache, &listing.commit, &listing.to_download, on_progress)?;
+        } else if wanted.has_weights() {
             listing.download(on_progress)?;
         }
         Ok(Snapshot { folder, commit: Some(listing.commit), remote_bytes: listing.size })
@@ -129,7 +149,7 @@ impl Listing<'_> {
             self.find(optional)?;
         }
         // The weights come last, so that a cache that has them is whole when it is used offline.
-        self.to_download.reverse();
+        self.to_download.sort_by_key(RemoteFile::is_shard);
         Ok(())
     }
 

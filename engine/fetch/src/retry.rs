@@ -1,6 +1,6 @@
 //! When a request that failed is tried again, and for how long.
 
-use std::cell::Cell;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -87,7 +87,7 @@ fn retry_after(text: &str, now: Timestamp) -> Option<u64> {
 /// Counts the pauses of one fetch against [`MAX_WAIT`].
 #[derive(Default)]
 pub(crate) struct Backoff {
-    waited: Cell<Duration>,
+    waited: Mutex<Duration>,
 }
 
 impl Backoff {
@@ -109,18 +109,22 @@ impl Backoff {
 
     /// A long download may meet the rate limit many times, so long as it gets on in between.
     pub(crate) fn reset(&self) {
-        self.waited.take();
+        *self.waited() = Duration::ZERO;
+    }
+
+    fn waited(&self) -> MutexGuard<'_, Duration> {
+        self.waited.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn next_pause(&self, Failed { failure, retry }: Failed, retries: u32) -> Result<Duration, Failure> {
         let Some(pause) = retry.pause(retries) else { return Err(failure) };
-        let waited = self.waited.get().saturating_add(pause);
+        let waited = self.waited().saturating_add(pause);
         if waited > MAX_WAIT {
             let (pause, most) = (pause.as_secs(), MAX_WAIT.as_secs());
             let message = format!("{failure}, and waiting {pause} s more would pass the limit of {most} s");
             return Err(Failure { message, ..failure });
         }
-        self.waited.set(waited);
+        *self.waited() = waited;
         tracing::warn!("trying again in {pause:?}: {failure}");
         Ok(pause)
     }

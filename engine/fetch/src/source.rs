@@ -29,19 +29,23 @@ pub enum Wanted {
     Listing,
     /// All that serving reads.
     Everything,
+    /// The same, and a large download says when it has become [loadable](Download::loadable).
+    EverythingToLoad,
     /// The files of a LoRA adapter.
     Adapter,
     /// Only its config, from the cache if it is there.
     AdapterConfig,
 }
 
-/// How a download stands. It is given again whenever either field changes.
+/// How a download stands. It is given again whenever a field changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Download {
+pub struct Download<'a> {
     /// How far it has come.
     pub progress: Progress,
     /// Whether it now waits for the server to send: not for the disk, another process or the time to try again.
     pub awaits_server: bool,
+    /// The model's folder, once that lacks only shards and has [their headers](plimsoll_checkpoint::arriving).
+    pub loadable: Option<&'a Path>,
 }
 
 /// A folder that holds what was wanted of a model.

@@ -8,7 +8,7 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use plimsoll_host::{MemoryCgroup, ProcessUsage};
-use plimsoll_protocol::{Exit, KEPT_WEIGHTS};
+use plimsoll_protocol::Exit;
 use rustix::process::Signal;
 
 use crate::KeptWeights;
@@ -52,11 +52,12 @@ impl Worker {
         cgroup: Option<&MemoryCgroup>,
     ) -> Result<Self, Exit> {
         let oom_kills = [oom_kills(cgroup); 2];
-        let child = Command::new(program)
+        let mut command = Command::new(program);
+        weights.lend_to(&mut command);
+        let child = command
             .arg("worker")
             .envs(DEFAULTS.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()))
             .envs(plimsoll_telemetry::Logging::inherited())
-            .envs(weights.path().map(|path| (KEPT_WEIGHTS, path)))
             .stdin(OwnedFd::from(socket))
             // In a group of its own, Ctrl-C reaches only its parent, which drains first.
             .process_group(0)

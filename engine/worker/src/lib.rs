@@ -3,6 +3,7 @@
 mod adapters;
 mod connection;
 mod device;
+mod kept;
 mod op_count;
 mod start;
 

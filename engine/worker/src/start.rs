@@ -1,25 +1,23 @@
 //! From a folder to an engine that has answered a request: plan, allocate, load, warm up.
 
-use std::fs::File;
 use std::time::Instant;
 
 use plimsoll_checkpoint::{Weights, read_model};
 use plimsoll_cpu::Kernels;
-use plimsoll_cuda::{Gpu, Settings};
+use plimsoll_cuda::{Exported, Gpu, Keeping, Settings};
 use plimsoll_grammar::{Deaths, ProcessGuide};
 use plimsoll_model::Model;
 use plimsoll_plan::{Bytes, GpuInfo, HostLimit, Limits, Plan, Planned, RuntimeMemory, SettingName, Sizing, Tokens};
 use plimsoll_protocol::{
-    Event, Failure, Finish, Generation, KEPT_WEIGHTS, LoadConfig, OpCount, Progress, Reason, RequestId, ToSidecar,
+    Event, Failure, Finish, Generation, LoadConfig, OpCount, Progress, Reason, RequestId, ToSidecar,
 };
 use plimsoll_scheduler::{Backend, Scheduler, StepCost};
-use rustix::process::{Resource, getrlimit};
 
-use crate::Loaded;
 use crate::adapters::AdapterLoader;
 use crate::connection::Connection;
 use crate::device::choose_card;
 use crate::op_count::Sizes;
+use crate::{Loaded, kept};
 
 /// Less than a block, so that the warm-up leaves nothing in the prefix cache.
 const WARM_UP_PROMPT: usize = 8;
@@ -75,10 +73,14 @@ fn plan_as_ordered(model: &Model, load_config: &LoadConfig, card: Option<GpuInfo
 impl Engine {
     pub(crate) fn start(load_config: &LoadConfig, sidecar: &Connection) -> Result<Self, Failure> {
         let LoadConfig { folder, sizing, random_weights, .. } = load_config;
-        let gpus = choose_card(sizing)?.map_or(Ok(Vec::new()), |_| Gpu::open_several(sizing.gpu_count()))?;
+        let socket = kept::Socket::take();
+        let mut earlier = socket.as_ref().map(kept::Socket::receive).unwrap_or_default();
+        let mut gpus = choose_card(sizing)?.map_or(Ok(Vec::new()), |_| Gpu::open_several(sizing.gpu_count()))?;
+        earlier.truncate(gpus.len());
+        earlier.iter().zip(&mut gpus).for_each(|(weights, gpu)| weights.claim_for(gpu));
         let (model, weights) = match random_weights {
             true => sizing.adapt(read_model(folder)?).map(|model| (model.clone(), Weights::random(&model)))?,
-            false => plimsoll_checkpoint::open(folder, sizing)?,
+            false => plimsoll_checkpoint::open_arriving(folder, sizing, load_config.is_downloading)?,
         };
         let planned = plan_as_ordered(&model, load_config, GpuInfo::tightest(gpus.iter().map(Gpu::card)))?;
         announce(&planned, sidecar)?;
@@ -93,6 +95,7 @@ impl Engine {
                     is_shared: sizing.shares_gpu(Some(gpu.card())),
                     ..Settings::from_env()?
                 },
+                socket.map(|socket| (socket, earlier)),
             )?,
             None => start.on_cpu()?,
         };
@@ -159,19 +162,29 @@ impl Start<'_> {
         let Self { model, weights, sizing, planned: Planned { plan, layout, .. }, sidecar } = self;
         let (kernels, threads) = (Kernels::best(), sizing.threads.unwrap_or_else(plimsoll_host::threads));
         tracing::info!(kernels = kernels.name(), threads, "allocating {}", layout.total());
-        let on_progress = &mut reporter(sidecar);
-        let (layout, kept) = (&layout, kept_weights(layout.total()));
+        let on_progress = &mut reporter(sidecar, weights);
+        let (layout, kept) = (&layout, kept::shared_memory(layout.total()));
         let loader =
             plimsoll_cpu::Loader { model, weights, layout, kernels, threads, kept: kept.as_ref(), on_progress };
         Ok((plan, loader.load()?))
     }
 
-    fn on_gpu(self, gpu: &Gpu, others: &[Gpu], settings: &Settings) -> Result<(Plan, Box<dyn Backend>), Failure> {
+    fn on_gpu(
+        self,
+        gpu: &Gpu,
+        others: &[Gpu],
+        settings: &Settings,
+        kept: Option<(kept::Socket, Vec<Exported>)>,
+    ) -> Result<(Plan, Box<dyn Backend>), Failure> {
         let Self { model, weights, sizing, planned, sidecar } = self;
         let (layout, limits) = (&planned.layout, &planned.plan.limits);
-        let on_progress = &mut reporter(sidecar);
-        let warm =
-            plimsoll_cuda::Loader { gpu, model, weights, layout, limits, settings, on_progress }.load_with(others)?;
+        let on_progress = &mut reporter(sidecar, weights);
+        let (socket, earlier) = kept.unzip();
+        let on_loaded = &mut |all: Vec<_>| socket.iter().for_each(|socket| socket.send(&all));
+        let spare = planned.plan.device.as_ref().map(|it| it.budget_bytes - it.total_bytes).unwrap_or_default();
+        let keeping = earlier.map(|earlier| Keeping { earlier, spare, on_loaded });
+        let warm = plimsoll_cuda::Loader { gpu, model, weights, layout, limits, settings, keeping, on_progress }
+            .load_with(others)?;
 
         sidecar.send(&ToSidecar::Kernels(warm.kernels().clone().into()))?;
 
@@ -186,18 +199,8 @@ impl Start<'_> {
     }
 }
 
-/// The shared memory that the keeper holds for its workers' weights.
-fn kept_weights(most: Bytes) -> Option<File> {
-    // The limit on a file's size holds for it too, and passing that is fatal.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| Bytes(limit) < most + Bytes::mib(1)) {
-        tracing::warn!("the weights will not outlive this worker, because of the limit on a file's size");
-        return None;
-    }
-    let file = File::options().read(true).write(true).open(std::env::var_os(KEPT_WEIGHTS)?);
-    file.inspect_err(|error| tracing::warn!("the weights will not outlive this worker: {error}")).ok()
-}
-
 /// A broken socket ends the process, so there is nothing to do about it here.
-fn reporter(sidecar: &Connection) -> impl FnMut(Progress) {
-    |progress| _ = sidecar.send(&ToSidecar::Loading(progress))
+/// Nothing is said during a download, since it would fill the socket.
+fn reporter(sidecar: &Connection, weights: &Weights) -> impl FnMut(Progress) {
+    |progress| _ = weights.have_arrived().then(|| sidecar.send(&ToSidecar::Loading(progress)))
 }

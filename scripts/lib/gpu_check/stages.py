@@ -136,7 +136,7 @@ STAGES = {
     "families": Stage(partial(benchmark, of_families=True), 180),
     "roofline": Stage(roofline, 540),
     "peer": Stage(against_a_peer, 540),
-    "models": Stage(lambda bundle: rust_tests(bundle, "model-tests", "accuracy::"), 240),
+    "models": Stage(lambda bundle: rust_tests(bundle, "model-tests", "kept_weights::on_any_card", "accuracy::"), 240),
     "sharing": Stage(sharing, 240),
     "memcheck": Stage(partial(sanitized, "memcheck"), 90, 240, is_parallel=True, is_best_effort=True),
     "racecheck": Stage(partial(sanitized, "racecheck"), 90, 240, is_parallel=True, is_best_effort=True),

@@ -131,6 +131,7 @@ impl Sidecar {
         let folder = smollm2().into();
         sidecar.send(&ToWorker::Load(LoadConfig {
             folder,
+            is_downloading: false,
             fingerprint: None,
             sizing,
             random_weights: false,

@@ -18,6 +18,7 @@ mod card;
 mod counts;
 mod driver;
 mod error;
+mod exported;
 mod faults;
 mod image;
 mod kernel;

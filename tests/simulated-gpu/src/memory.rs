@@ -10,7 +10,7 @@ use rustix::{
     mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap},
 };
 
-use crate::error::{Code, Result};
+use crate::error::{Code, Result, ensure};
 
 /// A NaN in every floating-point type, and an absurd index.
 pub const POISON: u8 = 0xff;
@@ -49,6 +49,8 @@ pub struct Allocation {
 #[derive(Default)]
 pub struct Memory {
     slots: Vec<Option<Allocation>>,
+    /// Those that are mapped, but that no card has been given access to.
+    unreachable: BTreeMap<u64, Allocation>,
     pinned: BTreeMap<u64, Mapping>,
 }
 
@@ -74,6 +76,32 @@ impl Memory {
     pub fn free(&mut self, address: u64) -> Option<Allocation> {
         let slot = slot_of(address);
         self.slots.get_mut(slot)?.take_if(|_| address == start_of(slot))
+    }
+
+    /// Addresses with no memory behind them.
+    pub fn reserve(&mut self) -> u64 {
+        self.slots.push(None);
+        start_of(self.slots.len() - 1)
+    }
+
+    /// Puts `file` behind reserved addresses, with poison in it if it is fresh. No card has access yet.
+    pub fn map(&mut self, address: u64, device: usize, bytes: u64, file: Option<(&File, bool)>) -> Result {
+        let contents = file.map(|(file, is_fresh)| Mapping::shared(bytes, file, is_fresh)).transpose()?;
+        let is_free = self.slots.get(slot_of(address)).is_some_and(Option::is_none);
+        ensure!(is_free && address == start_of(slot_of(address)), InvalidValue, "{address:#x} is not reserved");
+        self.unreachable.insert(address, Allocation { device, bytes, contents });
+        Ok(())
+    }
+
+    pub fn grant_access(&mut self, address: u64, bytes: u64, device: usize) -> Result {
+        let is_own = self.unreachable.get(&address).is_some_and(|it| (it.bytes, it.device) == (bytes, device));
+        ensure!(is_own, InvalidValue, "{address:#x} is not a mapping of {bytes} bytes on card {device}");
+        self.slots[slot_of(address)] = self.unreachable.remove(&address);
+        Ok(())
+    }
+
+    pub fn unmap(&mut self, address: u64) -> Option<Allocation> {
+        self.unreachable.remove(&address).or_else(|| self.free(address))
     }
 
     pub fn free_all(&mut self, device: usize) {
@@ -146,6 +174,16 @@ static POISON_FILE: LazyLock<io::Result<File>> = LazyLock::new(|| {
 });
 
 impl Mapping {
+    fn shared(bytes: u64, file: &File, is_fresh: bool) -> Result<Self> {
+        let (bytes, access) = (bytes as usize, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel chooses the address.
+        let start = unsafe { mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0) };
+        let start = start.map_err(|error| Code::OutOfMemory.because(error.to_string()))?.cast::<u8>();
+        // SAFETY: the file is as long as the mapping.
+        unsafe { start.write_bytes(POISON, if is_fresh { bytes } else { 0 }) };
+        Ok(Self { start, bytes })
+    }
+
     /// Copy-on-write views of one file of poison, so that a KV cache costs only the pages that are written.
     fn poisoned(bytes: u64, flags: MapFlags) -> Result<Self> {
         let failed = |error: &dyn std::fmt::Display| {

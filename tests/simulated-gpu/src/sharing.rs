@@ -28,10 +28,12 @@ pub fn publish(device: usize, bytes: u64) {
 pub fn held_by_others(device: usize) -> u64 {
     let own = std::process::id().to_string();
     let entries = SETTINGS.shared.iter().flat_map(fs::read_dir).flatten().flatten();
-    let held = entries.filter(|entry| entry.file_name() != *own).filter_map(|entry| {
-        let (file, mut bytes) = (File::open(entry.path()).ok()?, [0; 8]);
-        file.try_lock_shared().err()?;
-        file.read_exact_at(&mut bytes, 8 * device as u64).ok().map(|()| u64::from_le_bytes(bytes))
-    });
+    let held = entries
+        .filter(|entry| entry.file_name() != *own && entry.file_name().to_string_lossy().parse::<u32>().is_ok())
+        .filter_map(|entry| {
+            let (file, mut bytes) = (File::open(entry.path()).ok()?, [0; 8]);
+            file.try_lock_shared().err()?;
+            file.read_exact_at(&mut bytes, 8 * device as u64).ok().map(|()| u64::from_le_bytes(bytes))
+        });
     held.sum()
 }

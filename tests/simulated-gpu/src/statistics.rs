@@ -8,6 +8,8 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 pub struct Usage {
     pub bytes: u64,
     pub peak: u64,
+    /// How many of the bytes are in allocations that can be exported.
+    pub exportable: u64,
 }
 
 #[derive(Default)]
@@ -68,7 +70,7 @@ impl Statistics {
             ("bytesOnDevice", self.on_device.bytes),
         ]
         .map(|(name, count)| format!(r#""{name}": {count}"#));
-        let device = |Usage { bytes, peak }: &Usage| format!(r#"{{"bytes": {bytes}, "peakBytes": {peak}}}"#);
+        let device = |Usage { bytes, peak, .. }: &Usage| format!(r#"{{"bytes": {bytes}, "peakBytes": {peak}}}"#);
         let devices: Vec<_> = self.devices.iter().map(device).collect();
         format!("{{{}, \"devices\": [{}]}}\n", counts.join(", "), devices.join(", "))
     }

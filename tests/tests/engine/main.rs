@@ -7,6 +7,7 @@ mod api;
 mod checkpoints;
 mod commands;
 mod constraint_limits;
+mod early_load;
 mod hub;
 mod lifecycle;
 mod memory;

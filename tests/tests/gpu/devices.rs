@@ -36,7 +36,7 @@ fn cuda_never_falls_back_and_says_what_is_missing() {
 }
 
 #[test]
-fn a_decode_step_is_one_graph_launch_and_one_wait_on_each_gpu_with_drafts_or_without() {
+fn a_decode_step_is_two_graph_launches_and_one_wait_on_each_gpu_with_drafts_or_without() {
     const COUNTS: [&str; 5] = ["graphLaunches", "synchronisations", "kernelLaunches", "matmuls", "collectives"];
     for (gpus, drafts) in [(1, 0), (4, 0), (4, 7)] {
         let gpu = Gpu::new(&format!("--gpus {gpus} --skip-arithmetic"));
@@ -51,7 +51,7 @@ fn a_decode_step_is_one_graph_launch_and_one_wait_on_each_gpu_with_drafts_or_wit
         // With no arithmetic every token is 0, so every guess is right, and saves a step.
         let steps = 100 - (accepted() - 2 * accepted_of_short);
         assert!(if drafts > 0 { steps < 25 } else { steps == 100 }, "{steps} steps");
-        assert_eq!([0, 1, 2, 3, 4].map(|index| long[index] - short[index]), [steps * gpus, steps * gpus, 0, 0, 0]);
+        assert_eq!([0, 1, 2, 3, 4].map(|index| long[index] - short[index]), [2 * steps * gpus, steps * gpus, 0, 0, 0]);
     }
 }
 

@@ -56,8 +56,8 @@ fn the_plan_follows_the_tightest_gpu_and_counts_nccl() {
     assert_eq!(number(&crowded["measured"]["otherProcessesBytes"]), 3072 - 276);
     assert_eq!(number(&crowded["device"]["budgetBytes"]), 11 * 1024 + 276);
     let runtime = |plan: &Value| number(&plan["measured"]["runtimeBytes"]);
-    // A communicator, and five of its connections.
-    assert!((336..346).contains(&(runtime(&crowded) - runtime(&alone) - 276)), "{alone} and {crowded}");
+    // A communicator, and five of its connections, give or take the rounding of two allocations.
+    assert!((334..348).contains(&(runtime(&crowded) - runtime(&alone) - 276)), "{alone} and {crowded}");
     assert_eq!(number(&crowded["host"]["items"]["sharedMemory"]), 512);
 }
 

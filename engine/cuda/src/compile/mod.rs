@@ -4,37 +4,49 @@ pub(crate) mod cache;
 pub(crate) mod nvrtc;
 mod unit;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
 use plimsoll_model::{GPU_COUNTS, Model, Shard};
 use plimsoll_plan::{ComputeCapability, Dtype, Quantization, Sizing, check_for_gpu};
 use plimsoll_protocol::{DevicePhase, Failure, Reason};
+use rayon::prelude::*;
 pub(crate) use unit::{Formats, Unit};
 
+use crate::Settings;
 use crate::driver::{Gpu, Module};
 use crate::error::{Error, Result};
 
-/// Fills the cache in `folder` with all that `model` needs on each of `capabilities`, on any number of GPUs: in its usual
+/// Fills the cache in `folder` with all that `models` need on each of `capabilities`, on any number of GPUs: in their usual
 /// formats, in int8, with an fp8 cache, and with adapters. It needs NVRTC but no driver, and serving from that cache needs no NVRTC.
-pub fn precompile(folder: &Path, model: &Model, capabilities: &[ComputeCapability]) -> Result<(), Failure> {
-    let model = &Sizing { adapter_slots: Some(1), ..Sizing::default() }.adapt(model.clone())?;
-    check_for_gpu(&model.program(), None)?;
-    let shards = GPU_COUNTS.into_iter().filter_map(|gpus| Shard::new(model, 0, gpus).ok());
-    for (program, &capability) in shards.flat_map(|shard| capabilities.iter().map(move |on| (model.lower(shard), on))) {
-        let format = capability.format_for(model.dtype);
-        for (cached, quantize) in [(format, None), (Dtype::Fp8, Some(Quantization::Int8))] {
-            let formats = Formats { activation: format, cached, quantize };
-            Unit::needed(&program, formats, capability).try_for_each(|unit| keep(folder, &unit))?;
+pub fn precompile(folder: &Path, models: &[Model], capabilities: &[ComputeCapability]) -> Result<(), Failure> {
+    let mut units = BTreeMap::new();
+    for model in models {
+        let model = &Sizing { adapter_slots: Some(1), ..Sizing::default() }.adapt(model.clone())?;
+        check_for_gpu(&model.program(), None)?;
+        let programs =
+            GPU_COUNTS.into_iter().filter_map(|gpus| Shard::new(model, 0, gpus).ok()).map(|it| model.lower(it));
+        for program in programs {
+            for &capability in capabilities {
+                let activation = capability.format_for(model.dtype);
+                for (cached, quantize) in [(activation, None), (Dtype::Fp8, Some(Quantization::Int8))] {
+                    let needed = Unit::needed(&program, Formats { activation, cached, quantize }, capability);
+                    units.extend(needed.map(|unit| (unit.file_name(), unit)));
+                }
+            }
         }
     }
-    Ok(())
+    units.par_iter().try_for_each(|(_, unit)| keep(folder, unit))
 }
 
 /// Those that `PLIMSOLL_CUDA_ARCHITECTURES` lists, as in `sm_89 sm_90`, or else [`ComputeCapability::PRECOMPILED`].
 pub fn capabilities_to_precompile() -> Result<Vec<ComputeCapability>, String> {
     let all = ComputeCapability::PRECOMPILED;
-    let Ok(names) = std::env::var("PLIMSOLL_CUDA_ARCHITECTURES") else { return Ok(all.into()) };
+    let names = std::env::var("PLIMSOLL_CUDA_ARCHITECTURES").unwrap_or_default();
+    if names.trim().is_empty() {
+        return Ok(all.into());
+    }
     let unknown =
         |name| format!("PLIMSOLL_CUDA_ARCHITECTURES has {name}, which is none of {:?}", all.map(|it| it.to_string()));
     names
@@ -60,12 +72,12 @@ fn store(folder: &Path, unit: &Unit, compiled: &nvrtc::Compiled) -> io::Result<(
     cache::write(folder, &unit.file_name(), &compiled.image)
 }
 
-pub(crate) fn load(gpu: &Gpu, unit: &Unit, folder: Option<&Path>) -> Result<Module> {
-    let cached = || cache::read(folder?, &unit.file_name());
-    let mut _lock = None;
-    let image = cached().or_else(|| {
-        _lock = cache::lock(folder?, &unit.file_name());
-        cached()
+pub(crate) fn load(gpu: &Gpu, unit: &Unit, settings: &Settings) -> Result<Module> {
+    let (folder, name, mut _lock) = (settings.kernel_cache.as_deref(), &unit.file_name(), None);
+    let cached = |folder: Option<&Path>| cache::read(folder?, name);
+    let image = cached(folder).or_else(|| cached(settings.precompiled.as_deref())).or_else(|| {
+        _lock = cache::lock(folder?, name);
+        cached(folder)
     });
     if let Some(image) = image {
         // SAFETY: its checksum shows it to be all that NVRTC made.
@@ -77,6 +89,7 @@ pub(crate) fn load(gpu: &Gpu, unit: &Unit, folder: Option<&Path>) -> Result<Modu
             outcome => return outcome,
         }
     }
+    tracing::info!("compiling {unit}");
     let compiled = nvrtc::compile(unit, Some(gpu.driver()))?;
     tracing::debug!("compiled {unit}:\n{}", compiled.log);
     if let Some(folder) = folder

@@ -70,6 +70,10 @@ impl Unit {
         Self::new(source!("sampler.cu"), capability, &[])
     }
 
+    pub(crate) fn checksum(capability: ComputeCapability) -> Self {
+        Self::new(source!("checksum.cu"), capability, &[])
+    }
+
     /// What writes to the cache comes first, and what decodes last.
     pub(crate) fn attention(
         program: &Program,
@@ -186,7 +190,7 @@ impl Unit {
             tiled_formats(program, quantize, false).into_iter().map(move |it| Self::unpack(it, activation, on));
         let optional =
             [Self::experts, Self::rows, Self::linear, Self::pool, Self::lora].map(|unit| unit(program, activation, on));
-        let always = [Self::pointwise(program, activation, on), Self::sampler(on)];
+        let always = [Self::pointwise(program, activation, on), Self::sampler(on), Self::checksum(on)];
         let encoder = Self::encoder(program, activation, on).into_iter().flatten();
         always.into_iter().chain(attention).chain(encoder).chain(gemms).chain(unpacks.chain(optional).flatten())
     }

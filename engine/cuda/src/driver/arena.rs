@@ -10,6 +10,20 @@ pub(crate) struct Arena {
     /// With the address of each of its matrices.
     buffers: Vec<(Buffer, Vec<Address>)>,
     _allocations: Vec<Allocation>,
+    /// The arena that has its weights, if they are apart.
+    weights: Option<Box<Arena>>,
+}
+
+pub(crate) fn weight_buffers(layout: &Layout) -> impl Iterator<Item = &Buffer> + Clone {
+    layout.buffers().iter().filter(|buffer| matches!(buffer.kind, BufferKind::Param(_)))
+}
+
+/// The same with one copy of each matrix. Vectors keep all of theirs, since one kernel may read several.
+pub(crate) fn stand_in_buffers(layout: &Layout) -> impl Iterator<Item = Buffer> {
+    weight_buffers(layout).map(|&buffer| match buffer.kind {
+        BufferKind::Param(kind) if !kind.role.is_vector() => Buffer { copies: buffer.copies.min(1), ..buffer },
+        _ => buffer,
+    })
 }
 
 impl Arena {
@@ -19,10 +33,49 @@ impl Arena {
         arena.zero(stream).map(|()| arena)
     }
 
+    /// The same round `weights`, which are zeroed too.
+    pub(crate) fn around(stream: Stream, layout: &Layout, weights: Self) -> Result<Self> {
+        let rest = layout.buffers().iter().skip(weights.buffers.len()).filter(|buffer| !buffer.kind.is_cache());
+        let arena = Self { weights: Some(weights.into()), ..Self::new(rest, false)? };
+        arena.zero(stream).map(|()| arena)
+    }
+
+    /// The weights alone, in memory that must outlive this.
+    pub(crate) fn weights_at(start: Address, layout: &Layout) -> Self {
+        let place = |it: &Buffer| (*it, (0..it.copies).map(|copy| start + it.offset + it.stride() * copy).collect());
+        Self { buffers: weight_buffers(layout).map(place).collect(), _allocations: Vec::new(), weights: None }
+    }
+
+    /// Buffers for the weights in which all the layers share their matrices. They are enough to test the kernels on.
+    pub(crate) fn stand_ins(layout: &Layout) -> Result<Self> {
+        let mut end = Bytes(0);
+        let place = |it: Buffer| Buffer {
+            offset: {
+                let next = end + it.total();
+                std::mem::replace(&mut end, next)
+            },
+            ..it
+        };
+        let mut arena = Self::new(Vec::from_iter(stand_in_buffers(layout).map(place)).iter(), false)?;
+        for ((buffer, addresses), whole) in arena.buffers.iter_mut().zip(weight_buffers(layout)) {
+            (*buffer, *addresses) = (*whole, addresses.iter().copied().cycle().take(whole.copies).collect());
+        }
+        Ok(arena)
+    }
+
+    /// Frees the weights that it was made round, and has these in their place.
+    pub(crate) fn replace_weights(&mut self, weights: Self) {
+        self.weights = Some(weights.into());
+    }
+
+    fn all(&self) -> impl Iterator<Item = &(Buffer, Vec<Address>)> {
+        self.weights.iter().flat_map(|weights| &weights.buffers).chain(&self.buffers)
+    }
+
     pub(crate) fn zero(&self, stream: Stream) -> Result {
         let zero =
             |(buffer, copies): &(Buffer, Vec<_>)| copies.iter().try_for_each(|&at| stream.zero(at, buffer.size()));
-        self.buffers.iter().filter(|(buffer, _)| buffer.size() > Bytes(0)).try_for_each(zero)
+        self.all().filter(|(buffer, _)| buffer.size() > Bytes(0)).try_for_each(zero)
     }
 
     /// A KV cache, which the kernels that use this arena find from now on. No slot is read before it is written.
@@ -64,16 +117,16 @@ impl Arena {
         let buffers = buffers
             .map(|buffer| Ok((*buffer, (0..buffer.copies).map(|copy| place(buffer, copy)).collect::<Result<_>>()?)))
             .collect::<Result<_>>()?;
-        Ok(Self { buffers, _allocations: allocations })
+        Ok(Self { buffers, _allocations: allocations, weights: None })
     }
 
     pub(crate) fn size(&self) -> Bytes {
-        self.buffers.iter().map(|(buffer, _)| buffer.total()).sum()
+        self.all().map(|(buffer, _)| buffer.total()).sum()
     }
 
     pub(crate) fn has(&self, kind: impl Into<BufferKind>) -> bool {
         let kind = kind.into();
-        self.buffers.iter().any(|(buffer, _)| buffer.kind == kind)
+        self.all().any(|(buffer, _)| buffer.kind == kind)
     }
 
     pub(crate) fn buffer(&self, kind: impl Into<BufferKind>) -> &Buffer {
@@ -100,6 +153,6 @@ impl Arena {
     }
 
     fn find(&self, kind: BufferKind) -> &(Buffer, Vec<Address>) {
-        self.buffers.iter().find(|(buffer, _)| buffer.kind == kind).expect("the arena has the buffer")
+        self.all().find(|(buffer, _)| buffer.kind == kind).expect("the arena has the buffer")
     }
 }

@@ -168,6 +168,15 @@ impl Gpu {
         self.probed.card
     }
 
+    /// Counts `size` of what others hold as this process's own: it will take that over, or free it.
+    pub(crate) fn claim(&mut self, size: Bytes) {
+        self.probed.card.held_by_others = self.probed.card.held_by_others - size;
+    }
+
+    pub(crate) fn ordinal(&self) -> i32 {
+        self.probed.device
+    }
+
     pub(crate) fn driver(&self) -> Version {
         self.probed.driver
     }

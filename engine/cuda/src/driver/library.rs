@@ -50,7 +50,11 @@ pub(crate) trait Declared: Sized {
 }
 
 macro_rules! declare {
-    () => {};
+    () => {
+        impl<Status> Declared for unsafe fn() -> Status {
+            type Function = unsafe extern "C" fn() -> c_int;
+        }
+    };
     ($first:ident $($rest:ident)*) => {
         impl<Status, $first, $($rest),*> Declared for unsafe fn($first, $($rest),*) -> Status {
             type Function = unsafe extern "C" fn($first, $($rest),*) -> c_int;

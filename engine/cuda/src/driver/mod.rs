@@ -4,6 +4,7 @@
 //! memory plan or a graph, so this wraps its bindings instead. Every function here is in the driver of CUDA 12.0.
 
 pub(crate) mod arena;
+mod exported;
 mod gpu;
 mod identity;
 pub(crate) mod library;
@@ -11,6 +12,7 @@ mod memory;
 mod module;
 mod stream;
 
+pub(crate) use exported::Exportable;
 pub(crate) use gpu::free_memory;
 pub use gpu::{Gpu, Probed};
 pub(crate) use identity::Identity;

@@ -1,4 +1,5 @@
-//! Streams the weights to the device through two pinned buffers, so that reading and copying overlap.
+//! Streams the weights to the device through two pinned buffers, so that reading and copying overlap. A few threads
+//! read and convert into each.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -7,7 +8,9 @@ use plimsoll_checkpoint::{Tensor, Weights};
 use plimsoll_model::{Param, Place};
 use plimsoll_packed::{PANEL, Tile, Vector, int8};
 use plimsoll_plan::{Bytes, Dtype, Quantization, STAGING};
-use plimsoll_protocol::Progress;
+use plimsoll_protocol::{Failure, Progress, Reason};
+use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::compile::Formats;
 use crate::driver::arena::Arena;
@@ -19,6 +22,9 @@ use crate::step::batch::size;
 /// Weights that are rounded at a time. They fit the staging buffer as stored and as rounded, and mostly stay in cache.
 const ROUND_AT_ONCE: usize = 1 << 19;
 
+/// With more, each one's part of the staging buffer would make for short reads.
+const MOST_THREADS: usize = 4;
+
 /// Puts the matrices in the arena in their `formats` unless they are quantised, and the norms and biases in `f32`.
 pub(crate) fn load_weights(
     stream: Stream,
@@ -28,7 +34,10 @@ pub(crate) fn load_weights(
     on_progress: &mut dyn FnMut(Progress),
 ) -> Result {
     let pinned = [Pinned::new(stream, STAGING)?, Pinned::new(stream, STAGING)?];
-    let mut uploader = Uploader { arena, weights, pinned };
+    let threads = std::thread::available_parallelism().map_or(1, |all| all.get().min(MOST_THREADS));
+    let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("load-{index}")).build();
+    let pool = pool.map_err(|error| Failure::new(Reason::EngineError, format!("cannot start a thread: {error}")))?;
+    let mut uploader = Uploader { arena, weights, pool, pinned };
     let mut progress = Progress { done_bytes: Bytes(0), total_bytes: weights.size() };
     // Random layers are alike, so the device can copy them far faster than the host could send them.
     let is_copied = |Param { kind, copy }| weights.are_random() && !kind.role.is_vector() && copy > 1;
@@ -52,6 +61,7 @@ pub(crate) fn load_weights(
 struct Uploader<'a> {
     arena: &'a Arena,
     weights: &'a Weights,
+    pool: ThreadPool,
     /// The one to fill, and the one that is being copied.
     pinned: [Pinned; 2],
 }
@@ -63,19 +73,19 @@ impl Uploader<'_> {
         let device_row = (format.size() * self.arena.buffer(kind).width).as_usize();
         let rows_at_once = (STAGING.as_usize() / stored_row.max(device_row)).min(tensor.rows).max(1);
         let is_ready = (tensor.dtype, stored_row) == (format, device_row);
-        // Of `f32`, to be aligned for any format.
-        let mut unconverted = vec![0f32; if is_ready { 0 } else { (rows_at_once * stored_row).div_ceil(4) }];
+        let weights = self.weights;
         for first in (0..tensor.rows).step_by(rows_at_once) {
             let rows = rows_at_once.min(tensor.rows - first);
             let staged = &mut self.pinned[0].bytes()?[..rows * device_row];
-            if is_ready {
-                self.weights.read(tensor, first, staged)?;
-            } else {
-                let stored = &mut bytemuck::cast_slice_mut(&mut unconverted)[..rows * stored_row];
-                self.weights.read(tensor, first, stored)?;
-                let mut pairs = stored.chunks_exact(stored_row).zip(staged.chunks_exact_mut(device_row));
-                pairs.try_for_each(|(stored, staged)| convert_row(tensor, stored, format, staged))?;
-            }
+            share_out(&self.pool, staged, device_row, |own, staged| {
+                if is_ready {
+                    return weights.read(tensor, first + own.start, staged);
+                }
+                with_stored(weights, &tensor.part(first + own.start..first + own.end, 0..tensor.width), |stored| {
+                    let mut pairs = stored.chunks_exact(stored_row).zip(staged.chunks_exact_mut(device_row));
+                    pairs.try_for_each(|(stored, staged)| convert_row(tensor, stored, format, staged))
+                })
+            })?;
             self.pinned[0].upload(0..rows * device_row, self.arena.row(kind, copy, first_row + first))?;
             self.swap()?;
         }
@@ -84,9 +94,11 @@ impl Uploader<'_> {
 
     fn send_packed(&mut self, tensor: &Tensor) -> Result {
         for tile in tensor.tiles() {
-            let vectors = tensor.vectors(&tile.inputs);
-            self.weights.read_tile(tensor, &tile, bytemuck::cast_slice_mut(self.pinned[0].bytes()?), vectors.len())?;
-            self.send_panels(tensor.place, &tile, vectors)?;
+            let (weights, vectors) = (self.weights, tensor.vectors(&tile.inputs));
+            let stride = vectors.len();
+            self.send_panels(tensor.place, &tile, vectors, |part, panels| {
+                weights.read_tile(tensor, part, panels, stride)
+            })?;
         }
         Ok(())
     }
@@ -95,21 +107,32 @@ impl Uploader<'_> {
     fn send_rounded(&mut self, tensor: &Tensor, format: Dtype) -> Result {
         let inputs = tensor.width.next_multiple_of(int8::GROUP).min(ROUND_AT_ONCE / PANEL);
         let outputs = ROUND_AT_ONCE / inputs / PANEL * PANEL;
-        let mut unrounded = vec![0f32; ROUND_AT_ONCE];
         for tile in tensor.tiles_of(outputs, inputs) {
-            let part = tensor.part(tile.outputs.clone(), tile.inputs.clone());
-            let stored = &mut bytemuck::cast_slice_mut(&mut unrounded)[..part.size().as_usize()];
-            self.weights.read(&part, 0, stored)?;
-            round_rows(&part, stored, format, bytemuck::cast_slice_mut(self.pinned[0].bytes()?))?;
-            self.send_panels(tensor.place, &tile, int8::vectors(tile.inputs.start)..int8::vectors(tile.inputs.end))?;
+            let (weights, vectors) = (self.weights, int8::vectors(tile.inputs.start)..int8::vectors(tile.inputs.end));
+            self.send_panels(tensor.place, &tile, vectors, |Tile { outputs, inputs }, panels| {
+                let part = tensor.part(outputs.clone(), inputs.clone());
+                with_stored(weights, &part, |stored| round_rows(&part, stored, format, panels))
+            })?;
         }
         Ok(())
     }
 
-    /// Sends the panels of `tile`, which are staged end to end. They are these `vectors` of whole ones.
-    fn send_panels(&mut self, place: Place, tile: &Tile, vectors: Range<usize>) -> Result {
+    /// Has `fill` stage the panels of each part of `tile` end to end, and sends them. They are these `vectors` of whole ones.
+    fn send_panels(
+        &mut self,
+        place: Place,
+        tile: &Tile,
+        vectors: Range<usize>,
+        fill: impl Fn(&Tile, &mut [Vector]) -> Result<(), Failure> + Sync,
+    ) -> Result {
         let Place { param: Param { kind, copy }, first_row } = place;
         let (panels, stride) = (tile.outputs.len().div_ceil(PANEL), vectors.len());
+        let staged = &mut bytemuck::cast_slice_mut(self.pinned[0].bytes()?)[..panels * stride];
+        share_out(&self.pool, staged, stride, |own, staged| {
+            let [start, end] =
+                [own.start, own.end].map(|panel| tile.outputs.end.min(tile.outputs.start + panel * PANEL));
+            fill(&Tile { outputs: start..end, inputs: tile.inputs.clone() }, staged)
+        })?;
         // Whole panels lie end to end on the device too.
         let at_once = if stride == self.arena.buffer(kind).width { panels } else { 1 };
         let (skipped, run) = (size::<Vector>(vectors.start), size::<Vector>(stride).as_usize());
@@ -125,4 +148,29 @@ impl Uploader<'_> {
         self.pinned.swap(0, 1);
         Ok(())
     }
+}
+
+/// Gives each thread some of the items in `staged`, each of which has `length` values, and their indices.
+fn share_out<T: Send>(
+    pool: &ThreadPool,
+    staged: &mut [T],
+    length: usize,
+    fill: impl Fn(Range<usize>, &mut [T]) -> Result<(), Failure> + Sync,
+) -> Result<(), Failure> {
+    let each = (staged.len() / length).div_ceil(pool.current_num_threads());
+    let parts = staged.par_chunks_mut(each * length).enumerate();
+    pool.install(|| parts.try_for_each(|(index, part)| fill(index * each..index * each + part.len() / length, part)))
+}
+
+/// Gives `convert` all the rows of `part`, as they are stored.
+fn with_stored(
+    weights: &Weights,
+    part: &Tensor,
+    convert: impl FnOnce(&[u8]) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    let size = (part.dtype.size() * part.rows * part.width).as_usize();
+    // Of `f32`, to be aligned for any format.
+    let mut words = vec![0f32; size.div_ceil(size_of::<f32>())];
+    let stored = &mut bytemuck::cast_slice_mut(&mut words)[..size];
+    weights.read(part, 0, stored).and_then(|()| convert(stored))
 }

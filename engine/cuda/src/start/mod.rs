@@ -5,11 +5,12 @@
 //! so none of it may happen on one while another waits for it in a collective.
 
 pub(crate) mod convert;
+pub(crate) mod kept;
 pub(crate) mod load;
 pub(crate) mod rank;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use plimsoll_checkpoint::Weights;
 use plimsoll_model::Value::Logits;
@@ -25,10 +26,12 @@ use crate::compile::Formats;
 use crate::error::Result;
 use crate::parallel::peers::Link;
 use crate::parallel::ranks::Ranks;
+use crate::start::kept::Keeping;
 use crate::start::rank::{Blueprint, Rank};
 use crate::step::backend::{CudaBackend, Runner};
 use crate::step::batch::{bucket, buckets};
 use crate::step::decoder::Decoder;
+use crate::tuning::rig::small_limits;
 use crate::{Gpu, Settings, self_test};
 
 /// A larger step runs for long enough that the host queues the next one in its shadow.
@@ -52,6 +55,8 @@ pub struct Loader<'a> {
     pub limits: &'a Limits,
     /// How to run.
     pub settings: &'a Settings,
+    /// How the weights outlive this process, if they do.
+    pub keeping: Option<Keeping<'a>>,
     /// Called as the weights are read.
     pub on_progress: &'a mut dyn FnMut(Progress),
 }
@@ -73,7 +78,7 @@ impl Loader<'_> {
 
     /// The same, shared with `others`: the rest of what [`Gpu::open_several`] gave.
     pub fn load_with(self, others: &[Gpu]) -> Result<WarmedUp, Failure> {
-        let Self { gpu, model, weights, layout, limits, settings, on_progress } = self;
+        let Self { gpu, model, weights, layout, limits, settings, keeping, on_progress } = self;
         let gpus: Vec<Gpu> = [gpu].into_iter().chain(others).cloned().collect();
         check_for_gpu(&model.program(), layout.quantize)?;
         let activation = gpu.card().capability.format_for(weights.matrix_dtype());
@@ -92,7 +97,13 @@ impl Loader<'_> {
             *limits,
             layout.with_cache(&limits.with_pools_within(Blocks(1).tokens())),
         );
-        let blueprint = Arc::new(Blueprint { parts, layout: layout.clone(), limits, formats, settings });
+        let mut keeping = keeping.filter(|_| !settings.guard_buffers);
+        let kept = keeping.as_mut().map(|Keeping { earlier, spare, .. }| {
+            // The KV cache comes last, and until then only the self-test has a small one.
+            let room = *spare + layout.total() - layout.with_cache(&small_limits(&limits)).total();
+            (Mutex::new(earlier.drain(..).map(Some).collect()), room)
+        });
+        let blueprint = Arc::new(Blueprint { parts, layout: layout.clone(), limits, formats, settings, kept });
 
         let graph_budget = graph_budget(&blueprint.parts[0].0);
         let link = (gpus.len() > 1).then(|| Link::new(gpus.len())).transpose()?;
@@ -102,6 +113,8 @@ impl Loader<'_> {
         }
         let kernels = choose_kernels(&mut ranks)?;
         read_weights(&mut ranks, total_bytes, on_progress)?;
+        let exported: Option<Vec<_>> = ranks.each(LoadingWeights, Rank::export_weights)?.into_iter().collect();
+        keeping.into_iter().zip(exported).for_each(|(keeping, all)| (keeping.on_loaded)(all));
         ranks.each(WarmingUp, move |rank| rank.allocate_cache(&one_block))?;
         ranks.each(WarmingUp, move |rank| warm_up(&mut rank.runner, &limits))?;
         let graphs = if has_graphs { capture_graphs(&mut ranks, &limits, graph_budget, is_shared)? } else { Bytes(0) };

@@ -15,6 +15,7 @@ use crate::error::{Result, during};
 use crate::gemm::Blas;
 use crate::parallel::peers::Link;
 use crate::self_test::SelfTest;
+use crate::start::kept::{Exported, Kept};
 use crate::start::load::load_weights;
 use crate::step::backend::Runner;
 use crate::step::decoder::Decoder;
@@ -30,6 +31,8 @@ pub(crate) struct Blueprint {
     pub limits: Limits,
     pub formats: Formats,
     pub settings: Settings,
+    /// If weights are kept: each rank's earlier ones, until it takes them, and the memory that start-up may borrow.
+    pub kept: Option<(Mutex<Vec<Option<Exported>>>, Bytes)>,
 }
 
 pub(crate) struct Rank {
@@ -37,6 +40,7 @@ pub(crate) struct Rank {
     pub index: usize,
     pub report: KernelReport,
     cache: Option<Arena>,
+    kept: Option<Kept>,
     card: GpuInfo,
     blueprint: Arc<Blueprint>,
 }
@@ -51,12 +55,23 @@ impl Rank {
             static COMPILER: Mutex<()> = Mutex::new(());
             let _turn = COMPILER.lock().unwrap_or_else(PoisonError::into_inner);
             Blas::check(gpu)?;
-            Kernels::load(gpu, &parts[index].0, *formats, settings.kernel_cache.as_deref())
+            Kernels::load(gpu, &parts[index].0, *formats, settings)
         })?;
-        let decoder = || Decoder::new(kernels, layout, settings.guard_buffers);
-        let runner = during(Allocating, || Runner::new(stream, decoder()?))?;
+        let (kept, runner) = during(Allocating, || {
+            let open = |(earlier, room): &(Mutex<Vec<Option<_>>>, _)| {
+                let own = earlier.lock().unwrap_or_else(PoisonError::into_inner).get_mut(index).and_then(Option::take);
+                Kept::open(&kernels, layout, &parts[index].1, own, *room)
+            };
+            let kept = blueprint.kept.as_ref().map_or(Ok(None), open)?;
+            let arena = match &kept {
+                None => Arena::fixed(stream, layout, settings.guard_buffers),
+                Some(kept) if kept.has_weights() => Arena::around(stream, layout, Arena::stand_ins(layout)?),
+                Some(kept) => Arena::around(stream, layout, kept.arena(layout)),
+            };
+            Ok((kept, Runner::new(stream, Decoder::within(arena?, kernels)?)?))
+        })?;
         let report = KernelReport { failed: settings.failed_kernels.clone(), ..KernelReport::default() };
-        Ok(Self { runner, index, report, cache: None, card: gpu.card(), blueprint: Arc::clone(blueprint) })
+        Ok(Self { runner, index, report, cache: None, kept, card: gpu.card(), blueprint: Arc::clone(blueprint) })
     }
 
     pub(crate) fn connect(&mut self, link: &Arc<Link>) -> Result {
@@ -84,12 +99,22 @@ impl Rank {
 
     /// It takes minutes and no device memory, so whatever changes meanwhile is another process's doing.
     pub(crate) fn load_weights(&mut self, on_progress: &mut dyn FnMut(Progress)) -> Result {
-        let (Runner { stream, decoder, .. }, Blueprint { parts, formats, .. }) = (&self.runner, &*self.blueprint);
-        let free_before = free_memory()?;
+        let (Runner { stream, decoder, .. }, Blueprint { parts, formats, layout, .. }) =
+            (&mut self.runner, &*self.blueprint);
         decoder.write_frequencies()?;
+        if let Some(kept) = self.kept.as_ref().filter(|kept| kept.has_weights()) {
+            decoder.arena.replace_weights(kept.arena(layout));
+            return Ok(());
+        }
+        let free_before = free_memory()?;
         load_weights(*stream, &decoder.arena, &parts[self.index].1, *formats, on_progress)?;
         self.card.held_by_others = self.card.held_by_others + free_before - free_memory()?;
         Ok(())
+    }
+
+    pub(crate) fn export_weights(&mut self) -> Result<Option<Exported>> {
+        let (kernels, Blueprint { layout, parts, .. }) = (&self.runner.decoder.kernels, &*self.blueprint);
+        self.kept.as_ref().map_or(Ok(None), |kept| kept.export(kernels, layout, &parts[self.index].1))
     }
 
     pub(crate) fn allocate_cache(&mut self, layout: &Layout) -> Result {

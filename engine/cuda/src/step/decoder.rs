@@ -31,8 +31,11 @@ pub(crate) struct Decoder {
 impl Decoder {
     /// Allocates all of `layout` but the KV cache.
     pub(crate) fn new(kernels: Kernels, layout: &Layout, guard_buffers: bool) -> Result<Self> {
+        Self::within(Arena::fixed(kernels.gpu.stream, layout, guard_buffers)?, kernels)
+    }
+
+    pub(crate) fn within(arena: Arena, kernels: Kernels) -> Result<Self> {
         let Kernels { gpu, program, formats, .. } = &kernels;
-        let arena = Arena::fixed(gpu.stream, layout, guard_buffers)?;
         let workspace = (arena.address(GemmWorkspace), arena.buffer(GemmWorkspace).size());
         let blas = Blas::new(gpu.stream, formats.activation, workspace)?;
         let window = program.attends().map(|attend| attend.window).max().unwrap_or(Attend::NO_WINDOW);

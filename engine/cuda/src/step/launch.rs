@@ -1,13 +1,13 @@
 //! Launches each of our own kernels on the arena's buffers. The arguments are in the order of `kernels/*.cu`.
 
 use std::ops::Range;
-use std::path::Path;
 
 use plimsoll_model::Value::{Logits, Normed, Projected, Residual};
 use plimsoll_model::{Normalize, Operand, Param, Program, Role};
 use plimsoll_plan::BufferKind::*;
 use plimsoll_plan::padded;
 
+use crate::Settings;
 use crate::compile::{self, Formats, Unit};
 use crate::driver::arena::Arena;
 use crate::driver::{Address, Argument, Function, Gpu, Queue};
@@ -36,6 +36,7 @@ pub(crate) struct Kernels {
     rms_norm: Function,
     swiglu: Function,
     sample: Function,
+    pub checksum: Function,
     pub attention: Vec<AttentionKernels>,
     pub tiled: TiledKernels,
     pub experts: Option<ExpertKernels>,
@@ -51,8 +52,8 @@ pub(crate) struct Kernels {
 }
 
 impl Kernels {
-    pub(crate) fn load(gpu: &Gpu, program: &Program, formats: Formats, cache: Option<&Path>) -> Result<Self> {
-        let (load, capability) = (|unit| compile::load(gpu, &unit, cache), gpu.card().capability);
+    pub(crate) fn load(gpu: &Gpu, program: &Program, formats: Formats, settings: &Settings) -> Result<Self> {
+        let (load, capability) = (|unit| compile::load(gpu, &unit, settings), gpu.card().capability);
         let (activation, on) = (formats.activation, (formats, capability));
         let pointwise = load(Unit::pointwise(program, activation, capability))?;
         let [experts, linear, rows, pool, lora] = [Unit::experts, Unit::linear, Unit::rows, Unit::pool, Unit::lora]
@@ -64,6 +65,7 @@ impl Kernels {
             swiglu: pointwise.function("swiglu")?,
             exchange: Exchange::new(&pointwise, gpu.stream, (activation == program.dtype).then_some(activation))?,
             sample: load(Unit::sampler(capability))?.function("sample")?,
+            checksum: load(Unit::checksum(capability))?.function("checksum")?,
             attention: attention.collect::<Result<_>>()?,
             tiled: TiledKernels::load(program, formats, capability, load)?,
             experts: experts.map(|unit| ExpertKernels::new(&load(unit)?)).transpose()?,

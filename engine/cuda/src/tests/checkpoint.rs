@@ -105,7 +105,8 @@ impl Checkpoint {
 
     pub(super) fn warm_up(&self, gpu: &Gpu, settings: &Settings) -> Result<WarmedUp, Failure> {
         let (Self { model, weights, .. }, Planned { plan, layout, .. }) = (self, &self.plan(Some(gpu)));
-        Loader { gpu, model, weights, layout, limits: &plan.limits, settings, on_progress: &mut |_| {} }.load()
+        Loader { gpu, model, weights, layout, limits: &plan.limits, settings, keeping: None, on_progress: &mut |_| {} }
+            .load()
     }
 
     /// With no warning, or a broken variant would go unseen behind the plain one.

@@ -234,6 +234,7 @@ fn settings() -> Settings {
         failed_kernels: [].into(),
         is_shared: false,
         kernel_cache,
+        precompiled: None,
     }
 }
 

@@ -97,7 +97,7 @@ impl Benchmark<'_> {
         let layout = Layout::new(program, &limits, Processor::Gpu, formats.cached, quantize);
         during(DevicePhase::Running, || {
             Blas::check(gpu)?;
-            let kernels = Kernels::load(gpu, program, formats, settings.kernel_cache.as_deref())?;
+            let kernels = Kernels::load(gpu, program, formats, settings)?;
             let mut decoder = Decoder::new(kernels, &layout, settings.guard_buffers)?;
             decoder.prepare_gemms()?;
             let (rig, choices) =

@@ -65,6 +65,12 @@ pub(crate) fn step_within(limits: &Limits, spans: &[Span]) -> Step {
     step
 }
 
+/// Those of [`Rig::small`].
+pub(crate) fn small_limits(limits: &Limits) -> Limits {
+    let least = limits.window.map_or(limits.kv_tokens, |window| window.kv_tokens);
+    limits.with_pools_within(least.min(SMALL_CACHE))
+}
+
 /// A decoder, with a KV cache of its own for as long as this lasts. Its groups have pools of one size.
 pub(crate) struct Rig<'a> {
     pub decoder: &'a Decoder,
@@ -89,8 +95,7 @@ impl<'a> Rig<'a> {
 
     /// With a cache that fits wherever the plan's own will.
     pub(crate) fn small(decoder: &'a Decoder, layout: &Layout, limits: &Limits, settings: &Settings) -> Result<Self> {
-        let least = limits.window.map_or(limits.kv_tokens, |window| window.kv_tokens);
-        Self::new(decoder, layout, &limits.with_pools_within(least.min(SMALL_CACHE)), settings)
+        Self::new(decoder, layout, &small_limits(limits), settings)
     }
 
     /// Sends the records of `step`, filled up to those of `counts`.

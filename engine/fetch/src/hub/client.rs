@@ -3,9 +3,9 @@
 //! hf-hub's own clients are not used for this: none of them both resumes a download and trusts the system's
 //! certificates, or gives up on a connection that has stalled.
 
-use std::cell::OnceCell;
-use std::io::{BufReader, Read};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -43,7 +43,7 @@ pub(super) struct Client {
     /// Whether a cached copy can be served if the hub is out of reach.
     is_cached: bool,
     /// A fetch lists one revision at most.
-    file_names: OnceCell<Vec<String>>,
+    file_names: OnceLock<Vec<String>>,
     pub backoff: Backoff,
 }
 
@@ -67,7 +67,7 @@ impl Client {
             token: setting("HF_TOKEN").or_else(saved_token),
             model: model.clone(),
             is_cached,
-            file_names: OnceCell::new(),
+            file_names: OnceLock::new(),
             backoff: Backoff::default(),
         })
     }
@@ -225,6 +225,15 @@ impl Remote for Client {
                 _ => Ok(Lookup::Found(describe(&answers, name)?)),
             }
         })
+    }
+
+    fn peek(
+        &self,
+        commit: &str,
+        file: &RemoteFile,
+        read: &mut dyn FnMut(&mut dyn Read) -> io::Result<()>,
+    ) -> Option<()> {
+        read(&mut self.open(commit, &file.name, 0).ok()?).ok()
     }
 
     fn transfer(&self, commit: &str, file: &RemoteFile, partial: &Path, report: Report) -> Result<(), Failure> {

@@ -73,7 +73,7 @@ pub(super) fn unpack(
     let mut read = |extent| {
         let report = &mut |done: Bytes, awaits_server| {
             let progress = Progress { done_bytes: done.min(total_bytes), total_bytes };
-            on_progress(Download { progress, awaits_server });
+            on_progress(Download { progress, awaits_server, loadable: None });
         };
         parallel::for_each(archives, AT_ONCE, report, |archive, shared| {
             Unpacking { store, cache, archive, extent, shared }.complete()
@@ -82,7 +82,7 @@ pub(super) fn unpack(
     };
     let files = match wanted {
         _ if archives.is_empty() => return Ok(Vec::new()),
-        Wanted::Everything | Wanted::Adapter => read(Extent::All)?,
+        Wanted::Everything | Wanted::EverythingToLoad | Wanted::Adapter => read(Extent::All)?,
         // Names are sorted as a rule, so the config comes before the weights, but the list of modules after them.
         _ => match read(Extent::UpToWeights)? {
             files if files.iter().any(|(name, _)| name == wanted.first_file()) && !has_modules(&files) => files,

@@ -11,7 +11,7 @@ mod reader;
 mod s3;
 
 use std::fmt::Display;
-use std::io;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::path::Path;
 
@@ -193,6 +193,11 @@ impl Remote for Listed<'_> {
         Ok(found.map_or(Lookup::Unconfirmed, |it| {
             Lookup::Found(RemoteFile { name: name.into(), etag: it.blob.clone(), size: it.size, checksum: None })
         }))
+    }
+
+    fn peek(&self, _: &str, file: &RemoteFile, read: &mut dyn FnMut(&mut dyn Read) -> io::Result<()>) -> Option<()> {
+        let object = self.files.iter().find(|it| it.name == file.name)?;
+        read(&mut reader::ObjectReader::new(self.store, object, 0..object.size.0, &Default::default())).ok()
     }
 
     fn transfer(&self, _: &str, file: &RemoteFile, partial: &Path, report: Report) -> Result<(), Failure> {

@@ -59,6 +59,7 @@ mod tests {
         let sizing = Sizing { gpu_type: Some(GpuType::LARGEST), threads: Some(2), ..Sizing::default() };
         let (folder, failed_kernels) = ("/models/a".into(), ["unpack".into()].into());
         let load_config = LoadConfig {
+            is_downloading: false,
             folder,
             fingerprint: None,
             sizing,

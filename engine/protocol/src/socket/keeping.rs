@@ -75,4 +75,5 @@ impl Exit {
 }
 
 /// The variable in which a keeper gives its worker the path of the shared memory that it holds for the weights.
+/// If it is set, the worker's standard output is the socket that holds those on GPUs.
 pub const KEPT_WEIGHTS: &str = "PLIMSOLL_KEPT_WEIGHTS";

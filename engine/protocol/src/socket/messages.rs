@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Event, Failure, Generation, KernelReport, Progress, RequestId};
 
 /// Changes whenever a frame's encoding does.
-pub const VERSION: u32 = 12;
+pub const VERSION: u32 = 13;
 
 /// From the sidecar to the worker. When the socket closes, the worker exits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +37,8 @@ pub enum ToWorker {
 pub struct LoadConfig {
     /// The checkpoint.
     pub folder: PathBuf,
+    /// Whether some of its shards are yet to come. Nothing that the worker says is read until they have.
+    pub is_downloading: bool,
     /// What its files must be, if they are pinned.
     pub fingerprint: Option<String>,
     /// What the user asked for.

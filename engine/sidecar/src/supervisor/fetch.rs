@@ -22,15 +22,24 @@ pub(super) struct Fetched {
 }
 
 /// A transfer that stalls is retried. This says so meanwhile, but only if it is the server that is silent.
-pub(super) async fn fetch(options: &Options, replica: &Arc<Replica>) -> Result<Fetched, Failure> {
+/// `set_loadable` gets the folder as soon as a worker can start on it.
+pub(super) async fn fetch(
+    options: &Options,
+    replica: &Arc<Replica>,
+    set_loadable: watch::Sender<Option<PathBuf>>,
+) -> Result<Fetched, Failure> {
     let (given, told) = (options.clone(), Arc::clone(replica));
     let (wanted, read): (_, fn(&Path, &_) -> _) = match options.random_weights {
         true => (Wanted::Config, TextModel::stand_in),
+        false if options.fingerprint.is_none() => (Wanted::EverythingToLoad, TextModel::read),
         false => (Wanted::Everything, TextModel::read),
     };
     let (set_silent_since, silent_since) = watch::channel(None);
     let mut fetching = tokio::task::spawn_blocking(move || {
-        let snapshot = given.source.fetch(wanted, &mut |Download { progress, awaits_server }| {
+        let snapshot = given.source.fetch(wanted, &mut |Download { progress, awaits_server, loadable }| {
+            if let Some(folder) = loadable.filter(|_| set_loadable.borrow().is_none()) {
+                set_loadable.send_replace(Some(folder.into()));
+            }
             set_silent_since.send_replace(awaits_server.then(Instant::now));
             told.enter(State::Downloading, Some(progress));
             (given.on_download)(progress);

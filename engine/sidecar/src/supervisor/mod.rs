@@ -1,6 +1,7 @@
 //! Fetches the model, and then sees that there is a worker.
 
 mod adapters;
+mod early;
 mod fetch;
 mod restart_policy;
 mod worker;
@@ -8,17 +9,18 @@ mod worker_run;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use plimsoll_plan::{MAX_STEPS_DOWN, Plan};
 use plimsoll_protocol::{Exit, Failure, LoadConfig, OomKind, Reason, State};
-use tokio::net::UnixStream;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use self::fetch::{Fetched, fetch};
 use self::restart_policy::RestartPolicy;
-use self::worker::{End, Keeper, Launcher, Session};
+use self::worker::{End, Keeper, Launcher, Session, Worker};
 use self::worker_run::WorkerRun;
 use crate::config::Options;
 use crate::replica::Replica;
@@ -56,16 +58,19 @@ struct Supervisor<'a> {
 impl Supervisor<'_> {
     async fn run(mut self) -> Result<Infallible, Failure> {
         let mut launcher = Launcher::new(&self.options.workers)?;
-        let fetched = loop {
-            match fetch(self.options, self.replica).await {
-                Ok(fetched) => break fetched,
-                Err(failure) => sleep(self.fail(failure)?).await,
-            }
-        };
+        let ((set_loadable, loadable), steps_asked) = (watch::channel(None), self.options.recovery.steps_asked());
+        let first = (self.load_config(PathBuf::new(), steps_asked), steps_asked);
+        let early = early::start(&mut launcher, self.replica, first, loadable);
+        let (fetched, early) = tokio::try_join!(self.fetch(set_loadable), async { Ok(early.await) })?;
+        let (mut early_keeper, mut early_worker) = early.unzip();
         self.policy.failed_starts = 0;
         self.replica.enter(State::Starting, None);
         loop {
-            let mut keeper = match Keeper::meet(&mut launcher, self.replica).await {
+            let met = match early_keeper.take() {
+                Some(keeper) => Ok(keeper),
+                None => Keeper::meet(&mut launcher, self.replica).await,
+            };
+            let mut keeper = match met {
                 Ok(keeper) => keeper,
                 Err(failure) => {
                     sleep(self.fail(failure)?).await;
@@ -79,12 +84,21 @@ impl Supervisor<'_> {
                 replica.drain().await;
             };
             tokio::select! {
-                outcome = self.run_workers(&mut keeper, &mut launcher, &fetched) => outcome?,
+                outcome = self.run_workers(&mut keeper, &mut launcher, &fetched, early_worker.take()) => outcome?,
                 () = drain => {
                     replica.begin_recovery();
                     replica.lose_worker("it was told to stop", false);
                     keeper.dismiss().await;
                 }
+            }
+        }
+    }
+
+    async fn fetch(&mut self, set_loadable: watch::Sender<Option<PathBuf>>) -> Result<Fetched, Failure> {
+        loop {
+            match fetch(self.options, self.replica, set_loadable.clone()).await {
+                Ok(fetched) => return Ok(fetched),
+                Err(failure) => sleep(self.fail(failure)?).await,
             }
         }
     }
@@ -95,18 +109,31 @@ impl Supervisor<'_> {
         keeper: &mut Keeper,
         launcher: &mut Launcher,
         from: &Fetched,
+        mut early: Option<Worker>,
     ) -> Result<(), Failure> {
-        while let Some(socket) = self.start_worker(keeper, launcher).await? {
+        while let Some(worker) = match early.take() {
+            None => self.start_worker(keeper, launcher, from).await?,
+            started => started,
+        } {
             let (Self { replica, api, .. }, recovery) = (&*self, &self.options.recovery);
-            let (steps_asked, stalls_in_a_row) = (recovery.steps_asked(), self.policy.stalls_in_a_row);
-            let (load_config, model, api) = (self.load_config(from, steps_asked), &from.model, *api);
-            let (steps, start) = (load_config.steps_down, Instant::now());
-            let end =
-                Session { replica, load_config, model, api, recovery, stalls_in_a_row, steps_asked }.run(socket).await;
+            let (model, api, stalls_in_a_row) = (&from.model, *api, self.policy.stalls_in_a_row);
+            let (steps, is_early, start) =
+                (worker.load_config.steps_down, worker.load_config.is_downloading, Instant::now());
+            let end = match worker.load_config.folder == from.folder {
+                true => Session { replica, model, api, recovery, stalls_in_a_row }.run(worker).await,
+                false => Failure::new(Reason::InvalidModel, "its revision has moved on").into(),
+            };
 
             let phase = self.replica.begin_recovery();
             keeper.end(matches!(end, End::Gone)).await;
             let exit = self.await_exit(keeper).await?;
+            // It went by headers that nothing had verified, and the files may be sound.
+            if let (End::Failed(failure @ Failure { reason: Reason::InvalidModel, .. }), true, Some(_)) =
+                (&end, is_early, &exit)
+            {
+                tracing::info!("loading again, now that the download is over: {failure}");
+                continue;
+            }
             // The kubelet restarts a container that has ended, after a pause of its own.
             let is_last = exit.as_ref().is_none_or(|exit| exit.was_oom_killed && self.replica.is_in_pod);
             let pause = self.after_run(WorkerRun { end, exit, phase, steps, lasted: start.elapsed() })?;
@@ -117,20 +144,30 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    /// The socket of the next worker, or `None` once the keeper has gone.
-    async fn start_worker(&self, keeper: &mut Keeper, launcher: &mut Launcher) -> Result<Option<UnixStream>, Failure> {
-        let Some(failure) = &self.failed_self_test else { return keeper.start(launcher).await };
-        // The last keeper's stop may have left the replica recovering.
-        self.replica.fail(failure.clone());
-        keeper.gone().await;
-        Ok(None)
+    /// The next worker, or `None` once the keeper has gone.
+    async fn start_worker(
+        &self,
+        keeper: &mut Keeper,
+        launcher: &mut Launcher,
+        from: &Fetched,
+    ) -> Result<Option<Worker>, Failure> {
+        if let Some(failure) = &self.failed_self_test {
+            // The last keeper's stop may have left the replica recovering.
+            self.replica.fail(failure.clone());
+            keeper.gone().await;
+            return Ok(None);
+        }
+        let Some(socket) = keeper.start(launcher).await? else { return Ok(None) };
+        let steps_asked = self.options.recovery.steps_asked();
+        Worker::load(socket, self.load_config(from.folder.clone(), steps_asked), steps_asked).await.map(Some)
     }
 
-    fn load_config(&self, from: &Fetched, steps_asked: u32) -> LoadConfig {
+    fn load_config(&self, folder: PathBuf, steps_asked: u32) -> LoadConfig {
         let Options { sizing, random_weights, .. } = self.options;
         let memory = self.replica.vitals().memory;
         LoadConfig {
-            folder: from.folder.clone(),
+            folder,
+            is_downloading: false,
             fingerprint: self.options.fingerprint.clone(),
             sizing: *sizing,
             random_weights: *random_weights,

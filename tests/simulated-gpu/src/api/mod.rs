@@ -7,6 +7,7 @@ mod kernels;
 mod memory;
 mod nccl;
 mod streams;
+mod virtual_memory;
 
 use std::{
     mem::MaybeUninit,

@@ -3,6 +3,7 @@
 use super::{Driver, Handle};
 use crate::{
     error::{Code, Result, ensure},
+    exported,
     faults::{self, Chance},
     settings::{MIB, SETTINGS},
     sharing,
@@ -21,8 +22,9 @@ fn footprint(bytes: u64) -> u64 {
 
 impl Driver {
     pub fn free_bytes(&self, device: usize) -> u64 {
-        let others = faults::neighbour(device) + sharing::held_by_others(device);
-        SETTINGS.memory.saturating_sub(self.statistics.devices[device].bytes + others)
+        let (own, others) =
+            (self.statistics.devices[device], faults::neighbour(device) + sharing::held_by_others(device));
+        SETTINGS.memory.saturating_sub(own.bytes - own.exportable + exported::held(device) + others)
     }
 
     pub fn allocate(&mut self, bytes: u64) -> Result<u64> {
@@ -63,7 +65,7 @@ impl Driver {
         Ok(())
     }
 
-    fn forbid_implicit_wait(&mut self, device: usize, deed: &str) -> Result {
+    pub(super) fn forbid_implicit_wait(&mut self, device: usize, deed: &str) -> Result {
         self.forbid_during_capture(deed)?;
         self.forbid_while_awaited(device, deed)
     }
@@ -84,28 +86,41 @@ impl Driver {
     pub(super) fn refund_all(&mut self, device: usize) {
         self.charges.retain(|_, charge| charge.device != device);
         self.memory.free_all(device);
+        self.physical.0.retain(|_, physical| physical.device != device);
+        self.statistics.devices[device].exportable = 0;
         self.give_back(device, self.statistics.devices[device].bytes);
     }
 
     fn take(&mut self, device: usize, bytes: u64) -> Result {
-        if let Some(fault) = self.faults.strike(Chance::Allocation, device) {
-            fault.check_call(&format!("{bytes} bytes"))?;
-        }
-        let _turn = sharing::turn();
-        let free = self.free_bytes(device);
-        ensure!(bytes <= free, OutOfMemory, "{bytes} bytes are wanted, and {free} are free");
-        let usage = &mut self.statistics.devices[device];
-        usage.bytes += bytes;
-        usage.peak = usage.peak.max(usage.bytes);
-        sharing::publish(device, usage.bytes);
-        self.statistics.allocations += 1;
-        self.publish();
+        let _turn = self.find_room(device, bytes)?;
+        self.record(device, bytes);
         Ok(())
     }
 
-    fn give_back(&mut self, device: usize, bytes: u64) {
-        self.statistics.devices[device].bytes -= bytes;
-        sharing::publish(device, self.statistics.devices[device].bytes);
+    /// It lasts for as long as the result is held.
+    pub(super) fn find_room(&mut self, device: usize, bytes: u64) -> Result<Option<std::fs::File>> {
+        if let Some(fault) = self.faults.strike(Chance::Allocation, device) {
+            fault.check_call(&format!("{bytes} bytes"))?;
+        }
+        let turn = sharing::turn();
+        let free = self.free_bytes(device);
+        ensure!(bytes <= free, OutOfMemory, "{bytes} bytes are wanted, and {free} are free");
+        Ok(turn)
+    }
+
+    pub(super) fn record(&mut self, device: usize, bytes: u64) {
+        let usage = &mut self.statistics.devices[device];
+        usage.bytes += bytes;
+        usage.peak = usage.peak.max(usage.bytes);
+        sharing::publish(device, usage.bytes - usage.exportable);
+        self.statistics.allocations += 1;
+        self.publish();
+    }
+
+    pub(super) fn give_back(&mut self, device: usize, bytes: u64) {
+        let usage = &mut self.statistics.devices[device];
+        usage.bytes -= bytes;
+        sharing::publish(device, usage.bytes - usage.exportable);
         self.statistics.frees += 1;
         self.publish();
     }

@@ -9,6 +9,7 @@ mod events;
 mod ledger;
 mod modules;
 mod streams;
+mod virtual_memory;
 mod waiting;
 mod work;
 
@@ -24,6 +25,7 @@ pub use self::{
     collectives::{Collective, Format, Operation},
     communicators::Health,
     modules::Function,
+    virtual_memory::PAGE,
     work::Work,
 };
 use self::{
@@ -115,6 +117,7 @@ pub struct Driver {
     faults: Faults,
     statistics: Statistics,
     charges: BTreeMap<Handle, Charge>,
+    physical: Table<virtual_memory::Physical>,
     streams: Table<Stream>,
     pub events: Table<Event>,
     captures: Table<Capture>,

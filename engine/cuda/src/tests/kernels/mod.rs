@@ -44,7 +44,7 @@ impl Bench {
         let adapter_slots = if model.takes_adapters { 3 } else { 0 };
         let limits = Limits { kv_tokens, adapter_slots, ..limits }.with_groups_of(&program.cache);
         let layout = Layout::new(program, &limits, Processor::Gpu, formats.cached, formats.quantize);
-        let kernels = Kernels::load(gpu, program, formats, settings().kernel_cache.as_deref()).unwrap();
+        let kernels = Kernels::load(gpu, program, formats, &settings()).unwrap();
         let mut decoder = Decoder::new(kernels, &layout, true).unwrap();
         decoder.prepare_gemms().unwrap();
         Self { decoder, layout, limits }

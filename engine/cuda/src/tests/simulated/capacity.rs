@@ -67,7 +67,7 @@ impl Case {
         let (weights, settings) =
             (&Weights::random(model), &Settings { graphs, guard_buffers: computes, ..settings() });
         let (gpu, limits) = (&gpus[0], &plan.limits);
-        Loader { gpu, model, weights, layout, limits, settings, on_progress: &mut |_| {} }
+        Loader { gpu, model, weights, layout, limits, settings, keeping: None, on_progress: &mut |_| {} }
             .load_with(&gpus[1..])
             .unwrap()
     }

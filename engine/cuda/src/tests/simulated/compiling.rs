@@ -160,14 +160,15 @@ fn a_card_that_is_newer_than_nvrtc_gets_ptx() {
 }
 
 #[test]
-fn a_filled_cache_needs_no_nvrtc() {
+fn precompiled_kernels_need_no_nvrtc() {
     let is_loaded = |library| fs::read_to_string("/proc/self/maps").unwrap().contains(library);
     simulate("--gpus 0", || {
-        precompile(&settings().kernel_cache.unwrap(), &RAGGED.model(), &[ComputeCapability(86)]).unwrap();
+        precompile(&settings().kernel_cache.unwrap(), &[RAGGED.model()], &[ComputeCapability(86)]).unwrap();
         assert!(!is_loaded("libcuda"));
     });
     simulate("--arch sm_86", || {
-        Checkpoint::in_int8().load(&Gpu::open().unwrap(), &settings()).unwrap();
+        let settings = Settings { precompiled: settings().kernel_cache, kernel_cache: None, ..settings() };
+        Checkpoint::in_int8().load(&Gpu::open().unwrap(), &settings).unwrap();
         assert!(is_loaded("libcuda") && !is_loaded("libnvrtc"));
     });
 }
@@ -177,7 +178,8 @@ fn a_cache_that_is_damaged_or_cannot_be_written_is_no_obstacle() {
     simulate("--arch sm_80", || {
         let (gpu, folder) = (Gpu::open().unwrap(), tempfile::tempdir().unwrap());
         let unit = Unit::pointwise(&RAGGED.model().program(), Dtype::Bf16, gpu.card().capability);
-        let load = |folder| compile::load(&gpu, &unit, Some(folder)).unwrap().function("embed").map(drop).unwrap();
+        let within = |folder: &std::path::Path| Settings { kernel_cache: Some(folder.into()), ..settings() };
+        let load = |folder| compile::load(&gpu, &unit, &within(folder)).unwrap().function("embed").map(drop).unwrap();
         load(folder.path());
         let file = folder.path().join(unit.file_name());
         let whole = fs::read(&file).unwrap();

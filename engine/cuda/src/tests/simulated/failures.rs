@@ -104,7 +104,8 @@ fn one_gpu_running_out_of_memory_is_named_while_the_other_waits_for_it_in_nccl()
         let fail_at = |chance| {
             fs::write(state("fault"), format!("out-of-memory@{chance}:1")).unwrap();
             let (gpu, limits) = (&gpus[0], &plan.limits);
-            let loader = Loader { gpu, model, weights, layout, limits, settings, on_progress: &mut |_| {} };
+            let loader =
+                Loader { gpu, model, weights, layout, limits, settings, keeping: None, on_progress: &mut |_| {} };
             let failure = loader.load_with(&gpus[1..]).err().unwrap();
             assert_eq!(
                 (failure.reason, failure.device.unwrap().gpu),

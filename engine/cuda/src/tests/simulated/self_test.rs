@@ -17,8 +17,16 @@ use crate::{Gpu, KernelMode, Loader, Settings};
 fn start(model: &Checkpoint, gpus: &[Gpu], sizing: Sizing, settings: &Settings) -> Result<KernelReport, Failure> {
     let (Checkpoint { model, weights, .. }, sizing) = (model, Sizing { gpus: Some(gpus.len()), ..sizing });
     let Planned { plan, layout, .. } = &plan_on(model, &sizing, HostLimit::Unknown, Some(gpus[0].card()))?;
-    let loader =
-        Loader { gpu: &gpus[0], model, weights, layout, limits: &plan.limits, settings, on_progress: &mut |_| {} };
+    let loader = Loader {
+        gpu: &gpus[0],
+        model,
+        weights,
+        layout,
+        limits: &plan.limits,
+        settings,
+        keeping: None,
+        on_progress: &mut |_| {},
+    };
     loader.load_with(&gpus[1..]).map(|warm| warm.kernels().clone())
 }
 

@@ -9,4 +9,4 @@ mod watchdog;
 
 pub(crate) use keeper::Keeper;
 pub(crate) use launcher::Launcher;
-pub(crate) use session::{End, Session};
+pub(crate) use session::{End, Session, Worker};

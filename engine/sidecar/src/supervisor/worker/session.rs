@@ -22,15 +22,29 @@ use crate::text::TextModel;
 /// How long a stalled worker on several GPUs has to say which of them hangs.
 const INQUIRY: Duration = Duration::from_secs(6);
 
+/// A worker that has been told what to load.
+pub(crate) struct Worker {
+    pub load_config: LoadConfig,
+    /// The part of its steps down that was asked for from outside.
+    pub steps_asked: u32,
+    pub started: Instant,
+    socket: (Reader, Writer),
+}
+
+impl Worker {
+    pub(crate) async fn load(socket: UnixStream, load_config: LoadConfig, steps_asked: u32) -> Result<Self, Failure> {
+        let mut socket = socket::split(socket);
+        socket.1.send(&ToWorker::Load(load_config.clone())).await?;
+        Ok(Self { load_config, steps_asked, started: Instant::now(), socket })
+    }
+}
+
 pub(crate) struct Session<'a> {
     pub replica: &'a Replica,
-    pub load_config: LoadConfig,
     pub model: &'a Arc<TextModel>,
     pub api: SocketAddr,
     pub recovery: &'a Recovery,
     pub stalls_in_a_row: u32,
-    /// The part of the orders' steps down that was asked for from outside.
-    pub steps_asked: u32,
 }
 
 /// Why a session is over.
@@ -54,14 +68,14 @@ impl From<Failure> for End {
 
 impl Session<'_> {
     /// Returns when the worker is gone, or should be, and closes the socket.
-    pub(crate) async fn run(&self, socket: UnixStream) -> End {
-        let (mut reader, mut writer) = socket::split(socket);
+    pub(crate) async fn run(&self, worker: Worker) -> End {
+        let Worker { load_config, steps_asked, started, socket: (mut reader, mut writer) } = worker;
         let watchdog = RefCell::new(Watchdog::new(self.recovery.stall_after, self.stalls_in_a_row));
         let inquiry = Notify::new();
         tokio::select! {
             biased;
-            Err(end) = self.exchange(&mut reader, &mut writer, &watchdog, &inquiry) => end,
-            end = self.watch(&watchdog, &inquiry) => end,
+            Err(end) = self.exchange(&mut reader, &mut writer, &watchdog, &inquiry, (load_config.steps_down, started)) => end,
+            end = self.watch(&watchdog, &inquiry, &load_config, steps_asked) => end,
         }
     }
 
@@ -71,11 +85,10 @@ impl Session<'_> {
         writer: &mut Writer,
         watchdog: &RefCell<Watchdog>,
         inquiry: &Notify,
+        (steps_down, start): (u32, Instant),
     ) -> Result<Infallible, End> {
-        let start = Instant::now();
         let ToSidecar::Hello { pid, .. } = receive(reader).await? else { return Err(out_of_turn()) };
-        self.replica.meet_worker(pid, self.load_config.steps_down);
-        writer.send(&ToWorker::Load(self.load_config.clone())).await?;
+        self.replica.meet_worker(pid, steps_down);
         let plan = tokio::select! {
             plan = self.load(reader, watchdog) => plan?,
             Err(end) = speak(writer, std::future::pending, inquiry) => return Err(end),
@@ -132,7 +145,13 @@ impl Session<'_> {
         }
     }
 
-    async fn watch(&self, watchdog: &RefCell<Watchdog>, inquiry: &Notify) -> End {
+    async fn watch(
+        &self,
+        watchdog: &RefCell<Watchdog>,
+        inquiry: &Notify,
+        load_config: &LoadConfig,
+        steps_asked: u32,
+    ) -> End {
         let mut most_activity = None;
         loop {
             tokio::time::sleep(TICK).await;
@@ -143,7 +162,7 @@ impl Session<'_> {
             }
             let too_long = watchdog.borrow_mut().tick(TICK);
             if let Some(silence) = too_long {
-                if self.load_config.sizing.gpu_count() > 1 {
+                if load_config.sizing.gpu_count() > 1 {
                     // If the worker answers, its own account ends the session first.
                     inquiry.notify_one();
                     tokio::time::sleep(INQUIRY).await;
@@ -153,7 +172,7 @@ impl Session<'_> {
             if let Some(shortage) = self.replica.worker_critical_for(self.recovery.critical_for) {
                 return End::Critical(shortage);
             }
-            if self.load_config.steps_down < MAX_STEPS_DOWN && self.recovery.steps_asked() > self.steps_asked {
+            if load_config.steps_down < MAX_STEPS_DOWN && self.recovery.steps_asked() > steps_asked {
                 return End::SteppingDown;
             }
         }
