@@ -51,7 +51,7 @@ bench-overhead: ## Measure the worker's loop and the sidecar, with a back end th
 bench-gateway: ## Measure what the gateway adds to a request
 	cargo bench --locked --workspace --bench gateway
 
-bench-operator: ## Measure apply to Ready, and the operator with 1,000 models (needs root)
+bench-operator: ## Measure apply to Ready, a wake from zero, and the operator with 1,000 models (needs root)
 	@scripts/bench-operator
 
 bench-speculation: ## Measure what drafting tokens from the prompt gains, and what it costs elsewhere

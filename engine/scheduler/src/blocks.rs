@@ -1,7 +1,7 @@
 //! Who holds each KV block, and which blocks still hold a prefix that can be reused.
 
 use std::collections::HashMap;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, RandomState};
 
 use plimsoll_plan::{BLOCK_TOKENS, Blocks};
 use plimsoll_protocol::{CacheScope, TokenId};
@@ -64,7 +64,9 @@ pub(crate) struct BlockPool {
     free: usize,
     /// The cached blocks that are no block's successor. They are few, since prefixes seldom fork, so most need no hashing.
     /// It goes by a hash of the key, to save memory. The block has the key itself, so a collision only costs a miss.
-    index: HashMap<u64, BlockId>,
+    index: HashMap<u64, BlockId, foldhash::fast::FixedState>,
+    /// For keys that have a client's tokens. A pool whose blocks are cached beside another's has only names.
+    hasher: Option<RandomState>,
     last_name: u64,
 }
 
@@ -73,11 +75,17 @@ impl BlockPool {
         let ring = count as BlockId + 2;
         let link = |id| Block { holders: 0, cached: None, previous: (id + ring - 1) % ring, next: (id + 1) % ring };
         let blocks = (0..ring).map(link).collect();
-        let mut pool = Self { blocks, free: count, index: HashMap::with_capacity(count), last_name: 0 };
+        let index = HashMap::with_capacity_and_hasher(count, Default::default());
+        let mut pool = Self { blocks, free: count, index, hasher: Some(RandomState::new()), last_name: 0 };
         let (anchor, divider) = (pool.anchor(), pool.divider());
         pool.join(anchor, pool.blocks[divider as usize].next);
         pool.insert_before(divider, anchor);
         pool
+    }
+
+    /// One that is used only through [`Self::publish_beside`] and [`Self::find_beside`].
+    pub(crate) fn beside(count: Blocks) -> Self {
+        Self { hasher: None, ..Self::new(count) }
     }
 
     pub(crate) fn free(&self) -> Blocks {
@@ -217,7 +225,7 @@ impl BlockPool {
     }
 
     fn hash(&self, key: &Key) -> u64 {
-        self.index.hasher().hash_one(key)
+        self.hasher.as_ref().map_or(key.1, |hasher| hasher.hash_one(key))
     }
 
     fn anchor(&self) -> BlockId {

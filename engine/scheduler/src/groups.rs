@@ -46,8 +46,8 @@ pub(crate) struct Pools {
 impl Pools {
     pub(crate) fn new(limits: &Limits) -> Self {
         let (length, pool) = limits.window.map_or((usize::MAX, Blocks(0)), |it| (it.length.0, it.kv_tokens.blocks()));
-        let (paged, window) = (BlockPool::new(limits.kv_tokens.blocks()), BlockPool::new(pool));
-        let states = (limits.state_slots > 0).then(|| BlockPool::new(Blocks(limits.state_slots)));
+        let (paged, window) = (BlockPool::new(limits.kv_tokens.blocks()), BlockPool::beside(pool));
+        let states = (limits.state_slots > 0).then(|| BlockPool::beside(Blocks(limits.state_slots)));
         Self { paged, window, states, length, span: limits.window_span().0, has_cache: limits.has_cache() }
     }
 

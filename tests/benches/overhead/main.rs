@@ -1,7 +1,7 @@
 //! Times all that the host does round the back end, and prints each figure beside its target.
 //!
 //! The worker's loop and the sidecar are the real ones. This program is also their worker, with a back end that takes
-//! no time. A word on the command line picks one part: `steps`, `streams`, `stalls` or `fairness`.
+//! no time. A word on the command line picks one part: `steps`, `groups`, `streams`, `stalls` or `fairness`.
 #![allow(clippy::unwrap_used)]
 
 mod fairness;
@@ -19,13 +19,14 @@ fn main() {
         ["worker"] => stand_in::work(),
         ["worker", "--socket", socket] => stand_in::keep(socket),
         ["steps"] => steps::measure(),
+        ["groups"] => steps::measure_groups(),
         ["streams"] => streams::measure(),
         ["stalls"] => stalls::measure(),
         ["fairness"] => fairness::measure(),
-        [] => {
-            [steps::measure, streams::measure, stalls::measure, fairness::measure].iter().for_each(|measure| measure())
-        }
-        _ => panic!("give steps, streams, stalls, fairness or nothing, not {arguments:?}"),
+        [] => [steps::measure, steps::measure_groups, streams::measure, stalls::measure, fairness::measure]
+            .iter()
+            .for_each(|measure| measure()),
+        _ => panic!("give steps, groups, streams, stalls, fairness or nothing, not {arguments:?}"),
     }
 }
 

@@ -64,8 +64,6 @@ pub fn measure() {
         print(&format!("prompts of {what}, with --draft-tokens 0"), plain, "µs", budget);
         let packing = time(Case { prompt, manner: Manner::Packing, ..USUAL });
         print(&format!("prompts of {what}, and packing the CUDA back end's records"), packing, "µs", budget);
-        let most = time(Case { prompt, adapters: 8, manner: Manner::PackingThreeGroups, ..USUAL });
-        print("the same, with three cache groups and 8 adapters", most, "µs", budget);
     }
 
     let [many, queued] = [2560, 256].map(|sequences| Case { sequences, queue: 1000, ..USUAL });
@@ -76,6 +74,14 @@ pub fn measure() {
     {
         let [short, long] = [400, 4000].map(|prompt| Case { prompt, is_cramped, ..USUAL });
         print(what, growth(short, long), "times", tenfold);
+    }
+}
+
+pub fn measure_groups() {
+    println!("The same with three cache groups and 8 adapters, and packing the CUDA back end's records");
+    for (what, prompt) in [("1,000", 1000), ("4,000", 4000)] {
+        let time = time(Case { prompt, adapters: 8, manner: Manner::PackingThreeGroups, ..USUAL });
+        print(&format!("256 sequences, prompts of {what}"), time, "µs", Target::AtMost(200.0));
     }
 }
 

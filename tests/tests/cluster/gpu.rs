@@ -78,6 +78,8 @@ fn the_driver_is_found_where_gke_and_the_container_toolkit_put_it_and_an_old_one
 
     gke.serves();
     gke.reaches("Fits=True Measured");
+    let log = namespace.kubectl(&["logs", &gke.pod().name, "--container=engine"]);
+    assert!(log.contains("tested the kernels") && !log.contains("compiling"), "the image lacks a kernel: {log}");
     assert_eq!(gke.status()["plan"]["measured"]["device"]["budgetBytes"], 4u64 << 30);
     assert_says(&toolkit.reaches("Stalled=True DeviceUnavailable"), &["driver", "11.8"]);
     toolkit.edit(json!({"pod": gpu.pod(&usual_path, "12080")}));

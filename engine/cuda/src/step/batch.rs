@@ -128,7 +128,9 @@ impl Batcher {
     pub(crate) fn pack(&self, step: &Step, counts: LaunchCounts, bytes: &mut [u8]) -> usize {
         let mut rest = &mut *bytes;
         let idle_row = Row { position: NONE, ..Row::default() };
-        let packed_rows = put(&mut rest, counts.rows, self.rows(step).chain(repeat(idle_row)));
+        let packed_rows = put(&mut rest, counts.rows, std::iter::empty());
+        step.chunks.iter().for_each(|chunk| self.put_rows(step, chunk, &mut packed_rows[chunk.rows.clone()]));
+        packed_rows[step.tokens.len()..].fill(idle_row);
         step.carried.iter().for_each(|carried| packed_rows[carried.row].token = !(carried.sample_request as i32));
         rest = &mut rest[size::<records::SampleRequest>(counts.sample_requests).as_usize()..];
         put(&mut rest, counts.tiles, self.tiles(step, counts.prefill));
@@ -140,7 +142,7 @@ impl Batcher {
             let record = records::AdapterTile { slots: slots.0, count: count as i32, padding: 0, rows };
             *places[kind].next().expect("they were counted") = record;
         });
-        put(&mut rest, step.blocks.len(), step.blocks.iter().copied());
+        put(&mut rest, step.blocks.len(), std::iter::empty()).copy_from_slice(&step.blocks);
         pack_sampling(step, counts, bytes)[1].end
     }
 }
@@ -208,14 +210,11 @@ fn for_adapter_tiles(step: &Step, mut take: impl FnMut(usize, AdapterTile)) {
 }
 
 impl Batcher {
-    fn rows(self, step: &Step) -> impl Iterator<Item = Row> {
-        step.chunks.iter().flat_map(move |chunk| {
-            step.tokens[chunk.rows.clone()].iter().zip(chunk.position..).map(move |(&token, position)| Row {
-                token: token as i32,
-                position: position as i32,
-                tables: if self.is_encoder { [chunk.token_type(position) as i32, 0] } else { tables(chunk) },
-            })
-        })
+    fn put_rows(self, step: &Step, chunk: &Chunk, rows: &mut [Row]) {
+        for ((row, &token), position) in rows.iter_mut().zip(&step.tokens[chunk.rows.clone()]).zip(chunk.position..) {
+            let tables = if self.is_encoder { [chunk.token_type(position) as i32, 0] } else { tables(chunk) };
+            *row = Row { token: token as i32, position: position as i32, tables };
+        }
     }
 
     /// Each row of a draft attends as a sequence of its own would, so that the graphs of decode steps serve it too.
