@@ -198,7 +198,7 @@ spec:
                     type: string
                   type:
                     description: |-
-                      The card to plan for, such as l4 or h100. The pods keep off nodes whose labels name another card.
+                      The GPU to plan for, such as l4 or h100. The pods keep off nodes whose labels name another.
                       With neither this nor `memory`, Fits is Unknown until a pod reports.
                     maxLength: 63
                     minLength: 1
@@ -2180,7 +2180,7 @@ spec:
                           description: What was done about it.
                           type: string
                         container:
-                          description: '`engine` or `sidecar`, unless it befell the whole pod.'
+                          description: '`engine` or `sidecar`, unless it was the whole pod.'
                           nullable: true
                           type: string
                         freeBytes:
@@ -2268,7 +2268,7 @@ spec:
                           description: What was done about it.
                           type: string
                         container:
-                          description: '`engine` or `sidecar`, unless it befell the whole pod.'
+                          description: '`engine` or `sidecar`, unless it was the whole pod.'
                           nullable: true
                           type: string
                         freeBytes:
@@ -2573,7 +2573,7 @@ spec:
                         description: What was done about it.
                         type: string
                       container:
-                        description: '`engine` or `sidecar`, unless it befell the whole pod.'
+                        description: '`engine` or `sidecar`, unless it was the whole pod.'
                         nullable: true
                         type: string
                       freeBytes:

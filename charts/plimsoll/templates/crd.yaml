@@ -199,7 +199,7 @@ spec:
                     type: string
                   type:
                     description: |-
-                      The card to plan for, such as l4 or h100. The pods keep off nodes whose labels name another card.
+                      The GPU to plan for, such as l4 or h100. The pods keep off nodes whose labels name another.
                       With neither this nor `memory`, Fits is Unknown until a pod reports.
                     maxLength: 63
                     minLength: 1
@@ -2181,7 +2181,7 @@ spec:
                           description: What was done about it.
                           type: string
                         container:
-                          description: '`engine` or `sidecar`, unless it befell the whole pod.'
+                          description: '`engine` or `sidecar`, unless it was the whole pod.'
                           nullable: true
                           type: string
                         freeBytes:
@@ -2269,7 +2269,7 @@ spec:
                           description: What was done about it.
                           type: string
                         container:
-                          description: '`engine` or `sidecar`, unless it befell the whole pod.'
+                          description: '`engine` or `sidecar`, unless it was the whole pod.'
                           nullable: true
                           type: string
                         freeBytes:
@@ -2574,7 +2574,7 @@ spec:
                         description: What was done about it.
                         type: string
                       container:
-                        description: '`engine` or `sidecar`, unless it befell the whole pod.'
+                        description: '`engine` or `sidecar`, unless it was the whole pod.'
                         nullable: true
                         type: string
                       freeBytes:

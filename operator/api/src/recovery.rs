@@ -24,7 +24,7 @@ pub struct Incident {
     pub time: Option<Time>,
     /// The pod's name.
     pub pod: String,
-    /// `engine` or `sidecar`, unless it befell the whole pod.
+    /// `engine` or `sidecar`, unless it was the whole pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub container: Option<String>,
     /// In `oom`, Host or Device. In `kills`, Eviction or Unknown.

@@ -172,7 +172,7 @@ pub struct Gpu {
     #[serde(default = "one")]
     #[schemars(range(min = 1, max = 8))]
     pub count: i32,
-    /// The card to plan for, such as l4 or h100. The pods keep off nodes whose labels name another card.
+    /// The GPU to plan for, such as l4 or h100. The pods keep off nodes whose labels name another.
     /// With neither this nor `memory`, Fits is Unknown until a pod reports.
     #[serde(rename = "type")]
     #[schemars(length(min = 1, max = 63))]

@@ -62,7 +62,7 @@ pub(crate) fn model_pod(
     };
     let api_keys = valid.model.keys();
     spec.volumes.get_or_insert_default().extend(api_keys.filter(|_| engine.checks_files()).map(keys::volume));
-    placement::steer(valid, &mut spec);
+    placement::set_gpu_affinity(valid, &mut spec);
     share_memory(valid, &mut spec);
     adapters::mount(valid, &mut spec);
     DeviceClaim::of(valid, needs).into_iter().for_each(|claim| claim.attach(&mut spec));

@@ -64,7 +64,7 @@ const NAMES: [Names; 10] = [
 ];
 
 /// Gives `pod` the user's affinity, narrowed to the card. If they have named a card or a machine themselves, that decides.
-pub(super) fn steer(valid: &Valid, pod: &mut PodSpec) {
+pub(super) fn set_gpu_affinity(valid: &Valid, pod: &mut PodSpec) {
     pod.affinity = valid.spec.pod.affinity.clone();
     let Some(names) = valid.sizing.gpu_type.and_then(names_of).filter(|_| !has_own_choice(valid)) else { return };
     if valid.platform == Platform::GkeAutopilot {

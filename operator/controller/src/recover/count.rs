@@ -1,7 +1,7 @@
 //! Finds the incidents that have not been counted yet.
 //!
 //! What has been counted is stored in the same write as the count, so a write that is lost loses both, and the next
-//! pass finds the same news.
+//! pass finds the same pending events.
 
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -26,7 +26,7 @@ const UNEXPLAINED_KILLS: usize = 2;
 const SAME_EXIT_SECONDS: i64 = 5;
 const RESTARTED: &str = "The kubelet restarts the container";
 
-/// The news, oldest first, and what will have been counted once they are stored.
+/// The pending events, oldest first, and what will have been counted once they are stored.
 pub(crate) fn count(
     status: &ModelDeploymentStatus,
     pods: &[PodState],
@@ -49,7 +49,7 @@ pub(crate) fn count(
         }
         all_counted.extend((counted != blank).then_some(counted));
     }
-    pending_events.sort_by_key(|pending_events| pending_events.incident.time.clone());
+    pending_events.sort_by_key(|event| event.incident.time.clone());
     (pending_events, all_counted)
 }
 
@@ -118,10 +118,10 @@ fn killed(kind: Kind, seen: &PodState, container: &str, time: Timestamp, phase: 
         Kind::Host => format!("The kernel killed {which} for want of memory"),
         _ => format!("Something killed {which} (exit code 137), and nothing shows that it was out of memory"),
     };
-    let mut pending_events =
+    let mut event =
         PendingEvent::new(kind, seen, time, &what, if seen.is_live() { RESTARTED } else { "The pod was ending" });
-    (pending_events.incident.container, pending_events.incident.phase) = (Some(container.into()), phase);
-    pending_events
+    (event.incident.container, event.incident.phase) = (Some(container.into()), phase);
+    event
 }
 
 fn device_ooms(seen: &PodState, counted: &mut CountedPod, now: Timestamp) -> Vec<PendingEvent> {
@@ -135,13 +135,12 @@ fn device_ooms(seen: &PodState, counted: &mut CountedPod, now: Timestamp) -> Vec
         let (asked, free) = (figure(oom.requested_bytes, "asked for"), figure(oom.free_bytes, "with free memory at"));
         let gpu = oom.gpu.map_or("The GPU".into(), |gpu| format!("GPU {gpu}"));
         let what = format!("{gpu} of the pod {} ran out of memory{asked}{free}", seen.pod.name_any());
-        let mut pending_events =
-            PendingEvent::new(Kind::Device, seen, oom.time.parse().unwrap_or(now), &what, &oom.action);
-        (pending_events.incident.container, pending_events.incident.phase) = (Some(ENGINE.into()), Some(phase(oom)));
-        pending_events.incident.requested_bytes = oom.requested_bytes.map(|bytes| signed(bytes.0));
-        pending_events.incident.gpu = oom.gpu.map(i64::from);
-        pending_events.incident.free_bytes = oom.free_bytes.map(|bytes| signed(bytes.0));
-        pending_events
+        let mut event = PendingEvent::new(Kind::Device, seen, oom.time.parse().unwrap_or(now), &what, &oom.action);
+        (event.incident.container, event.incident.phase) = (Some(ENGINE.into()), Some(phase(oom)));
+        event.incident.requested_bytes = oom.requested_bytes.map(|bytes| signed(bytes.0));
+        event.incident.gpu = oom.gpu.map(i64::from);
+        event.incident.free_bytes = oom.free_bytes.map(|bytes| signed(bytes.0));
+        event
     });
     pending_events.collect()
 }

@@ -1,4 +1,4 @@
-//! One thing that befell a pod, and its place in the status.
+//! One thing that happened to a pod, and its place in the status.
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -61,9 +61,9 @@ impl PendingEvent {
 /// `stored`, with those of `pending_events` that are of `kinds`.
 pub(crate) fn record(stored: &Incidents, pending_events: &[PendingEvent], kinds: [Kind; 2]) -> Incidents {
     let Incidents { mut count, mut recent } = stored.clone();
-    for pending_events in pending_events.iter().filter(|pending_events| kinds.contains(&pending_events.kind)) {
+    for event in pending_events.iter().filter(|event| kinds.contains(&event.kind)) {
         count += 1;
-        recent.push(pending_events.incident.clone());
+        recent.push(event.incident.clone());
     }
     recent.sort_by_key(|incident| incident.time.clone());
     recent.drain(..recent.len().saturating_sub(KEPT));
@@ -83,13 +83,9 @@ mod tests {
 
     #[test]
     fn all_are_counted_and_the_latest_are_kept() {
-        let pending_events =
-            |kind, second| PendingEvent::new(kind, &pod_state(json!({}), json!({})), at(second), "m", "a");
-        let all: Vec<_> = (0..12)
-            .rev()
-            .map(|second| pending_events(Kind::Host, second))
-            .chain([pending_events(Kind::Unknown, 5)])
-            .collect();
+        let event = |kind, second| PendingEvent::new(kind, &pod_state(json!({}), json!({})), at(second), "m", "a");
+        let all: Vec<_> =
+            (0..12).rev().map(|second| event(Kind::Host, second)).chain([event(Kind::Unknown, 5)]).collect();
         let oom = record(&Incidents { count: 1, recent: Vec::new() }, &all, [Kind::Host, Kind::Device]);
         assert_eq!((oom.count, oom.recent.len(), &oom.recent[0].time), (13, 10, &Some(Time(at(2)))));
     }

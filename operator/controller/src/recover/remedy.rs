@@ -19,7 +19,8 @@ const MAX_REPLACEMENTS: usize = 3;
 /// The remedies that the status records, unless the spec has been edited since.
 pub(crate) fn in_force(model: &ModelResource) -> Recovery {
     let stored = &model.status.recovery;
-    match model.spec_digest(&["replicas"]).filter(|digest| *digest != stored.spec_digest) {
+    // An edit of these restarts no pod, which undoing a remedy would.
+    match model.spec_digest(&["replicas", "adapters", "trafficWeight"]).filter(|digest| *digest != stored.spec_digest) {
         None => stored.clone(),
         Some(spec_digest) => {
             let pods_were_changed = raises_a_limit(stored) || stored.steps_down > 0 || stored.cannot_grow.is_some();
@@ -36,18 +37,16 @@ pub(super) fn bytes(stored: Option<i64>) -> Option<Bytes> {
     stored.map(|bytes| Bytes(bytes.unsigned_abs()))
 }
 
-/// Adds remedies to `recovery`, and says so in the news. `pods` are those of the latest template: what befalls an older
+/// Adds remedies to `recovery`, and says so in the pending events. `pods` are those of the latest template: what happens to an older
 /// one says nothing about this spec.
 pub(crate) fn respond(
     recovery: &mut Recovery,
     pending_events: &mut [PendingEvent],
     pods: &[&PodState],
-    room: impl Fn() -> NodeCapacity,
+    capacity: impl Fn() -> NodeCapacity,
     now: Timestamp,
 ) {
-    for PendingEvent { incident, .. } in
-        pending_events.iter_mut().filter(|pending_events| pending_events.kind == Kind::Host)
-    {
+    for PendingEvent { incident, .. } in pending_events.iter_mut().filter(|event| event.kind == Kind::Host) {
         let Some(seen) = pods.iter().find(|seen| seen.pod.name_any() == incident.pod) else {
             let is_waiting = !pods.is_empty() && !pods.iter().any(|seen| seen.has_node());
             if recovery.in_template && is_waiting && incident.time > recovery.last_action_time {
@@ -58,14 +57,14 @@ pub(crate) fn respond(
             }
             continue;
         };
-        let room = room();
+        let capacity = capacity();
         if let Some(action) = already_remedied(recovery, incident, seen) {
             incident.action = action;
-        } else if let Some(action) = next_remedy(recovery, incident, seen, &room) {
+        } else if let Some(action) = next_remedy(recovery, incident, seen, &capacity) {
             incident.action = action;
             recovery.last_action_time = Some(Time(whole_seconds(now)));
         } else {
-            incident.action = format!("Nothing is left to try. {}", advice(recovery, incident, seen, &room));
+            incident.action = format!("Nothing is left to try. {}", advice(recovery, incident, seen, &capacity));
             recovery.exhausted = Some(incident.clone());
         }
     }
@@ -98,18 +97,18 @@ fn already_remedied(recovery: &mut Recovery, kill: &Incident, seen: &PodState) -
 }
 
 /// Gives up on raises, for the reason `why`, and lowers the plan in their place.
-pub(crate) fn take_back(recovery: &mut Recovery, why: &str, room: &NodeCapacity, now: Timestamp) {
-    let step = recovery.engine_memory_bytes.take().and_then(|_| room.step_after(recovery.steps_down));
+pub(crate) fn take_back(recovery: &mut Recovery, why: &str, capacity: &NodeCapacity, now: Timestamp) {
+    let step = recovery.engine_memory_bytes.take().and_then(|_| capacity.step_after(recovery.steps_down));
     recovery.steps_down = step.map_or(recovery.steps_down, |(step, _)| step);
     (recovery.sidecar_memory_bytes, recovery.in_template) = (None, false);
     recovery.cannot_grow = Some(shortened(why, 480));
     recovery.last_action_time = Some(Time(whole_seconds(now)));
 }
 
-fn next_remedy(recovery: &mut Recovery, kill: &Incident, seen: &PodState, room: &NodeCapacity) -> Option<String> {
+fn next_remedy(recovery: &mut Recovery, kill: &Incident, seen: &PodState, capacity: &NodeCapacity) -> Option<String> {
     let (growth, raised) = match is_of_sidecar(kill) {
-        true => (Some(room.sidecar), &mut recovery.sidecar_memory_bytes),
-        false => (room.engine, &mut recovery.engine_memory_bytes),
+        true => (Some(capacity.sidecar), &mut recovery.sidecar_memory_bytes),
+        false => (capacity.engine, &mut recovery.engine_memory_bytes),
     };
     if let Some(growth) = growth.filter(|_| recovery.cannot_grow.is_none())
         && let Some(next) = growth.after(bytes(*raised))
@@ -120,17 +119,17 @@ fn next_remedy(recovery: &mut Recovery, kill: &Incident, seen: &PodState, room: 
     // The sidecar adds the steps that it took by itself, after device OOMs, to those that it is given.
     let taken =
         seen.report().and_then(|report| report.steps_down.try_into().ok()).unwrap_or(0).max(recovery.steps_down);
-    let (step, freed) = room.step_after(taken).filter(|_| !is_of_sidecar(kill))?;
+    let (step, freed) = capacity.step_after(taken).filter(|_| !is_of_sidecar(kill))?;
     recovery.steps_down += step - taken;
     Some(format!("Lowered the plan to step {step} of {MAX_STEPS_DOWN}, which frees {freed}"))
 }
 
-fn advice(recovery: &Recovery, kill: &Incident, seen: &PodState, room: &NodeCapacity) -> String {
+fn advice(recovery: &Recovery, kill: &Incident, seen: &PodState, capacity: &NodeCapacity) -> String {
     if let Some(why) = &recovery.cannot_grow {
         return format!("Its limit cannot be raised: {why}. Make room, or lower what spec.limits sets");
     }
     let limit = kill.container.as_deref().and_then(|name| seen.memory_limit(name)).unwrap_or_default().quantity();
-    match (is_of_sidecar(kill), room.engine) {
+    match (is_of_sidecar(kill), capacity.engine) {
         (true, _) => format!("Its limit is {limit}, twice its plan: lower spec.limits.maxContext, or add replicas"),
         (false, Some(_)) => format!("Raise spec.memory.growTo above {limit}, or lower what spec.limits sets"),
         (false, None) => format!("Raise spec.resources.limits.memory above {limit}, or lower what spec.limits sets"),

@@ -13,7 +13,7 @@ use crate::Gateway;
 use crate::balance::prefix::Prefixes;
 use crate::directory::model::ModelState;
 use crate::error::Error;
-use crate::request::body::Share;
+use crate::request::body::Reservation;
 use crate::request::log::RequestLog;
 
 /// A request that kills replicas before its next token is stopped by `forward`. This stops one that takes longer.
@@ -30,13 +30,13 @@ pub(super) struct Resumable {
     /// The request's body, and then the journal.
     bytes: Vec<u8>,
     body_length: usize,
-    share: Share,
+    share: Reservation,
 }
 
 impl Resumable {
     /// Nothing, if the gateway has no room for it.
     pub fn new(gateway: &Gateway, model: Arc<ModelState>, request: Outgoing, first_line: &[u8]) -> Option<Self> {
-        let (Outgoing { head, body, prefixes }, share) = (request, Share::of(&gateway.journals));
+        let (Outgoing { head, body, prefixes }, share) = (request, Reservation::of(&gateway.journals));
         let empty = Self { model, head, prefixes, bytes: Vec::new(), body_length: body.len(), share };
         empty.with(&[&body, first_line])
     }

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::events::{Batch, Events, MAX_KEPT};
 use crate::directory::replica::Open;
-use crate::request::body::Share;
+use crate::request::body::Reservation;
 
 /// Batches that are waiting for each other's room must not wait for ever.
 const ROOM_WITHIN: Duration = Duration::from_secs(10);
@@ -63,12 +63,12 @@ pub(crate) struct Stream {
     events: Events,
     unread: Bytes,
     /// Pays for the batch that is being read, until the next is asked for.
-    share: Share,
+    share: Reservation,
 }
 
 impl Stream {
     pub fn new(upstream: Upstream, has_records: bool, buffer: &Arc<Semaphore>) -> Self {
-        Self { upstream, events: Events::new(has_records), unread: Bytes::new(), share: Share::of(buffer) }
+        Self { upstream, events: Events::new(has_records), unread: Bytes::new(), share: Reservation::of(buffer) }
     }
 
     /// The next batch that is more than a comment. `on_comment` is told of those.

@@ -16,9 +16,9 @@ const ARRIVE_WITHIN: Duration = Duration::from_secs(60);
 const DISCARD_AT_MOST: usize = 64 << 20;
 
 /// A part of one of the gateway's pools, which have a permit for each byte.
-pub(crate) struct Share(OwnedSemaphorePermit);
+pub(crate) struct Reservation(OwnedSemaphorePermit);
 
-impl Share {
+impl Reservation {
     /// An empty one.
     pub fn of(pool: &Arc<Semaphore>) -> Self {
         Self(pool.clone().try_acquire_many_owned(0).expect("a pool is never closed"))
@@ -48,7 +48,7 @@ impl Share {
 /// A body, with its share of the gateway's buffer.
 struct Kept {
     bytes: Vec<u8>,
-    share: Share,
+    share: Reservation,
 }
 
 impl AsRef<[u8]> for Kept {
@@ -59,7 +59,7 @@ impl AsRef<[u8]> for Kept {
 
 impl Kept {
     fn new(gateway: &Gateway) -> Self {
-        Self { bytes: Vec::new(), share: Share::of(&gateway.buffer) }
+        Self { bytes: Vec::new(), share: Reservation::of(&gateway.buffer) }
     }
 
     /// The share grows as bytes come, so promising a large body takes none.

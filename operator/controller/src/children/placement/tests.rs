@@ -4,14 +4,14 @@ use super::*;
 use crate::fixtures::{model, object};
 use crate::resource::validate::validate;
 
-fn steered(spec: Value, platform: Platform) -> PodSpec {
+fn placed(spec: Value, platform: Platform) -> PodSpec {
     let (model, mut pod) = (model(spec), PodSpec::default());
-    steer(&Valid { platform, ..validate(&model).unwrap() }, &mut pod);
+    set_gpu_affinity(&Valid { platform, ..validate(&model).unwrap() }, &mut pod);
     pod
 }
 
 fn terms(spec: Value) -> Vec<NodeSelectorTerm> {
-    required_terms(&mut steered(spec, Platform::Other).affinity).cloned().unwrap_or_default()
+    required_terms(&mut placed(spec, Platform::Other).affinity).cloned().unwrap_or_default()
 }
 
 /// What the scheduler makes of a node with these labels.
@@ -95,7 +95,7 @@ fn nothing_is_added_without_a_type_or_over_the_users_own_choice_of_card() {
 #[test]
 fn autopilot_gets_one_node_selector_and_no_affinity() {
     let on_autopilot = |selector: Value| {
-        json!(steered(json!({"gpu": {"type": "h100"}, "pod": {"nodeSelector": selector}}), Platform::GkeAutopilot))
+        json!(placed(json!({"gpu": {"type": "h100"}, "pod": {"nodeSelector": selector}}), Platform::GkeAutopilot))
     };
     for selector in [json!({}), json!({GKE_CLASS: "Accelerator"})] {
         assert_eq!(on_autopilot(selector), json!({"containers": [], "nodeSelector": {GKE: "nvidia-h100-80gb"}}));
@@ -115,7 +115,7 @@ fn pods_have_one_placement_if_their_specs_ask_the_same_whichever_release_made_th
     };
     let now = |card: &str, own: NodeSelectorRequirement| {
         let spec = json!({"gpu": {"type": card}, "pod": {"affinity": requiring(&[&[&own]])}});
-        digest_of(card, json!(steered(spec, Platform::Other).affinity))
+        digest_of(card, json!(placed(spec, Platform::Other).affinity))
     };
     let zone = |name| rule("zone", "In", name);
     let (named, absent) = (rule(GKE, "In", "nvidia-a100-80gb"), rule(GKE, "DoesNotExist", ""));

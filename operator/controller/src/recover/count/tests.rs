@@ -33,7 +33,7 @@ fn pass(status: &mut ModelDeploymentStatus, seen: PodState) -> Vec<Kind> {
     let (pending_events, counted) = count(status, &[seen], at(100));
     (status.oom, status.counted) = (record(&status.oom, &pending_events, [Kind::Host, Kind::Device]), counted);
     status.kills = record(&status.kills, &pending_events, [Kind::Eviction, Kind::Unknown]);
-    pending_events.iter().map(|pending_events| pending_events.kind).collect()
+    pending_events.iter().map(|event| event.kind).collect()
 }
 
 fn kinds(pod_status: Value) -> Vec<Kind> {

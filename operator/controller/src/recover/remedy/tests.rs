@@ -92,7 +92,7 @@ fn a_raise_that_has_no_room_gives_way_to_steps_down() {
 }
 
 #[test]
-fn only_an_edit_other_than_of_replicas_takes_the_remedies_back() {
+fn only_an_edit_other_than_of_replicas_adapters_or_the_weight_takes_the_remedies_back() {
     let stored = Recovery { steps_down: 2, ..in_force(&model(json!({}))) };
     let after = |spec: Value| {
         let mut edited = model(spec);
@@ -101,6 +101,7 @@ fn only_an_edit_other_than_of_replicas_takes_the_remedies_back() {
         (steps_down, resets)
     };
     assert_eq!(after(json!({"replicas": 7})), (2, 0));
+    assert_eq!(after(json!({"trafficWeight": 5, "adapters": [{"name": "sql", "uri": "hf://org/sql"}]})), (2, 0));
     assert_eq!(after(json!({"memory": {"growTo": "4Gi"}})), (0, 1));
 }
 
