@@ -29,9 +29,10 @@ pub fn write_header(shard: &Path, mut from: impl Read) -> io::Result<()> {
     draft.persist(header_of(shard)).map(drop).map_err(io::Error::from)
 }
 
-/// Deletes that, if it is there.
-pub fn remove_header(shard: &Path) {
-    _ = fs::remove_file(header_of(shard));
+/// Deletes those in `folder`, with any that an earlier run has left.
+pub fn remove_headers(folder: &Path) {
+    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.filter(|path| *path == header_of(&path.with_extension(""))).for_each(|path| _ = fs::remove_file(path));
 }
 
 pub(crate) fn open_header(shard: &Path) -> Option<File> {

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use plimsoll_checkpoint::arriving::{remove_header, write_header};
+use plimsoll_checkpoint::arriving::{remove_headers, write_header};
 use plimsoll_plan::Bytes;
 use plimsoll_protocol::Failure;
 
@@ -24,9 +24,7 @@ pub(crate) fn download_beside(
     on_progress: &mut dyn FnMut(Download),
 ) -> Result<(), Failure> {
     let (others, shards) = files.split_at(files.partition_point(|file| !file.is_shard()));
-    if shards.iter().map(|shard| shard.size).sum::<Bytes>() < LEAST {
-        return download::all(remote, cache, commit, files, on_progress);
-    }
+    let is_large = shards.iter().map(|shard| shard.size).sum::<Bytes>() >= LEAST;
     let (folder, is_over, has_all) = (cache.snapshot(commit), AtomicBool::new(false), AtomicBool::new(false));
     let fetch = |shard: &RemoteFile| {
         let write = &mut |start: &mut dyn std::io::Read| write_header(&folder.join(&shard.name), start);
@@ -34,7 +32,7 @@ pub(crate) fn download_beside(
     };
     let before_shards: Bytes = others.iter().map(|file| file.size).sum();
     let outcome = thread::scope(|scope| {
-        scope.spawn(|| has_all.store(shards.iter().all(fetch), Relaxed));
+        scope.spawn(|| has_all.store(is_large && shards.iter().all(fetch), Relaxed));
         let outcome = download::all(remote, cache, commit, files, &mut |download| {
             let is_loadable = download.progress.done_bytes > before_shards && has_all.load(Relaxed);
             on_progress(Download { loadable: is_loadable.then_some(&folder), ..download });
@@ -42,6 +40,6 @@ pub(crate) fn download_beside(
         is_over.store(true, Relaxed);
         outcome
     });
-    shards.iter().for_each(|shard| remove_header(&folder.join(&shard.name)));
+    remove_headers(&folder);
     outcome
 }

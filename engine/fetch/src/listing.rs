@@ -17,7 +17,7 @@ use crate::{Download, Snapshot, Wanted, headers};
 pub(crate) trait Remote: Sync {
     fn find(&self, commit: &str, name: &str) -> Result<Lookup, Failure>;
 
-    /// Has `read` take what it wants from the start of the file, unverified. `None` if either fails.
+    /// Has `read` take what it wants from the start of the file, unverified and in one try. `None` if either fails.
     fn peek(
         &self,
         commit: &str,

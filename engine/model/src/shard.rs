@@ -19,9 +19,9 @@ pub struct Shard {
     pub gpus: usize,
 }
 
-/// The heads do not divide among the GPUs.
+/// The model does not divide among the GPUs.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the model's attention heads cannot be shared by {given} GPUs: use a count among {possible:?}")]
+#[error("the model cannot be sharded over {given} GPUs: use a count among {possible:?}")]
 pub struct Indivisible {
     /// The count asked for.
     pub given: usize,

@@ -8,15 +8,15 @@ use crate::{NIBBLE, PANEL, QUANTS, Vector, header, vectors};
 /// A way to store a matrix of N outputs, K inputs and G groups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
-    /// Levels `[K, N/8]`, scales `[G, N]` and zeros `[G, N/8]`. A word's 8 outputs are in the order of [`NIBBLE`].
+    /// Quants `[K, N/8]`, scales `[G, N]` and zeros `[G, N/8]`. A word's 8 outputs are in the order of [`NIBBLE`].
     Awq,
-    /// Levels `[K/8, N]`, scales `[G, N]` and zeros `[G, N/8]`.
+    /// Quants `[K/8, N]`, scales `[G, N]` and zeros `[G, N/8]`.
     Gptq {
         /// The first version of the format stores each zero point less 1. That is taken from the whole word, so a
         /// zero point of 0 borrows from the next.
         zeros_less_one: bool,
     },
-    /// Levels `[N, K/8]`, scales `[N, G]` and zeros `[N/8, G]`.
+    /// Quants `[N, K/8]`, scales `[N, G]` and zeros `[N/8, G]`.
     CompressedTensors {
         /// Then there are no zeros: each is 8.
         symmetric: bool,

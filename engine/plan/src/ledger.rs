@@ -61,7 +61,7 @@ pub enum Item {
     Scheduler,
     /// Structured output: the [`GuideBudget`], and the masks.
     Grammar,
-    /// The whole sidecar: its process, the tokenizer, the trial of a constraint and the [`RequestBudget`].
+    /// The whole sidecar: its process, the tokenizer, the grammar check and the [`RequestBudget`].
     Sidecar,
     /// The allowance for the worker's process, or on a GPU for the driver and its libraries.
     Runtime,

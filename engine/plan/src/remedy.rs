@@ -23,7 +23,7 @@ pub struct Remedy {
     pub context: Tokens,
 }
 
-/// By how much a plan does not fit, and the ways out.
+/// By how much a plan does not fit, and the remedies.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shortfall {
     /// The memory that is too small. If both are, the device.
@@ -32,7 +32,7 @@ pub struct Shortfall {
     pub needed: Bytes,
     /// What there is.
     pub available: Bytes,
-    /// The ways out, each enough by itself.
+    /// The remedies, each enough by itself.
     pub remedies: Vec<Remedy>,
     weights: Bytes,
     cache: Bytes,

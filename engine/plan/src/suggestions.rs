@@ -8,7 +8,7 @@ use crate::{
 };
 
 impl Problem {
-    /// The ways out of `smallest`, which does not fit. Those that cost accuracy come last.
+    /// The remedies for `smallest`, which does not fit. Those that cost accuracy come last.
     pub(crate) fn remedies(&self, smallest: &Plan) -> Vec<Remedy> {
         let mut remedies = self.ask_for_less();
         if remedies.is_empty() {

@@ -82,7 +82,7 @@ pub struct Carried {
     pub sample_request: usize,
 }
 
-/// Consecutive tokens of one sequence: a part of its prompt, or its latest token and any drafts of the next.
+/// Consecutive tokens of one sequence: a part of its prompt, or its latest token and any draft tokens.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Chunk {
     /// Its rows in the step.
@@ -181,7 +181,7 @@ impl Step {
         (self.drafted, self.defers_sampling) = (0, false);
     }
 
-    /// The logits processor of the sample request of `row`, if it has any.
+    /// The logits processor for `row`, if it has one.
     pub fn logits_processor_of(&self, row: usize) -> Option<&LogitsProcessor> {
         let place = self
             .logits_processors

@@ -96,6 +96,13 @@ impl BlockPool {
         Blocks(self.anchor() as usize - self.free)
     }
 
+    /// Whether so many free blocks cache nothing.
+    pub(crate) fn has_unused(&self, count: usize) -> bool {
+        let next = |id: &BlockId| Some(self.blocks[*id as usize].next);
+        let mut first = std::iter::successors(next(&self.anchor()), next).take(count);
+        first.all(|id| id < self.anchor() && self.cached(id).is_none())
+    }
+
     pub(crate) fn is_held(&self, id: BlockId) -> bool {
         self.blocks[id as usize].holders > 0
     }

@@ -67,6 +67,12 @@ impl Pools {
         Blocks(paged.0.max((window.0 * paged.1).checked_div(window.1).unwrap_or(0)))
     }
 
+    /// Whether so many sequences can each have a second state slot, at little cost to the prefix cache.
+    pub(crate) fn can_keep_states(&self, count: impl FnOnce() -> usize) -> bool {
+        let Some((states, count)) = self.states.as_ref().map(|states| (states, count())) else { return true };
+        count <= states.free().0.div_ceil(state::IDLE_SLOTS_TO_A_KEPT_STATE) || states.has_unused(count)
+    }
+
     pub(crate) fn forget_prefixes(&mut self) {
         self.paged.forget_prefixes();
         self.window.forget_prefixes();

@@ -35,7 +35,7 @@ enum Following {
     Asked,
     Ready(Mask),
     /// The mask has gone into a step.
-    Drawing,
+    Sampling,
     Over(Finish),
 }
 
@@ -98,7 +98,7 @@ impl LogitsRules {
 
     /// Whether its next mask depends on a token that a step is still sampling.
     pub(crate) fn is_sampling(&self) -> bool {
-        matches!(self.following, Following::Drawing)
+        matches!(self.following, Following::Sampling)
     }
 
     /// The first position after `position` whose logits processor may differ from its own.
@@ -117,7 +117,7 @@ impl LogitsRules {
             _ => None,
         };
         if mask.is_some() {
-            self.following = Following::Drawing;
+            self.following = Following::Sampling;
         }
         let is_early = mask.is_none() && position < self.earliest_stop;
         (mask.is_some() || is_early || !self.biases.is_empty()).then(|| LogitsProcessor {

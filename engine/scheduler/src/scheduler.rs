@@ -200,12 +200,14 @@ impl Scheduler {
     /// Its blocks can be reused at once all the same, since whatever writes to them next is queued later still.
     ///
     /// The step is empty if every sequence waits for a mask. So it is behind a step with drafts, whose results say at
-    /// which position each sequence goes on.
+    /// which position each sequence goes on. And so it is if the constrained sequences lack second state slots: running
+    /// the others meanwhile would leave them out of every second step.
     pub fn prepare(&mut self) -> Option<&Step> {
         if self.is_idle() {
             return None;
         }
-        if self.in_flight.step.drafted == 0 {
+        let sampling = || self.running.iter().filter(|sequence| sequence.rules.is_sampling()).count();
+        if self.in_flight.step.drafted == 0 && self.pools.can_keep_states(sampling) {
             self.hear_guide();
             self.fill();
         }

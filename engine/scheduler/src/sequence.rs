@@ -54,8 +54,8 @@ pub(crate) struct Sequence {
     logits_processor_tokens: Tokens,
     logprobs: Option<usize>,
     /// The position of the next token to sample. A pre-emption does not move it, so nothing is reported twice.
-    next_sample_request: usize,
-    /// The position of the next token to report. It trails `next_sample_request` by what is in flight.
+    next_sample_position: usize,
+    /// The position of the next token to report. It trails `next_sample_position` by what is in flight.
     next_report: usize,
     /// The sample request, in the latest step that it joined, that samples its next token.
     last_sample: usize,
@@ -76,7 +76,7 @@ impl Sequence {
         tokens.extend(resumed);
         let earliest_stop = prompt_length + generation.min_tokens.0;
         let constraint = generation.constraint.filter(|_| longest.0 > prompt_length);
-        let first_sample_request = if score_prompt { 1 } else { tokens.len() };
+        let first_sample_position = if score_prompt { 1 } else { tokens.len() };
         Self {
             id,
             owner: generation.owner,
@@ -98,8 +98,8 @@ impl Sequence {
             awaits_mask: false,
             logits_processor_tokens,
             logprobs: logprobs.map(|alternatives| alternatives.min(vocab)),
-            next_sample_request: first_sample_request,
-            next_report: first_sample_request,
+            next_sample_position: first_sample_position,
+            next_report: first_sample_position,
             last_sample: 0,
             has_started: false,
             computed: 0,
@@ -116,7 +116,7 @@ impl Sequence {
 
     /// Logits come only from rows that run, so the cache cannot stand in for the row before the next sample request.
     fn reusable(&self) -> usize {
-        self.next_sample_request - 1
+        self.next_sample_position - 1
     }
 
     /// How many more blocks must be free before it can be admitted.
@@ -166,7 +166,7 @@ impl Sequence {
 
     /// Its tokens so far, with the one that a step in flight may be sampling.
     pub(crate) fn length(&self) -> usize {
-        self.tokens.len().max(self.next_sample_request)
+        self.tokens.len().max(self.next_sample_position)
     }
 
     pub(crate) fn blocks_needed(&self) -> Blocks {
@@ -175,11 +175,11 @@ impl Sequence {
 
     /// Whether all of its work is in flight already.
     pub(crate) fn is_fully_scheduled(&self) -> bool {
-        self.next_sample_request == self.longest.0
+        self.next_sample_position == self.longest.0
             && (self.longest.0 > self.prompt_length || self.computed == self.prompt_length)
     }
 
-    /// How many rows it could give the next step. Its last samples a token, and so waits for a mask that is late.
+    /// How many rows it could give the next step. The last samples a token, and so waits for a mask that is late.
     pub(crate) fn rows_ready(&self) -> usize {
         let ready = self.length() - usize::from(!(self.rules.can_sample() || self.rules.is_sampling()));
         if self.is_fully_scheduled() { 0 } else { ready.saturating_sub(self.computed) }
@@ -247,7 +247,7 @@ impl Sequence {
 
         // The row of one position predicts the token at the next.
         let Self { sampling, prompt_length, logprobs, .. } = *self;
-        for position in self.next_sample_request..self.longest.0.min(end + 1) {
+        for position in self.next_sample_position..self.longest.0.min(end + 1) {
             let choice = match self.tokens.get(position) {
                 Some(&token) => TokenSource::Given(token),
                 None => {
@@ -261,7 +261,7 @@ impl Sequence {
                     TokenSource::Sample { sampling, uniform: uniform(sampling.seed, position), prompt_length }
                 }
             };
-            (self.last_sample, self.next_sample_request) = (step.sample_requests.len(), position + 1);
+            (self.last_sample, self.next_sample_position) = (step.sample_requests.len(), position + 1);
             step.sample_requests.push(SampleRequest { row: first_row + position - 1 - start, choice, logprobs });
         }
         self.computed = end;

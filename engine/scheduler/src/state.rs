@@ -15,6 +15,9 @@ const OPENING_BLOCKS: usize = 1;
 /// A copy that saves no more than this is not worth its slot.
 const NEAR_BLOCKS: usize = 4;
 
+/// A second slot may push a copy out of the prefix cache, which keeps the rest.
+pub(crate) const IDLE_SLOTS_TO_A_KEPT_STATE: usize = 4;
+
 /// One sequence's slots.
 pub(crate) struct State {
     own: BlockId,

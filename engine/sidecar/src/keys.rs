@@ -89,7 +89,7 @@ impl Keys {
     pub(crate) fn require_any(self) -> Result<Self, Failure> {
         let is_empty = self.0.read().unwrap_or_else(PoisonError::into_inner).is_empty();
         let problem = "there is no API key in --api-keys-dir: give it a file for each key, named for it";
-        if is_empty { Err(Failure::new(Reason::EngineError, problem)) } else { Ok(self) }
+        if is_empty { Err(Failure::new(Reason::InvalidSizing, problem)) } else { Ok(self) }
     }
 
     pub(crate) fn name_of(&self, key: &[u8]) -> Option<KeyName> {

@@ -56,7 +56,7 @@ pub fn plan_within(
 }
 
 /// Plans for the worker's cgroup, or for the room that is left in it, and then steps down as far as it was told to.
-fn plan_as_ordered(model: &Model, load_config: &LoadConfig, card: Option<GpuInfo>) -> Result<Planned, Failure> {
+fn plan_for_config(model: &Model, load_config: &LoadConfig, card: Option<GpuInfo>) -> Result<Planned, Failure> {
     let (sizing, host) = match load_config.room {
         Some(room) => (Sizing { host_memory: None, ..load_config.sizing }, HostLimit::Worker(room)),
         None => {
@@ -82,7 +82,7 @@ impl Engine {
             true => sizing.adapt(read_model(folder)?).map(|model| (model.clone(), Weights::random(&model)))?,
             false => plimsoll_checkpoint::open_arriving(folder, sizing, load_config.is_downloading)?,
         };
-        let planned = plan_as_ordered(&model, load_config, GpuInfo::tightest(gpus.iter().map(Gpu::card)))?;
+        let planned = plan_for_config(&model, load_config, GpuInfo::tightest(gpus.iter().map(Gpu::card)))?;
         announce(&planned, sidecar)?;
 
         let start = Start { model: &model, weights: &weights, sizing, planned, sidecar };

@@ -151,7 +151,7 @@ fn a_process_that_is_killed_or_stopped_is_counted_and_logged_and_costs_no_reques
     for (sent, cause) in [(Signal::STOP, "stalled"), (Signal::KILL, "killed")] {
         signal(guide_of(server.process.pid()).unwrap(), sent);
         assert_eq!(finished_text(&server, &constrained(json!({"choice": [cause]}))), cause);
-        assert_eq!(deaths(&server, "trials", cause), 1);
+        assert_eq!(deaths(&server, "checks", cause), 1);
     }
     let log = server.process.log();
     let lines = |cause| log.lines().filter(|line| line.contains("grammar process") && line.contains(cause)).count();

@@ -48,11 +48,15 @@ impl HeldUp {
         Self { hub, home, _model: model, shards, lock }
     }
 
-    /// Returns when the worker has begun to read the first shard.
-    fn serve(&self) -> Server {
+    fn start(&self) -> Server {
         let mut command = plimsoll("serve org/tiny");
         command.env("HF_ENDPOINT", self.hub.url()).env("HF_HOME", self.home.path());
-        let server = Server::start(command.env_remove("HF_HUB_CACHE").env_remove("HF_HUB_OFFLINE"));
+        Server::start(command.env_remove("HF_HUB_CACHE").env_remove("HF_HUB_OFFLINE"))
+    }
+
+    /// Returns when the worker has begun to read the first shard.
+    fn serve(&self) -> Server {
+        let server = self.start();
         eventually("the worker reads the first shard", || {
             let files = fs::read_dir(format!("/proc/{}/fd", child_of(&server)?)).ok()?.flatten();
             files.flat_map(|it| fs::read_link(it.path())).find(|path| path.ends_with(&self.shards[0].1))
@@ -105,10 +109,20 @@ fn a_header_that_was_spoilt_on_its_way_is_never_served_from() {
 }
 
 #[test]
-fn a_stop_during_the_download_ends_the_worker_too() {
+fn a_stop_during_the_download_ends_the_worker_too_and_the_next_run_clears_up() {
     let held_up = HeldUp::new();
     let mut server = held_up.serve();
     let worker = child_of(&server).unwrap();
     signal(server.process.pid(), Signal::TERM);
     server.await_end(worker);
+    held_up.assert_goes_on(held_up.start());
+}
+
+#[test]
+fn a_worker_that_dies_during_the_download_is_replaced_after_it() {
+    let held_up = HeldUp::new();
+    let server = held_up.serve();
+    server.allow_faults();
+    signal(child_of(&server).unwrap(), Signal::KILL);
+    held_up.assert_goes_on(server);
 }

@@ -98,11 +98,11 @@ fn on_the_gpu_output_has_its_form_and_nothing_is_allocated() {
 fn log_probabilities_are_the_models_own() {
     let server = Server::serve(&tiny(TIED), "");
     let request = json!({"prompt": "a", "max_tokens": 1, "logprobs": 5, "temperature": 0});
-    let steered = merged(request.clone(), &json!({"structured_outputs": {"regex": "7+"}, "logit_bias": {"70": -9}}));
-    let [free, steered] = [request, steered].map(|request| server.complete(&request)["logprobs"].take());
-    assert!(steered["tokens"][0] == "7" && steered["token_logprobs"][0].as_f64() < free["token_logprobs"][0].as_f64());
+    let masked = merged(request.clone(), &json!({"structured_outputs": {"regex": "7+"}, "logit_bias": {"70": -9}}));
+    let [free, masked] = [request, masked].map(|request| server.complete(&request)["logprobs"].take());
+    assert!(masked["tokens"][0] == "7" && masked["token_logprobs"][0].as_f64() < free["token_logprobs"][0].as_f64());
     for (token, logprob) in free["top_logprobs"][0].as_object().unwrap() {
-        assert_eq!(&steered["top_logprobs"][0][token], logprob);
+        assert_eq!(&masked["top_logprobs"][0][token], logprob);
     }
 }
 
@@ -114,14 +114,14 @@ fn in_chat_a_sentencepiece_model_keeps_the_space_that_a_constraint_opens_with() 
 }
 
 #[test]
-fn slow_trials_hold_up_neither_plain_requests_nor_other_constraints() {
+fn slow_grammar_checks_hold_up_neither_plain_requests_nor_other_constraints() {
     let server = Server::serve(&tiny(TIED), "");
     let known = constrained(json!({"regex": "a"}));
     finished_text(&server, &known);
     let slow = |index| server.send_unread(COMPLETIONS, &constrained(ambiguous(&format!("{index}"))), 1);
     let _clients: Vec<_> = (0..200).map(slow).collect();
     let refused = || metric(&server, r#"refusals_total{reason="invalid_request_error"}"#);
-    eventually("the trials have begun", || (refused() > 0).then_some(()));
+    eventually("the checks have begun", || (refused() > 0).then_some(()));
     server.complete(&json!({"prompt": "a", "max_tokens": 1}));
     assert_eq!(finished_text(&server, &known), "a");
     assert_eq!(finished_text(&server, &constrained(json!({"regex": "b"}))), "b");
@@ -160,7 +160,7 @@ fn a_constraint_that_is_bad_or_too_costly_gets_400_and_harms_nobody() {
     }
     assert_eq!(guide_of(server.worker()), None, "none of them reached the worker");
 
-    // No trial can see all of a grammar, and this one turns ambiguous only after the text that a trial makes up.
+    // No check can see all of a grammar, and this one turns ambiguous only after the text that a check makes up.
     let late = merged(constrained(ambiguous(&"1".repeat(300))), &json!({"ignore_eos": true}));
     thread::scope(|scope| {
         scope.spawn(|| assert_is_ship(&finished_text(&server, &constrained(json!({"json": ship()})))));

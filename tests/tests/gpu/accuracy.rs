@@ -10,8 +10,9 @@ use plimsoll_tests::reference::{
     Case, Tolerance, assert_agrees, assert_consistent_however_it_is_computed, assert_scores_agree, cases,
 };
 use plimsoll_tests::retrieval::{BERT, REAL_POOLERS, Recorded, TINY_POOLERS, pooler};
-use plimsoll_tests::server::Server;
+use plimsoll_tests::server::{COMPLETIONS, Server};
 use plimsoll_tests::skip;
+use serde_json::json;
 
 /// The simulated card, `PLIMSOLL_CUDA_KERNELS` and `PLIMSOLL_CUDA_GRAPHS`.
 type Way = [&'static str; 3];
@@ -224,5 +225,21 @@ fn adapters_agree_on_each_kind_of_base() {
             &mixed_cases(base, &[name]),
             Tolerance::CUDA.for_routing_of(base),
         );
+    }
+}
+
+/// Its layers run before its mask is known, and the sampler gets the mask afterwards.
+#[test]
+fn a_constrained_request_obeys_beside_a_free_one_with_a_state_or_without() {
+    for (name, graphs) in [(LLAMA3_ROPE, "1"), (QWEN3_5, "0")] {
+        let gpu = Gpu::new("");
+        let mut command = gpu.command(&tiny(name), crate::devices::SMALL);
+        let server = Server::start(command.env("PLIMSOLL_CUDA_GRAPHS", graphs)).ready();
+        let free = server.stream(COMPLETIONS, &json!({"prompt": [5, 6], "max_tokens": 24, "ignore_eos": true}));
+        let request = json!({"prompt": [7], "max_tokens": 20, "structured_outputs": {"regex": "([0-4][a-e]){5}"}});
+        let text = server.complete(&request)["text"].as_str().unwrap().as_bytes().to_vec();
+        let obeys = |pair: &[u8]| matches!(pair, [b'0'..=b'4', b'a'..=b'e']);
+        assert!(text.len() == 10 && text.chunks(2).all(obeys), "{name}: {}", text.escape_ascii());
+        assert_eq!(free.last().unwrap()["choices"][0]["finish_reason"], "length");
     }
 }

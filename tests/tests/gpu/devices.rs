@@ -48,7 +48,7 @@ fn a_decode_step_is_two_graph_launches_and_one_wait_on_each_gpu_with_drafts_or_w
         };
         let accepted = || metric(&server, "draft_tokens_accepted_total");
         let (short, accepted_of_short, long) = (work_for(10), accepted(), work_for(110));
-        // With no arithmetic every token is 0, so every guess is right, and saves a step.
+        // With no arithmetic every token is 0, so every draft is right, and saves a step.
         let steps = 100 - (accepted() - 2 * accepted_of_short);
         assert!(if drafts > 0 { steps < 25 } else { steps == 100 }, "{steps} steps");
         assert_eq!([0, 1, 2, 3, 4].map(|index| long[index] - short[index]), [2 * steps * gpus, steps * gpus, 0, 0, 0]);

@@ -32,9 +32,12 @@ fn on_any_card_the_next_worker_takes_them_up_tests_its_kernels_and_answers_alike
     let gpu = Gpu::new("");
     let server = gpu.serve(&tiny(LLAMA3_ROPE), SMALL);
     let (wanted, first) = (scores(&server), server.report());
-    let log = restart(&server);
-    assert!(log.contains(TAKEN_UP), "{log}");
-    assert_eq!(scores(&server), wanted);
+    // The second has them from a worker that did not make them.
+    for _ in 0..2 {
+        let log = restart(&server);
+        assert!(log.contains(TAKEN_UP), "{log}");
+        assert_eq!(scores(&server), wanted);
+    }
     assert_eq!(server.report()["kernels"]["selfTest"]["passed"], first["kernels"]["selfTest"]["passed"]);
 }
 

@@ -107,7 +107,7 @@ impl SelfTest<'_> {
         for (row, case) in cases.iter().enumerate() {
             let (token, top) = (sampled[row].token, &tops[row][..alternatives(row)]);
             let is_right = if case.is_finite() { self.is_sampled(case, &histories[row], token) } else { token == NONE };
-            self.ensure(is_right, || format!("token {token} was drawn for {:?}", case.choice))?;
+            self.ensure(is_right, || format!("token {token} was sampled for {:?}", case.choice))?;
             if !case.is_finite() {
                 continue;
             }

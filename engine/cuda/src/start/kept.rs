@@ -57,8 +57,8 @@ pub struct Keeping<'a> {
 /// One rank's allocation.
 pub(crate) struct Kept {
     memory: Exportable,
-    /// The checksum, if it was taken up with the weights in it.
-    found: Option<u64>,
+    /// What it came as, if it was taken up with the weights in it.
+    found: Option<Exported>,
 }
 
 impl Kept {
@@ -82,7 +82,7 @@ impl Kept {
                 Err(error) => return Err(error),
                 Ok(memory) if checksum(kernels, &memory)? == seal.checksum => {
                     tracing::info!("took up the weights of the last worker");
-                    return Ok(Some(Self { memory, found: Some(seal.checksum) }));
+                    return Ok(Some(Self { memory, found: Some(Exported { descriptor, seal }) }));
                 }
                 Ok(_) => "are damaged".into(),
             };
@@ -109,9 +109,12 @@ impl Kept {
         Arena::weights_at(self.memory.address(), layout)
     }
 
-    /// `None` if the driver will not export it after all.
-    pub(crate) fn export(&self, kernels: &Kernels, layout: &Layout, weights: &Weights) -> Result<Option<Exported>> {
-        let checksum = self.found.map_or_else(|| checksum(kernels, &self.memory), Ok)?;
+    /// It is called once. `None` if the driver will not export it after all.
+    pub(crate) fn export(&mut self, kernels: &Kernels, layout: &Layout, weights: &Weights) -> Result<Option<Exported>> {
+        if self.found.is_some() {
+            return Ok(self.found.take());
+        }
+        let checksum = checksum(kernels, &self.memory)?;
         let seal = Seal { origin: origin(kernels, layout, weights), checksum, size: self.memory.size().0 };
         let exported = self.memory.export().map(|descriptor| Exported { descriptor, seal });
         Ok(exported.inspect_err(|error| tracing::warn!("the weights will not outlive this worker: {error:?}")).ok())

@@ -114,7 +114,7 @@ impl Rank {
 
     pub(crate) fn export_weights(&mut self) -> Result<Option<Exported>> {
         let (kernels, Blueprint { layout, parts, .. }) = (&self.runner.decoder.kernels, &*self.blueprint);
-        self.kept.as_ref().map_or(Ok(None), |kept| kept.export(kernels, layout, &parts[self.index].1))
+        self.kept.as_mut().map_or(Ok(None), |kept| kept.export(kernels, layout, &parts[self.index].1))
     }
 
     pub(crate) fn allocate_cache(&mut self, layout: &Layout) -> Result {

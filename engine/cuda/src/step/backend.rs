@@ -199,7 +199,7 @@ impl Backend for CudaBackend {
         match all.iter().position(differs) {
             None => Ok(()),
             Some(rank) => {
-                let problem = format!("GPU 0 and GPU {rank} drew different tokens from the same logits");
+                let problem = format!("GPU 0 and GPU {rank} sampled different tokens from the same logits");
                 Err(Failure::new(Reason::DeviceFault, problem))
             }
         }

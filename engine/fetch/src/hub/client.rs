@@ -25,6 +25,8 @@ use crate::network::{CONNECT_TIMEOUT, STALL_TIMEOUT, USER_AGENT, causes, use_rin
 use crate::retry::{Backoff, FEW_RETRIES, Failed, Retry};
 
 const MAX_REDIRECTS: usize = 5;
+/// A download that is over waits for this.
+const PEEK_WITHIN: Duration = Duration::from_secs(5);
 const MAX_LISTING: Bytes = Bytes::mib(1);
 
 /// The variable is the one that the hub's own client reads.
@@ -233,7 +235,8 @@ impl Remote for Client {
         file: &RemoteFile,
         read: &mut dyn FnMut(&mut dyn Read) -> io::Result<()>,
     ) -> Option<()> {
-        read(&mut self.open(commit, &file.name, 0).ok()?).ok()
+        let answer = self.send(Method::GET, commit, &file.name, |request| request.timeout(PEEK_WITHIN)).ok()?.pop();
+        read(&mut answer.filter(|answer| answer.status().is_success())?).ok()
     }
 
     fn transfer(&self, commit: &str, file: &RemoteFile, partial: &Path, report: Report) -> Result<(), Failure> {

@@ -197,7 +197,10 @@ impl Remote for Listed<'_> {
 
     fn peek(&self, _: &str, file: &RemoteFile, read: &mut dyn FnMut(&mut dyn Read) -> io::Result<()>) -> Option<()> {
         let object = self.files.iter().find(|it| it.name == file.name)?;
-        read(&mut reader::ObjectReader::new(self.store, object, 0..object.size.0, &Default::default())).ok()
+        let shared = Default::default();
+        let mut reader = reader::ObjectReader::new(self.store, object, 0..object.size.0, &shared);
+        reader.retries = false;
+        read(&mut reader).ok()
     }
 
     fn transfer(&self, _: &str, file: &RemoteFile, partial: &Path, report: Report) -> Result<(), Failure> {

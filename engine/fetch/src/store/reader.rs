@@ -25,13 +25,24 @@ pub(super) struct ObjectReader<'a> {
     received: bytes::Bytes,
     /// Of all that has been received, if the caller gives one.
     pub checksum: Option<Checksum>,
+    pub retries: bool,
     /// Why a read failed. A decoder that reads from this would give only its own words for it.
     pub failure: Option<Failure>,
 }
 
 impl<'a> ObjectReader<'a> {
     pub(super) fn new(store: &'a dyn Store, object: &'a Object, left: Range<u64>, shared: &'a Shared) -> Self {
-        Self { store, object, shared, left, body: None, received: bytes::Bytes::new(), checksum: None, failure: None }
+        Self {
+            store,
+            object,
+            shared,
+            left,
+            body: None,
+            received: bytes::Bytes::new(),
+            checksum: None,
+            retries: true,
+            failure: None,
+        }
     }
 
     /// The next bytes, or none at the end.
@@ -39,7 +50,10 @@ impl<'a> ObjectReader<'a> {
         if self.left.is_empty() {
             return Ok(bytes::Bytes::new());
         }
-        let bytes = Backoff::default().run(|| self.try_to_receive())?;
+        let bytes = match self.retries {
+            true => Backoff::default().run(|| self.try_to_receive()),
+            false => self.try_to_receive().map_err(|failed| failed.failure),
+        }?;
         self.left.start += bytes.len() as u64;
         self.shared.done.fetch_add(bytes.len() as u64, Relaxed);
         self.checksum.iter_mut().for_each(|checksum| checksum.update(&bytes));

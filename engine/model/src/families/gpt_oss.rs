@@ -13,9 +13,9 @@ fn describe(config: &mut Config) -> Result<Model, ConfigError> {
         "head_dim": 64, "num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 128,
         "rms_norm_eps": 1e-5, "rope_theta": 150_000, "num_local_experts": 128, "num_experts_per_tok": 4,
         "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096},
+        // OpenAI's configs name none.
+        "torch_dtype": "bfloat16",
     }));
-    // OpenAI's configs name no dtype.
-    config.default_to(json!({"torch_dtype": "bfloat16"}));
     config.only("attention_bias", &[json!(true)])?;
     config.only("swiglu_limit", &[json!(7), json!(7.0)])?;
     config.only("swiglu_alpha", &[json!(1.702)])?;

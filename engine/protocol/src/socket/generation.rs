@@ -70,9 +70,9 @@ pub struct Generation {
     pub score_prompt: bool,
     /// What to add to the logits of some tokens, after the penalties.
     pub logit_bias: Vec<(TokenId, f32)>,
-    /// No stop token is drawn until the output has this many tokens, unless the constraint allows nothing else.
+    /// No stop token is sampled until the output has this many tokens, unless the constraint allows nothing else.
     pub min_tokens: Tokens,
-    /// The form that the output must have. A stop token is drawn only where the output has it.
+    /// The form that the output must have. A stop token is sampled only where the output has it.
     pub constraint: Option<Constraint>,
     /// Where a pair's second text starts in the prompt, for an encoder's token types.
     pub second_text: Option<usize>,
@@ -265,7 +265,7 @@ pub enum Finish {
     GuideUnavailable(String),
 }
 
-/// News of a request. Unless it is cancelled, each gets exactly one `Finished`, and nothing after that.
+/// An event of a request. Unless it is cancelled, each gets exactly one `Finished`, and nothing after that.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
     /// It has begun to run.

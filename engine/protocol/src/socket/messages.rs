@@ -80,7 +80,7 @@ pub enum ToSidecar {
     /// What happened since the last such frame. It is the heartbeat: one comes before every step, and a few a second
     /// while there are none.
     Stepped {
-        /// News of requests, in order.
+        /// Events of requests, in order.
         events: Vec<(RequestId, Event)>,
         /// The scheduler's state afterwards.
         load: SchedulerStats,
@@ -112,7 +112,7 @@ pub struct SchedulerStats {
     pub kv_full: bool,
     /// Pre-emptions since the worker started.
     pub preemptions: u64,
-    /// Guessed tokens that steps have checked since the worker started.
+    /// Draft tokens that steps have checked since the worker started.
     pub drafted: u64,
     /// Those of them that were right.
     pub accepted: u64,

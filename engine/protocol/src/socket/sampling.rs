@@ -1,4 +1,4 @@
-//! How a token is drawn from the logits.
+//! How a token is sampled from the logits.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,7 @@ pub struct Sampling {
     pub top_p: f32,
     /// Keeps the tokens that are at least this share as likely as the likeliest.
     pub min_p: f32,
-    /// With a token's position, this alone decides the random number that draws it.
+    /// With a token's position, this alone decides the random number that samples it.
     pub seed: u64,
 }
 

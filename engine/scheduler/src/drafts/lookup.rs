@@ -1,4 +1,4 @@
-//! Guesses a sequence's next tokens from where its latest ones came before, and learns how often that is right.
+//! Drafts a sequence's next tokens from where its latest ones came before, and learns how often that is right.
 
 use plimsoll_protocol::{RequestId, TokenId};
 

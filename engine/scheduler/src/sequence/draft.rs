@@ -31,7 +31,7 @@ impl Sequence {
 
     /// Forgets the rows from position `end` on, and gives back their blocks.
     pub(super) fn take_back(&mut self, end: usize, pools: &mut Pools) {
-        (self.computed, self.next_sample_request) = (end, end + 1);
+        (self.computed, self.next_sample_position) = (end, end + 1);
         self.tables.truncate(pools, end);
     }
 }

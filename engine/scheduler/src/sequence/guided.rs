@@ -28,7 +28,8 @@ impl Sequence {
         if is_running && let Some(constraint) = self.rules.open() {
             self.followed = Some(Box::new(constraint.clone()));
             guide.open(self.name(), constraint, self.tokens[self.prompt_length..].to_vec());
-        } else if self.next_report + usize::from(self.awaits_mask) == self.next_sample_request && self.rules.sampled() {
+        } else if self.next_report + usize::from(self.awaits_mask) == self.next_sample_position && self.rules.sampled()
+        {
             guide.advance(self.name(), self.tokens[self.tokens.len() - 1]);
         }
     }
@@ -48,7 +49,7 @@ impl Sequence {
             self.take_back(self.furthest, pools);
             return None;
         }
-        self.rules.processor_for(self.last_sample, self.next_sample_request - 1)
+        self.rules.processor_for(self.last_sample, self.next_sample_position - 1)
     }
 
     /// Makes `guide` forget it, until it is told again.

@@ -88,7 +88,10 @@ impl Guide for FakeGuide {
     fn advance(&mut self, id: RequestId, token: TokenId) {
         let mut state = self.0.lock().unwrap();
         let (constraint, output) = state.open.get_mut(&id).unwrap();
-        assert!(allowed(constraint, output).unwrap().tokens.contains(token), "{id:?} drew a token that is ruled out");
+        assert!(
+            allowed(constraint, output).unwrap().tokens.contains(token),
+            "{id:?} sampled a token that is ruled out"
+        );
         output.push(token);
         state.answer(id);
     }

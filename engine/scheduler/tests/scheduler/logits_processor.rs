@@ -91,7 +91,23 @@ fn a_constrained_request_keeps_up_with_the_others_and_the_batch_still_runs_ahead
 }
 
 #[test]
-fn logits_processor_that_is_out_of_range_is_refused_by_name() {
+fn too_many_constrained_states_to_run_ahead_stay_in_one_batch_and_leave_the_prefix_cache_alone() {
+    let mut engine = Engine::new(crate::with_state(limits(128, 8, 64, 2048), 4));
+    engine.backend.runs_ahead = true;
+    let chat = |index: u32| request(crate::prompt(100 * index, 40), 1);
+    (0..4).for_each(|index| drop(engine.run(chat(index))));
+    (0..8).for_each(|first| _ = engine.submit(Generation { constraint: up_to(50), ..request(vec![first], 20) }));
+    let mut batches = Vec::new();
+    while !engine.scheduler.is_idle() {
+        engine.step();
+        batches.extend(Some(engine.backend.samples).filter(|&samples| samples > 0));
+    }
+    assert_eq!(batches, [8; 20]);
+    assert!((0..4).all(|index| crate::cached(&engine.run(chat(index))) > 0));
+}
+
+#[test]
+fn a_logits_processor_that_is_out_of_range_is_refused_by_name() {
     let plain = || request(vec![1], 4);
     let biased = |logit_bias| Generation { logit_bias, ..plain() };
     let constrained = |constraint| Generation { constraint: Some(constraint), ..plain() };

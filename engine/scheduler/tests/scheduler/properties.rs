@@ -33,7 +33,7 @@ fn generations() -> impl Strategy<Value = Generation> {
     )
 }
 
-fn processed_generations() -> impl Strategy<Value = Generation> {
+fn generations_with_logits_processors() -> impl Strategy<Value = Generation> {
     let constraints =
         prop_oneof![3 => (0..70usize).prop_map(up_to), 1 => (0..30usize).prop_map(failing_at), 2 => Just(None)];
     let constraints = (1..4usize, constraints).prop_map(|(weight, constraint)| weighing(weight, constraint));
@@ -85,7 +85,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 1200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_resumed_request_goes_on_as_if_nothing_had_happened(generation in generations().boxed().prop_union(processed_generations().boxed()), cut in any::<Index>()) {
+    fn a_resumed_request_goes_on_as_if_nothing_had_happened(generation in generations().boxed().prop_union(generations_with_logits_processors().boxed()), cut in any::<Index>()) {
         let run = |generation| Engine::new(limits(CONTEXT, 1, 7, CONTEXT)).with_drafts(4, FREE_ROWS).run(generation);
         let generation = Generation { score_prompt: false, ..generation };
         let whole = run(generation.clone());
@@ -99,7 +99,7 @@ proptest! {
     /// The fake back end itself checks that no step passes the plan. Alone, a request has no drafts.
     #[test]
     fn every_request_ends_as_it_would_alone_and_every_block_comes_back(
-        actions in prop_oneof![actions(generations()), actions(processed_generations())],
+        actions in prop_oneof![actions(generations()), actions(generations_with_logits_processors())],
         sequences in 1..8usize,
         step_tokens in 1..50usize,
         spare_blocks in 0..10usize,

@@ -77,7 +77,7 @@ impl PreparedPrompt {
 
     pub(super) fn generation(&self, sample: usize, model: &TextModel) -> Generation {
         let settings = &*self.settings;
-        let eos = model.eos_tokens.iter().filter(|_| !settings.ignore_eos);
+        let eos = model.eos_tokens.iter().filter(|eos| !settings.ignore_eos && !settings.stop_tokens.contains(eos));
         Generation {
             sampling: Sampling { seed: self.seed.wrapping_add(sample as u64), ..settings.sampling },
             stop_tokens: settings.stop_tokens.iter().chain(eos).copied().collect(),

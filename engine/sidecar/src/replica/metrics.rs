@@ -40,7 +40,7 @@ impl Metrics {
         ["host", "device"].iter().for_each(|kind| ooms.with_label_values(&[kind]).reset());
         let deaths = opts("grammar_deaths_total", "Times that a process which runs constraints has died.");
         let grammar_deaths = IntCounterVec::new(deaths, &["process", "cause"])?;
-        for process in ["trials", "masks"] {
+        for process in ["checks", "masks"] {
             Cause::ALL.iter().for_each(|cause| grammar_deaths.with_label_values(&[process, cause.name()]).reset());
         }
         let latency =
@@ -88,7 +88,7 @@ impl Metrics {
 
     pub(crate) fn render(&self, report: &Report) -> Result<String> {
         for cause in plimsoll_grammar::take_check_deaths() {
-            self.grammar_deaths.with_label_values(&["trials", cause.name()]).inc();
+            self.grammar_deaths.with_label_values(&["checks", cause.name()]).inc();
         }
         let registry = Registry::new();
         let add = |collector: Box<dyn Collector>| registry.register(collector);
@@ -108,7 +108,8 @@ impl Metrics {
         let restarts = IntCounter::with_opts(opts("worker_restarts_total", "Workers that have followed the first."))?;
         restarts.inc_by(report.restarts.into());
         add(Box::new(restarts))?;
-        let is_taking_requests = report.state == State::Serving && report.pressure < Pressure::Critical;
+        let is_taking_requests =
+            report.state == State::Serving && report.pressure < Pressure::Critical && !report.has_no_keys;
         for (name, help, value) in [
             ("ready", "1 while requests are taken.", usize::from(is_taking_requests)),
             ("pressure", "Memory pressure: 0 is normal, 1 high and 2 critical.", report.pressure as usize),

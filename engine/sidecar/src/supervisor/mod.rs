@@ -127,12 +127,18 @@ impl Supervisor<'_> {
             let phase = self.replica.begin_recovery();
             keeper.end(matches!(end, End::Gone)).await;
             let exit = self.await_exit(keeper).await?;
-            // It went by headers that nothing had verified, and the files may be sound.
-            if let (End::Failed(failure @ Failure { reason: Reason::InvalidModel, .. }), true, Some(_)) =
-                (&end, is_early, &exit)
+            // It went by headers that nothing had verified, and may have died long ago.
+            if let Some(exit) = exit.as_ref().filter(|exit| is_early && phase != State::Serving && !exit.was_oom_killed)
             {
-                tracing::info!("loading again, now that the download is over: {failure}");
-                continue;
+                let cause = match &end {
+                    End::Failed(failure) if failure.reason == Reason::InvalidModel => Some(&failure.message),
+                    End::Gone => Some(&exit.description),
+                    _ => None,
+                };
+                if let Some(cause) = cause {
+                    tracing::warn!("loading again, now that the download is over: {cause}");
+                    continue;
+                }
             }
             // The kubelet restarts a container that has ended, after a pause of its own.
             let is_last = exit.as_ref().is_none_or(|exit| exit.was_oom_killed && self.replica.is_in_pod);

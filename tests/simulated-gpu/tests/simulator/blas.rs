@@ -267,7 +267,7 @@ fn a_matmul_is_counted() {
 }
 
 #[test]
-fn a_programmatic_launch_may_not_read_a_matmul_s_output_early() {
+fn a_programmatic_launch_may_not_read_a_matmuls_output_early() {
     explained("--arch sm_90", &["kernel early_load", "before griddepcontrol.wait"], || {
         let gpu = Gpu::open();
         let case = Case::new(&gpu, CUDA_R_16F, CUDA_R_32F, [true, false]);

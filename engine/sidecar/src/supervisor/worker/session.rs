@@ -27,7 +27,6 @@ pub(crate) struct Worker {
     pub load_config: LoadConfig,
     /// The part of its steps down that was asked for from outside.
     pub steps_asked: u32,
-    pub started: Instant,
     socket: (Reader, Writer),
 }
 
@@ -35,7 +34,7 @@ impl Worker {
     pub(crate) async fn load(socket: UnixStream, load_config: LoadConfig, steps_asked: u32) -> Result<Self, Failure> {
         let mut socket = socket::split(socket);
         socket.1.send(&ToWorker::Load(load_config.clone())).await?;
-        Ok(Self { load_config, steps_asked, started: Instant::now(), socket })
+        Ok(Self { load_config, steps_asked, socket })
     }
 }
 
@@ -69,12 +68,12 @@ impl From<Failure> for End {
 impl Session<'_> {
     /// Returns when the worker is gone, or should be, and closes the socket.
     pub(crate) async fn run(&self, worker: Worker) -> End {
-        let Worker { load_config, steps_asked, started, socket: (mut reader, mut writer) } = worker;
+        let Worker { load_config, steps_asked, socket: (mut reader, mut writer) } = worker;
         let watchdog = RefCell::new(Watchdog::new(self.recovery.stall_after, self.stalls_in_a_row));
         let inquiry = Notify::new();
         tokio::select! {
             biased;
-            Err(end) = self.exchange(&mut reader, &mut writer, &watchdog, &inquiry, (load_config.steps_down, started)) => end,
+            Err(end) = self.exchange(&mut reader, &mut writer, &watchdog, &inquiry, load_config.steps_down) => end,
             end = self.watch(&watchdog, &inquiry, &load_config, steps_asked) => end,
         }
     }
@@ -85,8 +84,9 @@ impl Session<'_> {
         writer: &mut Writer,
         watchdog: &RefCell<Watchdog>,
         inquiry: &Notify,
-        (steps_down, start): (u32, Instant),
+        steps_down: u32,
     ) -> Result<Infallible, End> {
+        let start = Instant::now();
         let ToSidecar::Hello { pid, .. } = receive(reader).await? else { return Err(out_of_turn()) };
         self.replica.meet_worker(pid, steps_down);
         let plan = tokio::select! {
