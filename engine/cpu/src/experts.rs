@@ -4,10 +4,11 @@ use plimsoll_model::{Experts, Program, Routing, Value};
 use plimsoll_plan::BufferKind;
 
 use crate::arena::{Arena, Region};
+use crate::kernels::pointwise::sigmoid;
 use crate::kernels::{Output, pointwise};
 use crate::model::{Machine, gater, normalizer};
 use crate::parameters::Input;
-use crate::simd::Simd;
+use crate::simd::{Portable, Simd};
 
 /// An expert, a row, the bits of the weight that the one has for the other, and a word that only a GPU uses.
 type Route = [u32; 4];
@@ -38,8 +39,12 @@ impl<S: Simd> Machine<S> {
             let (count, top_k) = experts.routed();
             route(&mut logits[..count], &routing, row, &mut routes[..top_k]);
             if let Some(is_gated) = experts.shared {
-                routes[top_k] =
-                    [count as u32, row as u32, if is_gated { sigmoid(logits[count]) } else { 1.0 }.to_bits(), 0];
+                routes[top_k] = [
+                    count as u32,
+                    row as u32,
+                    if is_gated { sigmoid(Portable, logits[count]) } else { 1.0 }.to_bits(),
+                    0,
+                ];
             }
         }
         routes.sort_unstable();
@@ -80,10 +85,6 @@ impl<S: Simd> Machine<S> {
     }
 }
 
-pub(crate) fn sigmoid(logit: f32) -> f32 {
-    (1.0 + (-logit).exp()).recip()
-}
-
 /// Those of `all` whose `score` is highest, best first. Of equal ones, the first is the better.
 fn ranking(all: impl Iterator<Item = usize> + Clone, score: impl Fn(usize) -> f32) -> impl Iterator<Item = usize> {
     let (order, mut last) = (move |a: &usize, b: &usize| score(*b).total_cmp(&score(*a)).then(a.cmp(b)), None);
@@ -96,7 +97,7 @@ fn ranking(all: impl Iterator<Item = usize> + Clone, score: impl Fn(usize) -> f3
 /// Fills `routes` with the chosen experts. Logits that are not finite give weights that are not.
 fn route(logits: &mut [f32], routing: &Routing<&[f32]>, row: usize, routes: &mut [Route]) {
     pointwise::add(routing.logit_bias.unwrap_or_default(), logits);
-    logits.iter_mut().filter(|_| routing.is_sigmoid).for_each(|logit| *logit = sigmoid(*logit));
+    logits.iter_mut().filter(|_| routing.is_sigmoid).for_each(|logit| *logit = sigmoid(Portable, *logit));
     let score = |expert: usize| logits[expert] + routing.choice_bias.map_or(0.0, |biases| biases[expert]);
     let ((groups, chosen), size) = (routing.groups, logits.len() / routing.groups.0);
     let best_two = |group: usize| ranking(group * size..(group + 1) * size, score).take(2).map(score).sum();

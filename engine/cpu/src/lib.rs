@@ -1,8 +1,9 @@
 //! The CPU back end.
 //!
 //! Weights and cached keys and values are all kept as *panels*: 16 columns side by side, a row after a row. Two small
-//! kernels multiply a few rows by panels. One widens them to `f32` in registers, and does attention and weights in small
-//! floats. The other works in integers, and does weights of 8 bits. Those of 4 and 16 go to whichever is faster on the processor.
+//! kernels multiply a few rows by panels. One widens them to `f32` in registers, and does all that is in small floats.
+//! The other works in integers, and does weights of 8 bits. Those of 4 and 16, and the default cache, go to whichever is
+//! faster on the processor.
 //!
 //! Each sum is taken in one fixed order, so a sequence's results do not depend on the batch that it is in, on how its
 //! prompt was cut into chunks, or on the number of threads.

@@ -2,7 +2,6 @@
 
 use plimsoll_model::{GateBy, Gating, GroupNorm, Program, ProjectHeads, Squares};
 
-use crate::experts::sigmoid;
 use crate::kernels::pointwise;
 use crate::model::Machine;
 use crate::simd::Simd;
@@ -18,7 +17,7 @@ impl<S: Simd> Machine<S> {
                 GateBy::Sigmoid => pointwise::gate_output(simd, others, values),
                 GateBy::RowSigmoid => {
                     // Here the next GEMM applies the activation, which is linear in the up projection.
-                    let (weight, up) = (sigmoid(others[0]), values.len() / 2);
+                    let (weight, up) = (pointwise::sigmoid(simd, others[0]), values.len() / 2);
                     values[up..].iter_mut().for_each(|value| *value *= weight);
                 }
             }

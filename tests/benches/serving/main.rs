@@ -17,14 +17,14 @@ use plimsoll_tests::program::root;
 use plimsoll_tests::server::{Server, peak_memory};
 
 use crate::peer::Peer;
-use crate::work::{Format, RACES, Work};
+use crate::work::{Format, RACES, Target, Work};
 
 const THREADS: usize = 2;
 
 /// How one kind of work went. The rates are in tokens each second.
 struct Outcome {
     work: Work,
-    /// Ours first.
+    /// Ours first, and then llama-server.
     entrants: Vec<Entrant>,
     /// From the best that the machine did between the runs.
     limit: f64,
@@ -72,7 +72,10 @@ fn race(work: Work, runs: usize) -> Outcome {
 }
 
 fn print(outcome @ Outcome { work, entrants, limit }: &Outcome) {
-    let (peer, target) = (outcome.fastest_peer(), work.target);
+    let (peer, target) = match work.target {
+        Target::OfLlama(target) => (&entrants[1], target),
+        Target::OfFaster(target) => (outcome.fastest_peer(), target),
+    };
     let ratio = entrants[0].rate.median / peer.rate.median;
     let verdict = if ratio < target { "BELOW" } else { "meeting" };
     println!("\n{}, {work}: {ratio:.2} times {}, {verdict} the target of {target}", work.model, peer.name);

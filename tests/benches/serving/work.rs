@@ -6,20 +6,23 @@ use plimsoll_cpu::Speed;
 use plimsoll_model::{Ffn, Model};
 use plimsoll_tests::models::{REAL_GRANITE_MOE as MOE, SMOLLM2, SMOLLM2_LARGE as LARGER};
 
+use self::Format::*;
+use self::Target::*;
+
 pub const RACES: [Work; 13] = [
-    Work { model: SMOLLM2, clients: 1, prompt: 8, output: 128, format: Format::Half, target: 1.3 },
-    Work { model: SMOLLM2, clients: 1, prompt: 1024, output: 1, format: Format::Half, target: 1.1 },
-    Work { model: SMOLLM2, clients: 1, prompt: 6000, output: 1, format: Format::Half, target: 1.3 },
-    Work { model: SMOLLM2, clients: 16, prompt: 128, output: 64, format: Format::Half, target: 1.25 },
-    Work { model: SMOLLM2, clients: 64, prompt: 32, output: 32, format: Format::Half, target: 1.25 },
-    Work { model: SMOLLM2, clients: 1, prompt: 8, output: 128, format: Format::Int8, target: 1.3 },
-    Work { model: LARGER, clients: 1, prompt: 8, output: 64, format: Format::Half, target: 1.1 },
-    Work { model: LARGER, clients: 1, prompt: 1024, output: 1, format: Format::Half, target: 1.0 },
-    Work { model: LARGER, clients: 16, prompt: 32, output: 32, format: Format::Half, target: 1.5 },
-    Work { model: LARGER, clients: 1, prompt: 8, output: 64, format: Format::Int4, target: 1.1 },
-    Work { model: LARGER, clients: 1, prompt: 1024, output: 1, format: Format::Int4, target: 1.2 },
-    Work { model: MOE, clients: 1, prompt: 8, output: 64, format: Format::Half, target: 1.1 },
-    Work { model: MOE, clients: 1, prompt: 1024, output: 1, format: Format::Half, target: 1.5 },
+    Work { model: SMOLLM2, clients: 1, prompt: 8, output: 128, format: Half, target: OfFaster(1.3) },
+    Work { model: SMOLLM2, clients: 1, prompt: 1024, output: 1, format: Half, target: OfFaster(1.1) },
+    Work { model: SMOLLM2, clients: 1, prompt: 6000, output: 1, format: Half, target: OfFaster(1.3) },
+    Work { model: SMOLLM2, clients: 16, prompt: 128, output: 64, format: Half, target: OfLlama(1.8) },
+    Work { model: SMOLLM2, clients: 64, prompt: 32, output: 32, format: Half, target: OfFaster(1.25) },
+    Work { model: SMOLLM2, clients: 1, prompt: 8, output: 128, format: Int8, target: OfLlama(1.3) },
+    Work { model: LARGER, clients: 1, prompt: 8, output: 64, format: Half, target: OfFaster(1.1) },
+    Work { model: LARGER, clients: 1, prompt: 1024, output: 1, format: Half, target: OfFaster(1.0) },
+    Work { model: LARGER, clients: 16, prompt: 32, output: 32, format: Half, target: OfFaster(1.5) },
+    Work { model: LARGER, clients: 1, prompt: 8, output: 64, format: Int4, target: OfLlama(1.1) },
+    Work { model: LARGER, clients: 1, prompt: 1024, output: 1, format: Int4, target: OfLlama(1.2) },
+    Work { model: MOE, clients: 1, prompt: 8, output: 64, format: Half, target: OfLlama(1.1) },
+    Work { model: MOE, clients: 1, prompt: 1024, output: 1, format: Half, target: OfLlama(1.5) },
 ];
 
 /// Some requests that arrive at once.
@@ -30,8 +33,14 @@ pub struct Work {
     pub prompt: usize,
     pub output: usize,
     pub format: Format,
-    /// The ratio to the faster peer's rate that is aimed for.
-    pub target: f64,
+    pub target: Target,
+}
+
+/// The rate that is aimed for, as a multiple of llama-server's or of the faster peer's.
+#[derive(Clone, Copy)]
+pub enum Target {
+    OfLlama(f64),
+    OfFaster(f64),
 }
 
 /// How the weights are kept.
@@ -56,8 +65,8 @@ impl Work {
     }
 
     /// One pass for all the prompts, and one for each further token. A pass takes as long as the slower of reading the
-    /// weights and the cache once, and multiplying: attention in `f32`, and weights in that or in integers, whichever
-    /// is faster. Nothing else takes any time.
+    /// weights and the cache once, and multiplying in `f32` or in integers, whichever is faster.
+    /// Nothing else takes any time.
     pub fn least_seconds(&self, model: &Model, speed: Speed) -> f64 {
         let (&Model { hidden, vocab, .. }, shape) = (model, model.program().cache.heads[0]);
         // Only a token's own experts count, which is exact for one stream. A prefill is bound by arithmetic.
@@ -78,8 +87,7 @@ impl Work {
             // Of the last layer, all but the last position need only their keys and values.
             let by_weights = positions.len() * (layers * qkv + (layers - 1) * rest) + rest + head;
             let seen = (layers - 1) * positions.clone().map(|position| position + 1).sum::<usize>() + positions.end;
-            let each = by_weights as f64 / speed.flops.max(speed.integer_operations)
-                + (2 * shape.query_width() * seen) as f64 / speed.flops;
+            let each = (by_weights + 2 * shape.query_width() * seen) as f64 / speed.flops.max(speed.integer_operations);
             let cache_bytes = self.clients * positions.start * layers * 2 * shape.kv_width() * size_of::<u16>();
             (2.0 * self.clients as f64 * each).max((weight_bytes + cache_bytes as f64) / speed.bytes_per_second)
         };

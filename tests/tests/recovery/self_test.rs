@@ -117,3 +117,16 @@ fn a_variant_that_was_wrong_once_does_not_come_back_with_the_next_worker() {
     let again = server.await_report("it serves again", |it| it["restarts"] == 1 && it["state"] == "Serving");
     assert_eq!((&again["kernels"]["warnings"], &again["kernels"]["choices"]), (&first["warnings"], &first["choices"]));
 }
+
+#[test]
+fn a_keeper_that_went_before_it_was_met_is_passed_over() {
+    let pod = Pod::start(&tiny(LLAMA3_ROPE), "");
+    let path = std::path::PathBuf::from(pod.engine().get_args().last().unwrap());
+    eventually("the sidecar listens", || path.exists().then_some(()));
+    // They queue while the sidecar cannot meet them.
+    signal(pod.sidecar.process.pid(), Signal::STOP);
+    drop(keeper(&pod));
+    let mut last = keeper(&pod);
+    signal(pod.sidecar.process.pid(), Signal::CONT);
+    assert_eq!(last.receive::<ToKeeper>(), ToKeeper::Start);
+}

@@ -149,7 +149,7 @@ fn gate_by(simd: impl Simd, gates: &mut [f32], ups: &[f32], parts: impl Fn(f32, 
 }
 
 #[inline(always)]
-pub(super) fn sigmoid(simd: impl Simd, logit: f32) -> f32 {
+pub(crate) fn sigmoid(simd: impl Simd, logit: f32) -> f32 {
     let decay = exp(simd, -logit.abs());
     (if logit < 0.0 { decay } else { 1.0 }) / (1.0 + decay)
 }

@@ -60,7 +60,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
 
     fn load_quants(self, words: &[u32; LANES]) -> Self::Quants;
-    /// Levels of 16 bits: each output's four in two words, in [`INPUT_ORDER`].
+    /// Quants of 16 bits: each output's four in two words, in [`INPUT_ORDER`].
     fn load_wide_quants(self, words: &[[u32; LANES]; 2]) -> Self::Quants;
     /// Adds each output's four quants times `inputs`, which are four `i16`s in [`INPUT_ORDER`].
     fn add_quants(self, quants: Self::Quants, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals;

@@ -63,6 +63,10 @@ impl Arena {
         Ok(arena)
     }
 
+    pub(crate) fn has_stand_ins(&self) -> bool {
+        self.all().any(|(buffer, copies)| buffer.size() > Bytes(0) && copies.windows(2).any(|two| two[0].0 == two[1].0))
+    }
+
     /// Frees the weights that it was made round, and has these in their place.
     pub(crate) fn replace_weights(&mut self, weights: Self) {
         self.weights = Some(weights.into());

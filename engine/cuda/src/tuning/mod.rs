@@ -70,7 +70,10 @@ pub(crate) fn choose_within(
             tuning.untimed -= 1;
         }
     }
-    cache.save();
+    // Layers that share their matrices find them in L2, which would mislead every later start.
+    if !decoder.arena.has_stand_ins() {
+        cache.save();
+    }
     if tuner.code > MOST_MEMORY {
         tracing::warn!("cuBLASLt's further algorithms took {} of the card, so not all were timed", tuner.code);
     }

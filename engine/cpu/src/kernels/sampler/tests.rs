@@ -126,7 +126,7 @@ fn extreme_settings_still_choose_a_token_that_they_allow() {
 }
 
 #[test]
-fn logits_processor_decides_the_token_at_any_setting_and_leaves_log_probabilities_alone() {
+fn the_logits_processor_decides_the_token_at_any_setting_and_leaves_log_probabilities_alone() {
     let logits: Vec<f32> = (0..70).map(|token| -0.5 * token as f32).collect();
     let logits_processor = LogitsProcessor {
         sample_request: 0,

@@ -25,6 +25,8 @@ impl Keeper {
         loop {
             let (mut reader, writer) = socket::split(launcher.accept().await?);
             match reader.receive().await? {
+                // It came and went during the download, and the socket after it is the next keeper's.
+                Some(_) if reader.has_ended() => continue,
                 Some(FromKeeper::Hello { version: VERSION }) => {}
                 Some(FromKeeper::Hello { version }) => {
                     let problem = format!(

@@ -1,6 +1,7 @@
 //! Frames on a socket, to and from a worker or a keeper.
 
 use plimsoll_protocol::{Failure, frame};
+use rustix::net::{RecvFlags, recv};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
@@ -17,6 +18,12 @@ pub(super) fn split(socket: UnixStream) -> (Reader, Writer) {
 pub(super) struct Reader(BufReader<OwnedReadHalf>, Vec<u8>);
 
 impl Reader {
+    /// Whether the other end has gone, with nothing more to say.
+    pub(super) fn has_ended(&self) -> bool {
+        self.0.buffer().is_empty()
+            && matches!(recv(self.0.get_ref().as_ref(), &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT), Ok((0, _)))
+    }
+
     /// The next message, or `None` once the other end has gone. It must not be cancelled and then called again.
     pub(super) async fn receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Failure> {
         let Self(socket, buffer) = self;
