@@ -44,31 +44,36 @@ impl Outcome {
 }
 
 /// With no drafts: answers to random prompts repeat themselves, and looking them up would flatter the engine.
-fn serve(folder: &Path, format: Format) -> Server {
-    let quantize = if format == Format::Int8 { "--quantize int8" } else { "" };
-    Server::serve(folder, &format!("--device cpu --threads {THREADS} --draft-tokens 0 {quantize}"))
+fn serve(folder: &Path, work: &Work) -> Server {
+    let quantize = if work.format == Format::Int8 { "--quantize int8" } else { "" };
+    let cache = if work.model == SMOLLM2 { "" } else { "--kv-tokens 2048" };
+    Server::serve(folder, &format!("--device cpu --threads {THREADS} --draft-tokens 0 {quantize} {cache}"))
 }
 
-/// The entrants take turns, and the machine is measured between them, so that a slow minute slows them all.
+/// We take turns with a peer, and the machine is measured between them, so that a slow minute slows all three.
+/// The peers come one after the other, since together they can take over 20 GiB.
 fn race(work: Work, runs: usize) -> Outcome {
-    let (folder, mut peers) = (pulled(work.model), Peer::start_all(&work));
+    let folder = pulled(work.model);
     let (model, awq) =
         (&read_model(&folder).unwrap(), (work.format == Format::Int4).then(|| quantized_to_awq(&folder)));
-    let server = serve(awq.as_ref().map_or(&folder, |awq| awq.path()), work.format);
-    for peer in peers.iter().filter(|_| work.format == Format::Half) {
-        assert_eq!(peer::answer(&server.api), peer.answer, "{} does not serve the same model", peer.name);
-    }
-    let run = || {
-        let least = work.least_seconds(model, Kernels::best().speed(THREADS).unwrap());
-        let ours = seconds(&server.api, work.clients, work.prompt, work.output);
-        Vec::from_iter([least, ours].into_iter().chain(peers.iter_mut().map(|peer| peer.seconds(&work))))
+    let server = serve(awq.as_ref().map_or(&folder, |awq| awq.path()), &work);
+    let (mut limits, mut ours, tokens) = (Vec::new(), Vec::new(), work.counted_tokens());
+    let against = |mut peer: Peer| {
+        if work.format == Format::Half {
+            assert_eq!(peer::answer(&server.api), peer.answer, "{} does not serve the same model", peer.name);
+        }
+        let run = || {
+            limits.push(tokens / work.least_seconds(model, Kernels::best().speed(THREADS).unwrap()));
+            ours.push(tokens / seconds(&server.api, work.clients, work.prompt, work.output));
+            tokens / peer.seconds(&work)
+        };
+        let rate = std::iter::repeat_with(run).take(runs).collect();
+        Entrant { name: peer.name, rate, memory: peak_memory(peer.process.pid()) }
     };
-    let runs = Vec::from_iter(std::iter::repeat_with(run).take(runs));
-    let rate = |column: usize| runs.iter().map(|run| work.counted_tokens() / run[column]).collect::<Spread>();
-    let ours = ("Plimsoll", peak_memory(server.process.pid()) + peak_memory(server.worker()));
-    let all = [ours].into_iter().chain(peers.iter().map(|peer| (peer.name, peak_memory(peer.process.pid()))));
-    let entrants = all.zip(1..).map(|((name, memory), column)| Entrant { name, rate: rate(column), memory });
-    Outcome { work, entrants: entrants.collect(), limit: rate(0).most }
+    let mut entrants = Vec::from_iter(Peer::start_each(&work).map(against));
+    let memory = peak_memory(server.process.pid()) + peak_memory(server.worker());
+    entrants.insert(0, Entrant { name: "Plimsoll", rate: ours.into_iter().collect(), memory });
+    Outcome { work, entrants, limit: Spread::from_iter(limits).most }
 }
 
 fn print(outcome @ Outcome { work, entrants, limit }: &Outcome) {

@@ -37,13 +37,12 @@ pub fn answer(api: &str) -> Value {
 }
 
 impl Peer {
-    /// Those that can do `work`, once they are ready. OpenVINO reads no experts from a GGUF, and the targets in 8
-    /// and 4 bits are against llama.cpp's formats.
-    pub fn start_all(work: &Work) -> Vec<Self> {
-        let model = prepare(work);
-        let has_openvino = work.format == Format::Half && work.model != REAL_GRANITE_MOE;
-        let openvino = has_openvino.then(|| Self::openvino(work, &model));
-        [Self::llama_server(work, &model)].into_iter().chain(openvino).collect()
+    /// Starts each of those that can do `work` as it is asked for. OpenVINO reads no experts from a GGUF, and the
+    /// targets in 8 and 4 bits are against llama.cpp's formats.
+    pub fn start_each(work: &Work) -> impl Iterator<Item = Self> {
+        let (model, has_openvino) = (prepare(work), work.format == Format::Half && work.model != REAL_GRANITE_MOE);
+        let starts = [Self::llama_server, Self::openvino].into_iter().take(1 + usize::from(has_openvino));
+        starts.map(move |start| start(work, &model))
     }
 
     fn llama_server(work: &Work, model: &Path) -> Self {
