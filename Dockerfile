@@ -55,7 +55,7 @@ ARG NVRTC
 RUN python3 -m pip install --no-cache-dir --no-deps --only-binary :all: --target /wheels ${NVRTC}
 
 FROM --platform=${BUILDPLATFORM} ${BUILD_IMAGE} AS precompile
-ARG PLIMSOLL_CUDA_ARCHITECTURES
+ARG PLIMSOLL_CUDA_ARCHITECTURES=""
 WORKDIR /src
 COPY --from=nvrtc /wheels/nvidia/cuda_nvrtc/lib /nvrtc
 COPY . .
