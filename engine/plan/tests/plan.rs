@@ -259,7 +259,7 @@ fn settings_that_make_no_sense_are_refused_by_name() {
     assert!(refusal(Sizing { kv_dtype: Some(Dtype::F32), ..on_gpu("1Gi") }).contains("16 bits"));
     assert!(refusal(Sizing { kv_dtype: Some(Dtype::Bf16), gpu_type: "t4".parse().ok(), ..none }).contains("is sm_75"));
     assert!(refusal(Sizing { gpus: Some(2), ..on_gpu("1Gi") }).contains("among [1]"));
-    assert!(refusal(Sizing { gpus: Some(0), ..on_gpu("1Gi") }).contains("by 0 GPUs"));
+    assert!(refusal(Sizing { gpus: Some(0), ..on_gpu("1Gi") }).contains("over 0 GPUs"));
 }
 
 fn shapes() -> impl Strategy<Value = ModelShape> {
