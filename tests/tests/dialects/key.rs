@@ -48,7 +48,7 @@ fn a_folder_with_no_key_does_not_leave_the_api_open() {
     for (folder, problem) in [(folder.path(), "\"blank\" is left out"), ("/nowhere".as_ref(), "keys in /nowhere")] {
         let ran = run(plimsoll("serve --port 0 --admin-port 0 --api-keys-dir").arg(folder).arg(tiny(TIED)));
         ran.assert_refused(2, "there is no API key");
-        ran.assert_refused(1, problem);
+        ran.assert_refused(2, problem);
     }
 }
 
