@@ -29,7 +29,8 @@ class Check:
     @contextmanager
     def start(self, arguments: str, gpu: str | None) -> "Iterator[subprocess.Popen[str]]":
         """With no flags for the simulator, the environment must name the driver."""
-        simulator = [] if gpu is None else [str(SIMULATOR), *gpu.split()]
+        # It keeps exported memory in its state folder.
+        simulator = [] if gpu is None else [str(SIMULATOR), "--state", str(self.folder / "gpu"), *gpu.split()]
         check = [f"{os.environ['PLIMSOLL_TEST_BUNDLE']}/gpu-check", "--report", "report.json", *arguments.split()]
         environment = os.environ | {"PYTHONPATH": ""} | self.environment
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
