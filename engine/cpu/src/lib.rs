@@ -46,6 +46,8 @@ pub struct Kernels(Isa);
 #[derive(Clone, Copy, Debug)]
 enum Isa {
     #[cfg(target_arch = "x86_64")]
+    Winograd(simd::Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
     Avx512(simd::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(simd::Avx2),
@@ -58,6 +60,8 @@ enum Isa {
 macro_rules! with_simd {
     ($kernels:expr, |$simd:ident| $body:expr) => {
         match $kernels.0 {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Winograd($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
@@ -79,6 +83,8 @@ impl Kernels {
     /// Each set that this processor can run, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
         let sets = [
+            #[cfg(target_arch = "x86_64")]
+            simd::Avx512::detect().filter(|it| it.has_spare_adders()).map(|it| Isa::Winograd(it.with_winograd())),
             #[cfg(target_arch = "x86_64")]
             simd::Avx512::detect().map(Isa::Avx512),
             #[cfg(target_arch = "x86_64")]

@@ -33,6 +33,22 @@ impl<'a, T> Shared<'a, T> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
 
+    /// Writes the first of `parts` at `place`, and the others every `stride` from there.
+    ///
+    /// # Safety
+    /// Nothing else may use those places meanwhile.
+    #[inline(always)]
+    pub(crate) unsafe fn scatter<const N: usize>(&self, place: usize, stride: usize, parts: &[[T; N]])
+    where
+        T: Copy,
+    {
+        assert!(place + parts.len().saturating_sub(1) * stride + N <= self.length);
+        for (index, &part) in parts.iter().enumerate() {
+            // SAFETY: the last is in bounds, and the caller vouches that each is unique.
+            unsafe { self.start.add(place + index * stride).cast::<[T; N]>().write(part) };
+        }
+    }
+
     /// # Safety
     /// While the result lives, no [`Self::part`] may overlap it.
     pub(crate) unsafe fn read(&self, range: Range<usize>) -> &[T]
@@ -56,6 +72,17 @@ impl<const N: usize> Scratch<N> {
         self.0[..count].fill(MaybeUninit::new(0.0));
         // SAFETY: they were just written.
         unsafe { self.0[..count].assume_init_mut() }
+    }
+
+    /// `values` in whole vectors, which are a copy filled up with zeros if they were not.
+    #[inline(always)]
+    pub(crate) fn padded<'a>(&'a mut self, values: &'a [f32]) -> &'a [f32] {
+        if values.len().is_multiple_of(LANES) {
+            return values;
+        }
+        let whole = self.zeros(values.len().next_multiple_of(LANES));
+        whole[..values.len()].copy_from_slice(values);
+        whole
     }
 }
 

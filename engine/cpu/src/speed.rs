@@ -4,9 +4,9 @@ use std::hint::black_box;
 use std::time::Instant;
 use std::{fmt, io};
 
-use bytemuck::Zeroable;
 use plimsoll_plan::{Bytes, LANES};
 
+use crate::kernels::totals::Totals;
 use crate::pages::Pages;
 use crate::pool::Pool;
 use crate::simd::{INPUT_ORDER, Simd};
@@ -16,9 +16,8 @@ const MEMORY: Bytes = Bytes::mib(1024);
 /// A core reads several streams at once faster than one.
 const STREAMS: usize = 6;
 const MULTIPLICATIONS: usize = 1 << 21;
-/// The rows and the quads of inputs that are multiplied again and again, in integers.
-const ROWS: usize = 4;
-const QUADS: usize = 128;
+/// The quads of inputs that are multiplied again and again, in integers.
+const QUADS: usize = 32;
 const REPEATS: usize = 15;
 
 /// The limits on a processor's speed. Each is the best of several tries.
@@ -28,7 +27,8 @@ pub struct Speed {
     pub bytes_per_second: f64,
     /// Their operations each second on `f32`s that stay in registers. A multiply-add is two.
     pub flops: f64,
-    /// The same on 16-bit integers that stay in the first-level cache, with sums of 32 bits.
+    /// The same on 16-bit integers that stay in the first-level cache, with sums of 32 bits. It counts those that
+    /// Winograd's inner product saves.
     pub integer_operations: f64,
 }
 
@@ -45,11 +45,16 @@ impl Speed {
         let share = vectors.len() / threads / STREAMS * STREAMS;
         let output = seconds(pool, &|thread| read(simd, &vectors[thread * share..][..share]));
         let multiplying = seconds(pool, &|_| multiply(simd));
-        let in_integers = seconds(pool, &|_| multiply_integers(simd));
+        // The largest tile that a GEMM has.
+        let integer_operations = match (S::WINOGRAD, S::SUMS) {
+            (true, _) => integer_rate::<S, 6, 3>(simd, pool),
+            (false, 16..) => integer_rate::<S, 4, 4>(simd, pool),
+            (false, _) => integer_rate::<S, 4, 1>(simd, pool),
+        };
         Ok(Self {
             bytes_per_second: size_of_val(&vectors[..threads * share]) as f64 / output,
             flops: (threads * MULTIPLICATIONS * chains::<S>() * LANES * 2) as f64 / multiplying,
-            integer_operations: (threads * MULTIPLICATIONS * ROWS * INPUT_ORDER.len() * LANES * 2) as f64 / in_integers,
+            integer_operations,
         })
     }
 }
@@ -101,25 +106,27 @@ fn multiply<S: Simd>(simd: S) {
     );
 }
 
-fn multiply_integers<S: Simd>(simd: S) {
+/// The operations each second of the micro-kernel, with tiles of one shape.
+fn integer_rate<S: Simd, const ROWS: usize, const PANELS: usize>(simd: S, pool: &mut Pool) -> f64 {
     #[repr(align(64))]
-    struct Weights([[[u32; LANES]; 2]; QUADS]);
-    let (weights, inputs) = (Weights([[[1; LANES]; 2]; QUADS]), [[[1; 2]; ROWS]; QUADS]);
-    simd.vectorize(
-        #[inline(always)]
-        || {
-            let mut totals = [S::Totals::zeroed(); ROWS];
-            for _ in 0..MULTIPLICATIONS / QUADS {
-                for (words, inputs) in black_box(&weights.0).iter().zip(black_box(&inputs)) {
-                    let quants = simd.load_wide_quants(words);
-                    for (totals, inputs) in totals.iter_mut().zip(inputs) {
-                        *totals = simd.add_quants(quants, inputs, *totals);
+    struct Weights<const PANELS: usize>([[[[u32; LANES]; 2]; PANELS]; QUADS]);
+    let (weights, inputs) = (Weights([[[[1; LANES]; 2]; PANELS]; QUADS]), [[[1; 2]; ROWS]; QUADS]);
+    let turns = MULTIPLICATIONS / QUADS / PANELS;
+    let task = |_| {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let mut totals = Totals::<S, ROWS, PANELS>::new(simd);
+                for _ in 0..turns {
+                    for (words, inputs) in black_box(&weights.0).iter().zip(black_box(&inputs)) {
+                        totals.add(|panel| simd.load_wide_quants(&words[panel]), |row| &inputs[row]);
                     }
                 }
-            }
-            black_box(totals);
-        },
-    );
+                black_box(totals);
+            },
+        );
+    };
+    (pool.threads() * turns * QUADS * ROWS * PANELS * INPUT_ORDER.len() * LANES * 2) as f64 / seconds(pool, &task)
 }
 
 impl fmt::Display for Speed {

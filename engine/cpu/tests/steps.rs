@@ -119,12 +119,12 @@ fn steps_allocate_nothing_and_results_do_not_depend_on_the_batch_or_much_on_the_
     ];
     for model in models {
         let results: Vec<_> = Kernels::available().map(|kernels| check(model, kernels)).collect();
-        let (portable, vectorised) = results.split_last().unwrap();
-        for (portable, other) in vectorised.iter().flat_map(|other| portable.iter().zip(other).take(299)) {
-            // Most of it is the portable kernels' cache, which is in f16.
-            assert!((portable.logprob.unwrap() - other.logprob.unwrap()).abs() < 0.01);
+        let (exact, _) = serve((model.0, Dtype::F32, model.2), Kernels::PORTABLE, 1, 1, 1);
+        for (exact, got) in results.iter().flat_map(|result| exact.iter().zip(result).take(299)) {
+            assert!((exact.logprob.unwrap() - got.logprob.unwrap()).abs() < 0.01, "{model:?}: {got:?}, not {exact:?}");
         }
-        // They all fuse the same operations in the same order.
+        let vectorised = &results[..results.len() - 1];
+        // They all fuse the same operations in the same order, and Winograd's inner product is exact.
         assert!(vectorised.windows(2).all(|pair| pair[0] == pair[1]), "{model:?}");
     }
     check(("mistral-window", Dtype::Fp8, None), Kernels::best());

@@ -7,15 +7,14 @@ use std::ops::Range;
 use plimsoll_model::{BLOCK_TOKENS, CacheGroup, Heads, MAX_HEAD_DIM, padded};
 use plimsoll_scheduler::{Chunk, Step};
 
-use super::paged::{Format, Pages, SPAN};
+use super::paged::{Format, Pages, QUERIES, SPAN};
 use super::softmax::Running;
 use super::tile::TILE_ROWS;
 use crate::matrix::{Rows, RowsMut, Scratch, Shared};
 use crate::pool::Pool;
 use crate::simd::Simd;
 
-/// The most queries that share a read of the cache, and the most values that they have in all.
-const QUERIES: usize = 24;
+/// The most values that the queries of a tile have in all.
 const QUERY_VALUES: usize = TILE_ROWS * MAX_HEAD_DIM;
 
 /// One layer's attention in one step.
@@ -87,10 +86,11 @@ impl Tile<'_> {
         let (mut scores, stride) = (Scratch::<{ QUERIES * SPAN }>::EMPTY, padded(length).min(SPAN));
         let (queries, sums, scores) =
             (queries.zeros(count * wide), sums.zeros(count * wide), scores.zeros(count * stride));
-        let mut running = [Running::EMPTY; QUERIES];
-        for (query, running) in self.queries.clone().zip(&mut running) {
-            let sink = self.attention.sinks.get(self.kv_head * self.group + query % self.group);
-            *running = sink.map_or(*running, |sink| Running { max: sink / scale, sum: 1.0 });
+        let mut running = Running::<QUERIES>::EMPTY;
+        for (index, query) in self.queries.clone().enumerate() {
+            if let Some(sink) = self.attention.sinks.get(self.kv_head * self.group + query % self.group) {
+                (running.max[index], running.sum[index]) = (sink / scale, 1.0);
+            }
         }
         for (query, copy) in self.queries.clone().zip(queries.chunks_exact_mut(wide)) {
             copy[..dim].copy_from_slice(&qkv[self.head(query, padded(shape.qkv_width()))]);
@@ -110,20 +110,20 @@ impl Tile<'_> {
                 Rows::new(queries, wide, wide),
                 RowsMut::new(scores, stride).window(0..count, skipped..stride),
             );
-            let rows = scores.chunks_exact_mut(stride).zip(sums.chunks_exact_mut(wide)).zip(&mut running);
-            for (query, ((scores, sums), running)) in self.queries.clone().zip(rows) {
+            for (query, scores) in self.queries.clone().zip(scores.chunks_exact_mut(stride)) {
                 let (visible, within) = (self.visible(query), |at: usize| at.saturating_sub(start).min(span));
                 scores[..within(visible.start)].fill(f32::NEG_INFINITY);
                 scores[within(visible.end)..padded(span)].fill(f32::NEG_INFINITY);
-                running.absorb(simd, &mut scores[..padded(span)], scale, sums);
             }
+            running.absorb(simd, (scores, stride), padded(span), scale, (sums, wide));
             F::weigh(simd, &cached, scores, stride, skipped..span, RowsMut::new(sums, wide));
         }
 
-        for (query, (sums, running)) in self.queries.clone().zip(sums.chunks_exact(wide).zip(running)) {
+        for (query, (sums, total)) in self.queries.clone().zip(sums.chunks_exact(wide).zip(running.sum)) {
             // SAFETY: each query is in one tile, and has its own head of its own row.
             let head = unsafe { output.part(self.head(query, padded(shape.query_width()))) };
-            head.iter_mut().zip(sums).for_each(|(value, sum)| *value = sum / running.sum);
+            let factor = total.recip();
+            head.iter_mut().zip(sums).for_each(|(value, sum)| *value = sum * factor);
         }
     }
 }

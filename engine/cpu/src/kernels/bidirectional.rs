@@ -68,7 +68,7 @@ impl Bidirectional<'_> {
             query.iter_mut().zip(biased).for_each(|(place, value)| *place = value);
         }
 
-        let (mut running, scale) = ([Running::EMPTY; QUERIES], (dim as f32).sqrt().recip());
+        let (mut running, scale) = ([Running::<SCORED>::EMPTY; QUERIES / SCORED], (dim as f32).sqrt().recip());
         for start in input.clone().step_by(SPAN) {
             let span = SPAN.min(input.end - start);
             for token in 0..span {
@@ -79,23 +79,20 @@ impl Bidirectional<'_> {
                 }
             }
             let (keys, values) = (Panels::<f32>::new(keys, dim), Panels::<f32>::new(values, stride));
-            let blocks =
-                queries.chunks(SCORED * dim).zip(sums.chunks_mut(SCORED * wide)).zip(running.chunks_mut(SCORED));
+            let blocks = queries.chunks(SCORED * dim).zip(sums.chunks_mut(SCORED * wide)).zip(&mut running);
             for ((queries, sums), running) in blocks {
                 let (queries, panels) = (Rows::new(queries, dim, dim), 0..span.div_ceil(LANES));
                 let scores = &mut scores[..queries.count * stride];
                 multiply(simd, queries, keys, panels, RowsMut::new(scores, stride), Output::Replace);
-                for ((scores, sums), running) in scores.chunks_mut(stride).zip(sums.chunks_mut(wide)).zip(running) {
-                    scores[span..padded(span)].fill(f32::NEG_INFINITY);
-                    running.absorb(simd, &mut scores[..padded(span)], scale, sums);
-                }
+                scores.chunks_mut(stride).for_each(|scores| scores[span..padded(span)].fill(f32::NEG_INFINITY));
+                running.absorb(simd, (scores, stride), padded(span), scale, (sums, wide));
                 let weights = Rows::new(scores, span, stride);
                 multiply(simd, weights, values, 0..wide / LANES, RowsMut::new(sums, wide), Output::Add);
             }
         }
 
-        for (row, (sums, running)) in rows.zip(sums.chunks_exact(wide).zip(running)) {
-            let (start, factor) = (row * padded(self.shape.query_width()) + head * dim, running.sum.recip());
+        for (row, (sums, total)) in rows.zip(sums.chunks_exact(wide).zip(running.iter().flat_map(|it| it.sum))) {
+            let (start, factor) = (row * padded(self.shape.query_width()) + head * dim, total.recip());
             // SAFETY: one task has each head of each row.
             let attended = unsafe { output.part(start..start + dim) }.iter_mut().zip(self.head(self.bias, 2, head));
             attended.zip(sums).for_each(|((value, bias), sum)| *value = sum * factor + bias);

@@ -14,14 +14,12 @@ use plimsoll_packed::{Vector, nearest_quant};
 use plimsoll_plan::LANES;
 
 use super::integers::Form;
-use super::rounding::{QUAD, least_scale};
+use super::rounding::{Limits, QUAD};
 use crate::element::Element;
 use crate::matrix::array;
 use crate::simd::{INPUT_ORDER, Simd};
 
 const GROUP: usize = 128;
-/// No sum of products exceeds the product of two lengths, and this is the root of `i32::MAX` less room for rounding.
-pub(super) const LONGEST: f32 = 46_300.0;
 /// The bits of a word that the exponent takes, and the vectors in which it does.
 const EXPONENT_BITS: u32 = 0x0001_0001;
 pub(super) const EXPONENT_VECTORS: usize = 4;
@@ -119,7 +117,7 @@ pub(super) fn scales_in(vectors: &[Vector]) -> [f32; LANES] {
 fn exponent<T: Element>(simd: impl Simd, weights: &[T]) -> u32 {
     let mut most = 0;
     for group in weights.chunks(GROUP) {
-        most = exponent_above(least_scale(simd, &widened(group), LONGEST)).max(most);
+        most = exponent_above(Limits::WIDE.least_scale(simd, &widened(group))).max(most);
     }
     most
 }
@@ -129,7 +127,7 @@ impl Form for Int16 {
     const HEADER: usize = 0;
     const RUN_VECTORS: usize = 2;
     const SCALE_RUNS: usize = EXPONENT_VECTORS / 2;
-    const LONGEST_INPUTS: f32 = LONGEST;
+    const INPUTS: Limits = Limits::WIDE;
 
     #[inline(always)]
     fn quants<S: Simd>(simd: S, quad: &[Vector], _: usize, has_scale: bool) -> S::Quants {
@@ -163,7 +161,7 @@ mod tests {
     use half::bf16;
 
     use super::*;
-    use crate::kernels::integers::tests::{check, results};
+    use crate::kernels::integers::tests::{check, results, spikes};
     use crate::kernels::matmul::tests::{Case, cases};
     use crate::kernels::with_each_simd;
     use crate::simd::Portable;
@@ -216,11 +214,19 @@ mod tests {
         }
     }
 
+    #[test]
+    fn the_largest_weight_plus_the_largest_input_does_not_overflow() {
+        for (case, size) in spikes(GROUP).flat_map(|case| [0.9998, 1.0, -0.9998].map(|size| (case.clone(), size))) {
+            let weight = |input| if input == GROUP - 1 { size } else { size / 2.0 * f32::from(input >= GROUP - QUAD) };
+            check::<Int16>(&case, &panels(case.outputs, GROUP, weight), 1e-3);
+        }
+    }
+
     /// A sum is largest when the inputs are a multiple of the weights, and the weights only just fit their scale.
     #[test]
     fn the_largest_sums_do_not_overflow() {
         for used in [1, 2, 3, 7, 8, 50, GROUP - 1, GROUP] {
-            let limit = (LONGEST / (used as f32).sqrt()).min(32_767.0) / 32_768.0;
+            let limit = (Limits::WIDE.longest / (used as f32).sqrt()).min(Limits::WIDE.highest) / 32_768.0;
             for size in (-12..12).flat_map(|step| [1.0, -1.0].map(|sign| sign * limit * (1.0 + step as f32 / 1e4))) {
                 let value = |input: usize| if input < used { size } else { 0.0 };
                 let input = (0..GROUP).map(|input| value(input).abs()).collect();

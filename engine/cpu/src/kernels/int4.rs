@@ -4,7 +4,7 @@ use plimsoll_packed::{QUANTS, Vector, scale, weight};
 use plimsoll_plan::LANES;
 
 use super::integers::Form;
-use super::rounding::QUAD;
+use super::rounding::{Limits, QUAD};
 use crate::matrix::array;
 use crate::simd::Simd;
 
@@ -22,8 +22,7 @@ impl<const GROUP: usize> Form for Nibbles<GROUP> {
     const RUN_VECTORS: usize = 1;
     const ORDER: [usize; QUAD] = [0, 1, 2, 3];
     const HAS_ZEROS: bool = true;
-    /// 128 products of 4 bits and 16 cannot overflow 32.
-    const LONGEST_INPUTS: f32 = f32::INFINITY;
+    const INPUTS: Limits = Limits::BESIDE_BYTES;
 
     #[inline(always)]
     fn quants<S: Simd>(simd: S, run: &[Vector], quad: usize, _: bool) -> S::Quants {
@@ -48,7 +47,7 @@ mod tests {
     use plimsoll_packed::{header, vectors};
 
     use super::*;
-    use crate::kernels::integers::tests::check;
+    use crate::kernels::integers::tests::{check, spikes};
     use crate::kernels::matmul::tests::Case;
 
     fn agrees<const GROUP: usize>() {
@@ -64,6 +63,12 @@ mod tests {
             let packed = Vec::from_iter((0..panels * vectors(depth, GROUP)).map(|vector| from_fn(|_| word(vector))));
             check::<Nibbles<GROUP>>(&Case { input, depth, stride: depth, outputs }, &packed, 4e-4);
         }
+    }
+
+    #[test]
+    fn the_largest_weight_plus_the_largest_input_does_not_overflow() {
+        let panel = [header(0.0625, 0), !0, !0, !0, !0].map(|word| [word; LANES]);
+        spikes(32).for_each(|case| check::<Nibbles<32>>(&case, &panel.repeat(case.outputs / LANES), 1e-4));
     }
 
     #[test]

@@ -6,6 +6,7 @@ use plimsoll_packed::int8::{GROUP, GROUP_VECTORS, weight};
 use plimsoll_plan::LANES;
 
 use super::integers::Form;
+use super::rounding::Limits;
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -15,8 +16,7 @@ impl Form for Int8 {
     const GROUP: usize = GROUP;
     const HEADER: usize = 1;
     const RUN_VECTORS: usize = 1;
-    /// 64 products of 8 bits and 16 cannot overflow 32.
-    const LONGEST_INPUTS: f32 = f32::INFINITY;
+    const INPUTS: Limits = Limits::BESIDE_BYTES;
 
     #[inline(always)]
     fn quants<S: Simd>(simd: S, quad: &[Vector], _: usize, _: bool) -> S::Quants {
@@ -39,9 +39,9 @@ mod tests {
     use plimsoll_plan::padded;
 
     use super::*;
-    use crate::kernels::integers::tests::check;
+    use crate::kernels::integers::tests::{check, spikes};
     use crate::kernels::matmul::tests::{Case, cases};
-    use crate::kernels::rounding::round_inputs;
+    use crate::kernels::rounding::{Rounded, round_inputs};
     use crate::kernels::with_each_simd;
 
     fn rounded(outputs: usize, inputs: usize, mut weight: impl FnMut() -> f32) -> Vec<Vector> {
@@ -64,6 +64,7 @@ mod tests {
     fn the_largest_quants_do_not_overflow() {
         let case = Case { input: vec![-1.0; GROUP], depth: GROUP, stride: GROUP, outputs: LANES };
         check::<Int8>(&case, &rounded(LANES, GROUP, || -1.0), 1e-4);
+        spikes(GROUP).for_each(|case| check::<Int8>(&case, &rounded(case.outputs, GROUP, || -1.0), 1e-4));
     }
 
     #[test]
@@ -72,7 +73,7 @@ mod tests {
             let mut row = [1.0; LANES];
             row[3] = damaged;
             round_inputs::<Int8>(simd, &mut row, 5);
-            assert!(!row[0].is_finite());
+            assert!(!Rounded(&row).scale().is_finite());
         });
     }
 }

@@ -4,14 +4,14 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use bytemuck::{Zeroable, cast_slice};
 use plimsoll_packed::Vector;
 use plimsoll_plan::LANES;
 
 use super::matmul::Multiplier;
-use super::rounding::{QUAD, sum_place};
+use super::rounding::{Limits, QUAD, Rounded};
 use super::sums::Sums;
-use super::tile::{Factor, Output, Pass, multiply, prefetch_distance};
+use super::tile::{Factor, Output, Pass, TALL_PANELS, full_tile_panels, multiply, prefetch_distance};
+use super::totals::Totals;
 use crate::matrix::{Rows, RowsMut, array, slices};
 use crate::simd::{INPUT_ORDER, Simd};
 
@@ -32,8 +32,8 @@ pub(crate) trait Form: Copy + Sync {
     const ORDER: [usize; QUAD] = INPUT_ORDER;
     /// Whether a weight is `(quant - zero) * scale`, with the zero point in the low 4 bits of a group's header.
     const HAS_ZEROS: bool = false;
-    /// The greatest Euclidean length of a group of inputs, in quants, at which no sum can overflow.
-    const LONGEST_INPUTS: f32;
+    /// How its inputs are rounded.
+    const INPUTS: Limits;
 
     /// The quants of one `quad` in the vectors of a `run`, which may be one of the `SCALE_RUNS`.
     fn quants<S: Simd>(simd: S, run: &[Vector], quad: usize, has_scale: bool) -> S::Quants;
@@ -95,6 +95,16 @@ impl<'a, F: Form> Integers<'a, F> {
         (own.wrapping_add(PANELS * self.stride).wrapping_byte_add(index * step * (inputs / F::RUN)), step)
     }
 
+    /// Asks for `step` bytes of each of some panels.
+    #[inline(always)]
+    fn prefetch<const PANELS: usize>(self, simd: impl Simd, ahead: *const Vector, step: usize) {
+        for line in 0..if F::RUN_VECTORS > 1 && step > size_of::<Vector>() { 2 } else { 1 } {
+            for panel in 0..PANELS {
+                simd.prefetch(ahead.wrapping_add(panel * self.stride + line).cast());
+            }
+        }
+    }
+
     #[inline(always)]
     fn panel(self, index: usize) -> &'a [Vector] {
         &self.vectors[index * self.stride..][..self.stride]
@@ -104,6 +114,7 @@ impl<'a, F: Form> Integers<'a, F> {
 impl<F: Form> Factor for Integers<'_, F> {
     /// A quad of weights takes twice the registers of a vector.
     const ROWS: usize = 4;
+    const HAS_TALL_TILES: bool = true;
 
     #[inline(always)]
     fn during(self, pass: Pass) -> Self {
@@ -124,41 +135,37 @@ impl<F: Form> Factor for Integers<'_, F> {
             Sums::<S, ROWS, PANELS>::new(simd, &mut output, mode).store(&mut output);
         }
         for row in 0..ROWS {
-            simd.prefetch(output.vector(row, 0).as_ptr().wrapping_add(PANELS * LANES).cast());
+            for panel in 0..PANELS {
+                simd.prefetch(output.vector(row, panel).as_ptr().wrapping_add(PANELS * LANES).cast());
+            }
         }
         let (rows, panels) = (input.first::<ROWS>(), slices::<_, PANELS>(|panel| self.panel(first + panel)));
         let scales: [_; PANELS] = array(F::scales(panels[0]), |panel| F::scales(panels[panel]));
         let mut place = self.from / F::GROUP * F::GROUP_VECTORS;
         let (mut ahead, step) = self.ahead::<ROWS, PANELS>(first, place, input.width);
         for start in (0..input.width).step_by(F::GROUP) {
-            let stored = (self.stride - place - F::HEADER) / F::RUN_VECTORS;
-            let runs = stored.min(F::GROUP.min(input.width - start) / F::RUN);
+            let length = F::GROUP.min(input.width - start);
+            let runs = ((self.stride - place - F::HEADER) / F::RUN_VECTORS).min(length / F::RUN);
             let groups: [_; PANELS] = slices(|panel| &panels[panel][place..][..F::HEADER + runs * F::RUN_VECTORS]);
-            let inputs: [&[[i32; 2]]; ROWS] =
-                slices(|row| cast_slice(&rows[row][start + 1..][..2 * F::RUN_QUADS * runs]));
-            let mut totals = [[S::Totals::zeroed(); PANELS]; ROWS];
+            let rounded: [_; ROWS] = array(Rounded(&[]), |row| Rounded(&rows[row][start..][..length]));
+            let inputs: [_; ROWS] = slices(|row| rounded[row].quads(F::RUN_QUADS * runs));
+            let mut totals = Totals::<S, ROWS, PANELS>::new(simd);
             let mut add = {
                 #[inline(always)]
                 |run: usize, has_scale: bool| {
-                    for panel in 0..PANELS {
-                        if prefetch_distance(ROWS, PANELS).is_some() {
-                            let ahead = ahead.wrapping_add(panel * self.stride);
-                            simd.prefetch(ahead.cast());
-                            if F::RUN_VECTORS > 1 && step > size_of::<Vector>() {
-                                simd.prefetch(ahead.wrapping_add(1).cast());
-                            }
-                        }
-                        let at = F::HEADER + run * F::RUN_VECTORS;
-                        // SAFETY: each group was cut to this many runs.
-                        let stored = unsafe { groups[panel].get_unchecked(at..at + F::RUN_VECTORS) };
-                        for quad in 0..F::RUN_QUADS {
-                            let quants = F::quants(simd, stored, quad, has_scale);
-                            for row in 0..ROWS {
-                                // SAFETY: and so was each row.
-                                let inputs = unsafe { inputs[row].get_unchecked(run * F::RUN_QUADS + quad) };
-                                totals[row][panel] = simd.add_quants(quants, inputs, totals[row][panel]);
-                            }
-                        }
+                    if prefetch_distance(ROWS, PANELS).is_some() {
+                        self.prefetch::<PANELS>(simd, ahead, step);
+                    }
+                    let at = F::HEADER + run * F::RUN_VECTORS;
+                    // SAFETY: each group was cut to this many runs.
+                    let stored = |panel: usize| unsafe { groups[panel].get_unchecked(at..at + F::RUN_VECTORS) };
+                    for quad in 0..F::RUN_QUADS {
+                        totals.add(
+                            #[inline(always)]
+                            |panel| F::quants(simd, stored(panel), quad, has_scale),
+                            // SAFETY: and so was each row.
+                            |row| unsafe { inputs[row].get_unchecked(run * F::RUN_QUADS + quad) },
+                        );
                     }
                     ahead = ahead.wrapping_byte_add(step);
                 }
@@ -171,17 +178,18 @@ impl<F: Form> Factor for Integers<'_, F> {
                 add(run, false);
             }
             place += F::GROUP_VECTORS;
-            for panel in 0..PANELS {
-                let scales = simd.load(&scales[panel](groups[panel]));
-                for row in 0..ROWS {
-                    let mut total = simd.load_totals(totals[row][panel]);
+            let scales: [_; PANELS] = array(simd.splat(0.0), |panel| simd.load(&scales[panel](groups[panel])));
+            for row in 0..ROWS {
+                let scale = simd.splat(rounded[row].scale());
+                for panel in 0..PANELS {
+                    let mut total = totals.get(row, rounded[row], panel);
                     if F::HAS_ZEROS {
-                        let negated_sum = simd.splat(rows[row][start + sum_place::<F>()]);
+                        let negated_sum = simd.splat(rounded[row].negated_sum());
                         total = simd.mul_add(simd.load_nibbles(&groups[panel][0], 0), negated_sum, total);
                     }
-                    let scaled = simd.mul_add(total, scales, simd.splat(-0.0));
-                    let sums = output.vector(row, panel);
-                    *sums = simd.store(simd.mul_add(scaled, simd.splat(rows[row][start]), simd.load(sums)));
+                    let (scaled, sums) =
+                        (simd.mul_add(total, scales[panel], simd.splat(-0.0)), output.vector(row, panel));
+                    *sums = simd.store(simd.mul_add(scaled, scale, simd.load(sums)));
                 }
             }
         }
@@ -191,6 +199,10 @@ impl<F: Form> Factor for Integers<'_, F> {
 impl<F: Form> Multiplier for Integers<'_, F> {
     fn panels(self) -> usize {
         self.vectors.len() / self.stride
+    }
+
+    fn tile_panels<S: Simd>() -> usize {
+        if S::WINOGRAD { TALL_PANELS } else { full_tile_panels::<S>() }
     }
 
     fn multiply(self, simd: impl Simd, input: Rows, from: usize, panels: Range<usize>, output: RowsMut, mode: Output) {
@@ -227,6 +239,20 @@ pub(super) mod tests {
         let mut output = vec![0.0; input.count * padded(case.outputs)];
         matmul(simd, &mut Pool::new(1).unwrap(), input, matrix::<F>(case, panels), &mut output, Output::Replace);
         output
+    }
+
+    /// A tile of the most rows and panels, whose inputs are all 0 but for one of the greatest size. In turn, each
+    /// place of a quad has it, with each sign.
+    pub(crate) fn spikes(depth: usize) -> impl Iterator<Item = Case> {
+        (depth - QUAD..depth).flat_map(move |place| {
+            let row = move |size| (0..depth).map(move |input| if input == place { size } else { 0.0 });
+            [1.0, -1.0].map(|size| Case {
+                input: row(size).cycle().take(6 * depth).collect(),
+                depth,
+                stride: depth,
+                outputs: 9 * LANES,
+            })
+        })
     }
 
     /// Compares the matmul of the rounded inputs and `panels` with that of the inputs as they are.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use plimsoll_plan::LANES;
 
-use super::tile::{Output, TILE_ROWS, multiply};
+use super::tile::{Output, TILE_ROWS, full_tile_panels, multiply};
 use crate::element::Element;
 use crate::matrix::{Panels, Rows, RowsMut};
 use crate::pool::Pool;
@@ -23,6 +23,11 @@ const TASK_PANELS: usize = 48;
 pub(crate) trait Multiplier: Copy + Sync {
     fn panels(self) -> usize;
 
+    /// The panels of a tile, with many rows.
+    fn tile_panels<S: Simd>() -> usize {
+        full_tile_panels::<S>()
+    }
+
     /// Multiplies `input` by the weights of the inputs `from` on, in some of the panels, on this thread.
     fn multiply(self, simd: impl Simd, input: Rows, from: usize, panels: Range<usize>, output: RowsMut, mode: Output);
 }
@@ -38,16 +43,16 @@ impl<E: Element> Multiplier for Panels<'_, E> {
 }
 
 /// Multiplies `input` by `weights`. The rows of `output` are as wide as the panels.
-pub(crate) fn matmul<S: Simd>(
+pub(crate) fn matmul<S: Simd, M: Multiplier>(
     simd: S,
     pool: &mut Pool,
     input: Rows,
-    weights: impl Multiplier,
+    weights: M,
     output: &mut [f32],
     mode: Output,
 ) {
     let output = RowsMut::new(output, weights.panels() * LANES);
-    let groups = Groups::new::<S>(weights.panels(), input.count, pool.threads());
+    let groups = Groups::new(weights.panels(), M::tile_panels::<S>(), input.count, pool.threads());
     let (tiles, row_blocks) = (input.count.div_ceil(WHOLE_TILES), input.count.div_ceil(BLOCK_ROWS));
     let depth = BLOCK_DEPTH * (BLOCK_ROWS / input.count.max(1)).max(1);
     pool.run(row_blocks * groups.count, &|task| {
@@ -73,8 +78,8 @@ struct Groups {
 }
 
 impl Groups {
-    fn new<S: Simd>(panels: usize, rows: usize, threads: usize) -> Self {
-        let shortest = (rows > TILE_ROWS).then_some((S::SUMS / TILE_ROWS).max(1));
+    fn new(panels: usize, tile_panels: usize, rows: usize, threads: usize) -> Self {
+        let shortest = (rows > TILE_ROWS).then_some(tile_panels);
         let count = match shortest {
             None => panels.div_ceil(STREAMED_PANELS).next_multiple_of(threads).min(panels),
             Some(shortest) => shrinking(panels, threads, shortest).count(),
@@ -119,6 +124,7 @@ pub(super) mod tests {
     const THREADS: usize = 3;
 
     /// Some rows of input, and the size of a matrix for them.
+    #[derive(Clone)]
     pub(crate) struct Case {
         pub input: Vec<f32>,
         pub depth: usize,
@@ -194,15 +200,14 @@ pub(super) mod tests {
 
     #[test]
     fn groups_have_each_panel_once() {
-        fn check<S: Simd>(_: S) {
+        for tile_panels in 1..=TILE_PANELS {
             for (panels, rows, threads) in (1..220).flat_map(|panels| [(panels, 1, 2), (panels, 7, 1), (panels, 7, 5)])
             {
-                let groups = Groups::new::<S>(panels, rows, threads);
+                let groups = Groups::new(panels, tile_panels, rows, threads);
                 let ranges = (0..groups.count).map(|index| groups.get(index));
                 assert!(ranges.clone().all(|range| !range.is_empty()) && ranges.flatten().eq(0..panels));
             }
         }
-        with_each_simd!(|simd| check(simd));
     }
 
     #[test]

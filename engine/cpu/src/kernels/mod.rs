@@ -17,6 +17,7 @@ pub(crate) mod sampler;
 mod softmax;
 mod sums;
 mod tile;
+pub(crate) mod totals;
 
 pub(crate) use tile::Output;
 
@@ -27,16 +28,23 @@ macro_rules! with_each_simd {
         let $simd = $crate::simd::Portable;
         $body;
         #[cfg(target_arch = "x86_64")]
-        $crate::kernels::with_each_simd!(Avx2, Avx512: |$simd| $body);
+        $crate::kernels::with_each_simd!(Avx2: |$simd| $body);
+        #[cfg(target_arch = "x86_64")]
+        $crate::kernels::with_each_simd!(Avx512: |simd| {
+            let $simd = simd;
+            $body;
+            let $simd = simd.with_winograd();
+            $body;
+        });
         #[cfg(target_arch = "aarch64")]
         $crate::kernels::with_each_simd!(Neon: |$simd| $body);
     }};
-    ($($set:ident),+: |$simd:ident| $body:expr) => {$(
+    ($set:ident: |$simd:ident| $body:expr) => {
         match $crate::simd::$set::detect() {
             Some($simd) => $body,
             None => $crate::kernels::announce_skip(stringify!($set)),
         }
-    )+};
+    };
 }
 #[cfg(test)]
 pub(crate) use with_each_simd;

@@ -1,6 +1,6 @@
 //! Rounds values to *quants* of 16 bits, of which each group shares a scale.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{cast, cast_slice};
 use plimsoll_packed::{largest_magnitude, nearest_quant};
 use plimsoll_plan::{LANES, padded};
 
@@ -11,57 +11,113 @@ use crate::simd::{INPUT_ORDER, Simd};
 
 /// The inputs that are multiplied at a time.
 pub(super) const QUAD: usize = INPUT_ORDER.len();
-/// The highest quant is even, so that rounding to an even quant cannot pass it.
-pub(super) const HIGHEST: f32 = 32_766.0;
 
-/// The scale at which some whole vectors of `values` just fit quants, and their Euclidean length is at most `longest`.
-/// A value that is not finite leaves the scale so, and the damage shows in the logits as it would unrounded.
-#[inline(always)]
-pub(super) fn least_scale(simd: impl Simd, values: &[f32], longest: f32) -> f32 {
-    let largest = largest_magnitude(values).clamp(2.0 * HIGHEST * f32::MIN_POSITIVE, f32::INFINITY);
-    // As shares of the largest, the squares can neither overflow nor all vanish.
-    let (zero, unit) = (simd.splat(0.0), simd.splat(largest.recip()));
-    let mut squares = zero;
-    for vector in values.as_chunks().0 {
-        let shares = simd.mul_add(simd.load(vector), unit, zero);
-        squares = simd.mul_add(shares, shares, squares);
+/// What keeps a group's sum of products within 32 bits, and a quant plus one that it is multiplied by within 16.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    /// Of a quant's magnitude. It is even, so that rounding to an even quant cannot pass it.
+    pub highest: f32,
+    /// Of the group's Euclidean length.
+    pub longest: f32,
+}
+
+impl Limits {
+    /// For both sides, when both have 16 bits. No sum of products exceeds the product of two lengths, and this length
+    /// is the root of `i32::MAX` less room for rounding.
+    pub(super) const WIDE: Self = Self { highest: 16_382.0, longest: 46_300.0 };
+    /// For the inputs of weights of at most 8 bits. 128 such products cannot overflow.
+    pub(super) const BESIDE_BYTES: Self = Self { highest: 32_638.0, longest: f32::INFINITY };
+
+    /// The scale at which some whole vectors of `values` just fit.
+    /// A value that is not finite leaves the scale so, and the damage shows in the logits as it would unrounded.
+    #[inline(always)]
+    pub(super) fn least_scale(self, simd: impl Simd, values: &[f32]) -> f32 {
+        let largest = largest_magnitude(values).clamp(2.0 * self.highest * f32::MIN_POSITIVE, f32::INFINITY);
+        if self.longest == f32::INFINITY {
+            return largest * self.highest.recip();
+        }
+        // As shares of the largest, the squares can neither overflow nor all vanish.
+        let (zero, unit) = (simd.splat(0.0), simd.splat(largest.recip()));
+        let mut squares = zero;
+        for vector in values.as_chunks().0 {
+            let shares = simd.mul_add(simd.load(vector), unit, zero);
+            squares = simd.mul_add(shares, shares, squares);
+        }
+        let length = fold_lanes(simd.store(squares), |sum, lane| sum + lane).sqrt();
+        largest * (length * self.longest.recip()).max(self.highest.recip())
     }
-    let length = fold_lanes(simd.store(squares), |sum, lane| sum + lane).sqrt();
-    largest * (length / longest).max(HIGHEST.recip())
 }
 
-/// Where a group of inputs has the negated sum of its quants, for a form with zero points: just after them.
-pub(super) const fn sum_place<F: Form>() -> usize {
-    1 + F::GROUP / 2
+/// A group of inputs, rounded where it lay. Its first half has the quants, and three words follow them.
+#[derive(Clone, Copy)]
+pub(super) struct Rounded<'a>(pub &'a [f32]);
+
+impl<'a> Rounded<'a> {
+    const SCALE: usize = 0;
+    const INPUT_TERM: usize = 1;
+    const SUM: usize = 2;
+
+    #[inline(always)]
+    pub(super) fn quads(self, count: usize) -> &'a [[i32; 2]] {
+        cast_slice(&self.0[..2 * count])
+    }
+
+    #[inline(always)]
+    pub(super) fn scale(self) -> f32 {
+        self.0[self.0.len() / 2 + Self::SCALE]
+    }
+
+    /// For a processor that uses Winograd's inner product.
+    #[inline(always)]
+    pub(super) fn input_term(self) -> i32 {
+        cast(self.0[self.0.len() / 2 + Self::INPUT_TERM])
+    }
+
+    /// Of the quants, for a form with zero points.
+    #[inline(always)]
+    pub(super) fn negated_sum(self) -> f32 {
+        self.0[self.0.len() / 2 + Self::SUM]
+    }
 }
 
-/// Turns some whole vectors into their `scale`, and then their quants, with each quad in this `order`.
+/// Turns some whole vectors into a [`Rounded`] group, with each quad in this `order`.
 #[inline(always)]
-pub(super) fn round_group(group: &mut [f32], scale: f32, order: [usize; QUAD]) {
-    let steps = scale.recip();
-    // A vector's quants end before the next vector starts.
-    for index in 0..group.len() / LANES {
-        let values = group.as_chunks::<LANES>().0[index];
+pub(super) fn round_group<S: Simd>(simd: S, group: &mut [f32], scale: f32, order: [usize; QUAD]) {
+    let (steps, halves, mut terms) = (scale.recip(), group.as_chunks_mut::<{ LANES / 2 }>().0, [0; 4]);
+    for index in 0..halves.len() / 2 {
+        let values: [f32; LANES] = cast([halves[2 * index], halves[2 * index + 1]]);
         let quants: [i16; LANES] =
             array(0, |lane| nearest_quant(values[lane / QUAD * QUAD + order[lane % QUAD]] * steps));
-        cast_slice_mut(&mut group[1 + index * LANES / 2..][..LANES / 2]).copy_from_slice(&quants);
+        halves[index] = cast(quants);
+        if S::WINOGRAD {
+            terms = simd.add_input_terms(&quants, terms);
+        }
     }
-    group[0] = scale;
+    group[group.len() / 2 + Rounded::SCALE] = scale;
+    group[group.len() / 2 + Rounded::INPUT_TERM] = cast(terms.iter().sum::<i64>() as i32);
 }
 
-/// Rounds the first `width` values of `row` where they lie. Each group becomes its scale, and then its quants in
-/// the form's order. The row goes on to whole vectors, and so do the quants, with zeros.
+/// Rounds each group of the first `width` values of `row`. The row goes on to whole vectors, with zeros.
 pub(crate) fn round_inputs<F: Form>(simd: impl Simd, row: &mut [f32], width: usize) {
+    /// Each scale is a long chain of instructions, and several of them overlap.
+    const AT_ONCE: usize = 16;
     let row = &mut row[..padded(width)];
     row[width..].fill(0.0);
     simd.vectorize(
         #[inline(always)]
         || {
-            for group in row.chunks_mut(F::GROUP) {
-                round_group(group, least_scale(simd, group, F::LONGEST_INPUTS), F::ORDER);
-                if F::HAS_ZEROS {
-                    let quants: &[i16] = cast_slice(&group[1..sum_place::<F>()]);
-                    group[sum_place::<F>()] = -quants.iter().map(|&quant| i32::from(quant)).sum::<i32>() as f32;
+            for groups in row.chunks_mut(AT_ONCE * F::GROUP) {
+                let mut scales = [0.0; AT_ONCE];
+                for (scale, group) in scales.iter_mut().zip(groups.chunks(F::GROUP)) {
+                    *scale = F::INPUTS.least_scale(simd, group);
+                }
+                for (scale, group) in scales.into_iter().zip(groups.chunks_mut(F::GROUP)) {
+                    round_group(simd, group, scale, F::ORDER);
+                    if F::HAS_ZEROS {
+                        let quants: &[i16] = cast_slice(&group[..F::GROUP / 2]);
+                        let sum: i32 = quants.iter().map(|&quant| i32::from(quant)).sum();
+                        group[F::GROUP / 2 + Rounded::SUM] = -sum as f32;
+                    }
                 }
             }
         },
@@ -82,10 +138,10 @@ mod tests {
             let mut row = values.clone();
             round_inputs::<Int16>(simd, &mut row, values.len());
             for (input, value) in values.iter().enumerate() {
-                let (group, at) = (&row[input / Int16::GROUP * Int16::GROUP..], input % Int16::GROUP);
-                let quant = bytemuck::cast_slice::<_, i16>(&group[1..])[at / QUAD * QUAD + INPUT_ORDER[at % QUAD]];
-                let got = f32::from(quant) * group[0];
-                let most = (0.51 * group[0]).min(9e-5 * sizes[input / Int16::GROUP]);
+                let (group, at) = (row.chunks(Int16::GROUP).nth(input / Int16::GROUP).unwrap(), input % Int16::GROUP);
+                let quant = cast_slice::<_, i16>(group)[at / QUAD * QUAD + INPUT_ORDER[at % QUAD]];
+                let got = f32::from(quant) * Rounded(group).scale();
+                let most = (0.51 * Rounded(group).scale()).min(9e-5 * sizes[input / Int16::GROUP]);
                 assert!((got - value).abs() <= most, "{input}: {got}, not {value}");
             }
         });

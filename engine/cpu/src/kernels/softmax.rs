@@ -4,6 +4,7 @@ use std::f32::consts::LOG2_E;
 
 use plimsoll_plan::LANES;
 
+use crate::matrix::array;
 use crate::simd::Simd;
 
 /// `2^(x * factor)` for a product up to 0, to three parts in ten million. Below -125.5 it is exactly 0.
@@ -31,13 +32,10 @@ pub(super) fn exp(simd: impl Simd, x: f32) -> f32 {
 
 /// Combines the lanes half by half, which takes four steps and not fifteen.
 #[inline(always)]
-pub(super) fn fold_lanes(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
-        }
-    }
-    lanes[0]
+pub(super) fn fold_lanes(lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let half: [f32; 8] = array(0.0, |lane| combine(lanes[lane], lanes[lane + 8]));
+    let quarter: [f32; 4] = array(0.0, |lane| combine(half[lane], half[lane + 4]));
+    combine(combine(quarter[0], quarter[2]), combine(quarter[1], quarter[3]))
 }
 
 /// The largest of `values`, passing over NaN.
@@ -70,26 +68,44 @@ pub(super) fn sum(simd: impl Simd, values: &[f32]) -> f32 {
     fold_lanes(simd.store(sum), |sum, lane| sum + lane)
 }
 
-/// A query's softmax so far.
+/// The softmax so far of up to `N` queries.
 #[derive(Clone, Copy)]
-pub(super) struct Running {
-    pub max: f32,
-    pub sum: f32,
+pub(super) struct Running<const N: usize> {
+    pub max: [f32; N],
+    pub sum: [f32; N],
 }
 
-impl Running {
+impl<const N: usize> Running<N> {
     /// Finite, so that a span that lies outside a query's window makes no NaN.
-    pub(super) const EMPTY: Self = Self { max: f32::MIN, sum: 0.0 };
+    pub(super) const EMPTY: Self = Self { max: [f32::MIN; N], sum: [0.0; N] };
 
-    /// Turns a span's scores into weights, and rescales what has been summed to match.
-    pub(super) fn absorb(&mut self, simd: impl Simd, scores: &mut [f32], scale: f32, sums: &mut [f32]) {
+    /// Turns the first `width` of each row of `scores` into weights, and rescales that row of `sums` to match.
+    /// All rows finish a stage before the next, so that none waits for its own reduction.
+    pub(super) fn absorb(
+        &mut self,
+        simd: impl Simd,
+        (scores, stride): (&mut [f32], usize),
+        width: usize,
+        scale: f32,
+        (sums, sums_stride): (&mut [f32], usize),
+    ) {
         simd.vectorize(
             #[inline(always)]
             || {
-                let max = self::max(scores).max(self.max);
-                let decay = exp(simd, (self.max - max) * scale);
-                sums.iter_mut().for_each(|sum| *sum *= decay);
-                *self = Self { max, sum: self.sum * decay + exponentiate(simd, scores, max, scale) };
+                let mut decays = self.max;
+                for (most, row) in self.max.iter_mut().zip(scores.chunks_exact(stride)) {
+                    *most = max(&row[..width]).max(*most);
+                }
+                for (decay, most) in decays.iter_mut().zip(self.max) {
+                    *decay = exp(simd, (*decay - most) * scale);
+                }
+                for (query, (row, sums)) in
+                    scores.chunks_exact_mut(stride).zip(sums.chunks_mut(sums_stride)).enumerate()
+                {
+                    let added = exponentiate(simd, &mut row[..width], self.max[query], scale);
+                    self.sum[query] = self.sum[query] * decays[query] + added;
+                    sums.iter_mut().for_each(|sum| *sum *= decays[query]);
+                }
             },
         );
     }

@@ -13,6 +13,13 @@ use crate::simd::Simd;
 pub(super) const TILE_ROWS: usize = 6;
 /// With few rows, several panels keep enough sums in flight, and enough streams coming from memory.
 pub(super) const TILE_PANELS: usize = 4;
+/// Winograd's inner product does best with six rows of so many panels.
+pub(super) const TALL_PANELS: usize = 3;
+
+/// The panels of the largest tile.
+pub(super) const fn full_tile_panels<S: Simd>() -> usize {
+    if S::SUMS < TILE_ROWS { 1 } else { S::SUMS / TILE_ROWS }
+}
 
 /// How many bytes ahead of their use a tile asks for its weights.
 /// One row leaves the processor so little else to do that it follows several streams faster by itself.
@@ -45,6 +52,8 @@ pub(crate) struct Pass {
 pub(crate) trait Factor: Copy {
     /// The most rows in one of its tiles.
     const ROWS: usize = TILE_ROWS;
+    /// Whether it has [`TILE_ROWS`] all the same with Winograd's inner product, of [`TALL_PANELS`].
+    const HAS_TALL_TILES: bool = false;
     /// The vectors that it keeps in registers for each vector of sums, that one included.
     const REGISTERS: usize = 1;
 
@@ -94,7 +103,7 @@ pub(super) fn multiply<S: Simd, F: Factor>(
     mode: Output,
 ) {
     // Tiles differ in height by a row at most, since a low one would waste most of its pass over the weights.
-    let count = input.count.div_ceil(F::ROWS);
+    let count = input.count.div_ceil(if S::WINOGRAD && F::HAS_TALL_TILES { TILE_ROWS } else { F::ROWS });
     let (low, taller) = (input.count / count, input.count % count);
     let split = taller * (low + 1);
     let mut done = 0;
@@ -144,8 +153,11 @@ fn tiles<S: Simd, F: Factor, const ROWS: usize, const PANELS: usize>(
     );
 }
 
-/// Whether there is a tile of this shape. Three panels serve only to share a matrix out evenly for one row.
+/// Whether there is a tile of this shape. Outside tall ones, three panels serve only to share a matrix out evenly for one row.
 const fn fits<S: Simd, F: Factor>(rows: usize, panels: usize) -> bool {
+    if S::WINOGRAD && F::HAS_TALL_TILES && panels <= TALL_PANELS {
+        return true;
+    }
     rows <= F::ROWS && (panels == 1 || rows * panels * F::REGISTERS <= S::SUMS) && (panels != 3 || rows == 1)
 }
 
@@ -165,7 +177,7 @@ fn shaped<S: Simd, F: Factor>(rows: usize, panels: usize) -> Tiles<S, F> {
     among!(
         1 x 1, 2 x 1, 3 x 1, 4 x 1, 5 x 1, 6 x 1,
         1 x 2, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 2,
-        1 x 3,
+        1 x 3, 2 x 3, 3 x 3, 4 x 3, 5 x 3, 6 x 3,
         1 x 4, 2 x 4, 3 x 4, 4 x 4, 5 x 4, 6 x 4
     )
 }

@@ -1,5 +1,6 @@
 //! AVX-512 with its byte instructions and VNNI: Intel's servers since Cascade Lake, and AMD's since Zen 4.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -10,7 +11,7 @@ use super::Simd;
 use crate::fp8::Fp8;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512<const WINOGRAD: bool = false>(());
 
 impl Avx512 {
     pub(crate) fn detect() -> Option<Self> {
@@ -19,10 +20,33 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vnni");
         super::Avx2::detect().and(has_all.then_some(Self(())))
     }
+
+    pub(crate) fn with_winograd(self) -> Avx512<true> {
+        Avx512(())
+    }
+
+    /// AMD's cores have four vector adders beside two multipliers. Intel's share two ports between both.
+    pub(crate) fn has_spare_adders(self) -> bool {
+        __cpuid(0).ebx == u32::from_le_bytes(*b"Auth")
+    }
+}
+
+/// `vpdpwssd`. LLVM would split the intrinsic into two instructions, to shorten a chain that the tiles already hide.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn add_products(mut totals: __m512i, left: __m512i, right: __m512i) -> __m512i {
+    // SAFETY: it changes only that register.
+    unsafe {
+        asm!(
+            "vpdpwssd {}, {}, {}", inout(zmm_reg) totals, in(zmm_reg) left, in(zmm_reg) right,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    totals
 }
 
 #[allow(clippy::undocumented_unsafe_blocks, reason = "each needs only the features, which `self` proves")]
-impl Simd for Avx512 {
+impl<const WINOGRAD: bool> Simd for Avx512<WINOGRAD> {
     type Vector = __m512;
     /// For the even inputs, and the odd.
     type Quants = [__m512i; 2];
@@ -30,9 +54,10 @@ impl Simd for Avx512 {
     const SUMS: usize = 24;
     /// One instruction does twice the products that it would in floats.
     const PREFERS_INTEGERS: bool = true;
+    const WINOGRAD: bool = WINOGRAD;
 
     fn name(self) -> &'static str {
-        "AVX-512"
+        if WINOGRAD { "AVX-512+Winograd" } else { "AVX-512" }
     }
 
     #[inline(always)]
@@ -107,11 +132,24 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn add_quants(self, quants: Self::Quants, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
-        let (even, odd) = (inputs[0], inputs[1]);
         unsafe {
-            let totals = _mm512_dpwssd_epi32(totals, quants[0], _mm512_set1_epi32(even));
-            _mm512_dpwssd_epi32(totals, quants[1], _mm512_set1_epi32(odd))
+            let totals = add_products(totals, quants[0], _mm512_set1_epi32(inputs[0]));
+            add_products(totals, quants[1], _mm512_set1_epi32(inputs[1]))
         }
+    }
+
+    #[inline(always)]
+    fn add_crossed(self, quants: Self::Quants, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals {
+        unsafe {
+            let left = _mm512_add_epi16(quants[0], _mm512_set1_epi32(inputs[1]));
+            add_products(totals, left, _mm512_add_epi16(quants[1], _mm512_set1_epi32(inputs[0])))
+        }
+    }
+
+    #[inline(always)]
+    fn add_input_terms(self, inputs: &[i16; LANES], sums: [i64; 4]) -> [i64; 4] {
+        let quads = cast(*inputs);
+        cast(unsafe { _mm256_add_epi64(cast(sums), _mm256_madd_epi16(quads, _mm256_srli_epi64::<32>(quads))) })
     }
 
     #[inline(always)]

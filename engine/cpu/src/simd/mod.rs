@@ -36,6 +36,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const SUMS: usize;
     /// Whether it multiplies 16-bit integers faster than floats.
     const PREFERS_INTEGERS: bool;
+    /// Whether it uses [Winograd's inner product](crate::kernels::totals), and so has the two operations for that.
+    const WINOGRAD: bool = false;
 
     fn name(self) -> &'static str;
 
@@ -65,6 +67,16 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Adds each output's four quants times `inputs`, which are four `i16`s in [`INPUT_ORDER`].
     fn add_quants(self, quants: Self::Quants, inputs: &[i32; 2], totals: Self::Totals) -> Self::Totals;
     fn load_totals(self, totals: Self::Totals) -> Self::Vector;
+
+    /// Adds each output's first two quants plus the last two `inputs`, times its last two plus the first two.
+    fn add_crossed(self, _quants: Self::Quants, _inputs: &[i32; 2], _totals: Self::Totals) -> Self::Totals {
+        unreachable!("{} does not use Winograd's inner product", self.name())
+    }
+
+    /// Adds the first two of each quad of `inputs` times its last two, to any of the `sums`.
+    fn add_input_terms(self, _inputs: &[i16; LANES], _sums: [i64; 4]) -> [i64; 4] {
+        unreachable!("{} does not use Winograd's inner product", self.name())
+    }
 
     /// `a * b + c`, for loops that the compiler vectorises.
     #[inline(always)]

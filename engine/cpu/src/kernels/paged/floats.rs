@@ -16,18 +16,18 @@ impl<E: Element> Format for E {
 
     #[inline(always)]
     fn write(_: impl Simd, slot: &mut Slot<Self>, key: &[f32], value: &[f32]) {
-        let token = slot.token();
+        let token = slot.token;
         for (key, vector) in key.chunks(LANES).zip((0..).step_by(LANES)) {
-            for (&stored, vector) in E::narrow(key)[..key.len()].iter().zip(vector..) {
-                // SAFETY: this lane of the block's keys is the token's.
-                unsafe { slot.set_key(vector * LANES + E::slot(token), stored) };
-            }
+            // SAFETY: this lane of the block's keys is the token's.
+            unsafe {
+                slot.set_keys::<1>(vector * LANES + E::slot(token), LANES, E::narrow(key)[..key.len()].as_chunks().0)
+            };
         }
         for (value, vector) in value.chunks(LANES).zip((token..).step_by(BLOCK_TOKENS)) {
-            for (lane, stored) in E::narrow(value).into_iter().enumerate() {
-                // SAFETY: and so is this vector of its values.
-                unsafe { slot.set_value(vector * LANES + E::slot(lane), stored) };
-            }
+            let mut whole = [E::zeroed(); LANES];
+            E::narrow(value).into_iter().enumerate().for_each(|(lane, stored)| whole[E::slot(lane)] = stored);
+            // SAFETY: and so is this vector of its values.
+            unsafe { slot.set_values(vector * LANES, 0, &[whole]) };
         }
     }
 

@@ -6,15 +6,16 @@
 
 use std::ops::Range;
 
-use bytemuck::{Zeroable, cast_slice};
+use bytemuck::cast;
 use plimsoll_model::{BLOCK_TOKENS, LANES, MAX_HEAD_DIM, padded};
 use plimsoll_packed::{Vector, largest_magnitude, nearest_quant};
 
-use super::{Format, SPAN, Scattered, Slot, Span};
-use crate::kernels::int16::{EXPONENT_VECTORS, LONGEST, exponent_above, exponent_bits, scales_in, steps};
-use crate::kernels::rounding::{HIGHEST, QUAD, least_scale, round_group};
+use super::{Format, QUERIES, SPAN, Scattered, Slot, Span};
+use crate::kernels::int16::{EXPONENT_VECTORS, exponent_above, exponent_bits, scales_in, steps};
+use crate::kernels::rounding::{Limits, QUAD, Rounded, round_group};
 use crate::kernels::softmax::sum;
 use crate::kernels::tile::{Factor, Output, multiply};
+use crate::kernels::totals::Totals;
 use crate::matrix::{Rows, RowsMut, Scratch, array, slices};
 use crate::simd::Simd;
 
@@ -23,6 +24,8 @@ const IN_ORDER: [usize; QUAD] = [0, 1, 2, 3];
 /// fits 32 bits.
 const LARGEST_VALUE: f32 = 8192.0;
 const ALL_WEIGHTS: f32 = ((1 << 18) - SPAN) as f32;
+/// A weight plus a value fits 16 bits.
+const LARGEST_WEIGHT: f32 = 32_766.0 - LARGEST_VALUE;
 /// The quads of tokens in a block.
 const QUADS: usize = BLOCK_TOKENS / QUAD;
 
@@ -36,37 +39,36 @@ impl Format for i16 {
 
     #[inline(always)]
     fn write(simd: impl Simd, slot: &mut Slot<Self>, key: &[f32], value: &[f32]) {
-        let (token, mut whole) = (slot.token(), Scratch::<MAX_HEAD_DIM>::EMPTY);
-        let whole = whole.zeros(padded(key.len()));
-        whole[..key.len()].copy_from_slice(key);
-        let of_value = (largest_magnitude(value) / LARGEST_VALUE).clamp(f32::MIN_POSITIVE, f32::INFINITY);
-        let exponents = [exponent_above(least_scale(simd, whole, LONGEST)), exponent_above(of_value)];
+        let (token, pairs, mut rooms) = (slot.token, key.len() / 2, [Scratch::<MAX_HEAD_DIM>::EMPTY; 2]);
+        let [key_room, value_room] = &mut rooms;
+        let (key, value) = (key_room.padded(key), value_room.padded(value));
+        let of_value = (largest_magnitude(value) * LARGEST_VALUE.recip()).clamp(f32::MIN_POSITIVE, f32::INFINITY);
+        let exponents = [exponent_above(Limits::WIDE.least_scale(simd, key)), exponent_above(of_value)];
         let [key_steps, value_steps] = exponents.map(steps);
-        for (index, pair) in key.as_chunks::<2>().0.iter().enumerate() {
-            let bits = exponents.get(index / EXPONENT_VECTORS).map(|&it| exponent_bits(it, index % EXPONENT_VECTORS));
-            for (half, &key) in pair.iter().enumerate() {
-                // The bit stays a part of the quant, which is the nearest that has it.
-                let quant = match bits.map(|bits| (bits >> (16 * half) & 1) as i16) {
-                    Some(bit) => nearest_quant((key * key_steps - f32::from(bit)) / 2.0) << 1 | bit,
-                    None => nearest_quant(key * key_steps),
-                };
-                // SAFETY: this word of each vector of keys is the token's.
-                unsafe { slot.set_key(2 * (index * LANES + token) + half, quant) };
-            }
-        }
-        for (dimension, &value) in value.iter().enumerate() {
-            let vector = (dimension / LANES * BLOCK_TOKENS + token) / 2;
-            // SAFETY: and so is this half of each word, in one vector of each panel of values.
-            unsafe {
-                slot.set_value(2 * (vector * LANES + dimension % LANES) + token % 2, nearest_quant(value * value_steps))
+        let bits: [u32; LANES / 2] =
+            array(0, |word| exponent_bits(exponents[word / EXPONENT_VECTORS], word % EXPONENT_VECTORS));
+        let bits: [i16; LANES] = cast(bits);
+        for (index, (key, value)) in key.as_chunks::<LANES>().0.iter().zip(value.as_chunks::<LANES>().0).enumerate() {
+            let key: [i16; LANES] = match index {
+                // A bit stays a part of its quant, which is the nearest that has it.
+                0 => array(0, |at| nearest_quant((key[at] * key_steps - f32::from(bits[at])) / 2.0) << 1 | bits[at]),
+                _ => array(0, |at| nearest_quant(key[at] * key_steps)),
             };
+            let words = &key.as_chunks::<2>().0[..(pairs - index * LANES / 2).min(LANES / 2)];
+            // SAFETY: this word of each vector of keys is the token's.
+            unsafe { slot.set_keys(index * LANES * LANES + 2 * token, 2 * LANES, words) };
+            // A NaN could give any quant, and one past the limit would spoil the block's next sequence.
+            let value: [_; LANES] =
+                array([0], |at| [if value_steps == 0.0 { 0 } else { nearest_quant(value[at] * value_steps) }]);
+            // SAFETY: and so is this half of each word, in one vector of each panel of values.
+            unsafe { slot.set_values((index * BLOCK_TOKENS + token / 2 * 2) * LANES + token % 2, 2, &value) };
         }
     }
 
     fn prepare(simd: impl Simd, query: &mut [f32]) {
         simd.vectorize(
             #[inline(always)]
-            || round_group(query, least_scale(simd, query, LONGEST), IN_ORDER),
+            || round_group(simd, query, Limits::WIDE.least_scale(simd, query), IN_ORDER),
         );
     }
 
@@ -91,11 +93,15 @@ impl Format for i16 {
         simd.vectorize(
             #[inline(always)]
             || {
-                for row in weights.chunks_exact_mut(stride) {
+                let mut of_rows = [0.0; QUERIES];
+                for (row, of_row) in weights.chunks_exact_mut(stride).zip(&mut of_rows) {
                     let row = &mut row[whole.clone()];
                     row.iter_mut().zip(&*scales).for_each(|(weight, scale)| *weight *= scale);
-                    let least = (largest_magnitude(row) * HIGHEST.recip()).max(f32::MIN_POSITIVE);
-                    round_group(row, (sum(simd, row) * ALL_WEIGHTS.recip()).clamp(least, f32::INFINITY), IN_ORDER);
+                    let least = (largest_magnitude(row) * LARGEST_WEIGHT.recip()).max(f32::MIN_POSITIVE);
+                    *of_row = (sum(simd, row) * ALL_WEIGHTS.recip()).clamp(least, f32::INFINITY);
+                }
+                for (index, row) in weights.chunks_exact_mut(stride).enumerate() {
+                    round_group(simd, &mut row[whole.clone()], of_rows[index], IN_ORDER);
                 }
             },
         );
@@ -121,36 +127,30 @@ fn scales_of<'a>(simd: impl Simd, span: &Span<i16>, first: usize, room: &'a mut 
     scales
 }
 
-/// The sums of a tile, while they are in registers.
-struct Totals<S: Simd, const ROWS: usize, const PANELS: usize>([[S::Totals; PANELS]; ROWS]);
-
-#[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and index registers")]
-impl<S: Simd, const ROWS: usize, const PANELS: usize> Totals<S, ROWS, PANELS> {
-    /// Adds the matmul of so many `quads` of `rows` and `panels`. It asks for as much again from `ahead` on.
-    #[inline(always)]
-    fn add(
-        &mut self,
-        simd: S,
-        quads: usize,
-        rows: [&[f32]; ROWS],
-        panels: [&[Vector]; PANELS],
-        ahead: [*const Vector; PANELS],
-    ) {
-        let rows: [&[[i32; 2]]; ROWS] = slices(|row| cast_slice(&rows[row][..2 * quads]));
-        let panels: [&[[Vector; 2]]; PANELS] = slices(|panel| panels[panel][..2 * quads].as_chunks().0);
-        for quad in 0..quads {
-            for panel in 0..PANELS {
-                simd.prefetch(ahead[panel].wrapping_add(2 * quad).cast());
-                simd.prefetch(ahead[panel].wrapping_add(2 * quad + 1).cast());
-                // SAFETY: each panel was cut to this many quads.
-                let quants = simd.load_wide_quants(unsafe { panels[panel].get_unchecked(quad) });
-                for row in 0..ROWS {
-                    // SAFETY: and so was each row.
-                    let inputs = unsafe { rows[row].get_unchecked(quad) };
-                    self.0[row][panel] = simd.add_quants(quants, inputs, self.0[row][panel]);
-                }
-            }
+/// Adds the matmul of so many `quads` of `rows` and `panels`. It asks for as much again from `ahead` on.
+#[inline(always)]
+fn add<S: Simd, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    totals: &mut Totals<S, ROWS, PANELS>,
+    quads: usize,
+    rows: [&[[i32; 2]]; ROWS],
+    panels: [&[Vector]; PANELS],
+    ahead: [*const Vector; PANELS],
+) {
+    let rows: [_; ROWS] = slices(|row| &rows[row][..quads]);
+    let panels: [&[[Vector; 2]]; PANELS] = slices(|panel| panels[panel][..2 * quads].as_chunks().0);
+    for quad in 0..quads {
+        for ahead in ahead {
+            simd.prefetch(ahead.wrapping_add(2 * quad).cast());
+            simd.prefetch(ahead.wrapping_add(2 * quad + 1).cast());
         }
+        totals.add(
+            // SAFETY: each panel was cut to this many quads.
+            #[inline(always)]
+            |panel| simd.load_wide_quants(unsafe { panels[panel].get_unchecked(quad) }),
+            // SAFETY: and so was each row.
+            |row| unsafe { rows[row].get_unchecked(quad) },
+        );
     }
 }
 
@@ -179,21 +179,17 @@ impl Factor for Keys<'_> {
         mut output: RowsMut,
         _: Output,
     ) {
-        let (rows, mut totals) =
-            (input.first::<ROWS>(), Totals::<S, ROWS, PANELS>([[Zeroable::zeroed(); PANELS]; ROWS]));
+        let rows = input.first::<ROWS>().map(Rounded);
         let ahead = array(std::ptr::null(), |panel| self.blocks.ahead(first + PANELS + panel));
-        totals.add(
-            simd,
-            self.quads,
-            slices(|row| &rows[row][1..]),
-            slices(|panel| self.blocks.block(first + panel)),
-            ahead,
-        );
+        let (inputs, panels) =
+            (slices(|row| rows[row].quads(self.quads)), slices(|panel| self.blocks.block(first + panel)));
+        let mut totals = Totals::<S, ROWS, PANELS>::new(simd);
+        add(simd, &mut totals, self.quads, inputs, panels, ahead);
         for panel in 0..PANELS {
             let (scales, zero) = (simd.load(&self.scales.as_chunks().0[first + panel]), simd.splat(-0.0));
             for row in 0..ROWS {
-                let scaled = simd.mul_add(simd.load_totals(totals.0[row][panel]), scales, zero);
-                *output.vector(row, panel) = simd.store(simd.mul_add(scaled, simd.splat(rows[row][0]), zero));
+                let scaled = simd.mul_add(totals.get(row, rows[row], panel), scales, zero);
+                *output.vector(row, panel) = simd.store(simd.mul_add(scaled, simd.splat(rows[row].scale()), zero));
             }
         }
     }
@@ -212,19 +208,21 @@ impl Factor for Values<'_> {
         mut output: RowsMut,
         _: Output,
     ) {
-        let (rows, mut totals) =
-            (input.first::<ROWS>(), Totals::<S, ROWS, PANELS>([[Zeroable::zeroed(); PANELS]; ROWS]));
+        let rows = input.first::<ROWS>().map(Rounded);
+        let inputs: [_; ROWS] = slices(|row| rows[row].quads(input.width / QUAD));
         // Knowing their number, the compiler would unroll a block's quads, and spill the totals.
         let (quads, place) = (std::hint::black_box(QUADS), |panel| (first + panel) * 2 * QUADS);
+        let mut totals = Totals::<S, ROWS, PANELS>::new(simd);
         for index in 0..input.width / BLOCK_TOKENS {
             let ahead = array(std::ptr::null(), |panel| self.0.ahead(index + 1).wrapping_add(place(panel)));
-            let panels = slices(|panel| &self.0.block(index)[place(panel)..]);
-            totals.add(simd, quads, slices(|row| &rows[row][1 + index * 2 * QUADS..]), panels, ahead);
+            let block = &self.0.block(index)[place(0)..place(PANELS)];
+            let panels = slices(|panel| &block[panel * 2 * QUADS..]);
+            add(simd, &mut totals, quads, slices(|row| &inputs[row][index * QUADS..]), panels, ahead);
         }
         for panel in 0..PANELS {
             for row in 0..ROWS {
-                let (total, sums) = (simd.load_totals(totals.0[row][panel]), output.vector(row, panel));
-                *sums = simd.store(simd.mul_add(total, simd.splat(rows[row][0]), simd.load(sums)));
+                let (scale, sums) = (simd.splat(rows[row].scale()), output.vector(row, panel));
+                *sums = simd.store(simd.mul_add(totals.get(row, rows[row], panel), scale, simd.load(sums)));
             }
         }
     }
@@ -269,11 +267,24 @@ mod tests {
             let (mut query, mut weights) = (self.query.clone(), self.weights.clone());
             query.resize(padded(dim), 0.0);
             weights.resize(length, 0.0);
-            let (mut scores, mut sums) = (vec![0.0; length], vec![0.0; padded(dim)]);
             F::prepare(simd, &mut query);
-            F::score(simd, &span, Rows::new(&query, query.len(), query.len()), RowsMut::new(&mut scores, length));
-            F::weigh(simd, &span, &mut weights, length, 0..self.weights.len(), RowsMut::new(&mut sums, padded(dim)));
-            [scores[..self.weights.len()].to_vec(), sums[..dim].to_vec()]
+            // One row and several go by different tiles.
+            let [alone, among] = [1, 4].map(|rows| {
+                let (queries, mut weights) = (query.repeat(rows), weights.repeat(rows));
+                let (mut scores, mut sums) = (vec![0.0; rows * length], vec![0.0; rows * padded(dim)]);
+                F::score(simd, &span, Rows::new(&queries, query.len(), query.len()), RowsMut::new(&mut scores, length));
+                F::weigh(
+                    simd,
+                    &span,
+                    &mut weights,
+                    length,
+                    0..self.weights.len(),
+                    RowsMut::new(&mut sums, padded(dim)),
+                );
+                [scores[..self.weights.len()].to_vec(), sums[..dim].to_vec()]
+            });
+            assert_eq!(format!("{alone:?}"), format!("{among:?}"));
+            alone
         }
 
         fn check(&self) {
@@ -302,15 +313,28 @@ mod tests {
     /// A sum is largest when all its terms are alike, and only just fit their scale.
     #[test]
     fn the_largest_sums_do_not_overflow() {
-        for size in [1.0, -1.0, 0.9999, 1.0001, LONGEST / 65_536.0, -LONGEST / 65_537.0] {
+        for size in [1.0, -1.0, 0.9999, 1.0001, Limits::WIDE.longest / 65_536.0, -Limits::WIDE.longest / 65_537.0] {
             [1, 8, 9, SPAN].into_iter().for_each(|tokens| Case::new(64, tokens, || size).check());
         }
     }
 
     #[test]
+    fn the_largest_quant_plus_the_largest_of_the_other_side_does_not_overflow() {
+        let spike =
+            |length, place, size| Vec::from_iter((0..length).map(|at| if at == place { size } else { size / 64.0 }));
+        for (place, size) in (0..QUAD).flat_map(|place| [0.9998, 1.0].map(|size| (place, size))) {
+            let tokens = vec![[spike(64, 20, size), vec![size; 64]]; 64];
+            Case { tokens, query: spike(64, 20 + place, 1.0), weights: spike(64, place, 1.0) }.check();
+        }
+    }
+
+    #[test]
     fn damage_shows_unless_it_is_past_the_sequence_in_its_last_block() {
-        for (part, damaged) in [0, 1].into_iter().flat_map(|part| [f32::NAN, f32::NEG_INFINITY].map(|it| (part, it))) {
-            let mut case = Case::new(32, 20, || 0.5);
+        for (part, damaged) in [0, 1]
+            .into_iter()
+            .flat_map(|part| [f32::NAN, f32::from_bits(0x7fc0_7fff), f32::NEG_INFINITY].map(|it| (part, it)))
+        {
+            let mut case = Case::new(64, 20, || 0.5);
             case.tokens[19][part][30] = damaged;
             with_each_simd!(|simd| assert!(case.results::<i16>(simd)[part].iter().any(|result| result.is_nan())));
             case.weights.pop();

@@ -21,6 +21,9 @@ const _: () = assert!(BLOCK_TOKENS == LANES, "a block of keys is one panel");
 /// Positions scored at a time. Spans start at multiples of this, whatever the chunk, to keep the order of the sums.
 pub(super) const SPAN: usize = 16 * BLOCK_TOKENS;
 
+/// The most queries that share a read of the cache.
+pub(super) const QUERIES: usize = 24;
+
 /// What the cache is kept in, and the two matmuls of attention on it.
 pub(crate) trait Format: Pod + Send + Sync {
     /// What panels are made of.
@@ -68,25 +71,23 @@ pub(crate) struct Slot<'a, F> {
     token: usize,
 }
 
-impl<F> Slot<'_, F> {
-    fn token(&self) -> usize {
-        self.token
-    }
-
+impl<F: Copy> Slot<'_, F> {
+    /// Writes each of `parts` to the block's keys: the first at `place`, and the others every `stride` from there.
+    ///
     /// # Safety
-    /// The `place` in the block's keys must be the token's own.
+    /// Those places must be the token's own.
     #[inline(always)]
-    unsafe fn set_key(&mut self, place: usize, stored: F) {
+    unsafe fn set_keys<const N: usize>(&mut self, place: usize, stride: usize, parts: &[[F; N]]) {
         // SAFETY: nothing else writes to this slot.
-        unsafe { self.pages.keys.part(self.starts[0] + place..self.starts[0] + place + 1)[0] = stored };
+        unsafe { self.pages.keys.scatter(self.starts[0] + place, stride, parts) };
     }
 
     /// # Safety
     /// The same in its values.
     #[inline(always)]
-    unsafe fn set_value(&mut self, place: usize, stored: F) {
+    unsafe fn set_values<const N: usize>(&mut self, place: usize, stride: usize, parts: &[[F; N]]) {
         // SAFETY: as above.
-        unsafe { self.pages.values.part(self.starts[1] + place..self.starts[1] + place + 1)[0] = stored };
+        unsafe { self.pages.values.scatter(self.starts[1] + place, stride, parts) };
     }
 }
 
