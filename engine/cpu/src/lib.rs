@@ -82,11 +82,17 @@ impl Kernels {
 
     /// Each set that this processor can run, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
+        #[cfg(target_arch = "x86_64")]
+        let avx512 =
+            simd::Avx512::detect().map(|plain| match (Isa::Winograd(plain.with_winograd()), Isa::Avx512(plain)) {
+                (winograd, other) if plain.has_spare_adders() => [winograd, other],
+                (winograd, other) => [other, winograd],
+            });
         let sets = [
             #[cfg(target_arch = "x86_64")]
-            simd::Avx512::detect().filter(|it| it.has_spare_adders()).map(|it| Isa::Winograd(it.with_winograd())),
+            avx512.map(|sets| sets[0]),
             #[cfg(target_arch = "x86_64")]
-            simd::Avx512::detect().map(Isa::Avx512),
+            avx512.map(|sets| sets[1]),
             #[cfg(target_arch = "x86_64")]
             simd::Avx2::detect().map(Isa::Avx2),
             #[cfg(target_arch = "aarch64")]

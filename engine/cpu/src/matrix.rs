@@ -16,7 +16,7 @@ pub(crate) struct Shared<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: the callers of `part` and `read` promise that nothing overlaps what is written.
+// SAFETY: the callers of `part`, `scatter` and `read` promise that nothing overlaps what is written.
 unsafe impl<T: Send> Sync for Shared<'_, T> {}
 
 impl<'a, T> Shared<'a, T> {

@@ -27,8 +27,8 @@ pub struct Speed {
     pub bytes_per_second: f64,
     /// Their operations each second on `f32`s that stay in registers. A multiply-add is two.
     pub flops: f64,
-    /// The same on 16-bit integers that stay in the first-level cache, with sums of 32 bits. It counts those that
-    /// Winograd's inner product saves.
+    /// The same on 16-bit integers that stay in the first-level cache, with sums of 32 bits. The GEMM's own
+    /// micro-kernel does them, so those that Winograd's inner product saves count too.
     pub integer_operations: f64,
 }
 

@@ -89,7 +89,7 @@ impl Tile<'_> {
         let mut running = Running::<QUERIES>::EMPTY;
         for (index, query) in self.queries.clone().enumerate() {
             if let Some(sink) = self.attention.sinks.get(self.kv_head * self.group + query % self.group) {
-                (running.max[index], running.sum[index]) = (sink / scale, 1.0);
+                running.set_sink(index, sink / scale);
             }
         }
         for (query, copy) in self.queries.clone().zip(queries.chunks_exact_mut(wide)) {
@@ -119,10 +119,10 @@ impl Tile<'_> {
             F::weigh(simd, &cached, scores, stride, skipped..span, RowsMut::new(sums, wide));
         }
 
-        for (query, (sums, total)) in self.queries.clone().zip(sums.chunks_exact(wide).zip(running.sum)) {
+        for (query, (index, sums)) in self.queries.clone().zip(sums.chunks_exact(wide).enumerate()) {
             // SAFETY: each query is in one tile, and has its own head of its own row.
             let head = unsafe { output.part(self.head(query, padded(shape.query_width()))) };
-            let factor = total.recip();
+            let factor = running.factor(index);
             head.iter_mut().zip(sums).for_each(|(value, sum)| *value = sum * factor);
         }
     }

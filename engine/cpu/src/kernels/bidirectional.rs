@@ -91,8 +91,9 @@ impl Bidirectional<'_> {
             }
         }
 
-        for (row, (sums, total)) in rows.zip(sums.chunks_exact(wide).zip(running.iter().flat_map(|it| it.sum))) {
-            let (start, factor) = (row * padded(self.shape.query_width()) + head * dim, total.recip());
+        for (row, (index, sums)) in rows.zip(sums.chunks_exact(wide).enumerate()) {
+            let (start, factor) =
+                (row * padded(self.shape.query_width()) + head * dim, running[index / SCORED].factor(index % SCORED));
             // SAFETY: one task has each head of each row.
             let attended = unsafe { output.part(start..start + dim) }.iter_mut().zip(self.head(self.bias, 2, head));
             attended.zip(sums).for_each(|((value, bias), sum)| *value = sum * factor + bias);

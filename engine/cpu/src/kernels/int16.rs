@@ -5,7 +5,7 @@
 //! quad  = 2 vectors, whose words each have 2 of an output's quants, in `INPUT_ORDER`
 //! ```
 //!
-//! A group's sum must fit 32 bits, which leaves a typical weight or input 12 to 13: about as many as `f16` has.
+//! A quant has at most 15 bits, and a group's sum must fit 32. That leaves a typical one 12 to 13, about as in `f16`.
 //! An output has one scale. It is a power of two, so all but the smallest `bf16` weights are kept exactly. Its
 //! exponent takes the place of the lowest bits of the first 8 quants.
 
@@ -14,7 +14,7 @@ use plimsoll_packed::{Vector, nearest_quant};
 use plimsoll_plan::LANES;
 
 use super::integers::Form;
-use super::rounding::{Limits, QUAD};
+use super::rounding::{QUAD, QuantLimits};
 use crate::element::Element;
 use crate::matrix::array;
 use crate::simd::{INPUT_ORDER, Simd};
@@ -117,7 +117,7 @@ pub(super) fn scales_in(vectors: &[Vector]) -> [f32; LANES] {
 fn exponent<T: Element>(simd: impl Simd, weights: &[T]) -> u32 {
     let mut most = 0;
     for group in weights.chunks(GROUP) {
-        most = exponent_above(Limits::WIDE.least_scale(simd, &widened(group))).max(most);
+        most = exponent_above(QuantLimits::WIDE.least_scale(simd, &widened(group))).max(most);
     }
     most
 }
@@ -127,7 +127,7 @@ impl Form for Int16 {
     const HEADER: usize = 0;
     const RUN_VECTORS: usize = 2;
     const SCALE_RUNS: usize = EXPONENT_VECTORS / 2;
-    const INPUTS: Limits = Limits::WIDE;
+    const INPUTS: QuantLimits = QuantLimits::WIDE;
 
     #[inline(always)]
     fn quants<S: Simd>(simd: S, quad: &[Vector], _: usize, has_scale: bool) -> S::Quants {
@@ -226,7 +226,7 @@ mod tests {
     #[test]
     fn the_largest_sums_do_not_overflow() {
         for used in [1, 2, 3, 7, 8, 50, GROUP - 1, GROUP] {
-            let limit = (Limits::WIDE.longest / (used as f32).sqrt()).min(Limits::WIDE.highest) / 32_768.0;
+            let limit = (QuantLimits::WIDE.longest / (used as f32).sqrt()).min(QuantLimits::WIDE.highest) / 32_768.0;
             for size in (-12..12).flat_map(|step| [1.0, -1.0].map(|sign| sign * limit * (1.0 + step as f32 / 1e4))) {
                 let value = |input: usize| if input < used { size } else { 0.0 };
                 let input = (0..GROUP).map(|input| value(input).abs()).collect();

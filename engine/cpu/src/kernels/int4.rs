@@ -4,7 +4,7 @@ use plimsoll_packed::{QUANTS, Vector, scale, weight};
 use plimsoll_plan::LANES;
 
 use super::integers::Form;
-use super::rounding::{Limits, QUAD};
+use super::rounding::{QUAD, QuantLimits};
 use crate::matrix::array;
 use crate::simd::Simd;
 
@@ -22,7 +22,7 @@ impl<const GROUP: usize> Form for Nibbles<GROUP> {
     const RUN_VECTORS: usize = 1;
     const ORDER: [usize; QUAD] = [0, 1, 2, 3];
     const HAS_ZEROS: bool = true;
-    const INPUTS: Limits = Limits::BESIDE_BYTES;
+    const INPUTS: QuantLimits = QuantLimits::BESIDE_BYTES;
 
     #[inline(always)]
     fn quants<S: Simd>(simd: S, run: &[Vector], quad: usize, _: bool) -> S::Quants {

@@ -6,7 +6,7 @@ use plimsoll_packed::int8::{GROUP, GROUP_VECTORS, weight};
 use plimsoll_plan::LANES;
 
 use super::integers::Form;
-use super::rounding::Limits;
+use super::rounding::QuantLimits;
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ impl Form for Int8 {
     const GROUP: usize = GROUP;
     const HEADER: usize = 1;
     const RUN_VECTORS: usize = 1;
-    const INPUTS: Limits = Limits::BESIDE_BYTES;
+    const INPUTS: QuantLimits = QuantLimits::BESIDE_BYTES;
 
     #[inline(always)]
     fn quants<S: Simd>(simd: S, quad: &[Vector], _: usize, _: bool) -> S::Quants {

@@ -8,9 +8,9 @@ use plimsoll_packed::Vector;
 use plimsoll_plan::LANES;
 
 use super::matmul::Multiplier;
-use super::rounding::{Limits, QUAD, Rounded};
+use super::rounding::{QUAD, QuantLimits, Rounded};
 use super::sums::Sums;
-use super::tile::{Factor, Output, Pass, TALL_PANELS, full_tile_panels, multiply, prefetch_distance};
+use super::tile::{Factor, Output, Pass, TILE_PANELS, multiply, prefetch_distance, widest};
 use super::totals::Totals;
 use crate::matrix::{Rows, RowsMut, array, slices};
 use crate::simd::{INPUT_ORDER, Simd};
@@ -33,7 +33,7 @@ pub(crate) trait Form: Copy + Sync {
     /// Whether a weight is `(quant - zero) * scale`, with the zero point in the low 4 bits of a group's header.
     const HAS_ZEROS: bool = false;
     /// How its inputs are rounded.
-    const INPUTS: Limits;
+    const INPUTS: QuantLimits;
 
     /// The quants of one `quad` in the vectors of a `run`, which may be one of the `SCALE_RUNS`.
     fn quants<S: Simd>(simd: S, run: &[Vector], quad: usize, has_scale: bool) -> S::Quants;
@@ -75,39 +75,57 @@ impl<'a, F: Form> Integers<'a, F> {
         F::weights(self.panel(output / LANES), output % LANES)
     }
 
-    /// Where a tile starts to ask for weights, and by how many bytes that moves with each run.
+    /// What the tile of the panels from `first` on asks for, from the `place` of its `inputs` on.
     ///
     /// Left alone, the first pass over a panel would wait for memory, and the others would leave it idle. So each
     /// pass asks for its share of the next panels, unless its own are yet to come.
     #[inline(always)]
-    fn ahead<const ROWS: usize, const PANELS: usize>(
+    fn prefetcher<const ROWS: usize, const PANELS: usize>(
         self,
         first: usize,
         place: usize,
         inputs: usize,
-    ) -> (*const Vector, usize) {
+    ) -> Prefetcher {
         let (own, Pass { index, count }) = (self.panel(first).as_ptr().wrapping_add(place), self.pass);
         let step = F::GROUP_VECTORS * size_of::<Vector>() / (F::GROUP / F::RUN);
         if count == 1 || (index == 0 && first == self.cold) {
-            return (own.wrapping_byte_add(prefetch_distance(ROWS, PANELS).unwrap_or(0)), step);
+            let at = own.wrapping_byte_add(prefetch_distance(ROWS, PANELS).unwrap_or(0));
+            return Prefetcher { at, step, stride: Some(self.stride) };
         }
-        let step = step.div_ceil(count);
-        (own.wrapping_add(PANELS * self.stride).wrapping_byte_add(index * step * (inputs / F::RUN)), step)
-    }
-
-    /// Asks for `step` bytes of each of some panels.
-    #[inline(always)]
-    fn prefetch<const PANELS: usize>(self, simd: impl Simd, ahead: *const Vector, step: usize) {
-        for line in 0..if F::RUN_VECTORS > 1 && step > size_of::<Vector>() { 2 } else { 1 } {
-            for panel in 0..PANELS {
-                simd.prefetch(ahead.wrapping_add(panel * self.stride + line).cast());
-            }
-        }
+        // With enough passes, each takes a part of one panel, which needs fewer instructions.
+        let (panel, part, parts, stride) = match count / PANELS {
+            parts @ 2.. => (index % PANELS, index / PANELS % parts, parts, None),
+            _ => (0, index, count, Some(self.stride)),
+        };
+        let (next, step) = (own.wrapping_add((PANELS + panel) * self.stride), step.div_ceil(parts));
+        Prefetcher { at: next.wrapping_byte_add(part * step * (inputs / F::RUN)), step, stride }
     }
 
     #[inline(always)]
     fn panel(self, index: usize) -> &'a [Vector] {
         &self.vectors[index * self.stride..][..self.stride]
+    }
+}
+
+/// Asks for weights, `step` bytes with each run.
+struct Prefetcher {
+    at: *const Vector,
+    step: usize,
+    /// If it asks in each of a tile's panels, the vectors between them. If not, a step is at most a cache line.
+    stride: Option<usize>,
+}
+
+impl Prefetcher {
+    #[inline(always)]
+    fn advance<F: Form, const PANELS: usize>(&mut self, simd: impl Simd) {
+        simd.prefetch(self.at.cast());
+        if let Some(stride) = self.stride {
+            (1..PANELS).for_each(|panel| simd.prefetch(self.at.wrapping_add(panel * stride).cast()));
+            if F::RUN_VECTORS > 1 && self.step > size_of::<Vector>() {
+                (0..PANELS).for_each(|panel| simd.prefetch(self.at.wrapping_add(panel * stride + 1).cast()));
+            }
+        }
+        self.at = self.at.wrapping_byte_add(self.step);
     }
 }
 
@@ -142,7 +160,7 @@ impl<F: Form> Factor for Integers<'_, F> {
         let (rows, panels) = (input.first::<ROWS>(), slices::<_, PANELS>(|panel| self.panel(first + panel)));
         let scales: [_; PANELS] = array(F::scales(panels[0]), |panel| F::scales(panels[panel]));
         let mut place = self.from / F::GROUP * F::GROUP_VECTORS;
-        let (mut ahead, step) = self.ahead::<ROWS, PANELS>(first, place, input.width);
+        let mut prefetcher = self.prefetcher::<ROWS, PANELS>(first, place, input.width);
         for start in (0..input.width).step_by(F::GROUP) {
             let length = F::GROUP.min(input.width - start);
             let runs = ((self.stride - place - F::HEADER) / F::RUN_VECTORS).min(length / F::RUN);
@@ -154,7 +172,7 @@ impl<F: Form> Factor for Integers<'_, F> {
                 #[inline(always)]
                 |run: usize, has_scale: bool| {
                     if prefetch_distance(ROWS, PANELS).is_some() {
-                        self.prefetch::<PANELS>(simd, ahead, step);
+                        prefetcher.advance::<F, PANELS>(simd);
                     }
                     let at = F::HEADER + run * F::RUN_VECTORS;
                     // SAFETY: each group was cut to this many runs.
@@ -167,7 +185,6 @@ impl<F: Form> Factor for Integers<'_, F> {
                             |row| unsafe { inputs[row].get_unchecked(run * F::RUN_QUADS + quad) },
                         );
                     }
-                    ahead = ahead.wrapping_byte_add(step);
                 }
             };
             let with_scale = if place == 0 { F::SCALE_RUNS.min(runs) } else { 0 };
@@ -201,8 +218,8 @@ impl<F: Form> Multiplier for Integers<'_, F> {
         self.vectors.len() / self.stride
     }
 
-    fn tile_panels<S: Simd>() -> usize {
-        if S::WINOGRAD { TALL_PANELS } else { full_tile_panels::<S>() }
+    fn tile_panels<S: Simd>(rows: usize) -> usize {
+        widest::<S, Self>(rows, TILE_PANELS)
     }
 
     fn multiply(self, simd: impl Simd, input: Rows, from: usize, panels: Range<usize>, output: RowsMut, mode: Output) {

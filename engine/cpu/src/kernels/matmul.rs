@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use plimsoll_plan::LANES;
 
-use super::tile::{Output, TILE_ROWS, full_tile_panels, multiply};
+use super::tile::{Output, TILE_ROWS, multiply};
 use crate::element::Element;
 use crate::matrix::{Panels, Rows, RowsMut};
 use crate::pool::Pool;
@@ -23,9 +23,9 @@ const TASK_PANELS: usize = 48;
 pub(crate) trait Multiplier: Copy + Sync {
     fn panels(self) -> usize;
 
-    /// The panels of a tile, with many rows.
-    fn tile_panels<S: Simd>() -> usize {
-        full_tile_panels::<S>()
+    /// The panels of a tile, with so many `rows` in all, which are more than one tile's.
+    fn tile_panels<S: Simd>(_rows: usize) -> usize {
+        (S::SUMS / TILE_ROWS).max(1)
     }
 
     /// Multiplies `input` by the weights of the inputs `from` on, in some of the panels, on this thread.
@@ -52,7 +52,7 @@ pub(crate) fn matmul<S: Simd, M: Multiplier>(
     mode: Output,
 ) {
     let output = RowsMut::new(output, weights.panels() * LANES);
-    let groups = Groups::new(weights.panels(), M::tile_panels::<S>(), input.count, pool.threads());
+    let groups = Groups::new(weights.panels(), M::tile_panels::<S>(input.count.max(1)), input.count, pool.threads());
     let (tiles, row_blocks) = (input.count.div_ceil(WHOLE_TILES), input.count.div_ceil(BLOCK_ROWS));
     let depth = BLOCK_DEPTH * (BLOCK_ROWS / input.count.max(1)).max(1);
     pool.run(row_blocks * groups.count, &|task| {

@@ -12,16 +12,17 @@ use crate::simd::{INPUT_ORDER, Simd};
 /// The inputs that are multiplied at a time.
 pub(super) const QUAD: usize = INPUT_ORDER.len();
 
-/// What keeps a group's sum of products within 32 bits, and a quant plus one that it is multiplied by within 16.
+/// What keeps a group's sum of products within 32 bits, and any weight plus any input within 16.
+/// Every instruction set has the same, so that their results are.
 #[derive(Clone, Copy)]
-pub(crate) struct Limits {
+pub(crate) struct QuantLimits {
     /// Of a quant's magnitude. It is even, so that rounding to an even quant cannot pass it.
     pub highest: f32,
     /// Of the group's Euclidean length.
     pub longest: f32,
 }
 
-impl Limits {
+impl QuantLimits {
     /// For both sides, when both have 16 bits. No sum of products exceeds the product of two lengths, and this length
     /// is the root of `i32::MAX` less room for rounding.
     pub(super) const WIDE: Self = Self { highest: 16_382.0, longest: 46_300.0 };
@@ -114,9 +115,9 @@ pub(crate) fn round_inputs<F: Form>(simd: impl Simd, row: &mut [f32], width: usi
                 for (scale, group) in scales.into_iter().zip(groups.chunks_mut(F::GROUP)) {
                     round_group(simd, group, scale, F::ORDER);
                     if F::HAS_ZEROS {
-                        let quants: &[i16] = cast_slice(&group[..F::GROUP / 2]);
+                        let quants: &[i16] = cast_slice(&group[..group.len() / 2]);
                         let sum: i32 = quants.iter().map(|&quant| i32::from(quant)).sum();
-                        group[F::GROUP / 2 + Rounded::SUM] = -sum as f32;
+                        group[group.len() / 2 + Rounded::SUM] = -sum as f32;
                     }
                 }
             }

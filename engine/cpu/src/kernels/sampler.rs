@@ -52,7 +52,7 @@ pub(crate) fn read(
 fn max(simd: impl Simd, logits: &[f32]) -> f32 {
     simd.vectorize(
         #[inline(always)]
-        || softmax::max(logits),
+        || softmax::max(simd, logits, f32::NEG_INFINITY),
     )
 }
 
@@ -61,7 +61,7 @@ fn weigh(simd: impl Simd, logits: &[f32], max: f32, temperature: f32, weights: &
     weights.copy_from_slice(logits);
     simd.vectorize(
         #[inline(always)]
-        || softmax::exponentiate(simd, weights, max, temperature.recip()),
+        || softmax::fold_lanes(softmax::exponentiate(simd, weights, max, temperature.recip()), |sum, lane| sum + lane),
     )
 }
 

@@ -38,46 +38,55 @@ pub(super) fn fold_lanes(lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32)
     combine(combine(quarter[0], quarter[2]), combine(quarter[1], quarter[3]))
 }
 
-/// The largest of `values`, passing over NaN.
 #[inline(always)]
-pub(super) fn max(values: &[f32]) -> f32 {
-    let mut lanes = [f32::NEG_INFINITY; LANES];
-    for vector in values.as_chunks::<LANES>().0 {
-        for (lane, &value) in lanes.iter_mut().zip(vector) {
-            *lane = if value > *lane { value } else { *lane };
-        }
-    }
+pub(super) fn largest_lane(lanes: [f32; LANES]) -> f32 {
     fold_lanes(lanes, |most, lane| if lane > most { lane } else { most })
 }
 
-/// Replaces each value by `e^((value - max) * scale)`, and returns their sum.
+/// The largest of `values` and `least`, passing over NaN.
 #[inline(always)]
-pub(super) fn exponentiate(simd: impl Simd, values: &mut [f32], max: f32, scale: f32) -> f32 {
+pub(super) fn max(simd: impl Simd, values: &[f32], least: f32) -> f32 {
+    let mut most = simd.splat(least);
+    for vector in values.as_chunks::<LANES>().0 {
+        most = simd.max(simd.load(vector), most);
+    }
+    largest_lane(simd.store(most))
+}
+
+/// Replaces each value by `e^((value - max) * scale)`, and returns their sum in each lane.
+#[inline(always)]
+pub(super) fn exponentiate(simd: impl Simd, values: &mut [f32], max: f32, scale: f32) -> [f32; LANES] {
     for value in values.iter_mut() {
         *value = exp2(simd, *value - max, scale * LOG2_E);
     }
-    sum(simd, values)
-}
-
-#[inline(always)]
-pub(super) fn sum(simd: impl Simd, values: &[f32]) -> f32 {
     let mut sum = simd.splat(0.0);
     for vector in values.as_chunks::<LANES>().0 {
         sum = simd.mul_add(simd.load(vector), simd.splat(1.0), sum);
     }
-    fold_lanes(simd.store(sum), |sum, lane| sum + lane)
+    simd.store(sum)
 }
 
 /// The softmax so far of up to `N` queries.
 #[derive(Clone, Copy)]
 pub(super) struct Running<const N: usize> {
-    pub max: [f32; N],
-    pub sum: [f32; N],
+    max: [f32; N],
+    /// By lane, which spares each span a reduction.
+    sums: [[f32; LANES]; N],
 }
 
 impl<const N: usize> Running<N> {
     /// Finite, so that a span that lies outside a query's window makes no NaN.
-    pub(super) const EMPTY: Self = Self { max: [f32::MIN; N], sum: [0.0; N] };
+    pub(super) const EMPTY: Self = Self { max: [f32::MIN; N], sums: [[0.0; LANES]; N] };
+
+    /// Starts a query off with a `score` that has no value.
+    pub(super) fn set_sink(&mut self, query: usize, score: f32) {
+        (self.max[query], self.sums[query][0]) = (score, 1.0);
+    }
+
+    /// What a query's weighted sum is multiplied by in the end.
+    pub(super) fn factor(&self, query: usize) -> f32 {
+        fold_lanes(self.sums[query], |sum, lane| sum + lane).recip()
+    }
 
     /// Turns the first `width` of each row of `scores` into weights, and rescales that row of `sums` to match.
     /// All rows finish a stage before the next, so that none waits for its own reduction.
@@ -94,7 +103,7 @@ impl<const N: usize> Running<N> {
             || {
                 let mut decays = self.max;
                 for (most, row) in self.max.iter_mut().zip(scores.chunks_exact(stride)) {
-                    *most = max(&row[..width]).max(*most);
+                    *most = max(simd, &row[..width], *most);
                 }
                 for (decay, most) in decays.iter_mut().zip(self.max) {
                     *decay = exp(simd, (*decay - most) * scale);
@@ -103,8 +112,11 @@ impl<const N: usize> Running<N> {
                     scores.chunks_exact_mut(stride).zip(sums.chunks_mut(sums_stride)).enumerate()
                 {
                     let added = exponentiate(simd, &mut row[..width], self.max[query], scale);
-                    self.sum[query] = self.sum[query] * decays[query] + added;
-                    sums.iter_mut().for_each(|sum| *sum *= decays[query]);
+                    let (decay, total) = (simd.splat(decays[query]), &mut self.sums[query]);
+                    *total = simd.store(simd.mul_add(simd.load(total), decay, simd.load(&added)));
+                    for sums in sums.as_chunks_mut().0 {
+                        *sums = simd.store(simd.mul_add(simd.load(sums), decay, simd.splat(-0.0)));
+                    }
                 }
             },
         );

@@ -14,12 +14,7 @@ pub(super) const TILE_ROWS: usize = 6;
 /// With few rows, several panels keep enough sums in flight, and enough streams coming from memory.
 pub(super) const TILE_PANELS: usize = 4;
 /// Winograd's inner product does best with six rows of so many panels.
-pub(super) const TALL_PANELS: usize = 3;
-
-/// The panels of the largest tile.
-pub(super) const fn full_tile_panels<S: Simd>() -> usize {
-    if S::SUMS < TILE_ROWS { 1 } else { S::SUMS / TILE_ROWS }
-}
+const TALL_PANELS: usize = 3;
 
 /// How many bytes ahead of their use a tile asks for its weights.
 /// One row leaves the processor so little else to do that it follows several streams faster by itself.
@@ -52,7 +47,7 @@ pub(crate) struct Pass {
 pub(crate) trait Factor: Copy {
     /// The most rows in one of its tiles.
     const ROWS: usize = TILE_ROWS;
-    /// Whether it has [`TILE_ROWS`] all the same with Winograd's inner product, of [`TALL_PANELS`].
+    /// Whether, with Winograd's inner product, tiles of up to [`TALL_PANELS`] may have [`TILE_ROWS`].
     const HAS_TALL_TILES: bool = false;
     /// The vectors that it keeps in registers for each vector of sums, that one included.
     const REGISTERS: usize = 1;
@@ -103,13 +98,13 @@ pub(super) fn multiply<S: Simd, F: Factor>(
     mode: Output,
 ) {
     // Tiles differ in height by a row at most, since a low one would waste most of its pass over the weights.
-    let count = input.count.div_ceil(if S::WINOGRAD && F::HAS_TALL_TILES { TILE_ROWS } else { F::ROWS });
+    let count = passes::<S, F>(input.count);
     let (low, taller) = (input.count / count, input.count % count);
     let split = taller * (low + 1);
     let mut done = 0;
     while done < panels.len() {
-        let (left, tallest) = (panels.len() - done, input.count.div_ceil(count));
-        let wide = (2..=TILE_PANELS.min(left)).rfind(|&wide| fits::<S, F>(tallest, wide)).unwrap_or(1);
+        let left = panels.len() - done;
+        let wide = widest::<S, F>(input.count, left);
         // Both heights pass a panel while it is in the cache.
         let end = done + if taller == 0 { left / wide * wide } else { wide };
         for (height, rows, index) in [(low + 1, 0..split, 0), (low, split..input.count, taller)] {
@@ -121,6 +116,17 @@ pub(super) fn multiply<S: Simd, F: Factor>(
         }
         done = end;
     }
+}
+
+/// The tiles that cover so many `rows` of a panel.
+fn passes<S: Simd, F: Factor>(rows: usize) -> usize {
+    rows.div_ceil(if S::WINOGRAD && F::HAS_TALL_TILES { TILE_ROWS } else { F::ROWS })
+}
+
+/// The panels of those tiles, when there are so many `left`.
+pub(super) fn widest<S: Simd, F: Factor>(rows: usize, left: usize) -> usize {
+    let tallest = rows.div_ceil(passes::<S, F>(rows));
+    (2..=TILE_PANELS.min(left)).rfind(|&wide| fits::<S, F>(tallest, wide)).unwrap_or(1)
 }
 
 /// Covers `output` with tiles of one shape. A panel stays in the first-level cache while the rows pass it.
@@ -153,7 +159,7 @@ fn tiles<S: Simd, F: Factor, const ROWS: usize, const PANELS: usize>(
     );
 }
 
-/// Whether there is a tile of this shape. Outside tall ones, three panels serve only to share a matrix out evenly for one row.
+/// Whether there is a tile of this shape. Outside tall ones, three panels only share a matrix out evenly for one row.
 const fn fits<S: Simd, F: Factor>(rows: usize, panels: usize) -> bool {
     if S::WINOGRAD && F::HAS_TALL_TILES && panels <= TALL_PANELS {
         return true;

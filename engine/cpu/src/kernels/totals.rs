@@ -8,7 +8,7 @@
 //!
 //! All rows share the *weight term* w₀w₁, and all panels the *input term* x₀x₁, so that halves the multiplications.
 //! The totals are the same to the bit as long as a weight plus an input fits 16 bits, which the
-//! [`Limits`](super::rounding::Limits) of rounding see to.
+//! [`QuantLimits`](super::rounding::QuantLimits) of rounding see to.
 
 use bytemuck::{Zeroable, cast};
 use plimsoll_plan::LANES;

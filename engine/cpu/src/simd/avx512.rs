@@ -25,13 +25,14 @@ impl Avx512 {
         Avx512(())
     }
 
-    /// AMD's cores have four vector adders beside two multipliers. Intel's share two ports between both.
+    /// AMD's cores have four vector pipes that add, of which two also multiply. Intel's have two in all.
     pub(crate) fn has_spare_adders(self) -> bool {
         __cpuid(0).ebx == u32::from_le_bytes(*b"Auth")
     }
 }
 
 /// `vpdpwssd`. LLVM would split the intrinsic into two instructions, to shorten a chain that the tiles already hide.
+/// It is not `pure`, or LLVM would reorder a tile until it spills.
 #[inline]
 #[target_feature(enable = "avx512f,avx512vnni")]
 fn add_products(mut totals: __m512i, left: __m512i, right: __m512i) -> __m512i {
@@ -39,7 +40,7 @@ fn add_products(mut totals: __m512i, left: __m512i, right: __m512i) -> __m512i {
     unsafe {
         asm!(
             "vpdpwssd {}, {}, {}", inout(zmm_reg) totals, in(zmm_reg) left, in(zmm_reg) right,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
     }
     totals

@@ -61,6 +61,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
 
+    /// The larger in each lane, or `b` if either is NaN.
+    #[inline(always)]
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        let (a, b) = (self.store(a), self.store(b));
+        self.load(&crate::matrix::array(0.0, |lane| if a[lane] > b[lane] { a[lane] } else { b[lane] }))
+    }
+
     fn load_quants(self, words: &[u32; LANES]) -> Self::Quants;
     /// Quants of 16 bits: each output's four in two words, in [`INPUT_ORDER`].
     fn load_wide_quants(self, words: &[[u32; LANES]; 2]) -> Self::Quants;

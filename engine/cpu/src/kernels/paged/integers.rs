@@ -12,9 +12,9 @@ use plimsoll_packed::{Vector, largest_magnitude, nearest_quant};
 
 use super::{Format, QUERIES, SPAN, Scattered, Slot, Span};
 use crate::kernels::int16::{EXPONENT_VECTORS, exponent_above, exponent_bits, scales_in, steps};
-use crate::kernels::rounding::{Limits, QUAD, Rounded, round_group};
-use crate::kernels::softmax::sum;
-use crate::kernels::tile::{Factor, Output, multiply};
+use crate::kernels::rounding::{QUAD, QuantLimits, Rounded, round_group};
+use crate::kernels::softmax::{fold_lanes, largest_lane};
+use crate::kernels::tile::{Factor, Output, Pass, multiply};
 use crate::kernels::totals::Totals;
 use crate::matrix::{Rows, RowsMut, Scratch, array, slices};
 use crate::simd::Simd;
@@ -28,6 +28,7 @@ const ALL_WEIGHTS: f32 = ((1 << 18) - SPAN) as f32;
 const LARGEST_WEIGHT: f32 = 32_766.0 - LARGEST_VALUE;
 /// The quads of tokens in a block.
 const QUADS: usize = BLOCK_TOKENS / QUAD;
+const BLOCKS: usize = SPAN / BLOCK_TOKENS;
 
 /// Whether a head of `dim` can take this form.
 pub(crate) fn holds_in_integers(dim: usize) -> bool {
@@ -43,7 +44,7 @@ impl Format for i16 {
         let [key_room, value_room] = &mut rooms;
         let (key, value) = (key_room.padded(key), value_room.padded(value));
         let of_value = (largest_magnitude(value) * LARGEST_VALUE.recip()).clamp(f32::MIN_POSITIVE, f32::INFINITY);
-        let exponents = [exponent_above(Limits::WIDE.least_scale(simd, key)), exponent_above(of_value)];
+        let exponents = [exponent_above(QuantLimits::WIDE.least_scale(simd, key)), exponent_above(of_value)];
         let [key_steps, value_steps] = exponents.map(steps);
         let bits: [u32; LANES / 2] =
             array(0, |word| exponent_bits(exponents[word / EXPONENT_VECTORS], word % EXPONENT_VECTORS));
@@ -68,13 +69,14 @@ impl Format for i16 {
     fn prepare(simd: impl Simd, query: &mut [f32]) {
         simd.vectorize(
             #[inline(always)]
-            || round_group(simd, query, Limits::WIDE.least_scale(simd, query), IN_ORDER),
+            || round_group(simd, query, QuantLimits::WIDE.least_scale(simd, query), IN_ORDER),
         );
     }
 
     fn score(simd: impl Simd, span: &Span<Self>, queries: Rows, scores: RowsMut) {
         let mut scales = Scratch::EMPTY;
-        let keys = Keys { blocks: span.keys, quads: span.dim / QUAD, scales: scales_of(simd, span, 0, &mut scales) };
+        let scales = scales_of(simd, span, 0, &mut scales);
+        let keys = Keys { blocks: span.keys, quads: span.dim / QUAD, scales, is_first_pass: true };
         multiply(simd, queries, keys, 0..span.keys.blocks.len(), scores, Output::Replace);
     }
 
@@ -96,9 +98,15 @@ impl Format for i16 {
                 let mut of_rows = [0.0; QUERIES];
                 for (row, of_row) in weights.chunks_exact_mut(stride).zip(&mut of_rows) {
                     let row = &mut row[whole.clone()];
-                    row.iter_mut().zip(&*scales).for_each(|(weight, scale)| *weight *= scale);
-                    let least = (largest_magnitude(row) * LARGEST_WEIGHT.recip()).max(f32::MIN_POSITIVE);
-                    *of_row = (sum(simd, row) * ALL_WEIGHTS.recip()).clamp(least, f32::INFINITY);
+                    let [mut sums, mut most] = [simd.splat(0.0); 2];
+                    for (weights, scales) in row.as_chunks_mut().0.iter_mut().zip(scales.as_chunks().0) {
+                        let scaled = simd.mul_add(simd.load(weights), simd.load(scales), simd.splat(-0.0));
+                        (sums, most) = (simd.mul_add(scaled, simd.splat(1.0), sums), simd.max(scaled, most));
+                        *weights = simd.store(scaled);
+                    }
+                    let least = (largest_lane(simd.store(most)) * LARGEST_WEIGHT.recip()).max(f32::MIN_POSITIVE);
+                    let of_all = fold_lanes(simd.store(sums), |sum, lane| sum + lane) * ALL_WEIGHTS.recip();
+                    *of_row = if of_all < least { least } else { of_all };
                 }
                 for (index, row) in weights.chunks_exact_mut(stride).enumerate() {
                     round_group(simd, &mut row[whole.clone()], of_rows[index], IN_ORDER);
@@ -107,7 +115,10 @@ impl Format for i16 {
         );
         let weights = Rows::new(weights, whole.end, stride);
         let weights = weights.window(0..weights.count, whole);
-        multiply(simd, weights, Values(span.values), 0..padded(span.dim) / LANES, sums, Output::Add);
+        let (blocks, panels) = (span.values.blocks.len(), padded(span.dim) / LANES);
+        let start = |index: usize| span.values.block(index.min(blocks - 1))[..2 * QUADS * panels].as_ptr().cast();
+        let values = Values { starts: &std::array::from_fn(start), blocks, panels, is_first_pass: true };
+        multiply(simd, weights, values, 0..panels, sums, Output::Add);
     }
 }
 
@@ -127,31 +138,39 @@ fn scales_of<'a>(simd: impl Simd, span: &Span<i16>, first: usize, room: &'a mut 
     scales
 }
 
-/// Adds the matmul of so many `quads` of `rows` and `panels`. It asks for as much again from `ahead` on.
+/// The weights of a panel's outputs and a quad of inputs.
+type Quad = [Vector; 2];
+
+/// Adds the matmul of so many `quads` of `rows` and some panels, which `locate` finds by panel and quad.
+/// Only the first of the passes over the panels asks for what `ahead` gives.
+///
+/// # Safety
+/// `locate` must give valid pointers.
 #[inline(always)]
-fn add<S: Simd, const ROWS: usize, const PANELS: usize>(
+unsafe fn totals<S: Simd, const ROWS: usize, const PANELS: usize>(
     simd: S,
-    totals: &mut Totals<S, ROWS, PANELS>,
-    quads: usize,
-    rows: [&[[i32; 2]]; ROWS],
-    panels: [&[Vector]; PANELS],
-    ahead: [*const Vector; PANELS],
-) {
-    let rows: [_; ROWS] = slices(|row| &rows[row][..quads]);
-    let panels: [&[[Vector; 2]]; PANELS] = slices(|panel| panels[panel][..2 * quads].as_chunks().0);
+    (rows, quads): (&[Rounded; ROWS], usize),
+    locate: impl Fn(usize, usize) -> *const Quad,
+    (is_first_pass, ahead): (bool, impl Fn(usize, usize) -> *const Quad),
+) -> Totals<S, ROWS, PANELS> {
+    let (mut totals, rows) = (Totals::new(simd), slices::<_, ROWS>(|row| rows[row].quads(quads)));
     for quad in 0..quads {
-        for ahead in ahead {
-            simd.prefetch(ahead.wrapping_add(2 * quad).cast());
-            simd.prefetch(ahead.wrapping_add(2 * quad + 1).cast());
+        if is_first_pass {
+            for panel in 0..PANELS {
+                let vectors = ahead(panel, quad).cast::<Vector>();
+                simd.prefetch(vectors.cast());
+                simd.prefetch(vectors.wrapping_add(1).cast());
+            }
         }
         totals.add(
-            // SAFETY: each panel was cut to this many quads.
+            // SAFETY: the caller vouches for it.
             #[inline(always)]
-            |panel| simd.load_wide_quants(unsafe { panels[panel].get_unchecked(quad) }),
-            // SAFETY: and so was each row.
+            |panel| simd.load_wide_quants(unsafe { &*locate(panel, quad) }),
+            // SAFETY: each row was cut to this many quads.
             |row| unsafe { rows[row].get_unchecked(quad) },
         );
     }
+    totals
 }
 
 /// Each block is a panel.
@@ -160,15 +179,27 @@ struct Keys<'a> {
     blocks: Scattered<'a, Vector>,
     quads: usize,
     scales: &'a [f32],
+    is_first_pass: bool,
 }
 
 /// Each block has 16 inputs of every panel.
 #[derive(Clone, Copy)]
-struct Values<'a>(Scattered<'a, Vector>);
+struct Values<'a> {
+    /// Where each of so many `blocks` starts. The last repeats to the end.
+    starts: &'a [*const Quad; BLOCKS + 1],
+    blocks: usize,
+    panels: usize,
+    is_first_pass: bool,
+}
 
 #[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and index registers")]
 impl Factor for Keys<'_> {
     const ROWS: usize = 4;
+
+    #[inline(always)]
+    fn during(self, pass: Pass) -> Self {
+        Self { is_first_pass: pass.index == 0, ..self }
+    }
 
     #[inline(always)]
     fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
@@ -180,16 +211,20 @@ impl Factor for Keys<'_> {
         _: Output,
     ) {
         let rows = input.first::<ROWS>().map(Rounded);
-        let ahead = array(std::ptr::null(), |panel| self.blocks.ahead(first + PANELS + panel));
-        let (inputs, panels) =
-            (slices(|row| rows[row].quads(self.quads)), slices(|panel| self.blocks.block(first + panel)));
-        let mut totals = Totals::<S, ROWS, PANELS>::new(simd);
-        add(simd, &mut totals, self.quads, inputs, panels, ahead);
-        for panel in 0..PANELS {
-            let (scales, zero) = (simd.load(&self.scales.as_chunks().0[first + panel]), simd.splat(-0.0));
-            for row in 0..ROWS {
-                let scaled = simd.mul_add(totals.get(row, rows[row], panel), scales, zero);
-                *output.vector(row, panel) = simd.store(simd.mul_add(scaled, simd.splat(rows[row].scale()), zero));
+        let panels: [_; PANELS] = slices(|panel| &self.blocks.block(first + panel)[..2 * self.quads]);
+        let locate = |panel: usize, quad| panels[panel].as_ptr().cast::<Quad>().wrapping_add(quad);
+        let next: [_; PANELS] = array(std::ptr::null(), |panel| self.blocks.ahead(first + PANELS + panel));
+        let ahead = |panel: usize, quad| next[panel].cast::<Quad>().wrapping_add(quad);
+        // SAFETY: each panel was cut to this many quads.
+        let totals =
+            unsafe { totals::<S, ROWS, PANELS>(simd, (&rows, self.quads), locate, (self.is_first_pass, ahead)) };
+        let (scales, zero) = (&self.scales.as_chunks().0[first..][..PANELS], simd.splat(-0.0));
+        let scales: [_; PANELS] = array(zero, |panel| simd.load(&scales[panel]));
+        for row in 0..ROWS {
+            let scale = simd.splat(rows[row].scale());
+            for panel in 0..PANELS {
+                let scaled = simd.mul_add(totals.get(row, rows[row], panel), scales[panel], zero);
+                *output.vector(row, panel) = simd.store(simd.mul_add(scaled, scale, zero));
             }
         }
     }
@@ -200,6 +235,11 @@ impl Factor for Values<'_> {
     const ROWS: usize = 4;
 
     #[inline(always)]
+    fn during(self, pass: Pass) -> Self {
+        Self { is_first_pass: pass.index == 0, ..self }
+    }
+
+    #[inline(always)]
     fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
         self,
         simd: S,
@@ -208,20 +248,17 @@ impl Factor for Values<'_> {
         mut output: RowsMut,
         _: Output,
     ) {
+        assert!(first + PANELS <= self.panels && self.blocks <= BLOCKS);
         let rows = input.first::<ROWS>().map(Rounded);
-        let inputs: [_; ROWS] = slices(|row| rows[row].quads(input.width / QUAD));
-        // Knowing their number, the compiler would unroll a block's quads, and spill the totals.
-        let (quads, place) = (std::hint::black_box(QUADS), |panel| (first + panel) * 2 * QUADS);
-        let mut totals = Totals::<S, ROWS, PANELS>::new(simd);
-        for index in 0..input.width / BLOCK_TOKENS {
-            let ahead = array(std::ptr::null(), |panel| self.0.ahead(index + 1).wrapping_add(place(panel)));
-            let block = &self.0.block(index)[place(0)..place(PANELS)];
-            let panels = slices(|panel| &block[panel * 2 * QUADS..]);
-            add(simd, &mut totals, quads, slices(|row| &inputs[row][index * QUADS..]), panels, ahead);
-        }
-        for panel in 0..PANELS {
-            for row in 0..ROWS {
-                let (scale, sums) = (simd.splat(rows[row].scale()), output.vector(row, panel));
+        let locate =
+            |panel: usize, quad: usize| self.starts[quad / QUADS].wrapping_add((first + panel) * QUADS + quad % QUADS);
+        let ahead = (self.is_first_pass, |panel, quad| locate(panel, quad + QUADS));
+        // SAFETY: each block has this many panels.
+        let totals = unsafe { totals::<S, ROWS, PANELS>(simd, (&rows, self.blocks * QUADS), locate, ahead) };
+        for row in 0..ROWS {
+            let scale = simd.splat(rows[row].scale());
+            for panel in 0..PANELS {
+                let sums = output.vector(row, panel);
                 *sums = simd.store(simd.mul_add(totals.get(row, rows[row], panel), scale, simd.load(sums)));
             }
         }
@@ -313,7 +350,9 @@ mod tests {
     /// A sum is largest when all its terms are alike, and only just fit their scale.
     #[test]
     fn the_largest_sums_do_not_overflow() {
-        for size in [1.0, -1.0, 0.9999, 1.0001, Limits::WIDE.longest / 65_536.0, -Limits::WIDE.longest / 65_537.0] {
+        for size in
+            [1.0, -1.0, 0.9999, 1.0001, QuantLimits::WIDE.longest / 65_536.0, -QuantLimits::WIDE.longest / 65_537.0]
+        {
             [1, 8, 9, SPAN].into_iter().for_each(|tokens| Case::new(64, tokens, || size).check());
         }
     }

@@ -39,7 +39,7 @@ pub(crate) trait Format: Pod + Send + Sync {
     fn score(simd: impl Simd, span: &Span<Self>, queries: Rows, scores: RowsMut);
 
     /// Adds the span's values to `sums`. Each row of `weights` has theirs in `columns`, and then zeros to the end
-    /// of a vector. It may be overwritten.
+    /// of a vector. It may be overwritten. There are at most [`QUERIES`].
     fn weigh(
         simd: impl Simd,
         span: &Span<Self>,
