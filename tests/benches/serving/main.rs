@@ -26,7 +26,7 @@ struct Outcome {
     work: Work,
     /// Ours first, and then llama-server.
     entrants: Vec<Entrant>,
-    /// From the best that the machine did between the runs.
+    /// From the best that the machine did before or after the runs.
     limit: f64,
 }
 
@@ -50,20 +50,22 @@ fn serve(folder: &Path, work: &Work) -> Server {
     Server::serve(folder, &format!("--device cpu --threads {THREADS} --draft-tokens 0 {quantize} {cache}"))
 }
 
-/// We take turns with a peer, and the machine is measured between them, so that a slow minute slows all three.
+/// We take turns with a peer, so that a slow minute slows both. The machine is measured before and after all the turns,
+/// since the memory that this frees could slow whoever came next.
 /// The peers come one after the other, since together they can take over 20 GiB.
 fn race(work: Work, runs: usize) -> Outcome {
     let folder = pulled(work.model);
     let (model, awq) =
         (&read_model(&folder).unwrap(), (work.format == Format::Int4).then(|| quantized_to_awq(&folder)));
     let server = serve(awq.as_ref().map_or(&folder, |awq| awq.path()), &work);
-    let (mut limits, mut ours, tokens) = (Vec::new(), Vec::new(), work.counted_tokens());
+    let (mut ours, tokens) = (Vec::new(), work.counted_tokens());
+    let limit = || tokens / work.least_seconds(model, Kernels::best().speed(THREADS).unwrap());
+    let limit_before = limit();
     let against = |mut peer: Peer| {
         if work.format == Format::Half {
             assert_eq!(peer::answer(&server.api), peer.answer, "{} does not serve the same model", peer.name);
         }
         let run = || {
-            limits.push(tokens / work.least_seconds(model, Kernels::best().speed(THREADS).unwrap()));
             ours.push(tokens / seconds(&server.api, work.clients, work.prompt, work.output));
             tokens / peer.seconds(&work)
         };
@@ -73,7 +75,7 @@ fn race(work: Work, runs: usize) -> Outcome {
     let mut entrants = Vec::from_iter(Peer::start_each(&work).map(against));
     let memory = peak_memory(server.process.pid()) + peak_memory(server.worker());
     entrants.insert(0, Entrant { name: "Plimsoll", rate: ours.into_iter().collect(), memory });
-    Outcome { work, entrants, limit: Spread::from_iter(limits).most }
+    Outcome { work, entrants, limit: limit_before.max(limit()) }
 }
 
 fn print(outcome @ Outcome { work, entrants, limit }: &Outcome) {

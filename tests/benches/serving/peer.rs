@@ -15,7 +15,8 @@ use serde_json::{Value, json};
 use crate::THREADS;
 use crate::work::{Format, Work};
 
-const QUESTION: &str = "The three primary colours are";
+/// Its answer has no near tie for a peer's bf16 to flip.
+const QUESTION: &str = "The twelve months are January, February, March, April,";
 
 pub struct Peer {
     pub name: &'static str,
