@@ -96,6 +96,16 @@ pub(crate) fn array<T: Copy, const N: usize>(filler: T, element: impl Fn(usize) 
     elements
 }
 
+/// A loop of at most six turns, which is unrolled however long its body is. Rolled, it could not index registers.
+#[inline(always)]
+pub(crate) fn unrolled(turns: usize, mut body: impl FnMut(usize)) {
+    assert!(turns <= 6);
+    macro_rules! each {
+        ($($turn:literal)*) => { $(if $turn < turns { body($turn) })* };
+    }
+    each!(0 1 2 3 4 5);
+}
+
 #[inline(always)]
 pub(crate) fn slices<'a, T, const N: usize>(slice: impl Fn(usize) -> &'a [T]) -> [&'a [T]; N] {
     array(&[], slice)

@@ -12,7 +12,7 @@ use super::rounding::{QUAD, QuantLimits, Rounded};
 use super::sums::Sums;
 use super::tile::{Factor, Output, Pass, TILE_PANELS, multiply, prefetch_distance, widest};
 use super::totals::Totals;
-use crate::matrix::{Rows, RowsMut, array, slices};
+use crate::matrix::{Rows, RowsMut, array, slices, unrolled};
 use crate::simd::{INPUT_ORDER, Simd};
 
 /// How a panel holds its quants and scales.
@@ -89,7 +89,7 @@ impl<'a, F: Form> Integers<'a, F> {
         let (own, Pass { index, count }) = (self.panel(first).as_ptr().wrapping_add(place), self.pass);
         let step = F::GROUP_VECTORS * size_of::<Vector>() / (F::GROUP / F::RUN);
         if count == 1 || (index == 0 && first == self.cold) {
-            let at = own.wrapping_byte_add(prefetch_distance(ROWS, PANELS).unwrap_or(0));
+            let at = own.wrapping_byte_add(prefetch_distance(ROWS * F::RUN_QUADS, PANELS).unwrap_or(0));
             return Prefetcher { at, step, stride: Some(self.stride) };
         }
         // With enough passes, each takes a part of one panel, which needs fewer instructions.
@@ -171,20 +171,25 @@ impl<F: Form> Factor for Integers<'_, F> {
             let mut add = {
                 #[inline(always)]
                 |run: usize, has_scale: bool| {
-                    if prefetch_distance(ROWS, PANELS).is_some() {
+                    // Each quad of a run is as much work as a row.
+                    if prefetch_distance(ROWS * F::RUN_QUADS, PANELS).is_some() {
                         prefetcher.advance::<F, PANELS>(simd);
                     }
                     let at = F::HEADER + run * F::RUN_VECTORS;
                     // SAFETY: each group was cut to this many runs.
                     let stored = |panel: usize| unsafe { groups[panel].get_unchecked(at..at + F::RUN_VECTORS) };
-                    for quad in 0..F::RUN_QUADS {
-                        totals.add(
-                            #[inline(always)]
-                            |panel| F::quants(simd, stored(panel), quad, has_scale),
-                            // SAFETY: and so was each row.
-                            |row| unsafe { inputs[row].get_unchecked(run * F::RUN_QUADS + quad) },
-                        );
-                    }
+                    unrolled(
+                        F::RUN_QUADS,
+                        #[inline(always)]
+                        |quad| {
+                            totals.add(
+                                #[inline(always)]
+                                |panel| F::quants(simd, stored(panel), quad, has_scale),
+                                // SAFETY: and so was each row.
+                                |row| unsafe { inputs[row].get_unchecked(run * F::RUN_QUADS + quad) },
+                            );
+                        },
+                    );
                 }
             };
             let with_scale = if place == 0 { F::SCALE_RUNS.min(runs) } else { 0 };
@@ -196,19 +201,26 @@ impl<F: Form> Factor for Integers<'_, F> {
             }
             place += F::GROUP_VECTORS;
             let scales: [_; PANELS] = array(simd.splat(0.0), |panel| simd.load(&scales[panel](groups[panel])));
-            for row in 0..ROWS {
-                let scale = simd.splat(rounded[row].scale());
-                for panel in 0..PANELS {
-                    let mut total = totals.get(row, rounded[row], panel);
-                    if F::HAS_ZEROS {
-                        let negated_sum = simd.splat(rounded[row].negated_sum());
-                        total = simd.mul_add(simd.load_nibbles(&groups[panel][0], 0), negated_sum, total);
+            let zeros: [_; PANELS] = array(simd.splat(0.0), |panel| match F::HAS_ZEROS {
+                true => simd.load_nibbles(&groups[panel][0], 0),
+                false => simd.splat(0.0),
+            });
+            unrolled(
+                ROWS,
+                #[inline(always)]
+                |row| {
+                    let scale = simd.splat(rounded[row].scale());
+                    for panel in 0..PANELS {
+                        let mut total = totals.get(row, rounded[row], panel);
+                        if F::HAS_ZEROS {
+                            total = simd.mul_add(zeros[panel], simd.splat(rounded[row].negated_sum()), total);
+                        }
+                        let (scaled, sums) =
+                            (simd.mul_add(total, scales[panel], simd.splat(-0.0)), output.vector(row, panel));
+                        *sums = simd.store(simd.mul_add(scaled, scale, simd.load(sums)));
                     }
-                    let (scaled, sums) =
-                        (simd.mul_add(total, scales[panel], simd.splat(-0.0)), output.vector(row, panel));
-                    *sums = simd.store(simd.mul_add(scaled, scale, simd.load(sums)));
-                }
-            }
+                },
+            );
         }
     }
 }
