@@ -26,12 +26,18 @@ pub(crate) struct Pool {
 }
 
 struct Board {
-    /// The current job's task, and how many times to run it.
-    job: UnsafeCell<(Task<'static>, usize)>,
-    unclaimed: AtomicUsize,
+    /// The current job's task, how many times to run it, and in how many shares.
+    job: UnsafeCell<(Task<'static>, usize, usize)>,
+    /// By share. A thread starts with its own, and then steals from the others.
+    unclaimed: Box<[Counter]>,
     unfinished: AtomicUsize,
     is_closed: AtomicBool,
 }
+
+/// In a cache line of its own.
+#[derive(Default)]
+#[repr(align(64))]
+struct Counter(AtomicUsize);
 
 // SAFETY: `job` is written only while no task is unfinished, and read only by a thread that holds an unfinished task.
 unsafe impl Sync for Board {}
@@ -40,8 +46,8 @@ impl Pool {
     /// A pool of `threads`, of which the caller of [`Self::run`] is one.
     pub(crate) fn new(threads: usize) -> io::Result<Self> {
         let board = Arc::new(Board {
-            job: UnsafeCell::new((&|_| {}, 0)),
-            unclaimed: AtomicUsize::new(0),
+            job: UnsafeCell::new((&|_| {}, 0, 1)),
+            unclaimed: (0..threads.max(1)).map(|_| Counter::default()).collect(),
             unfinished: AtomicUsize::new(0),
             is_closed: AtomicBool::new(false),
         });
@@ -50,7 +56,7 @@ impl Pool {
             let (board, (started, has_started)) = (Arc::clone(&pool.board), mpsc::sync_channel::<()>(0));
             let help = move || {
                 drop(started);
-                board.help();
+                board.help(index);
             };
             pool.helpers.push(thread::Builder::new().name(format!("kernels-{index}")).spawn(help)?);
             // A thread allocates as it starts, and that must not fall within a step.
@@ -63,19 +69,31 @@ impl Pool {
         self.helpers.len() + 1
     }
 
-    /// Calls `task` with each of `0..count`, and returns when all are done.
+    /// Calls `task` with each of `0..count`, starting them in that order, and returns when all are done.
     pub(crate) fn run(&mut self, count: usize, task: Task<'_>) {
+        self.run_in(1, count, task);
+    }
+
+    /// The same for tasks that go down the rows of a matrix. Each thread starts on the same rows in every kernel, so
+    /// they stay in its own cache.
+    pub(crate) fn run_by_rows(&mut self, count: usize, task: Task<'_>) {
+        self.run_in(if count < 2 * self.threads() { 1 } else { self.threads() }, count, task);
+    }
+
+    fn run_in(&mut self, shares: usize, count: usize, task: Task<'_>) {
         if count < 2 || self.helpers.is_empty() {
             return (0..count).for_each(task);
         }
         // SAFETY: no task is unfinished, so nobody reads the job. This call neither returns nor unwinds until that is
         // so again, so the task outlives its use.
-        unsafe { *self.board.job.get() = (std::mem::transmute::<Task<'_>, Task<'static>>(task), count) };
+        unsafe { *self.board.job.get() = (std::mem::transmute::<Task<'_>, Task<'static>>(task), count, shares) };
         self.board.unfinished.store(count, Relaxed);
-        self.board.unclaimed.store(count, Release);
+        for (share, Counter(unclaimed)) in self.board.unclaimed[..shares].iter().enumerate() {
+            unclaimed.store(count * (share + 1) / shares - count * share / shares, Release);
+        }
         self.helpers.iter().take(count - 1).for_each(|helper| helper.thread().unpark());
 
-        while self.board.run_one() {}
+        while self.board.run_one(0) {}
         let mut turns = 0u32;
         while self.board.unfinished.load(Acquire) > 0 {
             pause(turns);
@@ -86,7 +104,7 @@ impl Pool {
     /// Calls `task` with each chunk of `size` values, and its index.
     pub(crate) fn for_chunks<T: Send>(&mut self, values: &mut [T], size: usize, task: impl Fn(usize, &mut [T]) + Sync) {
         let (length, values) = (values.len(), Shared::new(values));
-        self.run(length.div_ceil(size), &|index| {
+        self.run_by_rows(length.div_ceil(size), &|index| {
             // SAFETY: each index is run once, and the chunks do not overlap.
             task(index, unsafe { values.part(index * size..length.min((index + 1) * size)) });
         });
@@ -104,10 +122,10 @@ impl Drop for Pool {
 }
 
 impl Board {
-    fn help(&self) {
+    fn help(&self, thread: usize) {
         let mut turns = 0;
         while !self.is_closed.load(Acquire) {
-            if self.run_one() {
+            if self.run_one(thread) {
                 turns = 0;
             } else if turns < SPINS + YIELDS {
                 pause(turns);
@@ -119,12 +137,15 @@ impl Board {
         }
     }
 
-    fn run_one(&self) -> bool {
-        let Ok(left) = self.unclaimed.fetch_update(AcqRel, Relaxed, |left| left.checked_sub(1)) else { return false };
+    fn run_one(&self, thread: usize) -> bool {
+        let claim = |share: usize| {
+            Some((share, self.unclaimed[share].0.fetch_update(AcqRel, Relaxed, |left| left.checked_sub(1)).ok()?))
+        };
+        let Some((share, left)) = (thread..self.unclaimed.len()).chain(0..thread).find_map(claim) else { return false };
         // SAFETY: the claim keeps the job unfinished, so it is not being replaced.
-        let (task, count) = unsafe { *self.job.get() };
+        let (task, count, shares) = unsafe { *self.job.get() };
         // A task that never finished would hang the step. A dead worker is noticed, and its requests are answered.
-        if catch_unwind(AssertUnwindSafe(|| task(count - left))).is_err() {
+        if catch_unwind(AssertUnwindSafe(|| task(count * (share + 1) / shares - left))).is_err() {
             std::process::abort();
         }
         self.unfinished.fetch_sub(1, Release);

@@ -31,7 +31,7 @@ pub(crate) struct Bidirectional<'a> {
 impl Bidirectional<'_> {
     pub(crate) fn attend(&self, simd: impl Simd, pool: &mut Pool, output: &mut [f32]) {
         let (rows, heads, output) = (self.step.tokens.len(), self.shape.heads, Shared::new(output));
-        pool.run(heads * rows.div_ceil(QUERIES), &|task| {
+        pool.run_by_rows(heads * rows.div_ceil(QUERIES), &|task| {
             let mut first = task / heads * QUERIES;
             let end = rows.min(first + QUERIES);
             while first < end {

@@ -55,7 +55,8 @@ pub(crate) fn matmul<S: Simd, M: Multiplier>(
     let groups = Groups::new(weights.panels(), M::tile_panels::<S>(input.count.max(1)), input.count, pool.threads());
     let (tiles, row_blocks) = (input.count.div_ceil(WHOLE_TILES), input.count.div_ceil(BLOCK_ROWS));
     let depth = BLOCK_DEPTH * (BLOCK_ROWS / input.count.max(1)).max(1);
-    pool.run(row_blocks * groups.count, &|task| {
+    let run = if row_blocks < pool.threads() { Pool::run } else { Pool::run_by_rows };
+    run(pool, row_blocks * groups.count, &|task| {
         let (tiles, panels) = (part(tiles, row_blocks, task / groups.count), groups.get(task % groups.count));
         let rows = tiles.start * WHOLE_TILES..input.count.min(tiles.end * WHOLE_TILES);
         for from in (0..input.width).step_by(depth) {
