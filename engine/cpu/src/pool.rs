@@ -30,6 +30,8 @@ struct Board {
     job: UnsafeCell<(Task<'static>, usize, usize)>,
     /// By share. A thread starts with its own, and then steals from the others.
     unclaimed: Box<[Counter]>,
+    /// How many shares are worth a look, which is none between jobs. An idle thread reads only this.
+    open_shares: AtomicUsize,
     unfinished: AtomicUsize,
     is_closed: AtomicBool,
 }
@@ -48,6 +50,7 @@ impl Pool {
         let board = Arc::new(Board {
             job: UnsafeCell::new((&|_| {}, 0, 1)),
             unclaimed: (0..threads.max(1)).map(|_| Counter::default()).collect(),
+            open_shares: AtomicUsize::new(0),
             unfinished: AtomicUsize::new(0),
             is_closed: AtomicBool::new(false),
         });
@@ -74,8 +77,8 @@ impl Pool {
         self.run_in(1, count, task);
     }
 
-    /// The same for tasks that go down the rows of a matrix. Each thread starts on the same rows in every kernel, so
-    /// they stay in its own cache.
+    /// The same in any order, for tasks that go down the rows of a matrix. Each thread starts on the rows that it had
+    /// last time, which are still in its own cache.
     pub(crate) fn run_by_rows(&mut self, count: usize, task: Task<'_>) {
         self.run_in(if count < 2 * self.threads() { 1 } else { self.threads() }, count, task);
     }
@@ -91,9 +94,11 @@ impl Pool {
         for (share, Counter(unclaimed)) in self.board.unclaimed[..shares].iter().enumerate() {
             unclaimed.store(count * (share + 1) / shares - count * share / shares, Release);
         }
+        self.board.open_shares.store(shares, Release);
         self.helpers.iter().take(count - 1).for_each(|helper| helper.thread().unpark());
 
         while self.board.run_one(0) {}
+        self.board.open_shares.store(0, Relaxed);
         let mut turns = 0u32;
         while self.board.unfinished.load(Acquire) > 0 {
             pause(turns);
@@ -101,7 +106,7 @@ impl Pool {
         }
     }
 
-    /// Calls `task` with each chunk of `size` values, and its index.
+    /// Calls `task` with each chunk of `size` values and its index, in any order.
     pub(crate) fn for_chunks<T: Send>(&mut self, values: &mut [T], size: usize, task: impl Fn(usize, &mut [T]) + Sync) {
         let (length, values) = (values.len(), Shared::new(values));
         self.run_by_rows(length.div_ceil(size), &|index| {
@@ -141,7 +146,8 @@ impl Board {
         let claim = |share: usize| {
             Some((share, self.unclaimed[share].0.fetch_update(AcqRel, Relaxed, |left| left.checked_sub(1)).ok()?))
         };
-        let Some((share, left)) = (thread..self.unclaimed.len()).chain(0..thread).find_map(claim) else { return false };
+        let open = self.open_shares.load(Acquire);
+        let Some((share, left)) = (0..open).map(|turn| (thread + turn) % open).find_map(claim) else { return false };
         // SAFETY: the claim keeps the job unfinished, so it is not being replaced.
         let (task, count, shares) = unsafe { *self.job.get() };
         // A task that never finished would hang the step. A dead worker is noticed, and its requests are answered.
@@ -159,15 +165,38 @@ fn pause(turns: u32) {
 
 #[cfg(test)]
 mod tests {
+    use std::time::{Duration, Instant};
+
     use super::*;
 
     #[test]
     fn each_task_runs_once_with_more_threads_than_cores() {
-        let mut pool = Pool::new(9).unwrap();
-        for length in (0..2000).map(|round| round % 41) {
-            let mut values = vec![0; length];
-            pool.for_chunks(&mut values, 3, |index, chunk| chunk.iter_mut().for_each(|value| *value += index + 1));
-            assert!(values.iter().enumerate().all(|(place, &value)| value == place / 3 + 1));
+        for threads in [2, 3, 9] {
+            let mut pool = Pool::new(threads).unwrap();
+            for length in (0..1000).map(|round| round % (15 * threads)) {
+                let mut values = vec![0; length];
+                pool.for_chunks(&mut values, 3, |index, chunk| chunk.iter_mut().for_each(|value| *value += index + 1));
+                assert!(values.iter().enumerate().all(|(place, &value)| value == place / 3 + 1));
+                let runs = Vec::from_iter((0..length % 7).map(|_| AtomicUsize::new(0)));
+                pool.run(runs.len(), &|task| _ = runs[task].fetch_add(1, Relaxed));
+                assert!(runs.into_iter().all(|count| count.into_inner() == 1));
+            }
+        }
+    }
+
+    #[test]
+    fn the_rest_of_a_stalled_threads_share_is_stolen() {
+        const TASKS: usize = 12;
+        let mut pool = Pool::new(3).unwrap();
+        for stalled in 0..TASKS {
+            let (done, deadline) = (AtomicUsize::new(0), Instant::now() + Duration::from_secs(60));
+            pool.run_by_rows(TASKS, &|task| {
+                while task == stalled && done.load(Relaxed) < TASKS - 1 && Instant::now() < deadline {
+                    thread::yield_now();
+                }
+                done.fetch_add(1, Relaxed);
+            });
+            assert!(Instant::now() < deadline, "others waited for task {stalled}");
         }
     }
 }

@@ -144,6 +144,7 @@ pub(super) mod tests {
             (9, 8, 20),
             (11, 64, 1700),
             (140, 2100, 70),
+            (220, 40, 100),
         ];
         let tiles = (1..=TILE_ROWS).flat_map(|rows| (1..=TILE_PANELS).map(move |wide| (rows, THREADS * wide * LANES)));
         let tiles = tiles.flat_map(|(rows, outputs)| [(rows, 9, outputs), (rows, 140, outputs)]);
