@@ -1,5 +1,6 @@
 //! Reads a checkpoint's tensors into buffers of the caller's.
 
+use std::fmt::Debug;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -92,18 +93,16 @@ impl Weights {
         matches!(*self.store, Store::Noise(..))
     }
 
-    /// Equal in two processes of one build if both read the same parts of the same files, and none has been written in between.
-    /// It waits until all have arrived.
-    pub fn origin(&self) -> impl Hash + use<> {
-        let mut tensors = DefaultHasher::new();
-        self.tensors.iter().for_each(|tensor| format!("{tensor:?}").hash(&mut tensors));
+    /// Equal in two processes of one build if both read the same parts of the same files into the same `form`, and none
+    /// has been written in between. It waits until all have arrived.
+    pub fn origin(&self, form: impl Debug) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.tensors.iter().for_each(|tensor| format!("{tensor:?}").hash(&mut hasher));
         // An upgrade may have replaced the program, and pack them otherwise.
         let program = std::fs::metadata("/proc/self/exe").map(|it| (it.ino(), it.len(), it.mtime())).ok();
-        (
-            program,
-            tensors.finish(),
-            if let Store::Files(shards, _) = &*self.store { shards.stamps() } else { Vec::new() },
-        )
+        let files = if let Store::Files(shards, _) = &*self.store { shards.stamps() } else { Vec::new() };
+        (format!("{form:?}"), program, files).hash(&mut hasher);
+        hasher.finish()
     }
 
     /// Their size on disk.

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use plimsoll_checkpoint::Weights;
-use plimsoll_plan::{BufferKind, Layout};
+use plimsoll_plan::Layout;
 
 use crate::Loader;
 use crate::pages::{HUGE_PAGE, Pages, for_huge_pages};
@@ -42,7 +42,7 @@ impl<'a> Kept<'a> {
     /// As for [`Pages::share`].
     pub(crate) unsafe fn map(file: &'a File, pages: &Pages, loader: &Loader<'a>) -> io::Result<Self> {
         let Loader { layout, kernels, weights, .. } = loader;
-        let buffers = Vec::from_iter(layout.buffers().iter().take_while(|it| matches!(it.kind, BufferKind::Param(_))));
+        let buffers = Vec::from_iter(layout.weight_buffers());
         let form = format!("{buffers:?} {:?}", (layout.quantize, layout.float_matmuls, kernels.name()));
         let (origin, end) = ((form, *weights), buffers.last().map(|last| last.offset + last.total()));
         let weights = end.unwrap_or_default().as_usize();
@@ -75,7 +75,7 @@ impl<'a> Kept<'a> {
     }
 
     fn origin(&self) -> u64 {
-        digest((&self.origin.0, self.origin.1.origin()))
+        self.origin.1.origin(&self.origin.0)
     }
 
     /// Fletcher's, in lanes, so that it is as fast as the memory.

@@ -127,6 +127,11 @@ impl Layout {
         &self.buffers
     }
 
+    /// Those of the weights, which come first.
+    pub fn weight_buffers(&self) -> impl Iterator<Item = &Buffer> + Clone {
+        self.buffers.iter().take_while(|buffer| matches!(buffer.kind, BufferKind::Param(_)))
+    }
+
     /// The size of the arena.
     pub fn total(&self) -> Bytes {
         self.buffers.last().map_or(Bytes(0), |last| last.offset + last.total())

@@ -14,13 +14,9 @@ pub(crate) struct Arena {
     weights: Option<Box<Arena>>,
 }
 
-pub(crate) fn weight_buffers(layout: &Layout) -> impl Iterator<Item = &Buffer> + Clone {
-    layout.buffers().iter().filter(|buffer| matches!(buffer.kind, BufferKind::Param(_)))
-}
-
-/// The same with one copy of each matrix. Vectors keep all of theirs, since one kernel may read several.
+/// The weights' buffers with one copy of each matrix. Vectors keep all of theirs, since one kernel may read several.
 pub(crate) fn stand_in_buffers(layout: &Layout) -> impl Iterator<Item = Buffer> {
-    weight_buffers(layout).map(|&buffer| match buffer.kind {
+    layout.weight_buffers().map(|&buffer| match buffer.kind {
         BufferKind::Param(kind) if !kind.role.is_vector() => Buffer { copies: buffer.copies.min(1), ..buffer },
         _ => buffer,
     })
@@ -43,7 +39,7 @@ impl Arena {
     /// The weights alone, in memory that must outlive this.
     pub(crate) fn weights_at(start: Address, layout: &Layout) -> Self {
         let place = |it: &Buffer| (*it, (0..it.copies).map(|copy| start + it.offset + it.stride() * copy).collect());
-        Self { buffers: weight_buffers(layout).map(place).collect(), _allocations: Vec::new(), weights: None }
+        Self { buffers: layout.weight_buffers().map(place).collect(), _allocations: Vec::new(), weights: None }
     }
 
     /// Buffers for the weights in which all the layers share their matrices. They are enough to test the kernels on.
@@ -57,7 +53,7 @@ impl Arena {
             ..it
         };
         let mut arena = Self::new(Vec::from_iter(stand_in_buffers(layout).map(place)).iter(), false)?;
-        for ((buffer, addresses), whole) in arena.buffers.iter_mut().zip(weight_buffers(layout)) {
+        for ((buffer, addresses), whole) in arena.buffers.iter_mut().zip(layout.weight_buffers()) {
             (*buffer, *addresses) = (*whole, addresses.iter().copied().cycle().take(whole.copies).collect());
         }
         Ok(arena)

@@ -3,7 +3,6 @@
 //! It comes with a seal, which says what the weights were made from and gives their checksum: the fault that ended the
 //! last worker may have overwritten some. The next worker still tunes and tests its kernels, on stand-ins.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::{AsFd, OwnedFd};
 
 use bytemuck::{Pod, Zeroable};
@@ -11,7 +10,7 @@ use plimsoll_checkpoint::Weights;
 use plimsoll_plan::{Buffer, Bytes, Layout};
 
 use crate::Gpu;
-use crate::driver::arena::{Arena, stand_in_buffers, weight_buffers};
+use crate::driver::arena::{Arena, stand_in_buffers};
 use crate::driver::{Allocation, Exportable};
 use crate::error::{Error, Result};
 use crate::step::launch::{Kernels, SMALL_BLOCK};
@@ -88,15 +87,14 @@ impl Kept {
             };
             tracing::warn!("the kept weights {problem}");
         }
-        match Exportable::new(gpu, weight_buffers(layout).map(Buffer::total).sum()) {
+        let size = layout.weight_buffers().map(Buffer::total).sum();
+        match Exportable::new(gpu, size) {
             Ok(memory) => Ok(Some(Self { memory, found: None })),
             Err(Error::Call { call, status }) => {
                 tracing::warn!("the weights will not outlive this worker: {call} gave {status}");
                 Ok(None)
             }
-            Err(Error::OutOfMemory { call, .. }) => {
-                Err(Error::OutOfMemory { call, requested: Some(weight_buffers(layout).map(Buffer::total).sum()) })
-            }
+            Err(Error::OutOfMemory { call, .. }) => Err(Error::OutOfMemory { call, requested: Some(size) }),
             Err(error) => Err(error),
         }
     }
@@ -122,10 +120,7 @@ impl Kept {
 }
 
 fn origin(kernels: &Kernels, layout: &Layout, weights: &Weights) -> u64 {
-    let (form, mut hasher) =
-        (format!("{:?} {:?}", Vec::from_iter(weight_buffers(layout)), kernels.formats), DefaultHasher::new());
-    (form, weights.origin()).hash(&mut hasher);
-    hasher.finish()
+    weights.origin((Vec::from_iter(layout.weight_buffers()), &kernels.formats))
 }
 
 fn checksum(Kernels { gpu, checksum, .. }: &Kernels, memory: &Exportable) -> Result<u64> {
