@@ -9,7 +9,8 @@ use std::ops::Range;
 use plimsoll_plan::{BLOCK_TOKENS, Blocks, Limits, Tokens};
 use plimsoll_protocol::{CacheScope, TokenId};
 
-use crate::blocks::{BlockPool, Prefix};
+use crate::blocks::BlockPool;
+use crate::prefixes::{Beside, ByTokens, Prefix};
 use crate::state::{self, State};
 use crate::{BlockId, StateSlots, Step};
 
@@ -33,9 +34,9 @@ impl Counts {
 }
 
 pub(crate) struct Pools {
-    paged: BlockPool,
-    window: BlockPool,
-    states: Option<BlockPool>,
+    paged: BlockPool<ByTokens>,
+    window: BlockPool<Beside>,
+    states: Option<BlockPool<Beside>>,
     /// How many positions a query of the window's group sees.
     length: usize,
     /// The most blocks that a sequence holds of that group, which is 0 if there is none.
@@ -46,8 +47,9 @@ pub(crate) struct Pools {
 impl Pools {
     pub(crate) fn new(limits: &Limits) -> Self {
         let (length, pool) = limits.window.map_or((usize::MAX, Blocks(0)), |it| (it.length.0, it.kv_tokens.blocks()));
-        let (paged, window) = (BlockPool::new(limits.kv_tokens.blocks()), BlockPool::beside(pool));
-        let states = (limits.state_slots > 0).then(|| BlockPool::beside(Blocks(limits.state_slots)));
+        let blocks = limits.kv_tokens.blocks();
+        let (paged, window) = (BlockPool::paged(blocks), BlockPool::beside(pool, blocks));
+        let states = (limits.state_slots > 0).then(|| BlockPool::beside(Blocks(limits.state_slots), blocks));
         Self { paged, window, states, length, span: limits.window_span().0, has_cache: limits.has_cache() }
     }
 
@@ -63,8 +65,9 @@ impl Pools {
 
     /// How much of the paged group is held, or as large a part of it as is held of the window's, if that is more.
     pub(crate) fn held(&self) -> Blocks {
-        let [paged, window] = [&self.paged, &self.window].map(|pool| (pool.held().0, pool.held().0 + pool.free().0));
-        Blocks(paged.0.max((window.0 * paged.1).checked_div(window.1).unwrap_or(0)))
+        let (paged, window) = (self.paged.held().0, self.window.held().0);
+        let scaled = (window * (paged + self.paged.free().0)).checked_div(window + self.window.free().0);
+        Blocks(paged.max(scaled.unwrap_or(0)))
     }
 
     /// Whether so many sequences can each have a second state slot, at little cost to the prefix cache.
@@ -89,9 +92,9 @@ impl Pools {
     fn hit(&self, scope: CacheScope, tokens: &[TokenId]) -> impl Iterator<Item = (BlockId, Prefix)> {
         let mut run = 0;
         let has_rest = |&((_, prefix), blocks): &((BlockId, Prefix), usize)| {
-            run = if self.span == 0 || self.window.find_beside(prefix).is_some() { run + 1 } else { 0 };
+            run = if self.span == 0 || self.window.find(&prefix).is_some() { run + 1 } else { 0 };
             run >= blocks - self.window_blocks(blocks * BLOCK_TOKENS, 0).start
-                && self.states.iter().all(|states| states.find_beside(prefix).is_some())
+                && self.states.iter().all(|states| states.find(&prefix).is_some())
         };
         let usable = match (self.span, &self.states) {
             (0, None) => usize::MAX,
@@ -104,7 +107,7 @@ impl Pools {
     fn hit_window(&self, scope: CacheScope, tokens: &[TokenId], hit: usize) -> impl Iterator<Item = BlockId> {
         let blocks = self.window_blocks(hit * BLOCK_TOKENS, hit * BLOCK_TOKENS);
         let prefixes = self.paged.matches(scope, tokens).take(blocks.end).skip(blocks.start);
-        prefixes.filter_map(|(_, prefix)| self.window.find_beside(prefix))
+        prefixes.filter_map(|(_, prefix)| self.window.find(&prefix))
     }
 }
 
@@ -147,7 +150,7 @@ impl Tables {
             (hit + 1, shared + usize::from(pools.paged.is_held(id)), prefix)
         });
         let slots =
-            |states: &BlockPool| 1 + states.find_beside(prefix).iter().filter(|&&id| !states.is_held(id)).count();
+            |states: &BlockPool<Beside>| 1 + states.find(&prefix).iter().filter(|&&id| !states.is_held(id)).count();
         let in_window = pools.hit_window(self.prefix.scope, reusable, hit).filter(|&id| pools.window.is_held(id));
         let window = pools.window_blocks(hit * BLOCK_TOKENS, length).len();
         let needed = Counts([Tokens(length).blocks().0, window, pools.states.as_ref().map_or(0, slots)]);
@@ -156,8 +159,7 @@ impl Tables {
 
     /// How many blocks their release would free.
     pub(crate) fn own(&self, pools: &Pools) -> Counts {
-        let own = |table: &[BlockId], pool: &BlockPool| table.iter().filter(|&&id| !pool.is_shared(id)).count();
-        Counts([own(&self.paged, &pools.paged), own(&self.window, &pools.window), self.state.iter().len()])
+        Counts([pools.paged.unshared(&self.paged), pools.window.unshared(&self.window), self.state.iter().len()])
     }
 
     /// Takes what is cached of `reusable`, for a sequence that can grow to `longest`. Returns how many tokens that is.
@@ -175,7 +177,7 @@ impl Tables {
         }
         if let Some(states) = &mut pools.states {
             self.forks = state::forks(self.published, self.forks[0], self.forks[1]);
-            self.state = Some(State::new(states, states.find_beside(self.prefix), self.published, self.forks));
+            self.state = Some(State::new(states, states.find(&self.prefix), self.published, self.forks));
         }
         self.window.extend(pools.hit_window(scope, reusable, self.published));
         self.first = pools.window_blocks(self.published * BLOCK_TOKENS, 0).start;
@@ -201,13 +203,9 @@ impl Tables {
 
     /// Takes blocks for `length` tokens, or in a window for as many as a step can reach. Returns whether they were free.
     pub(crate) fn grow(&mut self, pools: &mut Pools, length: usize) -> bool {
-        let fill = |table: &mut Vec<BlockId>, pool: &mut BlockPool, wanted: usize| {
-            table.extend(std::iter::from_fn(|| pool.allocate()).take(wanted.saturating_sub(table.len())));
-            table.len() >= wanted
-        };
         let blocks = if pools.has_cache { Tokens(length).blocks().0 } else { 0 };
-        fill(&mut self.paged, &mut pools.paged, blocks)
-            && fill(&mut self.window, &mut pools.window, pools.span.min(blocks - self.first))
+        pools.paged.fill(&mut self.paged, blocks)
+            && pools.window.fill(&mut self.window, pools.span.min(blocks - self.first))
     }
 
     /// Gives back the blocks that come after `length` tokens.
@@ -227,13 +225,13 @@ impl Tables {
     /// Puts the full blocks of the `computed` tokens in the prefix cache.
     pub(crate) fn publish(&mut self, pools: &mut Pools, computed: &[TokenId]) {
         for tokens in computed.as_chunks().0.iter().take(self.paged.len()).skip(self.published) {
-            self.prefix = pools.paged.publish(self.paged[self.published], self.prefix, *tokens);
+            pools.paged.publish(self.paged[self.published], &mut self.prefix, tokens);
             if let Some(&block) = self.window.get(self.published - self.first) {
-                pools.window.publish_beside(block, self.prefix);
+                pools.window.publish(block, &self.prefix);
             }
             self.published += 1;
             if let (Some(state), Some(pool)) = (&mut self.state, &mut pools.states) {
-                state.publish(pool, self.published, self.prefix);
+                state.publish(pool, self.published, &self.prefix);
             }
         }
     }

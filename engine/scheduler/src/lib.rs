@@ -24,6 +24,7 @@ mod drafts;
 mod groups;
 mod guide;
 mod logits_processor;
+mod prefixes;
 mod random;
 mod rows;
 mod scheduler;

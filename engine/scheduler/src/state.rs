@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use plimsoll_plan::BLOCK_TOKENS;
 
-use crate::blocks::{BlockPool, Prefix};
+use crate::blocks::BlockPool;
+use crate::prefixes::{Beside, Prefix};
 use crate::{BlockId, StateSlots};
 
 /// A chat's next turn has this prompt but for its last few tokens, which opened the answer.
@@ -17,6 +18,8 @@ const NEAR_BLOCKS: usize = 4;
 
 /// A second slot may push a copy out of the prefix cache, which keeps the rest.
 pub(crate) const IDLE_SLOTS_TO_A_KEPT_STATE: usize = 4;
+
+type SlotPool = BlockPool<Beside>;
 
 /// One sequence's slots.
 pub(crate) struct State {
@@ -41,7 +44,7 @@ pub(crate) fn forks(hit: usize, matched: usize, length: usize) -> [usize; 2] {
 
 impl State {
     /// `pool` must have a slot free, beside `source`, which is the copy after `hit` blocks.
-    pub(crate) fn new(pool: &mut BlockPool, source: Option<BlockId>, hit: usize, forks: [usize; 2]) -> Self {
+    pub(crate) fn new(pool: &mut SlotPool, source: Option<BlockId>, hit: usize, forks: [usize; 2]) -> Self {
         let supersedes = forks[1] > hit && source.is_some_and(|source| !pool.is_fork(source));
         source.inspect(|&source| pool.hold(source));
         let own = pool.allocate().expect("a sequence is admitted only where it lacks nothing");
@@ -49,7 +52,7 @@ impl State {
     }
 
     /// The slots for a chunk of these `positions`. A copy for which none is free is not made.
-    pub(crate) fn advance(&mut self, pool: &mut BlockPool, positions: Range<usize>) -> StateSlots {
+    pub(crate) fn advance(&mut self, pool: &mut SlotPool, positions: Range<usize>) -> StateSlots {
         let from = if std::mem::replace(&mut self.has_run, true) { self.kept.or(Some(self.own)) } else { self.source };
         let copies = self.copies.each_mut().map(|(blocks, slot)| {
             let rows = (*blocks * BLOCK_TOKENS).checked_sub(positions.start);
@@ -61,36 +64,38 @@ impl State {
     }
 
     /// Goes on in another slot, if one is free.
-    pub(crate) fn keep(&mut self, pool: &mut BlockPool) -> bool {
+    pub(crate) fn keep(&mut self, pool: &mut SlotPool) -> bool {
         self.kept = pool.allocate().map(|free| std::mem::replace(&mut self.own, free));
         self.kept.is_some()
     }
 
     /// Gives up the state that it has kept, or if it `rewinds`, the newer one.
-    pub(crate) fn choose(&mut self, pool: &mut BlockPool, rewinds: bool) {
+    pub(crate) fn choose(&mut self, pool: &mut SlotPool, rewinds: bool) {
         let kept = self.kept.take().expect("it has kept one");
         pool.release(&[if rewinds { std::mem::replace(&mut self.own, kept) } else { kept }]);
     }
 
     /// Between two steps, gives up the copy that it has started from.
-    pub(crate) fn leave_source(&mut self, pool: &mut BlockPool) {
+    pub(crate) fn leave_source(&mut self, pool: &mut SlotPool) {
         if let Some(source) = self.source.take_if(|_| self.has_run) {
             pool.release_one(source, !self.supersedes);
         }
     }
 
     /// Caches any copy that it has made after `prefix`, which has so many `blocks`.
-    pub(crate) fn publish(&mut self, pool: &mut BlockPool, blocks: usize, prefix: Prefix) {
+    pub(crate) fn publish(&mut self, pool: &mut SlotPool, blocks: usize, prefix: &Prefix) {
         for slot in self.copies.iter_mut().filter(|(after, _)| *after == blocks).filter_map(|(_, slot)| slot.take()) {
-            pool.publish_beside(slot, prefix);
+            pool.publish(slot, prefix);
             pool.release(&[slot]);
         }
-        if blocks == self.copies[0].0 {
-            pool.mark_fork(prefix);
+        if blocks == self.copies[0].0
+            && let Some(copy) = pool.find(prefix)
+        {
+            pool.mark_fork(copy);
         }
     }
 
-    pub(crate) fn release(mut self, pool: &mut BlockPool) {
+    pub(crate) fn release(mut self, pool: &mut SlotPool) {
         self.leave_source(pool);
         let held = [Some(self.own), self.kept, self.source, self.copies[0].1, self.copies[1].1];
         held.into_iter().flatten().for_each(|slot| pool.release(&[slot]));
