@@ -1,6 +1,7 @@
 //! Runs a program's operations: one step, from token ids to outputs.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use plimsoll_model::{
     Activate, Attend, CacheGroup, Columns, Epilogue, Gate, Head, Latent, Linear, LoraBlock, MAX_HEAD_DIM, Normalize,
@@ -77,7 +78,7 @@ impl Values {
 }
 
 impl<S: Simd> Backend for CpuBackend<S> {
-    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
+    fn run(&mut self, step: &Arc<Step>, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
         let (Self { program, machine }, mut rows) = (self, step.tokens.len());
         // Once the last mixer has cached what it keeps, only the rows that are sampled matter.
         let last_mixer = program.ops().rfind(|op| matches!(op, Op::Attend(_) | Op::Recur(_)));

@@ -3,6 +3,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -41,7 +42,7 @@ struct Watched {
 }
 
 impl Backend for Watched {
-    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
+    fn run(&mut self, step: &Arc<Step>, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
         let before = ALLOCATIONS.load(SeqCst);
         self.backend.run(step, outputs)?;
         self.allocations += ALLOCATIONS.load(SeqCst) - before;

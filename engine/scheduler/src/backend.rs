@@ -1,6 +1,7 @@
 //! What a back end implements, and the data that goes with it.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use plimsoll_model::{CacheGroup, LoraBlock, Slots};
 use plimsoll_plan::{BLOCK_TOKENS, Bytes, Limits, MAX_TOP_LOGPROBS};
@@ -18,11 +19,13 @@ pub trait Backend {
     ///
     /// A back end that [runs ahead](Self::runs_ahead) only starts `step`, which may be empty. It then waits for the
     /// step of the call before, and `outputs` are for that one.
-    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure>;
+    ///
+    /// `step` is shared so that other threads can read it with no copy. Unless the call fails, they let go of it first.
+    fn run(&mut self, step: &Arc<Step>, outputs: &mut [SampleOutput]) -> Result<(), Failure>;
 
     /// Ends the step that was last started, which [defers its sampling](Step::defers_sampling). `step` is that one
     /// again, with all of its logits processors.
-    fn sample(&mut self, _step: &Step) -> Result<(), Failure> {
+    fn sample(&mut self, _step: &Arc<Step>) -> Result<(), Failure> {
         Err(Failure::new(Reason::EngineError, "this back end does not run ahead"))
     }
 

@@ -1,5 +1,7 @@
 //! A step, and whose each of its chunks is.
 
+use std::sync::Arc;
+
 use plimsoll_plan::{Limits, Tokens};
 use plimsoll_protocol::RequestId;
 
@@ -8,7 +10,7 @@ use crate::groups::Pools;
 use crate::sequence::Sequence;
 
 pub(crate) struct Batch {
-    pub step: Step,
+    pub step: Arc<Step>,
     pub owners: Vec<RequestId>,
     /// Those whose row is void, because its mask came too late. They are in order too.
     pub late: Vec<RequestId>,
@@ -16,11 +18,15 @@ pub(crate) struct Batch {
 
 impl Batch {
     pub(crate) fn with_room_for(limits: &Limits) -> Self {
-        Self { step: Step::with_room_for(limits), owners: Vec::with_capacity(limits.max_sequences), late: Vec::new() }
+        Self {
+            step: Arc::new(Step::with_room_for(limits)),
+            owners: Vec::with_capacity(limits.max_sequences),
+            late: Vec::new(),
+        }
     }
 
     pub(crate) fn add(&mut self, sequence: &mut Sequence, rows: Tokens, pools: &mut Pools) {
-        sequence.join(&mut self.step, rows, pools);
+        sequence.join(Arc::make_mut(&mut self.step), rows, pools);
         self.owners.push(sequence.id);
     }
 
@@ -29,7 +35,7 @@ impl Batch {
     }
 
     pub(crate) fn clear(&mut self) {
-        self.step.clear();
+        Arc::make_mut(&mut self.step).clear();
         self.owners.clear();
         self.late.clear();
     }

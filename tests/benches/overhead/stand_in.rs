@@ -4,6 +4,7 @@ use std::hint::black_box;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
@@ -24,7 +25,7 @@ const VARIABLE: &str = "PLIMSOLL_STAND_IN";
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Manner {
     Instant,
-    /// It copies each step and packs its records, as the CUDA back end does on the host.
+    /// It packs each step's records, as the CUDA back end does on the host.
     Packing,
     /// The same, and the cache has a window's group and a state's beside the paged one.
     PackingThreeGroups,
@@ -49,11 +50,11 @@ struct StandIn {
 }
 
 impl Backend for StandIn {
-    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
+    fn run(&mut self, step: &Arc<Step>, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
         match self.manner {
             Manner::Instant => {}
             Manner::Packing | Manner::PackingThreeGroups => {
-                black_box(plimsoll_cuda::pack_step(&black_box(step.clone()), &self.program.cache, &mut self.records));
+                black_box(plimsoll_cuda::pack_step(step, &self.program.cache, &mut self.records));
             }
             Manner::Paced(pace) => {
                 self.last_end = Instant::now().max(self.last_end + pace);

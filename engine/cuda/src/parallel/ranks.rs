@@ -99,7 +99,8 @@ impl<T: 'static> Ranks<T> {
         for (rank, (jobs, _)) in self.threads.iter().enumerate() {
             let (job, reply) = (Arc::clone(&job), reply.clone());
             let job: Job<T> = Box::new(move |gpu, state| {
-                _ = reply.send((rank, panic::catch_unwind(AssertUnwindSafe(|| job(gpu, state)))));
+                // Moved, so that what it shares with the caller is let go before the reply.
+                _ = reply.send((rank, panic::catch_unwind(AssertUnwindSafe(move || job(gpu, state)))));
             });
             jobs.send(job).expect("a rank's thread lasts as long as its jobs");
         }

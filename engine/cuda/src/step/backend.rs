@@ -1,6 +1,7 @@
 //! Runs steps, one ahead of the host: in a steady decode, a step is two graph launches and one wait.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use plimsoll_model::{LoraBlock, Operand};
 use plimsoll_plan::BufferKind::{Alternatives, Sampled, StepInputs};
@@ -186,9 +187,9 @@ pub(crate) struct CudaBackend {
 }
 
 impl Backend for CudaBackend {
-    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
-        // A copy, since this returns at one rank's failure while the others may still be reading it.
-        let (step, sample_requests) = (step.clone(), outputs.len());
+    fn run(&mut self, step: &Arc<Step>, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
+        // This returns at one rank's failure, while the others may still be reading it.
+        let (step, sample_requests) = (Arc::clone(step), outputs.len());
         let all = self.ranks.each(DevicePhase::Running, move |rank| rank.runner.run(&step, sample_requests))?;
         let (all, mut pooled): (Vec<_>, Vec<_>) = all.into_iter().unzip();
         self.pooled.1 = pooled[0].len().checked_div(sample_requests).unwrap_or(0);
@@ -205,8 +206,8 @@ impl Backend for CudaBackend {
         }
     }
 
-    fn sample(&mut self, step: &Step) -> Result<(), Failure> {
-        let step = step.clone();
+    fn sample(&mut self, step: &Arc<Step>) -> Result<(), Failure> {
+        let step = Arc::clone(step);
         self.ranks.each(DevicePhase::Running, move |rank| rank.runner.sample(&step)).map(drop)
     }
 

@@ -1,5 +1,7 @@
 //! One test of a whole model, through the scheduler, for every back end.
 
+use std::sync::Arc;
+
 use plimsoll_plan::{Plan, Tokens};
 use plimsoll_protocol::{Event, Failure, Finish, Generation, Penalties, RequestId, Sampling, Scored, TokenId};
 use plimsoll_scheduler::{Backend, SampleOutput, Scheduler, Step, TokenSource};
@@ -26,13 +28,15 @@ struct Watched {
 }
 
 impl Backend for Watched {
-    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
+    fn run(&mut self, step: &Arc<Step>, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
         for sample_request in &step.sample_requests {
             if let TokenSource::Sample { sampling, uniform, .. } = sample_request.choice {
                 self.samples.push(((sampling.seed, step.locate(sample_request.row).1 + 1), uniform));
             }
         }
-        self.backend.run(step, outputs)
+        self.backend.run(step, outputs)?;
+        assert_eq!(Arc::strong_count(step), 1, "the scheduler would have to copy the step to reuse it");
+        Ok(())
     }
 
     fn runs_ahead(&self) -> bool {

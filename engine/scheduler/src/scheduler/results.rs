@@ -1,11 +1,11 @@
 //! Takes in what the back end and the guide have worked out.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use plimsoll_protocol::{Event, RequestId};
 
 use super::Scheduler;
-use crate::batch::Batch;
 use crate::sequence::Sequence;
 
 impl Scheduler {
@@ -59,7 +59,7 @@ impl Scheduler {
     /// Gives the step in flight the masks that follow from the step before. The device runs its layers meanwhile.
     pub(super) fn add_masks(&mut self) {
         self.hear_guide();
-        let Batch { step, late, .. } = &mut self.in_flight;
+        let (step, late) = (Arc::make_mut(&mut self.in_flight.step), &mut self.in_flight.late);
         for sequence in self.running.iter_mut().filter(|sequence| sequence.awaits_mask) {
             match sequence.mask_or_rewind(&mut self.pools) {
                 Some(logits_processor) => step.logits_processors.push(logits_processor),

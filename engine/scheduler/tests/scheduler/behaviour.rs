@@ -1,5 +1,7 @@
 //! One behaviour a test.
 
+use std::sync::Arc;
+
 use plimsoll_plan::Tokens;
 use plimsoll_protocol::{CacheScope, Event, Failure, Finish, Generation, Refusal, RequestId};
 use plimsoll_scheduler::{Backend, SampleOutput, Step};
@@ -158,7 +160,7 @@ fn the_queue_is_bounded_in_count_and_in_tokens() {
 fn logits_that_are_not_finite_end_the_request() {
     struct Overflowing;
     impl Backend for Overflowing {
-        fn run(&mut self, _: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
+        fn run(&mut self, _: &Arc<Step>, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
             outputs[0].token = None;
             Ok(())
         }

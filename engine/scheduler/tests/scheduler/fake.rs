@@ -5,6 +5,7 @@
 
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
 use plimsoll_model::CacheGroup::{self, Paged, Window};
 use plimsoll_plan::{BLOCK_TOKENS, Limits, Tokens};
@@ -109,7 +110,7 @@ impl FakeBackend {
 }
 
 impl Backend for FakeBackend {
-    fn run(&mut self, step: &Step, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
+    fn run(&mut self, step: &Arc<Step>, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
         assert!(Tokens(step.tokens.len()) <= self.limits.max_step_tokens);
         assert!(step.chunks.len() <= self.limits.max_sequences);
         assert!(step.chunks.iter().all(|chunk| !chunk.rows.is_empty()));
@@ -163,7 +164,7 @@ impl Backend for FakeBackend {
         Ok(())
     }
 
-    fn sample(&mut self, step: &Step) -> Result<(), Failure> {
+    fn sample(&mut self, step: &Arc<Step>) -> Result<(), Failure> {
         let requests = step.sample_requests.iter().zip(self.unsampled.take().unwrap());
         for ((sample_request, (context, token)), output) in requests.zip(&mut self.latest) {
             output.logprob = -((context % 1000) as f32);
