@@ -86,7 +86,7 @@ lora_look_up(TERM, const Row* records, const int* blocks, int* const* cached_tok
 // A warp makes GROUPS of 32 outputs. They are so ordered among the columns of four mma that a lane ends up with a vector.
 constexpr int GROUPS = 4, BLOCK_OUTPUTS = WARPS * GROUPS * 32;
 
-KERNEL(WARPS * WARP)
+RESIDENT_KERNEL(WARPS * WARP, 4)
 lora_expand(TERM, int splits, int first_end, int second_end, int outputs, void* output, int output_pitch, int is_f32) {
     __shared__ alignas(8) u32 pairs[SECTIONS][ADAPTER_ROWS][RANK / 2];
     const int g = threadIdx.x % WARP / QUAD, t = threadIdx.x % QUAD;

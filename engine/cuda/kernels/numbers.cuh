@@ -7,8 +7,10 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
+// Its registers leave room for so many blocks on a multiprocessor.
+#define RESIDENT_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
 // Unless it is told that one block at a time will do, ptxas may spill to fit in more.
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
+#define KERNEL(threads) RESIDENT_KERNEL(threads, 1)
 
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LN_2 = 0.69314718f;

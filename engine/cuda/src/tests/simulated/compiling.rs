@@ -107,7 +107,8 @@ fn assert_each_is_lean(units: impl IntoIterator<Item = (Unit, Program)>) {
 #[test]
 fn every_kernel_compiles_for_every_architecture_with_its_occupancy_and_no_spills_and_no_local_memory() {
     simulate("--cuda 12", || {
-        assert_lean(&[RAGGED, LLAMA, WIDEST].map(|shape| (shape.model(), Dtype::Bf16)), &CAPABILITIES)
+        let models = [RAGGED.model().with_adapters(), LLAMA.model(), WIDEST.model()];
+        assert_lean(&models.map(|model| (model, Dtype::Bf16)), &CAPABILITIES)
     });
 }
 
