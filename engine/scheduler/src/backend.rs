@@ -20,7 +20,8 @@ pub trait Backend {
     /// A back end that [runs ahead](Self::runs_ahead) only starts `step`, which may be empty. It then waits for the
     /// step of the call before, and `outputs` are for that one.
     ///
-    /// `step` is shared so that other threads can read it with no copy. Unless the call fails, they let go of it first.
+    /// `step` is shared so that other threads can read it with no copy. They must drop it before a call succeeds,
+    /// here and in [`Self::sample`], or the scheduler copies it after all.
     fn run(&mut self, step: &Arc<Step>, outputs: &mut [SampleOutput]) -> Result<(), Failure>;
 
     /// Ends the step that was last started, which [defers its sampling](Step::defers_sampling). `step` is that one

@@ -15,7 +15,7 @@ struct Block {
     holders: u32,
     /// Of the prefix that ends in it, if it is cached.
     name: Option<Name>,
-    /// Whether prompts have been seen to part after that.
+    /// While it has a name, whether prompts have been seen to part after that.
     is_fork: bool,
     /// Its neighbours in the ring of free blocks, while it has no holder.
     previous: BlockId,

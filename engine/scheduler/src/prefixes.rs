@@ -45,10 +45,10 @@ struct CachedBlock {
 /// The paged group's index, which names the prefixes.
 pub(crate) struct ByTokens {
     cached: Vec<CachedBlock>,
-    /// The cached blocks that are no block's successor. They are few, since prefixes seldom fork, so most need no hashing.
+    /// The blocks that were cached as no block's successor, each until it is cached again. Prefixes seldom fork, so they are few.
     /// It goes by a hash of the key, to save memory. The block has the key itself, so a collision only costs a miss.
     by_hash: HashMap<u64, BlockId, foldhash::fast::FixedState>,
-    /// Whether each block went into that. It is apart, so that caching a block need not wait to read its old entry.
+    /// Whether each block's last key went into `by_hash`. Kept outside `cached`, so that publishing need not read that.
     is_hashed: Vec<bool>,
     hasher: RandomState,
     next_name: Name,
@@ -72,20 +72,20 @@ impl BlockPool<ByTokens> {
     /// The prefix that is `before` and then `tokens`, if it is cached.
     fn find(&self, before: Prefix, tokens: &BlockTokens) -> Option<Prefix> {
         let (ByTokens { cached, by_hash, hasher, .. }, key) = (&self.index, (before.scope, before.name, *tokens));
-        let held_by = |end: BlockId| {
+        let cached_in = |end: BlockId| {
             let name = self.name(end).filter(|_| cached[end as usize].key == key)?;
             Some(Prefix { name: Some(name), end, ..before })
         };
-        let indexed = || held_by(*by_hash.get(&hasher.hash_one(key))?);
-        match self.holds(before.end, &before) {
-            true => held_by(cached[before.end as usize].successor?).or_else(indexed),
+        let indexed = || cached_in(*by_hash.get(&hasher.hash_one(key))?);
+        match self.caches(before.end, &before) {
+            true => cached_in(cached[before.end as usize].successor?).or_else(indexed),
             false => indexed(),
         }
     }
 
     /// Caches a full block that follows `prefix`, unless another holds the same. Moves `prefix` on to its end.
     pub(crate) fn publish(&mut self, id: BlockId, prefix: &mut Prefix, tokens: &BlockTokens) {
-        let is_first = self.holds(prefix.end, prefix) && self.index.cached[prefix.end as usize].successor.is_none();
+        let is_first = self.caches(prefix.end, prefix) && self.index.cached[prefix.end as usize].successor.is_none();
         if !is_first && let Some(twin) = self.find(*prefix, tokens) {
             return *prefix = twin;
         }
@@ -125,10 +125,10 @@ impl BlockPool<Beside> {
 
     /// The block that is cached for the end of `prefix`.
     pub(crate) fn find(&self, prefix: &Prefix) -> Option<BlockId> {
-        self.index.blocks.get(prefix.end as usize).copied().filter(|&id| self.holds(id, prefix))
+        self.index.blocks.get(prefix.end as usize).copied().filter(|&id| self.caches(id, prefix))
     }
 
-    /// Makes `id` that block, unless there is one. The paged group must hold `prefix` now.
+    /// Caches `id` for the end of `prefix`, unless another block is. `prefix` must be cached in the paged group.
     pub(crate) fn publish(&mut self, id: BlockId, prefix: &Prefix) {
         if let Some(name) = prefix.name.filter(|_| prefix.name > self.index.newest || self.find(prefix).is_none()) {
             self.index.blocks[prefix.end as usize] = id;
@@ -139,7 +139,7 @@ impl BlockPool<Beside> {
 }
 
 impl<Index> BlockPool<Index> {
-    fn holds(&self, id: BlockId, prefix: &Prefix) -> bool {
+    fn caches(&self, id: BlockId, prefix: &Prefix) -> bool {
         prefix.name.is_some() && self.name(id) == prefix.name
     }
 }

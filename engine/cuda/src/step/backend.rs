@@ -188,7 +188,7 @@ pub(crate) struct CudaBackend {
 
 impl Backend for CudaBackend {
     fn run(&mut self, step: &Arc<Step>, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
-        // This returns at one rank's failure, while the others may still be reading it.
+        // Not borrowed, since this returns at one rank's failure, while the others may still be reading it.
         let (step, sample_requests) = (Arc::clone(step), outputs.len());
         let all = self.ranks.each(DevicePhase::Running, move |rank| rank.runner.run(&step, sample_requests))?;
         let (all, mut pooled): (Vec<_>, Vec<_>) = all.into_iter().unzip();
