@@ -105,7 +105,13 @@ fn requests_are_held_through_the_kubelets_back_off_and_an_edit_waits_for_them() 
 #[ignore = "needs the test cluster: run scripts/test-cluster"]
 fn a_kill_of_all_the_engines_processes_at_its_limit_is_an_oom_though_the_runtime_says_error() {
     let namespace = Namespace::with_tiny("group");
-    let model = namespace.deploy("chat", json!({"model": {"uri": TINY}, "limits": {"kvTokens": 512}}));
+    let model = namespace.deploy(
+        "chat",
+        json!({
+            "model": {"uri": TINY}, "limits": {"kvTokens": 512},
+            "resources": {"requests": {"memory": "256Mi"}}, "memory": {"growTo": "512Mi"},
+        }),
+    );
     model.serves();
     let (pod, engine) = (model.pod(), model.pod().cgroup("engine"));
     let filler = engine.nearly_fill();

@@ -139,15 +139,18 @@ impl Cgroup {
         plimsoll_tests::eventually("the kernel kills a process", || victims.iter().any(is_gone).then_some(()));
     }
 
-    /// Takes it to 98% of its limit, short of a kill.
+    /// Takes it to 97% of its limit, past the alarm and short of a kill.
     pub fn nearly_fill(&self) -> Filler {
+        let limit = self.limit().expect("the container runs");
+        // The kernel's own memory and the filler's take 1 MiB of what is left, and each CPU holds back some more.
+        assert!(limit >= 256 << 20, "3% of {limit} bytes is too little to be sure of no kill");
         let stat = fs::read_to_string(self.0.join("memory.stat")).expect("the container runs");
         let held = stat
             .lines()
             .filter_map(|line| line.split_once(' '))
             .filter(|(key, _)| ["rss", "anon", "shmem"].contains(key));
         let used: u64 = held.map(|(_, size)| size.parse::<u64>().expect("it is a size")).sum();
-        self.hold(self.limit().expect("the container runs") / 100 * 98 - used)
+        self.hold(limit / 100 * 97 - used)
     }
 
     fn hold(&self, bytes: u64) -> Filler {
