@@ -45,3 +45,10 @@ DEVICE void load_matrices(u32 (&to)[4], const void* row) {
                  : "r"(shared_address(row))
                  : "memory");
 }
+
+DEVICE void load_transposed(u32 (&to)[4], const u16* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}

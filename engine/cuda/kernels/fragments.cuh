@@ -26,10 +26,3 @@ template <int COUNT, class To, class From, class IsThere> DEVICE void start_wide
 DEVICE void start_widening(u16* to, const Slot* from, bool is_there) {
     start_widening<1>([=](int) { return to; }, [=](int) { return from; }, [=](int) { return is_there; });
 }
-
-DEVICE void load_transposed(u32 (&to)[4], const u16* row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-}

@@ -1,26 +1,14 @@
-// Linear attention, from the convolution to the gate. engine/model/src/linear.rs has the arithmetic.
+// Linear attention's recurrence: a row at a time where a sequence decodes, and a tile at a time in a prompt.
 //
 // blockIdx.x is the sequence and blockIdx.y the value head, whose state stays in registers for all of the sequence's rows.
-// Defined by the host: ACTIVATION, KEY_DIM and VALUE_DIM, which are multiples of 16, TAPS, and DELTA, which is 1
-// for a gated DeltaNet and 0 for Mamba-2.
+// Each kernel takes its own sequences of a step: those that have one row, or those that have more. An idle one has none.
 
-#include "dependent.cuh"
-#include "reduce.cuh"
-#include "step.cuh"
+#include "linear.cuh"
 
-// The rows that the chunked kernel takes at a time, and the value dimensions of a warp.
-constexpr int TILE = 16;
 constexpr int WARPS = VALUE_DIM / TILE, THREADS = WARPS * WARP;
-// A head's q, k and v.
-constexpr int KEYS = KEY_DIM, VALUES = 2 * KEY_DIM, CHANNELS = VALUES + VALUE_DIM;
 constexpr int OWN_CHANNELS = (CHANNELS + THREADS - 1) / THREADS;
 constexpr int FRAGMENTS = KEY_DIM / 8;
-constexpr int HEAD_STATE = KEY_DIM * VALUE_DIM + (TAPS - 1) * CHANNELS;
-constexpr float LENGTH_EPSILON = 1e-6f;
 
-// The row and the column that a thread has as `element` of an mma's sum.
-DEVICE int row_of(int element) { return threadIdx.x % WARP / QUAD + element / 2 * 8; }
-DEVICE int column_of(int fragment, int element) { return fragment * 8 + threadIdx.x % QUAD * 2 + element % 2; }
 DEVICE int value_dim_of(int element) { return threadIdx.x / WARP * TILE + row_of(element); }
 
 // A thread's part of a head's state. Memory has it in the same order, so that every access is whole sectors.
@@ -46,126 +34,99 @@ struct State {
             const int channel = own * THREADS + threadIdx.x;
 #pragma unroll
             for (int tap = 0; tap < TAPS - 1 && channel < CHANNELS; ++tap) {
-                float& place = slot[KEY_DIM * VALUE_DIM + tap * CHANNELS + channel];
+                float& place = slot[MATRIX + tap * CHANNELS + channel];
                 if (STORES) place = inputs[own][tap]; else inputs[own][tap] = place;
             }
         }
     }
 };
 
-// What one head of one sequence works on.
-struct Head {
-    Recurrence sequence;
-    float* states;
-    const u16* projected;
-    const float* gates;
-    const float *convolution, *bias, *decay, *scales;
-    float epsilon;
-    int key_heads, gates_width;
-    u16* output;
+DEVICE State start(const Head& head) {
+    State state = {};
+    if (head.sequence.from != NONE) state.exchange<false>(head.slot(head.sequence.from));
+    return state;
+}
 
-    DEVICE int value_width() const { return gridDim.y * VALUE_DIM; }
-    DEVICE int convolved_width() const { return 2 * key_heads * KEY_DIM + value_width(); }
-    DEVICE const u16* row(int index) const {
-        return projected + u64(sequence.first_row + index) * (convolved_width() + value_width());
+// Visits the slots that get the state, each with the number of rows after which it does.
+template <class Visit> DEVICE void each_stop(const Recurrence& sequence, Visit visit) {
+#pragma unroll 1
+    for (int i = 0; i < 3; ++i) {
+        visit(i == 0 ? sequence.copies[0] : i == 1 ? sequence.copies[1] : sequence.to,
+              i == 0 ? sequence.copy_rows[0] : i == 1 ? sequence.copy_rows[1] : sequence.rows);
     }
-    DEVICE float* slot(int index) const { return states + (u64(index) * gridDim.y + blockIdx.y) * HEAD_STATE; }
+}
 
-    DEVICE State start() const {
-        State state = {};
-        if (sequence.from != NONE) state.exchange<false>(slot(sequence.from));
-        return state;
-    }
+// Gates up to ROWS rows with z, in a gated DeltaNet after a norm. A warp takes a row. It asks for z long before it is used.
+template <int ROWS> struct Output {
+    static constexpr int OWN_ROWS = (ROWS + WARPS - 1) / WARPS, PAIRS = (VALUE_DIM + 2 * WARP - 1) / (2 * WARP);
+    int first, count;
+    u32 z[OWN_ROWS][PAIRS];
 
-    // The next number of rows after which the state is stored.
-    DEVICE int stop_after(int done) const {
-        const int first = sequence.copy_rows[0], second = sequence.copy_rows[1];
-        return min(first > done ? first : sequence.rows, second > done ? second : sequence.rows);
-    }
+    static DEVICE int row(int own) { return own * WARPS + threadIdx.x / WARP; }
+    static DEVICE int dim(int pair) { return 2 * (pair * WARP + threadIdx.x % WARP); }
+    DEVICE bool has(int own, int pair) const { return row(own) < count && dim(pair) < VALUE_DIM; }
 
-    DEVICE void save(State& state, int done) const {
-        if (done == sequence.copy_rows[0]) state.exchange<true>(slot(sequence.copies[0]));
-        if (done == sequence.copy_rows[1]) state.exchange<true>(slot(sequence.copies[1]));
-        if (done == sequence.rows) state.exchange<true>(slot(sequence.to));
-    }
-
-    // Fills `count` rows of `convolved` from row `first` of the sequence on, and the rest with zeros.
-    template <int ROWS, int PITCH> DEVICE void convolve(State& state, int first, int count, float (&convolved)[ROWS][PITCH]) const {
+    DEVICE Output(const Head& head, int first, int count) : first(first), count(count), z{} {
 #pragma unroll
-        for (int own = 0; own < OWN_CHANNELS; ++own) {
-            const int channel = own * THREADS + threadIdx.x, key_head = blockIdx.y / (gridDim.y / key_heads);
-            if (channel >= CHANNELS) continue;
-            const int column = channel < VALUES ? (channel / KEY_DIM * key_heads + key_head) * KEY_DIM + channel % KEY_DIM
-                                                : 2 * key_heads * KEY_DIM + blockIdx.y * VALUE_DIM + channel - VALUES;
-            float weights[TAPS], (&inputs)[TAPS] = state.inputs[own];
-            u32 stored[ROWS];
-#pragma unroll
-            for (int tap = 0; tap < TAPS; ++tap) weights[tap] = convolution[column * TAPS + tap];
-#pragma unroll
-            for (int i = 0; i < ROWS; ++i) stored[i] = i < count ? row(first + i)[column] : 0;
-#pragma unroll
-            for (int i = 0; i < ROWS; ++i) {
-                float sum = 0;
-                if (i < count) {
-                    if (!DELTA) sum = bias[column];
-                    inputs[TAPS - 1] = ACTIVATION::unpack(stored[i]).x;
-#pragma unroll
-                    for (int tap = 0; tap < TAPS; ++tap) sum += weights[tap] * inputs[tap];
-#pragma unroll
-                    for (int tap = 0; tap < TAPS - 1; ++tap) inputs[tap] = inputs[tap + 1];
-                }
-                convolved[i][channel] = gated(sum, 1);
-            }
+        for (int i = 0; i < OWN_ROWS * PAIRS; ++i) {
+            const int own = i / PAIRS, pair = i % PAIRS;
+            const u16* place = head.row(first + row(own)) + head.convolved_width() + head.head * VALUE_DIM + dim(pair);
+            if (has(own, pair)) z[own][pair] = *reinterpret_cast<const u32*>(place);
         }
     }
 
-    // How strongly a row is written to the state.
-    DEVICE float beta(int index) const {
-        return DELTA ? sigmoid(gates[u64(sequence.first_row + index) * gates_width + blockIdx.y]) : LN_2 * softplus(index);
-    }
-
-    // How much of a value goes straight to the output.
-    DEVICE float skip() const { return DELTA ? 0 : decay[2 * gridDim.y + blockIdx.y]; }
-
-    // The logarithm to base 2 of what the state is multiplied by before a row.
-    DEVICE float log_decay(int index) const { return -fast_exp2(LOG2_E * decay[blockIdx.y]) * softplus(index); }
-
-    // Of a row's a, in powers of two.
-    DEVICE float softplus(int index) const {
-        const int second = gridDim.y + blockIdx.y;
-        const float x = gates[u64(sequence.first_row + index) * gates_width + second] + decay[second];
-        // The fast logarithm has too large an absolute error for the slow decays, which add up over a long context.
-        const float small = fast_exp2(-LOG2_E * fabsf(x));
-        const float rest = small < 0.01f ? LOG2_E * small * (1 - small * (0.5f - small * 0.33333333f)) : __log2f(1 + small);
-        return LOG2_E * fmaxf(x, 0) + rest;
-    }
-
-    // A warp gates a row of `recalled` with z, in a gated DeltaNet after a norm.
-    template <int PITCH> DEVICE void finish(int first, int count, const float (*recalled)[PITCH]) const {
-        for (int i = threadIdx.x / WARP; i < count; i += WARPS) {
+    template <int PITCH> DEVICE void store(const Head& head, const float (&recalled)[ROWS][PITCH]) const {
+#pragma unroll
+        for (int own = 0; own < OWN_ROWS; ++own) {
+            float2 values[PAIRS] = {};
             float squares = 0;
-            for (int dim = threadIdx.x % WARP; dim < VALUE_DIM; dim += WARP) squares += recalled[i][dim] * recalled[i][dim];
-            const float factor = rsqrtf(warp_reduce(squares, Sum()) * (1.0f / VALUE_DIM) + epsilon);
-            const auto normed = [&](int dim) { return recalled[i][dim] * (DELTA ? factor * scales[dim] : 1); };
-            for (int dim = threadIdx.x % WARP * 2; dim < VALUE_DIM; dim += 2 * WARP) {
-                const int column = blockIdx.y * VALUE_DIM + dim;
-                const float2 z = ACTIVATION::unpack(*reinterpret_cast<const u32*>(row(first + i) + convolved_width() + column));
-                *reinterpret_cast<u32*>(output + u64(sequence.first_row + first + i) * value_width() + column) =
-                    ACTIVATION::pack(gated(z.x, normed(dim)), gated(z.y, normed(dim + 1)));
+#pragma unroll
+            for (int pair = 0; pair < PAIRS; ++pair) {
+                if (has(own, pair)) values[pair] = *reinterpret_cast<const float2*>(&recalled[row(own)][dim(pair)]);
+                squares += values[pair].x * values[pair].x + values[pair].y * values[pair].y;
+            }
+            const float factor = DELTA ? rsqrtf(warp_reduce(squares, Sum()) * (1.0f / VALUE_DIM) + head.epsilon) : 1;
+            u16* to = head.output + u64(head.sequence.first_row + first + row(own)) * head.value_width() + head.head * VALUE_DIM;
+#pragma unroll
+            for (int pair = 0; pair < PAIRS; ++pair) {
+                const float2 gate = ACTIVATION::unpack(z[own][pair]);
+                const float2 scales = DELTA ? *reinterpret_cast<const float2*>(head.scales + dim(pair) % VALUE_DIM) : float2{1, 1};
+                const u32 both = ACTIVATION::pack(gated(gate.x, values[pair].x * factor * scales.x), gated(gate.y, values[pair].y * factor * scales.y));
+                if (has(own, pair)) *reinterpret_cast<u32*>(to + dim(pair)) = both;
             }
         }
     }
 };
 
-DEVICE float query_factor(float squares) { return DELTA ? rsqrtf((squares + LENGTH_EPSILON) * KEY_DIM) : 1; }
-DEVICE float key_factor(float squares) { return DELTA ? rsqrtf(squares + LENGTH_EPSILON) : 1; }
+// Gives `visit` each of the thread's channels, with the convolution's inputs there once row `index` is the last of them.
+template <class Visit> DEVICE void shift_in(const Head& head, int index, State& state, Visit visit) {
+#pragma unroll
+    for (int own = 0; own < OWN_CHANNELS; ++own) {
+        const int channel = own * THREADS + threadIdx.x;
+        if (channel >= CHANNELS) continue;
+        float(&inputs)[TAPS] = state.inputs[own];
+        inputs[TAPS - 1] = ACTIVATION::unpack(head.row(index)[head.column(channel)]).x;
+        visit(channel, inputs);
+#pragma unroll
+        for (int tap = 0; tap < TAPS - 1; ++tap) inputs[tap] = inputs[tap + 1];
+    }
+}
 
 // One row, all in f32. A quad has all the key dimensions of two value dimensions.
-DEVICE void step(const Head& head) {
-    __shared__ float convolved[1][CHANNELS], recalled[1][VALUE_DIM];
-    State state = head.start();
+DEVICE void step(const Recurrence* sequences, int, const Layer& layer) {
+    __shared__ alignas(16) float convolved[CHANNELS], recalled[1][VALUE_DIM];
+    const Head head = {layer, sequences[blockIdx.x], int(blockIdx.y)};
+    overlap_with_neighbours();
+    if (head.sequence.rows != 1) return;
+    State state = start(head);
+    const Output<1> output(head, 0, 1);
     const float beta = head.beta(0), decay = fast_exp2(head.log_decay(0));
-    head.convolve(state, 0, 1, convolved);
+    shift_in(head, 0, state, [&](int channel, const float(&inputs)[TAPS]) {
+        float sum = DELTA ? 0 : head.bias[head.column(channel)];
+#pragma unroll
+        for (int tap = 0; tap < TAPS; ++tap) sum += head.convolution[head.column(channel) * TAPS + tap] * inputs[tap];
+        convolved[channel] = gated(sum, 1);
+    });
     __syncthreads();
 
     float qq = 0, kk = 0, qk = 0, by_query[2] = {}, by_key[2] = {};
@@ -173,7 +134,7 @@ DEVICE void step(const Head& head) {
     for (int n = 0; n < FRAGMENTS; ++n) {
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
-            const float q = convolved[0][column_of(n, e)], k = convolved[0][KEYS + column_of(n, e)];
+            const float q = convolved[column_of(n, e)], k = convolved[KEYS + column_of(n, e)];
             if (e < 2) qq += q * q, kk += k * k, qk += q * k;
             by_query[e / 2] += state.matrix[n][e] * q, by_key[e / 2] += state.matrix[n][e] * k;
         }
@@ -186,33 +147,53 @@ DEVICE void step(const Head& head) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         const int dim = value_dim_of(2 * half);
-        update[half] = of_key * beta * (convolved[0][VALUES + dim] - (DELTA ? decay * of_key * all(by_key[half]) : 0));
-        const float value = of_query * (decay * all(by_query[half]) + overlap * update[half]) + head.skip() * convolved[0][VALUES + dim];
+        update[half] = of_key * beta * (convolved[VALUES + dim] - (DELTA ? decay * of_key * all(by_key[half]) : 0));
+        const float value = of_query * (decay * all(by_query[half]) + overlap * update[half]) + head.skip() * convolved[VALUES + dim];
         if (threadIdx.x % QUAD == 0) recalled[0][dim] = value;
     }
 #pragma unroll
     for (int n = 0; n < FRAGMENTS; ++n) {
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
-            state.matrix[n][e] = decay * state.matrix[n][e] + convolved[0][KEYS + column_of(n, e)] * update[e / 2];
+            state.matrix[n][e] = decay * state.matrix[n][e] + convolved[KEYS + column_of(n, e)] * update[e / 2];
         }
     }
-    head.save(state, 1);
+    each_stop(head.sequence, [&](int slot, int rows) {
+        if (rows == 1) state.exchange<true>(head.slot(slot));
+    });
     __syncthreads();
-    head.finish(0, 1, recalled);
+    output.store(head, recalled);
 }
 
-// A matrix of 16 bits in shared memory, whose rows start in different banks.
-template <int ROWS, int WIDTH> struct alignas(16) Matrix {
-    u16 at[ROWS][WIDTH + VECTOR];
+// What linear_prepare.cu has made of a tile, for one value head.
+struct Prepared {
+    Rows<KEY_DIM> queries, keys;
+    Rows<VALUE_DIM> values;
+    Mixing mixing[TILE];
 
-    DEVICE void set(int row, int column, float value) { at[row][column] = ACTIVATION::pack(value, 0); }
-    DEVICE u32 pair(int row, int column) const { return *reinterpret_cast<const u32*>(&at[row][column]); }
+    // Rows past the sequence's last become zeros.
+    template <int VECTORS, class Row> static DEVICE void copy(Row (&to)[TILE], const Head& head, int first, int column) {
+#pragma unroll
+        for (int start = 0; start < TILE * VECTORS; start += THREADS) {
+            const int row = (start + threadIdx.x) / VECTORS, at = (start + threadIdx.x) % VECTORS * VECTOR;
+            if (TILE * VECTORS % THREADS != 0 && row >= TILE) break;
+            start_copy(reinterpret_cast<u16*>(&to[row]) + at, head.prepared_row(first + row) + column + at, first + row < head.sequence.rows);
+        }
+    }
 
-    // Adds `a` times the transpose of 8 rows and 16 columns to `sum`.
-    DEVICE void multiply(const u32 (&a)[4], int fragment, int first_column, float (&sum)[4]) const {
-        const int row = fragment * 8 + row_of(0), column = first_column + column_of(0, 0);
-        ACTIVATION::mma(sum, a, pair(row, column), pair(row, column + 8));
+    DEVICE void fetch(const Head& head, int first) {
+        copy<KEY_DIM / VECTOR>(queries.at, head, first, head.column(0));
+        copy<KEY_DIM / VECTOR>(keys.at, head, first, head.column(KEYS));
+        copy<VALUE_DIM / VECTOR>(values.at, head, first, head.column(VALUES));
+        copy<MIXING / VECTOR>(mixing, head, first, head.convolved_width() + head.head * MIXING);
+        commit_copies();
+    }
+
+    // Adds `a` times the transpose of one of the matrices in `mixing`.
+    DEVICE void mix(const u32 (&a)[4], u16 (Mixing::*matrix)[TILE], float (&sums)[2][4]) const {
+        u32 b[4];
+        load_matrices(b, mixing[threadIdx.x % 16].*matrix + threadIdx.x % WARP / 16 * 8);
+        multiply(a, b, sums);
     }
 };
 
@@ -225,127 +206,89 @@ struct Operand {
                 ACTIVATION::pack(right[0], right[1]), ACTIVATION::pack(right[2], right[3])} {}
 };
 
-// One warp gives `visit` the product of row i of `rows` with key j, decayed from j to i. It is zero where j is later.
-template <class Visit>
-DEVICE void score(const Matrix<TILE, KEY_DIM>& rows, const Matrix<TILE, KEY_DIM>& keys, const float* decayed, Visit visit) {
-    float sums[2][4] = {};
-#pragma unroll
-    for (int first = 0; first < KEY_DIM; first += TILE) {
-        const int i = row_of(0), column = first + column_of(0, 0);
-        const u32 a[4] = {rows.pair(i, column), rows.pair(i + 8, column), rows.pair(i, column + 8), rows.pair(i + 8, column + 8)};
-        keys.multiply(a, 0, first, sums[0]), keys.multiply(a, 1, first, sums[1]);
-    }
+// The matrix after the first `count` rows of a tile.
+DEVICE State advance(State state, const Prepared& tile, const float (&updates)[2][4], int count) {
+    const float decayed = tile.mixing[count - 1].decayed, decay = fast_exp2(decayed);
+    float left[2][4];
 #pragma unroll
     for (int index = 0; index < 8; ++index) {
-        const int i = row_of(index % 4), j = column_of(index / 4, index % 4);
-        visit(i, j, j <= i ? sums[index / 4][index % 4] * fast_exp2(decayed[i] - decayed[j]) : 0);
+        const int half = index / 4, e = index % 4, i = column_of(half, e);
+        left[half][e] = i < count ? updates[half][e] * fast_exp2(decayed - tile.mixing[i].decayed) : 0;
     }
+    const Operand at_end(left[0], left[1]);
+#pragma unroll
+    for (int n = 0; n < FRAGMENTS; n += 2) {
+        u32 keys[4];
+        tile.keys.transpose(8 * n, keys);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) state.matrix[n + i / 4][i % 4] *= decay;
+        ACTIVATION::mma(state.matrix[n], at_end.words, keys[0], keys[1]), ACTIVATION::mma(state.matrix[n + 1], at_end.words, keys[2], keys[3]);
+    }
+    return state;
 }
 
-// A tile of rows at a time, on tensor cores. With G the decay since the tile began, its rows' updates U solve
-// (I + L) U = beta (V - G K S), where L has beta times the scores of the earlier keys. In Mamba-2 they are just
-// beta V. The state itself stays in f32.
-DEVICE void chunked(const Head& head) {
-    __shared__ float convolved[TILE][CHANNELS + 4], decayed[TILE], betas[TILE], lower[TILE][TILE + 1];
-    __shared__ Matrix<TILE, KEY_DIM> queries, keys;
-    __shared__ Matrix<KEY_DIM, TILE> keys_by_dim;
-    __shared__ Matrix<TILE, TILE> solution, scores;
-    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    State state = head.start();
-    for (int done = 0, count; done < head.sequence.rows; done += count) {
-        count = min(TILE, head.stop_after(done) - done);
-        head.convolve(state, done, count, convolved);
-        if (warp == 0) {
-            // A row that only fills the tile neither decays the state nor adds to it.
-            const float since_start = warp_scan(lane < count ? head.log_decay(done + lane) : 0.0f);
-            if (lane < TILE) decayed[lane] = since_start, betas[lane] = lane < count ? head.beta(done + lane) : 0;
-        }
-        __syncthreads();
+// On tensor cores, where a sum has a row for each value dimension and a column for each row of the tile. The state itself
+// stays in f32. While a tile is worked on, the next is fetched and the last is stored.
+DEVICE void chunked(const Recurrence* sequences, int, const Layer& layer) {
+    __shared__ Prepared tiles[2];
+    __shared__ alignas(16) float outputs[2][TILE][VALUE_DIM + 4];
+    const Head head = {layer, sequences[blockIdx.x], int(blockIdx.y)};
+    overlap_with_neighbours();
+    if (head.sequence.rows <= 1) return;
+    tiles[0].fetch(head, 0);
+    State state = start(head);
+    const float skip = head.skip();
+    Output<TILE> output(head, 0, 0);
+#pragma unroll 1
+    for (int first = 0; first < head.sequence.rows; first += TILE) {
+        const int turn = first / TILE % 2, count = min(TILE, head.sequence.rows - first);
+        const Prepared& tile = tiles[turn];
+        finish_copies<0>();
+        tiles[1 - turn].fetch(head, first + TILE);
 
-        for (int i = warp; i < TILE; i += WARPS) {
-            float qq = 0, kk = 0;
-            for (int dim = lane; dim < KEY_DIM; dim += WARP) {
-                qq += convolved[i][dim] * convolved[i][dim], kk += convolved[i][KEYS + dim] * convolved[i][KEYS + dim];
-            }
-            const float of_query = query_factor(warp_reduce(qq, Sum())), of_key = key_factor(warp_reduce(kk, Sum()));
-            for (int dim = lane; dim < KEY_DIM; dim += WARP) {
-                const float key = convolved[i][KEYS + dim] * of_key;
-                queries.set(i, dim, convolved[i][dim] * of_query), keys.set(i, dim, key), keys_by_dim.set(dim, i, key);
-            }
-        }
-        __syncthreads();
-
-        if (warp == WARPS - 1) score(queries, keys, decayed, [](int i, int j, float value) { scores.set(i, j, value); });
-        if (DELTA && warp == 0) {
-            score(keys, keys, decayed, [](int i, int j, float value) { lower[i][j] = betas[i] * value; });
-            __syncwarp();
-            // A lane finds a column of (I + L)^-1 beta, by forward substitution.
-            float column[TILE];
-#pragma unroll
-            for (int i = 0; i < TILE; ++i) {
-                column[i] = i == lane ? betas[i] : 0;
-#pragma unroll
-                for (int j = 0; j < i; ++j) column[i] -= lower[i][j] * column[j];
-                if (lane < TILE) solution.set(i, lane, column[i]);
-            }
-        }
-        // From here on a sum has a row for each value dimension, and a column for each row of the tile.
         float errors[2][4] = {}, recalled[2][4] = {}, updates[2][4] = {};
 #pragma unroll
         for (int n = 0; n < FRAGMENTS; n += 2) {
             const Operand matrix(state.matrix[n], state.matrix[n + 1]);
-#pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                if (DELTA) keys.multiply(matrix.words, half, 8 * n, errors[half]);
-                queries.multiply(matrix.words, half, 8 * n, recalled[half]);
-            }
+            u32 keys[4], queries[4];
+            if (DELTA) tile.keys.load(8 * n, keys), multiply(matrix.words, keys, errors);
+            tile.queries.load(8 * n, queries), multiply(matrix.words, queries, recalled);
         }
-#pragma unroll
-        for (int index = 0; index < 8; ++index) {
-            const int half = index / 4, e = index % 4, i = column_of(half, e);
-            const float value = convolved[i][VALUES + value_dim_of(e)];
-            errors[half][e] = value - fast_exp2(decayed[i]) * errors[half][e];
-            recalled[half][e] = recalled[half][e] * fast_exp2(decayed[i]) + head.skip() * value;
-            if (!DELTA) updates[half][e] = betas[i] * value;
-        }
-        __syncthreads();
+        output.store(head, outputs[1 - turn]);
+        output = Output<TILE>(head, first, count);
 
-        const Operand error(errors[0], errors[1]);
-        if (DELTA) solution.multiply(error.words, 0, 0, updates[0]), solution.multiply(error.words, 1, 0, updates[1]);
-        const Operand update(updates[0], updates[1]);
-        scores.multiply(update.words, 0, 0, recalled[0]), scores.multiply(update.words, 1, 0, recalled[1]);
+        u32 values[4];
+        tile.values.transpose(threadIdx.x / WARP * TILE, values);
 #pragma unroll
         for (int index = 0; index < 8; ++index) {
-            const int half = index / 4, e = index % 4, i = column_of(half, e);
-            // Every thread has read what was there.
-            convolved[i][value_dim_of(e)] = recalled[half][e];
-            updates[half][e] *= fast_exp2(decayed[TILE - 1] - decayed[i]);
+            const int half = index / 4, e = index % 4;
+            const Mixing& own = tile.mixing[column_of(half, e)];
+            const float2 pair = ACTIVATION::unpack(values[e / 2 * 2 + half]);
+            const float value = e % 2 ? pair.y : pair.x, decay = fast_exp2(own.decayed);
+            errors[half][e] = value - decay * errors[half][e];
+            recalled[half][e] = recalled[half][e] * decay + skip * value;
+            if (!DELTA) updates[half][e] = own.beta * value;
         }
-        const Operand at_end(updates[0], updates[1]);
-        const float decay = fast_exp2(decayed[TILE - 1]);
+        if (DELTA) tile.mix(Operand(errors[0], errors[1]).words, &Mixing::solution, updates);
+        tile.mix(Operand(updates[0], updates[1]).words, &Mixing::scores, recalled);
 #pragma unroll
-        for (int n = 0; n < FRAGMENTS; ++n) {
-#pragma unroll
-            for (int e = 0; e < 4; ++e) state.matrix[n][e] *= decay;
-            keys_by_dim.multiply(at_end.words, n, 0, state.matrix[n]);
+        for (int i = 0; i < 8; ++i) outputs[turn][column_of(i / 4, i % 4)][value_dim_of(i % 4)] = recalled[i / 4][i % 4];
+
+        const auto is_here = [&](int rows) { return first < rows && rows <= first + TILE; };
+        if (is_here(head.sequence.copy_rows[0]) || is_here(head.sequence.copy_rows[1]) || is_here(head.sequence.rows)) {
+            each_stop(head.sequence, [&](int slot, int rows) {
+                if (!is_here(rows)) return;
+                State then = advance(state, tile, updates, rows - first);
+#pragma unroll 1
+                for (int index = max(rows - (TAPS - 1), 0); index < rows; ++index) shift_in(head, index, then, [](int, const float*) {});
+                then.exchange<true>(head.slot(slot));
+            });
         }
-        head.save(state, done + count);
-        __syncthreads();
-        head.finish(done, count, convolved);
-        __syncthreads();
+        state = advance(state, tile, updates, count);
     }
+    finish_copies<0>();
+    output.store(head, outputs[output.first / TILE % 2]);
 }
 
-// Each takes its own sequences of a step: those that have one row, or those that have more. An idle one has none.
-#define RECUR(NAME, RUN, IS_OWN)                                                                                       \
-    KERNEL(THREADS)                                                                                                    \
-    NAME(const Recurrence* sequences, float* const* states, const u16* projected, const float* gates,                  \
-         const float* convolution, const float* bias, const float* decay, const float* scales, float epsilon,          \
-         int key_heads, int gates_width, u16* output) {                                                                \
-        const Head head = {sequences[blockIdx.x], *states, projected, gates,     convolution, bias,                    \
-                           decay,                 scales,  epsilon,   key_heads, gates_width, output};                 \
-        overlap_with_neighbours();                                                                                     \
-        if (head.sequence.rows IS_OWN) RUN(head);                                                                      \
-    }
-RECUR(recur_step, step, == 1)
-RECUR(recur_chunked, chunked, > 1)
+RESIDENT_KERNEL(THREADS, 2) LINEAR_KERNEL(recur_step, step)
+KERNEL(THREADS) LINEAR_KERNEL(recur_chunked, chunked)

@@ -44,6 +44,8 @@ pub enum BufferKind {
     StepInputs,
     /// On a GPU, each head's attention to one split of its keys.
     Partials,
+    /// On a GPU, what linear attention works out for the rows of a prompt before it needs their state.
+    Prepared,
     /// On a GPU, how many splits are done, of a KV head's keys or of a GEMM's tile.
     Arrivals,
     /// On a GPU, the scratch of cuBLASLt, or the partial sums of a GEMM's splits.
@@ -98,7 +100,9 @@ impl BufferKind {
             Adapters => Item::Adapters,
             Value(Operand { value: plimsoll_model::Value::Logits, .. }) => Item::Logits,
             Value(_) | Shrunk | Rotation | Routes | ExpertHidden | ExpertOutput | ExpertTiles => Item::Activations,
-            StepInputs | Partials | Arrivals | GemmWorkspace | Unpacked | CacheAddresses => Item::Activations,
+            StepInputs | Partials | Prepared | Arrivals | GemmWorkspace | Unpacked | CacheAddresses => {
+                Item::Activations
+            }
             Sampler | Sampled | Alternatives => Item::Sampler,
         }
     }

@@ -1,8 +1,8 @@
 //! Every buffer that a back end holds, with its size and its place.
 
 use plimsoll_model::{
-    CacheGroup, CacheSpec, Heads, Linear, MAX_LORA_SECTIONS, Operand, ParamSpec, Program, Projection, SLOT_RANK, Value,
-    ValueSpec, WeightFormat,
+    CacheGroup, CacheSpec, Heads, Linear, LinearHeads, MAX_LORA_SECTIONS, Operand, ParamSpec, Program, Projection,
+    SLOT_RANK, Value, ValueSpec, WeightFormat,
 };
 
 use crate::{
@@ -81,6 +81,7 @@ impl Layout {
             let logits = program.output_layer().map(|_| layout.buffer(Value::Logits).width);
             layout.extend(gpu_only(program, logits, limits));
             layout.extend(unpacked(program, quantize));
+            layout.extend(program.cache.state.map(|state| prepared(state.heads, step)));
         }
         layout.with_cache(limits)
     }
@@ -161,6 +162,12 @@ fn unpacked(program: &Program, quantize: Option<Quantization>) -> Option<Entry> 
     let down = inputs().find(|(projection, _)| *projection == Projection::Down).or(inputs().last())?.1;
     let values = (UNPACKED_TILE.as_usize() / HALF.as_usize()).min(program.hidden * down).max(least);
     Some((BufferKind::Unpacked, 1, 1, values, HALF))
+}
+
+/// A row's q, k and v, and for each value head the `Mixing` of the CUDA kernels.
+fn prepared(heads: LinearHeads, step: usize) -> Entry {
+    const MIXING: usize = 40;
+    (BufferKind::Prepared, 1, step, heads.convolved_width() + heads.value_heads * MIXING, HALF)
 }
 
 /// How many thread blocks of a GPU share the inputs of an adapter's `A`, in a step of `rows`. A small one needs them

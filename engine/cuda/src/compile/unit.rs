@@ -18,12 +18,13 @@ macro_rules! source {
     };
 }
 
-pub(crate) const HEADERS: [Source; 16] = [
+pub(crate) const HEADERS: [Source; 17] = [
     source!("activation.cuh"),
     source!("cache.cuh"),
     source!("copy.cuh"),
     source!("dependent.cuh"),
     source!("fragments.cuh"),
+    source!("linear.cuh"),
     source!("numbers.cuh"),
     source!("partials.cuh"),
     source!("quantized.cuh"),
@@ -142,8 +143,8 @@ impl Unit {
         is_needed.then(|| Self::new(source!("rows.cu"), capability, &own))
     }
 
-    /// Linear attention, if any layer has it.
-    pub(crate) fn linear(program: &Program, activation: Dtype, capability: ComputeCapability) -> Option<Self> {
+    /// Linear attention, if any layer has it: what prepares a prompt, and the recurrence.
+    pub(crate) fn linear(program: &Program, activation: Dtype, capability: ComputeCapability) -> Option<[Self; 2]> {
         let LinearHeads { rule, key_dim, value_dim, taps, .. } = program.cache.state?.heads;
         let own = [
             format!("-DACTIVATION={}", name(activation)),
@@ -152,7 +153,7 @@ impl Unit {
             format!("-DVALUE_DIM={value_dim}"),
             format!("-DTAPS={taps}"),
         ];
-        Some(Self::new(source!("linear.cu"), capability, &own))
+        Some([source!("linear_prepare.cu"), source!("linear.cu")].map(|it| Self::new(it, capability, &own)))
     }
 
     /// The GEMM in one tiling.
@@ -188,11 +189,11 @@ impl Unit {
         let gemms = Tiling::all(program, quantize, on).into_iter().map(move |it| Self::gemm(it, activation, gate, on));
         let unpacks =
             tiled_formats(program, quantize, false).into_iter().map(move |it| Self::unpack(it, activation, on));
-        let optional =
-            [Self::experts, Self::rows, Self::linear, Self::pool, Self::lora].map(|unit| unit(program, activation, on));
+        let optional = [Self::experts, Self::rows, Self::pool, Self::lora].map(|unit| unit(program, activation, on));
         let always = [Self::pointwise(program, activation, on), Self::sampler(on), Self::checksum(on)];
-        let encoder = Self::encoder(program, activation, on).into_iter().flatten();
-        always.into_iter().chain(attention).chain(encoder).chain(gemms).chain(unpacks.chain(optional).flatten())
+        let pairs =
+            [Self::encoder, Self::linear].into_iter().filter_map(move |units| units(program, activation, on)).flatten();
+        always.into_iter().chain(attention).chain(pairs).chain(gemms).chain(unpacks.chain(optional).flatten())
     }
 
     /// In the cache. NVRTC's version is left out, so that a hit needs no NVRTC.

@@ -153,9 +153,9 @@ impl<'a> SelfTest<'a> {
             Operation::Pool => self.check_pool(),
             Operation::Lora => self.check_lora(),
             Operation::CapLogits => self.check_cap(),
-            Operation::RecurStep => self.check_recur(&[1; 6]),
+            Operation::RecurStep => self.check_recur(&[1; 6], &[1; 2]),
             // Whole tiles and a part of one, a copy within a tile, and fewer rows than the convolution sees.
-            Operation::RecurChunked => self.check_recur(&[35, 21, 2, 1]),
+            Operation::RecurChunked => self.check_recur(&[35, 21, 2, 1], &[3, 1, 18]),
             Operation::Gemm(_) => {
                 // cuBLASLt is given whole buckets, but our own kernel just the step's rows.
                 let ragged = (matches!(variant, Variant::Tiled(..)) && rows > 3).then(|| rows - 3);

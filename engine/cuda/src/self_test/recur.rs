@@ -6,7 +6,7 @@ use fastrand::Rng;
 use plimsoll_model::Value::{LinearGates, LinearIn, LinearOut};
 use plimsoll_model::{Gate, LinearHeads, LinearRule, Recur};
 use plimsoll_plan::BufferKind::States;
-use plimsoll_scheduler::StateSlots;
+use plimsoll_scheduler::{StateSlots, Step};
 
 use super::SelfTest;
 use super::reference::{dot, gated, rms_norm, sigmoid};
@@ -32,7 +32,8 @@ struct Known {
 
 impl SelfTest<'_> {
     /// Runs one sequence in chunks of `lengths`, from slot to slot. Then it goes on once more from a copy made on the way.
-    pub(crate) fn check_recur(&self, lengths: &[usize]) -> Result {
+    /// Last, it starts again as several sequences of one step, with the lengths in `together`.
+    pub(crate) fn check_recur(&self, lengths: &[usize], together: &[usize]) -> Result {
         let (limits, heads) = (&self.rig.limits, self.decoder.linear_heads());
         let lengths = lengths.iter().map(|&length| length.min(step_within(limits, &[(0, length)]).tokens.len()));
         let (recur, rows) =
@@ -64,32 +65,39 @@ impl SelfTest<'_> {
         let expected: Vec<_> =
             (0..heads.value_heads).rev().step_by(every).map(|head| (head, known.outputs(head, epsilon))).collect();
         let slot = |index: usize| (index % limits.state_slots) as u32;
+        let alone = |positions: Range<usize>, state| {
+            let mut step = step_within(limits, &[(0, positions.len())]);
+            step.chunks[0].state = state;
+            self.check_recur_step(recur, &known, &step, &Vec::from_iter(positions), &expected)
+        };
         let (mut done, mut from, mut copied) = (0, None, None);
         for (index, length) in lengths.enumerate() {
             let copy = (index == 1 && limits.state_slots > 2).then_some((length.div_ceil(2), slot(2)));
             let state = StateSlots { from, to: slot(usize::from(index < 2)), copies: [None, copy] };
-            self.check_chunk(recur, &known, done..done + length, state, &expected)?;
+            alone(done..done + length, state)?;
             (copied, from, done) = (copied.or(copy.map(|(rows, _)| done + rows)), Some(state.to), done + length);
         }
-        let state = StateSlots { from: Some(slot(2)), ..StateSlots::default() };
-        copied.map_or(Ok(()), |at| self.check_chunk(recur, &known, at..at + 1, state, &expected))
+        copied.map(|at| alone(at..at + 1, StateSlots { from: Some(slot(2)), ..StateSlots::default() })).transpose()?;
+        let step = step_within(limits, &Vec::from_iter(together.iter().map(|&length| (0, length.min(rows)))));
+        let positions = Vec::from_iter(step.chunks.iter().flat_map(|chunk| 0..chunk.rows.len()));
+        self.check_recur_step(recur, &known, &step, &positions, &expected)
     }
 
-    fn check_chunk(
+    /// Runs a `step` whose rows have the inputs of these `positions`.
+    fn check_recur_step(
         &self,
         recur: &Recur,
         known: &Known,
-        positions: Range<usize>,
-        state: StateSlots,
+        step: &Step,
+        positions: &[usize],
         expected: &[(usize, Vec<Vec<f64>>)],
     ) -> Result {
-        let mut step = step_within(&self.rig.limits, &[(0, positions.len())]);
-        step.chunks[0].state = state;
-        self.write_rows(LinearIn, 0, 0, &known.projected[positions.clone()])?;
-        self.write_rows(LinearGates, 0, 0, &known.gates[positions.clone()])?;
-        self.decoder.recur(&self.send_with_idle_row(&step)?, recur)?;
+        for (value, rows) in [(LinearIn, &known.projected), (LinearGates, &known.gates)] {
+            self.write_rows(value, 0, 0, &Vec::from_iter(positions.iter().map(|&at| rows[at].clone())))?;
+        }
+        self.decoder.recur(&self.send_with_idle_row(step)?, recur)?;
         let (format, dim) = (self.decoder.kernels.formats.activation, known.heads.value_dim);
-        positions.enumerate().try_for_each(|(row, position)| {
+        positions.iter().enumerate().try_for_each(|(row, &position)| {
             let got = self.read_row(LinearOut, 0, row)?;
             expected.iter().try_for_each(|(head, outputs)| {
                 // With no norm, the roundings are as large as the head's largest values.

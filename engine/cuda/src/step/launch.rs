@@ -56,8 +56,8 @@ impl Kernels {
         let (load, capability) = (|unit| compile::load(gpu, &unit, settings), gpu.card().capability);
         let (activation, on) = (formats.activation, (formats, capability));
         let pointwise = load(Unit::pointwise(program, activation, capability))?;
-        let [experts, linear, rows, pool, lora] = [Unit::experts, Unit::linear, Unit::rows, Unit::pool, Unit::lora]
-            .map(|unit| unit(program, activation, capability));
+        let [experts, rows, pool, lora] =
+            [Unit::experts, Unit::rows, Unit::pool, Unit::lora].map(|unit| unit(program, activation, capability));
         let attention = program.cache.distinct_heads().map(|heads| AttentionKernels::load(program, heads, on, load));
         Ok(Self {
             embed: pointwise.function("embed")?,
@@ -69,7 +69,9 @@ impl Kernels {
             attention: attention.collect::<Result<_>>()?,
             tiled: TiledKernels::load(program, formats, capability, load)?,
             experts: experts.map(|unit| ExpertKernels::new(&load(unit)?)).transpose()?,
-            recur: linear.map(|unit| RecurKernels::new(&load(unit)?)).transpose()?,
+            recur: Unit::linear(program, activation, capability)
+                .map(|units| RecurKernels::new(units.map(load)))
+                .transpose()?,
             rows: rows.map(|unit| RowKernels::new(&load(unit)?)).transpose()?,
             encoder: Unit::encoder(program, activation, capability)
                 .map(|units| EncoderKernels::new(program, units.map(load)))

@@ -1,25 +1,27 @@
-//! Linear attention, in one launch for the sequences that decode and one for the prompts.
+//! Linear attention, in one launch for the sequences that decode and two for the prompts.
 
 use plimsoll_model::{LinearHeads, Recur, Value};
-use plimsoll_plan::BufferKind::{CacheAddresses, StepInputs};
+use plimsoll_plan::BufferKind::{CacheAddresses, Prepared, StepInputs};
 
 use crate::driver::{Argument, Function, Module};
 use crate::error::Result;
 use crate::step::decoder::Decoder;
-use crate::step::launch::{Launcher, WARP};
+use crate::step::launch::{Launcher, SMALL_BLOCK, WARP};
 
-/// The value dimensions of a warp.
+/// The rows of a prompt that are taken at a time, and the value dimensions of a warp.
 const TILE: usize = 16;
 
-/// Those of `kernels/linear.cu`.
+/// Those of `kernels/linear_prepare.cu` and `kernels/linear.cu`.
 pub(crate) struct RecurKernels {
+    prepare: Function,
     step: Function,
     chunked: Function,
 }
 
 impl RecurKernels {
-    pub(crate) fn new(module: &Module) -> Result<Self> {
-        Ok(Self { step: module.function("recur_step")?, chunked: module.function("recur_chunked")? })
+    pub(crate) fn new([prepare, recurrence]: [Result<Module>; 2]) -> Result<Self> {
+        let (prepare, recurrence) = (prepare?.function("recur_prepare")?, recurrence?);
+        Ok(Self { prepare, step: recurrence.function("recur_step")?, chunked: recurrence.function("recur_chunked")? })
     }
 }
 
@@ -32,6 +34,7 @@ impl Decoder {
         let (arena, program, heads, counts) = (&self.arena, self.program(), self.linear_heads(), launch.counts);
         let arguments: [&dyn Argument; _] = [
             &(arena.address(StepInputs) + counts.offsets().recurrences),
+            &counts.recurrences,
             &arena.row(CacheAddresses, 0, program.cache.layers + 1 + recur.copy),
             &arena.address(Value::LinearIn),
             &arena.address(Value::LinearGates),
@@ -41,12 +44,19 @@ impl Decoder {
             &arena.param(recur.norm),
             &program.norm_epsilon,
             &heads.key_heads,
+            &heads.value_heads,
             &arena.buffer(Value::LinearGates).width,
+            &arena.address(Prepared),
             &arena.address(Value::LinearOut),
         ];
-        let RecurKernels { step, chunked } = self.kernels.recur.as_ref().expect("the program keeps a state");
+        let RecurKernels { prepare, step, chunked } = self.kernels.recur.as_ref().expect("the program keeps a state");
         let (grid, threads) = ([counts.recurrences, heads.value_heads, 1], heads.value_dim / TILE * WARP);
-        let mut needed = [(chunked, counts.tiles), (step, counts.decodes)].into_iter().filter(|(_, count)| *count > 0);
-        needed.try_for_each(|(kernel, _)| kernel.launch(launch.queue, grid, threads, &arguments))
+        if counts.tiles > 0 {
+            // Each prompt's last tile may be nearly empty, and each has a tile of attention's.
+            let tiles = counts.rows / TILE + counts.tiles.min(counts.recurrences);
+            prepare.launch(launch.queue, [tiles, heads.key_heads, 1], SMALL_BLOCK, &arguments)?;
+            chunked.launch(launch.queue, grid, threads, &arguments)?;
+        }
+        if counts.decodes > 0 { step.launch(launch.queue, grid, threads, &arguments) } else { Ok(()) }
     }
 }

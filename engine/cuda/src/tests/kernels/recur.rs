@@ -3,9 +3,11 @@ use crate::Gpu;
 use crate::tests::{nemotron, on_every_gpu, on_one_gpu, qwen3_5};
 
 fn check(gpu: &Gpu, model: &plimsoll_model::Model) {
-    let bench = Bench::new(gpu, model, model.dtype, &[(0, 80)], 80);
-    for lengths in [&[1; 6][..], &[2, 32, 1, 17, 3, 16, 1], &[70, 5]] {
-        bench.test(|test| test.check_recur(lengths));
+    let bench = Bench::new(gpu, model, model.dtype, &[(0, 80); 36], 100);
+    // More sequences than a warp looks through at once.
+    let many = [&[17, 16][..], &[1; 31], &[2, 1, 33]].concat();
+    for (lengths, together) in [(&[1; 6][..], &[1, 1][..]), (&[2, 32, 1, 17, 3, 16, 1], &[2; 3]), (&[70, 5], &many)] {
+        bench.test(|test| test.check_recur(lengths, together));
     }
 }
 

@@ -52,7 +52,9 @@ fn demands(kernel: &str, program: &Program, on: ComputeCapability) -> (usize, us
         }
         "attend_prefill_large" => (128, prefill_shared_bytes(head_dim, true), roomy(164, 2)),
         "attend_prefill_wgmma" => (384, wgmma_prefill_shared_bytes(head_dim, on).unwrap(), 1),
-        "recur_step" | "recur_chunked" | "wide_prefill" => (256, 0, 1),
+        "recur_chunked" | "wide_prefill" => (256, 0, 1),
+        "recur_step" => (2 * program.cache.state.unwrap().heads.value_dim, 0, 2),
+        "recur_prepare" => (128, 0, 2),
         "wide_decode" => (128, 0, roomy(100, 2)),
         "group_norm" => (256, 0, 4),
         "project_heads" | "lora_shrink" | "lora_expand" => (128, 0, 4),
