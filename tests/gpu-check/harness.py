@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
-from gpu_check.report import Report, Result
-from gpu_check.runner import NOT_CHOSEN
+from gpu_check.report import NOT_CHOSEN, Report, Result
 
 REPO = Path(__file__).parents[2]
 SIMULATOR = REPO / "scripts/with-simulated-gpu"

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from gpu_check.report import NOT_CHOSEN, skipped
 from harness import REPO
 
 RATE = {"key": "manyStreams", "value": 8000.4, "workload": {"streams": 256, "prompt": 1000}}
@@ -47,3 +48,16 @@ def test_stages_merge_a_new_build_replaces_them_and_a_stale_table_is_caught(tmp_
     assert not is_current(tmp_path)
     subprocess.run([REPO / "scripts/gpu-table", "--docs", tmp_path], check=True)
     assert "**No card has run the check.**" in (tmp_path / "gpu-check.md").read_text()
+
+
+def test_runs_of_parts_of_a_stage_add_up_to_the_whole(tmp_path: Path) -> None:
+    shutil.copy(REPO / "docs/guides/gpu-check.md", tmp_path)
+
+    def only(test: str, verdict: str, started: str) -> dict[str, Any]:
+        tests = dict.fromkeys("abc", skipped(NOT_CHOSEN)) | {test: {"verdict": verdict}}
+        return stage("partial" if verdict == "passed" else verdict, started) | {"tests": tests}
+
+    table_after(tmp_path, "abc", models=only("a", "passed", "2"), kernels=only("a", "failed", "2"))
+    table = table_after(tmp_path, "abc", models=only("b", "passed", "1"), kernels=only("b", "passed", "3"))
+    assert "**Failed**: kernels. Partly skipped: models." in table
+    assert "Passed: models." in table_after(tmp_path, "abc", models=only("c", "passed", "2"))

@@ -8,6 +8,8 @@ from typing import Any, Literal, TypedDict
 Verdict = Literal["passed", "partial", "skipped", "failed"]
 Json = dict[str, Any]
 
+NOT_CHOSEN = "--only left it out"
+
 
 class Refusal(Exception):
     """Why nothing can be checked, in words for the user."""
@@ -93,11 +95,14 @@ def is_same_run(one: Report, other: Report) -> bool:
 
 
 def merge(report: Report, other: Report) -> None:
-    """Takes the later run of each stage."""
+    """Takes the later run of each test."""
     for name, stage in other["stages"].items():
         earlier, later = sorted([report["stages"].get(name, stage), stage], key=lambda it: it["started"])
-        if earlier["started"] != later["started"]:
+        if earlier != later:
             later["failedBefore"] = sorted({*later["failedBefore"], *failures(earlier)})
+            left_out = [test for test, result in later["tests"].items() if result.get("reason") == NOT_CHOSEN]
+            later["tests"] |= {test: earlier["tests"][test] for test in left_out if test in earlier["tests"]}
+            later["verdict"] = verdict_of(later["tests"].values())
         report["stages"][name] = later
 
 

@@ -13,11 +13,10 @@ from pathlib import Path
 from . import report
 from .bundle import Bundle
 from .process import Process
-from .report import Refusal, Result, failed, skipped
+from .report import NOT_CHOSEN, Refusal, Result, failed, skipped
 from .stages import STAGES, Tests
 
 MOST_AT_ONCE = 4
-NOT_CHOSEN = "--only left it out"
 
 
 @dataclass
