@@ -21,6 +21,10 @@ impl Sequence {
             self.take_back(end, pools);
         }
         let ending = outputs[..outputs.len() - rejected].iter().find_map(|output| self.read(output, &mut report));
+        // A GPU masks by multiplying by zero, so a NaN can reach the chunk's earlier rows, which others must not get.
+        if ending == Some(Finish::NotFinite) {
+            return ending;
+        }
         // If it was pre-empted while the chunk ran, it has no blocks to cache.
         self.tables.publish(pools, &self.tokens[..end.min(self.computed).min(self.tokens.len())]);
         let is_full = self.tokens.len() == self.longest.0 && end >= self.prompt_length;
@@ -29,10 +33,10 @@ impl Sequence {
 
     /// Takes in the vector that its last chunk has given.
     pub(crate) fn settle_pooled(&mut self, vector: &[f32], pools: &mut Pools, mut report: impl FnMut(Event)) -> Finish {
-        self.tables.publish(pools, &self.tokens[..self.computed]);
         if !vector.iter().all(|value| value.is_finite()) {
             return Finish::NotFinite;
         }
+        self.tables.publish(pools, &self.tokens[..self.computed]);
         report(Event::Pooled(vector.into()));
         Finish::Length
     }

@@ -157,7 +157,7 @@ fn the_queue_is_bounded_in_count_and_in_tokens() {
 }
 
 #[test]
-fn logits_that_are_not_finite_end_the_request() {
+fn logits_that_are_not_finite_end_the_request_and_keep_its_chunk_out_of_the_prefix_cache() {
     struct Overflowing;
     impl Backend for Overflowing {
         fn run(&mut self, _: &Arc<Step>, outputs: &mut [SampleOutput]) -> Result<(), Failure> {
@@ -166,10 +166,11 @@ fn logits_that_are_not_finite_end_the_request() {
         }
     }
     let mut engine = Engine::new(limits(64, 1, 64, 64));
-    engine.submit(request(vec![1], 5));
+    engine.submit(request(vec![1; 40], 5));
     engine.scheduler.step(&mut Overflowing).unwrap();
     assert_eq!(engine.scheduler.take_events().pop(), Some((RequestId(0), Event::Finished(Finish::NotFinite))));
     assert!(engine.scheduler.is_idle());
+    assert_eq!(engine.run(request(vec![1; 40], 0))[0], Event::Started { cached: Tokens(0) });
 }
 
 #[test]
