@@ -228,7 +228,7 @@ DEVICE State advance(State state, const Prepared& tile, const float (&updates)[2
 }
 
 // On tensor cores, where a sum has a row for each value dimension and a column for each row of the tile. The state itself
-// stays in f32. While a tile is worked on, the next is fetched and the last is stored.
+// stays in f32. While a tile is worked on, the next is fetched and the one before is stored.
 DEVICE void chunked(const Recurrence* sequences, int, const Layer& layer) {
     __shared__ Prepared tiles[2];
     __shared__ alignas(16) float outputs[2][TILE][VALUE_DIM + 4];
@@ -279,6 +279,7 @@ DEVICE void chunked(const Recurrence* sequences, int, const Layer& layer) {
             each_stop(head.sequence, [&](int slot, int rows) {
                 if (!is_here(rows)) return;
                 State then = advance(state, tile, updates, rows - first);
+                // The convolution's inputs are still those from before the first row.
 #pragma unroll 1
                 for (int index = max(rows - (TAPS - 1), 0); index < rows; ++index) shift_in(head, index, then, [](int, const float*) {});
                 then.exchange<true>(head.slot(slot));
@@ -290,5 +291,5 @@ DEVICE void chunked(const Recurrence* sequences, int, const Layer& layer) {
     output.store(head, outputs[output.first / TILE % 2]);
 }
 
-RESIDENT_KERNEL(THREADS, 2) LINEAR_KERNEL(recur_step, step)
+RESIDENT_KERNEL(THREADS, THREADS > 128 ? 2 : 4) LINEAR_KERNEL(recur_step, step)
 KERNEL(THREADS) LINEAR_KERNEL(recur_chunked, chunked)

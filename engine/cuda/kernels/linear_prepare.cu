@@ -6,7 +6,8 @@
 
 constexpr int WARPS = 4;
 // The channels of a lane.
-constexpr int RUN = 4;
+constexpr int OWN = 4;
+static_assert(KEY_DIM <= WARP * OWN && VALUE_DIM <= WARP * OWN && TAPS - 1 <= TILE);
 
 struct Place {
     int sequence;  // or NONE, past the last tile
@@ -26,11 +27,12 @@ DEVICE Place find_tile(const Recurrence* sequences, int count) {
 }
 
 // A warp takes the head's q, k or v, which starts at `first_channel`, through the convolution. q and k go to `kept` too.
+// Rows past `count` repeat the last.
 DEVICE void convolve(const Head& head, int first, int count, int first_channel, Rows<KEY_DIM>* kept) {
-    const int dim = threadIdx.x % WARP * RUN;
+    const int dim = threadIdx.x % WARP * OWN;
     const bool is_key = first_channel < VALUES, is_idle = dim >= (is_key ? KEY_DIM : VALUE_DIM);
     const int channel = first_channel + (is_idle ? 0 : dim), column = head.column(channel);
-    float inputs[TAPS - 1 + TILE][RUN], weights[RUN][TAPS], biases[RUN];
+    float inputs[TAPS - 1 + TILE][OWN], weights[OWN][TAPS], biases[OWN];
 #pragma unroll
     for (int i = 0; i < TAPS - 1 + TILE; ++i) {
         const int index = first + i - (TAPS - 1);
@@ -45,14 +47,14 @@ DEVICE void convolve(const Head& head, int first, int count, int first_channel, 
         inputs[i][0] = own.x, inputs[i][1] = own.y, inputs[i][2] = own.z, inputs[i][3] = own.w;
     }
 #pragma unroll
-    for (int i = 0; i < RUN * TAPS; ++i) weights[i / TAPS][i % TAPS] = head.convolution[column * TAPS + i];
+    for (int i = 0; i < OWN * TAPS; ++i) weights[i / TAPS][i % TAPS] = head.convolution[column * TAPS + i];
 #pragma unroll
-    for (int j = 0; j < RUN; ++j) biases[j] = DELTA ? 0 : head.bias[column + j];
+    for (int j = 0; j < OWN; ++j) biases[j] = DELTA ? 0 : head.bias[column + j];
 #pragma unroll
     for (int i = 0; i < TILE; ++i) {
-        float values[RUN], squares = 0, factor = 1;
+        float values[OWN], squares = 0, factor = 1;
 #pragma unroll
-        for (int j = 0; j < RUN; ++j) {
+        for (int j = 0; j < OWN; ++j) {
             float sum = biases[j];
 #pragma unroll
             for (int tap = 0; tap < TAPS; ++tap) sum += weights[j][tap] * inputs[i + tap][j];
@@ -68,7 +70,7 @@ DEVICE void convolve(const Head& head, int first, int count, int first_channel, 
     }
 }
 
-// A warp fills in the Mixing of one value head. Rows past `count` have a beta of zero, so they affect nothing.
+// A warp fills in the Mixing of one value head.
 DEVICE void mix(const Head& head, int first, int count, const Rows<KEY_DIM>& queries, const Rows<KEY_DIM>& keys) {
     __shared__ float all_lower[WARPS][TILE][TILE + 1];
     const int lane = threadIdx.x % WARP;
@@ -121,4 +123,5 @@ DEVICE void prepare(const Recurrence* sequences, int sequence_count, const Layer
     for (int index = warp; index < layer.group(); index += WARPS) mix(head(index), first, count, kept[0], kept[1]);
 }
 
-KERNEL(WARPS * WARP) LINEAR_KERNEL(recur_prepare, prepare)
+// On Turing and Blackwell it would spill if it were held to more blocks.
+RESIDENT_KERNEL(WARPS * WARP, __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 1000 ? 4 : 1) LINEAR_KERNEL(recur_prepare, prepare)

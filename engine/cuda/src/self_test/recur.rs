@@ -31,7 +31,7 @@ struct Known {
 }
 
 impl SelfTest<'_> {
-    /// Runs one sequence in chunks of `lengths`, from slot to slot. Then it goes on once more from a copy made on the way.
+    /// Runs one sequence in chunks of `lengths`, from slot to slot. Then it goes on once more from each copy made on the way.
     /// Last, it starts again as several sequences of one step, with the lengths in `together`.
     pub(crate) fn check_recur(&self, lengths: &[usize], together: &[usize]) -> Result {
         let (limits, heads) = (&self.rig.limits, self.decoder.linear_heads());
@@ -70,14 +70,18 @@ impl SelfTest<'_> {
             step.chunks[0].state = state;
             self.check_recur_step(recur, &known, &step, &Vec::from_iter(positions), &expected)
         };
-        let (mut done, mut from, mut copied) = (0, None, None);
+        let (mut done, mut from, mut copied) = (0, None, Vec::new());
         for (index, length) in lengths.enumerate() {
-            let copy = (index == 1 && limits.state_slots > 2).then_some((length.div_ceil(2), slot(2)));
-            let state = StateSlots { from, to: slot(usize::from(index < 2)), copies: [None, copy] };
+            let copy = |rows, slot: usize| (index == 1 && limits.state_slots > slot).then_some((rows, slot as u32));
+            let copies = [copy(1, 3), copy(length.div_ceil(2), 2)];
+            let state = StateSlots { from, to: slot(usize::from(index < 2)), copies };
             alone(done..done + length, state)?;
-            (copied, from, done) = (copied.or(copy.map(|(rows, _)| done + rows)), Some(state.to), done + length);
+            copied.extend(copies.into_iter().flatten().map(|(rows, slot)| (done + rows, slot)));
+            (from, done) = (Some(state.to), done + length);
         }
-        copied.map(|at| alone(at..at + 1, StateSlots { from: Some(slot(2)), ..StateSlots::default() })).transpose()?;
+        for (at, slot) in copied {
+            alone(at..at + 1, StateSlots { from: Some(slot), ..StateSlots::default() })?;
+        }
         let step = step_within(limits, &Vec::from_iter(together.iter().map(|&length| (0, length.min(rows)))));
         let positions = Vec::from_iter(step.chunks.iter().flat_map(|chunk| 0..chunk.rows.len()));
         self.check_recur_step(recur, &known, &step, &positions, &expected)

@@ -52,7 +52,7 @@ impl Decoder {
         let RecurKernels { prepare, step, chunked } = self.kernels.recur.as_ref().expect("the program keeps a state");
         let (grid, threads) = ([counts.recurrences, heads.value_heads, 1], heads.value_dim / TILE * WARP);
         if counts.tiles > 0 {
-            // Each prompt's last tile may be nearly empty, and each has a tile of attention's.
+            // At most one partial tile for each prompt. There are no more prompts than sequences, or than attention's tiles.
             let tiles = counts.rows / TILE + counts.tiles.min(counts.recurrences);
             prepare.launch(launch.queue, [tiles, heads.key_heads, 1], SMALL_BLOCK, &arguments)?;
             chunked.launch(launch.queue, grid, threads, &arguments)?;

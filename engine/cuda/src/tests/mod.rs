@@ -65,11 +65,16 @@ fn gemma(head_dim: usize) -> Model {
 
 /// Qwen3.5, in one layer of each kind, with these widths of a linear attention head's keys and values.
 fn qwen3_5(key_dim: usize, value_dim: usize) -> Model {
+    qwen3_5_with(key_dim, value_dim, 2, 4)
+}
+
+/// The same with so many value heads to a key head, and taps in the convolution.
+fn qwen3_5_with(key_dim: usize, value_dim: usize, group: usize, taps: usize) -> Model {
     let config = json!({
         "model_type": "qwen3_5_text", "num_hidden_layers": 2, "hidden_size": 70, "intermediate_size": 45,
         "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64, "vocab_size": 301, "dtype": "bfloat16",
-        "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
-        "linear_key_head_dim": key_dim, "linear_value_head_dim": value_dim,
+        "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2 * group,
+        "linear_key_head_dim": key_dim, "linear_value_head_dim": value_dim, "linear_conv_kernel_dim": taps,
     });
     Model::from_config(&config).unwrap()
 }

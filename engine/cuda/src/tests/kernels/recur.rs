@@ -1,6 +1,6 @@
 use super::Bench;
 use crate::Gpu;
-use crate::tests::{nemotron, on_every_gpu, on_one_gpu, qwen3_5};
+use crate::tests::{nemotron, on_every_gpu, on_one_gpu, qwen3_5, qwen3_5_with};
 
 fn check(gpu: &Gpu, model: &plimsoll_model::Model) {
     let bench = Bench::new(gpu, model, model.dtype, &[(0, 80); 36], 100);
@@ -13,7 +13,7 @@ fn check(gpu: &Gpu, model: &plimsoll_model::Model) {
 
 #[test]
 fn gated_deltanet_is_right_row_by_row_in_chunks_that_end_anywhere_and_from_a_copy() {
-    on_every_gpu(|gpu| [qwen3_5(128, 128), qwen3_5(48, 16)].iter().for_each(|model| check(gpu, model)));
+    on_every_gpu(|gpu| [qwen3_5(128, 128), qwen3_5_with(48, 16, 5, 2)].iter().for_each(|model| check(gpu, model)));
 }
 
 #[test]
