@@ -119,7 +119,6 @@ DEVICE void rotate_fresh(const Heads& all, const Decode& decode, const LayerCach
             all.cache(layer, table, decode.position - back, head, halves);
         }
     }
-    __syncthreads();
 }
 
 // The grid is the host's list of splits and their parts, by KV heads and their slices.
@@ -145,14 +144,21 @@ DEVICE void attend(const Decode* decodes, const int* blocks, const LayerCache* c
     int first = oldest + (split * WARPS + warp) * BLOCK_TOKENS;
     u64 page = page_at(first), next_page = page_at(first + stride);
     prefetch(layer.keys + page);
-    prefetch(layer.values + page);
+    // With both prefetches and a wide head, NVRTC 12.9 crashes for sm_120.
+    if (PARTS == 1) prefetch(layer.values + page);
     wait_for_earlier_kernels();
 
     const u16* turned = qkv + (u64(decode.row) * (GROUP + 2) * kv_heads + first_head) * HEAD_DIM;
-    if constexpr (ROTATES) {
-        __shared__ alignas(16) u16 rotated[SLICE_HEADS * QUERY_PITCH];
-        rotate_fresh(all_heads, decode, layer, table, qkv, kv_head, first_head, heads, rotated);
-        turned = rotated;
+    // A wide head's queries are read again in each turn. From global memory, that would spill on Blackwell.
+    constexpr bool IS_STAGED = ROTATES || PARTS > 1;
+    if constexpr (IS_STAGED) {
+        __shared__ alignas(16) u16 staged[SLICE_HEADS * QUERY_PITCH];
+        if (ROTATES) rotate_fresh(all_heads, decode, layer, table, qkv, kv_head, first_head, heads, staged);
+        for (int at = threadIdx.x * VECTOR; !ROTATES && at < heads * HEAD_DIM; at += WARPS * WARP * VECTOR) {
+            *reinterpret_cast<uint4*>(staged + at / HEAD_DIM * QUERY_PITCH + at % HEAD_DIM) = *reinterpret_cast<const uint4*>(turned + at);
+        }
+        __syncthreads();
+        turned = staged;
     }
     u32 queries[2][KEY_LOADS][4];
     const auto load_queries = [&] {
@@ -162,7 +168,7 @@ DEVICE void attend(const Decode* decodes, const int* blocks, const LayerCache* c
             const int head = lane / QUAD + 8 * half, dim = 32 * part + VECTOR * (lane % QUAD);
             uint4 words = {};
             if (8 * half < SLICE_HEADS && head < heads && dim < HEAD_DIM) {
-                words = *reinterpret_cast<const uint4*>(turned + head * (ROTATES ? QUERY_PITCH : HEAD_DIM) + dim);
+                words = *reinterpret_cast<const uint4*>(turned + head * (IS_STAGED ? QUERY_PITCH : HEAD_DIM) + dim);
             }
             u32(&query)[4] = queries[half][part];
             query[0] = words.x, query[1] = words.y, query[2] = words.z, query[3] = words.w;

@@ -12,7 +12,7 @@ use crate::step::batch::tile_heads;
 use crate::tests::checkpoint::Checkpoint;
 use crate::tests::{
     INT8, INT8_SHAPES, PACKED_SHAPES, RAGGED, bert, deepseek, formats, gemma, gemma4, gpt_oss, in_floats,
-    minimax_in_fp8, models, nemotron, qwen3_5, settings, simulate, with_experts,
+    minimax_in_fp8, models, nemotron, qwen3_5, qwen3_5_with, settings, simulate, with_experts,
 };
 use crate::{Gpu, Settings, capabilities_to_precompile, precompile};
 
@@ -127,6 +127,14 @@ fn so_do_those_for_4_bit_weights_and_an_8_bit_cache() {
 }
 
 #[test]
+fn so_do_those_for_heads_of_256_on_blackwell() {
+    let in_groups = |heads| ModelShape { heads, kv_heads: 1, head_dim: 256, ..RAGGED }.model();
+    let models = [2, 4, 6, 8].map(|group| (in_groups(group), Dtype::Bf16));
+    let units = needed(&models, &[100, 120].map(ComputeCapability));
+    simulate("--cuda 12", || assert_each_is_lean(units.into_iter().filter(|(unit, _)| unit.source.0 == "decode.cu")));
+}
+
+#[test]
 fn so_do_those_for_experts_for_heads_of_256_and_for_states() {
     let models = [with_experts(RAGGED, 8, 2), gemma(256), qwen3_5(128, 128)].map(|model| (model, Dtype::Bf16));
     simulate("--cuda 12", || assert_lean(&models, &[75, 90].map(ComputeCapability)));
@@ -205,7 +213,7 @@ fn precompile_for_a_real_card() {
         let experts = [RAGGED, PACKED_SHAPES[1]].map(|shape| with_experts(shape, 4, 2));
         let models: Vec<_> = others
             .chain(experts)
-            .chain([qwen3_5(128, 128), qwen3_5(48, 16)])
+            .chain([qwen3_5(128, 128), qwen3_5_with(48, 16, 5, 2)])
             .chain(newer_models())
             .map(|model| (model.clone(), model.dtype))
             .chain(models())
