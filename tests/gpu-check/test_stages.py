@@ -59,7 +59,8 @@ def test_an_installed_server_is_the_peer_and_one_that_cannot_start_is_passed_ove
     check.install(
         "sglang/launch_server.py",
         "import os, sys\n"
-        "program, flags = os.environ['PLIMSOLL_TEST_BUNDLE'] + '/plimsoll', dict(zip(sys.argv, sys.argv[1:]))\n"
+        "flags = dict(zip(sys.argv, sys.argv[1:]))\n"
+        "program = os.path.dirname(flags['--model-path']) + '/plimsoll'\n"
         "serve = 'plimsoll serve --device cpu --random-weights --admin-port 0 --port'.split()\n"
         "os.execv(program, [*serve, flags['--port'], flags['--model-path']])",
     )

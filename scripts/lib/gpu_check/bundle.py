@@ -50,7 +50,7 @@ class Bundle:
             # A test that is killed would leave gigabytes of checkpoint behind.
             "TMPDIR": str(self.scratch / "tmp"),
             "PLIMSOLL_KERNEL_CACHE": str(self.scratch / "kernels"),
-            "PLIMSOLL_PROGRAM": str(self.folder / "plimsoll"),
+            "PLIMSOLL_PROGRAM": str(self.scratch / "plimsoll"),
             "PLIMSOLL_TEST_GPU": "real",
             "PLIMSOLL_TEST_PYTHON": str(self.python),
             "PLIMSOLL_TEST_ROOT": str(self.scratch),
@@ -64,7 +64,7 @@ class Bundle:
     def assert_usable(self) -> None:
         """With no usable card, one line says more than every test failing."""
         model = self.scratch / "tests/reference/tiny/wide-heads-f16"
-        outcome = run([self.folder / "plimsoll", "plan", "--device", "cuda", model], self.environment, SECONDS_TO_LIST)
+        outcome = run([self.scratch / "plimsoll", "plan", "--device", "cuda", model], self.environment, SECONDS_TO_LIST)
         if outcome.code != 0:
             raise Refusal("plimsoll cannot plan for this card:\n" + "\n".join(outcome.lines))
 

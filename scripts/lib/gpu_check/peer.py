@@ -67,7 +67,7 @@ def bench(bundle: Bundle, url: str, workload: Json, deadline: float) -> float:
     """With the same client as our own figures."""
     streams, prompt, output = (str(workload[name]) for name in ("streams", "prompt", "output"))
     flags = ["--sequence-length", prompt, "--decode-length", output, "--batch-size", streams, "--requests", streams]
-    command: Command = [bundle.folder / "plimsoll", "bench", "--json", "--url", url, *flags]
+    command: Command = [bundle.scratch / "plimsoll", "bench", "--json", "--url", url, *flags]
     outcome = run(command, bundle.environment | {"RUST_LOG": "off"}, deadline - time.monotonic())
     if outcome.code != 0:
         raise PeerFailed("plimsoll bench did not finish on it", outcome.lines)
