@@ -10,8 +10,8 @@
 // Whether a lane takes a pair of each vector of weights, and not one whole vector. See `read_in_order`.
 constexpr bool IS_IN_ORDER = WGMMA && !W8A8;
 
-// In 16 bits.
-template <u32 ROWS> struct alignas(WGMMA ? 1024 : 16) Rows {
+// In 16 bits. Unless a stage starts on a line of 128 bytes, an H100 fetches each sector of its copies twice.
+template <u32 ROWS> struct alignas(WGMMA ? 1024 : 128) Rows {
     static constexpr u32 VECTORS = DEPTH / VECTOR;
     uint4 vectors[ROWS][VECTORS];
 
@@ -47,10 +47,9 @@ template <class Format> struct Panel {
     uint2 values[DEPTH / SLAB * WORDS * WARP];
     uint2 headers[HEADERS][PANEL / 2];
 
-    // Where a word of outputs 2g and 2g + 1 is. What a warp reads at once lies in a row.
+    // Where a word of outputs 2g and 2g + 1 is: as in memory, but with a line's sectors swizzled for `read`.
     static DEVICE u32 place(u32 slab, u32 vector, u32 word, u32 g) {
-        if (IS_IN_ORDER) return ((slab * QUAD + vector) * WORDS + word) * 8 + g;
-        return (((slab * WORDS + word) * 2 + g / 4) * QUAD + vector) * 4 + g % 4;
+        return (((slab * QUAD + vector) * WORDS + word) * 8 + g) ^ (IS_IN_ORDER ? 0 : vector * WORDS / 2 * 4);
     }
 
     DEVICE void copy(const void* weights, u32 panel, u32 first_input, u32 inputs) {
@@ -58,14 +57,13 @@ template <class Format> struct Panel {
         const u32 lane = threadIdx.x % WARP, groups = Layout::groups(inputs);
 #pragma unroll
         for (u32 first = 0; first < DEPTH / SLAB * WORDS; first += 2) {
-            // Neighbouring lanes have neighbouring places.
-            const u32 unit = first + lane / 16, slab = first_input / SLAB + unit / WORDS;
-            const u32 vector = IS_IN_ORDER ? lane / 4 / WORDS % QUAD : lane / 2 % QUAD, word = (IS_IN_ORDER ? lane / 4 : unit) % WORDS;
-            const u32 g = IS_IN_ORDER ? lane % 4 * 2 : lane / 8 % 2 * 4 + lane % 2 * 2;
+            // Neighbouring lanes read neighbouring bytes, or the card would fetch each sector twice.
+            const u32 own_slab = (first + lane / 16) / WORDS, slab = first_input / SLAB + own_slab;
+            const u32 vector = lane / 4 / WORDS % QUAD, word = lane / 4 % WORDS, g = lane % 4 * 2;
             const u32* from = own + Layout::values(slab, vector, word) + 2 * g;
             // Integers have whole groups, and one bound in a register is all that there is room for.
             const bool is_there = Layout::IS_INTERLEAVED ? slab / Layout::GROUP_SLABS < groups : slab < Layout::slabs(inputs);
-            start_copy(values + first * WARP + 2 * lane, from, is_there);
+            start_copy(values + place(own_slab, vector, word, g), from, is_there);
         }
         // A panel's one header comes with its three neighbours, since no less is copied at a time.
         constexpr u32 COPIES = Format::HEADERS == NO_HEADERS ? 0 : Format::HEADERS == ONE_FOR_THE_PANEL ? 1 : 4 * HEADERS;

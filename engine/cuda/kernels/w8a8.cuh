@@ -50,7 +50,7 @@ KERNEL(128) quantize_rows(const u16* input, u32 input_pitch, u32 inputs, u16* qu
 }
 
 // Takes the place of Rows in a stage.
-template <u32 ROWS> struct alignas(WGMMA ? 1024 : 16) Fp8Rows {
+template <u32 ROWS> struct alignas(WGMMA ? 1024 : 128) Fp8Rows {
     static constexpr u32 VECTORS = DEPTH / 16;
     uint4 quants[ROWS][VECTORS];
     float scales[ROWS];
