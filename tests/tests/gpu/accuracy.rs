@@ -88,8 +88,8 @@ fn assert_each_agrees(names: &[&str]) {
     let close =
         if is_real() { Tolerance::CUDA } else { Tolerance { mean: 0.01, worst: 0.1, margin: 0.1, ..Tolerance::NONE } };
     for name in names {
-        // In bf16, rounding breaks one of its router's ties the other way.
-        let close = if is_real() && *name == "qwen3-next" { Tolerance { outliers: 0.02, ..close } } else { close };
+        // In bf16 one of its tokens is off by 0.7, on an H100 and on the simulated GPU alike. In f16 none is by 0.1.
+        let close = if is_real() && *name == QWEN3_NEXT { Tolerance { outliers: 0.03, ..close } } else { close };
         let (gpu, cases) = (Gpu::new("--arch sm_75"), cases(&tiny(name).with_extension("json")));
         print!("{name}: ");
         // Tuning could choose FP8 tensor cores, which have a test of their own.
