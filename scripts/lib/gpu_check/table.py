@@ -1,6 +1,7 @@
 """Writes the table of cards in docs/guides/gpu-check.md from the reports in docs/guides/cards."""
 
 import argparse
+import json
 import re
 import sys
 from pathlib import Path
@@ -21,9 +22,17 @@ def read_of_a_card(file: Path) -> Report:
     return whole
 
 
+def without_paths(whole: Report) -> Report:
+    """Where the machine kept its libraries and the unpacked bundle is of no use to others."""
+    for stage in whole["stages"].values():
+        stage["libraries"] = [Path(library).name for library in stage.get("libraries", [])]
+    cleaned: Report = json.loads(re.sub(r"(/[\w.-]+)*/gpu-check-\w+/", "", json.dumps(whole)))
+    return cleaned
+
+
 def add(file: Path, folder: Path) -> None:
     """A card has one report. Stages of the same build and driver merge into it, and any other replaces it."""
-    new = read_of_a_card(file)
+    new = without_paths(read_of_a_card(file))
     name = re.sub(r"[^a-z0-9]+", "-", new["card"]["name"].lower()).strip("-")
     kept = folder / f"{name}-x{new['card']['count']}.json"
     if kept.exists() and report.is_same_run(earlier := report.read(kept), new):
