@@ -40,6 +40,7 @@ struct Stage {
     Activations activations;
 };
 static_assert(STAGES * sizeof(Stage) == SHARED_BYTES, "the host sizes the stages as they are laid out here");
+static_assert(alignof(Stage) >= 128, "copies to a stage that starts within a line take twice the traffic");
 
 // How many stages are on their way. With `wgmma` in 16 bits, the last panel's still read a stage in the next turn.
 constexpr int AHEAD = STAGES - 1 - IS_IN_ORDER;

@@ -127,7 +127,7 @@ fn so_do_those_for_4_bit_weights_and_an_8_bit_cache() {
 }
 
 #[test]
-fn so_do_those_for_heads_of_256_on_blackwell() {
+fn decode_attention_with_heads_of_256_compiles_lean_for_blackwell() {
     let in_groups = |heads| ModelShape { heads, kv_heads: 1, head_dim: 256, ..RAGGED }.model();
     let models = [2, 4, 6, 8].map(|group| (in_groups(group), Dtype::Bf16));
     let units = needed(&models, &[100, 120].map(ComputeCapability));
