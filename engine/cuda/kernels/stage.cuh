@@ -57,7 +57,7 @@ template <class Format> struct Panel {
         const u32 lane = threadIdx.x % WARP, groups = Layout::groups(inputs);
 #pragma unroll
         for (u32 first = 0; first < DEPTH / SLAB * WORDS; first += 2) {
-            // Neighbouring lanes read neighbouring bytes, or the card would fetch each sector twice.
+            // Neighbouring lanes read neighbouring bytes, or the card takes more wavefronts to store them.
             const u32 own_slab = (first + lane / 16) / WORDS, slab = first_input / SLAB + own_slab;
             const u32 vector = lane / 4 / WORDS % QUAD, word = lane / 4 % WORDS, g = lane % 4 * 2;
             const u32* from = own + Layout::values(slab, vector, word) + 2 * g;
